@@ -1,0 +1,7 @@
+find_package(fmt REQUIRED GLOBAL)
+find_package(nlohmann_json REQUIRED GLOBAL)
+find_package(Threads REQUIRED GLOBAL)
+
+tonic_layer(core
+  SOURCES dtype.cpp files.cpp host.cpp json.cpp sizes.cpp thread_pool.cpp
+  PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)

@@ -1,0 +1,1 @@
+tonic_test(core SOURCES core_test.cpp USES core)
