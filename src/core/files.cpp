@@ -41,7 +41,8 @@ MappedFile::~MappedFile() {
 }
 
 OutputFile::OutputFile(Path path)
-    : path_(std::move(path)), descriptor_(open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
+    : path_(std::move(path)),
+      descriptor_(open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
   if (descriptor_ < 0) fail_to("write", path_);
 }
 
@@ -64,7 +65,8 @@ void OutputFile::finish() {
 std::string read_text(const Path& path) {
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   const MappedFile file(path);
-  return std::string(file.bytes().substr(file.bytes().starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0));
+  return std::string(
+      file.bytes().substr(file.bytes().starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0));
 }
 
 void write_file(const Path& path, std::string_view contents) {

@@ -11,8 +11,8 @@
 namespace tonic {
 namespace {
 
-// Builds the value from the parser's events. The library's own builder searches an ordered object for each new
-// key, which is quadratic, and has no limit on depth.
+// Builds the value from the parser's events. The library's own builder searches an ordered object for each
+// new key, which is quadratic, and has no limit on depth.
 class JsonBuilder final : public Json::json_sax_t {
  public:
   explicit JsonBuilder(std::string_view origin) : origin_(origin) {}

@@ -1,0 +1,211 @@
+#include <algorithm>
+
+#include "backend/ref/definitions.h"
+#include "ops/gumbel.h"
+
+namespace tonic::ref {
+namespace {
+
+void normalise(Values x, ConstValues gain, double eps) {
+  const double factor = inverse_rms(x, eps);
+  for (size_t i = 0; i < x.size(); ++i) x[i] *= factor * gain[i];
+}
+
+double log_sum_exp(ConstValues x) {
+  const double largest = std::ranges::max(x);
+  double sum = 0;
+  for (const double value : x) sum += std::exp(value - largest);
+  return largest + std::log(sum);
+}
+
+// Token ids from the likeliest down.
+std::vector<int32_t> ranking(ConstValues logits) {
+  std::vector<int32_t> tokens(logits.size());
+  std::iota(tokens.begin(), tokens.end(), 0);
+  std::ranges::stable_sort(tokens, [&](int32_t a, int32_t b) { return logits[a] > logits[b]; });
+  return tokens;
+}
+
+int32_t draw(ConstValues logits, const SamplingControls& controls) {
+  std::vector<int32_t> tokens = ranking(logits);
+  if (controls.temperature == 0) return tokens[0];
+
+  const auto tempered = [&, best = tokens[0]](int32_t token) {
+    return (logits[token] - logits[best]) / controls.temperature;
+  };
+  const auto keep_down_to = [&](int32_t last) {
+    std::erase_if(tokens, [&](int32_t token) { return logits[token] < logits[last]; });
+  };
+  if (controls.top_k > 0 && controls.top_k < std::ssize(tokens)) keep_down_to(tokens[controls.top_k - 1]);
+  if (controls.top_p < 1) {
+    std::vector<double> mass(tokens.size());
+    std::transform_inclusive_scan(tokens.begin(), tokens.end(), mass.begin(), std::plus{},
+                                  [&](int32_t token) { return std::exp(tempered(token)); });
+    keep_down_to(tokens[std::ranges::lower_bound(mass, controls.top_p * mass.back()) - mass.begin()]);
+  }
+  const GumbelNoise noise(controls);
+  return std::ranges::max(tokens, {}, [&](int32_t token) { return tempered(token) + noise(token); });
+}
+
+// The cache as one row for each slot: its keys, then its values.
+Tensor slots_of(const Tensor& cache, const Heads& heads) {
+  return cache ? cache.view(0, cache.rows * kPageTokens, 2 * heads.kv_width()) : Tensor{};
+}
+
+}  // namespace
+
+void run(const Gather& op) {
+  for (int64_t t = 0; t < op.out.rows; ++t) {
+    const std::byte* row = op.table.data() + op.indices.data<int32_t>()[t] * op.table.row_bytes();
+    std::copy_n(row, op.out.row_bytes(), op.out.slice(t, 1).data());
+  }
+}
+
+void run(const Add& op) {
+  Matrix sum(op.a);
+  add_scaled(sum.all(), Matrix(op.b).all());
+  sum.store(op.out);
+}
+
+void run(const Norm& op) {
+  if (op.add_before) run(Add{op.x, op.add_before, op.sum});
+  Matrix x(op.add_before ? op.sum : op.x);
+  const Matrix gain(op.gain);
+  for (int64_t t = 0; t < op.x.rows; ++t) normalise(x[t], gain[0], op.eps);
+  x.store(op.out);
+  if (op.add_after) run(Add{op.out, op.add_after, op.out});
+}
+
+void run(const Quantize& op) {
+  std::vector<float> row(op.x.cols);
+  for (int64_t t = 0; t < op.x.rows; ++t) {
+    convert(op.x.slice(t, 1).data(), op.x.dtype, row.data(), DType::f32, op.x.cols);
+    op.scales.data<float>()[t] = quantize_row(row.data(), op.out.slice(t, 1).data<Fp8>(), op.x.cols);
+  }
+}
+
+void run(const Linear& op) {
+  const Matrix x(op.x);
+  const Matrix weight(op.weight);
+  const auto scale = [](const Tensor& scales, int64_t row) {
+    return scales ? scales.data<float>()[row] : 1.0;
+  };
+  Matrix out(op.out.rows, op.out.cols);
+  for (int64_t t = 0; t < op.out.rows; ++t) {
+    for (int64_t n = 0; n < op.out.cols; ++n) {
+      out[t][n] = dot(x[t], weight[n]) * scale(op.weight_scales, n) * scale(op.x_scales, t);
+    }
+  }
+  out.store(op.out);
+}
+
+void run(const QkvPrepare& op) {
+  const Heads& heads = op.heads;
+  const Matrix rotary(op.rotary);
+  const Matrix q_gain(op.q_gain);
+  const Matrix k_gain(op.k_gain);
+  Matrix qkv(op.qkv);
+  const auto store = [](ConstValues values, const Tensor& row) {
+    convert(values.data(), DType::f64, row.data(), row.dtype, row.cols);
+  };
+  for (int64_t t = 0; t < op.qkv.rows; ++t) {
+    if (op.q_gain) {
+      normalise(qkv[t].first(heads.q_width()), q_gain[0], op.eps);
+      normalise(qkv[t].subspan(heads.q_width(), heads.kv_width()), k_gain[0], op.eps);
+    }
+    rotate(qkv[t].first(heads.q_width() + heads.kv_width()), rotary[op.positions.data<int32_t>()[t]], 1);
+    store(qkv[t], op.out.slice(t, 1));
+    if (const int32_t slot = op.cache ? op.slots.data<int32_t>()[t] : -1; slot >= 0) {
+      store(qkv[t].subspan(heads.q_width()), slots_of(op.cache, heads).slice(slot, 1));
+    }
+  }
+}
+
+void run(const Attention& op) {
+  const Heads& heads = op.heads;
+  const Matrix qkv(op.qkv);
+  const Matrix slots(slots_of(op.cache, heads));
+  Matrix out(op.out);
+  Matrix log_sums(op.out.rows, heads.query);
+
+  for_each_query(op, [&](const Tile& tile, int64_t row, int64_t position) {
+    const auto keys_and_values = [&](int64_t key) {
+      if (!op.cache) return qkv[row - position + key].subspan(heads.q_width());
+      const int64_t page = op.page_table.slice(tile.sequence, 1).data<int32_t>()[key / kPageTokens];
+      return slots[page * kPageTokens + key % kPageTokens];
+    };
+    std::vector<double> scores(position + 1);
+    for (int head = 0; head < heads.query; ++head) {
+      const int64_t column = head / heads.group() * heads.dim;
+      for (int64_t key = 0; key <= position; ++key) {
+        scores[key] = op.scale * dot(query_of(qkv[row], heads, head), keys_and_values(key).subspan(column));
+      }
+      const double log_sum = log_sums[row][head] = log_sum_exp(scores);
+      const Values mixed = query_of(out[row], heads, head);
+      std::ranges::fill(mixed, 0);
+      for (int64_t key = 0; key <= position; ++key) {
+        add_scaled(mixed, keys_and_values(key).subspan(heads.kv_width() + column),
+                   std::exp(scores[key] - log_sum));
+      }
+    }
+  });
+  out.store(op.out);
+  log_sums.store(op.log_sums);
+}
+
+void run(const Glu& op) {
+  const Matrix gate_up(op.gate_up);
+  Matrix out(op.out.rows, op.out.cols);
+  for (int64_t t = 0; t < op.out.rows; ++t) {
+    for (int64_t i = 0; i < op.out.cols; ++i) {
+      out[t][i] = gate_up[t][i] * sigmoid(gate_up[t][i]) * gate_up[t][op.out.cols + i];
+    }
+  }
+  out.store(op.out);
+}
+
+void run(const CrossEntropy& op) {
+  Matrix logits(op.logits);
+  Matrix logprobs(op.logits.rows, 1);
+  Matrix log_sums(op.logits.rows, 1);
+  for (int64_t t = 0; t < op.logits.rows; ++t) {
+    const int32_t target = op.targets.data<int32_t>()[t];
+    const double log_sum = log_sums[t][0] = log_sum_exp(logits[t]);
+    logprobs[t][0] = target < 0 ? 0 : logits[t][target] - log_sum;
+    if (!op.gradient_scale) continue;
+    const double scale = target < 0 ? 0 : Matrix(op.gradient_scale)[0][0];
+    for (int64_t token = 0; token < op.logits.cols; ++token) {
+      logits[t][token] = (std::exp(logits[t][token] - log_sum) - (token == target ? 1 : 0)) * scale;
+    }
+  }
+  logits.store(op.logits);
+  logprobs.store(op.logprobs);
+  log_sums.store(op.log_sums);
+}
+
+void run(const Sample& op) {
+  const Matrix logits(op.logits);
+  for (int64_t row = 0; row < op.logits.rows; ++row) {
+    const SamplingControls& controls = op.controls.data<SamplingControls>()[row];
+    op.tokens.data<int32_t>()[row] =
+        controls.forced_token >= 0 ? controls.forced_token : draw(logits[row], controls);
+  }
+}
+
+void run(const TopTokens& op) {
+  const Matrix logits(op.logits);
+  const Matrix log_sums(op.log_sums);
+  Matrix logprobs(op.logprobs);
+  for (int64_t row = 0; row < op.logits.rows; ++row) {
+    const int64_t wanted =
+        std::min<int64_t>(op.controls.data<SamplingControls>()[row].top_tokens, op.logits.cols);
+    if (wanted == 0) continue;
+    const std::vector<int32_t> tokens = ranking(logits[row]);
+    std::copy_n(tokens.begin(), wanted, op.tokens.slice(row, 1).data<int32_t>());
+    for (int64_t rank = 0; rank < wanted; ++rank)
+      logprobs[row][rank] = logits[row][tokens[rank]] - log_sums[row][0];
+  }
+  logprobs.store(op.logprobs);
+}
+
+}  // namespace tonic::ref

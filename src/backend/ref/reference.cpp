@@ -1,0 +1,25 @@
+#include "backend/ref/reference.h"
+
+#include "backend/ref/definitions.h"
+#include "ops/host_backend.h"
+
+namespace tonic {
+namespace {
+
+class ReferenceBackend final : public HostBackend {
+ public:
+  const DeviceInfo& info() const override { return info_; }
+
+  Kernel prepare(const Op& op) override {
+    return {"reference", [op](std::byte*) { std::visit([](const auto& typed) { ref::run(typed); }, op); }};
+  }
+
+ private:
+  DeviceInfo info_{.kind = "reference", .description = "float64 reference", .is_host = true};
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> open_reference_backend() { return std::make_unique<ReferenceBackend>(); }
+
+}  // namespace tonic

@@ -1,0 +1,164 @@
+#include <algorithm>
+
+#include "backend/ref/definitions.h"
+
+namespace tonic::ref {
+namespace {
+
+// Turns the gradient of a norm's output into that of its input, in place.
+void unnormalise(Values gradient, ConstValues x, ConstValues gain, Values d_gain, double eps) {
+  const double factor = inverse_rms(x, eps);
+  for (size_t i = 0; i < x.size(); ++i) {
+    d_gain[i] += gradient[i] * x[i] * factor;
+    gradient[i] *= gain[i] * factor;
+  }
+  add_scaled(gradient, x, -dot(gradient, x) * factor * factor / x.size());
+}
+
+}  // namespace
+
+void run(const GatherGrad& op) {
+  const Matrix d_out(op.d_out);
+  Matrix d_table(op.d_table);
+  for (int64_t t = 0; t < op.d_out.rows; ++t) add_scaled(d_table[op.indices.data<int32_t>()[t]], d_out[t]);
+  d_table.store(op.d_table);
+}
+
+void run(const NormGrad& op) {
+  const Matrix x(op.x);
+  const Matrix gain(op.gain);
+  Matrix gradient(op.d_out);
+  Matrix d_gain(op.d_gain);
+  for (int64_t t = 0; t < op.x.rows; ++t) unnormalise(gradient[t], x[t], gain[0], d_gain[0], op.eps);
+  if (op.addend) add_scaled(gradient.all(), Matrix(op.addend).all());
+  gradient.store(op.d_x);
+  d_gain.store(op.d_gain);
+}
+
+void run(const LinearInputGrad& op) {
+  const Matrix d_out(op.d_out);
+  const Matrix weight(op.weight);
+  Matrix d_x = op.addend ? Matrix(op.addend) : Matrix(op.d_x.rows, op.d_x.cols);
+  for (int64_t t = 0; t < op.d_out.rows; ++t) {
+    for (int64_t n = 0; n < op.d_out.cols; ++n) add_scaled(d_x[t], weight[n], d_out[t][n]);
+  }
+  d_x.store(op.d_x);
+}
+
+void run(const LinearWeightGrad& op) {
+  const Matrix d_out(op.d_out);
+  const Matrix x(op.x);
+  Matrix d_weight(op.d_weight);
+  for (int64_t t = 0; t < op.d_out.rows; ++t) {
+    for (int64_t n = 0; n < op.d_out.cols; ++n) add_scaled(d_weight[n], x[t], d_out[t][n]);
+  }
+  d_weight.store(op.d_weight);
+}
+
+void run(const QkvPrepareGrad& op) {
+  const Heads& heads = op.heads;
+  const Matrix rotary(op.rotary);
+  Matrix gradient(op.d_out);
+  for (int64_t t = 0; t < op.d_out.rows; ++t) {
+    rotate(gradient[t].first(heads.q_width() + heads.kv_width()), rotary[op.positions.data<int32_t>()[t]],
+           -1);
+  }
+  if (op.q_gain) {
+    const Matrix qkv(op.qkv);
+    const auto through_norm = [&](int64_t column, const Tensor& gain_tensor, const Tensor& d_gain_tensor) {
+      const Matrix gain(gain_tensor);
+      Matrix d_gain(d_gain_tensor);
+      for (int64_t t = 0; t < op.d_out.rows; ++t) {
+        unnormalise(gradient[t].subspan(column, gain_tensor.cols), qkv[t].subspan(column, gain_tensor.cols),
+                    gain[0], d_gain[0], op.eps);
+      }
+      d_gain.store(d_gain_tensor);
+    };
+    through_norm(0, op.q_gain, op.d_q_gain);
+    through_norm(heads.q_width(), op.k_gain, op.d_k_gain);
+  }
+  gradient.store(op.d_qkv);
+}
+
+void run(const AttentionGrad& op) {
+  const Heads& heads = op.heads;
+  const Matrix d_out(op.d_out);
+  const Matrix qkv(op.qkv);
+  const Matrix out(op.out);
+  const Matrix log_sums(op.log_sums);
+  Matrix d_qkv(op.qkv.rows, op.qkv.cols);
+
+  for_each_query(op, [&](const Tile&, int64_t row, int64_t position) {
+    for (int head = 0; head < heads.query; ++head) {
+      const int64_t key_column = heads.q_width() + head / heads.group() * heads.dim;
+      const auto key_in = [&](auto fused_row) { return fused_row.subspan(key_column, heads.dim); };
+      const auto value_in = [&](auto fused_row) {
+        return fused_row.subspan(key_column + heads.kv_width(), heads.dim);
+      };
+      const ConstValues query = query_of(qkv[row], heads, head);
+      const ConstValues d_mixed = query_of(d_out[row], heads, head);
+      const double mean_d_weight = dot(d_mixed, query_of(out[row], heads, head));
+
+      for (int64_t other = row - position; other <= row; ++other) {
+        const double weight = std::exp(op.scale * dot(query, key_in(qkv[other])) - log_sums[row][head]);
+        const double d_score = op.scale * weight * (dot(d_mixed, value_in(qkv[other])) - mean_d_weight);
+        add_scaled(query_of(d_qkv[row], heads, head), key_in(qkv[other]), d_score);
+        add_scaled(key_in(d_qkv[other]), query, d_score);
+        add_scaled(value_in(d_qkv[other]), d_mixed, weight);
+      }
+    }
+  });
+  d_qkv.store(op.d_qkv);
+}
+
+void run(const GluGrad& op) {
+  const Matrix d_out(op.d_out);
+  const Matrix gate_up(op.gate_up);
+  const int64_t width = op.d_out.cols;
+  Matrix d_gate_up(op.d_out.rows, 2 * width);
+  for (int64_t t = 0; t < op.d_out.rows; ++t) {
+    for (int64_t i = 0; i < width; ++i) {
+      const double gate = gate_up[t][i];
+      const double open = sigmoid(gate);
+      d_gate_up[t][i] = d_out[t][i] * gate_up[t][width + i] * open * (1 + gate * (1 - open));
+      d_gate_up[t][width + i] = d_out[t][i] * gate * open;
+    }
+  }
+  d_gate_up.store(op.d_gate_up);
+}
+
+void run(const GradientNorm& op) {
+  const Matrix x(op.x);
+  Matrix norm(1, 1);
+  norm[0][0] = std::sqrt(dot(x.all(), x.all()));
+  norm.store(op.out);
+}
+
+void run(const AdamW& op) {
+  const AdamControls& controls = *op.controls.data<AdamControls>();
+  const double norm = Matrix(op.gradient_norm)[0][0];
+  const Matrix gradient(op.gradient);
+  Matrix(op.gradient.rows, op.gradient.cols).store(op.gradient);
+  if (!std::isfinite(norm)) return;
+
+  const double clip = std::min(1.0, controls.max_gradient_norm / (norm + 1e-6));
+  const double rate = controls.learning_rate;
+  const double kept = op.decays ? 1 - rate * controls.weight_decay : 1;
+  Matrix first(op.first);
+  Matrix second(op.second);
+  Matrix master(op.master);
+  for (int64_t i = 0; i < op.master.count(); ++i) {
+    const double g = gradient.all()[i] * clip;
+    const double m = first.all()[i] = controls.beta1 * first.all()[i] + (1.0 - controls.beta1) * g;
+    const double v = second.all()[i] = controls.beta2 * second.all()[i] + (1.0 - controls.beta2) * g * g;
+    const double step =
+        m / controls.first_correction / (std::sqrt(v / controls.second_correction) + controls.eps);
+    master.all()[i] = master.all()[i] * kept - rate * step;
+  }
+  first.store(op.first);
+  second.store(op.second);
+  master.store(op.master);
+  master.store(op.weight);
+}
+
+}  // namespace tonic::ref

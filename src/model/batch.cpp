@@ -1,0 +1,121 @@
+#include "model/batch.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/error.h"
+#include "core/sizes.h"
+
+namespace tonic {
+namespace {
+
+BatchInputs common_inputs(Pool& pool, int64_t max_rows) {
+  return {.tokens = pool.add(DType::i32, max_rows, 1),
+          .positions = pool.add(DType::i32, max_rows, 1),
+          .tiles = pool.add_records<Tile>(max_rows),
+          .tile_count = pool.add(DType::i32, 1, 1)};
+}
+
+// Sorts row numbers by token, a digit at a time: a comparison sort would be a visible share of a GPU step.
+void sort_rows_by_token(std::span<const int32_t> tokens, std::vector<int32_t>& order) {
+  constexpr int kDigitBits = 12;  // Two digits cover ModelSpec::kMaxExtent.
+  order.resize(tokens.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::vector<int32_t> sorted(order.size());
+  for (const int shift : {0, kDigitBits}) {
+    const auto digit = [&](int32_t row) { return (tokens[row] >> shift) & ((1 << kDigitBits) - 1); };
+    std::vector<int32_t> next(1 << kDigitBits);
+    for (const int32_t row : order) ++next[digit(row)];
+    std::exclusive_scan(next.begin(), next.end(), next.begin(), 0);
+    for (const int32_t row : order) sorted[next[digit(row)]++] = row;
+    order.swap(sorted);
+  }
+}
+
+}  // namespace
+
+Batch::Batch(Pool& pool, int64_t max_rows) : device_(common_inputs(pool, max_rows)) {
+  device_.order = pool.add(DType::i32, max_rows, 1);
+}
+
+Batch::Batch(Pool& pool, int64_t max_rows, int64_t max_sequences, int64_t context)
+    : device_(common_inputs(pool, max_rows)) {
+  device_.slots = pool.add(DType::i32, max_rows, 1);
+  device_.page_table = pool.add(DType::i32, max_sequences, ceil_div(context, kPageTokens));
+}
+
+BatchInputs Batch::inputs(int64_t rows, int64_t sequences) const {
+  const int64_t most_tiles = device_.page_table ? std::min(rows, sequences + rows / Tile::kRows) : rows;
+  return {.tokens = device_.tokens.slice(0, rows),
+          .positions = device_.positions.slice(0, rows),
+          .tiles = device_.tiles.slice(0, most_tiles),
+          .tile_count = device_.tile_count,
+          .order = device_.order.slice(0, rows),
+          .slots = device_.slots.slice(0, rows),
+          .page_table = device_.page_table.slice(0, sequences)};
+}
+
+void Batch::add_tiles(int32_t first_row, int32_t length, int32_t first_position, int32_t sequence) {
+  for (int32_t done = 0; done < length; done += Tile::kRows) {
+    tiles_.push_back({.first_row = first_row + done,
+                      .rows = std::min(Tile::kRows, length - done),
+                      .first_position = first_position + done,
+                      .end_position = first_position + length,
+                      .sequence = sequence});
+  }
+}
+
+void Batch::upload(Backend& backend, std::span<const Piece> pieces, int64_t rows) {
+  const Tensor& page_table = device_.page_table;
+  tokens_.clear();
+  positions_.clear();
+  tiles_.clear();
+  for (int32_t sequence = 0; const Piece& piece : pieces) {
+    const int64_t first_row = std::ssize(tokens_);
+    tokens_.insert(tokens_.end(), piece.tokens.begin(), piece.tokens.end());
+    positions_.resize(tokens_.size());
+    std::iota(positions_.begin() + first_row, positions_.end(), piece.first_position);
+    add_tiles(first_row, std::ssize(piece.tokens), piece.first_position, sequence++);
+  }
+  require(std::ssize(tokens_) <= rows && rows <= device_.rows(), "a batch of {} rows cannot take {} tokens",
+          std::min(rows, device_.rows()), tokens_.size());
+
+  if (page_table) {
+    require(std::ssize(pieces) <= page_table.rows, "a batch of {} sequences cannot take {}", page_table.rows,
+            pieces.size());
+    slots_.assign(rows, -1);
+    page_table_.resize(pieces.size() * page_table.cols);
+    for (int64_t row = 0, sequence = 0; const Piece& piece : pieces) {
+      std::ranges::copy(piece.pages, &page_table_[sequence++ * page_table.cols]);
+      for (const int64_t end = row + std::ssize(piece.tokens); row < end; ++row) {
+        slots_[row] =
+            piece.pages[positions_[row] / kPageTokens] * kPageTokens + positions_[row] % kPageTokens;
+      }
+    }
+    backend.upload_rows(device_.slots, 0, rows, slots_.data());
+    backend.upload_rows(page_table, 0, std::ssize(pieces), page_table_.data());
+  } else {
+    // Padding takes part in attention, because a gradient of zero would not cancel a NaN left in its rows.
+    for (int64_t row = std::ssize(tokens_); row < rows; row += Tile::kRows) {
+      add_tiles(row, std::min<int64_t>(Tile::kRows, rows - row), 0, 0);
+    }
+  }
+
+  tokens_.resize(rows, 0);
+  positions_.resize(rows, 0);
+  std::ranges::sort(tiles_, [](const Tile& a, const Tile& b) {
+    return std::pair(b.first_position + b.rows, a.first_row) <
+           std::pair(a.first_position + a.rows, b.first_row);
+  });
+  const auto tile_count = static_cast<int32_t>(tiles_.size());
+  backend.upload_rows(device_.tokens, 0, rows, tokens_.data());
+  backend.upload_rows(device_.positions, 0, rows, positions_.data());
+  backend.upload_rows(device_.tiles, 0, tile_count, tiles_.data());
+  backend.upload(device_.tile_count, &tile_count);
+  if (device_.order) {
+    sort_rows_by_token(tokens_, order_);
+    backend.upload_rows(device_.order, 0, rows, order_.data());
+  }
+}
+
+}  // namespace tonic

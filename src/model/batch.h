@@ -1,0 +1,61 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "ops/pool.h"
+
+namespace tonic {
+
+// Consecutive tokens of one sequence. Ids are within the vocabulary, and positions within the context.
+struct Piece {
+  std::span<const int32_t> tokens;
+
+  // With a KV cache: how many of the sequence's tokens the cache already holds, and the sequence's pages in
+  // order, enough for this piece too.
+  int32_t first_position = 0;
+  std::span<const int32_t> pages;
+};
+
+// The decoder's inputs on the device: pieces laid end to end, then padding up to a fixed number of rows.
+struct BatchInputs {
+  Tensor tokens;
+  Tensor positions;
+  Tensor tiles;
+  Tensor tile_count;
+  Tensor order;       // Without a cache.
+  Tensor slots;       // With a cache.
+  Tensor page_table;  // With a cache.
+
+  int64_t rows() const { return tokens.rows; }
+};
+
+// Holds the inputs of any step of up to `max_rows` tokens.
+class Batch {
+ public:
+  // Whole sequences that attend within the batch.
+  Batch(Pool& pool, int64_t max_rows);
+
+  // Pieces of sequences whose keys and values are in a KvCache.
+  Batch(Pool& pool, int64_t max_rows, int64_t max_sequences, int64_t context);
+
+  // What a program of `rows` rows reads, for steps of at most `sequences` pieces where there is a cache.
+  BatchInputs inputs(int64_t rows, int64_t sequences = 0) const;
+
+  // Lays the pieces out for such a program. Padding rows yield finite values without a cache, and anything
+  // with one; they never affect other rows.
+  void upload(Backend& backend, std::span<const Piece> pieces, int64_t rows);
+
+ private:
+  void add_tiles(int32_t first_row, int32_t length, int32_t first_position, int32_t sequence);
+
+  BatchInputs device_;
+  std::vector<int32_t> tokens_;
+  std::vector<int32_t> positions_;
+  std::vector<Tile> tiles_;
+  std::vector<int32_t> order_;
+  std::vector<int32_t> slots_;
+  std::vector<int32_t> page_table_;
+};
+
+}  // namespace tonic

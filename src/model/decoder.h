@@ -1,0 +1,18 @@
+#pragma once
+
+#include "model/batch.h"
+#include "model/kv_cache.h"
+#include "model/model.h"
+#include "program/program.h"
+
+namespace tonic {
+
+// The one decoder, for training, scoring, prefill and decode on every device. Emits the ops from token ids to
+// the final norm, a segment for each layer, and returns the hidden states. Attention reads `cache` if there
+// is one, and otherwise the batch.
+Tensor emit_decoder(Program& program, const Model& model, const BatchInputs& batch, const KvCache* cache);
+
+// Emits the product of `x` and a weight, in the device's arithmetic for that weight's dtype.
+Tensor emit_linear(Program& program, const Model& model, const Tensor& x, const Weight& weight);
+
+}  // namespace tonic

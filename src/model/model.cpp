@@ -1,0 +1,127 @@
+#include "model/model.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/error.h"
+#include "core/host.h"
+#include "core/sizes.h"
+#include "core/thread_pool.h"
+
+namespace tonic {
+namespace {
+
+// The first layer whose rotary table is the same as this one's.
+int first_rotating_like(const ModelSpec& spec, int layer) {
+  const AttentionSpec& attention = spec.layers[layer].attention;
+  const auto first = std::ranges::find_if(spec.layers, [&](const LayerSpec& other) {
+    return other.attention.rotary == attention.rotary && other.attention.head_dim == attention.head_dim;
+  });
+  return static_cast<int>(first - spec.layers.begin());
+}
+
+// Angles are taken in double: in float they are off by a thousandth of a radian from position 16,384 on.
+void upload_rotary_table(Backend& backend, const Tensor& table, const RotarySpec& rotary) {
+  const int64_t half = table.cols / 2;
+  std::vector<double> frequencies(half);
+  for (int64_t i = 0; i < half; ++i) frequencies[i] = std::pow(rotary.theta, -static_cast<double>(i) / half);
+
+  std::vector<double> row(table.cols);
+  std::vector<std::byte> stored(table.bytes());
+  for (int64_t position = 0; position < table.rows; ++position) {
+    for (int64_t i = 0; i < half; ++i) {
+      row[i] = std::cos(position * frequencies[i]);
+      row[half + i] = std::sin(position * frequencies[i]);
+    }
+    convert(row.data(), DType::f64, &stored[position * table.row_bytes()], table.dtype, table.cols);
+  }
+  backend.upload(table, stored.data());
+}
+
+// Uploads rows that produce(row, values) gives in float, in the weight's dtype, a bounded block at a time.
+template <class Produce>
+void upload_produced_rows(Backend& backend, const Weight& weight, int64_t first_row, int64_t rows,
+                          const Produce& produce) {
+  constexpr int64_t kBlockBytes = 16 << 20;
+  const Tensor& target = weight.values;
+  const int64_t block_rows = std::min(rows, ceil_div(kBlockBytes, target.row_bytes()));
+  ThreadPool threads(target.row_bytes() * rows > kBlockBytes / 16 ? usable_cores() : 1);
+  std::vector<float> scratch(threads.size() * target.cols);
+  std::vector<std::byte> block(block_rows * target.row_bytes());
+  std::vector<float> scales(block_rows);
+
+  for (int64_t done = 0; done < rows; done += block_rows) {
+    const int64_t count = std::min(block_rows, rows - done);
+    threads.for_each(count, [&](int64_t row, int worker) {
+      float* values = &scratch[worker * target.cols];
+      std::byte* stored = &block[row * target.row_bytes()];
+      produce(done + row, values);
+      if (weight.scales) {
+        scales[row] = quantize_row(values, reinterpret_cast<Fp8*>(stored), target.cols);
+      } else {
+        convert(values, DType::f32, stored, target.dtype, target.cols);
+      }
+    });
+    backend.upload_rows(target, first_row + done, count, block.data());
+    if (weight.scales) backend.upload_rows(weight.scales, first_row + done, count, scales.data());
+  }
+}
+
+}  // namespace
+
+Model::Model(Backend& backend, ModelSpec spec, ModelFormat format)
+    : backend_(backend), spec_(std::move(spec)), format_(format), parameters_(spec_), pool_(backend) {
+  require(!(format_.trainable && format_.fp8_projections), "FP8 weights cannot be trained");
+  if (format_.context == 0) format_.context = spec_.context;
+
+  for (const Parameter& parameter : parameters_) {
+    const bool fp8 = format_.fp8_projections && parameter.kind == ParameterKind::projection;
+    const bool packed = !format_.trainable && parameter.kind != ParameterKind::gain;
+    const DType dtype = fp8 ? DType::fp8 : format_.activations;
+    weights_.push_back({.values = packed ? pool_.add_packed(dtype, parameter.rows, parameter.cols)
+                                         : pool_.add(dtype, parameter.rows, parameter.cols),
+                        .scales = fp8 ? pool_.add(DType::f32, parameter.rows, 1) : Tensor{}});
+  }
+  for (int layer = 0; layer < std::ssize(spec_.layers); ++layer) {
+    const int first = first_rotating_like(spec_, layer);
+    const int64_t head_dim = spec_.layers[layer].attention.head_dim;
+    rotary_tables_.push_back(first < layer
+                                 ? rotary_tables_[first]
+                                 : pool_.add(wide_type(format_.activations), format_.context, head_dim));
+  }
+}
+
+void Model::allocate() {
+  pool_.allocate();
+  for (int layer = 0; layer < std::ssize(spec_.layers); ++layer) {
+    if (first_rotating_like(spec_, layer) < layer) continue;
+    upload_rotary_table(backend_, rotary_tables_[layer], spec_.layers[layer].attention.rotary);
+  }
+}
+
+void Model::load_rows(int parameter, int64_t first_row, int64_t rows, const void* values, DType dtype,
+                      const float* scales) {
+  const Weight& target = weights_[parameter];
+  if (dtype == target.values.dtype) {
+    backend_.upload_rows(target.values, first_row, rows, values);
+    if (target.scales) backend_.upload_rows(target.scales, first_row, rows, scales);
+    return;
+  }
+  const int64_t cols = target.values.cols;
+  upload_produced_rows(backend_, target, first_row, rows, [&](int64_t row, float* widened) {
+    convert(static_cast<const std::byte*>(values) + row * cols * size_of(dtype), dtype, widened, DType::f32,
+            cols);
+    if (scales == nullptr) return;
+    for (int64_t col = 0; col < cols; ++col) widened[col] *= scales[row];
+  });
+}
+
+void Model::randomize(uint64_t seed) {
+  for (int index = 0; index < parameters_.size(); ++index) {
+    const Parameter& parameter = parameters_[index];
+    upload_produced_rows(backend_, weights_[index], 0, parameter.rows,
+                         [&](int64_t row, float* values) { initial_row(parameter, seed, row, values); });
+  }
+}
+
+}  // namespace tonic

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <vector>
+
+#include "ops/pool.h"
+#include "spec/model_spec.h"
+#include "spec/parameters.h"
+
+namespace tonic {
+
+struct ModelFormat {
+  DType activations = DType::bf16;  // Also the dtype of every weight that is not FP8.
+  bool fp8_projections = false;
+
+  // Training rewrites the weights each step, so they stay row-major. Otherwise the back end packs them.
+  bool trainable = false;
+
+  // The longest sequence that will be run; zero means the spec's context.
+  int64_t context = 0;
+};
+
+struct Weight {
+  Tensor values;
+  Tensor scales;  // f32 [rows, 1], when the values are FP8.
+};
+
+// A decoder's weights on a device, in the form that its kernels read.
+class Model {
+ public:
+  // Allocates nothing, so that the memory needed is known first.
+  Model(Backend& backend, ModelSpec spec, ModelFormat format);
+
+  Backend& backend() const { return backend_; }
+  const ModelSpec& spec() const { return spec_; }
+  const ModelFormat& format() const { return format_; }
+  const ParameterTable& parameters() const { return parameters_; }
+  int64_t bytes() const { return pool_.bytes(); }
+
+  const Weight& weight(int parameter) const { return weights_[parameter]; }
+  const Weight& weight(Role role, int layer = kNoLayer) const {
+    return weight(parameters_.index_of(role, layer));
+  }
+  const Tensor& rotary_table(int layer) const { return rotary_tables_[layer]; }
+
+  // The weights start as zeros.
+  void allocate();
+
+  // Sets some rows of a parameter from host memory, converting or quantizing them as the format requires.
+  // FP8 values come with one scale a row.
+  void load_rows(int parameter, int64_t first_row, int64_t rows, const void* values, DType dtype,
+                 const float* scales = nullptr);
+
+  // Sets every parameter to its initial value.
+  void randomize(uint64_t seed);
+
+ private:
+  Backend& backend_;
+  ModelSpec spec_;
+  ModelFormat format_;
+  ParameterTable parameters_;
+  Pool pool_;
+  std::vector<Weight> weights_;
+  std::vector<Tensor> rotary_tables_;  // For each layer. Layers that rotate alike share one.
+};
+
+}  // namespace tonic

@@ -1,0 +1,95 @@
+#include "model/passes.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "model/decoder.h"
+
+namespace tonic {
+namespace {
+
+// Emits the head and its loss a chunk at a time, calling after_chunk(first_row, x, logits) on each.
+template <class AfterChunk>
+void emit_loss(Program& program, const Model& model, const Tensor& hidden, const LossHead& head,
+               const Tensor& gradient_scale, const AfterChunk& after_chunk) {
+  const auto fitting =
+      static_cast<uint64_t>(std::max<int64_t>(head.chunk_logits / model.spec().vocabulary, 1));
+  const auto chunk_rows = static_cast<int64_t>(std::bit_floor(fitting));
+  for (int64_t first = 0; first < hidden.rows; first += chunk_rows) {
+    const int64_t rows = std::min(chunk_rows, hidden.rows - first);
+    const Tensor x = hidden.slice(first, rows);
+    const Tensor logits = emit_linear(program, model, x, model.weight(Role::head));
+    program.emit(CrossEntropy{.logits = logits,
+                              .targets = head.targets.slice(first, rows),
+                              .gradient_scale = gradient_scale,
+                              .logprobs = head.logprobs.slice(first, rows)});
+    after_chunk(first, x, logits);
+  }
+}
+
+}  // namespace
+
+Program scoring_program(const Model& model, const BatchInputs& batch, const LossHead& head) {
+  Program program;
+  const Tensor hidden = emit_decoder(program, model, batch, nullptr);
+  emit_loss(program, model, hidden, head, {}, [](int64_t, const Tensor&, const Tensor&) {});
+  return program;
+}
+
+Program gradient_program(const Model& model, const BatchInputs& batch, const LossHead& head,
+                         const Tensor& scale, std::span<const Tensor> gradients, Recompute recompute) {
+  Program program;
+  const Tensor hidden = emit_decoder(program, model, batch, nullptr);
+
+  // The head is differentiated on the spot, while each chunk's logits exist.
+  const int head_index = model.parameters().index_of(Role::head);
+  const Tensor d_hidden = program.temporary_like(hidden);
+  emit_loss(program, model, hidden, head, scale, [&](int64_t first, const Tensor& x, const Tensor& d_logits) {
+    program.emit(LinearWeightGrad{d_logits, x, gradients[head_index]});
+    program.emit(LinearInputGrad{
+        .d_out = d_logits, .weight = model.weight(head_index).values, .d_x = d_hidden.slice(first, x.rows)});
+  });
+
+  Gradients known = {{hidden.storage.get(), d_hidden}};
+  for (int index = 0; index < model.parameters().size(); ++index) {
+    known[model.weight(index).values.storage.get()] = gradients[index];
+  }
+  append_backward(program, std::move(known), recompute);
+  return program;
+}
+
+SamplingHead SamplingHead::in(Pool& pool, const Model& model, int64_t outputs) {
+  const DType wide = wide_type(model.format().activations);
+  return {.rows = pool.add(DType::i32, outputs, 1),
+          .controls = pool.add_records<SamplingControls>(outputs),
+          .tokens = pool.add(DType::i32, outputs, 1),
+          .logprobs = pool.add(wide, outputs, 1),
+          .top_tokens = pool.add(DType::i32, outputs, SamplingControls::kMaxTopTokens),
+          .top_logprobs = pool.add(wide, outputs, SamplingControls::kMaxTopTokens)};
+}
+
+SamplingHead SamplingHead::first(int64_t outputs) const {
+  return {rows.slice(0, outputs),     controls.slice(0, outputs),   tokens.slice(0, outputs),
+          logprobs.slice(0, outputs), top_tokens.slice(0, outputs), top_logprobs.slice(0, outputs)};
+}
+
+Program serving_program(const Model& model, const BatchInputs& batch, const KvCache& cache,
+                        const SamplingHead& head) {
+  Program program;
+  const Tensor hidden = emit_decoder(program, model, batch, &cache);
+  const int64_t outputs = head.rows.rows;
+  if (outputs == 0) return program;
+
+  const Gather chosen = program.emit(Gather{
+      .table = hidden, .indices = head.rows, .out = program.temporary(hidden.dtype, outputs, hidden.cols)});
+  const Tensor logits = emit_linear(program, model, chosen.out, model.weight(Role::head));
+  program.emit(Sample{logits, head.controls, head.tokens});
+  const CrossEntropy scored = program.emit(CrossEntropy{.logits = logits,
+                                                        .targets = head.tokens,
+                                                        .logprobs = head.logprobs,
+                                                        .log_sums = program.temporary_like(head.logprobs)});
+  program.emit(TopTokens{logits, scored.log_sums, head.controls, head.top_tokens, head.top_logprobs});
+  return program;
+}
+
+}  // namespace tonic

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "ops/op.h"
+
+namespace tonic {
+
+struct DeviceInfo {
+  std::string kind;         // As --device spells it.
+  std::string description;  // "NVIDIA H100 80GB HBM3"
+
+  // Device memory is the process's own memory.
+  bool is_host = false;
+
+  // FP8 weights are multiplied by activations quantized to FP8. Otherwise they are widened, and the
+  // activations stay as they are. A device does one or the other, for any number of rows.
+  bool fp8_products = false;
+};
+
+// An op bound to the code that will run it.
+struct Kernel {
+  std::string name;
+
+  // Enqueues the work; it neither allocates nor waits. The workspace holds anything on entry.
+  std::function<void(std::byte* workspace)> launch;
+  int64_t workspace_bytes = 0;
+};
+
+using DeviceMemory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+// One device and its queue of work, which runs in the order given. For one thread at a time.
+class Backend {
+ public:
+  // Of every allocation, and so of every Storage and workspace. A slice may be aligned only to its dtype.
+  static constexpr int64_t kAlignment = 256;
+
+  virtual ~Backend() = default;
+
+  virtual const DeviceInfo& info() const = 0;
+  virtual int64_t free_bytes() const = 0;
+
+  // Zeroed memory.
+  virtual DeviceMemory allocate(int64_t bytes) = 0;
+
+  // The size of a weight in this back end's packed order.
+  virtual int64_t packed_bytes(const Tensor& weight) const { return weight.bytes(); }
+
+  // Copies row-major host data into some rows of `target`, packing them if it is packed. The source may be
+  // reused at once, and need not be aligned.
+  virtual void upload_rows(const Tensor& target, int64_t first_row, int64_t rows, const void* source) = 0;
+  void upload(const Tensor& target, const void* source) { upload_rows(target, 0, target.rows, source); }
+
+  // Waits for earlier work. The source is not packed.
+  virtual void download(const Tensor& source, void* target) = 0;
+
+  // Chooses a kernel for an op that has passed check(), or throws an Error that says why there is none.
+  virtual Kernel prepare(const Op& op) = 0;
+
+  // A function that repeats the given launches as cheaply as the device allows. It does not run them.
+  virtual std::function<void()> capture(std::function<void()> launches) { return launches; }
+
+  virtual void synchronize() {}
+};
+
+}  // namespace tonic

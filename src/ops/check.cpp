@@ -1,0 +1,239 @@
+#include "core/error.h"
+#include "ops/op.h"
+
+namespace tonic {
+namespace {
+
+// Each overload of operator() states one op's shapes in terms of its first operand.
+class ShapeChecker {
+ public:
+  explicit ShapeChecker(std::string_view op_name) : op_name_(op_name) {}
+
+  void operator()(const Gather& op) const {
+    activations("out", op.out);
+    shape("table", op.table, op.out.dtype, op.table.rows, op.out.cols, /*may_be_packed=*/true);
+    column("indices", op.indices, DType::i32, op.out.rows);
+  }
+
+  void operator()(const Add& op) const {
+    activations("a", op.a);
+    like("b", op.b, op.a);
+    like("out", op.out, op.a);
+  }
+
+  void operator()(const Norm& op) const {
+    activations("x", op.x);
+    shape("gain", op.gain, op.x.dtype, 1, op.x.cols);
+    like("out", op.out, op.x);
+    if (op.add_after) like("add_after", op.add_after, op.x);
+    if (op.add_before || op.sum) {
+      like("add_before", op.add_before, op.x);
+      like("sum", op.sum, op.x);
+    }
+  }
+
+  void operator()(const Quantize& op) const {
+    activations("x", op.x);
+    shape("out", op.out, DType::fp8, op.x.rows, op.x.cols);
+    column("scales", op.scales, DType::f32, op.x.rows);
+  }
+
+  void operator()(const Linear& op) const {
+    activations("out", op.out);
+    const DType x_type = op.x_scales ? DType::fp8 : op.out.dtype;
+    const DType weight_type = op.x_scales || op.weight_scales ? DType::fp8 : op.out.dtype;
+    shape("x", op.x, x_type, op.out.rows, op.x.cols);
+    shape("weight", op.weight, weight_type, op.out.cols, op.x.cols, /*may_be_packed=*/true);
+    if (x_type == DType::fp8) column("x_scales", op.x_scales, DType::f32, op.out.rows);
+    if (weight_type == DType::fp8) column("weight_scales", op.weight_scales, DType::f32, op.out.cols);
+  }
+
+  void operator()(const QkvPrepare& op) const {
+    const Tensor& qkv = op.qkv;
+    fused("qkv", qkv, op.heads, op.heads.qkv_width());
+    rotation(op, qkv);
+    shape("out", op.out, qkv.dtype, qkv.rows, op.cache ? op.heads.q_width() : qkv.cols);
+    if (op.cache) {
+      shape("cache", op.cache, qkv.dtype, op.cache.rows, op.heads.page_elements());
+      column("slots", op.slots, DType::i32, qkv.rows);
+    }
+  }
+
+  void operator()(const Attention& op) const {
+    fused("qkv", op.qkv, op.heads, op.cache ? op.heads.q_width() : op.heads.qkv_width());
+    attention(op);
+    if (op.cache) {
+      shape("cache", op.cache, op.qkv.dtype, op.cache.rows, op.heads.page_elements());
+      shape("page_table", op.page_table, DType::i32, op.page_table.rows, op.page_table.cols);
+    }
+  }
+
+  void operator()(const Glu& op) const {
+    activations("out", op.out);
+    shape("gate_up", op.gate_up, op.out.dtype, op.out.rows, 2 * op.out.cols);
+  }
+
+  void operator()(const CrossEntropy& op) const {
+    activations("logits", op.logits);
+    const DType wide = wide_type(op.logits.dtype);
+    column("targets", op.targets, DType::i32, op.logits.rows);
+    column("logprobs", op.logprobs, wide, op.logits.rows);
+    if (op.log_sums) like("log_sums", op.log_sums, op.logprobs);
+    if (op.gradient_scale) column("gradient_scale", op.gradient_scale, wide, 1);
+  }
+
+  void operator()(const Sample& op) const {
+    activations("logits", op.logits);
+    records<SamplingControls>("controls", op.controls, op.logits.rows);
+    column("tokens", op.tokens, DType::i32, op.logits.rows);
+  }
+
+  void operator()(const TopTokens& op) const {
+    activations("logits", op.logits);
+    const DType wide = wide_type(op.logits.dtype);
+    column("log_sums", op.log_sums, wide, op.logits.rows);
+    records<SamplingControls>("controls", op.controls, op.logits.rows);
+    shape("tokens", op.tokens, DType::i32, op.logits.rows, SamplingControls::kMaxTopTokens);
+    shape("logprobs", op.logprobs, wide, op.logits.rows, SamplingControls::kMaxTopTokens);
+  }
+
+  void operator()(const GatherGrad& op) const {
+    activations("d_out", op.d_out);
+    column("indices", op.indices, DType::i32, op.d_out.rows);
+    like("order", op.order, op.indices);
+    shape("d_table", op.d_table, wide_type(op.d_out.dtype), op.d_table.rows, op.d_out.cols);
+  }
+
+  void operator()(const NormGrad& op) const {
+    activations("x", op.x);
+    like("d_out", op.d_out, op.x);
+    like("d_x", op.d_x, op.x);
+    if (op.addend) like("addend", op.addend, op.x);
+    shape("gain", op.gain, op.x.dtype, 1, op.x.cols);
+    gradient("d_gain", op.d_gain, op.gain);
+  }
+
+  void operator()(const LinearInputGrad& op) const {
+    activations("d_out", op.d_out);
+    shape("weight", op.weight, op.d_out.dtype, op.d_out.cols, op.weight.cols);
+    shape("d_x", op.d_x, op.d_out.dtype, op.d_out.rows, op.weight.cols);
+    if (op.addend) like("addend", op.addend, op.d_x);
+  }
+
+  void operator()(const LinearWeightGrad& op) const {
+    activations("d_out", op.d_out);
+    shape("x", op.x, op.d_out.dtype, op.d_out.rows, op.x.cols);
+    shape("d_weight", op.d_weight, wide_type(op.x.dtype), op.d_out.cols, op.x.cols);
+  }
+
+  void operator()(const QkvPrepareGrad& op) const {
+    fused("d_out", op.d_out, op.heads, op.heads.qkv_width());
+    like("d_qkv", op.d_qkv, op.d_out);
+    rotation(op, op.d_out);
+    if (op.q_gain) {
+      like("qkv", op.qkv, op.d_out);
+      gradient("d_q_gain", op.d_q_gain, op.q_gain);
+      gradient("d_k_gain", op.d_k_gain, op.k_gain);
+    }
+  }
+
+  void operator()(const AttentionGrad& op) const {
+    fused("qkv", op.qkv, op.heads, op.heads.qkv_width());
+    attention(op);
+    if (!op.log_sums) reject("log_sums", op.log_sums, "present");
+    like("d_out", op.d_out, op.out);
+    like("d_qkv", op.d_qkv, op.qkv);
+  }
+
+  void operator()(const GluGrad& op) const {
+    (*this)(Glu{op.gate_up, op.d_out});
+    like("d_gate_up", op.d_gate_up, op.gate_up);
+  }
+
+  void operator()(const GradientNorm& op) const {
+    gradient("x", op.x, op.x);
+    column("out", op.out, op.x.dtype, 1);
+  }
+
+  void operator()(const AdamW& op) const {
+    records<AdamControls>("controls", op.controls, 1);
+    gradient("gradient", op.gradient, op.master);
+    column("gradient_norm", op.gradient_norm, op.gradient.dtype, 1);
+    like("first", op.first, op.gradient);
+    like("second", op.second, op.gradient);
+    like("master", op.master, op.gradient);
+    if (op.weight) shape("weight", op.weight, DType::bf16, op.master.rows, op.master.cols);
+  }
+
+ private:
+  using Name = std::string_view;
+
+  [[noreturn]] void reject(Name name, const Tensor& tensor, std::string_view wanted) const {
+    fail("{}: {} must be {}, but is {}", op_name_, name, wanted, tensor.describe());
+  }
+
+  void shape(Name name, const Tensor& tensor, DType dtype, int64_t rows, int64_t cols,
+             bool may_be_packed = false) const {
+    const bool matches = tensor && tensor.dtype == dtype && tensor.rows == rows && tensor.cols == cols;
+    if (!matches || (tensor.packed && !may_be_packed)) {
+      reject(name, tensor, fmt::format("{}[{}, {}]", name_of(dtype), rows, cols));
+    }
+    if (tensor.count() == 0) reject(name, tensor, "non-empty");
+  }
+
+  void like(Name name, const Tensor& tensor, const Tensor& model) const {
+    shape(name, tensor, model.dtype, model.rows, model.cols);
+  }
+
+  void column(Name name, const Tensor& tensor, DType dtype, int64_t rows) const {
+    shape(name, tensor, dtype, rows, 1);
+  }
+
+  void gradient(Name name, const Tensor& tensor, const Tensor& parameter) const {
+    shape(name, tensor, wide_type(parameter.dtype), parameter.rows, parameter.cols);
+  }
+
+  template <class Record>
+  void records(Name name, const Tensor& tensor, int64_t rows) const {
+    shape(name, tensor, DType::i32, rows, kWordsIn<Record>);
+  }
+
+  void activations(Name name, const Tensor& tensor) const {
+    if (tensor.dtype == DType::fp8 || tensor.dtype == DType::i32) reject(name, tensor, "bf16, f32 or f64");
+    like(name, tensor, tensor);
+  }
+
+  void fused(Name name, const Tensor& tensor, const Heads& heads, int64_t width) const {
+    require(heads.kv > 0 && heads.query % heads.kv == 0 && heads.dim % 2 == 0,
+            "{}: {} query and {} key heads of dimension {} are impossible", op_name_, heads.query, heads.kv,
+            heads.dim);
+    activations(name, tensor);
+    shape(name, tensor, tensor.dtype, tensor.rows, width);
+  }
+
+  // What QkvPrepare shares with its gradient.
+  void rotation(const auto& op, const Tensor& qkv) const {
+    column("positions", op.positions, DType::i32, qkv.rows);
+    shape("rotary", op.rotary, wide_type(qkv.dtype), op.rotary.rows, op.heads.dim);
+    if (op.q_gain || op.k_gain) {
+      shape("q_gain", op.q_gain, qkv.dtype, 1, op.heads.q_width());
+      shape("k_gain", op.k_gain, qkv.dtype, 1, op.heads.kv_width());
+    }
+  }
+
+  // What Attention shares with its gradient.
+  void attention(const auto& op) const {
+    records<Tile>("tiles", op.tiles, op.tiles.rows);
+    column("tile_count", op.tile_count, DType::i32, 1);
+    shape("out", op.out, op.qkv.dtype, op.qkv.rows, op.heads.q_width());
+    if (op.log_sums) shape("log_sums", op.log_sums, wide_type(op.qkv.dtype), op.qkv.rows, op.heads.query);
+  }
+
+  std::string_view op_name_;
+};
+
+}  // namespace
+
+void check(const Op& op) { std::visit(ShapeChecker(name_of(op)), op); }
+
+}  // namespace tonic

@@ -1,0 +1,60 @@
+#include "ops/op.h"
+
+namespace tonic {
+namespace {
+
+double bytes_of(const auto&... tensors) { return (static_cast<double>(tensors.bytes()) + ...); }
+
+double product_flops(const Tensor& out, int64_t depth) { return 2.0 * out.rows * out.cols * depth; }
+
+// Amends the first estimate, which is that each operand is moved once.
+struct CostRules {
+  Cost& cost;
+  int64_t context;
+
+  void operator()(const auto& /*op*/) const {}
+
+  void operator()(const Gather& op) const { cost.bytes = 2 * bytes_of(op.out); }
+  void operator()(const Linear& op) const { cost.flops = product_flops(op.out, op.x.cols); }
+  void operator()(const QkvPrepare& op) const { cost.bytes = 2 * bytes_of(op.qkv); }
+
+  // One page table row for each token means decoding, where a query sees its whole context. Otherwise the
+  // average query sees half.
+  void operator()(const Attention& op) const {
+    const bool decoding = op.cache && op.page_table.rows >= op.out.rows;
+    cost.flops = product_flops(op.out, context) * (decoding ? 2 : 1);
+    if (op.cache) {
+      const double sequence_bytes = static_cast<double>(op.cache.row_bytes()) * context / kPageTokens;
+      cost.bytes = bytes_of(op.qkv, op.out) + sequence_bytes * (decoding ? op.out.rows : 1);
+    }
+  }
+
+  void operator()(const CrossEntropy& op) const { cost.bytes += op.gradient_scale ? bytes_of(op.logits) : 0; }
+  void operator()(const TopTokens& op) const { cost.bytes = bytes_of(op.controls); }
+
+  void operator()(const GatherGrad& op) const {
+    cost.bytes = bytes_of(op.d_out) + 2.0 * op.d_out.rows * op.d_table.row_bytes();
+  }
+
+  void operator()(const LinearInputGrad& op) const { cost.flops = product_flops(op.d_x, op.d_out.cols); }
+
+  void operator()(const LinearWeightGrad& op) const {
+    cost.bytes += bytes_of(op.d_weight);
+    cost.flops = product_flops(op.d_weight, op.x.rows);
+  }
+
+  void operator()(const QkvPrepareGrad& op) const { cost.bytes = bytes_of(op.d_out, op.qkv, op.d_qkv); }
+  void operator()(const AttentionGrad& op) const { cost.flops = 2.5 * product_flops(op.out, context); }
+  void operator()(const AdamW& op) const { cost.bytes += 4 * bytes_of(op.master); }
+};
+
+}  // namespace
+
+Cost cost_of(const Op& op, int64_t context) {
+  Cost cost;
+  for_each_operand(op, [&](const Tensor& tensor) { cost.bytes += bytes_of(tensor); });
+  std::visit(CostRules{cost, context}, op);
+  return cost;
+}
+
+}  // namespace tonic

@@ -1,0 +1,165 @@
+#pragma once
+
+// The ops of the forward pass. Activations are [tokens, width] in one dtype, which norm gains share; "wide"
+// is its wide_type(). A kernel computes in float and rounds only where an op says round(), and at its
+// outputs.
+//
+// All of these obey the numerics contract: an output row depends on its own input row (for Attention, on its
+// own sequence up to that row) and on the widths. It never depends on the number of rows, the row's place
+// among them, the thread count, packing, or whether keys come from the batch or from pages.
+
+#include <string_view>
+#include <tuple>
+
+#include "ops/records.h"
+#include "ops/tensor.h"
+
+namespace tonic {
+
+// out[t] = table[indices[t]]
+struct Gather {
+  static constexpr std::string_view kName = "gather";
+  Tensor table;
+  Tensor indices;  // i32 [tokens, 1]
+  Tensor order;    // Not read here, but handed to GatherGrad.
+  Tensor out;
+
+  auto operands() { return std::tie(table, indices, order, out); }
+};
+
+// out = a + b
+struct Add {
+  static constexpr std::string_view kName = "add";
+  Tensor a;
+  Tensor b;
+  Tensor out;
+
+  auto operands() { return std::tie(a, b, out); }
+};
+
+// An RMS norm with the residual addition on either side.
+//   sum = round(x + add_before)
+//   out = round(sum / sqrt(mean(sum^2) + eps) * gain) + add_after
+struct Norm {
+  static constexpr std::string_view kName = "norm";
+  Tensor x;
+  Tensor gain;        // [1, width]
+  Tensor add_before;  // Optional.
+  Tensor add_after;   // Optional.
+  Tensor sum;         // Written when there is an add_before.
+  Tensor out;
+  float eps;
+
+  auto operands() { return std::tie(x, gain, add_before, add_after, sum, out); }
+};
+
+// scales[t] = fp8_scale(max |x[t]|);  out[t] = x[t] / scales[t]
+struct Quantize {
+  static constexpr std::string_view kName = "quantize";
+  Tensor x;
+  Tensor out;     // fp8
+  Tensor scales;  // f32 [tokens, 1]
+
+  auto operands() { return std::tie(x, out, scales); }
+};
+
+// out[t, n] = (x[t] . weight[n]) * weight_scales[n] * x_scales[t]
+struct Linear {
+  static constexpr std::string_view kName = "linear";
+  Tensor x;
+  Tensor x_scales;       // f32 [tokens, 1], when x is fp8. See DeviceInfo::fp8_products.
+  Tensor weight;         // [outputs, inputs]
+  Tensor weight_scales;  // f32 [outputs, 1], when the weight is fp8.
+  Tensor out;
+
+  auto operands() { return std::tie(x, x_scales, weight, weight_scales, out); }
+};
+
+// Normalises the queries and the keys if there are gains, then rotates them, with no rounding in between.
+// Without a cache, `out` is all of q, k and v. With one, `out` is the queries, and k and v go to the cache.
+struct QkvPrepare {
+  static constexpr std::string_view kName = "qkv_prepare";
+  Tensor qkv;
+  Tensor q_gain;     // Optional [1, q_width]
+  Tensor k_gain;     // [1, kv_width], with q_gain.
+  Tensor positions;  // i32 [tokens, 1]
+  Tensor rotary;     // wide [context, head_dim]: a position's cosines, then its sines.
+  Tensor slots;  // i32 [tokens, 1], with a cache: page x kPageTokens + place, or negative to store nothing.
+  Tensor cache;  // Optional [pages, page_elements]. The order within a page is the back end's own.
+  Tensor out;
+  Heads heads;
+  float eps;
+
+  auto operands() { return std::tie(qkv, q_gain, k_gain, positions, rotary, slots, cache, out); }
+};
+
+// Causal attention within each sequence. Without a cache, every sequence starts at position zero. Rows that
+// no tile covers are left alone, and unused cache slots may hold anything, NaN included.
+struct Attention {
+  static constexpr std::string_view kName = "attention";
+  Tensor qkv;         // QkvPrepare's output.
+  Tensor tiles;       // Tile records, of which the first tile_count are in use.
+  Tensor tile_count;  // i32 [1, 1]
+  Tensor cache;       // Optional.
+  Tensor page_table;  // i32 [sequences, most pages in one], with a cache.
+  Tensor out;         // [tokens, q_width]
+  Tensor log_sums;    // Optional wide [tokens, query heads]: ln of each softmax's denominator.
+  Heads heads;
+  float scale;
+
+  auto operands() { return std::tie(qkv, tiles, tile_count, cache, page_table, out, log_sums); }
+};
+
+// out = silu(gate) * up, where a row of gate_up is gate followed by up.
+struct Glu {
+  static constexpr std::string_view kName = "glu";
+  Tensor gate_up;
+  Tensor out;
+
+  auto operands() { return std::tie(gate_up, out); }
+};
+
+// log_sums[t] = ln sum exp(logits[t]);  logprobs[t] = logits[t, targets[t]] - log_sums[t]
+//
+// With a gradient_scale, each row of logits is then replaced by its gradient,
+// (softmax - onehot(target)) * scale. A row whose target is negative gives zero for both.
+struct CrossEntropy {
+  static constexpr std::string_view kName = "cross_entropy";
+  Tensor logits;
+  Tensor targets;         // i32 [tokens, 1]
+  Tensor gradient_scale;  // Optional wide [1, 1]
+  Tensor logprobs;        // wide [tokens, 1]
+  Tensor log_sums;        // Optional wide [tokens, 1]
+
+  auto operands() { return std::tie(logits, targets, gradient_scale, logprobs, log_sums); }
+};
+
+// Chooses the token with the largest (logit - max logit) / temperature + GumbelNoise, the lowest id among
+// equals.
+//
+// Only tokens whose logit reaches a threshold take part. top_k raises it to the k-th largest logit. top_p
+// then raises it as far as leaves at least that share of the remaining probability, taken after the
+// temperature. The result is a valid id whatever the logits hold.
+struct Sample {
+  static constexpr std::string_view kName = "sample";
+  Tensor logits;
+  Tensor controls;  // SamplingControls records.
+  Tensor tokens;    // i32 [rows, 1]
+
+  auto operands() { return std::tie(logits, controls, tokens); }
+};
+
+// Each row's controls.top_tokens likeliest tokens, best first and the lowest id among equals, with
+// logit - log_sum for each. Further columns are left alone.
+struct TopTokens {
+  static constexpr std::string_view kName = "top_tokens";
+  Tensor logits;
+  Tensor log_sums;
+  Tensor controls;
+  Tensor tokens;    // i32 [rows, kMaxTopTokens]
+  Tensor logprobs;  // wide [rows, kMaxTopTokens]
+
+  auto operands() { return std::tie(logits, log_sums, controls, tokens, logprobs); }
+};
+
+}  // namespace tonic

@@ -1,0 +1,46 @@
+#pragma once
+
+// The op table: everything that a back end implements.
+
+#include <string_view>
+#include <variant>
+
+#include "ops/forward.h"
+#include "ops/training.h"
+
+namespace tonic {
+
+using Op = std::variant<Gather, Add, Norm, Quantize, Linear, QkvPrepare, Attention, Glu, CrossEntropy, Sample,
+                        TopTokens, GatherGrad, NormGrad, LinearInputGrad, LinearWeightGrad, QkvPrepareGrad,
+                        AttentionGrad, GluGrad, GradientNorm, AdamW>;
+
+inline std::string_view name_of(const Op& op) {
+  return std::visit([](const auto& typed) { return typed.kName; }, op);
+}
+
+// Calls visit(Tensor&) on each operand that is present.
+template <class Visit>
+void for_each_operand(Op& op, const Visit& visit) {
+  const auto visit_present = [&](auto&... tensors) { ((tensors ? void(visit(tensors)) : void()), ...); };
+  std::visit([&](auto& typed) { std::apply(visit_present, typed.operands()); }, op);
+}
+
+template <class Visit>
+void for_each_operand(const Op& op, const Visit& visit) {
+  for_each_operand(const_cast<Op&>(op), [&](const Tensor& tensor) { visit(tensor); });
+}
+
+// Throws an Error that names the op and what it received, unless the shapes and dtypes agree. Back ends rely
+// on this having passed.
+void check(const Op& op);
+
+// The least work that an op needs.
+struct Cost {
+  double bytes = 0;
+  double flops = 0;  // Of matrix products alone.
+};
+
+// `context` is the length of each sequence, which attention's cost depends on.
+Cost cost_of(const Op& op, int64_t context);
+
+}  // namespace tonic

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <vector>
+
+#include "ops/backend.h"
+
+namespace tonic {
+
+// Tensors that live as long as the pool, in one allocation whose size is known before it is made.
+class Pool {
+ public:
+  explicit Pool(Backend& backend) : backend_(backend) {}
+
+  Tensor add(DType dtype, int64_t rows, int64_t cols);
+  Tensor add_packed(DType dtype, int64_t rows, int64_t cols);
+
+  template <class Record>
+  Tensor add_records(int64_t count) {
+    return add(DType::i32, count, kWordsIn<Record>);
+  }
+
+  int64_t bytes() const { return bytes_; }
+
+  // Gives every tensor its address. They start as zeros.
+  void allocate();
+
+ private:
+  Tensor place(Tensor tensor);
+
+  Backend& backend_;
+  std::vector<std::shared_ptr<Storage>> storages_;
+  int64_t bytes_ = 0;
+  DeviceMemory memory_;
+};
+
+}  // namespace tonic

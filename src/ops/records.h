@@ -1,0 +1,67 @@
+#pragma once
+
+// Values that change from step to step. They live in device memory, as rows of i32 tensors, so that a
+// captured graph stays valid.
+
+#include <cstdint>
+
+#include "core/portable.h"
+
+namespace tonic {
+
+template <class Record>
+constexpr int64_t kWordsIn = sizeof(Record) / sizeof(int32_t);
+
+// Tokens in one page of the KV cache.
+constexpr int kPageTokens = 16;
+
+// Attention's unit of work: consecutive tokens of one sequence. A sequence's rows in the batch are cut into
+// tiles of kRows from its first row on, so only its last tile is short. Costlier tiles come first.
+struct Tile {
+  static constexpr int kRows = 128;
+
+  int32_t first_row;  // In the batch.
+  int32_t rows;
+  int32_t first_position;  // In the sequence.
+  int32_t end_position;    // One past the sequence's last token in this batch.
+  int32_t sequence;        // The row of the page table.
+};
+
+// How to choose one token.
+struct SamplingControls {
+  static constexpr int kMaxTopTokens = 20;
+
+  uint64_t seed = 0;
+  int32_t position = 0;       // With the seed, the whole key of the draw.
+  int32_t forced_token = -1;  // Taken without a draw unless negative: this is how a prompt is scored.
+  float temperature = 0;      // Zero takes the likeliest token.
+  float top_p = 1;
+  int32_t top_k = 0;       // Zero keeps every token.
+  int32_t top_tokens = 0;  // How many alternatives TopTokens reports.
+};
+
+struct AdamControls {
+  float learning_rate;
+  float beta1;
+  float beta2;
+  float eps;
+  float weight_decay;
+  float first_correction;   // 1 - beta1^step, counting steps from one.
+  float second_correction;  // 1 - beta2^step.
+  float max_gradient_norm;  // Infinity turns clipping off.
+};
+
+// The columns of a fused projection: all query heads, then the key heads, then the value heads.
+struct Heads {
+  int32_t query;
+  int32_t kv;
+  int32_t dim;
+
+  TONIC_PORTABLE int32_t group() const { return query / kv; }
+  TONIC_PORTABLE int32_t q_width() const { return query * dim; }
+  TONIC_PORTABLE int32_t kv_width() const { return kv * dim; }
+  TONIC_PORTABLE int32_t qkv_width() const { return q_width() + 2 * kv_width(); }
+  TONIC_PORTABLE int64_t page_elements() const { return int64_t{2} * kPageTokens * kv_width(); }
+};
+
+}  // namespace tonic

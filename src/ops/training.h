@@ -1,0 +1,137 @@
+#pragma once
+
+// The ops of the backward pass and of the optimizer. d_x is the gradient of x. An activation's gradient has
+// the activation's dtype and is written; a parameter's gradient is wide and is added to.
+//
+// These need not be independent of the batch, but they give the same bits on every run and at any thread
+// count.
+
+#include <string_view>
+#include <tuple>
+
+#include "ops/records.h"
+#include "ops/tensor.h"
+
+namespace tonic {
+
+// d_table[indices[t]] += d_out[t]
+struct GatherGrad {
+  static constexpr std::string_view kName = "gather_grad";
+  Tensor d_out;
+  Tensor indices;
+  Tensor order;  // i32 [tokens, 1]: every t, sorted by index, so that one worker can own each row of d_table.
+  Tensor d_table;
+
+  auto operands() { return std::tie(d_out, indices, order, d_table); }
+};
+
+// The gradient of x / sqrt(mean(x^2) + eps) * gain, with `addend` added to d_x.
+struct NormGrad {
+  static constexpr std::string_view kName = "norm_grad";
+  Tensor d_out;
+  Tensor x;
+  Tensor gain;
+  Tensor addend;  // Optional.
+  Tensor d_x;
+  Tensor d_gain;
+  float eps;
+
+  auto operands() { return std::tie(d_out, x, gain, addend, d_x, d_gain); }
+};
+
+// d_x = d_out weight + addend
+struct LinearInputGrad {
+  static constexpr std::string_view kName = "linear_input_grad";
+  Tensor d_out;
+  Tensor weight;
+  Tensor addend;  // Optional.
+  Tensor d_x;
+
+  auto operands() { return std::tie(d_out, weight, addend, d_x); }
+};
+
+// d_weight += transpose(d_out) x
+struct LinearWeightGrad {
+  static constexpr std::string_view kName = "linear_weight_grad";
+  Tensor d_out;
+  Tensor x;
+  Tensor d_weight;
+
+  auto operands() { return std::tie(d_out, x, d_weight); }
+};
+
+struct QkvPrepareGrad {
+  static constexpr std::string_view kName = "qkv_prepare_grad";
+  Tensor d_out;
+  Tensor qkv;  // The forward op's input. It and the four gain tensors are absent when there is no norm.
+  Tensor q_gain;
+  Tensor k_gain;
+  Tensor positions;
+  Tensor rotary;
+  Tensor d_qkv;
+  Tensor d_q_gain;
+  Tensor d_k_gain;
+  Heads heads;
+  float eps;
+
+  auto operands() {
+    return std::tie(d_out, qkv, q_gain, k_gain, positions, rotary, d_qkv, d_q_gain, d_k_gain);
+  }
+};
+
+// The tiles cover every row.
+struct AttentionGrad {
+  static constexpr std::string_view kName = "attention_grad";
+  Tensor d_out;
+  Tensor qkv;
+  Tensor out;
+  Tensor log_sums;
+  Tensor tiles;
+  Tensor tile_count;
+  Tensor d_qkv;
+  Heads heads;
+  float scale;
+
+  auto operands() { return std::tie(d_out, qkv, out, log_sums, tiles, tile_count, d_qkv); }
+};
+
+struct GluGrad {
+  static constexpr std::string_view kName = "glu_grad";
+  Tensor d_out;
+  Tensor gate_up;
+  Tensor d_gate_up;
+
+  auto operands() { return std::tie(d_out, gate_up, d_gate_up); }
+};
+
+// out = sqrt(sum(x^2)), over every element of a wide tensor.
+struct GradientNorm {
+  static constexpr std::string_view kName = "gradient_norm";
+  Tensor x;
+  Tensor out;  // wide [1, 1]
+
+  auto operands() { return std::tie(x, out); }
+};
+
+// One step of AdamW with clipping, as PyTorch defines both:
+//   g = gradient * min(1, max_gradient_norm / (gradient_norm + 1e-6))
+//   first = beta1 * first + (1 - beta1) * g;  second = beta2 * second + (1 - beta2) * g^2
+//   master = master * (1 - learning_rate * weight_decay)
+//            - learning_rate * (first / first_correction) / (sqrt(second / second_correction) + eps)
+//
+// It leaves the gradient zero. When gradient_norm is not finite, that is all it does.
+struct AdamW {
+  static constexpr std::string_view kName = "adamw";
+  Tensor controls;  // One AdamControls record.
+  Tensor gradient_norm;
+  Tensor gradient;  // Wide, as are the next three.
+  Tensor first;
+  Tensor second;
+  Tensor master;
+  Tensor weight;  // Optional: receives the master, rounded to bf16.
+  bool decays;
+
+  auto operands() { return std::tie(controls, gradient_norm, gradient, first, second, master, weight); }
+};
+
+}  // namespace tonic

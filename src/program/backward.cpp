@@ -1,0 +1,138 @@
+#include "program/backward.h"
+
+#include <vector>
+
+#include "core/error.h"
+
+namespace tonic {
+namespace {
+
+// One rule for each differentiable op. A rule reads the gradients of the op's outputs and contributes to
+// those of its inputs. Gradients of activations are never changed in place, so two values may share one.
+class BackwardRules {
+ public:
+  BackwardRules(Program& out, Gradients gradients) : out_(out), gradients_(std::move(gradients)) {}
+
+  // From here on `copy` stands for `value`, and takes over its gradient.
+  void substitute(const Tensor& value, const Tensor& copy) {
+    if (Tensor gradient = take(value)) gradients_[copy.storage.get()] = std::move(gradient);
+  }
+
+  void operator()(const Gather& op) { out_.emit(GatherGrad{of(op.out), op.indices, op.order, of(op.table)}); }
+
+  void operator()(const Add& op) {
+    contribute(op.a, of(op.out));
+    contribute(op.b, of(op.out));
+  }
+
+  void operator()(const Norm& op) {
+    const Tensor& normalised = op.add_before ? op.sum : op.x;
+    const NormGrad grad = out_.emit(NormGrad{.d_out = of(op.out),
+                                             .x = normalised,
+                                             .gain = op.gain,
+                                             .addend = take(normalised),
+                                             .d_x = out_.temporary_like(op.x),
+                                             .d_gain = of(op.gain),
+                                             .eps = op.eps});
+    contribute(op.x, grad.d_x);
+    if (op.add_before) contribute(op.add_before, grad.d_x);
+    if (op.add_after) contribute(op.add_after, grad.d_out);
+  }
+
+  void operator()(const Linear& op) {
+    out_.emit(LinearWeightGrad{of(op.out), op.x, of(op.weight)});
+    contribute(op.x,
+               out_.emit(LinearInputGrad{of(op.out), op.weight, take(op.x), out_.temporary_like(op.x)}).d_x);
+  }
+
+  void operator()(const QkvPrepare& op) {
+    const bool has_norm = static_cast<bool>(op.q_gain);
+    const QkvPrepareGrad grad = out_.emit(QkvPrepareGrad{.d_out = of(op.out),
+                                                         .qkv = has_norm ? op.qkv : Tensor{},
+                                                         .q_gain = op.q_gain,
+                                                         .k_gain = op.k_gain,
+                                                         .positions = op.positions,
+                                                         .rotary = op.rotary,
+                                                         .d_qkv = out_.temporary_like(op.qkv),
+                                                         .d_q_gain = has_norm ? of(op.q_gain) : Tensor{},
+                                                         .d_k_gain = has_norm ? of(op.k_gain) : Tensor{},
+                                                         .heads = op.heads,
+                                                         .eps = op.eps});
+    contribute(op.qkv, grad.d_qkv);
+  }
+
+  void operator()(const Attention& op) {
+    const AttentionGrad grad = out_.emit(AttentionGrad{.d_out = of(op.out),
+                                                       .qkv = op.qkv,
+                                                       .out = op.out,
+                                                       .log_sums = op.log_sums,
+                                                       .tiles = op.tiles,
+                                                       .tile_count = op.tile_count,
+                                                       .d_qkv = out_.temporary_like(op.qkv),
+                                                       .heads = op.heads,
+                                                       .scale = op.scale});
+    contribute(op.qkv, grad.d_qkv);
+  }
+
+  void operator()(const Glu& op) {
+    contribute(op.gate_up,
+               out_.emit(GluGrad{of(op.out), op.gate_up, out_.temporary_like(op.gate_up)}).d_gate_up);
+  }
+
+  void operator()(const auto& op) { fail("{} has no backward rule", op.kName); }
+
+ private:
+  Tensor of(const Tensor& value) const {
+    const auto found = gradients_.find(value.storage.get());
+    if (found == gradients_.end()) fail("no gradient reaches {}", value.describe());
+    return found->second;
+  }
+
+  // Removes what has been contributed so far, if anything, for an op that can add it in passing.
+  Tensor take(const Tensor& value) {
+    auto entry = gradients_.extract(value.storage.get());
+    return entry ? std::move(entry.mapped()) : Tensor{};
+  }
+
+  void contribute(const Tensor& value, const Tensor& gradient) {
+    const Tensor earlier = take(value);
+    gradients_[value.storage.get()] =
+        earlier ? out_.emit(Add{earlier, gradient, out_.temporary_like(gradient)}).out : gradient;
+  }
+
+  Program& out_;
+  Gradients gradients_;
+};
+
+// Emits the ops again with new temporaries, and rewrites them to match. The originals then die with the
+// forward pass, and the backward rules see only the copies.
+void replay(Program& program, std::vector<Op>& ops, size_t first_index, BackwardRules& rules) {
+  std::unordered_map<const Storage*, Tensor> copies;
+  for (size_t i = 0; i < ops.size(); ++i) {
+    // No rule reads a product's output, so a segment's closing product need not run again.
+    const bool needed = i + 1 < ops.size() || !std::holds_alternative<Linear>(ops[i]);
+    for_each_operand(ops[i], [&](Tensor& tensor) {
+      if (needed && program.writer_of(tensor) == first_index + i) {
+        const Tensor& copy = copies[tensor.storage.get()] = program.temporary_like(tensor);
+        rules.substitute(tensor, copy);
+      }
+      if (const auto found = copies.find(tensor.storage.get()); found != copies.end()) tensor = found->second;
+    });
+    if (needed) program.emit(ops[i]);
+  }
+}
+
+}  // namespace
+
+void append_backward(Program& program, Gradients gradients, Recompute recompute) {
+  BackwardRules rules(program, std::move(gradients));
+  const std::vector<size_t> ends = program.segment_ends();
+  for (size_t segment = ends.size(); segment-- > 0;) {
+    const size_t begin = segment == 0 ? 0 : ends[segment - 1];
+    std::vector<Op> ops(program.ops().begin() + begin, program.ops().begin() + ends[segment]);
+    if (recompute == Recompute::full) replay(program, ops, begin, rules);
+    for (auto op = ops.rbegin(); op != ops.rend(); ++op) std::visit(rules, *op);
+  }
+}
+
+}  // namespace tonic

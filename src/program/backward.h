@@ -1,0 +1,21 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "program/program.h"
+
+namespace tonic {
+
+enum class Recompute : uint8_t {
+  none,
+  full,  // Keep only each segment's inputs, and run the segment again just ahead of its backward ops.
+};
+
+// The gradient of each value, which is known by its Storage.
+using Gradients = std::unordered_map<const Storage*, Tensor>;
+
+// Appends the backward pass of the program's segments. `gradients` holds the accumulator of every parameter
+// that they use, and the gradient of their result.
+void append_backward(Program& program, Gradients gradients, Recompute recompute);
+
+}  // namespace tonic

@@ -1,0 +1,75 @@
+#include "program/executable.h"
+
+#include <chrono>
+
+#include "program/memory_plan.h"
+
+namespace tonic {
+namespace {
+
+void launch(const Executable::Step& step) { step.kernel.launch(step.workspace->address); }
+
+}  // namespace
+
+Executable::Executable(Backend& backend, const Program& program, BufferReuse reuse) : backend_(&backend) {
+  std::vector<Lifetime> lifetimes;
+  std::unordered_map<const Storage*, size_t> lifetime_of;
+  const auto use = [&](const std::shared_ptr<Storage>& storage) {
+    const size_t now = steps_.size() - 1;
+    const auto [entry, is_new] = lifetime_of.try_emplace(storage.get(), lifetimes.size());
+    if (is_new) {
+      lifetimes.push_back({storage->bytes, now, now});
+      offsets_.emplace_back(storage, 0);
+    }
+    lifetimes[entry->second].last = reuse == BufferReuse::on ? now : program.ops().size();
+  };
+
+  for (const Op& op : program.ops()) {
+    Kernel kernel = backend.prepare(op);
+    const auto workspace = std::make_shared<Storage>(Storage{.bytes = kernel.workspace_bytes});
+    steps_.push_back({op, std::move(kernel), workspace});
+    if (workspace->bytes > 0) use(workspace);
+    for_each_operand(op, [&](const Tensor& tensor) {
+      if (program.writer_of(tensor)) use(tensor.storage);
+    });
+  }
+
+  const MemoryPlan plan = plan_memory(lifetimes);
+  for (size_t i = 0; i < offsets_.size(); ++i) offsets_[i].second = plan.offsets[i];
+  arena_bytes_ = plan.bytes;
+}
+
+void Executable::bind(std::byte* arena) {
+  for (const auto& [storage, offset] : offsets_) storage->address = arena + offset;
+  replay_ = nullptr;
+}
+
+void Executable::capture() {
+  replay_ = backend_->capture([steps = steps_] {
+    for (const Step& step : steps) launch(step);
+  });
+}
+
+void Executable::run() const {
+  if (replay_) {
+    replay_();
+    return;
+  }
+  for (const Step& step : steps_) launch(step);
+}
+
+std::vector<double> Executable::time_steps() const {
+  using Clock = std::chrono::steady_clock;
+  std::vector<double> seconds;
+  seconds.reserve(steps_.size());
+  backend_->synchronize();
+  for (const Step& step : steps_) {
+    const auto start = Clock::now();
+    launch(step);
+    backend_->synchronize();
+    seconds.push_back(std::chrono::duration<double>(Clock::now() - start).count());
+  }
+  return seconds;
+}
+
+}  // namespace tonic

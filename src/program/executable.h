@@ -1,0 +1,49 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "ops/backend.h"
+#include "program/program.h"
+
+namespace tonic {
+
+// Turning reuse off gives every temporary memory of its own, which must not change any result.
+enum class BufferReuse : uint8_t { on, off };
+
+// A program bound to a back end's kernels, with its temporaries and workspaces planned into one arena.
+// Constructing one allocates no device memory, and neither does running it.
+class Executable {
+ public:
+  struct Step {
+    Op op;
+    Kernel kernel;
+    std::shared_ptr<Storage> workspace;
+  };
+
+  Executable(Backend& backend, const Program& program, BufferReuse reuse = BufferReuse::on);
+
+  const std::vector<Step>& steps() const { return steps_; }
+  int64_t arena_bytes() const { return arena_bytes_; }
+
+  // Nothing in the arena outlasts a run, so executables may share one.
+  void bind(std::byte* arena);
+
+  // Makes later runs replay one graph. Every tensor must have its final address.
+  void capture();
+
+  // Enqueues the program.
+  void run() const;
+
+  // Runs the program one op at a time and returns the seconds that each took, launch included.
+  std::vector<double> time_steps() const;
+
+ private:
+  Backend* backend_;
+  std::vector<Step> steps_;
+  std::vector<std::pair<std::shared_ptr<Storage>, int64_t>> offsets_;
+  int64_t arena_bytes_ = 0;
+  std::function<void()> replay_;
+};
+
+}  // namespace tonic
