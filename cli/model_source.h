@@ -1,0 +1,61 @@
+#pragma once
+
+// From a command's MODEL argument to weights on a device.
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/checkpoint.h"
+#include "device_flags.h"
+#include "model/model.h"
+#include "text/tokenizer.h"
+
+namespace tonic {
+
+// The folder that holds MODEL's files: a Hugging Face folder itself, or a training run's newest checkpoint.
+Path model_folder(const std::string& model);
+
+// A checkpoint, or a preset that stands for one with random weights. Opening it reads no weights.
+class ModelSource {
+ public:
+  static ModelSource open(const std::string& model);
+
+  // An empty `arch` means the preset's own family.
+  static ModelSource open_or_preset(const std::string& model, const std::string& arch);
+
+  // The folder's name, the Hub id or the preset.
+  const std::string& name() const { return name_; }
+  const ModelConfig& config() const { return config_; }
+  const ModelSpec& spec() const { return config_.spec; }
+
+  // Null for a preset.
+  const Checkpoint* checkpoint() const { return checkpoint_.get(); }
+
+  // Reads the tokenizer, or throws if there is none. ChatTemplate::of() takes the chat template from it.
+  Tokenizer tokenizer() const;
+  std::optional<Tokenizer> tokenizer_if_any() const;
+
+  // The tokens that end a reply: those that the model's configuration lists, and the tokenizer's own.
+  std::vector<int32_t> eos_ids(const Tokenizer& tokenizer) const;
+
+  // What --dtype means for this model: "auto" is bf16, with FP8 projections if the checkpoint's are.
+  ModelFormat format(const std::string& dtype) const;
+
+ private:
+  std::string name_;
+  ModelConfig config_;
+  std::shared_ptr<const Checkpoint> checkpoint_;
+};
+
+struct LoadedModel {
+  std::unique_ptr<Backend> backend;
+  std::unique_ptr<Model> model;
+};
+
+// Opens the device and loads the weights, unless they do not fit. `context` is as in ModelFormat, and one past
+// the model's own is refused.
+LoadedModel load_model(const ModelSource& source, const DeviceFlags& flags, int64_t context = 0);
+
+}  // namespace tonic

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "program/executable.h"
+
+namespace tonic {
+
+// The work of some programs, with a line for each op, shape and kernel. `context` is as in cost_of(), and
+// `runs` is how often the program runs in the step that the table describes.
+class OpTable {
+ public:
+  // Counts a program's ops without running it.
+  void count(const Executable& executable, int64_t context, int64_t runs = 1);
+
+  // Also runs it a few times, op by op, and takes each op's median time.
+  void profile(const Executable& executable, int64_t context, int64_t runs = 1);
+
+  // Calls, bytes and FLOPs, in the order of the program.
+  std::string costs() const;
+
+  // Calls, milliseconds, GB/s and TFLOP/s, slowest first.
+  std::string timings() const;
+
+ private:
+  struct Line {
+    std::string op;
+    std::string shape;
+    std::string kernel;
+    int64_t calls = 0;
+    Cost cost;
+    double seconds = 0;
+  };
+
+  Line& add(const Executable::Step& step, int64_t context, int64_t runs);
+  Line total() const;
+
+  std::vector<Line> lines_;
+};
+
+}  // namespace tonic

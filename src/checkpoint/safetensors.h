@@ -1,0 +1,80 @@
+#pragma once
+
+// The safetensors format: an 8-byte length, that much JSON describing each tensor, then their bytes end to end.
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/dtype.h"
+#include "core/files.h"
+
+namespace tonic {
+
+// The element types that Tonic reads. Files may hold others, in tensors that nothing asks for.
+enum class StoredType : uint8_t { f32, f16, bf16, fp8, other };
+
+StoredType stored_type(DType dtype);
+
+// The type that holds the same bits in memory. There is none for f16.
+DType memory_type(StoredType type);
+
+using Shape = std::vector<int64_t>;
+
+struct StoredTensor {
+  std::string origin;  // "folder/model.safetensors: tensor lm_head.weight", to begin an error with.
+  StoredType type;
+  Shape shape;
+  std::string_view bytes;  // In the mapped file, and not necessarily aligned.
+
+  // Converts the elements from `first` on.
+  void read(int64_t first, int64_t count, float* values) const;
+};
+
+// The tensors of one file or of several shards, mapped into memory. Every header is checked on opening.
+class TensorFiles {
+ public:
+  explicit TensorFiles(const Path& file);
+
+  // model.safetensors, or the shards that model.safetensors.index.json lists.
+  static TensorFiles of_model(const Path& folder);
+
+  const std::map<std::string, StoredTensor>& tensors() const { return tensors_; }
+
+  // Throws unless the tensor is there, in a type that can be read and in this shape.
+  const StoredTensor& at(const std::string& name, const Shape& shape) const;
+
+ private:
+  TensorFiles() = default;
+  void add_file(const Path& path);
+
+  Path origin_;
+  std::vector<MappedFile> files_;
+  std::map<std::string, StoredTensor> tensors_;
+};
+
+struct TensorEntry {
+  std::string name;
+  DType dtype;
+  Shape shape;
+};
+
+// Writes a file from front to back, so that no tensor need be in memory whole.
+class TensorWriter {
+ public:
+  TensorWriter(const Path& path, std::span<const TensorEntry> entries);
+
+  // The next bytes of the tensors, in the order of the entries.
+  void write(const void* data, int64_t bytes);
+  void finish();
+
+ private:
+  OutputFile file_;
+  int64_t bytes_left_ = 0;
+};
+
+}  // namespace tonic
