@@ -20,8 +20,9 @@ using Document = std::span<const int32_t>;
 // The documents of some sources, tokenized and in memory.
 class Corpus {
  public:
-  // Text gets the post-processor's special tokens and a final EOS. `tokenizer` may be null if every record holds
-  // `input_ids`. All ids must be below `vocab_size`, which is the model's. Errors name the file and the line.
+  // Text gets the post-processor's special tokens and a final EOS. `tokenizer` may be null if every record
+  // holds `input_ids`. All ids must be below `vocab_size`, which is the model's. Errors name the file and the
+  // line.
   static Corpus load(std::span<const std::string> sources, const Tokenizer* tokenizer, int64_t vocab_size);
 
   Corpus(Corpus&&) = default;
@@ -50,7 +51,8 @@ class Corpus {
   std::string fingerprint_;
 };
 
-// Trains a byte-level BPE (text/bpe_trainer.h) on the sources' text, or on an even sample of it if there is much.
+// Trains a byte-level BPE (text/bpe_trainer.h) on the sources' text, or on an even sample of it if there is
+// much.
 Tokenizer train_tokenizer(std::span<const std::string> sources, int64_t vocab_size);
 
 }  // namespace tonic

@@ -11,31 +11,32 @@
 
 namespace tonic {
 
-// Consecutive tokens of one document, each with the token that follows it. A piece is a sequence of its own: it
-// starts at position 0 and attends to no other.
-struct Piece {
+// Consecutive tokens of one document, each with the token that follows it. An excerpt is a sequence of its
+// own: it starts at position 0 and attends to no other.
+struct Excerpt {
   std::span<const int32_t> tokens;
   std::span<const int32_t> targets;
 };
 
-// Pieces whose lengths add up to the sequence length.
-using Row = std::vector<Piece>;
+// Excerpts whose lengths add up to the sequence length.
+using Row = std::vector<Excerpt>;
 
-// A document in order, as pieces of at most `max_length` tokens, for evaluation.
-std::vector<Piece> cut_into_pieces(Document document, int64_t max_length);
+// A document in order, as excerpts of at most `max_length` tokens, for evaluation.
+std::vector<Excerpt> cut_into_excerpts(Document document, int64_t max_length);
 
 struct Split {
   std::vector<Document> train;
   std::vector<Document> held_out;
 };
 
-// Sets aside at most `targets` targets, chosen from all over the corpus and the same on every call. It takes whole
-// documents, and stretches of those that are too long for that. From a tiny corpus it may take nothing.
+// Sets aside at most `targets` targets, chosen from all over the corpus and the same on every call. It takes
+// whole documents, and stretches of those that are too long for that. From a tiny corpus it may take nothing.
 Split hold_out(std::span<const Document> documents, int64_t targets);
 
-// Each epoch lays the documents end to end in a new order, straight after the epoch before. That stream is cut
-// into rows, so nothing is padded or dropped, and the rows that start in an epoch are dealt in a new order too.
-// Thus with `batch_size` documents of `seq_len` + 1 tokens, every batch is the whole corpus, a document a row.
+// Each epoch lays the documents end to end in a new order, straight after the epoch before. That stream is
+// cut into rows, so nothing is padded or dropped, and the rows that start in an epoch are dealt in a new
+// order too. Thus with `batch_size` documents of `seq_len` + 1 tokens, every batch is the whole corpus, a
+// document a row.
 class Packer {
  public:
   Packer(std::vector<Document> documents, int64_t batch_size, int64_t seq_len, uint64_t seed);

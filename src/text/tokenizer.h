@@ -57,8 +57,8 @@ class Tokenizer {
   // Always valid UTF-8: see StreamDecoder.
   std::string decode(std::span<const int32_t> ids, DecodeOptions options = {}) const;
 
-  // What a token stands for, which may be part of a character. Empty for an id outside the vocabulary, since a
-  // model's embedding table is often larger than its tokenizer.
+  // What a token stands for, which may be part of a character. Empty for an id outside the vocabulary, since
+  // a model's embedding table is often larger than its tokenizer.
   std::string_view token_bytes(int32_t id) const;
   bool is_special(int32_t id) const;
 

@@ -1,0 +1,24 @@
+#pragma once
+
+// Jinja's filters, tests and global functions, with those that transformers adds.
+
+#include <string_view>
+
+#include "core/error.h"
+#include "text/jinja/value.h"
+
+namespace tonic::jinja {
+
+// Thrown by raise_exception(): the template's own verdict on the conversation, not a fault in it.
+class Refusal : public Error {
+ public:
+  using Error::Error;
+};
+
+Value apply_filter(std::string_view name, const Value& input, const Arguments& arguments);
+bool apply_test(std::string_view name, const Value& input, const Arguments& arguments);
+
+// All but namespace(), which belongs to the interpreter.
+Variables global_functions();
+
+}  // namespace tonic::jinja

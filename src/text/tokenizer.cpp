@@ -1,0 +1,212 @@
+#include "text/tokenizer.h"
+
+#include <algorithm>
+#include <utility>
+
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "text/added_tokens.h"
+#include "text/bpe.h"
+#include "text/normalizer.h"
+#include "text/pre_tokenizer.h"
+#include "text/token_decoder.h"
+#include "text/utf8.h"
+
+namespace tonic {
+
+struct Tokenizer::Parts {
+  struct Token {
+    std::string bytes;
+    bool special = false;
+  };
+
+  explicit Parts(const Field& root)
+      : normalizer(root["normalizer"]),
+        pre_tokenizer(root["pre_tokenizer"]),
+        model(root["model"]),
+        decoder(root["decoder"]) {
+    for (const std::string& token : model.tokens())
+      tokens.push_back({token.empty() ? "" : decoder.bytes_of(token)});
+    if (!root["added_tokens"].is_null())
+      root["added_tokens"].for_each([&](const Field& token) { add(token); });
+    for (const Field& step : root["post_processor"].steps("processors")) add_post_processor(step);
+  }
+
+  void add(const Field& field) {
+    AddedToken token{.id = field["id"].token_id(),
+                     .content = field["content"].string(),
+                     .special = field["special"].flag(false),
+                     .single_word = field["single_word"].flag(false),
+                     .lstrip = field["lstrip"].flag(false),
+                     .rstrip = field["rstrip"].flag(false)};
+    added_ids[token.content] = token.id;
+    const bool normalized = field["normalized"].flag(!token.special);
+    if (normalized) token.content = normalizer.apply(token.content);
+    if (token.id >= std::ssize(tokens)) tokens.resize(token.id + 1);
+    tokens[token.id] = {decoder.bytes_of(token.content), token.special};
+    (normalized ? normalized_tokens : raw_tokens).add(std::move(token));
+  }
+
+  void add_post_processor(const Field& step) {
+    const std::string& type = step["type"].string();
+    if (type == "ByteLevel") return;  // it changes only offsets
+    if (type != "TemplateProcessing") step["type"].refuse();
+    std::vector<int32_t> before;
+    int texts = 0;
+    step["single"].for_each([&](const Field& item) {
+      if (!item["Sequence"].is_null()) {
+        ++texts;
+        return;
+      }
+      step["special_tokens"][item["SpecialToken"]["id"].string()]["ids"].for_each([&](const Field& id) {
+        if (id.token_id() >= std::ssize(tokens)) id.refuse("is not in the vocabulary");
+        (texts == 0 ? before : suffix).push_back(id.token_id());
+      });
+    });
+    if (texts != 1) step["single"].refuse("should hold the text once");
+    prefix.insert(prefix.begin(), before.begin(), before.end());
+  }
+
+  // Entries such as "eos_token": "</s>" or "eos_token": {"content": "</s>"}. The first one read counts.
+  void add_named_tokens(const Field& config) {
+    config.for_each_member([&](const std::string& name, const Field& value) {
+      if (!name.ends_with("_token") || !(value.is_string() || value.is_object())) return;
+      named_tokens.emplace(name, value.is_string() ? value.string() : value["content"].string());
+    });
+  }
+
+  std::optional<int32_t> find(std::string_view token) const {
+    const auto added = added_ids.find(token);
+    return added != added_ids.end() ? added->second : model.find(token);
+  }
+
+  std::optional<int32_t> find_named(std::string_view name) const {
+    const auto named = named_tokens.find(name);
+    return named != named_tokens.end() ? find(named->second) : std::nullopt;
+  }
+
+  Files files;
+  AddedTokens raw_tokens;
+  Normalizer normalizer;
+  AddedTokens normalized_tokens;
+  PreTokenizer pre_tokenizer;
+  Bpe model;
+  std::vector<int32_t> prefix;
+  std::vector<int32_t> suffix;
+
+  TokenDecoder decoder;
+  std::vector<Token> tokens;
+  std::map<std::string, int32_t, std::less<>> added_ids;
+  std::map<std::string, std::string, std::less<>> named_tokens;
+};
+
+Tokenizer Tokenizer::load(const Path& folder) {
+  Files files;
+  files["tokenizer.json"] = read_text(folder / "tokenizer.json");
+  for (const char* name : {"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"}) {
+    if (std::filesystem::exists(folder / name)) files[name] = read_text(folder / name);
+  }
+  return Tokenizer(std::move(files), folder);
+}
+
+Tokenizer::Tokenizer(Files files, const Path& folder) {
+  const std::string path = folder / "tokenizer.json";
+  auto parts = std::make_shared<Parts>(Field(parse_json(files["tokenizer.json"], path), path));
+  for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"}) {
+    const std::string config_path = folder / name;
+    if (files.contains(name))
+      parts->add_named_tokens(Field(parse_json(files[name], config_path), config_path));
+  }
+  // GPT-2's files name no token, and leave it to a default in transformers.
+  if (!parts->named_tokens.contains("eos_token") && parts->added_ids.contains("<|endoftext|>")) {
+    parts->named_tokens["eos_token"] = "<|endoftext|>";
+  }
+  parts->files = std::move(files);
+  parts_ = std::move(parts);
+}
+
+void Tokenizer::save(const Path& folder) const {
+  for (const auto& [name, contents] : parts_->files) write_file(folder / name, contents);
+}
+
+const Tokenizer::Files& Tokenizer::files() const { return parts_->files; }
+
+std::vector<int32_t> Tokenizer::encode(std::string_view text, const EncodeOptions& options) const {
+  const size_t invalid = find_invalid_utf8(text);
+  require(invalid == std::string_view::npos, "the text is not valid UTF-8 at byte {}", invalid);
+  std::string marks(text.size(), 0);
+  for (const auto [begin, end] : options.plain)
+    marks.replace(begin, end - begin, end - begin, MarkedView::kPlain);
+
+  const Parts& parts = *parts_;
+  std::vector<int32_t> ids;
+  if (options.add_special) ids = parts.prefix;
+
+  bool at_start = true;
+  const auto add_token = [&](int32_t id) {
+    ids.push_back(id);
+    at_start = false;
+  };
+  const auto add_word = [&](std::string_view word) { parts.model.encode(word, ids); };
+  const auto add_words = [&](MarkedView part) { parts.pre_tokenizer.split(part.text, at_start, add_word); };
+  const auto add_normalized = [&](MarkedView part) {
+    if (parts.normalizer.empty()) return parts.normalized_tokens.split(part, add_words, add_token);
+    parts.normalized_tokens.split(parts.normalizer.apply(part).view(), add_words, add_token);
+  };
+  parts.raw_tokens.split({text, marks}, add_normalized, add_token);
+
+  if (options.add_special) ids.insert(ids.end(), parts.suffix.begin(), parts.suffix.end());
+  return ids;
+}
+
+std::vector<int32_t> Tokenizer::encode_plain(std::string_view text, bool add_special) const {
+  const TextRange all{0, std::ssize(text)};
+  return encode(text, {.add_special = add_special, .plain = {&all, 1}});
+}
+
+std::string Tokenizer::decode(std::span<const int32_t> ids, DecodeOptions options) const {
+  StreamDecoder decoder(*this, options);
+  std::string text;
+  for (const int32_t id : ids) text += decoder.push(id);
+  return text + decoder.finish();
+}
+
+std::string_view Tokenizer::token_bytes(int32_t id) const {
+  return id >= 0 && id < vocab_size() ? parts_->tokens[id].bytes : std::string_view();
+}
+
+bool Tokenizer::is_special(int32_t id) const {
+  return id >= 0 && id < vocab_size() && parts_->tokens[id].special;
+}
+
+int64_t Tokenizer::vocab_size() const { return std::ssize(parts_->tokens); }
+
+const std::map<std::string, std::string, std::less<>>& Tokenizer::named_tokens() const {
+  return parts_->named_tokens;
+}
+
+std::optional<int32_t> Tokenizer::bos_id() const { return parts_->find_named("bos_token"); }
+std::optional<int32_t> Tokenizer::eos_id() const { return parts_->find_named("eos_token"); }
+std::optional<int32_t> Tokenizer::find_token(std::string_view token) const { return parts_->find(token); }
+
+StreamDecoder::StreamDecoder(Tokenizer tokenizer, DecodeOptions options)
+    : tokenizer_(std::move(tokenizer)),
+      skip_special_(options.skip_special),
+      at_start_(!options.continuation) {}
+
+std::string StreamDecoder::push(int32_t id) {
+  std::string_view bytes = tokenizer_.token_bytes(id);
+  if (bytes.empty() || (skip_special_ && tokenizer_.is_special(id))) return {};
+  if (std::exchange(at_start_, false)) {
+    const size_t spaces = std::min(bytes.find_first_not_of(' '), bytes.size());
+    bytes.remove_prefix(std::min(spaces, tokenizer_.parts_->decoder.leading_spaces()));
+  }
+  return take_complete_utf8(partial_.append(bytes));
+}
+
+std::string StreamDecoder::finish() {
+  return std::string(std::exchange(partial_, {}).empty() ? "" : kReplacementCharacter);
+}
+
+}  // namespace tonic
