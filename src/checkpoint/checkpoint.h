@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "checkpoint/model_config.h"
+#include "checkpoint/row_blocks.h"
 #include "checkpoint/safetensors.h"
 #include "model/model.h"
 
@@ -24,8 +25,8 @@ class Checkpoint {
   // Sixteen hex digits from a sample of every tensor, which tell one set of weights from another.
   std::string fingerprint() const;
 
-  // Some rows of a parameter, which is known by its place in the spec's ParameterTable.
-  void read_rows(int parameter, int64_t first_row, int64_t rows, float* values) const;
+  // Reads the weights as floats, for as long as this object lives.
+  RowReader rows() const;
 
   // Fills an allocated model of this spec.
   void load_into(Model& model) const;
@@ -37,6 +38,9 @@ class Checkpoint {
     int64_t cols;
     const StoredTensor* values;
     const StoredTensor* scales;  // When the values are FP8.
+
+    // One of the segment's own rows.
+    void read_row(int64_t row, float* widened) const;
   };
 
   void untie_if_head_differs();

@@ -31,6 +31,20 @@ class Family {
   virtual std::vector<std::string> modules(const Parameter& parameter) const;
 };
 
+// A module's tensors are its name with these endings.
+constexpr const char* kWeightSuffix = ".weight";
+constexpr const char* kScaleSuffix = ".weight_scale";
+
+// Rows of a parameter that a file keeps as a tensor of their own.
+struct StoredSegment {
+  std::string module;
+  int64_t first_row;
+  int64_t rows;
+  std::vector<int64_t> shape;
+};
+
+std::vector<StoredSegment> stored_segments(const Family& family, const Parameter& parameter);
+
 // `origin` says where the name came from, for the error if there is no such family.
 const Family& find_family(std::string_view name, std::string_view origin);
 

@@ -1,0 +1,203 @@
+#include "checkpoint/safetensors.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <limits>
+#include <set>
+
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/json.h"
+#include "core/sizes.h"
+
+namespace tonic {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
+
+constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+
+struct TypeInfo {
+  std::string_view name;
+  int64_t bytes;
+};
+
+// In the order of StoredType.
+constexpr TypeInfo kTypes[] = {{"F32", 4}, {"F16", 2}, {"BF16", 2}, {"F8_E4M3", 1}};
+
+const TypeInfo& info_of(StoredType type) { return kTypes[static_cast<int>(type)]; }
+
+std::string describe(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
+
+// Negative if it overflows.
+int64_t bytes_of(StoredType type, const Shape& shape) {
+  int64_t bytes = info_of(type).bytes;
+  for (const int64_t extent : shape) {
+    if (__builtin_mul_overflow(bytes, extent, &bytes)) return -1;
+  }
+  return bytes;
+}
+
+float widen_half(uint16_t bits) {
+  const uint32_t code = bits & 0x7fffU;
+  float magnitude = std::bit_cast<float>((code << 13) + ((127U - 15U) << 23));
+  if (code < 0x400U) magnitude = static_cast<float>(code) * 0x1p-24F;
+  if (code >= 0x7c00U) magnitude = std::bit_cast<float>((code << 13) | 0x7f800000U);
+  return (bits & 0x8000U) != 0 ? -magnitude : magnitude;
+}
+
+Shape read_sizes(const Json& entry, const char* key, const std::string& origin) {
+  const auto is_size = [](const Json& value) {
+    return value.is_number_unsigned() && value.get<uint64_t>() <= std::numeric_limits<int64_t>::max();
+  };
+  const auto list = entry.find(key);
+  require(list != entry.end() && list->is_array() && std::all_of(list->begin(), list->end(), is_size),
+          "{} has no valid {}", origin, key);
+  return list->get<Shape>();
+}
+
+StoredTensor read_entry(const Json& entry, std::string_view data, const std::string& origin) {
+  const auto dtype = entry.find("dtype");
+  require(dtype != entry.end() && dtype->is_string(), "{} has no valid dtype", origin);
+  const auto type =
+      static_cast<StoredType>(std::ranges::find(kTypes, dtype->get<std::string>(), &TypeInfo::name) - kTypes);
+  const Shape shape = read_sizes(entry, "shape", origin);
+  const Shape offsets = read_sizes(entry, "data_offsets", origin);
+  require(offsets.size() == 2 && offsets[0] <= offsets[1], "{} has no valid data_offsets", origin);
+  require(offsets[1] <= std::ssize(data), "{} runs past the end of the file, which may be cut short", origin);
+
+  const int64_t bytes = offsets[1] - offsets[0];
+  require(type == StoredType::other || bytes == bytes_of(type, shape),
+          "{} has {} bytes, which do not match its shape {}", origin, bytes, describe(shape));
+  return {origin, type, shape, data.substr(offsets[0], bytes)};
+}
+
+// The format allows neither overlaps nor gaps, so either is a sign of damage.
+void require_end_to_end(std::vector<const StoredTensor*> tensors, std::string_view data, const Path& path) {
+  std::ranges::sort(tensors, {}, [](const StoredTensor* tensor) {
+    return std::pair(tensor->bytes.data(), tensor->bytes.size());
+  });
+  for (const StoredTensor* tensor : tensors) {
+    require(tensor->bytes.data() == data.data(), "{} does not start where the one before it ends",
+            tensor->origin);
+    data.remove_prefix(tensor->bytes.size());
+  }
+  require(data.empty(), "{} has {} bytes after its last tensor", path.string(), data.size());
+}
+
+}  // namespace
+
+StoredType stored_type(DType dtype) {
+  if (dtype == DType::f32) return StoredType::f32;
+  if (dtype == DType::bf16) return StoredType::bf16;
+  require(dtype == DType::fp8, "{} tensors cannot be stored", name_of(dtype));
+  return StoredType::fp8;
+}
+
+DType memory_type(StoredType type) {
+  if (type == StoredType::f32) return DType::f32;
+  if (type == StoredType::bf16) return DType::bf16;
+  require(type == StoredType::fp8, "this stored type has no counterpart in memory");
+  return DType::fp8;
+}
+
+void StoredTensor::read(int64_t first, int64_t count, float* values) const {
+  const char* source = bytes.data() + first * info_of(type).bytes;
+  if (type != StoredType::f16) {
+    convert(source, memory_type(type), values, DType::f32, count);
+    return;
+  }
+  for (int64_t i = 0; i < count; ++i) {
+    uint16_t bits = 0;
+    std::memcpy(&bits, source + i * sizeof(bits), sizeof(bits));
+    values[i] = widen_half(bits);
+  }
+}
+
+TensorFiles::TensorFiles(const Path& file) : origin_(file) { add_file(file); }
+
+TensorFiles TensorFiles::of_model(const Path& folder) {
+  const Path single = folder / "model.safetensors";
+  TensorFiles files;
+  files.origin_ = folder / "model.safetensors.index.json";
+  if (exists(single) || !exists(files.origin_)) return TensorFiles(single);
+
+  const Json index = read_json(files.origin_);
+  const auto map = index.find("weight_map");
+  require(map != index.end() && map->is_object(), "{} has no weight_map", files.origin_.string());
+  std::set<std::string> shards;
+  for (const auto& [tensor, shard] : map->items()) {
+    require(shard.is_string() && !Path(shard.get<std::string>()).has_parent_path(),
+            "{}: the shard of tensor {} must be a file in the same folder", files.origin_.string(), tensor);
+    shards.insert(shard.get<std::string>());
+  }
+  for (const std::string& shard : shards) files.add_file(folder / shard);
+  return files;
+}
+
+void TensorFiles::add_file(const Path& path) {
+  std::string_view bytes = files_.emplace_back(path).bytes();
+  uint64_t header_bytes = 0;
+  require(bytes.size() >= sizeof(header_bytes), "{} is too short to be a safetensors file", path.string());
+  std::memcpy(&header_bytes, bytes.data(), sizeof(header_bytes));
+  require(!bytes.starts_with("version https://git-lfs"), "{} is a Git LFS pointer: run `git lfs pull`",
+          path.string());
+  bytes.remove_prefix(sizeof(header_bytes));
+  require(header_bytes <= std::min<uint64_t>(bytes.size(), kMaxHeaderBytes),
+          "{} is cut short, or is not a safetensors file: its header claims {} bytes", path.string(),
+          header_bytes);
+
+  const Json header = parse_json(bytes.substr(0, header_bytes), "the header of " + path.string());
+  require(header.is_object(), "the header of {} is not a JSON object", path.string());
+  const std::string_view data = bytes.substr(header_bytes);
+  std::vector<const StoredTensor*> added;
+  for (const auto& [name, entry] : header.items()) {
+    if (name == "__metadata__") continue;
+    const std::string origin = fmt::format("{}: tensor {}", path.string(), name);
+    const auto [place, is_new] = tensors_.emplace(name, read_entry(entry, data, origin));
+    require(is_new, "{} is in another shard too", origin);
+    added.push_back(&place->second);
+  }
+  require_end_to_end(std::move(added), data, path);
+}
+
+const StoredTensor& TensorFiles::at(const std::string& name, const Shape& shape) const {
+  const auto found = tensors_.find(name);
+  require(found != tensors_.end(), "{} has no tensor {}", origin_.string(), name);
+  const StoredTensor& tensor = found->second;
+  require(tensor.type != StoredType::other, "{} is not F32, F16, BF16 or F8_E4M3", tensor.origin);
+  require(tensor.shape == shape, "{} has the shape {}, but the configuration needs {}", tensor.origin,
+          describe(tensor.shape), describe(shape));
+  return tensor;
+}
+
+TensorWriter::TensorWriter(const Path& path, std::span<const TensorEntry> entries) : file_(path) {
+  std::string header = R"({"__metadata__":{"format":"pt"})";
+  for (const TensorEntry& entry : entries) {
+    const StoredType type = stored_type(entry.dtype);
+    const int64_t begin = std::exchange(bytes_left_, bytes_left_ + bytes_of(type, entry.shape));
+    header += fmt::format(R"(,{}:{{"dtype":"{}","shape":{},"data_offsets":[{},{}]}})", Json(entry.name).dump(),
+                          info_of(type).name, describe(entry.shape), begin, bytes_left_);
+  }
+  header += '}';
+  header.resize(round_up(std::ssize(header), sizeof(uint64_t)), ' ');  // Aligns the data.
+
+  const uint64_t header_bytes = header.size();
+  file_.write(&header_bytes, sizeof(header_bytes));
+  file_.write(header.data(), std::ssize(header));
+}
+
+void TensorWriter::write(const void* data, int64_t bytes) {
+  file_.write(data, bytes);
+  bytes_left_ -= bytes;
+}
+
+void TensorWriter::finish() {
+  require(bytes_left_ == 0, "the tensors written differ from their header by {} bytes", bytes_left_);
+  file_.finish();
+}
+
+}  // namespace tonic

@@ -1,0 +1,72 @@
+#include "checkpoint/staged_folder.h"
+
+#include <cerrno>
+#include <system_error>
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "core/error.h"
+
+namespace tonic {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kStagingMark = ".partial-";
+
+// Puts the folder's list of names on the disk.
+void sync_folder(const Path& folder) {
+  const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  const int cause = descriptor >= 0 && fsync(descriptor) == 0 ? 0 : errno;
+  if (descriptor >= 0) close(descriptor);
+  require(cause == 0, "cannot write {}: {}", folder.string(), std::generic_category().message(cause));
+}
+
+}  // namespace
+
+StagedFolder::StagedFolder(const Path& target) : target_(weakly_canonical(absolute(target))) {
+  if (!target_.has_filename()) target_ = target_.parent_path();  // A trailing slash.
+  require(!exists(target_) || (is_directory(target_) && is_empty(target_)),
+          "{} already exists and is not an empty folder: choose another, or remove it", target.string());
+  staging_ = staging_path(target_);
+  fs::remove_all(staging_);  // A killed process may have had the same id.
+  create_folder(staging_);
+}
+
+StagedFolder::~StagedFolder() {
+  std::error_code ignored;
+  fs::remove_all(staging_, ignored);
+}
+
+void StagedFolder::commit() {
+  for (const auto& entry : fs::recursive_directory_iterator(staging_)) {
+    if (entry.is_directory()) sync_folder(entry.path());
+  }
+  sync_folder(staging_);
+  rename_durably(staging_, target_);
+}
+
+Path StagedFolder::staging_path(const Path& target) {
+  return target.parent_path() / fmt::format(".{}{}{}", target.filename().string(), kStagingMark, getpid());
+}
+
+bool StagedFolder::is_staging_path(const Path& path) {
+  const std::string name = path.filename();
+  return name.starts_with('.') && name.find(kStagingMark) != std::string::npos;
+}
+
+void create_folder(const Path& folder) {
+  std::error_code error;
+  create_directories(folder, error);
+  require(!error, "cannot create {}: {}", folder.string(), error.message());
+}
+
+void rename_durably(const Path& from, const Path& to) {
+  std::error_code error;
+  rename(from, to, error);
+  require(!error, "cannot write {}: {}", to.string(), error.message());
+  sync_folder(absolute(to).parent_path());
+}
+
+}  // namespace tonic
