@@ -1,0 +1,99 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+
+#include "core/sizes.h"
+#include "core/thread_pool.h"
+
+namespace tonic::cpu {
+
+constexpr int64_t kCacheLine = 64;
+
+// A row-major matrix, or the part of one that starts at some element.
+template <class T>
+struct View {
+  T* data;
+  int64_t stride;
+
+  T* operator[](int64_t row) const { return data + row * stride; }
+  View from(int64_t row, int64_t column) const { return {data + row * stride + column, stride}; }
+};
+
+// A matrix for each worker.
+template <class T>
+struct PerWorker {
+  View<T> all;
+  int64_t rows;
+
+  View<T> operator[](int worker) const { return all.from(worker * rows, 0); }
+};
+
+// One launch of a kernel: its threads and its workspace.
+//
+// A kernel takes its scratch memory and then hands out tasks. In a rehearsal no task runs and there is no
+// memory, so the code that uses a workspace is also the code that sizes it.
+class Job {
+ public:
+  Job(ThreadPool& pool, std::byte* workspace) : pool_(pool), workspace_(workspace) {}
+
+  static Job rehearsal(ThreadPool& pool) {
+    Job job(pool, nullptr);
+    job.is_rehearsal_ = true;
+    return job;
+  }
+
+  // If so, only a task may touch a tensor's data.
+  bool is_rehearsal() const { return is_rehearsal_; }
+  int threads() const { return pool_.size(); }
+  int64_t workspace_bytes() const { return taken_; }
+
+  // Scratch that holds anything. Each row starts on a cache line.
+  template <class T>
+  View<T> shared(int64_t rows, int64_t cols) {
+    constexpr int64_t kBytes = sizeof(T);
+    const int64_t row_bytes = round_up(cols * kBytes, kCacheLine);
+    std::byte* start = is_rehearsal_ ? nullptr : workspace_ + taken_;
+    taken_ += rows * row_bytes;
+    return {reinterpret_cast<T*>(start), row_bytes / kBytes};
+  }
+
+  template <class T>
+  PerWorker<T> per_worker(int64_t rows, int64_t cols) {
+    return {shared<T>(threads() * rows, cols), rows};
+  }
+
+  // Calls task(index, worker) for each index below `count`.
+  template <class Task>
+  void for_each(int64_t count, const Task& task) {
+    if (!is_rehearsal_) pool_.for_each(count, task);
+  }
+
+  // Calls visit(row, worker) for each row, in tasks that are large enough to be worth handing out.
+  template <class Visit>
+  void for_each_row(int64_t rows, int64_t cols, const Visit& visit) {
+    const int64_t task_rows = ceil_div(kTaskElements, cols);
+    for_each(ceil_div(rows, task_rows), [&](int64_t task, int worker) {
+      const int64_t end = std::min(rows, (task + 1) * task_rows);
+      for (int64_t row = task * task_rows; row < end; ++row) visit(row, worker);
+    });
+  }
+
+  // Calls visit(first, length) on runs that cover `count` elements, each but the last kTaskElements long.
+  template <class Visit>
+  void for_each_run(int64_t count, const Visit& visit) {
+    for_each(ceil_div(count, kTaskElements), [&](int64_t task, int) {
+      visit(task * kTaskElements, std::min(kTaskElements, count - task * kTaskElements));
+    });
+  }
+
+  static constexpr int64_t kTaskElements = 16384;
+
+ private:
+  ThreadPool& pool_;
+  std::byte* workspace_;
+  int64_t taken_ = 0;
+  bool is_rehearsal_ = false;
+};
+
+}  // namespace tonic::cpu

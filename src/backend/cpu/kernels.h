@@ -1,0 +1,31 @@
+#pragma once
+
+#include "backend/cpu/job.h"
+#include "ops/op.h"
+
+namespace tonic::cpu {
+
+// The ops that copy or select rather than compute. One build of them serves every instruction set.
+namespace scalar {
+
+void run(const Gather& op, Job& job);
+void run(const Quantize& op, Job& job);
+void run(const Sample& op, Job& job);
+void run(const TopTokens& op, Job& job);
+
+}  // namespace scalar
+
+template <class TypedOp>
+concept ScalarOp = requires(const TypedOp& op, Job& job) { scalar::run(op, job); };
+
+// Runs any op whose activations are bf16 or f32. simd/kernels.cpp is compiled once into each namespace below.
+using RunOp = void(const Op& op, DType activations, Job& job);
+
+// clang-format off
+namespace portable { RunOp run_op; }
+namespace avx2 { RunOp run_op; }
+namespace avx512 { RunOp run_op; }
+namespace avx512_bf16 { RunOp run_op; }
+// clang-format on
+
+}  // namespace tonic::cpu

@@ -1,0 +1,151 @@
+// Sample and TopTokens, a row to a task. Neither sorts the vocabulary.
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <limits>
+#include <numeric>
+#include <span>
+
+#include "backend/cpu/kernels.h"
+#include "ops/gumbel.h"
+
+namespace tonic::cpu::scalar {
+namespace {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+// Integers that are ordered as the floats are.
+uint32_t key_of(float value) {
+  const auto bits = std::bit_cast<uint32_t>(value + 0.0F);  // The addition turns -0 into +0.
+  return (bits >> 31) != 0 ? ~bits : bits | 0x80000000U;
+}
+
+float value_of(uint32_t key) { return std::bit_cast<float>((key >> 31) != 0 ? key & 0x7fffffffU : ~key); }
+
+// The highest logit that, with those above it, has a weight of at least wanted(total weight). Logits below
+// `floor` weigh nothing.
+//
+// This is a radix selection: each pass fixes one more digit of the answer's key. Weights are integers, so
+// that the passes agree exactly.
+template <class T, class Weigh, class Wanted>
+float threshold(std::span<const T> logits, float floor, const Weigh& weigh, const Wanted& wanted) {
+  constexpr int kDigitBits = 11;
+  constexpr uint32_t kDigitMask = (1U << kDigitBits) - 1;
+  constexpr int kTopShift = 2 * kDigitBits;
+
+  uint64_t prefix = 0;
+  uint64_t missing = 0;
+  for (int shift = kTopShift; shift >= 0; shift -= kDigitBits) {
+    std::array<uint64_t, kDigitMask + 1> weights{};
+    for (const T& stored : logits) {
+      const auto logit = static_cast<float>(stored);
+      const uint32_t digits = key_of(logit) >> shift;
+      if (digits >> kDigitBits == prefix && logit >= floor) weights[digits & kDigitMask] += weigh(logit);
+    }
+    if (shift == kTopShift) {
+      missing = std::max<uint64_t>(wanted(std::reduce(weights.begin(), weights.end())), 1);
+    }
+    uint32_t digit = kDigitMask;
+    for (; digit > 0 && weights[digit] < missing; --digit) missing -= weights[digit];
+    prefix = prefix << kDigitBits | digit;
+  }
+  return value_of(static_cast<uint32_t>(prefix));
+}
+
+template <class T>
+int32_t likeliest(std::span<const T> logits) {
+  int32_t best = 0;
+  float largest = -kInfinity;
+  for (int32_t token = 0; token < std::ssize(logits); ++token) {
+    if (const auto logit = static_cast<float>(logits[token]); logit > largest) [[unlikely]] {
+      best = token;
+      largest = logit;
+    }
+  }
+  return best;
+}
+
+template <class T>
+int32_t draw(std::span<const T> logits, const SamplingControls& controls) {
+  int32_t best = likeliest(logits);
+  const auto largest = static_cast<float>(logits[best]);
+  if (!(controls.temperature > 0) || !std::isfinite(largest)) return best;
+  const auto tempered = [&](float logit) { return (logit - largest) / controls.temperature; };
+
+  float floor = -kInfinity;
+  if (controls.top_k > 0 && controls.top_k < std::ssize(logits)) {
+    const auto one = [](float) { return 1; };
+    floor = threshold(logits, floor, one, [&](uint64_t) { return controls.top_k; });
+  }
+  if (controls.top_p < 1) {
+    // In fixed point, with room to add up 2^24 tokens.
+    const auto mass = [&](float logit) { return static_cast<int64_t>(std::exp(tempered(logit)) * 0x1p38F); };
+    const auto share = [&](uint64_t total) { return std::ceil(static_cast<double>(total) * controls.top_p); };
+    floor = threshold(logits, floor, mass, share);
+  }
+
+  // Noise is costly and bounded, so a token that even the most noise could not lift to the lead gets none.
+  constexpr float kMostNoise = 17;  // -ln(-ln(1 - 2^-24)) is 16.6.
+  const GumbelNoise noise(controls);
+  float best_score = noise(best);
+  for (int32_t token = 0; token < std::ssize(logits); ++token) {
+    const auto logit = static_cast<float>(logits[token]);
+    if (logit < floor || tempered(logit) + kMostNoise < best_score) continue;
+    const float score = tempered(logit) + noise(token);
+    if (score > best_score || (score == best_score && token < best)) {
+      best = token;
+      best_score = score;
+    }
+  }
+  return best;
+}
+
+// Fills `top` by insertion: few tokens get past the comparison with the last.
+template <class T>
+void rank(std::span<const T> logits, std::span<int32_t> top) {
+  const auto beats = [&](int32_t a, int32_t b) {
+    return static_cast<float>(logits[a]) > static_cast<float>(logits[b]);
+  };
+  for (int32_t token = 0; token < std::ssize(logits); ++token) {
+    if (token >= std::ssize(top) && !beats(token, top.back())) continue;
+    int64_t place = std::min<int64_t>(token, std::ssize(top) - 1);
+    for (; place > 0 && beats(token, top[place - 1]); --place) top[place] = top[place - 1];
+    top[place] = token;
+  }
+}
+
+// Calls visit(row, logits, controls) for each of the op's rows.
+template <class Visit>
+void for_each_distribution(const Tensor& logits, const Tensor& controls, Job& job, const Visit& visit) {
+  job.for_each_row(logits.rows, logits.cols, [&](int64_t row, int) {
+    const auto visit_as = [&]<class T>(const T* all) {
+      visit(row, std::span(all + row * logits.cols, logits.cols), controls.data<SamplingControls>()[row]);
+    };
+    logits.dtype == DType::bf16 ? visit_as(logits.data<Bf16>()) : visit_as(logits.data<float>());
+  });
+}
+
+}  // namespace
+
+void run(const Sample& op, Job& job) {
+  for_each_distribution(op.logits, op.controls, job, [&](int64_t row, auto logits, const auto& controls) {
+    op.tokens.data<int32_t>()[row] =
+        controls.forced_token >= 0 ? controls.forced_token : draw(logits, controls);
+  });
+}
+
+void run(const TopTokens& op, Job& job) {
+  for_each_distribution(op.logits, op.controls, job, [&](int64_t row, auto logits, const auto& controls) {
+    const int64_t wanted = std::min({int64_t{controls.top_tokens}, op.tokens.cols, op.logits.cols});
+    if (wanted <= 0) return;
+    const std::span top(op.tokens.data<int32_t>() + row * op.tokens.cols, wanted);
+    rank(logits, top);
+    std::ranges::transform(top, op.logprobs.data<float>() + row * op.logprobs.cols, [&](int32_t token) {
+      return static_cast<float>(logits[token]) - op.log_sums.data<float>()[row];
+    });
+  });
+}
+
+}  // namespace tonic::cpu::scalar

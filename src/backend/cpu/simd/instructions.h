@@ -1,0 +1,157 @@
+#pragma once
+
+// All that differs between instruction sets. The rest of this folder is written once, over these functions
+// and the compiler's vector extensions, and compiled into a namespace for each set, named by TONIC_ISA.
+
+#include <cstdint>
+#include <cstring>
+
+#ifdef __AVX2__
+// GCC 12 warns of the deliberately undefined operands inside its own intrinsics (GCC bug 105593).
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif
+
+#include "core/floats.h"
+
+#define TONIC_INLINE inline __attribute__((always_inline))
+
+namespace tonic::cpu::TONIC_ISA {
+
+#if defined(__AVX512BW__)
+constexpr int kLanes = 16;
+constexpr int kAccumulators = 24;  // How many vector registers a product may fill with sums.
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+constexpr int kAccumulators = 12;
+#else
+constexpr int kLanes = 4;
+constexpr int kAccumulators = 8;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using HalfWords = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+// The bytes at any address, as a vector or a word.
+template <class Value>
+TONIC_INLINE Value read(const void* source) {
+  Value value;
+  std::memcpy(&value, source, sizeof value);
+  return value;
+}
+
+template <class Value>
+TONIC_INLINE void write(void* target, Value value) {
+  std::memcpy(target, &value, sizeof value);
+}
+
+// FP8 weights are widened to this share of their value, because that is what moving their bits into an IEEE
+// half gives, subnormals included. They are finite: the two codes for NaN come out as +-480.
+constexpr float kFp8Share = 0x1p-8F;
+
+// Each set defines:
+//   mul_add(a, b, c)                  a * b + c, fused if the set can
+//   sqrt(x)
+//   zero_extend(halves), truncate(words)
+//   widen_fp8(pairs, member, vector)  of sixteen pairs, one member each of the vector-th kLanes
+
+#if defined(__AVX2__)
+
+// One member of each of sixteen FP8 pairs, as IEEE halves: s eeee mmm becomes s 0eeee mmm0000000.
+TONIC_INLINE __m256i fp8_as_halves(const Fp8* pairs, int member) {
+  const auto both = read<__m256i>(pairs);
+  const __m256i on_top = member == 0 ? _mm256_slli_epi16(both, 8) : both;
+  return _mm256_srai_epi16(on_top, 1) & _mm256_set1_epi16(static_cast<int16_t>(0xbf80));
+}
+
+#endif
+
+#if defined(__AVX512BW__)
+
+TONIC_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+TONIC_INLINE Floats sqrt(Floats x) { return _mm512_sqrt_ps(x); }
+TONIC_INLINE Words zero_extend(HalfWords halves) { return Words(_mm512_cvtepu16_epi32(__m256i(halves))); }
+TONIC_INLINE HalfWords truncate(Words words) { return HalfWords(_mm512_cvtepi32_epi16(__m512i(words))); }
+
+TONIC_INLINE Floats widen_fp8(const Fp8* pairs, int member, int /*vector*/) {
+  return _mm512_cvtph_ps(fp8_as_halves(pairs, member));
+}
+
+#elif defined(__AVX2__)
+
+TONIC_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+TONIC_INLINE Floats sqrt(Floats x) { return _mm256_sqrt_ps(x); }
+TONIC_INLINE Words zero_extend(HalfWords halves) { return Words(_mm256_cvtepu16_epi32(__m128i(halves))); }
+
+TONIC_INLINE HalfWords truncate(Words words) {
+  const auto all = __m256i(words & 0xffff);
+  return HalfWords(_mm_packus_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1)));
+}
+
+TONIC_INLINE Floats widen_fp8(const Fp8* pairs, int member, int vector) {
+  const __m256i halves = fp8_as_halves(pairs, member);
+  return _mm256_cvtph_ps(vector == 0 ? _mm256_castsi256_si128(halves) : _mm256_extracti128_si256(halves, 1));
+}
+
+#else
+
+TONIC_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
+TONIC_INLINE Words zero_extend(HalfWords halves) { return __builtin_convertvector(halves, Words); }
+TONIC_INLINE HalfWords truncate(Words words) { return __builtin_convertvector(words, HalfWords); }
+
+TONIC_INLINE Floats sqrt(Floats x) {
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+}
+
+TONIC_INLINE Floats widen_fp8(const Fp8* pairs, int member, int vector) {
+  const Words on_top = zero_extend(read<HalfWords>(pairs + 2 * kLanes * vector)) << (member == 0 ? 24 : 16);
+  // As a float, s 0000eeee mmm0... is 2^-120 of the value.
+  return Floats(Words(Ints(on_top) >> 4) & 0x87f00000U) * (0x1p120F * kFp8Share);
+}
+
+#endif
+
+// Where there are products of bf16 pairs, a factor of a product with bf16 activations stays bf16.
+#if defined(__AVX512BF16__)
+
+constexpr bool kHasPairProducts = true;
+
+// sums + a.second * b.second + a.first * b.first, where each word is a pair of bf16.
+TONIC_INLINE Floats pair_mul_add(Words a, Words b, Floats sums) {
+  return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
+}
+
+// 2 * kLanes FP8 values, as bf16 in the same order.
+TONIC_INLINE Words fp8_as_bf16(const Fp8* values) {
+  using Shorts = uint16_t __attribute__((vector_size(64)));
+  // m * 2^-9 * kFp8Share for the mantissas 0 to 7. Pair products would take a subnormal bf16 for zero.
+  constexpr Shorts kSubnormals = {0, 0x3700, 0x3780, 0x37c0, 0x3800, 0x3820, 0x3840, 0x3860};
+  constexpr uint16_t kRebias = (127 - 7 - 8) << 7;
+
+  const __m512i codes = _mm512_cvtepi8_epi16(read<__m256i>(values));
+  const Shorts normal = ((Shorts(codes) << 4) & 0x07f0) + kRebias;
+  const __mmask32 is_subnormal = _mm512_testn_epi16_mask(codes, _mm512_set1_epi16(0x78));
+  const __m512i magnitude =
+      _mm512_mask_permutexvar_epi16(__m512i(normal), is_subnormal, codes, __m512i(kSubnormals));
+  return Words(Shorts(magnitude) | (Shorts(codes) & 0x8000));
+}
+
+#else
+
+constexpr bool kHasPairProducts = false;
+
+// Named only in branches that kHasPairProducts discards.
+Floats pair_mul_add(Words a, Words b, Floats sums);
+Words fp8_as_bf16(const Fp8* values);
+
+#endif
+
+}  // namespace tonic::cpu::TONIC_ISA

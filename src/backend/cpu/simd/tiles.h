@@ -1,0 +1,139 @@
+#pragma once
+
+// The one inner loop of every matrix product, attention's included.
+//
+// A tile of sums, some rows by some panels, stays in registers with an output in each lane. For each step of
+// the depth, in order, it takes one multiply-add with a left value broadcast to all lanes. No sum is ever
+// split or reduced across lanes, and parking one in memory as a float changes nothing, so an output's bits do
+// not depend on the shape of its tile or on how the depth is cut. That is the numerics contract.
+//
+// E is the element that is multiplied: float, or Bf16 for pair products, whose step is two elements deep.
+// Either way a step is one 32-bit word. W is the element in which the right factor is stored.
+
+#include <array>
+
+#include "backend/cpu/packing.h"
+#include "backend/cpu/simd/vectors.h"
+
+namespace tonic::cpu::TONIC_ISA {
+
+constexpr int kPanelVectors = kPanelWidth / kLanes;
+constexpr int kTileRows = std::min(6, kAccumulators / kPanelVectors);
+constexpr int kMaxTilePanels = 4;
+
+// Tiles of few rows are wider, to keep enough independent sums in flight.
+constexpr int tile_panels(int rows) {
+  return std::clamp(kAccumulators / (kPanelVectors * (rows + (kPanelVectors > 1 ? 1 : 0))), 1,
+                    kMaxTilePanels);
+}
+
+// Strides count elements.
+template <class E>
+struct Left {
+  const E* data;
+  int64_t row_stride;
+  int64_t step_stride = kGroupDepth<E>;
+};
+
+// Panels of groups, as in packing.h, with any distance between them. Whole panels are read.
+template <class W>
+struct Right {
+  const W* data;
+  int64_t group_stride;
+  int64_t panel_stride = kPanelWidth * kGroupDepth<W>;
+};
+
+struct Extent {
+  int64_t rows;
+  int64_t cols;
+  int64_t depth;
+};
+
+enum class Start : uint8_t { from_zero, from_sums };
+
+template <class E, class W>
+constexpr int kStepsInGroup = kGroupDepth<W> / kGroupDepth<E>;
+
+// One vector of one step of a group, as words of E.
+template <class E, class W>
+TONIC_INLINE Words read_step(const W* group, int step, int vector) {
+  if constexpr (std::is_same_v<W, Fp8>) {
+    if constexpr (std::is_same_v<E, Bf16>) return fp8_as_bf16(group);
+    return Words(widen_fp8(group, step, vector));
+  } else {
+    const auto words = read<Words>(group + vector * kLanes * kGroupDepth<W>);
+    if constexpr (std::is_same_v<E, W>) return words;
+    return step == 0 ? words << 16 : words & 0xffff0000U;
+  }
+}
+
+template <int Rows, int Panels, class E, class W>
+void multiply_tile(const Left<E>& left, const Right<W>& right, int64_t groups, View<float> sums,
+                   Start start) {
+  constexpr int kVectors = Panels * kPanelVectors;
+  Floats tile[Rows][kVectors];
+#pragma GCC unroll 24
+  for (int i = 0; i < Rows * kVectors; ++i) {
+    const int row = i / kVectors;
+    const int v = i % kVectors;
+    tile[row][v] = start == Start::from_zero ? Floats{} : load(sums[row] + v * kLanes);
+  }
+
+  const E* column = left.data;
+  const W* group = right.data;
+  for (; groups > 0; --groups, group += right.group_stride) {
+#pragma GCC unroll 2
+    for (int step = 0; step < kStepsInGroup<E, W>; ++step, column += left.step_stride) {
+      Words across[kVectors];
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) {
+        across[v] = read_step<E>(group + v / kPanelVectors * right.panel_stride, step, v % kPanelVectors);
+      }
+#pragma GCC unroll 24
+      for (int i = 0; i < Rows * kVectors; ++i) {
+        const int row = i / kVectors;
+        const int v = i % kVectors;
+        const E* value = column + row * left.row_stride;
+        if constexpr (std::is_same_v<E, Bf16>) {
+          tile[row][v] = pair_mul_add(Words{} + read<uint32_t>(value), across[v], tile[row][v]);
+        } else {
+          tile[row][v] = mul_add(splat(*value), Floats(across[v]), tile[row][v]);
+        }
+      }
+    }
+  }
+
+#pragma GCC unroll 24
+  for (int i = 0; i < Rows * kVectors; ++i) {
+    store(sums[i / kVectors] + i % kVectors * kLanes, tile[i / kVectors][i % kVectors]);
+  }
+}
+
+// The tile of r rows and p panels is at (r - 1) * kMaxTilePanels + p - 1.
+template <class E, class W>
+constexpr auto kTiles = []<int... Index>(std::integer_sequence<int, Index...>) {
+  constexpr auto rows = [](int index) { return index / kMaxTilePanels + 1; };
+  constexpr auto panels = [](int index) { return index % kMaxTilePanels + 1; };
+  return std::array{&multiply_tile<rows(Index), std::min(panels(Index), tile_panels(rows(Index))), E, W>...};
+}(std::make_integer_sequence<int, kTileRows * kMaxTilePanels>{});
+
+// sums = left x right, or sums += left x right. The columns are rounded up to whole panels and the depth to
+// whole groups.
+template <class E, class W>
+TONIC_INLINE void multiply(Left<E> left, const Right<W>& right, Extent extent, View<float> sums,
+                           Start start) {
+  const int64_t groups = ceil_div(extent.depth, kGroupDepth<W>);
+  const int64_t all_panels = ceil_div(extent.cols, kPanelWidth);
+  for (int64_t row = 0; row < extent.rows; row += kTileRows, left.data += kTileRows * left.row_stride) {
+    const int rows = std::min<int64_t>(kTileRows, extent.rows - row);
+    const int widest = rows == kTileRows ? tile_panels(kTileRows) : tile_panels(rows);
+    for (int64_t panel = 0; panel < all_panels; panel += widest) {
+      const int panels = std::min<int64_t>(widest, all_panels - panel);
+      const Right<W> part{right.data + panel * right.panel_stride, right.group_stride, right.panel_stride};
+      kTiles<E, W>[(rows - 1) * kMaxTilePanels + panels - 1](left, part, groups,
+                                                             sums.from(row, panel * kPanelWidth), start);
+    }
+  }
+}
+
+}  // namespace tonic::cpu::TONIC_ISA

@@ -1,0 +1,188 @@
+#pragma once
+
+// The vocabulary of the kernels. A loop over a row reads
+//
+//   for (int64_t i = 0; i < width; i += kLanes) store(out + i, f(load(x + i, width - i)), width - i);
+//
+// where the count says how many elements are left. A short last vector is padded with zeros and goes through
+// the same arithmetic as the others.
+
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+#include "backend/cpu/job.h"
+#include "backend/cpu/simd/instructions.h"
+#include "ops/tensor.h"
+
+namespace tonic::cpu::TONIC_ISA {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+template <class T>
+TONIC_INLINE View<T> view_of(const Tensor& tensor) {
+  return {tensor.data<T>(), tensor.cols};
+}
+
+// Null for an absent tensor.
+template <class T>
+TONIC_INLINE T* row_of(const Tensor& tensor, int64_t row) {
+  return view_of<T>(tensor)[row];
+}
+
+TONIC_INLINE Floats splat(float value) { return value - Floats{}; }
+TONIC_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+
+// 0, 1, 2, ...
+TONIC_INLINE Ints lane_numbers() {
+  constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read<Ints>(kNumbers);
+}
+
+// The first `count` lanes of x, and `filler` in the rest.
+TONIC_INLINE Floats first_lanes(Floats x, int64_t count, float filler = 0) {
+  if (count >= kLanes) [[likely]]
+    return x;
+  return lane_numbers() < static_cast<int32_t>(count) ? x : splat(filler);
+}
+
+// A Value's worth of elements, or the `count` that are left and then zeros.
+template <class Value, class T>
+TONIC_INLINE Value read_some(const T* source, int64_t count) {
+  if (count >= static_cast<int64_t>(sizeof(Value) / sizeof(T))) [[likely]]
+    return read<Value>(source);
+  Value value{};
+  std::memcpy(&value, source, count * sizeof(T));
+  return value;
+}
+
+template <class Value, class T>
+TONIC_INLINE void write_some(T* target, Value value, int64_t count) {
+  if (count >= static_cast<int64_t>(sizeof(Value) / sizeof(T))) [[likely]]
+    return write(target, value);
+  const Value copy = value;  // So that `value` needs no address on the likely path.
+  std::memcpy(static_cast<void*>(target), &copy, count * sizeof(T));
+}
+
+// The bits of Bf16(x), in the upper half of each word.
+TONIC_INLINE Words round_to_bf16(Floats x) {
+  const auto bits = Words(x);
+  const Ints is_nan = Ints(bits & 0x7fffffffU) > 0x7f800000;
+  return is_nan ? Words{} + 0x7fff0000U : bits + 0x7fffU + ((bits >> 16) & 1U);
+}
+
+TONIC_INLINE Floats load(const float* source, int64_t count = kLanes) {
+  return read_some<Floats>(source, count);
+}
+
+TONIC_INLINE Floats load(const Bf16* source, int64_t count = kLanes) {
+  return Floats(zero_extend(read_some<HalfWords>(source, count)) << 16);
+}
+
+TONIC_INLINE void store(float* target, Floats x, int64_t count = kLanes) { write_some(target, x, count); }
+
+TONIC_INLINE void store(Bf16* target, Floats x, int64_t count = kLanes) {
+  write_some(target, truncate(round_to_bf16(x) >> 16), count);
+}
+
+// target[i] = source[i], converted.
+template <class From, class To>
+TONIC_INLINE void copy(const From* source, int64_t width, To* target) {
+  for (int64_t i = 0; i < width; i += kLanes) store(target + i, load(source + i, width - i), width - i);
+}
+
+// target[i] += source[i]
+template <class T>
+TONIC_INLINE void add_to(float* target, const T* source, int64_t width) {
+  for (int64_t i = 0; i < width; i += kLanes) {
+    store(target + i, load(target + i, width - i) + load(source + i, width - i), width - i);
+  }
+}
+
+// Lane i of the result is lane pick(i) of a followed by b.
+template <auto pick, class Vector>
+TONIC_INLINE Vector shuffle(Vector a, Vector b) {
+  return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+    return __builtin_shufflevector(a, b, pick(Lane)...);
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
+// Combines the lanes in a fixed tree.
+template <int Distance = kLanes / 2, class Combine>
+TONIC_INLINE float fold(Floats x, const Combine& combine) {
+  if constexpr (Distance == 0) {
+    return x[0];
+  } else {
+    return fold<Distance / 2>(combine(x, shuffle<[](int lane) { return lane ^ Distance; }>(x, x)), combine);
+  }
+}
+
+TONIC_INLINE float sum_of(Floats x) {
+  return fold(x, [](Floats a, Floats b) { return a + b; });
+}
+
+TONIC_INLINE float max_of(Floats x) {
+  return fold(x, [](Floats a, Floats b) { return max(a, b); });
+}
+
+// The sum of term(i, count) over a row, whose lanes past `count` are zero. It adds in two levels, so that a
+// long row does not lose its small terms.
+template <class Term>
+TONIC_INLINE float sum_over(int64_t width, const Term& term) {
+  constexpr int64_t kRun = 64 * kLanes;
+  Floats total{};
+  for (int64_t first = 0; first < width; first += kRun) {
+    Floats run{};
+    for (int64_t i = first; i < std::min(width, first + kRun); i += kLanes) run += term(i, width - i);
+    total += run;
+  }
+  return sum_of(total);
+}
+
+template <class T>
+TONIC_INLINE float dot(const T* a, const T* b, int64_t width) {
+  return sum_over(width, [&](int64_t i, int64_t count) { return load(a + i, count) * load(b + i, count); });
+}
+
+// Transposes kLanes vectors, by exchanging ever smaller blocks across the diagonal.
+template <int Size = kLanes / 2>
+TONIC_INLINE void transpose(Words (&rows)[kLanes]) {
+  constexpr auto kLeft = [](int lane) { return (lane & Size) != 0 ? kLanes + lane - Size : lane; };
+  constexpr auto kRight = [](int lane) { return (lane & Size) != 0 ? kLanes + lane : lane + Size; };
+#pragma GCC unroll 16
+  for (int row = 0; row < kLanes; ++row) {
+    if ((row & Size) != 0) continue;
+    const Words upper = rows[row];
+    const Words lower = rows[row + Size];
+    rows[row] = shuffle<kLeft>(upper, lower);
+    rows[row + Size] = shuffle<kRight>(upper, lower);
+  }
+  if constexpr (Size > 1) transpose<Size / 2>(rows);
+}
+
+// e^x to about two units in the last place. It is exactly 1 at 0, is 0 below -87, stops growing at 87, and
+// keeps a NaN.
+TONIC_INLINE Floats exp(Floats x) {
+  constexpr float kLimit = 87;
+  constexpr float kLog2E = 1.44269504F;
+  constexpr float kLn2High = 0x1.62e4p-1F;  // Short enough that its product with n is exact.
+  constexpr float kLn2Low = 0x1.7f7d1cp-20F;
+  constexpr float kShifter = 0x1.8p23F + 127;  // Adding it leaves round(y) + 127 in the lowest bits of y.
+
+  // x = n ln 2 + r, with |r| <= ln 2 / 2.
+  const Floats capped = splat(kLimit) < x ? splat(kLimit) : x;
+  const Floats shifted = mul_add(capped, splat(kLog2E), splat(kShifter));
+  const Floats n = shifted - kShifter;
+  const Floats r = mul_add(n, splat(-kLn2Low), mul_add(n, splat(-kLn2High), capped));
+
+  Floats series = splat(1.0F / 720);
+#pragma GCC unroll 6
+  for (const float coefficient : {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
+    series = mul_add(series, r, splat(coefficient));
+  }
+  return x < -kLimit ? Floats{} : series * Floats(Words(shifted) << 23);
+}
+
+TONIC_INLINE Floats sigmoid(Floats x) { return 1.0F / (1.0F + exp(-x)); }
+
+}  // namespace tonic::cpu::TONIC_ISA
