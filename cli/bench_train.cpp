@@ -1,0 +1,118 @@
+#include "bench_train.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/random.h"
+#include "model_source.h"
+#include "op_table.h"
+#include "output.h"
+#include "train/progress.h"
+#include "train/trainer.h"
+
+namespace tonic {
+namespace {
+
+Settings bench_settings(const BenchTrainOptions& options, const ModelSpec& spec, bool on_host) {
+  struct Size {
+    int64_t batch;
+    int64_t seq;
+  };
+  const int64_t parameters = ParameterTable(spec).count();
+  const Size host = parameters < 10'000'000 ? Size{16, 128} : Size{2, 512};
+  const Size gpu = parameters < 500'000'000 ? Size{64, 1024} : Size{8, 2048};
+  const Size usual = on_host ? host : gpu;
+  return {.steps = options.steps > 0 ? options.steps : on_host ? 7 : 20,
+          .batch_size = options.batch > 0 ? options.batch : usual.batch,
+          .seq_len = options.seq > 0 ? options.seq : std::min(usual.seq, spec.context),
+          .lr = 3e-4,
+          .warmup_steps = 0,
+          .final_lr_ratio = 1,
+          .micro_batch = options.micro_batch > 0 ? options.micro_batch : Settings::kAutomatic,
+          .recompute = options.recompute};
+}
+
+// The usual count: six for each weight of a product, and causal attention's own. Recomputation earns none.
+double flops_per_token(const Model& model, int64_t seq_len) {
+  double flops = 6.0 * model.weight(Role::head).values.count();
+  for (const Parameter& parameter : model.parameters()) {
+    if (parameter.kind == ParameterKind::projection) flops += 6.0 * parameter.count();
+  }
+  for (const LayerSpec& layer : model.spec().layers) {
+    flops += 6.0 * layer.attention.heads * layer.attention.head_dim * seq_len;
+  }
+  return flops;
+}
+
+double median_step_seconds(Trainer& trainer, const Settings& settings, int64_t warm_up_steps) {
+  std::vector<int32_t> tokens(settings.batch_size * (settings.seq_len + 1));
+  const Random random(0);
+  for (size_t i = 0; i < tokens.size(); ++i) tokens[i] = random.below(i, trainer.model().spec().vocabulary);
+  std::vector<Document> documents;
+  for (int64_t row = 0; row < settings.batch_size; ++row) {
+    documents.push_back(Document(tokens).subspan(row * (settings.seq_len + 1), settings.seq_len + 1));
+  }
+  Packer packer(documents, settings.batch_size, settings.seq_len, 0);
+
+  std::vector<double> seconds;
+  trainer.stage(packer.batch(0));
+  for (int64_t step = 1; step <= warm_up_steps + settings.steps; ++step) {
+    const auto start = std::chrono::steady_clock::now();
+    trainer.launch(adam_controls(settings, step, step));
+    trainer.stage(packer.batch(step));
+    const StepResult result = trainer.collect();
+    if (step > warm_up_steps) seconds.push_back(Seconds(std::chrono::steady_clock::now() - start).count());
+    require(std::isfinite(result.gradient_norm), "the gradient of step {} is not finite", step);
+  }
+  std::ranges::sort(seconds);
+  return seconds[seconds.size() / 2];
+}
+
+double rounded(double value) { return std::round(value * 1000) / 1000; }
+
+}  // namespace
+
+void run_bench_train(const BenchTrainOptions& options) {
+  const ModelSource source = ModelSource::open_or_preset(options.model, options.arch);
+  const DType dtype = training_dtype(options.device);
+  const std::unique_ptr<Backend> backend = open_device(options.device);
+  const bool on_host = backend->info().is_host;
+  const Settings settings = bench_settings(options, source.spec(), on_host);
+  const std::unique_ptr<Trainer> trainer = fit_trainer(*backend, source.spec(), dtype, settings);
+  trainer->allocate();
+  trainer->optimizer().load_weights(source.checkpoint() != nullptr ? source.checkpoint()->rows()
+                                                                   : initial_weights(source.spec(), 0));
+
+  const double seconds = median_step_seconds(*trainer, settings, on_host ? 2 : 5);
+  const double tokens_s = settings.step_tokens() / seconds;
+  const double tflops = flops_per_token(trainer->model(), settings.seq_len) * tokens_s / 1e12;
+  const StepPlan& plan = trainer->plan();
+  if (options.json) {
+    print_json({{"bench", "train"},
+                {"model", source.name()},
+                {"arch", source.config().family->name()},
+                {"dtype", name_of(dtype)},
+                {"batch", plan.batch_size},
+                {"seq", plan.seq_len},
+                {"micro_batch", plan.micro_batch},
+                {"recompute", plan.recompute == Recompute::full},
+                {"ms", rounded(seconds * 1e3)},
+                {"tokens_s", rounded(tokens_s)},
+                {"tflops", rounded(tflops)},
+                {"peak_gib", rounded(trainer->bytes() / 0x1p30)}});
+  } else {
+    print_line(fmt::format("train {} ({}), {} x {} tokens: {:.1f} ms a step, {:.0f} tokens/s, {:.3f} TFLOP/s, {}",
+                           source.name(), source.config().family->name(), plan.batch_size, plan.seq_len,
+                           seconds * 1e3, tokens_s, tflops, format_bytes(trainer->bytes())));
+  }
+  if (!options.profile) return;
+  OpTable table;
+  table.profile(trainer->gradient_pass(), plan.seq_len, plan.passes());
+  table.profile(trainer->update(), plan.seq_len);
+  fmt::print(options.json ? stderr : stdout, "{}", table.timings());
+}
+
+}  // namespace tonic

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+
+#include "device_flags.h"
+
+namespace tonic {
+
+// Zero leaves a count to suit the model and the device.
+struct BenchTrainOptions {
+  std::string model = "small";
+  std::string arch;
+  int64_t batch = 0;
+  int64_t seq = 0;
+  int64_t micro_batch = 0;
+  int64_t steps = 0;
+  std::string recompute = "auto";
+  bool json = false;
+  bool profile = false;
+  DeviceFlags device;
+};
+
+// Times the trainer's own step on random tokens, one sequence a row.
+void run_bench_train(const BenchTrainOptions& options);
+
+}  // namespace tonic

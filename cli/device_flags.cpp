@@ -1,0 +1,27 @@
+#include "device_flags.h"
+
+#include "backend/open.h"
+#include "core/error.h"
+#include "core/sizes.h"
+
+namespace tonic {
+
+std::unique_ptr<Backend> open_device(const DeviceFlags& flags) {
+  std::unique_ptr<Backend> backend = open_backend(flags.device, flags.threads);
+  fmt::print(stderr, "Device: {} ({})\n", backend->info().kind, backend->info().description);
+  return backend;
+}
+
+DType training_dtype(const DeviceFlags& flags) {
+  require(flags.dtype != "fp8",
+          "--dtype fp8 is not supported in training: train in bf16, then run `tonic export --quantize fp8`");
+  return flags.dtype == "f32" ? DType::f32 : DType::bf16;
+}
+
+void require_memory(const Backend& backend, int64_t bytes, std::string_view purpose) {
+  const int64_t free = backend.free_bytes();
+  require(bytes <= free, "{} needs {} of memory, but the {} device has {} free", purpose, format_bytes(bytes),
+          backend.info().kind, format_bytes(free));
+}
+
+}  // namespace tonic

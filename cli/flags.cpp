@@ -1,0 +1,202 @@
+#include "flags.h"
+
+#include <memory>
+
+#include <CLI/CLI.hpp>
+
+#include "bench_train.h"
+#include "checkpoint/presets.h"
+#include "core/error.h"
+#include "eval.h"
+#include "export.h"
+#include "inspect.h"
+#include "tokenize.h"
+#include "train.h"
+#include "train/settings.h"
+
+namespace tonic {
+namespace {
+
+constexpr int kUsageStatus = 2;
+
+constexpr const char* kExamples = R"(Examples:
+  tonic train --config tiny --data stories.txt --output-dir runs/tiny
+  tonic export --checkpoint runs/tiny --output-dir tiny-fp8 --quantize fp8
+  tonic generate tiny-fp8 --prompt "Once upon a time"
+  tonic serve tiny-fp8
+
+`tonic COMMAND --help` describes a command.)";
+
+constexpr const char* kTrainExamples = R"(Running the same command again resumes the run. Examples:
+  tonic train --config tiny --data stories.txt --output-dir runs/tiny
+  tonic train --config small --arch llama --data 'corpus/*.jsonl' --steps 2000 --output-dir runs/small
+  tonic train --model runs/small --data notes/ --lr 1e-4 --output-dir runs/notes)";
+
+constexpr const char* kDataHelp = "Text or JSONL: a file, a folder or a glob. May be repeated";
+
+// Declares a subcommand that calls run(options), and returns both, so that flags can be bound to the options.
+template <class Options, class Run>
+std::pair<CLI::App&, Options&> add_command(CLI::App& parent, const char* name, const char* help, Run run) {
+  const auto options = std::make_shared<Options>();
+  CLI::App* command = parent.add_subcommand(name, help)->callback([options, run] { run(*options); });
+  return {*command, *options};
+}
+
+CLI::Option* add_text(CLI::App& command, const char* flag, std::string& value, const char* type_name,
+                      const std::string& help) {
+  return command.add_option(flag, value, help)->type_name(type_name);
+}
+
+void add_choice(CLI::App& command, const char* flag, std::string& value, const std::vector<std::string>& choices,
+                const char* help) {
+  command.add_option(flag, value, help)->check(CLI::IsMember(choices))->capture_default_str()->type_name("");
+}
+
+void add_count(CLI::App& command, const char* flag, int64_t& value, const char* help) {
+  const CLI::Validator range = CLI::Range(int64_t{1}, ModelSpec::kMaxExtent).description("");
+  command.add_option(flag, value, help)->check(range)->type_name("N");
+}
+
+// A flag that other trainers have. It is refused for what it is, not as a misspelling.
+void add_unsupported(CLI::App& command, const char* flag, const char* advice) {
+  const auto refuse = [=](const std::string& /*value*/) { fail("{} is not supported: {}", flag, advice); };
+  command.add_option_function<std::string>(flag, refuse)->group("");
+}
+
+void add_train(CLI::App& app, int& status) {
+  const auto [command, options] =
+      add_command<TrainOptions>(app, "train", "Train a model from scratch, or fine-tune one",
+                                [&status](const TrainOptions& chosen) { status = run_train(chosen); });
+  CLI::Option* config = add_text(command, "--config", options.config, "PRESET|FILE",
+                                 "Start from scratch, with a YAML file or one of " + preset_names());
+  CLI::Option* arch = add_text(command, "--arch", options.arch, "FAMILY", "llama or olmo2 [the preset's]");
+  CLI::Option* tokenizer = add_text(command, "--tokenizer", options.tokenizer, "MODEL",
+                                    "Use this model's tokenizer [train one on the data]");
+  add_text(command, "--model", options.model, "MODEL", "Fine-tune all of this model's weights")
+      ->excludes(config, arch, tokenizer);
+  command.add_option("--data", options.data, kDataHelp)->type_name("SOURCE")->required();
+  add_text(command, "--output-dir", options.output_dir, "RUN", "The run's folder")->required();
+  add_device_flags(command, options.device);
+  for (const Setting& setting : all_settings()) {
+    const auto note = [&texts = options.settings, &setting](const std::string& text) { texts[setting.name] = text; };
+    const auto* choice = std::get_if<Setting::Choice>(&setting.value);
+    command.add_option_function<std::string>(setting.flag(), note, std::string(setting.help))
+        ->type_name(choice != nullptr ? std::string(choice->choices) : "N")
+        ->group("Settings");
+  }
+  add_unsupported(command, "--lora", "without it, --model trains all the weights");
+  add_unsupported(command, "--weights", "without it, each source counts in proportion to its size");
+  command.footer(kTrainExamples);
+}
+
+void add_export(CLI::App& app) {
+  const auto [command, options] = add_command<ExportOptions>(
+      app, "export", "Write a model in bf16 or FP8, for Tonic, transformers and vLLM", run_export);
+  add_text(command, "--checkpoint", options.checkpoint, "MODEL", "A training run or a model")->required();
+  add_text(command, "--output-dir", options.output_dir, "DIR", "A new or empty folder")->required();
+  add_choice(command, "--quantize", options.quantize, {"fp8"}, "Store projections in FP8, with a scale a row");
+  command.footer("Example:\n  tonic export --checkpoint runs/tiny --output-dir tiny-fp8 --quantize fp8");
+}
+
+void add_eval(CLI::App& app) {
+  const auto [command, options] =
+      add_command<EvalOptions>(app, "eval", "Measure a model's loss on some documents", run_eval);
+  add_model_argument(command, options.model);
+  command.add_option("--data", options.data, kDataHelp)
+      ->type_name("SOURCE")
+      ->required()
+      ->allow_extra_args(false);
+  add_count(command, "--seq-len", options.seq_len, "Cut longer documents into windows of this [the context]");
+  command.add_flag("--json", options.json, "Print the result as JSON");
+  command.add_flag("--logprobs", options.logprobs, "Print each document's ids and log-probabilities instead");
+  add_device_flags(command, options.device);
+  command.footer("Example:\n  tonic eval tiny-fp8 --data held-out.jsonl --json");
+}
+
+void add_tokenize(CLI::App& app) {
+  const auto [command, options] = add_command<TokenizeOptions>(
+      app, "tokenize", "Turn standard input into a JSON array of token ids", run_tokenize);
+  add_model_argument(command, options.model);
+  command.add_flag("--chat", options.chat,
+                   "Read {messages, tools, add_generation_prompt} and print the prompt's {text, ids}");
+  command.footer("Example:\n  printf 'Hello, world' | tonic tokenize runs/tiny");
+}
+
+void add_inspect(CLI::App& app) {
+  const auto [command, options] = add_command<InspectOptions>(
+      app, "inspect", "Show a model's shape, the memory that it needs and its kernels", run_inspect);
+  add_model_or_preset_argument(command, options.model, options.arch);
+  add_choice(command, "--pass", options.pass, {"prefill", "decode", "train"}, "The step whose ops are listed");
+  add_count(command, "--batch", options.batch, "Sequences [1]");
+  add_count(command, "--seq", options.seq, "Tokens in a sequence [the context, up to 1024]");
+  add_device_flags(command, options.device);
+  command.footer("Example:\n  tonic inspect medium --pass train --batch 8 --seq 2048");
+}
+
+void add_bench_train(CLI::App& bench) {
+  const auto [command, options] =
+      add_command<BenchTrainOptions>(bench, "train", "Time an optimizer step", run_bench_train);
+  add_model_or_preset_argument(command, options.model, options.arch);
+  add_count(command, "--batch", options.batch, "Sequences in a step [to suit the model and the device]");
+  add_count(command, "--seq", options.seq, "Tokens in a sequence [likewise]");
+  add_count(command, "--micro-batch", options.micro_batch, "Sequences in one pass [as many as fit]");
+  add_count(command, "--steps", options.steps, "Steps to take the median of [20, or 7 on a CPU]");
+  add_choice(command, "--recompute", options.recompute, {"auto", "none", "full"}, "As in `tonic train`");
+  command.add_flag("--json", options.json, "Print the result as JSON");
+  command.add_flag("--profile", options.profile, "Also time each op");
+  add_device_flags(command, options.device);
+  command.footer("Example:\n  tonic bench train small --arch llama --batch 64 --seq 1024 --profile");
+}
+
+}  // namespace
+
+void add_device_flags(CLI::App& command, DeviceFlags& flags) {
+  add_choice(command, "--device", flags.device, {"auto", "cpu", "cuda", "hip", "reference"},
+             "Where to run; auto takes a GPU if there is one");
+  add_choice(command, "--dtype", flags.dtype, {"auto", "f32", "bf16", "fp8"},
+             "Precision; auto is bf16, or FP8 for a model stored so");
+  command.add_option("--threads", flags.threads, "Threads of the CPU back end [one a core]")
+      ->check(CLI::Range(1, 1024).description(""))
+      ->type_name("N");
+}
+
+void add_model_argument(CLI::App& command, std::string& model) {
+  add_text(command, "MODEL", model, "", "A Hugging Face folder, a Hub id or a training run")->required();
+}
+
+void add_model_or_preset_argument(CLI::App& command, std::string& model, std::string& arch) {
+  add_text(command, "MODEL", model, "", "A model, or random weights in the shape of " + preset_names())
+      ->required(model.empty())
+      ->capture_default_str();
+  add_text(command, "--arch", arch, "FAMILY", "A preset's family: llama or olmo2");
+}
+
+int run_command_line(int argc, char** argv) {
+  CLI::App app("Tonic trains, quantizes and serves language models.", "tonic");
+  app.set_version_flag("--version", "tonic " TONIC_VERSION);
+  app.require_subcommand(0, 1);
+
+  int status = 0;
+  add_train(app, status);
+  add_export(app);
+  add_eval(app);
+  add_tokenize(app);
+  add_inspect(app);
+  CLI::App& bench = *app.add_subcommand("bench", "Measure speed")->require_subcommand(1);
+  add_bench_train(bench);
+  app.footer(kExamples);
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    fmt::print(stderr, "tonic: {} (see --help)\n", error.what());
+    return kUsageStatus;
+  }
+  if (!app.get_subcommands().empty()) return status;
+  fmt::print(stderr, "{}", app.help());
+  return kUsageStatus;
+}
+
+}  // namespace tonic

@@ -1,0 +1,91 @@
+#include "model_source.h"
+
+#include <algorithm>
+
+#include "checkpoint/presets.h"
+#include "core/error.h"
+
+namespace tonic {
+namespace {
+
+std::string folder_name(const Path& folder) {
+  const Path normal = absolute(folder).lexically_normal();
+  return (normal.has_filename() ? normal : normal.parent_path()).filename();
+}
+
+}  // namespace
+
+Path model_folder(const std::string& model) {
+  const Path folder = model;
+  require(exists(folder), "there is no model folder {}", model);
+  require(is_directory(folder), "{} is a file, but a model is a folder", model);
+  if (!exists(folder / "run.json")) return is_symlink(folder) ? canonical(folder) : folder;
+
+  // The link is followed once, so that every file comes from one checkpoint even while the run goes on.
+  require(exists(folder / "latest"), "the training run {} has no checkpoint yet", model);
+  return canonical(folder / "latest");
+}
+
+ModelSource ModelSource::open(const std::string& model) {
+  ModelSource source;
+  source.checkpoint_ = std::make_shared<const Checkpoint>(model_folder(model));
+  source.config_ = source.checkpoint_->config();
+  source.name_ = exists(Path(model)) ? folder_name(model) : model;
+  return source;
+}
+
+ModelSource ModelSource::open_or_preset(const std::string& model, const std::string& arch) {
+  if (!is_preset(model)) {
+    require(exists(Path(model)) || model.find('/') != std::string::npos,
+            "{} is neither a model folder nor a preset ({})", model, preset_names());
+    require(arch.empty(), "--arch goes with a preset: {} has a family of its own", model);
+    return open(model);
+  }
+  ModelSource source;
+  source.name_ = model;
+  source.config_ = preset_config(model, arch.empty() ? preset_family(model) : find_family(arch, "--arch"));
+  return source;
+}
+
+Tokenizer ModelSource::tokenizer() const {
+  require(checkpoint_ != nullptr, "the preset {} has no tokenizer", name_);
+  return Tokenizer::load(checkpoint_->folder());
+}
+
+std::optional<Tokenizer> ModelSource::tokenizer_if_any() const {
+  if (checkpoint_ == nullptr || !exists(checkpoint_->folder() / "tokenizer.json")) return std::nullopt;
+  return tokenizer();
+}
+
+std::vector<int32_t> ModelSource::eos_ids(const Tokenizer& tokenizer) const {
+  std::vector<int32_t> ids = config_.eos_ids;
+  if (const auto own = tokenizer.eos_id(); own && std::ranges::count(ids, *own) == 0) ids.push_back(*own);
+  return ids;
+}
+
+ModelFormat ModelSource::format(const std::string& dtype) const {
+  return {.activations = dtype == "f32" ? DType::f32 : DType::bf16,
+          .fp8_projections = dtype == "fp8" || (dtype == "auto" && checkpoint_ && checkpoint_->is_fp8())};
+}
+
+LoadedModel load_model(const ModelSource& source, const DeviceFlags& flags, int64_t context) {
+  require(context <= source.spec().context, "{} has a context of {} tokens, so it cannot take {}", source.name(),
+          source.spec().context, context);
+  ModelFormat format = source.format(flags.dtype);
+  format.context = context;
+
+  LoadedModel loaded{.backend = open_device(flags)};
+  loaded.model = std::make_unique<Model>(*loaded.backend, source.spec(), format);
+  require_memory(*loaded.backend, loaded.model->bytes(),
+                 fmt::format("{} in {}", source.name(),
+                             name_of(format.fp8_projections ? DType::fp8 : format.activations)));
+  loaded.model->allocate();
+  if (source.checkpoint() != nullptr) {
+    source.checkpoint()->load_into(*loaded.model);
+  } else {
+    loaded.model->randomize(0);
+  }
+  return loaded;
+}
+
+}  // namespace tonic

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string_view>
+
+#include "core/json.h"
+
+namespace tonic {
+
+// Writes a line of results to standard output, or throws if it cannot.
+void print_line(std::string_view line);
+void print_json(const Json& value);
+
+}  // namespace tonic

@@ -1,0 +1,51 @@
+#include "tokenize.h"
+
+#include <iostream>
+#include <sstream>
+
+#include <nlohmann/json.hpp>
+
+#include "checkpoint/config_reader.h"
+#include "core/error.h"
+#include "model_source.h"
+#include "output.h"
+#include "text/chat_template.h"
+
+namespace tonic {
+namespace {
+
+constexpr const char* kInput = "standard input";
+
+std::string read_input() {
+  std::ostringstream text;
+  text << std::cin.rdbuf();
+  return std::move(text).str();
+}
+
+void print_chat_prompt(const ChatTemplate& chat, const Json& request) {
+  const ConfigReader fields(request, kInput);
+  for (const std::string& key : fields.keys()) {
+    require(key == "messages" || key == "tools" || key == "add_generation_prompt",
+            "{}: \"{}\" is not one of messages, tools and add_generation_prompt", kInput, key);
+  }
+  require(fields.has("messages") && request["messages"].is_array(), "{}: messages must be an array", kInput);
+  const ChatPrompt prompt =
+      chat.apply(request["messages"], {.tools = fields.has("tools") ? &request["tools"] : nullptr,
+                                       .add_generation_prompt = fields.flag("add_generation_prompt", true)});
+  print_json({{"text", prompt.text}, {"ids", prompt.ids}});
+}
+
+}  // namespace
+
+void run_tokenize(const TokenizeOptions& options) {
+  const Tokenizer tokenizer = Tokenizer::load(model_folder(options.model));
+  if (!options.chat) {
+    print_json(tokenizer.encode(read_input()));
+    return;
+  }
+  const std::optional<ChatTemplate> chat = ChatTemplate::of(tokenizer);
+  require(chat.has_value(), "{} has no chat template", options.model);
+  print_chat_prompt(*chat, parse_json(read_input(), kInput));
+}
+
+}  // namespace tonic

@@ -1,0 +1,68 @@
+#include "train.h"
+
+#include "core/error.h"
+#include "core/sizes.h"
+#include "model_source.h"
+#include "output.h"
+#include "train/recipe.h"
+#include "train/training_run.h"
+
+namespace tonic {
+namespace {
+
+TrainingJob job_from_scratch(const TrainOptions& options) {
+  const Recipe recipe = read_recipe(options.config, options.arch);
+  TrainingJob job{.model = recipe.model, .settings = recipe.settings};
+  if (options.tokenizer.empty()) return job;
+
+  job.tokenizer = Tokenizer::load(model_folder(options.tokenizer));
+  int64_t& vocabulary = job.model.spec.vocabulary;
+  if (!recipe.fixed_vocabulary) vocabulary = round_up(job.tokenizer->vocab_size(), 64);  // For whole tiles.
+  require(vocabulary >= job.tokenizer->vocab_size(), "{}: vocab_size is {}, but the tokenizer {} has {} tokens",
+          options.config, vocabulary, options.tokenizer, job.tokenizer->vocab_size());
+  return job;
+}
+
+TrainingJob fine_tuning_job(const ModelSource& source) {
+  require(source.config().attention_dropout == 0, "{}: attention_dropout is {}, but only 0 can be trained",
+          (source.checkpoint()->folder() / "config.json").string(), source.config().attention_dropout);
+  const Recipe recipe = fine_tuning_recipe(source.config());
+  return {.model = recipe.model,
+          .settings = recipe.settings,
+          .base = source.checkpoint(),
+          .tokenizer = source.tokenizer_if_any()};
+}
+
+}  // namespace
+
+int run_train(const TrainOptions& options) {
+  require(!options.config.empty() || !options.model.empty(),
+          "train needs --config to start from scratch, or --model to fine-tune");
+  require(!options.output_dir.empty(), "--output-dir is empty");
+  std::optional<ModelSource> base;
+  if (!options.model.empty()) base = ModelSource::open(options.model);
+
+  TrainingJob job = base ? fine_tuning_job(*base) : job_from_scratch(options);
+  job.dtype = training_dtype(options.device);
+  job.sources = options.data;
+  job.folder = options.output_dir;
+  for (const Setting& setting : all_settings()) {
+    const auto text = options.settings.find(setting.name);
+    if (text != options.settings.end()) setting.assign(job.settings, text->second, setting.flag());
+  }
+
+  const std::unique_ptr<Backend> backend = open_device(options.device);
+  const TrainingOutcome outcome = run_training(*backend, std::move(job));
+  if (outcome.stop_signal != 0) {
+    fmt::print(stderr, "Stopped and saved after step {}. The same command resumes the run.\n", outcome.steps_done);
+    return 128 + outcome.stop_signal;
+  }
+  print_line(fmt::format("Trained {} steps: {}", outcome.steps_done, (Path(options.output_dir) / "latest").string()));
+  if (outcome.held_out_loss) {
+    print_line(fmt::format("Held-out loss {:.3f} nats, against a unigram entropy of {:.3f}", *outcome.held_out_loss,
+                           outcome.unigram_entropy));
+  }
+  return 0;
+}
+
+}  // namespace tonic

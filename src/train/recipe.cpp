@@ -1,0 +1,146 @@
+#include "train/recipe.h"
+
+#include <algorithm>
+#include <map>
+#include <optional>
+
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+#include <yaml-cpp/yaml.h>
+
+#include "checkpoint/presets.h"
+#include "core/error.h"
+#include "core/sizes.h"
+
+namespace tonic {
+namespace {
+
+struct Defaults {
+  int64_t step_budget;
+  int64_t batch_size;
+  int64_t seq_len;
+  double lr;
+};
+
+// `tiny` is for a minute or two on a laptop. The other budgets come to about twenty tokens a parameter.
+const std::map<std::string_view, Defaults> kPresetDefaults = {
+    {"tiny", {600, 4, 256, 2e-3}},            {"small", {38'000, 64, 1024, 8e-4}},
+    {"medium", {100'000, 128, 2048, 4e-4}},   {"large", {130'000, 256, 4096, 3e-4}},
+    {"xlarge", {250'000, 256, 4096, 2.5e-4}}, {"llama-1b", {100'000, 128, 2048, 4e-4}},
+    {"llama-8b", {150'000, 256, 4096, 3e-4}},
+};
+
+constexpr Defaults kFineTuningDefaults = {10'000, 8, 1024, 3e-5};
+
+Recipe recipe_of(const ModelConfig& model, const Defaults& defaults) {
+  return {.model = model,
+          .settings = {.batch_size = defaults.batch_size,
+                       .seq_len = std::min(defaults.seq_len, model.spec.context),
+                       .lr = defaults.lr,
+                       .step_budget = defaults.step_budget}};
+}
+
+// A key of a YAML mapping, with its value.
+struct Entry {
+  std::string origin;  // "file.yaml:3: key"
+  YAML::Node value;
+
+  std::string text() const {
+    require(value.IsScalar(), "{} must have one plain value", origin);
+    return value.Scalar();
+  }
+};
+
+using Entries = std::map<std::string, Entry>;
+
+Entries entries_of(const Entry& mapping, const std::string& file) {
+  require(mapping.value.IsMap() || mapping.value.IsNull(), "{} must hold `key: value` lines", mapping.origin);
+  Entries entries;
+  for (const auto& pair : mapping.value) {
+    const std::string& key = pair.first.Scalar();
+    const std::string origin = fmt::format("{}:{}: {}", file, pair.first.Mark().line + 1, key);
+    require(entries.emplace(key, Entry{origin, pair.second}).second, "{} is given twice", origin);
+  }
+  return entries;
+}
+
+void refuse_unknown_keys(const Entries& entries, const std::vector<std::string_view>& known) {
+  for (const auto& [key, entry] : entries) {
+    require(std::ranges::count(known, key) > 0, "{} is not a known key: choose from {}", entry.origin,
+            fmt::join(known, ", "));
+  }
+}
+
+YAML::Node parse_yaml(const std::string& file) {
+  constexpr int64_t kMaxBytes = 1 << 20;
+  require(std::ssize(MappedFile(file).bytes()) <= kMaxBytes, "{} is over {}, too large for a configuration", file,
+          format_bytes(kMaxBytes));
+  try {
+    std::vector<YAML::Node> documents = YAML::LoadAll(read_text(file));
+    while (!documents.empty() && documents.back().IsNull()) documents.pop_back();
+    require(!documents.empty(), "{} is empty", file);
+    require(documents.size() == 1, "{} holds {} YAML documents, but must hold one", file, documents.size());
+    return documents.front();
+  } catch (const YAML::Exception& error) {
+    fail("{}:{}: not valid YAML: {}", file, error.mark.line + 1, error.msg);
+  }
+}
+
+Json typed_value(const Entry& entry) {
+  const std::string text = entry.text();
+  if (bool flag = false; YAML::convert<bool>::decode(entry.value, flag)) return flag;
+  return Json::accept(text) ? parse_json(text, entry.origin) : Json(text);
+}
+
+void assign_settings(const Entries& entries, Settings& settings) {
+  std::vector<std::string_view> names;
+  for (const Setting& setting : all_settings()) {
+    names.push_back(setting.name);
+    const auto entry = entries.find(std::string(setting.name));
+    if (entry != entries.end()) setting.assign(settings, entry->second.text(), entry->second.origin);
+  }
+  refuse_unknown_keys(entries, names);
+}
+
+const Family& chosen_family(const std::string& preset, const std::string& arch) {
+  return arch.empty() ? preset_family(preset) : find_family(arch, "--arch");
+}
+
+Recipe read_yaml_recipe(const std::string& file, const std::string& arch) {
+  const Entries top = entries_of({file, parse_yaml(file)}, file);
+  refuse_unknown_keys(top, {"version", "preset", "arch", "model", "training"});
+  const auto section = [&](const char* key) {
+    return top.contains(key) ? entries_of(top.at(key), file) : Entries{};
+  };
+  if (top.contains("version")) {
+    require(top.at("version").text() == "1", "{} must be 1 for this release", top.at("version").origin);
+  }
+
+  require(top.contains("preset"), "{} needs a `preset:` line, with one of {}", file, preset_names());
+  const std::string preset = top.at("preset").text();
+  require(is_preset(preset), "{} is \"{}\": choose from {}", top.at("preset").origin, preset, preset_names());
+  const Family& family = arch.empty() && top.contains("arch")
+                             ? find_family(top.at("arch").text(), top.at("arch").origin)
+                             : chosen_family(preset, arch);
+
+  Json overrides = Json::object();
+  for (const auto& [key, entry] : section("model")) overrides.get_ref<Json::object_t&>().emplace_back(key, typed_value(entry));
+  Recipe recipe = recipe_of(preset_config(preset, family, &overrides, file), kPresetDefaults.at(preset));
+  recipe.fixed_vocabulary = overrides.contains("vocab_size");
+  assign_settings(section("training"), recipe.settings);
+  return recipe;
+}
+
+}  // namespace
+
+Recipe read_recipe(const std::string& config, const std::string& arch) {
+  if (is_preset(config)) {
+    return recipe_of(preset_config(config, chosen_family(config, arch)), kPresetDefaults.at(config));
+  }
+  require(exists(Path(config)), "{} is neither a file nor a preset ({})", config, preset_names());
+  return read_yaml_recipe(config, arch);
+}
+
+Recipe fine_tuning_recipe(const ModelConfig& model) { return recipe_of(model, kFineTuningDefaults); }
+
+}  // namespace tonic

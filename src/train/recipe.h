@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+
+#include "checkpoint/model_config.h"
+#include "train/settings.h"
+
+namespace tonic {
+
+// A model, and how to train it unless flags say otherwise.
+struct Recipe {
+  ModelConfig model;
+  Settings settings;
+
+  // A file chose the vocabulary size, so a given tokenizer does not.
+  bool fixed_vocabulary = false;
+};
+
+// `config` is a preset, or a YAML file of a preset and overrides. An `arch` that is not empty names the family.
+Recipe read_recipe(const std::string& config, const std::string& arch);
+
+// For weights that have been trained already.
+Recipe fine_tuning_recipe(const ModelConfig& model);
+
+}  // namespace tonic

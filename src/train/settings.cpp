@@ -1,0 +1,139 @@
+#include "train/settings.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <limits>
+#include <numbers>
+#include <type_traits>
+
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/sizes.h"
+#include "spec/model_spec.h"
+
+namespace tonic {
+namespace {
+
+using enum Setting::Scope;
+using Choice = Setting::Choice;
+using Integer = Setting::Number<int64_t>;
+using Real = Setting::Number<double>;
+
+constexpr int64_t kMaxSteps = 1'000'000'000;
+constexpr int64_t kMaxBatch = 65536;
+constexpr int64_t kMaxSeed = std::numeric_limits<int64_t>::max();
+
+constexpr Setting kSettings[] = {
+    {"steps", defines_run, Integer{&Settings::steps, 1, kMaxSteps},
+     "Optimizer steps [four passes over the data, within the preset's budget]"},
+    {"batch_size", defines_run, Integer{&Settings::batch_size, 1, kMaxBatch},
+     "Sequences in a step [the preset's]"},
+    {"seq_len", defines_run, Integer{&Settings::seq_len, 1, ModelSpec::kMaxExtent},
+     "Tokens in a sequence [the preset's]"},
+    {"lr", defines_run, Real{&Settings::lr, 0, 100}, "Peak learning rate [the preset's]"},
+    {"warmup_steps", defines_run, Integer{&Settings::warmup_steps, 0, kMaxSteps},
+     "Steps of linear warm-up [a tenth of all, at most 2000]"},
+    {"final_lr_ratio", defines_run, Real{&Settings::final_lr_ratio, 0, 1},
+     "Share of the peak rate at which the cosine decay ends [0.1]"},
+    {"weight_decay", defines_run, Real{&Settings::weight_decay, 0, 100},
+     "Weight decay, on all but norms and the embedding [0.1]"},
+    {"beta1", defines_run, Real{&Settings::beta1, 0, 0.999999}, "Decay of Adam's first moment [0.9]"},
+    {"beta2", defines_run, Real{&Settings::beta2, 0, 0.999999}, "Decay of Adam's second moment [0.95]"},
+    {"adam_eps", defines_run, Real{&Settings::adam_eps, 1e-30, 1}, "Adam's epsilon [1e-8]"},
+    {"clip", defines_run, Real{&Settings::clip, 0, 1e30}, "Largest gradient norm; 0 turns clipping off [1]"},
+    {"seed", defines_run, Integer{&Settings::seed, 0, kMaxSeed},
+     "Seed of the initial weights and the order of the data [0]"},
+    {"optimizer", defines_run, Choice{&Settings::optimizer, "adamw"}, "The optimizer [adamw]"},
+    {"held_out", defines_run, Real{&Settings::held_out, 0, 0.5},
+     "Largest share of the data to set aside for the held-out loss [0.02]"},
+    {"micro_batch", may_change, Integer{&Settings::micro_batch, 1, kMaxBatch},
+     "Sequences in one forward and backward pass [as many as fit]"},
+    {"recompute", may_change, Choice{&Settings::recompute, "auto|none|full"},
+     "Recompute each layer in the backward pass, to save memory [auto: only if needed]"},
+    {"eval_every", may_change, Integer{&Settings::eval_every, 1, kMaxSteps},
+     "Steps between held-out losses [a quarter of all, at most 500]"},
+    {"save_every", may_change, Integer{&Settings::save_every, 1, kMaxSteps},
+     "Steps between checkpoints [every ten minutes]"},
+    {"keep", may_change, Integer{&Settings::keep, 1, kMaxSteps}, "Checkpoints to keep [2]"},
+};
+
+template <class T>
+T parse(const Setting::Number<T>& number, std::string_view text, std::string_view origin) {
+  T value{};
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
+  require(error == std::errc() && end == text.end() && value >= number.min && value <= number.max,
+          "{} must be a {}number from {} to {}, but is \"{}\"", origin, std::is_integral_v<T> ? "whole " : "",
+          number.min, number.max, text);
+  return value;
+}
+
+std::string parse(const Choice& choice, std::string_view text, std::string_view origin) {
+  const bool listed = fmt::format("|{}|", choice.choices).find(fmt::format("|{}|", text)) != std::string::npos;
+  require(listed && text.find('|') == std::string_view::npos, "{}: \"{}\" is not supported, only {}", origin,
+          text, choice.choices);
+  return std::string(text);
+}
+
+double learning_rate(const Settings& settings, int64_t step) {
+  if (step <= settings.warmup_steps) return settings.lr * step / settings.warmup_steps;
+  const double progress =
+      static_cast<double>(step - settings.warmup_steps) / (settings.steps - settings.warmup_steps);
+  return settings.lr * std::lerp(settings.final_lr_ratio, 1.0, (1 + std::cos(std::numbers::pi * progress)) / 2);
+}
+
+}  // namespace
+
+std::string Setting::flag() const {
+  std::string flag = fmt::format("--{}", name);
+  std::ranges::replace(flag, '_', '-');
+  return flag;
+}
+
+void Setting::assign(Settings& settings, std::string_view text, std::string_view origin) const {
+  std::visit([&](const auto& typed) { settings.*typed.field = parse(typed, text, origin); }, value);
+}
+
+std::span<const Setting> all_settings() { return kSettings; }
+
+Json defining_settings(const Settings& settings) {
+  Json values = Json::object();
+  for (const Setting& setting : kSettings) {
+    if (setting.scope != defines_run) continue;
+    std::visit([&](const auto& typed) { values[std::string(setting.name)] = settings.*typed.field; },
+               setting.value);
+  }
+  return values;
+}
+
+void settle_schedule(Settings& settings, int64_t targets_per_epoch) {
+  // Text that is seen up to four times teaches about as much as new text would.
+  constexpr int64_t kEpochs = 4;
+  constexpr int64_t kFewestSteps = 100;
+  const auto settle = [](int64_t& count, int64_t value) {
+    if (count == Settings::kAutomatic) count = value;
+  };
+  settle(settings.steps, std::clamp(ceil_div(kEpochs * targets_per_epoch, settings.step_tokens()), kFewestSteps,
+                                    settings.step_budget));
+  settle(settings.warmup_steps, std::min<int64_t>(ceil_div(settings.steps, 10), 2000));
+  settle(settings.eval_every, std::min<int64_t>(ceil_div(settings.steps, 4), 500));
+}
+
+AdamControls adam_controls(const Settings& settings, int64_t step, int64_t update) {
+  // The corrections undo the averaging that the device does, with the betas as it has them.
+  const auto beta1 = static_cast<float>(settings.beta1);
+  const auto beta2 = static_cast<float>(settings.beta2);
+  const auto correction = [&](double beta) { return static_cast<float>(1 - std::pow(beta, update)); };
+  return {.learning_rate = static_cast<float>(learning_rate(settings, step)),
+          .beta1 = beta1,
+          .beta2 = beta2,
+          .eps = static_cast<float>(settings.adam_eps),
+          .weight_decay = static_cast<float>(settings.weight_decay),
+          .first_correction = correction(beta1),
+          .second_correction = correction(beta2),
+          .max_gradient_norm =
+              settings.clip > 0 ? static_cast<float>(settings.clip) : std::numeric_limits<float>::infinity()};
+}
+
+}  // namespace tonic

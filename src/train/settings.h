@@ -1,0 +1,86 @@
+#pragma once
+
+// The training settings, and the one table from which their flags, YAML keys and stored form all come.
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <variant>
+
+#include "core/json.h"
+#include "ops/records.h"
+
+namespace tonic {
+
+// See all_settings() for what each means.
+struct Settings {
+  static constexpr int64_t kAutomatic = -1;
+
+  int64_t steps = kAutomatic;
+  int64_t batch_size = 0;
+  int64_t seq_len = 0;
+  double lr = 0;
+  int64_t warmup_steps = kAutomatic;
+  double final_lr_ratio = 0.1;
+  double weight_decay = 0.1;
+  double beta1 = 0.9;
+  double beta2 = 0.95;
+  double adam_eps = 1e-8;
+  double clip = 1;
+  int64_t seed = 0;
+  std::string optimizer = "adamw";
+  double held_out = 0.02;
+
+  int64_t micro_batch = kAutomatic;
+  std::string recompute = "auto";
+  int64_t eval_every = kAutomatic;
+  int64_t save_every = kAutomatic;
+  int64_t keep = 2;
+
+  // Automatic `steps` never exceed this.
+  int64_t step_budget = 0;
+
+  int64_t step_tokens() const { return batch_size * seq_len; }
+};
+
+struct Setting {
+  // A run resumes only with the same values for the settings that define it.
+  enum Scope : uint8_t { defines_run, may_change };
+
+  template <class T>
+  struct Number {
+    T Settings::*field;
+    T min;
+    T max;
+  };
+
+  struct Choice {
+    std::string Settings::*field;
+    std::string_view choices;  // "auto|none|full"
+  };
+
+  std::string_view name;
+  Scope scope;
+  std::variant<Number<int64_t>, Number<double>, Choice> value;
+  std::string_view help;
+
+  std::string flag() const;  // "--batch-size"
+
+  // Parses and checks `text`. `origin` names the flag, or the file and the line.
+  void assign(Settings& settings, std::string_view text, std::string_view origin) const;
+};
+
+std::span<const Setting> all_settings();
+
+// The settings that define a run, by name.
+Json defining_settings(const Settings& settings);
+
+// Gives the automatic counts of steps their values, for data with this many targets.
+void settle_schedule(Settings& settings, int64_t targets_per_epoch);
+
+// Linear warm-up, then cosine decay to the last step. `step` counts from one, and so does `update`, which leaves
+// out the steps that were skipped.
+AdamControls adam_controls(const Settings& settings, int64_t step, int64_t update);
+
+}  // namespace tonic

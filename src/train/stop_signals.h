@@ -1,0 +1,23 @@
+#pragma once
+
+#include <csignal>
+
+namespace tonic {
+
+// While it lives, the first SIGINT or SIGTERM is noted instead of ending the process. A second of the same kind
+// ends it as usual.
+class StopSignals {
+ public:
+  StopSignals();
+  StopSignals(const StopSignals&) = delete;
+  ~StopSignals();
+
+  // The signal's number, or zero.
+  int received() const;
+
+ private:
+  struct sigaction earlier_interrupt_ {};
+  struct sigaction earlier_terminate_ {};
+};
+
+}  // namespace tonic

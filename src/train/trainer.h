@@ -1,0 +1,95 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "train/optimizer.h"
+#include "train/scorer.h"
+#include "train/settings.h"
+
+namespace tonic {
+
+// How the sequences of an optimizer step go through the device.
+struct StepPlan {
+  int64_t batch_size;
+  int64_t seq_len;
+  int64_t micro_batch;
+  Recompute recompute = Recompute::none;
+
+  int64_t passes() const { return ceil_div(batch_size, micro_batch); }
+  int64_t pass_tokens() const { return micro_batch * seq_len; }
+};
+
+struct StepResult {
+  int64_t targets;
+  double loss;
+  float gradient_norm;  // Before clipping. Unless it is finite, the weights were left alone.
+};
+
+// A model, its optimizer and their programs. Constructing one allocates no device memory.
+class Trainer {
+ public:
+  Trainer(Backend& backend, const ModelSpec& spec, DType dtype, const StepPlan& plan);
+
+  const StepPlan& plan() const { return plan_; }
+  const Model& model() const { return model_; }
+  Optimizer& optimizer() { return optimizer_; }
+  Scorer& scorer() { return scorer_; }
+  const Executable& gradient_pass() const { return gradient_pass_; }
+  const Executable& update() const { return update_; }
+
+  int64_t activation_bytes() const { return arena_bytes_; }
+  int64_t bytes() const { return checked_sum({model_.bytes(), pool_.bytes(), arena_bytes_}); }
+
+  // The optimizer's load_weights() comes next.
+  void allocate();
+
+  // A step is stage(), launch() and collect(), of which only the last waits for the device. Staging the next step
+  // before collecting this one hides the host's work behind the device's.
+  //
+  // The loss is the mean over all the targets of `rows`, however they fall into micro-batches. There are at most
+  // batch_size rows, each of at most seq_len tokens.
+  void stage(std::vector<Row> rows);
+  void launch(const AdamControls& controls);
+  StepResult collect();
+
+ private:
+  Program gradient_pass_program() const;
+  void upload_micro_batch(int64_t first_row);
+
+  Backend& backend_;
+  StepPlan plan_;
+  Model model_;
+  Pool pool_;
+  Optimizer optimizer_;
+  LossBatch batch_;
+  Tensor loss_scale_;
+
+  // Each row's log-probability summed over the micro-batches, then the gradient norm: all that a step downloads.
+  Tensor results_;
+
+  Executable gradient_pass_;
+  Executable update_;
+  Scorer scorer_;
+  int64_t arena_bytes_;
+  DeviceMemory arena_;
+
+  std::vector<Row> staged_;
+  std::vector<Excerpt> excerpts_;
+  std::vector<float> host_results_;
+  int64_t staged_targets_ = 0;
+  int64_t launched_targets_ = 0;
+};
+
+// Refuses a step so large that even planning it would take long.
+void require_step_size(int64_t sequences, int64_t seq_len);
+
+// The trainer that takes the fewest passes a step and fits the device's free memory, not yet allocated. Only
+// settings that are automatic are chosen, and the micro-batch no larger than `micro_batch_hint`, if positive.
+std::unique_ptr<Trainer> fit_trainer(Backend& backend, const ModelSpec& spec, DType dtype,
+                                     const Settings& settings, int64_t micro_batch_hint = 0);
+
+// A spec's initial weights.
+RowReader initial_weights(const ModelSpec& spec, uint64_t seed);
+
+}  // namespace tonic
