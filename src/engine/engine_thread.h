@@ -1,0 +1,51 @@
+#pragma once
+
+#include <condition_variable>
+#include <exception>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "engine/runner.h"
+
+namespace tonic {
+
+// A scheduler and a runner on a thread of their own. Any thread may add and cancel; both take effect at the
+// next step.
+class EngineThread {
+ public:
+  // Called on the engine's thread, which waits for them.
+  struct Listener {
+    std::function<void(std::vector<Update>)> on_step;
+    std::function<void(std::exception_ptr)> on_failure;  // The engine has stopped.
+  };
+
+  EngineThread(Runner& runner, Listener listener);
+
+  // The request has passed check().
+  void add(RequestId id, Request request) { send({id, std::move(request)}); }
+
+  // Updates that are already on their way still arrive.
+  void cancel(RequestId id) { send({id, std::nullopt}); }
+
+ private:
+  struct Order {
+    RequestId id;
+    std::optional<Request> request;  // Nothing cancels it.
+  };
+
+  void send(Order order);
+  std::vector<Order> receive(const std::stop_token& stop, bool wait);
+  void work(const std::stop_token& stop);
+
+  Runner& runner_;
+  Listener listener_;
+  std::mutex mutex_;
+  std::condition_variable_any arrived_;
+  std::vector<Order> orders_;
+  std::jthread thread_;  // Last, so that it ends first.
+};
+
+}  // namespace tonic

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <functional>
+
+#include "engine/runner.h"
+
+namespace tonic {
+
+// Runs one request on the calling thread, until it ends or `on_update` returns false. Nothing else may be
+// using the runner.
+void generate(Runner& runner, Request request, const std::function<bool(const Update&)>& on_update);
+
+}  // namespace tonic

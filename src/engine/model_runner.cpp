@@ -1,0 +1,196 @@
+#include "engine/model_runner.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "core/error.h"
+#include "core/sizes.h"
+
+namespace tonic {
+namespace {
+
+constexpr int64_t kTop = SamplingControls::kMaxTopTokens;
+constexpr int64_t kControlWords = kWordsIn<SamplingControls>;
+
+// Rounds up to a number of at most `bits` significant bits.
+int64_t bucket(int64_t count, int bits) {
+  const int width = static_cast<int>(std::bit_width(static_cast<uint64_t>(count)));
+  return round_up(count, int64_t{1} << std::max(width - bits, 0));
+}
+
+// All but the pages. A CPU is at full speed on a few hundred tokens, and more would only hold up the decodes.
+Limits step_limits(const Model& model, const EngineOptions& options) {
+  constexpr int64_t kScoredTokens = 256;  // In one step. Each takes a row of logits.
+  const bool on_host = model.backend().info().is_host;
+  const int64_t context = model.format().context;
+  const int64_t sequences = options.max_sequences > 0 ? options.max_sequences : on_host ? 64 : 256;
+  const int64_t tokens =
+      options.step_tokens > 0 ? options.step_tokens : std::max<int64_t>(on_host ? 512 : 8192, sequences);
+  const int64_t step_tokens = std::min(tokens, checked_product({sequences, context}));
+  return {.vocabulary = model.spec().vocabulary,
+          .context = context,
+          .sequences = std::min(sequences, step_tokens),
+          .step_tokens = step_tokens,
+          .step_outputs = std::min(std::max(sequences, kScoredTokens), step_tokens)};
+}
+
+// How many pages the KV cache gets, once `working_bytes` are set aside.
+int64_t cache_pages(const Model& model, const EngineOptions& options, const Limits& limits,
+                    int64_t working_bytes) {
+  constexpr int64_t kHostShare = 4;  // A host has other work to do.
+  const int64_t page_bytes = KvCache::page_bytes(model);
+  const int64_t free_bytes = model.backend().free_bytes();
+  const int64_t useful_pages = limits.sequences * ceil_div(limits.context, kPageTokens);
+
+  if (options.cache_tokens > 0) {
+    const int64_t pages = std::min(ceil_div(options.cache_tokens, kPageTokens), useful_pages);
+    const int64_t needed = checked_sum({checked_product({pages, page_bytes}), working_bytes});
+    require(needed <= free_bytes, "a KV cache of {} tokens and the activations need {}, but only {} is free",
+            pages * kPageTokens, format_bytes(needed), format_bytes(free_bytes));
+    return pages;
+  }
+
+  const auto gpu_share = static_cast<int64_t>(options.gpu_memory_utilization * (free_bytes + model.bytes()));
+  const int64_t budget = model.backend().info().is_host ? (free_bytes - working_bytes) / kHostShare
+                                                        : gpu_share - model.bytes() - working_bytes;
+  require(
+      budget >= page_bytes,
+      "no memory is left for a KV cache: {} is free beside the weights, and the activations need {}; lower "
+      "--max-num-batched-tokens or, on a GPU, raise --gpu-memory-utilization",
+      format_bytes(free_bytes), format_bytes(working_bytes));
+  return std::min(budget / page_bytes, useful_pages);
+}
+
+Tensor as_floats(Tensor words) {
+  words.dtype = DType::f32;
+  return words;
+}
+
+}  // namespace
+
+ModelRunner::ModelRunner(const Model& model, const EngineOptions& options)
+    : model_(model),
+      backend_(model.backend()),
+      limits_(step_limits(model, options)),
+      pool_(backend_),
+      batch_(pool_, limits_.step_tokens, limits_.sequences, limits_.context),
+      head_inputs_(pool_.add(DType::i32, limits_.step_outputs, kControlWords + 1)),
+      head_outputs_(pool_.add(DType::i32, limits_.step_outputs, 2 + 2 * kTop)),
+      staging_(head_outputs_.count()) {
+  arena_bytes_ = largest_arena();
+  limits_.pages = cache_pages(model, options, limits_, pool_.bytes() + arena_bytes_);
+  limits_.context = std::min(limits_.context, limits_.pages * kPageTokens);
+  cache_.emplace(pool_, model, limits_.pages);
+  pool_.allocate();
+  arena_ = backend_.allocate(arena_bytes_);
+}
+
+std::vector<Token> ModelRunner::run(const Step& step) {
+  latest_ = shape_for(step.rows, std::ssize(step.pieces), std::ssize(step.controls));
+  const Executable& program = program_for(latest_);
+  batch_.upload(backend_, step.pieces, latest_.rows);
+  if (latest_.outputs > 0) upload_controls(step, latest_.outputs);
+  program.run();
+  return step.controls.empty() ? std::vector<Token>() : download_tokens(step, latest_.outputs);
+}
+
+// Rows cost a whole pass, so they are padded by an eighth at most. The other two cost little, and round to a
+// power of two. Kernels take as many sequences as rows to mean one token of each, so no other step has that.
+ModelRunner::Shape ModelRunner::shape_for(int64_t rows, int64_t sequences, int64_t outputs) const {
+  constexpr int kRowBits = 4;
+  if (rows == sequences) {
+    const int64_t padded = std::min(bucket(rows, kRowBits), limits_.sequences);
+    return {padded, padded, padded};
+  }
+  const int64_t padded = std::min(bucket(rows, kRowBits), limits_.step_tokens);
+  return {.rows = padded,
+          .sequences = std::min({bucket(sequences, 1), limits_.sequences, padded - 1}),
+          .outputs = std::min({bucket(outputs, 1), limits_.step_outputs, padded})};
+}
+
+Executable ModelRunner::build(const Shape& shape, const KvCache& cache) const {
+  return {backend_,
+          serving_program(model_, batch_.inputs(shape.rows, shape.sequences), cache, head(shape.outputs))};
+}
+
+int64_t ModelRunner::largest_arena() const {
+  Pool never_allocated(backend_);
+  const KvCache cache(never_allocated, model_, 1);
+  const auto arena_for = [&](int64_t rows, int64_t sequences) {
+    return build(shape_for(rows, sequences, limits_.step_outputs), cache).arena_bytes();
+  };
+  const int64_t most_beside_a_prompt = std::clamp<int64_t>(limits_.step_tokens - 1, 1, limits_.sequences);
+  return std::max(arena_for(limits_.step_tokens, most_beside_a_prompt),
+                  arena_for(limits_.sequences, limits_.sequences));
+}
+
+const Executable& ModelRunner::program_for(const Shape& shape) {
+  constexpr size_t kMaxPrograms = 256;
+  auto found = programs_.find(shape);
+  if (found == programs_.end()) {
+    Executable executable = build(shape, *cache_);
+
+    // A smaller shape can need more than the largest, where its kernels use a workspace to fill the device.
+    if (executable.arena_bytes() > arena_bytes_) {
+      backend_.synchronize();
+      programs_.clear();
+      arena_.reset();
+      arena_bytes_ = executable.arena_bytes();
+      arena_ = backend_.allocate(arena_bytes_);
+    }
+    if (programs_.size() == kMaxPrograms) {
+      programs_.erase(
+          std::ranges::min_element(programs_, {}, [](const auto& entry) { return entry.second.last_step; }));
+    }
+
+    executable.bind(arena_.get());
+    if (shape.decodes()) executable.capture();
+    found = programs_.emplace(shape, CachedProgram{std::move(executable)}).first;
+  }
+  found->second.last_step = ++steps_;
+  return found->second.executable;
+}
+
+// The head's tensors lie end to end, so that a step takes one upload and one download:
+//   head_inputs_   controls, rows
+//   head_outputs_  tokens, logprobs, top tokens, top logprobs
+SamplingHead ModelRunner::head(int64_t outputs) const {
+  return {.rows = head_inputs_.view(outputs * kControlWords, outputs, 1),
+          .controls = head_inputs_.view(0, outputs, kControlWords),
+          .tokens = head_outputs_.view(0, outputs, 1),
+          .logprobs = as_floats(head_outputs_.view(outputs, outputs, 1)),
+          .top_tokens = head_outputs_.view(2 * outputs, outputs, kTop),
+          .top_logprobs = as_floats(head_outputs_.view((2 + kTop) * outputs, outputs, kTop))};
+}
+
+void ModelRunner::upload_controls(const Step& step, int64_t outputs) {
+  constexpr SamplingControls kPadding{.forced_token = 0};
+  int32_t* const rows = &staging_[outputs * kControlWords];
+  for (int64_t output = 0; output < outputs; ++output) {
+    const bool wanted = output < std::ssize(step.controls);
+    std::memcpy(&staging_[output * kControlWords], wanted ? &step.controls[output] : &kPadding,
+                sizeof(SamplingControls));
+    rows[output] = wanted ? step.output_rows[output] : 0;
+  }
+  backend_.upload_rows(head_inputs_, 0, outputs, staging_.data());
+}
+
+std::vector<Token> ModelRunner::download_tokens(const Step& step, int64_t outputs) {
+  const bool with_top = std::ranges::any_of(step.controls, &SamplingControls::top_tokens);
+  backend_.download(head_outputs_.view(0, outputs, with_top ? head_outputs_.cols : 2), staging_.data());
+
+  const auto float_at = [&](int64_t word) { return std::bit_cast<float>(staging_[word]); };
+  std::vector<Token> tokens;
+  tokens.reserve(step.controls.size());
+  for (int64_t output = 0; output < std::ssize(step.controls); ++output) {
+    Token& token = tokens.emplace_back(Token{staging_[output], float_at(outputs + output)});
+    const int64_t first = 2 * outputs + output * kTop;
+    for (int64_t word = first; word < first + step.controls[output].top_tokens; ++word) {
+      token.alternatives.push_back({staging_[word], float_at(word + kTop * outputs)});
+    }
+  }
+  return tokens;
+}
+
+}  // namespace tonic

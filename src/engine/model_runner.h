@@ -1,0 +1,79 @@
+#pragma once
+
+#include <compare>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "engine/runner.h"
+#include "model/passes.h"
+#include "program/executable.h"
+
+namespace tonic {
+
+// Zero leaves a size to the runner.
+struct EngineOptions {
+  int64_t max_sequences = 0;
+  int64_t step_tokens = 0;
+  int64_t cache_tokens = 0;
+
+  // The share of a GPU's free memory to fill, counting the weights. The KV cache takes what is left of it.
+  double gpu_memory_utilization = 0.9;
+};
+
+// Runs steps on a model's device. Programs are static, so each step is padded to one of a few shapes, whose
+// programs are built on first use and share one arena.
+class ModelRunner final : public Runner {
+ public:
+  // The model is allocated, and outlives the runner. Throws if there is no room beside it for a KV cache.
+  ModelRunner(const Model& model, const EngineOptions& options);
+
+  const Limits& limits() const override { return limits_; }
+  std::vector<Token> run(const Step& step) override;
+
+  // The program of the latest step. Running it again repeats that step.
+  const Executable& latest_program() const { return programs_.at(latest_).executable; }
+
+ private:
+  struct Shape {
+    int64_t rows;
+    int64_t sequences;
+    int64_t outputs;
+
+    bool decodes() const { return rows == sequences; }
+    auto operator<=>(const Shape&) const = default;
+  };
+
+  struct CachedProgram {
+    Executable executable;
+    int64_t last_step = 0;
+  };
+
+  Shape shape_for(int64_t rows, int64_t sequences, int64_t outputs) const;
+  Executable build(const Shape& shape, const KvCache& cache) const;
+  int64_t largest_arena() const;
+  const Executable& program_for(const Shape& shape);
+
+  SamplingHead head(int64_t outputs) const;
+  void upload_controls(const Step& step, int64_t outputs);
+  std::vector<Token> download_tokens(const Step& step, int64_t outputs);
+
+  const Model& model_;
+  Backend& backend_;
+  Limits limits_;
+
+  Pool pool_;
+  Batch batch_;
+  Tensor head_inputs_;  // See head() for their layout.
+  Tensor head_outputs_;
+  std::optional<KvCache> cache_;
+  std::vector<int32_t> staging_;
+
+  int64_t arena_bytes_ = 0;
+  DeviceMemory arena_;
+  std::map<Shape, CachedProgram> programs_;
+  Shape latest_{};
+  int64_t steps_ = 0;
+};
+
+}  // namespace tonic

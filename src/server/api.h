@@ -1,0 +1,60 @@
+#pragma once
+
+#include <memory>
+#include <unordered_map>
+
+#include "engine/engine_thread.h"
+#include "server/access.h"
+#include "server/completion.h"
+#include "server/http.h"
+
+namespace tonic {
+
+class Job;
+
+struct ApiOptions {
+  Access access;
+
+  // The most choices that may be running or waiting at once.
+  int64_t max_queue = 4096;
+};
+
+// OpenAI's API over an engine. A request is parsed and tokenized on a worker, generated on the engine's
+// thread and answered on the server's, which alone touches what changes here.
+class Api final : public HttpService {
+ public:
+  // The server and the runner outlive this. If the engine fails, HttpServer::run() throws its error.
+  Api(HttpServer& server, Runner& runner, ServedModel model, ApiOptions options);
+
+  std::optional<HttpResponse> screen(const HttpRequest& request) override;
+  void handle(HttpRequest request, std::shared_ptr<HttpReply> reply) override;
+  HttpResponse refusal(int status, std::string message) override;
+
+ private:
+  struct RunningChoice {
+    std::shared_ptr<Job> job;
+    int64_t index;
+  };
+
+  HttpResponse describe_models() const;
+  void prepare(Endpoint endpoint, std::string body, std::shared_ptr<HttpReply> reply);
+  void start(Completion completion, const std::shared_ptr<HttpReply>& reply);
+  void deliver(Update update);
+  void cancel(RequestId id);
+
+  // On the engine's thread.
+  void on_step(std::vector<Update> updates);
+  void on_failure(std::exception_ptr failure);
+
+  HttpServer& server_;
+  const Limits limits_;
+  const ServedModel model_;
+  const ApiOptions options_;
+  const int64_t started_;
+
+  std::unordered_map<RequestId, RunningChoice> running_;
+  RequestId next_id_ = 0;
+  EngineThread engine_;
+};
+
+}  // namespace tonic

@@ -1,0 +1,101 @@
+#pragma once
+
+// An HTTP/1.1 server that knows nothing of what it serves. One thread runs every connection.
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace tonic {
+
+struct HttpLimits {
+  int64_t header_bytes = 16 << 10;
+  int64_t body_bytes = 16 << 20;
+  int64_t connections = 8192;
+
+  // How long a client may take to send a header, to send a body, or to accept more of a reply.
+  std::chrono::milliseconds patience = std::chrono::seconds(60);
+};
+
+// A header that is absent is empty.
+struct HttpRequest {
+  std::string method;
+  std::string path;  // Without the query.
+  std::string host;
+  std::string origin;
+  std::string authorization;
+  std::string body;
+};
+
+struct HttpResponse {
+  int status = 200;
+  std::string content_type;
+  std::string body;
+  std::vector<std::pair<std::string, std::string>> headers;
+};
+
+// The answer to one request: either send(), or begin(), any number of write() and end(). For the server's
+// thread alone. Nothing here blocks, and all of it is harmless once the client has left.
+class HttpReply {
+ public:
+  virtual ~HttpReply() = default;
+
+  virtual void send(HttpResponse response) = 0;
+
+  virtual void begin(HttpResponse head) = 0;
+  virtual void write(std::string_view data) = 0;
+  virtual void end() = 0;
+
+  virtual bool abandoned() const = 0;
+
+  // Sets what to call if the client leaves before the reply is complete.
+  virtual void on_abandoned(std::function<void()> callback) = 0;
+};
+
+// Called on the server's thread.
+class HttpService {
+ public:
+  virtual ~HttpService() = default;
+
+  // Sees a request before its body is read, and may turn it away.
+  virtual std::optional<HttpResponse> screen(const HttpRequest& request) = 0;
+
+  virtual void handle(HttpRequest request, std::shared_ptr<HttpReply> reply) = 0;
+
+  // Words a refusal of the server's own, such as of a body that is too large.
+  virtual HttpResponse refusal(int status, std::string message) = 0;
+};
+
+class HttpServer {
+ public:
+  // Listens on an IP address or on "localhost". Port zero takes a free one.
+  HttpServer(const std::string& host, int port, const HttpLimits& limits = {});
+  ~HttpServer();
+
+  int port() const;
+  std::string url() const;
+
+  // From now on, SIGINT and SIGTERM stop the server instead of the process.
+  void stop_on_signals();
+
+  // Serves until stopped, once. An exception from a posted task ends it too, and is passed on.
+  void run(HttpService& service);
+
+  // Any thread may call these three.
+  void stop();
+  void post(std::function<void()> task);     // Runs it on the server's thread.
+  void offload(std::function<void()> task);  // Runs it on another, where slow work holds up no connection.
+
+ private:
+  struct State;
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace tonic

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace tonic {
+
+// Passes text on up to the first stop string, holding back whatever may turn out to begin one.
+class StopFilter {
+ public:
+  // None of the strings is empty, and they outlive the filter.
+  explicit StopFilter(std::span<const std::string> stops) : stops_(stops) {}
+
+  // Returns the text that is now certain.
+  std::string push(std::string_view text);
+
+  // The text still held, for when no more is coming.
+  std::string finish() { return std::exchange(held_, {}); }
+
+  bool stopped() const { return stopped_; }
+
+ private:
+  bool begins_a_stop(std::string_view text) const;
+
+  std::span<const std::string> stops_;
+  std::string held_;
+  bool stopped_ = false;
+};
+
+}  // namespace tonic

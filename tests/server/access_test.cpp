@@ -1,0 +1,52 @@
+#include "server/access.h"
+
+#include "support/expect_error.h"
+
+namespace tonic {
+namespace {
+
+int status_of(const Access& access, const HttpRequest& request) {
+  const std::optional<ApiError> objection = objection_to(access, request);
+  return objection ? objection->status : 200;
+}
+
+TEST(Access, AWideBindNeedsAKeyOrAnOptOut) {
+  for (const char* host : {"localhost", "127.0.0.1", "127.8.0.1", "::1"})
+    EXPECT_NO_THROW(check_exposure({}, host));
+  for (const char* host : {"0.0.0.0", "::", "192.0.2.1"}) {
+    EXPECT_ERROR(check_exposure({}, host), "--api-key");
+    EXPECT_NO_THROW(check_exposure({.api_key = "k"}, host));
+    EXPECT_NO_THROW(check_exposure({.allow_unauthenticated = true}, host));
+  }
+  EXPECT_ERROR(check_exposure({}, "127.0.0.1.example"), "must be an IP address");
+  EXPECT_ERROR(check_exposure({.api_key = ""}, "0.0.0.0"), "--api-key is empty");
+}
+
+TEST(Access, OnlyTheWholeKeyPasses) {
+  const Access access{.api_key = "sesame"};
+  EXPECT_EQ(status_of(access, {.host = "any.example", .authorization = "bearer sesame"}), 200);
+  for (const char* wrong :
+       {"", "Bearer", "Bearer ", "Bearer sesam", "Bearer sesamesesame", "Bearer Sesame", "sesame"}) {
+    EXPECT_EQ(status_of(access, {.authorization = wrong}), 401) << wrong;
+  }
+}
+
+TEST(Access, AKeylessServerChecksItsName) {
+  const Access access{.allowed_hosts = {"model.example"}};
+  for (const char* host : {"localhost:8000", "LOCALHOST", "127.0.0.1:1", "[::1]:8000", "Model.Example:80"}) {
+    EXPECT_EQ(status_of(access, {.host = host}), 200) << host;
+  }
+  for (const char* host : {"other.example", "localhost.example:8000", "127.0.0.1.example"}) {
+    EXPECT_EQ(status_of(access, {.host = host}), 403) << host;
+  }
+}
+
+TEST(Access, OtherOriginsAreRefused) {
+  EXPECT_EQ(status_of({}, {.host = "localhost:8000", .origin = "http://localhost:8000"}), 200);
+  for (const char* origin : {"http://localhost:3000", "https://other.example", "null"}) {
+    EXPECT_EQ(status_of({}, {.host = "localhost:8000", .origin = origin}), 403) << origin;
+  }
+}
+
+}  // namespace
+}  // namespace tonic
