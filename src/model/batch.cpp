@@ -103,10 +103,8 @@ void Batch::upload(Backend& backend, std::span<const Piece> pieces, int64_t rows
 
   tokens_.resize(rows, 0);
   positions_.resize(rows, 0);
-  std::ranges::sort(tiles_, [](const Tile& a, const Tile& b) {
-    return std::pair(b.first_position + b.rows, a.first_row) <
-           std::pair(a.first_position + a.rows, b.first_row);
-  });
+  std::ranges::sort(tiles_, std::greater{},
+                    [](const Tile& tile) { return std::pair(tile.end_position, tile.first_row); });
   const auto tile_count = static_cast<int32_t>(tiles_.size());
   backend.upload_rows(device_.tokens, 0, rows, tokens_.data());
   backend.upload_rows(device_.positions, 0, rows, positions_.data());

@@ -27,7 +27,7 @@ struct Gather {
   auto operands() { return std::tie(table, indices, order, out); }
 };
 
-// out = a + b
+// out = a + b, where out may be a.
 struct Add {
   static constexpr std::string_view kName = "add";
   Tensor a;
@@ -68,7 +68,7 @@ struct Linear {
   static constexpr std::string_view kName = "linear";
   Tensor x;
   Tensor x_scales;       // f32 [tokens, 1], when x is fp8. See DeviceInfo::fp8_products.
-  Tensor weight;         // [outputs, inputs]
+  Tensor weight;         // [outputs, inputs]. Only AdamW and uploads write it, so kernels may read it early.
   Tensor weight_scales;  // f32 [outputs, 1], when the weight is fp8.
   Tensor out;
 

@@ -16,7 +16,10 @@ constexpr int64_t kWordsIn = sizeof(Record) / sizeof(int32_t);
 constexpr int kPageTokens = 16;
 
 // Attention's unit of work: consecutive tokens of one sequence. A sequence's rows in the batch are cut into
-// tiles of kRows from its first row on, so only its last tile is short. Costlier tiles come first.
+// tiles of kRows from its first row on, so only its last tile is short.
+//
+// Tiles are listed a sequence at a time, which keeps its keys in cache, with the longest sequences and their
+// latest tiles first, so that the cheap work comes last.
 struct Tile {
   static constexpr int kRows = 128;
 

@@ -1,0 +1,78 @@
+// Log-probabilities and their gradient. A block takes a row. Each thread keeps a running maximum and sum over
+// its own columns, and block_reduce merges them. The gradient's pass finds the row still in the L2 cache.
+
+#include <cfloat>
+
+#include "backend/gpu/floats.cuh"
+#include "backend/gpu/kernels.h"
+#include "backend/gpu/launch.cuh"
+#include "backend/gpu/reduce.cuh"
+
+namespace tonic::gpu {
+namespace {
+
+// Calls visit(column, values) as for_my_columns would, with several loads in flight ahead of it.
+template <int N, class T, class Visit>
+__device__ __forceinline__ void stream_row(const T* row, int width, Visit visit) {
+  constexpr int kAhead = 4;
+  constexpr int kStride = kMaxThreads * N;
+  for (int first = threadIdx.x * N; first < width; first += kAhead * kStride) {
+    Stored<T, N> loaded[kAhead];
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) {
+      if (first + i * kStride < width)
+        loaded[i] = *reinterpret_cast<const Stored<T, N>*>(row + first + i * kStride);
+    }
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) {
+      if (first + i * kStride < width) visit(first + i * kStride, loaded[i].widened());
+    }
+  }
+}
+
+template <class T, int N>
+__global__ void __launch_bounds__(kMaxThreads)
+    cross_entropy(Matrix<T> logits, const int32_t* targets, const float* gradient_scale, float* logprobs,
+                  float* log_sums) {
+  begin_kernel();
+  T* row = logits[blockIdx.x];
+  const int target = targets[blockIdx.x];
+  const float target_logit = threadIdx.x == 0 && target >= 0 ? static_cast<float>(row[target]) : 0;
+
+  float largest = -FLT_MAX;
+  float sum = 0;
+  stream_row<N>(row, logits.cols, [&](int, const Floats<N>& x) {
+    const float previous = largest;
+    for (const float value : x.values) largest = fmaxf(largest, value);
+    sum *= __expf(previous - largest);
+    for (const float value : x.values) sum += __expf(value - largest);
+  });
+  const float row_largest = block_reduce(largest, Max{}, -FLT_MAX);
+  const float row_sum = block_reduce(sum * __expf(largest - row_largest), Sum{});
+
+  if (threadIdx.x == 0) {
+    const float log_sum = row_largest + logf(row_sum);
+    logprobs[blockIdx.x] = target < 0 ? 0 : target_logit - log_sum;
+    if (log_sums != nullptr) log_sums[blockIdx.x] = log_sum;
+  }
+  if (gradient_scale == nullptr) return;
+
+  const float scale = target < 0 ? 0 : *gradient_scale;
+  const float factor = scale / row_sum;
+  stream_row<N>(row, logits.cols, [&](int column, const Floats<N>& x) {
+    store(row + column, each<N>([&](int i) {
+            return fmaf(__expf(x[i] - row_largest), factor, column + i == target ? -scale : 0);
+          }));
+  });
+}
+
+}  // namespace
+
+Kernel prepare(const Device& device, const CrossEntropy& op) {
+  return for_packing(op.logits.dtype, op.logits.cols, [&]<class T, int N>(Packing<T, N>) {
+    return bind("cross_entropy", device, cross_entropy<T, N>, {blocks(op.logits.rows), kMaxThreads},
+                op.logits, op.targets, op.gradient_scale, op.logprobs, op.log_sums);
+  });
+}
+
+}  // namespace tonic::gpu

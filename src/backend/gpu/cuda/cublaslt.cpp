@@ -1,0 +1,138 @@
+#include "backend/gpu/cuda/cublaslt.h"
+
+#include <array>
+
+#include <cublasLt.h>
+#include <dlfcn.h>
+
+#include "core/error.h"
+
+namespace tonic::gpu {
+namespace {
+
+constexpr uint64_t kWorkspaceBytes = 64 << 20;
+
+void require_success(cublasStatus_t status) {
+  require(status == CUBLAS_STATUS_SUCCESS, "cuBLASLt failed with status {}", static_cast<int>(status));
+}
+
+void* open_library() {
+  const std::string name = fmt::format("libcublasLt.so.{}", CUBLAS_VER_MAJOR);
+  void* library = dlopen(name.c_str(), RTLD_NOW);
+  if (library == nullptr) fail("the CUDA back end needs cuBLAS {}: {}", CUBLAS_VER_MAJOR, dlerror());
+  return library;
+}
+
+// The largest power of two that divides the address of every row.
+uint32_t alignment_of(const Tensor& tensor) {
+  const int64_t bits = tensor.offset | tensor.row_bytes() | Backend::kAlignment;
+  return bits & -bits;
+}
+
+}  // namespace
+
+struct CublasLt::Library {
+  void* module = open_library();
+
+#define TONIC_IMPORT(name) \
+  decltype(&cublasLt##name) name = reinterpret_cast<decltype(name)>(dlsym(module, "cublasLt" #name))
+  TONIC_IMPORT(Create);
+  TONIC_IMPORT(Destroy);
+  TONIC_IMPORT(Matmul);
+  TONIC_IMPORT(MatmulAlgoConfigGetAttribute);
+  TONIC_IMPORT(MatmulAlgoGetHeuristic);
+  TONIC_IMPORT(MatmulDescInit_internal);
+  TONIC_IMPORT(MatmulDescSetAttribute);
+  TONIC_IMPORT(MatmulPreferenceInit_internal);
+  TONIC_IMPORT(MatmulPreferenceSetAttribute);
+  TONIC_IMPORT(MatrixLayoutInit_internal);
+#undef TONIC_IMPORT
+
+  cublasLtHandle_t handle = nullptr;
+
+  Library() { require_success(Create(&handle)); }
+  Library(const Library&) = delete;
+  ~Library() { Destroy(handle); }
+};
+
+// The library is column-major, so it is asked for the transpose: out' = b' a'.
+struct CublasLt::Plan {
+  mutable cublasLtMatmulDescOpaque_t operation;
+  mutable cublasLtMatrixLayoutOpaque_t a;
+  mutable cublasLtMatrixLayoutOpaque_t b;
+  mutable cublasLtMatrixLayoutOpaque_t out;
+  cublasLtMatmulHeuristicResult_t choice;
+};
+
+CublasLt::CublasLt(const Device& device) : device_(device), library_(std::make_shared<Library>()) {}
+
+std::shared_ptr<const CublasLt::Plan> CublasLt::plan_for(const Product& product) const {
+  const Library& lt = *library_;
+  const auto plan = std::make_shared<Plan>();
+  require_success(
+      lt.MatmulDescInit_internal(&plan->operation, sizeof plan->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+  for (const auto& [attribute, transpose] : {std::pair{CUBLASLT_MATMUL_DESC_TRANSA, product.transpose_b},
+                                             {CUBLASLT_MATMUL_DESC_TRANSB, product.transpose_a}}) {
+    const cublasOperation_t value = transpose ? CUBLAS_OP_T : CUBLAS_OP_N;
+    require_success(lt.MatmulDescSetAttribute(&plan->operation, attribute, &value, sizeof value));
+  }
+  for (const auto& [layout, tensor] :
+       {std::pair{&plan->a, product.a}, {&plan->b, product.b}, {&plan->out, product.out}}) {
+    const cudaDataType type = tensor.dtype == DType::bf16 ? CUDA_R_16BF : CUDA_R_32F;
+    require_success(
+        lt.MatrixLayoutInit_internal(layout, sizeof *layout, type, tensor.cols, tensor.rows, tensor.cols));
+  }
+
+  cublasLtMatmulPreferenceOpaque_t preference;
+  require_success(lt.MatmulPreferenceInit_internal(&preference, sizeof preference));
+  const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+    require_success(lt.MatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof value));
+  };
+  prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceBytes);
+  prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+         product.in_order ? CUBLASLT_REDUCTION_SCHEME_NONE : CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(product.b));
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(product.a));
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
+         alignment_of(product.addend ? product.addend : product.out));
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(product.out));
+
+  std::array<cublasLtMatmulHeuristicResult_t, 8> choices;
+  int found = 0;
+  lt.MatmulAlgoGetHeuristic(lt.handle, &plan->operation, &plan->b, &plan->a, &plan->out, &plan->out,
+                            &preference, choices.size(), choices.data(), &found);
+  for (int i = 0; i < found; ++i) {
+    int32_t splits = 0;
+    require_success(lt.MatmulAlgoConfigGetAttribute(&choices[i].algo, CUBLASLT_ALGO_CONFIG_SPLITK_NUM,
+                                                    &splits, sizeof splits, nullptr));
+    if (product.in_order && splits != 1) continue;
+    plan->choice = choices[i];
+    return plan;
+  }
+  return nullptr;
+}
+
+std::optional<Kernel> CublasLt::prepare(const Product& product) {
+  std::vector<int64_t> key = {product.transpose_a, product.transpose_b, product.in_order};
+  for (const Tensor& tensor : {product.a, product.b, product.addend, product.out}) {
+    key.insert(key.end(), {tensor.rows, tensor.cols, size_of(tensor.dtype), alignment_of(tensor)});
+  }
+  auto [entry, is_new] = plans_.try_emplace(key);
+  if (is_new) entry->second = plan_for(product);
+  const std::shared_ptr<const Plan> plan = entry->second;
+  if (!plan) return std::nullopt;
+
+  const auto launch = [lt = library_, stream = static_cast<cudaStream_t>(device_.stream), plan,
+                       product](std::byte* workspace) {
+    const float alpha = 1;
+    const float beta = product.addend ? 1 : 0;
+    const Tensor& addend = product.addend ? product.addend : product.out;
+    require_success(lt->Matmul(lt->handle, &plan->operation, &alpha, product.b.data(), &plan->b,
+                               product.a.data(), &plan->a, &beta, addend.data(), &plan->out,
+                               product.out.data(), &plan->out, &plan->choice.algo, workspace,
+                               plan->choice.workspaceSize, stream));
+  };
+  return Kernel{"cublaslt", launch, static_cast<int64_t>(plan->choice.workspaceSize)};
+}
+
+}  // namespace tonic::gpu

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "backend/gpu/device.h"
+#include "ops/backend.h"
+
+namespace tonic::gpu {
+
+// out = a b + addend, after any transposition.
+struct Product {
+  Tensor a;
+  bool transpose_a;
+  Tensor b;
+  bool transpose_b;
+  Tensor addend;  // Optional. May be `out` itself.
+  Tensor out;
+
+  // Each output must walk the inner dimension in order, in one accumulator. Otherwise the sum may be split,
+  // in a way that repeats from run to run.
+  bool in_order;
+};
+
+// NVIDIA's library of large products. It is opened here rather than linked, so that the program starts
+// without it.
+class CublasLt {
+ public:
+  explicit CublasLt(const Device& device);
+
+  // Nothing, if the library has no such algorithm.
+  std::optional<Kernel> prepare(const Product& product);
+
+ private:
+  struct Library;
+  struct Plan;
+
+  std::shared_ptr<const Plan> plan_for(const Product& product) const;
+
+  Device device_;
+  std::shared_ptr<Library> library_;
+  std::map<std::vector<int64_t>, std::shared_ptr<const Plan>> plans_;
+};
+
+}  // namespace tonic::gpu

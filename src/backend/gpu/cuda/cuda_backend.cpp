@@ -1,0 +1,155 @@
+#include "backend/gpu/cuda/cuda_backend.h"
+
+#include "backend/gpu/cuda/cublaslt.h"
+#include "backend/gpu/cuda/matrix_kernels.h"
+#include "backend/gpu/cuda/status.h"
+#include "backend/gpu/kernels.h"
+#include "core/error.h"
+#include "core/sizes.h"
+
+namespace tonic::gpu {
+namespace {
+
+using Stream = std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)>;
+
+cudaDeviceProp hopper_properties() {
+  require(cuda_device_present(), "there is no NVIDIA GPU with a driver for CUDA {}", CUDART_VERSION / 1000);
+  cudaDeviceProp properties;
+  require_success(cudaGetDeviceProperties(&properties, 0), "describe the GPU");
+  require(
+      properties.major == 9 && properties.minor == 0,
+      "the CUDA back end needs a Hopper GPU (compute capability 9.0), but the {} has {}.{}; use --device cpu",
+      properties.name, properties.major, properties.minor);
+  return properties;
+}
+
+Stream new_stream() {
+  cudaStream_t stream = nullptr;
+  require_success(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
+  return {stream, cudaStreamDestroy};
+}
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(const cudaDeviceProp& properties)
+      : info_{.kind = "cuda", .description = properties.name, .fp8_products = true},
+        stream_(new_stream()),
+        device_{stream_.get(), properties.multiProcessorCount},
+        cublas_(device_) {}
+
+  const DeviceInfo& info() const override { return info_; }
+
+  int64_t free_bytes() const override {
+    size_t free = 0;
+    size_t total = 0;
+    require_success(cudaMemGetInfo(&free, &total), "measure free memory");
+    return static_cast<int64_t>(free);
+  }
+
+  DeviceMemory allocate(int64_t bytes) override {
+    void* address = nullptr;
+    require_success(cudaMalloc(&address, bytes), ("allocate " + format_bytes(bytes)).c_str());
+    DeviceMemory memory(static_cast<std::byte*>(address), cudaFree);
+    require_success(cudaMemsetAsync(address, 0, bytes, stream_.get()), "clear memory");
+    return memory;
+  }
+
+  // From pageable memory, the copy returns once the source has been read.
+  void upload_rows(const Tensor& target, int64_t first_row, int64_t rows, const void* source) override {
+    require_success(cudaMemcpyAsync(target.data() + first_row * target.row_bytes(), source,
+                                    rows * target.row_bytes(), cudaMemcpyHostToDevice, stream_.get()),
+                    "copy to the GPU");
+  }
+
+  void download(const Tensor& source, void* target) override {
+    require_success(
+        cudaMemcpyAsync(target, source.data(), source.bytes(), cudaMemcpyDeviceToHost, stream_.get()),
+        "copy from the GPU");
+    synchronize();
+  }
+
+  Kernel prepare(const Op& op) override {
+    for_each_operand(op, [&](const Tensor& tensor) {
+      require(tensor.dtype != DType::f64, "{}: the CUDA back end has no f64 kernels", name_of(op));
+    });
+    return std::visit([this](const auto& typed) { return choose(typed); }, op);
+  }
+
+  std::function<void()> capture(std::function<void()> launches) override {
+    require_success(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeThreadLocal), "begin a graph");
+    launches();
+    cudaGraph_t recorded = nullptr;
+    require_success(cudaStreamEndCapture(stream_.get(), &recorded), "end a graph");
+    cudaGraphExec_t instance = nullptr;
+    const cudaError_t status = cudaGraphInstantiate(&instance, recorded);
+    cudaGraphDestroy(recorded);
+    require_success(status, "instantiate a graph");
+    return [graph = std::shared_ptr<CUgraphExec_st>(instance, cudaGraphExecDestroy), stream = stream_.get()] {
+      require_success(cudaGraphLaunch(graph.get(), stream), "launch a graph");
+    };
+  }
+
+  void synchronize() override { require_success(cudaStreamSynchronize(stream_.get()), "finish its work"); }
+
+ private:
+  template <class TypedOp>
+  Kernel choose(const TypedOp& op) {
+    return gpu::prepare(device_, op);
+  }
+
+  Kernel choose(const Attention& op) { return choose_attention(op); }
+  Kernel choose(const AttentionGrad& op) { return choose_attention(op); }
+
+  Kernel choose_attention(const auto& op) {
+    return suits_flash(op.out.dtype, op.heads) ? prepare_flash(device_, op) : gpu::prepare(device_, op);
+  }
+
+  // Our wgmma kernel and an in-order cuBLASLt algorithm give the same bits, so the row count may pick between
+  // them.
+  Kernel choose(const Linear& op) {
+    if (op.x.dtype != op.weight.dtype)
+      fail("linear: on a GPU, FP8 weights need FP8 inputs, not {}", op.x.describe());
+    if (!suits_wgmma(op)) return gpu::prepare(device_, op);
+    if (op.out.rows > kSkinnyRows && op.x.dtype == DType::bf16 && op.out.row_bytes() % 16 == 0) {
+      if (auto kernel = cublas_.prepare({op.x, false, op.weight, true, {}, op.out, /*in_order=*/true}))
+        return *kernel;
+    }
+    return prepare_wgmma(device_, op);
+  }
+
+  Kernel choose(const LinearInputGrad& op) {
+    return gradient_product(op.kName, {op.d_out, false, op.weight, false, op.addend, op.d_x});
+  }
+
+  Kernel choose(const LinearWeightGrad& op) {
+    return gradient_product(op.kName, {op.d_out, true, op.x, false, op.d_weight, op.d_weight});
+  }
+
+  Kernel gradient_product(std::string_view name, const Product& product) {
+    std::optional<Kernel> kernel = cublas_.prepare(product);
+    if (!kernel)
+      fail("{}: cuBLASLt cannot multiply {} by {}", name, product.a.describe(), product.b.describe());
+    return *kernel;
+  }
+
+  DeviceInfo info_;
+  Stream stream_;
+  Device device_;
+  CublasLt cublas_;
+};
+
+}  // namespace
+}  // namespace tonic::gpu
+
+namespace tonic {
+
+bool cuda_device_present() {
+  int count = 0;
+  return cudaGetDeviceCount(&count) == cudaSuccess && count > 0;
+}
+
+std::unique_ptr<Backend> open_cuda_backend() {
+  return std::make_unique<gpu::CudaBackend>(gpu::hopper_properties());
+}
+
+}  // namespace tonic

@@ -1,0 +1,61 @@
+#pragma once
+
+// NVIDIA's side of backend/gpu/platform.cuh.
+
+#include <cstdint>
+
+#include <cuda_runtime.h>
+
+#include "backend/gpu/cuda/status.h"
+#include "backend/gpu/device.h"
+
+namespace tonic::gpu {
+
+constexpr int kWave = 32;
+
+__device__ __forceinline__ uint32_t shuffle(uint32_t word, int lane) { return __shfl_sync(~0U, word, lane); }
+__device__ __forceinline__ uint32_t shuffle_xor(uint32_t word, int mask) {
+  return __shfl_xor_sync(~0U, word, mask);
+}
+
+__device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
+  uint32_t word;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Programmatic dependent launch. Every kernel waits, so waiting for the last one waits for them all.
+__device__ __forceinline__ void wait_for_earlier_kernels() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+__device__ __forceinline__ void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+// The limit belongs to the function, not to a launch, so it only ever rises.
+template <class... Parameters>
+void allow_shared(void (*kernel)(Parameters...), int bytes) {
+  cudaFuncAttributes attributes;
+  require_success(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
+  if (bytes <= attributes.maxDynamicSharedSizeBytes) return;
+  require_success(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+                  "reserve shared memory");
+}
+
+template <class... Parameters>
+void enqueue(const Device& device, void (*kernel)(Parameters...), dim3 blocks, int threads, int shared_bytes,
+             Parameters... arguments) {
+  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{.gridDim = blocks,
+                                  .blockDim = dim3(threads),
+                                  .dynamicSmemBytes = static_cast<size_t>(shared_bytes),
+                                  .stream = static_cast<cudaStream_t>(device.stream),
+                                  .attrs = &overlap,
+                                  .numAttrs = 1};
+  require_success(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
+}
+
+}  // namespace tonic::gpu

@@ -1,0 +1,111 @@
+#pragma once
+
+// A few consecutive elements of a row, widened to float in one thread's registers.
+
+#include <bit>
+#include <type_traits>
+
+#include "backend/gpu/platform.cuh"
+#include "core/floats.h"
+
+namespace tonic::gpu {
+
+template <int N>
+struct Floats {
+  float values[N];
+
+  __device__ float& operator[](int i) { return values[i]; }
+  __device__ float operator[](int i) const { return values[i]; }
+};
+
+// {element(0), ..., element(N - 1)}
+template <int N, class Element>
+__device__ __forceinline__ Floats<N> each(Element element) {
+  Floats<N> result;
+#pragma unroll
+  for (int i = 0; i < N; ++i) result[i] = element(i);
+  return result;
+}
+
+template <int N>
+__device__ __forceinline__ Floats<N> operator+(const Floats<N>& a, const Floats<N>& b) {
+  return each<N>([&](int i) { return a[i] + b[i]; });
+}
+
+template <int N>
+__device__ __forceinline__ Floats<N> operator-(const Floats<N>& a, const Floats<N>& b) {
+  return each<N>([&](int i) { return a[i] - b[i]; });
+}
+
+template <int N>
+__device__ __forceinline__ Floats<N> operator*(const Floats<N>& a, const Floats<N>& b) {
+  return each<N>([&](int i) { return a[i] * b[i]; });
+}
+
+template <int N>
+__device__ __forceinline__ Floats<N> operator*(const Floats<N>& a, float b) {
+  return each<N>([&](int i) { return a[i] * b; });
+}
+
+// sum + a . b, in order.
+template <int N>
+__device__ __forceinline__ float add_dot(float sum, const Floats<N>& a, const Floats<N>& b) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) sum = fmaf(a[i], b[i], sum);
+  return sum;
+}
+
+// N elements as they lie in memory. The alignment lets the compiler move them 16 bytes at a time.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Stored {
+  static constexpr bool kPairs = std::is_same_v<T, Bf16> && N % 2 == 0;
+  std::conditional_t<kPairs, uint32_t[(N + 1) / 2], T[N]> items;
+
+  Stored() = default;
+
+  __device__ explicit Stored(const Floats<N>& x) {
+#pragma unroll
+    for (int i = 0; i < N; i += kPairs ? 2 : 1) {
+      if constexpr (kPairs) {
+        items[i / 2] = pack_bf16(x[i], x[i + 1]);
+      } else {
+        items[i] = static_cast<T>(x[i]);
+      }
+    }
+  }
+
+  __device__ Floats<N> widened() const {
+    if constexpr (kPairs) {
+      return each<N>([&](int i) {
+        return __uint_as_float(i % 2 == 0 ? items[i / 2] << 16 : items[i / 2] & 0xffff0000U);
+      });
+    } else {
+      return each<N>([&](int i) { return static_cast<float>(items[i]); });
+    }
+  }
+};
+
+template <int N, class T>
+__device__ __forceinline__ Floats<N> load(const T* source) {
+  const Stored<T, N> stored = *reinterpret_cast<const Stored<T, N>*>(source);
+  return stored.widened();
+}
+
+template <class T, int N>
+__device__ __forceinline__ void store(T* target, const Floats<N>& x) {
+  *reinterpret_cast<Stored<T, N>*>(target) = Stored<T, N>(x);
+}
+
+// What storing as T and loading again would give.
+template <class T, int N>
+__device__ __forceinline__ Floats<N> rounded(const Floats<N>& x) {
+  return Stored<T, N>(x).widened();
+}
+
+// Shares a row among a block's threads: calls visit(column) for each of this thread's runs of N columns.
+template <int N, class Visit>
+__device__ __forceinline__ void for_my_columns(int width, Visit visit) {
+  for (int column = threadIdx.x * N; column < width; column += blockDim.x * N) visit(column);
+}
+
+}  // namespace tonic::gpu

@@ -1,0 +1,31 @@
+#pragma once
+
+// The kernels that need no matrix cores, and so serve any vendor. They take every shape, in bf16 and f32.
+
+#include "backend/gpu/device.h"
+#include "ops/backend.h"
+
+namespace tonic::gpu {
+
+Kernel prepare(const Device& device, const Gather& op);
+Kernel prepare(const Device& device, const GatherGrad& op);
+Kernel prepare(const Device& device, const Add& op);
+Kernel prepare(const Device& device, const Glu& op);
+Kernel prepare(const Device& device, const GluGrad& op);
+Kernel prepare(const Device& device, const Quantize& op);
+Kernel prepare(const Device& device, const Norm& op);
+Kernel prepare(const Device& device, const NormGrad& op);
+Kernel prepare(const Device& device, const QkvPrepare& op);
+Kernel prepare(const Device& device, const QkvPrepareGrad& op);
+Kernel prepare(const Device& device, const CrossEntropy& op);
+Kernel prepare(const Device& device, const Sample& op);
+Kernel prepare(const Device& device, const TopTokens& op);
+Kernel prepare(const Device& device, const GradientNorm& op);
+Kernel prepare(const Device& device, const AdamW& op);
+
+// These stand behind the matrix-core kernels, for f32 and for the shapes that those decline.
+Kernel prepare(const Device& device, const Linear& op);
+Kernel prepare(const Device& device, const Attention& op);
+Kernel prepare(const Device& device, const AttentionGrad& op);
+
+}  // namespace tonic::gpu

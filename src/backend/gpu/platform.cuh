@@ -1,0 +1,28 @@
+#pragma once
+
+// What the kernels in this folder know of the GPU. A vendor's header supplies, in tonic::gpu:
+//
+//   kWave                      lanes that run in lockstep
+//   shuffle, shuffle_xor       one 32-bit word from another lane
+//   pack_bf16                  two floats, rounded into one word
+//   wait_for_earlier_kernels   until their writes are visible
+//   admit_next_kernel          lets it start, up to its own wait
+//   enqueue, allow_shared      the host's side of a launch
+
+#include "backend/gpu/cuda/platform.cuh"
+
+namespace tonic::gpu {
+
+constexpr int kMaxThreads = 1024;
+
+// The first statement of a kernel. The next kernel's launch, and any of its loads that do not depend on this
+// one, then overlap this kernel's work.
+__device__ __forceinline__ void begin_kernel() {
+  admit_next_kernel();
+  wait_for_earlier_kernels();
+}
+
+__device__ __forceinline__ int lane_index() { return threadIdx.x % kWave; }
+__device__ __forceinline__ int wave_index() { return threadIdx.x / kWave; }
+
+}  // namespace tonic::gpu

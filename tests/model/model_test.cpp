@@ -1,0 +1,184 @@
+#include <numeric>
+
+#include "backend/ref/reference.h"
+#include "core/random.h"
+#include "model/runs.h"
+#include "support/devices.h"
+#include "support/expect_error.h"
+#include "support/tensors.h"
+
+namespace tonic {
+namespace {
+
+struct Geometry {
+  std::string name;
+  ModelSpec spec;
+};
+
+LayerSpec pre_norm(int64_t heads, int64_t kv_heads, int64_t head_dim, int64_t intermediate) {
+  return {NormPlacement::pre, {heads, kv_heads, head_dim}, {intermediate}};
+}
+
+LayerSpec post_norm(int64_t heads, int64_t kv_heads, int64_t head_dim, int64_t intermediate) {
+  return {NormPlacement::post, {heads, kv_heads, head_dim, QkNorm::whole_projection}, {intermediate}};
+}
+
+// No two layers alike, and no size a multiple of anything.
+ModelSpec odd_spec() {
+  return {.vocabulary = 53,
+          .hidden = 21,
+          .context = 256,
+          .tied_head = true,
+          .layers = {pre_norm(3, 1, 6, 19), post_norm(2, 2, 10, 33), pre_norm(1, 1, 2, 7)}};
+}
+
+std::vector<Geometry> geometries() {
+  const auto spec = [](bool tied_head, const LayerSpec& layer) {
+    return ModelSpec{
+        .vocabulary = 208, .hidden = 64, .context = 256, .tied_head = tied_head, .layers = {layer, layer}};
+  };
+  return {{"pre_norm", spec(true, pre_norm(4, 1, 32, 96))},
+          {"post_norm", spec(false, post_norm(1, 1, 64, 96))},
+          {"wide_heads", spec(false, pre_norm(2, 1, 128, 32))},
+          {"odd", odd_spec()}};
+}
+
+TEST(Backward, AgreesWithFiniteDifferences) {
+  const auto backend = open_reference_backend();
+  Model model(*backend, odd_spec(), {.activations = DType::f64, .trainable = true});
+  fill_randomly(model);
+  const Documents documents = random_documents({9, 5}, model.spec().vocabulary);
+  const Scores scores = score(model, documents, {.gradients = true, .chunk_logits = 300});
+
+  for (int index = 0; index < model.parameters().size(); ++index) {
+    const Tensor& weight = model.weight(index).values;
+    const std::vector<double> original = values_of(*backend, weight);
+    const Random direction(index + 100);
+    const auto loss_at = [&](double step) {
+      std::vector<double> moved = original;
+      for (size_t i = 0; i < moved.size(); ++i) moved[i] += step * direction.bell(i);
+      set_values(*backend, weight, moved);
+      const std::vector<double> logprobs = score(model, documents).logprobs;
+      set_values(*backend, weight, original);
+      return -std::reduce(logprobs.begin(), logprobs.end());
+    };
+    double slope = 0;
+    for (size_t i = 0; i < original.size(); ++i) slope += scores.gradients[index][i] * direction.bell(i);
+    EXPECT_NEAR((loss_at(1e-6) - loss_at(-1e-6)) / 2e-6, slope, 1e-6 * (1 + std::abs(slope)))
+        << model.parameters()[index].name();
+  }
+}
+
+TEST(Recomputation, KeepsOneLayerOfActivationsAtATime) {
+  const auto backend = open_reference_backend();
+  ModelSpec spec{
+      .vocabulary = 100, .hidden = 64, .context = 64, .layers = std::vector(16, pre_norm(4, 4, 16, 256))};
+  const Model model(*backend, spec, {.trainable = true});
+  Pool pool(*backend);
+  const Batch batch(pool, 1024);
+  const LossHead head{pool.add(DType::i32, 1024, 1), pool.add(DType::f32, 1024, 1)};
+  std::vector<Tensor> gradients;
+  for (const Parameter& parameter : model.parameters()) {
+    gradients.push_back(pool.add(DType::f32, parameter.rows, parameter.cols));
+  }
+  const auto arena_bytes = [&](Recompute recompute) {
+    const Tensor scale = pool.add(DType::f32, 1, 1);
+    return Executable(*backend,
+                      gradient_program(model, batch.inputs(1024), head, scale, gradients, recompute))
+        .arena_bytes();
+  };
+  EXPECT_LT(arena_bytes(Recompute::full), arena_bytes(Recompute::none) / 4);
+}
+
+TEST(Rotary, KeepsDistantPositionsApart) {
+  const auto backend = open_reference_backend();
+  ModelSpec spec = odd_spec();
+  spec.context = 5000;
+  Model model(*backend, spec, {});
+  model.allocate();
+  for (const int position : {4097, 4098}) {
+    const std::vector<double> row = values_of(*backend, model.rotary_table(0).slice(position, 1));
+    EXPECT_NEAR(row[0], std::cos(position), 1e-7);
+    EXPECT_NEAR(row[4], std::sin(position * std::pow(10000, -1.0 / 3)), 1e-7);
+  }
+}
+
+TEST(Spec, RefusesImpossibleShapes) {
+  ModelSpec spec = odd_spec();
+  spec.layers[1] = pre_norm(5, 2, 8, 8);
+  EXPECT_ERROR(validate(spec), "5 attention heads cannot be shared evenly among 2");
+  spec.layers[1] = pre_norm(4, 2, 7, 8);
+  EXPECT_ERROR(validate(spec), "even head dimension, but it is 7");
+  spec.layers.clear();
+  EXPECT_ERROR(validate(spec), "the number of layers must be from 1");
+}
+
+class Decoder : public DeviceTest<Geometry> {
+ protected:
+  const ModelSpec& spec() const { return std::get<Geometry>(GetParam()).spec; }
+  Documents documents() const { return random_documents({20, 2, 150, 66}, spec().vocabulary); }
+
+  std::unique_ptr<Model> model(const ModelFormat& format, Backend* other = nullptr) const {
+    auto model = std::make_unique<Model>(other != nullptr ? *other : backend(), spec(), format);
+    fill_randomly(*model);
+    return model;
+  }
+};
+
+TEST_P(Decoder, AgreesWithTheReference) {
+  // A value passes through a few dozen roundings between the embedding and a gradient.
+  const double tolerance = dtype() == DType::bf16 ? 16 * 0x1p-8 : 1e-4;
+  const auto reference = open_reference_backend();
+  const Scores wanted = score(*model({.activations = DType::f64, .trainable = true}, reference.get()),
+                              documents(), {.gradients = true});
+  const auto trained = model({.activations = dtype(), .trainable = true});
+  const Scores got = score(*trained, documents(), {.gradients = true, .padding = 5, .chunk_logits = 20000});
+
+  EXPECT_LE(distance(got.logprobs, wanted.logprobs), tolerance / 8 * length_of(wanted.logprobs));
+  for (int index = 0; index < trained->parameters().size(); ++index) {
+    EXPECT_LE(distance(got.gradients[index], wanted.gradients[index]),
+              tolerance * length_of(wanted.gradients[index]))
+        << trained->parameters()[index].name();
+  }
+}
+
+TEST_P(Decoder, RecomputationAndBufferReuseChangeNoBit) {
+  const auto trained = model({.activations = dtype(), .trainable = true});
+  const Scores plain = score(*trained, documents(), {.gradients = true, .reuse = BufferReuse::off});
+  for (const Recompute recompute : {Recompute::none, Recompute::full}) {
+    const Scores planned = score(*trained, documents(), {.gradients = true, .recompute = recompute});
+    EXPECT_EQ(planned.logprobs, plain.logprobs);
+    EXPECT_TRUE(planned.gradients == plain.gradients);
+  }
+}
+
+TEST_P(Decoder, PackedDocumentsDoNotSeeEachOther) {
+  const auto trained = model({.activations = dtype(), .trainable = true});
+  const std::vector<double> together = score(*trained, documents()).logprobs;
+  const std::vector<double> alone = score(*trained, {documents().back()}).logprobs;
+  EXPECT_EQ(std::vector(together.end() - std::ssize(alone), together.end()), alone);
+}
+
+TEST_P(Decoder, TheServerComputesExactlyWhatTheTrainerDid) {
+  const std::vector<double> trained =
+      score(*model({.activations = dtype(), .trainable = true}), documents(), {.gradients = true}).logprobs;
+  const auto served = model({.activations = dtype()});
+  EXPECT_EQ(serve(*served, documents(), 1, /*as_graphs=*/true), trained);
+  EXPECT_EQ(serve(*served, documents(), 9, false), trained);
+  EXPECT_EQ(serve(*served, documents(), 200, false), trained);
+}
+
+TEST_P(Decoder, AnFp8ModelHasOneArithmeticAndStaysClose) {
+  const auto quantized = model({.activations = dtype(), .fp8_projections = true});
+  const std::vector<double> scored = score(*quantized, documents()).logprobs;
+  EXPECT_EQ(serve(*quantized, documents(), 1, /*as_graphs=*/true), scored);
+  EXPECT_EQ(serve(*quantized, documents(), 40, false), scored);
+
+  const std::vector<double> exact = score(*model({.activations = dtype()}), documents()).logprobs;
+  EXPECT_LE(distance(scored, exact), 0x1p-4 * length_of(exact));  // Half a unit in FP8's last place.
+}
+
+INSTANTIATE_TEST_SUITE_P(, Decoder, on_every_device(testing::ValuesIn(geometries())), DeviceTestName());
+
+}  // namespace
+}  // namespace tonic

@@ -1,0 +1,131 @@
+#include <algorithm>
+
+#include "backend/ref/reference.h"
+#include "ops/rig.h"
+#include "support/devices.h"
+#include "support/expect_error.h"
+#include "support/tensors.h"
+
+namespace tonic {
+namespace {
+
+// A row that happens to be short is held to the typical row's length instead of its own.
+void expect_close(const Rig::Result& actual, const Rig::Result& reference) {
+  const int64_t rows = std::ssize(reference.values) / reference.cols;
+  const double typical_length = length_of(reference.values) / std::sqrt(rows);
+  for (int64_t row = 0; row < rows; ++row) {
+    const auto got = std::span(actual.values).subspan(row * actual.cols, actual.cols);
+    const auto wanted = std::span(reference.values).subspan(row * actual.cols, actual.cols);
+    const double length = std::max(length_of(wanted), typical_length);
+    ASSERT_LE(distance(got, wanted), actual.tolerance * length)
+        << actual.name << ", row " << row << " of " << rows;
+  }
+}
+
+class Ops : public DeviceTest<OpCase> {
+ protected:
+  std::vector<Rig::Result> run_on(Backend& runner, DType storage) {
+    Rig rig(runner, storage, dtype(), backend().info().fp8_products);
+    std::get<OpCase>(GetParam()).build(rig);
+    return rig.run();
+  }
+};
+
+TEST_P(Ops, AgreeWithTheReferenceAndRepeatExactly) {
+  const auto reference = run_on(*open_reference_backend(), DType::f64);
+  const auto actual = run_on(backend(), dtype());
+  const auto repeated = run_on(*open_device(device(), /*threads=*/1), dtype());
+  ASSERT_FALSE(actual.empty());
+  for (size_t i = 0; i < actual.size(); ++i) {
+    expect_close(actual[i], reference[i]);
+    EXPECT_TRUE(actual[i].values == repeated[i].values) << actual[i].name << " changed on a second run";
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, Ops, on_every_device(testing::ValuesIn(op_cases())), DeviceTestName());
+
+class Products : public DeviceTest<> {};
+
+// Different row counts go to different kernels, and on a GPU to different libraries.
+TEST_P(Products, GiveARowTheSameBitsInAnyBatch) {
+  using Shapes = std::vector<std::pair<int, int>>;
+  const bool real_sizes = !backend().info().is_host && dtype() == DType::bf16;
+  const int64_t all_rows = real_sizes ? 4096 : 300;
+  const Shapes shapes = real_sizes
+                            ? Shapes{{768, 2048}, {1000, 256}, {2304, 768}, {1024, 14336}, {6144, 4096}}
+                            : Shapes{{72, 1100}, {35, 67}};
+  for (const auto& [outputs, inputs] : shapes) {
+    for (const bool fp8 : {false, true}) {
+      Rig rig(backend(), dtype(), dtype(), backend().info().fp8_products);
+      Linear whole{.x = rig.activations(all_rows, inputs), .out = rig.output("whole", all_rows, outputs)};
+      whole.weight = fp8 ? rig.fp8_weight(outputs, inputs, true) : rig.weight(outputs, inputs, true);
+      if (fp8) whole.weight_scales = rig.floats(DType::f32, outputs, 1, 1e-4, 1e-3);
+      if (fp8 && rig.fp8_products()) {
+        const Quantize quantized = rig.emit(Quantize{whole.x, rig.poisoned(DType::fp8, all_rows, inputs),
+                                                     rig.poisoned(DType::f32, all_rows, 1)});
+        whole.x = quantized.out;
+        whole.x_scales = quantized.scales;
+      }
+      rig.emit(whole);
+
+      constexpr int64_t kFirst = 4;
+      for (const int64_t rows : {1, 2, 3, 5, 8, 9, 16, 31, 64, 65, 72, 128, 144, 256, 288, 512, 1024, 2048}) {
+        if (rows > all_rows) break;
+        rig.emit(Linear{whole.x.slice(kFirst, rows), whole.x_scales.slice(kFirst, rows), whole.weight,
+                        whole.weight_scales, rig.output(fmt::format("{} rows", rows), rows, outputs)});
+      }
+      const auto results = rig.run();
+      for (const Rig::Result& part : std::span(results).subspan(1)) {
+        EXPECT_TRUE(std::equal(part.values.begin(), part.values.end(), &results[0].values[kFirst * outputs]))
+            << part.name << " by " << whole.weight.describe();
+      }
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, Products, on_every_device(), DeviceTestName());
+
+class Sampling : public DeviceTest<> {};
+
+TEST_P(Sampling, FollowsTheSoftmax) {
+  constexpr int kDraws = 20000;
+  const std::vector<double> logits = {2, 0, 1, -1};
+  std::vector<double> repeated;
+  std::vector<SamplingControls> controls;
+  for (int position = 0; position < kDraws; ++position) {
+    repeated.insert(repeated.end(), logits.begin(), logits.end());
+    controls.push_back({.seed = 1, .position = position, .temperature = 2});
+  }
+  Rig rig(backend(), dtype(), dtype(), false);
+  rig.emit(Sample{rig.given(dtype(), kDraws, repeated), rig.records(controls),
+                  rig.expect_exactly("tokens", rig.poisoned(DType::i32, kDraws, 1))});
+  const std::vector<double> tokens = rig.run()[0].values;
+
+  double total = 0;
+  for (const double logit : logits) total += std::exp(logit / 2);
+  for (int token = 0; token < 4; ++token) {
+    EXPECT_NEAR(std::ranges::count(tokens, token), kDraws * std::exp(logits[token] / 2) / total,
+                280);  // 4 sigma.
+  }
+}
+
+TEST_P(Sampling, GivesAValidIdWhateverTheLogits) {
+  const std::vector<SamplingControls> controls = {
+      {}, {.temperature = 1}, {.temperature = 1, .top_p = 0.5, .top_k = 3}};
+  Rig rig(backend(), dtype(), dtype(), false);
+  rig.emit(Sample{rig.poisoned(dtype(), 3, 50), rig.records(controls),
+                  rig.expect_exactly("tokens", rig.poisoned(DType::i32, 3, 1))});
+  EXPECT_THAT(rig.run()[0].values, testing::Each(testing::AllOf(testing::Ge(0), testing::Lt(50))));
+}
+
+INSTANTIATE_TEST_SUITE_P(, Sampling, on_every_device(), DeviceTestName());
+
+TEST(Check, NamesTheOpAndWhatItReceived) {
+  const Tensor x = Tensor::unplaced(DType::bf16, 4, 8);
+  EXPECT_ERROR(check(Linear{.x = x, .weight = Tensor::unplaced(DType::f32, 8, 9), .out = x}),
+               "linear: weight must be bf16[8, 8], but is f32[8, 9]");
+  EXPECT_ERROR(check(Norm{.x = x, .out = x}), "norm: gain must be bf16[1, 8], but is nothing");
+}
+
+}  // namespace
+}  // namespace tonic

@@ -1,0 +1,142 @@
+#include "ops/rig.h"
+
+#include <algorithm>
+
+#include <gtest/gtest.h>
+
+#include "core/sizes.h"
+#include "program/executable.h"
+#include "support/tensors.h"
+
+namespace tonic {
+namespace {
+
+constexpr int64_t kGuardBytes = 4 * Backend::kAlignment;
+constexpr uint8_t kPoison = 0xff;  // NaN in every floating-point dtype.
+
+// What sums of a few thousand floats and a fast exponential may cost, and half a unit in bf16's last place.
+constexpr double kFloatError = 1e-5;
+constexpr double kBf16Error = 0x1p-8;
+
+Tensor raw_bytes(std::byte* address, int64_t bytes) {
+  return {.storage = std::make_shared<Storage>(Storage{bytes, address}),
+          .dtype = DType::fp8,
+          .rows = 1,
+          .cols = bytes};
+}
+
+}  // namespace
+
+std::byte* Rig::guarded(int64_t bytes, bool poison_inside) {
+  std::byte* inside = memory_.emplace_back(backend_.allocate(bytes + 2 * kGuardBytes)).get() + kGuardBytes;
+  const std::vector<uint8_t> poison(std::max(bytes, kGuardBytes), kPoison);
+  for (std::byte* band : {inside - kGuardBytes, inside + bytes}) {
+    backend_.upload(guard_bands_.emplace_back(raw_bytes(band, kGuardBytes)), poison.data());
+  }
+  if (poison_inside) backend_.upload(raw_bytes(inside, bytes), poison.data());
+  return inside;
+}
+
+Tensor Rig::poisoned(DType dtype, int64_t rows, int64_t cols) {
+  Tensor tensor = Tensor::unplaced(dtype, rows, cols);
+  tensor.storage->address = guarded(tensor.bytes(), true);
+  return tensor;
+}
+
+Tensor Rig::filled(DType dtype, int64_t rows, const std::vector<double>& values, bool packed) {
+  Tensor tensor = Tensor::unplaced(dtype, rows, std::ssize(values) / rows);
+  tensor.packed = packed;
+  if (packed) tensor.storage->bytes = backend_.packed_bytes(tensor);
+  tensor.storage->address = guarded(tensor.storage->bytes, false);
+
+  // In two parts, as fused weights are loaded.
+  std::vector<std::byte> stored(tensor.bytes());
+  convert(values.data(), DType::f64, stored.data(), dtype, tensor.count());
+  const int64_t split = rows / 3;
+  backend_.upload_rows(tensor, split, rows - split, &stored[split * tensor.row_bytes()]);
+  backend_.upload_rows(tensor, 0, split, stored.data());
+  return tensor;
+}
+
+std::vector<double> Rig::draw(DType precision, int64_t count, double deviation, double mean) {
+  const Random random(draws_++);
+  std::vector<double> values(count);
+  for (int64_t i = 0; i < count; ++i) values[i] = mean + deviation * random.bell(i);
+  std::vector<std::byte> rounded(count * size_of(precision));
+  convert(values.data(), DType::f64, rounded.data(), precision, count);
+  convert(rounded.data(), precision, values.data(), DType::f64, count);
+  return values;
+}
+
+Tensor Rig::activations(int64_t rows, int64_t cols, double deviation, double mean) {
+  return filled(dtype_, rows, draw(precision_, rows * cols, deviation, mean), false);
+}
+
+Tensor Rig::weight(int64_t rows, int64_t cols, bool packed) {
+  return filled(dtype_, rows, draw(precision_, rows * cols, 0.05, 0), packed);
+}
+
+Tensor Rig::fp8_weight(int64_t rows, int64_t cols, bool packed) {
+  // Every third row is so small that it is mostly subnormal.
+  std::vector<double> values = draw(DType::f32, rows * cols, 140, 0);
+  for (int64_t i = 0; i < rows * cols; ++i) values[i] *= i / cols % 3 == 2 ? 0x1p-14 : 1;
+  return filled(DType::fp8, rows, values, packed);
+}
+
+Tensor Rig::floats(DType dtype, int64_t rows, int64_t cols, double deviation, double mean) {
+  return filled(dtype, rows, draw(DType::f32, rows * cols, deviation, mean), false);
+}
+
+Tensor Rig::given(DType dtype, int64_t rows, const std::vector<double>& values) {
+  return filled(dtype, rows, values, false);
+}
+
+std::vector<double> Rig::random_ids(int64_t count, int64_t bound) {
+  const Random random(draws_++);
+  std::vector<double> ids(count);
+  for (int64_t i = 0; i < count; ++i) ids[i] = static_cast<double>(random.below(i, bound));
+  return ids;
+}
+
+BatchInputs Rig::batch(const std::vector<Piece>& pieces) {
+  int64_t rows = 0;
+  int64_t pages = 0;
+  for (const Piece& piece : pieces) {
+    rows += std::ssize(piece.tokens);
+    pages = std::max(pages, std::ssize(piece.pages));
+  }
+  Pool& pool = pools_.emplace_back(backend_);
+  Batch batch = pages == 0 ? Batch(pool, rows) : Batch(pool, rows, std::ssize(pieces), pages * kPageTokens);
+  pool.allocate();
+  batch.upload(backend_, pieces, rows);
+  return batch.inputs(rows, std::ssize(pieces));
+}
+
+Tensor Rig::expect(const std::string& name, const Tensor& tensor, int roundings) {
+  const double rounding_error = precision_ == DType::bf16 ? kBf16Error : 0;
+  expected_.emplace_back(tensor, Result{name, tensor.cols, kFloatError + roundings * rounding_error});
+  return tensor;
+}
+
+Tensor Rig::expect_exactly(const std::string& name, const Tensor& tensor) {
+  expected_.emplace_back(tensor, Result{name, tensor.cols, 0});
+  return tensor;
+}
+
+std::vector<Rig::Result> Rig::run() {
+  Executable executable(backend_, program_, BufferReuse::off);
+  executable.bind(guarded(executable.arena_bytes(), true));
+  executable.run();
+
+  std::vector<uint8_t> band(kGuardBytes);
+  for (const Tensor& guard : guard_bands_) {
+    backend_.download(guard, band.data());
+    EXPECT_EQ(std::ranges::count(band, kPoison), kGuardBytes) << "a kernel wrote outside its tensor";
+  }
+  std::vector<Result> results;
+  for (const auto& [tensor, result] : expected_)
+    results.emplace_back(result).values = values_of(backend_, tensor);
+  return results;
+}
+
+}  // namespace tonic

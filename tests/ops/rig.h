@@ -1,0 +1,92 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "core/random.h"
+#include "model/batch.h"
+#include "program/program.h"
+
+namespace tonic {
+
+// Sets one case up on one back end. Every tensor lies between guard bands, and guard bands, outputs and
+// workspaces start as NaN, so a stray read or write or a missed element shows.
+class Rig {
+ public:
+  struct Result {
+    std::string name;
+    int64_t cols;
+    double tolerance;  // On the error of each row, relative to its length.
+    std::vector<double> values;
+  };
+
+  // Inputs are values that `precision` can hold, stored as `dtype`: the reference gets the same ones in f64.
+  Rig(Backend& backend, DType dtype, DType precision, bool fp8_products)
+      : backend_(backend), dtype_(dtype), precision_(precision), fp8_products_(fp8_products) {}
+
+  DType dtype() const { return dtype_; }
+  DType precision() const { return precision_; }
+  DType wide() const { return wide_type(dtype_); }
+  bool fp8_products() const { return fp8_products_; }
+
+  Tensor activations(int64_t rows, int64_t cols, double deviation = 1, double mean = 0);
+  Tensor weight(int64_t rows, int64_t cols, bool packed);
+  Tensor fp8_weight(int64_t rows, int64_t cols, bool packed);
+  Tensor floats(DType dtype, int64_t rows, int64_t cols, double deviation = 1, double mean = 0);
+  Tensor given(DType dtype, int64_t rows, const std::vector<double>& values);
+  Tensor poisoned(DType dtype, int64_t rows, int64_t cols);
+  std::vector<double> random_ids(int64_t count, int64_t bound);
+
+  template <class Record>
+  Tensor records(const std::vector<Record>& values) {
+    Tensor tensor = poisoned(DType::i32, std::ssize(values), kWordsIn<Record>);
+    backend_.upload(tensor, values.data());
+    return tensor;
+  }
+
+  // The inputs for a step. Pieces with pages make it a step with a cache.
+  BatchInputs batch(const std::vector<Piece>& pieces);
+
+  // Has `tensor` compared after the run. `roundings` counts the times that its values pass through the
+  // activations' dtype; with none, only float arithmetic separates it from the reference.
+  Tensor expect(const std::string& name, const Tensor& tensor, int roundings);
+  Tensor expect_exactly(const std::string& name, const Tensor& tensor);
+  Tensor output(const std::string& name, int64_t rows, int64_t cols, int roundings = 1) {
+    return expect(name, poisoned(dtype_, rows, cols), roundings);
+  }
+
+  template <class TypedOp>
+  TypedOp emit(const TypedOp& op) {
+    return program_.emit(op);
+  }
+
+  std::vector<Result> run();
+
+ private:
+  std::vector<double> draw(DType precision, int64_t count, double deviation, double mean);
+  Tensor filled(DType dtype, int64_t rows, const std::vector<double>& values, bool packed);
+  std::byte* guarded(int64_t bytes, bool poison_inside);
+
+  Backend& backend_;
+  DType dtype_;
+  DType precision_;
+  bool fp8_products_;
+  uint64_t draws_ = 0;
+  Program program_;
+  std::vector<DeviceMemory> memory_;
+  std::deque<Pool> pools_;
+  std::vector<Tensor> guard_bands_;
+  std::vector<std::pair<Tensor, Result>> expected_;
+};
+
+struct OpCase {
+  std::string name;
+  std::function<void(Rig&)> build;
+};
+
+// The table that every back end must pass.
+std::vector<OpCase> op_cases();
+
+}  // namespace tonic

@@ -1,0 +1,1 @@
+tonic_test(program SOURCES memory_plan_test.cpp USES program)

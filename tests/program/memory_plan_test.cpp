@@ -1,0 +1,42 @@
+#include "program/memory_plan.h"
+
+#include <gtest/gtest.h>
+
+#include "core/random.h"
+#include "ops/backend.h"
+
+namespace tonic {
+namespace {
+
+TEST(MemoryPlan, AChainNeedsOnlyTwoBuffers) {
+  std::vector<Lifetime> chain;
+  for (size_t op = 0; op < 20; ++op) chain.push_back({1024, op, op + 1});
+  EXPECT_EQ(plan_memory(chain).bytes, 2048);
+}
+
+TEST(MemoryPlan, BuffersInUseTogetherNeverOverlap) {
+  for (uint64_t seed = 0; seed < 50; ++seed) {
+    const Random random(seed);
+    std::vector<Lifetime> lifetimes;
+    for (uint64_t i = 0; i < 180; i += 3) {
+      const size_t first = random.below(i, 40);
+      lifetimes.push_back(
+          {1 + static_cast<int64_t>(random.below(i + 1, 5000)), first, first + random.below(i + 2, 10)});
+    }
+    const MemoryPlan plan = plan_memory(lifetimes);
+    const auto end_of = [&](size_t i) { return plan.offsets[i] + lifetimes[i].bytes; };
+    for (size_t a = 0; a < lifetimes.size(); ++a) {
+      ASSERT_EQ(plan.offsets[a] % Backend::kAlignment, 0);
+      ASSERT_LE(end_of(a), plan.bytes);
+      for (size_t b = 0; b < a; ++b) {
+        const bool apart_in_time =
+            lifetimes[a].last < lifetimes[b].first || lifetimes[b].last < lifetimes[a].first;
+        const bool apart_in_memory = end_of(a) <= plan.offsets[b] || end_of(b) <= plan.offsets[a];
+        ASSERT_TRUE(apart_in_time || apart_in_memory) << "seed " << seed;
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tonic
