@@ -48,6 +48,16 @@ std::string to_normal_form(std::string_view text, NormalForm form) {
   return normal;
 }
 
+// U+11A7 combines with nothing, but utf8proc 2.8 drops it after a Hangul syllable.
+void append_normal_form(MarkedText& output, MarkedView input, NormalForm form) {
+  const bool plain = input.has_plain();
+  for (std::string_view rest = input.text; !rest.empty();) {
+    const std::string_view part = rest.substr(0, rest.find("\u11A7", 1));
+    output.append(to_normal_form(part, form), plain);
+    rest.remove_prefix(part.size());
+  }
+}
+
 // ASCII is normal and never combines with what precedes it, so only the runs of other characters need work,
 // each with the one character before it.
 MarkedText normalize(MarkedView input, NormalForm form) {
@@ -59,7 +69,7 @@ MarkedText normalize(MarkedView input, NormalForm form) {
     const char* const run_end = std::find_if(run, end, is_ascii);
     if (run != done) --run;
     output.append(input.slice({done, run}));
-    output.append(to_normal_form({run, run_end}, form), input.slice({run, run_end}).has_plain());
+    append_normal_form(output, input.slice({run, run_end}), form);
     done = run_end;
   }
   return output;

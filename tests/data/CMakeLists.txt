@@ -1,0 +1,1 @@
+tonic_test(data SOURCES corpus_test.cpp packer_test.cpp USES data)
