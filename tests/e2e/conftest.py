@@ -7,23 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import export, skip_unless_ci, tonic, write_jsonl
+from harness import MICRO, export, skip_unless_ci, tonic, write_jsonl
 
 FORTUNES = Path("/usr/share/games/fortunes")
-
-# Half as wide and half as deep as `tiny`, so that it trains in seconds.
-CONFIG = """\
-preset: tiny
-model:
-  hidden_size: 128
-  intermediate_size: 256
-  num_hidden_layers: 2
-  num_attention_heads: 4
-  num_key_value_heads: 2
-training:
-  steps: 400
-  lr: 5e-3
-"""
 
 
 @pytest.fixture(scope="session")
@@ -57,8 +43,7 @@ def unseen_english(passages: list[str], tmp_path_factory: pytest.TempPathFactory
 def trained_run(english: Path, tmp_path_factory: pytest.TempPathFactory) -> Path:
     """A finished run of a small llama: 1,000 tokens, a context of 512 and a chat template."""
     folder = tmp_path_factory.mktemp("trained")
-    (folder / "config.yaml").write_text(CONFIG)
-    tonic("train", "--config", folder / "config.yaml", "--data", english, "--output-dir", folder / "run")
+    tonic("train", "--config", MICRO, "--data", english, "--output-dir", folder / "run")
     return folder / "run"
 
 
