@@ -1,0 +1,59 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "core/error.h"
+#include "hub/hub.h"
+
+namespace tonic {
+
+// A failure that may pass: no connection, a broken one, a server error or a rate limit.
+class TransientError : public Error {
+ public:
+  explicit TransientError(const std::string& message, std::chrono::seconds asked_wait = {})
+      : Error(message), wait(asked_wait) {}
+
+  std::chrono::seconds wait;
+};
+
+struct HttpReply {
+  int status = 0;
+  std::map<std::string, std::string> headers;  // by lower-case name
+
+  // Empty if absent.
+  std::string header(const std::string& name) const;
+};
+
+// A libcurl connection that follows redirects itself, so that the token goes to the endpoint's scheme, host
+// and port and nowhere else. Both requests throw TransientError where a retry might help, and return other
+// statuses.
+class HttpClient {
+ public:
+  using Sink = std::function<void(int status, std::string_view bytes)>;
+
+  explicit HttpClient(const HubSettings& settings);
+
+  // Follows redirects only within the endpoint's origin, since the Hub describes a file in the redirect to
+  // it.
+  HttpReply head(const std::string& url);
+
+  // Asks for the bytes from `offset` on. Only the body of a 200 or 206 reply reaches `sink`.
+  HttpReply get(const std::string& url, int64_t offset, const Sink& sink);
+
+ private:
+  // A null `sink` means HEAD.
+  HttpReply follow(std::string url, int64_t offset, const Sink* sink);
+  HttpReply exchange(const std::string& url, int64_t offset, const Sink* sink);
+
+  std::string origin_;
+  std::string token_;
+  std::shared_ptr<void> handle_;
+};
+
+}  // namespace tonic

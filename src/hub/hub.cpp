@@ -1,0 +1,132 @@
+#include "hub/hub.h"
+
+#include <algorithm>
+#include <cctype>
+#include <set>
+
+#include <nlohmann/json.hpp>
+
+#include "core/json.h"
+#include "hub/remote_repo.h"
+
+namespace tonic {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kSmallFiles[] = {
+    "config.json",           "generation_config.json",  "tokenizer.json",
+    "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"};
+constexpr const char* kWeights = "model.safetensors";
+constexpr const char* kIndex = "model.safetensors.index.json";
+
+// Names with slashes between them, none of which can climb out of a folder.
+bool is_plain_path(std::string_view path) {
+  const auto is_allowed = [](unsigned char byte) {
+    return std::isalnum(byte) != 0 ||
+           std::string_view("-._/").find(static_cast<char>(byte)) != std::string::npos;
+  };
+  const std::string framed = fmt::format("/{}/", path);
+  return std::ranges::all_of(path, is_allowed) && framed.find("//") == std::string::npos &&
+         framed.find("/.") == std::string::npos;
+}
+
+// The files that hold the weights, as far as `folder` can tell.
+std::set<std::string> weight_files(const Path& folder) {
+  if (!fs::exists(folder / kIndex)) return {kWeights};
+  const Json index = read_json(folder / kIndex);
+  require(index.contains("weight_map") && std::ranges::all_of(index["weight_map"], &Json::is_string),
+          "{} has no weight_map from tensors to files", kIndex);
+  return {index["weight_map"].begin(), index["weight_map"].end()};
+}
+
+class Pull {
+ public:
+  Pull(std::string_view repo_id, const PullOptions& options, const HubSettings& settings)
+      : options_(options),
+        settings_(settings),
+        repo_(repo_id.substr(0, repo_id.find('@'))),
+        revision_(repo_ == repo_id ? "main" : repo_id.substr(repo_.size() + 1)),
+        cache_(settings.cache, repo_) {}
+
+  Path run() const {
+    const std::optional<Path> cached = find_cached();
+    if (settings_.offline) {
+      require(cached.has_value(), "HF_HUB_OFFLINE is set, and {} does not hold all of it",
+              settings_.cache.string());
+      return *cached;
+    }
+    try {
+      RemoteRepo remote(settings_, repo_);
+      const std::string commit = remote.resolve(revision_, "config.json", /*patient=*/!cached);
+      download(remote, commit);
+      return cache_.snapshot(commit);
+    } catch (const TransientError&) {
+      if (!cached) throw;
+      return *cached;
+    }
+  }
+
+ private:
+  std::optional<Path> find_cached() const {
+    const auto commit = cache_.commit_of(revision_);
+    if (!commit) return std::nullopt;
+    const Path folder = cache_.snapshot(*commit);
+    const auto has = [&](const std::string& name) { return fs::exists(folder / name); };
+    const bool usable = options_.weights
+                            ? has("config.json") && std::ranges::all_of(weight_files(folder), has)
+                            : has("config.json") || has("tokenizer.json");
+    return usable ? std::optional(folder) : std::nullopt;
+  }
+
+  void download(RemoteRepo& remote, const std::string& commit) const {
+    const std::map<std::string, RepoFile> files = remote.list(commit);
+    require(!options_.weights || files.contains(kWeights) || files.contains(kIndex),
+            "it has no {}; load it with transformers and call save_pretrained() to convert it", kWeights);
+    const auto add = [&](const std::string& name) {
+      require(files.contains(name), "it has no {}", name);
+      const RepoFile& file = files.at(name);
+      cache_.add(commit, file, [&](PartialFile& partial) {
+        remote.download(commit, file, partial, [&](int64_t done) {
+          if (options_.progress) options_.progress(name, done, file.size);
+        });
+      });
+    };
+    for (const char* name : kSmallFiles) {
+      if (files.contains(name)) add(name);
+    }
+    if (options_.weights) {
+      if (files.contains(kIndex)) add(kIndex);
+      for (const std::string& name : weight_files(cache_.snapshot(commit))) add(name);
+    }
+    // Last, so that an interrupted pull leaves the revision with its old snapshot.
+    cache_.record(revision_, commit);
+  }
+
+  const PullOptions& options_;
+  const HubSettings& settings_;
+  std::string repo_;
+  std::string revision_;
+  RepoCache cache_;
+};
+
+}  // namespace
+
+bool is_repo_id(std::string_view name) {
+  const std::string_view repo = name.substr(0, name.find('@'));
+  return std::ranges::count(repo, '/') == 1 && is_plain_path(repo) && repo.find("--") == std::string::npos &&
+         (repo == name || is_plain_path(name.substr(repo.size() + 1)));
+}
+
+Path pull_model(std::string_view repo_id, const PullOptions& options, const HubSettings& settings) {
+  require(is_repo_id(repo_id), "{} is not a Hub id, which has the form OWNER/NAME", repo_id);
+  try {
+    return Pull(repo_id, options, settings).run();
+  } catch (const Error& error) {
+    fail("cannot get {}: {}", repo_id, error.what());
+  } catch (const fs::filesystem_error& error) {
+    fail("cannot get {}: {}: {}", repo_id, error.path1().string(), error.code().message());
+  }
+}
+
+}  // namespace tonic

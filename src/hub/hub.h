@@ -1,0 +1,44 @@
+#pragma once
+
+// Models from the Hugging Face Hub, in the cache that huggingface_hub uses.
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "core/files.h"
+
+namespace tonic {
+
+struct HubSettings {
+  std::string endpoint;
+  Path cache;
+  std::string token;
+  bool offline = false;
+  // How long a connection may stall.
+  std::chrono::seconds timeout{30};
+  // The wait before the first retry. It doubles with each failure in a row.
+  std::chrono::milliseconds retry_wait{500};
+
+  // From HF_ENDPOINT, HF_HOME, HF_HUB_CACHE, HF_TOKEN, HF_HUB_OFFLINE and their relatives.
+  static HubSettings from_environment();
+};
+
+struct PullOptions {
+  // False leaves out the weights, for a caller that wants only the tokenizer or the config.
+  bool weights = true;
+  // Called as each file arrives: first with the bytes already on disk, and last with `done` equal to `total`.
+  std::function<void(const std::string& file, int64_t done, int64_t total)> progress;
+};
+
+// Whether `name` has the form OWNER/NAME or OWNER/NAME@REVISION.
+bool is_repo_id(std::string_view name);
+
+// Brings the repo's config, tokenizer and safetensors files into the cache and returns their folder. If the
+// Hub cannot be reached, a copy that is already there serves.
+Path pull_model(std::string_view repo_id, const PullOptions& options = {},
+                const HubSettings& settings = HubSettings::from_environment());
+
+}  // namespace tonic

@@ -1,0 +1,49 @@
+#include <cctype>
+#include <cstdlib>
+
+#include <strings.h>
+
+#include "hub/hub.h"
+
+namespace tonic {
+namespace {
+
+std::string variable(const char* name, const std::string& if_unset = {}) {
+  const char* value = std::getenv(name);
+  return value != nullptr && *value != '\0' ? value : if_unset;
+}
+
+Path path_variable(const char* name, const Path& if_unset) {
+  const std::string path = variable(name, if_unset);
+  return path.starts_with("~/") ? variable("HOME") + path.substr(1) : path;
+}
+
+}  // namespace
+
+HubSettings HubSettings::from_environment() {
+  HubSettings settings;
+  settings.endpoint = variable("HF_ENDPOINT", "https://huggingface.co");
+  while (settings.endpoint.ends_with('/')) settings.endpoint.pop_back();
+
+  const Path home = path_variable("HF_HOME", path_variable("XDG_CACHE_HOME", "~/.cache") / "huggingface");
+  settings.cache = path_variable("HF_HUB_CACHE", path_variable("HUGGINGFACE_HUB_CACHE", home / "hub"));
+
+  const Path token_file = path_variable("HF_TOKEN_PATH", home / "token");
+  settings.token = variable("HF_TOKEN", variable("HUGGING_FACE_HUB_TOKEN"));
+  if (std::error_code error; settings.token.empty() && std::filesystem::exists(token_file, error)) {
+    settings.token = read_text(token_file);
+  }
+  std::erase_if(settings.token, [](unsigned char byte) { return std::isspace(byte) != 0; });
+
+  const std::string offline = variable("HF_HUB_OFFLINE");
+  for (const char* yes : {"1", "on", "yes", "true"})
+    settings.offline |= strcasecmp(offline.c_str(), yes) == 0;
+
+  if (const int64_t seconds = std::strtol(variable("HF_HUB_DOWNLOAD_TIMEOUT").c_str(), nullptr, 10);
+      seconds > 0) {
+    settings.timeout = std::chrono::seconds(seconds);
+  }
+  return settings;
+}
+
+}  // namespace tonic

@@ -1,0 +1,1 @@
+tonic_test(hub SOURCES hub_test.cpp USES hub)
