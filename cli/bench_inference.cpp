@@ -1,0 +1,190 @@
+#include "bench_inference.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/random.h"
+#include "core/sizes.h"
+#include "engine/model_runner.h"
+#include "engine/scheduler.h"
+#include "model_source.h"
+#include "op_table.h"
+#include "output.h"
+
+namespace tonic {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Rounds of work repeat for at least this long, so that a fast device reaches its steady clock.
+constexpr double kLeastSeconds = 2;
+
+double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
+double rounded(double value) { return std::round(value * 1e3) / 1e3; }
+
+ModelSource open_source(const InferenceBenchOptions& options, std::string_view length_flag) {
+  ModelSource source = ModelSource::open_or_preset(options.model, options.arch);
+  require(options.length <= source.spec().context, "{} {} is past the context of {}, which is {}",
+          length_flag, options.length, source.name(), source.spec().context);
+  return source;
+}
+
+int64_t cache_tokens(int64_t batch, int64_t context) { return batch * round_up(context, kPageTokens); }
+
+Scheduler with_random_prompts(const Limits& limits, const InferenceBenchOptions& options, int64_t length,
+                              int64_t max_tokens) {
+  Scheduler scheduler(limits);
+  for (int64_t id = 0; id < options.batch; ++id) {
+    Request request{.max_tokens = max_tokens, .sampling = options.sampling.sampling()};
+    request.sampling.seed += id;
+    for (int64_t i = 0; i < length; ++i) request.prompt.push_back(Random(id).below(i, limits.vocabulary));
+    scheduler.add(id, std::move(request));
+  }
+  return scheduler;
+}
+
+// The products of the layers for every token, causal attention, and the head for the last token alone.
+double prefill_flops(const Model& model, int64_t length) {
+  double flops = 2.0 * model.weight(Role::head).values.count();
+  for (const Parameter& parameter : model.parameters()) {
+    if (parameter.kind == ParameterKind::projection) flops += 2.0 * parameter.count() * length;
+  }
+  for (const LayerSpec& layer : model.spec().layers) {
+    flops += 2.0 * heads_of(layer.attention).q_width() * length * length;
+  }
+  return flops;
+}
+
+// What a decode step cannot help reading: the weights of its products, and `cached` tokens' keys and values.
+double decode_bytes(const Model& model, double cached) {
+  double bytes = model.weight(Role::head).values.bytes() + cached * KvCache::page_bytes(model) / kPageTokens;
+  for (int index = 0; index < model.parameters().size(); ++index) {
+    if (model.parameters()[index].kind == ParameterKind::projection)
+      bytes += model.weight(index).values.bytes();
+  }
+  return bytes;
+}
+
+Json describe(const char* bench, const ModelSource& source, const Model& model, int64_t batch) {
+  const ModelFormat& format = model.format();
+  return {{"bench", bench},
+          {"model", source.name()},
+          {"device", model.backend().info().description},
+          {"dtype", name_of(format.fp8_projections ? DType::fp8 : format.activations)},
+          {"batch", batch}};
+}
+
+void print_profile(const ModelRunner& runner, int64_t context, bool json) {
+  OpTable table;
+  table.profile(runner.latest_program(), context);
+  fmt::print(json ? stderr : stdout, "The last step, op by op:\n{}", table.timings());
+}
+
+}  // namespace
+
+void run_prefill_bench(const InferenceBenchOptions& options) {
+  constexpr size_t kLeastRounds = 3;
+  const ModelSource source = open_source(options, "--seq");
+  const LoadedModel loaded = load_model(source, options.device, options.length);
+  ModelRunner runner(*loaded.model, {.max_sequences = options.batch,
+                                     .step_tokens = options.step_tokens,
+                                     .cache_tokens = cache_tokens(options.batch, options.length)});
+  Limits limits = runner.limits();
+  ++limits.context;  // For the one token sampled, which is never fed back.
+
+  const auto time_round = [&] {
+    Scheduler scheduler = with_random_prompts(limits, options, options.length, 1);
+    const auto start = Clock::now();
+    while (!scheduler.idle()) scheduler.advance(runner.run(scheduler.plan()));
+    return seconds_since(start);
+  };
+  time_round();
+  std::vector<double> times;
+  for (const auto start = Clock::now();
+       times.size() < kLeastRounds || seconds_since(start) < kLeastSeconds;) {
+    times.push_back(time_round());
+  }
+
+  const double seconds = median(times);
+  const double tokens_s = options.batch * options.length / seconds;
+  const double tflops = options.batch * prefill_flops(*loaded.model, options.length) / seconds / 1e12;
+  if (options.json) {
+    Json result = describe("prefill", source, *loaded.model, options.batch);
+    result.update({{"seq", options.length},
+                   {"ms", rounded(seconds * 1e3)},
+                   {"tokens_s", rounded(tokens_s)},
+                   {"tflops", rounded(tflops)}});
+    print_json(result);
+  } else {
+    print_line(fmt::format("prefill {}, {} x {} tokens: {:.2f} ms, {:.1f} tokens/s, {:.3f} TFLOP/s",
+                           source.name(), options.batch, options.length, seconds * 1e3, tokens_s, tflops));
+  }
+  if (options.profile) print_profile(runner, options.length, options.json);
+}
+
+// A round prefills to just short of the stated context and decodes to just past it.
+void run_decode_bench(const InferenceBenchOptions& options) {
+  constexpr int64_t kReplyTokens = 48;
+  constexpr int64_t kWarmUpSteps = 4;
+  constexpr int64_t kPrefillSteps = 8;  // Few, since the first sequences decode meanwhile and get ahead.
+  const ModelSource source = open_source(options, "--context");
+  const int64_t prompt =
+      std::max<int64_t>(std::min(options.length - kReplyTokens / 2, source.spec().context - kReplyTokens), 1);
+  const int64_t context = std::min(prompt + kReplyTokens, source.spec().context);
+  const LoadedModel loaded = load_model(source, options.device, context);
+  ModelRunner runner(*loaded.model, {.max_sequences = options.batch,
+                                     .step_tokens = options.batch * (ceil_div(prompt, kPrefillSteps) + 1),
+                                     .cache_tokens = cache_tokens(options.batch, context)});
+
+  std::vector<double> times;
+  std::vector<double> cached;
+  for (const auto begun = Clock::now(); times.empty() || seconds_since(begun) < kLeastSeconds;) {
+    Scheduler scheduler = with_random_prompts(runner.limits(), options, prompt, kReplyTokens);
+    for (int64_t full_steps = 0, running = options.batch; running == options.batch;) {
+      const auto start = Clock::now();
+      const Step& step = scheduler.plan();
+      const bool full = step.rows == options.batch && std::ssize(step.pieces) == options.batch;
+      const std::vector<Update> updates = scheduler.advance(runner.run(step));
+      const double seconds = seconds_since(start);
+
+      running -= std::ranges::count(updates, Finish::length, &Update::finish);
+      if (!full || ++full_steps <= kWarmUpSteps) continue;
+      times.push_back(seconds);
+      cached.push_back(0);
+      for (const Piece& piece : step.pieces) cached.back() += piece.first_position + 1;
+    }
+    require(!times.empty(), "the context of {} is too short to time decoding", source.name());
+  }
+
+  const double seconds = median(times);
+  const double tokens_s = options.batch / seconds;
+  const double gb_s = decode_bytes(*loaded.model, median(cached)) / seconds / 1e9;
+  const auto measured_context = std::llround(median(cached) / options.batch);
+  if (options.json) {
+    Json result = describe("decode", source, *loaded.model, options.batch);
+    result.update({{"context", options.length},
+                   {"measured_context", measured_context},
+                   {"ms", rounded(seconds * 1e3)},
+                   {"tokens_s", rounded(tokens_s)},
+                   {"gb_s", rounded(gb_s)}});
+    print_json(result);
+  } else {
+    print_line(fmt::format("decode {}, batch {}, context {}: {:.3f} ms a step, {:.1f} tokens/s, {:.1f} GB/s",
+                           source.name(), options.batch, measured_context, seconds * 1e3, tokens_s, gb_s));
+  }
+  if (options.profile) print_profile(runner, measured_context, options.json);
+}
+
+}  // namespace tonic

@@ -1,0 +1,128 @@
+#include "chat.h"
+
+#include <algorithm>
+#include <csignal>
+#include <iostream>
+
+#include <nlohmann/json.hpp>
+#include <unistd.h>
+
+#include "core/error.h"
+#include "engine/model_runner.h"
+#include "model_source.h"
+#include "text/chat_template.h"
+
+namespace tonic {
+namespace {
+
+volatile std::sig_atomic_t interrupted = 0;
+
+// While it lives, Ctrl-C sets `interrupted` instead of ending the program.
+class InterruptGuard {
+ public:
+  InterruptGuard() {
+    interrupted = 0;
+    previous_ = std::signal(SIGINT, [](int) { interrupted = 1; });
+  }
+  InterruptGuard(const InterruptGuard&) = delete;
+  ~InterruptGuard() { std::signal(SIGINT, previous_); }
+
+ private:
+  void (*previous_)(int);
+};
+
+class Conversation {
+ public:
+  Conversation(ChatTemplate chat_template, const std::string& system) : template_(std::move(chat_template)) {
+    if (!system.empty()) add("system", system);
+    first_turn_ = messages_.size();
+  }
+
+  void add(const char* role, const std::string& content) {
+    messages_.push_back({{"role", role}, {"content", content}});
+  }
+
+  void reset() { messages_.erase(messages_.begin() + first_turn_, messages_.end()); }
+
+  // Forgets the oldest exchanges until the prompt has at most `most_tokens`, or only the question is left.
+  std::vector<int32_t> prompt(int64_t most_tokens) {
+    while (true) {
+      std::vector<int32_t> ids = template_.apply(messages_).ids;
+      if (std::ssize(ids) <= most_tokens || messages_.size() == first_turn_ + 1) return ids;
+      messages_.erase(messages_.begin() + first_turn_, messages_.begin() + first_turn_ + 2);
+      fmt::print(stderr, "(The context is full, so the oldest exchange is forgotten.)\n");
+    }
+  }
+
+ private:
+  ChatTemplate template_;
+  Json messages_ = Json::array();
+  size_t first_turn_;
+};
+
+// The next line that is not blank. One that ends in a backslash goes on.
+std::optional<std::string> read_turn(bool on_terminal) {
+  std::string turn;
+  while (true) {
+    if (on_terminal) fmt::print(stderr, "{}", turn.empty() ? "\n> " : "  ");
+    std::string line;
+    if (!std::getline(std::cin, line)) return turn.empty() ? std::nullopt : std::optional(turn);
+    if (line.ends_with('\r')) line.pop_back();
+    turn += line;
+    if (line.ends_with('\\')) {
+      turn.back() = '\n';
+    } else if (turn.find_first_not_of(" \t\n") != std::string::npos) {
+      return turn;
+    } else {
+      turn.clear();
+    }
+  }
+}
+
+}  // namespace
+
+void run_chat(const ChatCommandOptions& options) {
+  const ModelSource source = ModelSource::open(options.model);
+  const Tokenizer tokenizer = source.tokenizer();
+  const std::optional<ChatTemplate> chat_template = ChatTemplate::of(tokenizer);
+  require(chat_template.has_value(), "{} has no chat template: use 'tonic generate'", options.model);
+  const LoadedModel loaded = load_model(source, options.device, options.context);
+  ModelRunner runner(*loaded.model, {.max_sequences = 1});
+  const int64_t context = runner.limits().context;
+
+  const bool on_terminal = isatty(STDIN_FILENO) != 0;
+  if (on_terminal) {
+    fmt::print(stderr,
+               "Chatting with {}. Ctrl-C stops a reply, /reset starts afresh and Ctrl-D leaves.\n"
+               "End a line with \\ to go on writing.\n",
+               source.name());
+  }
+
+  Conversation conversation(*chat_template, options.system);
+  while (const std::optional<std::string> turn = read_turn(on_terminal)) {
+    if (*turn == "/reset") {
+      conversation.reset();
+      continue;
+    }
+    Conversation next = conversation;
+    next.add("user", *turn);
+    Request request{.max_tokens = options.max_tokens,
+                    .sampling = options.sampling.sampling(),
+                    .stop_tokens = source.eos_ids(tokenizer)};
+    try {
+      request.prompt = next.prompt(context - std::min(options.max_tokens, context / 4));
+      check(request, runner.limits());
+    } catch (const Error& error) {
+      if (!on_terminal) throw;
+      fmt::print(stderr, "({})\n", error.what());
+      continue;
+    }
+    const InterruptGuard guard;
+    const StreamDecoder decoder(tokenizer, {.skip_special = true});
+    next.add("assistant", print_reply(runner, std::move(request), decoder, &interrupted));
+    conversation = std::move(next);
+  }
+  if (on_terminal) fmt::print(stderr, "\n");
+}
+
+}  // namespace tonic

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+
+#include "generate.h"
+
+namespace tonic {
+
+struct ChatCommandOptions {
+  std::string model;
+  DeviceFlags device;
+  std::string system;
+  int64_t max_tokens = 1024;
+  int64_t context = 0;
+  SamplingFlags sampling;
+};
+
+// Takes each line of standard input as a user's turn, until it ends.
+void run_chat(const ChatCommandOptions& options);
+
+}  // namespace tonic

@@ -1,0 +1,49 @@
+#include "generate.h"
+
+#include <algorithm>
+#include <cstdio>
+
+#include "core/error.h"
+#include "engine/generate.h"
+#include "engine/model_runner.h"
+#include "model_source.h"
+#include "output.h"
+
+namespace tonic {
+
+std::string print_reply(Runner& runner, Request request, StreamDecoder decoder,
+                        const volatile std::sig_atomic_t* interrupted) {
+  std::string reply;
+  const auto print = [&](const std::string& text) {
+    fmt::print("{}", text);
+    require(std::fflush(stdout) == 0, "cannot write to standard output");
+    reply += text;
+  };
+  generate(runner, std::move(request), [&](const Update& update) {
+    if (update.finish == Finish::stop) return false;
+    for (const Token& token : update.tokens) print(decoder.push(token.id));
+    return interrupted == nullptr || *interrupted == 0;
+  });
+  print(decoder.finish());
+  print_line("");
+  return reply;
+}
+
+void run_generate(const GenerateOptions& options) {
+  const ModelSource source = ModelSource::open(options.model);
+  const Tokenizer tokenizer = source.tokenizer();
+  Request request{.prompt = tokenizer.encode(options.prompt),
+                  .max_tokens = options.max_tokens,
+                  .sampling = options.sampling.sampling(),
+                  .stop_tokens = source.eos_ids(tokenizer)};
+  const ModelSpec& spec = source.spec();
+  check(request, {.vocabulary = spec.vocabulary, .context = spec.context});
+
+  const int64_t context = std::min(spec.context, std::ssize(request.prompt) + options.max_tokens);
+  const LoadedModel loaded = load_model(source, options.device, context);
+  ModelRunner runner(*loaded.model, {.max_sequences = 1});
+  print_reply(runner, std::move(request),
+              StreamDecoder(tokenizer, {.skip_special = true, .continuation = true}));
+}
+
+}  // namespace tonic

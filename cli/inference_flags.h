@@ -1,0 +1,10 @@
+#pragma once
+
+#include "flags.h"
+
+namespace tonic {
+
+// serve, generate and chat, and bench's prefill and decode.
+void add_inference_commands(CLI::App& app, CLI::App& bench);
+
+}  // namespace tonic

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+
+#include "device_flags.h"
+#include "engine/model_runner.h"
+#include "server/api.h"
+
+namespace tonic {
+
+struct ServeOptions {
+  std::string model;
+  DeviceFlags device;
+  std::string host = "127.0.0.1";
+  int port = 8000;
+  std::string served_name;
+  bool allow_special_tokens = false;
+  int64_t context = 0;
+  EngineOptions engine;
+  ApiOptions api;
+};
+
+// Serves until SIGINT or SIGTERM.
+void run_serve(const ServeOptions& options);
+
+}  // namespace tonic

@@ -1,0 +1,57 @@
+"""The server's log-probabilities equal those of the trainer's forward pass, bit for bit."""
+
+import random
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from harness import parse_lines, tonic, write_jsonl
+from serving import serving
+
+REQUESTS = 24
+
+LOADS = {
+    "batched": [],
+    "small chunks": ["--max-num-batched-tokens", 13],
+    # Prompts take up to 160 tokens and grow by up to 200, so sequences that start together cannot end so.
+    "preempted": ["--kv-cache-tokens", 384, "--max-num-batched-tokens", 50],
+}
+
+
+def bits(logprobs: list[float | None]) -> list[str | None]:
+    return [None if value is None else struct.pack(">f", value).hex() for value in logprobs]
+
+
+def request_body(seed: int) -> dict[str, Any]:
+    draw = random.Random(seed)
+    return {
+        "prompt": [draw.randrange(1000) for _ in range(draw.randint(1, 160))],
+        "max_tokens": draw.randint(100, 200) if seed % 8 else 0,
+        "seed": seed,
+        "echo": seed % 2 == 0,
+        "logprobs": seed % 3,
+        "ignore_eos": True,
+        "return_token_ids": True,
+    }
+
+
+@pytest.mark.parametrize("load", LOADS)
+@pytest.mark.parametrize("export", ["bf16_export", "fp8_export"])
+def test_serve_equals_eval(export: str, load: str, request: pytest.FixtureRequest, tmp_path: Path) -> None:
+    model = request.getfixturevalue(export)
+    bodies = [request_body(seed) for seed in range(REQUESTS)]
+    with serving(model, *LOADS[load]) as server, ThreadPoolExecutor(REQUESTS) as clients:
+        choices = list(clients.map(lambda body: server.complete(**body), bodies))
+
+    documents = [choice["prompt_token_ids"] + choice["token_ids"] for choice in choices]
+    data = write_jsonl(tmp_path / "served.jsonl", ({"input_ids": ids} for ids in documents))
+    scored = parse_lines(tonic("eval", model, "--data", data, "--logprobs"))
+
+    for body, choice, ids, offline in zip(bodies, choices, documents, scored, strict=True):
+        assert offline["ids"] == ids
+        assert len(choice["token_ids"]) == body["max_tokens"]
+        first = 0 if body["echo"] else len(body["prompt"])
+        assert bits(choice["logprobs"]["token_logprobs"]) == bits(offline["logprobs"][first:])
