@@ -1,12 +1,13 @@
 find_package(CLI11 REQUIRED)
 
 add_executable(tonic
-  bench_train.cpp device_flags.cpp eval.cpp export.cpp flags.cpp inspect.cpp main.cpp model_source.cpp
-  op_table.cpp output.cpp tokenize.cpp train.cpp)
-target_link_libraries(tonic PRIVATE tonic_backend tonic_train CLI11::CLI11)
+  bench_inference.cpp bench_train.cpp chat.cpp device_flags.cpp eval.cpp export.cpp flags.cpp generate.cpp
+  inference_flags.cpp inspect.cpp main.cpp model_source.cpp op_table.cpp output.cpp serve.cpp tokenize.cpp
+  train.cpp)
+target_link_libraries(tonic PRIVATE tonic_backend tonic_server tonic_train CLI11::CLI11)
 
 # Parsing flags takes no time, but optimising CLI11 does.
-set_source_files_properties(flags.cpp PROPERTIES
+set_source_files_properties(flags.cpp inference_flags.cpp PROPERTIES
   COMPILE_OPTIONS -O0 COMPILE_DEFINITIONS TONIC_VERSION="${PROJECT_VERSION}")
 
 include(GNUInstallDirs)

@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "eval.h"
 #include "export.h"
+#include "inference_flags.h"
 #include "inspect.h"
 #include "tokenize.h"
 #include "train.h"
@@ -184,6 +185,7 @@ int run_command_line(int argc, char** argv) {
   add_inspect(app);
   CLI::App& bench = *app.add_subcommand("bench", "Measure speed")->require_subcommand(1);
   add_bench_train(bench);
+  add_inference_commands(app, bench);
   app.footer(kExamples);
 
   try {
