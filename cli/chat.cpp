@@ -33,8 +33,9 @@ class InterruptGuard {
 
 class Conversation {
  public:
-  Conversation(ChatTemplate chat_template, const std::string& system) : template_(std::move(chat_template)) {
-    if (!system.empty()) add("system", system);
+  Conversation(ChatTemplate chat_template, const ChatCommandOptions& options)
+      : template_(std::move(chat_template)), allow_special_(options.allow_special_tokens) {
+    if (!options.system.empty()) add("system", options.system);
     first_turn_ = messages_.size();
   }
 
@@ -47,7 +48,7 @@ class Conversation {
   // Forgets the oldest exchanges until the prompt has at most `most_tokens`, or only the question is left.
   std::vector<int32_t> prompt(int64_t most_tokens) {
     while (true) {
-      std::vector<int32_t> ids = template_.apply(messages_).ids;
+      std::vector<int32_t> ids = template_.apply(messages_, {.allow_special = allow_special_}).ids;
       if (std::ssize(ids) <= most_tokens || messages_.size() == first_turn_ + 1) return ids;
       messages_.erase(messages_.begin() + first_turn_, messages_.begin() + first_turn_ + 2);
       fmt::print(stderr, "(The context is full, so the oldest exchange is forgotten.)\n");
@@ -56,6 +57,7 @@ class Conversation {
 
  private:
   ChatTemplate template_;
+  bool allow_special_;
   Json messages_ = Json::array();
   size_t first_turn_;
 };
@@ -98,7 +100,7 @@ void run_chat(const ChatCommandOptions& options) {
                source.name());
   }
 
-  Conversation conversation(*chat_template, options.system);
+  Conversation conversation(*chat_template, options);
   while (const std::optional<std::string> turn = read_turn(on_terminal)) {
     if (*turn == "/reset") {
       conversation.reset();

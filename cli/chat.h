@@ -10,6 +10,7 @@ struct ChatCommandOptions {
   std::string model;
   DeviceFlags device;
   std::string system;
+  bool allow_special_tokens = false;
   int64_t max_tokens = 1024;
   int64_t context = 0;
   SamplingFlags sampling;

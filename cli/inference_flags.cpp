@@ -33,6 +33,11 @@ void add_step_tokens_flag(CLI::App& command, int64_t& step_tokens) {
   add_number(command, "--max-num-batched-tokens", step_tokens, "Tokens in a step [8192, or 512 on a CPU]");
 }
 
+void add_special_tokens_flag(CLI::App& command, bool& allow) {
+  command.add_flag("--allow-special-tokens", allow,
+                   "Let messages spell special tokens, as transformers does");
+}
+
 void add_sampling_flags(CLI::App& command, SamplingFlags& flags) {
   const std::string help = fmt::format("0 takes the likeliest token [{}]", flags.temperature);
   add_number(command, "--temperature", flags.temperature, help.c_str(), 0, 100);
@@ -75,8 +80,7 @@ void add_serve(CLI::App& app) {
   add_access_flags(command, options->api.access);
   command.add_option("--served-model-name", options->served_name, "[the folder's name or the Hub id]")
       ->type_name("NAME");
-  command.add_flag("--allow-special-tokens", options->allow_special_tokens,
-                   "Let chat messages spell special tokens, as transformers does");
+  add_special_tokens_flag(command, options->allow_special_tokens);
   add_context_flag(command, options->context);
   add_engine_flags(command, options->engine);
   add_number(command, "--max-queue", options->api.max_queue, "Choices running or waiting at once [4096]");
@@ -102,6 +106,7 @@ void add_chat(CLI::App& app) {
   CLI::App& command = *app.add_subcommand("chat", "Talk to a model in the terminal");
   add_model_argument(command, options->model);
   command.add_option("--system", options->system, "The system message");
+  add_special_tokens_flag(command, options->allow_special_tokens);
   add_number(command, "--max-tokens", options->max_tokens, "Longest reply [1024]");
   add_context_flag(command, options->context);
   add_sampling_flags(command, options->sampling);

@@ -1,6 +1,7 @@
 #include "server/api.h"
 
 #include <ctime>
+#include <variant>
 
 #include <nlohmann/json.hpp>
 
@@ -14,10 +15,10 @@ constexpr std::string_view kModels = "/v1/models";
 constexpr std::string_view kCompletions = "/v1/completions";
 constexpr std::string_view kChatCompletions = "/v1/chat/completions";
 
-// The answer to the exception being handled.
-HttpResponse failure_response() {
+std::variant<Completion, HttpResponse> parse_or_refuse(Endpoint endpoint, std::string_view body,
+                                                       const ServedModel& model, const Limits& limits) {
   try {
-    throw;
+    return parse_completion(endpoint, body, model, limits);
   } catch (const ApiError& error) {
     return error_response(error);
   } catch (const Error& error) {
@@ -77,15 +78,22 @@ HttpResponse Api::describe_models() const {
 
 // The reply is moved from task to task, so that the server's thread is the one to destroy it.
 void Api::prepare(Endpoint endpoint, std::string body, std::shared_ptr<HttpReply> reply) {
-  server_.offload([this, endpoint, body = std::move(body), reply = std::move(reply)]() mutable {
-    try {
-      Completion completion = parse_completion(endpoint, body, model_, limits_);
-      server_.post([this, completion = std::move(completion), reply = std::move(reply)]() mutable {
-        start(std::move(completion), reply);
-      });
-    } catch (const std::exception&) {
-      server_.post([response = failure_response(), reply = std::move(reply)] { reply->send(response); });
-    }
+  const int64_t bytes = std::ssize(body);
+  if (unparsed_bytes_ + bytes > options_.max_unparsed_bytes) {
+    reply->send(refusal(503, "too much text is waiting to be tokenized"));
+    return;
+  }
+  unparsed_bytes_ += bytes;
+  server_.offload([this, endpoint, bytes, body = std::move(body), reply = std::move(reply)]() mutable {
+    auto outcome = parse_or_refuse(endpoint, body, model_, limits_);
+    server_.post([this, bytes, outcome = std::move(outcome), reply = std::move(reply)]() mutable {
+      unparsed_bytes_ -= bytes;
+      if (auto* completion = std::get_if<Completion>(&outcome)) {
+        start(std::move(*completion), reply);
+      } else {
+        reply->send(std::get<HttpResponse>(outcome));
+      }
+    });
   });
 }
 

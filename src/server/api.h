@@ -17,6 +17,9 @@ struct ApiOptions {
 
   // The most choices that may be running or waiting at once.
   int64_t max_queue = 4096;
+
+  // Of all the bodies that are waiting to be parsed and tokenized.
+  int64_t max_unparsed_bytes = 256 << 20;
 };
 
 // OpenAI's API over an engine. A request is parsed and tokenized on a worker, generated on the engine's
@@ -52,6 +55,7 @@ class Api final : public HttpService {
   const ApiOptions options_;
   const int64_t started_;
 
+  int64_t unparsed_bytes_ = 0;
   std::unordered_map<RequestId, RunningChoice> running_;
   RequestId next_id_ = 0;
   EngineThread engine_;

@@ -44,7 +44,12 @@ def test_generate_refuses_bad_input(bf16_export: Path) -> None:
 
 def test_bench_decode_counts_the_weights_and_the_cache() -> None:
     result = json.loads(tonic("bench", "decode", "tiny", "--batch", 3, "--context", 100, "--json"))
-    assert (result["bench"], result["model"], result["batch"], result["context"]) == ("decode", "tiny", 3, 100)
+    assert (result["bench"], result["model"], result["batch"], result["context"]) == (
+        "decode",
+        "tiny",
+        3,
+        100,
+    )
     assert abs(result["measured_context"] - 100) <= 8
     weights = 4 * (2 * 256 * 32 * (8 + 4) + 3 * 256 * 512) + 256 * 1000
     cache = 4 * 2 * 4 * 32 * 3 * result["measured_context"]

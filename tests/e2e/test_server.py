@@ -19,6 +19,9 @@ try:
 except ImportError:
     openai = None  # type: ignore[assignment]
 
+# The client deprecates /v1/completions.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 MODEL = "fp8"
 CONTEXT = 64
 QUESTION: Any = [{"role": "user", "content": "Name a river."}]
@@ -144,8 +147,10 @@ def test_every_prompt_token_is_scored(client: Any, max_tokens: int) -> None:
     assert logprobs.token_logprobs[1:] == [
         top[token] for token, top in zip(logprobs.tokens[1:], logprobs.top_logprobs[1:], strict=True)
     ]
-    for token, offset in zip(logprobs.tokens, logprobs.text_offset, strict=True):
-        assert token.startswith("bytes:\\x") or reply.choices[0].text.startswith(token, offset)
+    count = reply.usage.prompt_tokens
+    for token, offset in zip(logprobs.tokens[:count], logprobs.text_offset[:count], strict=True):
+        assert token.startswith("bytes:\\x") or prompt.startswith(token, offset)
+    assert logprobs.text_offset[count:] == [len(prompt)] * max_tokens
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -209,14 +214,24 @@ def test_a_template_may_refuse_a_conversation(fp8_export: Path, tmp_path: Path) 
     ],
 )
 def test_no_parameter_is_ignored_in_silence(server: Server, name: str, value: object) -> None:
-    for path, body in (("/v1/completions", {"prompt": "Hi"}), ("/v1/chat/completions", {"messages": QUESTION})):
+    for path, body in (
+        ("/v1/completions", {"prompt": "Hi"}),
+        ("/v1/chat/completions", {"messages": QUESTION}),
+    ):
         status, reply = server.call(path, {**body, name: value})
         assert (status, reply["error"]["param"]) == (400, name)
         assert reply["error"]["type"] == "invalid_request_error"
 
 
 def test_parameters_that_change_nothing_are_accepted(server: Server) -> None:
-    idle = {"frequency_penalty": 0.0, "logit_bias": {}, "best_of": 1, "user": "u", "suffix": None, "top_k": -1}
+    idle = {
+        "frequency_penalty": 0.0,
+        "logit_bias": {},
+        "best_of": 1,
+        "user": "u",
+        "suffix": None,
+        "top_k": -1,
+    }
     assert server.complete(prompt="Hi", seed=1, **idle) == server.complete(prompt="Hi", seed=1)
 
 

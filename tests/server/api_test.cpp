@@ -22,7 +22,7 @@ using ::testing::StartsWith;
 using namespace std::chrono_literals;
 
 // Follows a prompt of one token with the same tokens over and over. It runs one sequence at a time, so a
-// request that is never cancelled blocks the next for hours.
+// request that is never cancelled blocks the next until it times out.
 class ScriptedRunner final : public Runner {
  public:
   explicit ScriptedRunner(std::vector<int32_t> script) : script_(std::move(script)) {}
@@ -34,7 +34,7 @@ class ScriptedRunner final : public Runner {
     require(!script_.empty(), "the device is lost");
     working_ = true;
     working_.notify_all();
-    std::this_thread::sleep_for(1ms);
+    std::this_thread::sleep_for(100us);
     std::vector<Token> tokens;
     for (const SamplingControls& controls : step.controls) {
       tokens.push_back({script_[(controls.position - 1) % script_.size()], -1});
@@ -171,12 +171,21 @@ TEST(Api, AnUnstreamedRequestIsCancelledWhenItsClientLeaves) {
 }
 
 TEST(Api, AFullQueueRefusesAtOnce) {
-  const TestServer server(script("a"), {}, {.max_queue = 2});
+  const TestServer server(script("a"), {}, {.max_queue = 2, .max_unparsed_bytes = 100});
+  EXPECT_THAT(server.exchange(post(std::string(101, ' '))), StartsWith("HTTP/1.1 503"));
   Client first(server.port());
   first.send(post(kEndlessStream));
   first.read_until("data: ");
   EXPECT_THAT(server.exchange(post(R"({"prompt": "?", "n": 2})")), StartsWith("HTTP/1.1 503"));
   EXPECT_THAT(server.exchange(post(R"({"prompt": "?", "n": 3})")), StartsWith("HTTP/1.1 400"));
+}
+
+TEST(Api, AClientThatStopsReadingIsCancelled) {
+  const TestServer server(script("a"), {.patience = 500ms});
+  Client stalled(server.port());
+  stalled.send(post(R"({"prompt": "?", "max_tokens": 16000000, "stream": true, "logprobs": 0})"));
+  stalled.read_until("data: ");
+  EXPECT_EQ(server.complete(R"("max_tokens": 2)"), ending("aa", "length"));
 }
 
 TEST(Api, AFailedEngineStopsTheServer) {
