@@ -4,7 +4,6 @@
 // and the compiler's vector extensions, and compiled into a namespace for each set, named by TONIC_ISA.
 
 #include <cstdint>
-#include <cstring>
 
 #ifdef __AVX2__
 // GCC 12 warns of the deliberately undefined operands inside its own intrinsics (GCC bug 105593).
@@ -25,13 +24,13 @@ namespace tonic::cpu::TONIC_ISA {
 
 #if defined(__AVX512BW__)
 constexpr int kLanes = 16;
-constexpr int kAccumulators = 24;  // How many vector registers a product may fill with sums.
+constexpr int kRegisters = 32;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8;
-constexpr int kAccumulators = 12;
+constexpr int kRegisters = 16;
 #else
 constexpr int kLanes = 4;
-constexpr int kAccumulators = 8;
+constexpr int kRegisters = 16;
 #endif
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
@@ -39,17 +38,20 @@ using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using HalfWords = uint16_t __attribute__((vector_size(2 * kLanes)));
 
-// The bytes at any address, as a vector or a word.
+// A vector or a word at any address. Through memcpy, GCC would keep an integer twin of each vector of floats.
+template <class Value>
+struct __attribute__((packed, may_alias)) Unaligned {
+  Value value;
+};
+
 template <class Value>
 TONIC_INLINE Value read(const void* source) {
-  Value value;
-  std::memcpy(&value, source, sizeof value);
-  return value;
+  return static_cast<const Unaligned<Value>*>(source)->value;
 }
 
 template <class Value>
 TONIC_INLINE void write(void* target, Value value) {
-  std::memcpy(target, &value, sizeof value);
+  static_cast<Unaligned<Value>*>(target)->value = value;
 }
 
 // FP8 weights are widened to this share of their value, because that is what moving their bits into an IEEE

@@ -12,16 +12,25 @@
 #include "backend/cpu/simd/rows_grad.h"
 
 namespace tonic::cpu::TONIC_ISA {
+namespace {
 
+template <class Typed>
+void run_if_present(const Typed* op, DType activations, Job& job) {
+  if (op == nullptr) return;
+  if constexpr (ScalarOp<Typed>) {
+    scalar::run(*op, job);
+  } else if constexpr (requires { run<float>(*op, job); }) {
+    activations == DType::bf16 ? run<Bf16>(*op, job) : run<float>(*op, job);
+  }
+}
+
+}  // namespace
+
+// std::visit would leave its exception class here.
 void run_op(const Op& op, DType activations, Job& job) {
-  const auto run_typed = [&]<class Typed>(const Typed& typed) {
-    if constexpr (ScalarOp<Typed>) {
-      scalar::run(typed, job);
-    } else {
-      activations == DType::bf16 ? run<Bf16>(typed, job) : run<float>(typed, job);
-    }
-  };
-  std::visit(run_typed, op);
+  [&]<class... Typed>(const std::variant<Typed...>& any) {
+    (run_if_present(std::get_if<Typed>(&any), activations, job), ...);
+  }(op);
 }
 
 }  // namespace tonic::cpu::TONIC_ISA

@@ -22,7 +22,7 @@ constexpr int64_t kStripWidth = tile_panels(kTileRows) * kPanelWidth;
 constexpr int64_t kChunkSteps = 256;
 constexpr int64_t kMaxBlockRows = 264;
 constexpr int64_t kMaxBlockCols = 512;
-constexpr int64_t kMaxStreamedRows = 12;
+constexpr int64_t kMaxStreamedRows = 2 * kTileRows;
 
 // A range of a factor's lines (the left one's rows, the right one's columns) and a range of the depth.
 struct Part {
@@ -164,7 +164,9 @@ void multiply_in_blocks(const LeftFactor& left, const RightFactor& right, Extent
   const Extent block = block_of(whole, job.threads());
   const PerWorker<E> left_chunks = job.per_worker<E>(round_up(block.rows, kLanes), staggered<E>(kChunk));
   const PerWorker<E> strips = job.per_worker<E>(kChunkSteps, kStripWidth * kGroupDepth<E>);
-  const PerWorker<float> block_sums = job.per_worker<float>(block.rows, staggered<float>(block.cols));
+  // The rows of one more tile are there to be prefetched, after the last.
+  const PerWorker<float> block_sums =
+      job.per_worker<float>(block.rows + kTileRows, staggered<float>(block.cols));
 
   const int64_t down = ceil_div(whole.rows, block.rows);
   job.for_each(down * ceil_div(whole.cols, block.cols), [&](int64_t task, int worker) {
@@ -191,6 +193,7 @@ void multiply_in_blocks(const LeftFactor& left, const RightFactor& right, Extent
         const int64_t lines_per_tile = ceil_div(ahead.lines() * kTileRows, rows);
         for (int64_t row = 0; row < rows; row += kTileRows) {
           ahead.advance(lines_per_tile);
+          for (int i = 0; i < kTileRows; ++i) prefetch(sums[row + kTileRows + i] + col, kStripWidth);
           multiply(Left<E>{chunk[row], chunk.stride}, Right<E>{strip.data, strip.stride},
                    {std::min<int64_t>(kTileRows, rows - row), part.lines, depth}, sums.from(row, col),
                    k == 0 ? Start::from_zero : Start::from_sums);

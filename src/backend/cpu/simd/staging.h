@@ -34,6 +34,13 @@ struct Block {
   int64_t word_rows() const { return ceil_div(rows, kWordHeight); }
   int64_t word_cols() const { return ceil_div(cols, kWordWidth); }
 
+  // A block's rows are too short and too far apart for the processor to see the next one coming.
+  TONIC_INLINE void prefetch_row(int64_t word_row) const {
+    for (int64_t row = word_row * kWordHeight; row < std::min(rows, (word_row + 1) * kWordHeight); ++row) {
+      prefetch(source[row], cols);
+    }
+  }
+
   TONIC_INLINE Words words(int64_t word_row, int64_t word_col) const {
     const int64_t row = word_row * kWordHeight;
     if (row >= rows) [[unlikely]]
@@ -63,6 +70,7 @@ template <Depth depth = Depth::along_rows, class T, class E>
 void stage(View<T> source, int64_t rows, int64_t cols, View<E> target) {
   const Block<E, depth, T> block{source, rows, cols};
   for (int64_t row = 0; row < block.word_rows(); ++row) {
+    block.prefetch_row(row + kLanes);
     for (int64_t col = 0; col < block.word_cols(); col += kLanes) {
       write(target[row] + col * kGroupDepth<E>, block.words(row, col));
     }
@@ -73,6 +81,7 @@ template <Depth depth = Depth::along_rows, class T, class E>
 void stage_transposed(View<T> source, int64_t rows, int64_t cols, View<E> target) {
   const Block<E, depth, T> block{source, rows, cols};
   for (int64_t row = 0; row < block.word_rows(); row += kLanes) {
+    for (int i = 0; i < kLanes; ++i) block.prefetch_row(row + kLanes + i);
     for (int64_t col = 0; col < block.word_cols(); col += kLanes) {
       Words square[kLanes];
 #pragma GCC unroll 16

@@ -18,13 +18,14 @@
 namespace tonic::cpu::TONIC_ISA {
 
 constexpr int kPanelVectors = kPanelWidth / kLanes;
-constexpr int kTileRows = std::min(6, kAccumulators / kPanelVectors);
 constexpr int kMaxTilePanels = 4;
 
-// Tiles of few rows are wider, to keep enough independent sums in flight.
+// A tile takes registers for its rows of sums, for one row of the right factor, and two more. Tiles of few
+// rows are wider, to keep enough independent sums in flight.
+constexpr int kTileRows = std::min(6, (kRegisters - 2) / kPanelVectors - 1);
+
 constexpr int tile_panels(int rows) {
-  return std::clamp(kAccumulators / (kPanelVectors * (rows + (kPanelVectors > 1 ? 1 : 0))), 1,
-                    kMaxTilePanels);
+  return std::min((kRegisters - 2) / (rows + 1) / kPanelVectors, kMaxTilePanels);
 }
 
 // Strides count elements.

@@ -7,6 +7,7 @@
 // where the count says how many elements are left. A short last vector is padded with zeros and goes through
 // the same arithmetic as the others.
 
+#include <cstring>
 #include <limits>
 #include <type_traits>
 #include <utility>
@@ -83,6 +84,11 @@ TONIC_INLINE void store(float* target, Floats x, int64_t count = kLanes) { write
 
 TONIC_INLINE void store(Bf16* target, Floats x, int64_t count = kLanes) {
   write_some(target, truncate(round_to_bf16(x) >> 16), count);
+}
+
+template <class T>
+TONIC_INLINE void prefetch(const T* source, int64_t count) {
+  for (int64_t i = 0; i < count; i += kCacheLine / sizeof(T)) __builtin_prefetch(source + i);
 }
 
 // target[i] = source[i], converted.

@@ -1,0 +1,120 @@
+#!/usr/bin/env python3
+"""llama.cpp on random weights: the CPU baseline for `tonic bench prefill` and `tonic bench decode`.
+
+Prints one JSON object a measurement. Run it on an idle machine. Build llama-bench on that machine, with
+GGML_NATIVE on: a generic build is many times slower, and beating it shows nothing.
+"""
+
+import argparse
+import json
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+TYPES = {"bf16": gguf.GGMLQuantizationType.BF16, "q8_0": gguf.GGMLQuantizationType.Q8_0}
+TOKENS = 512  # The prompt's length, and the context at which decoding starts.
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A decoder whose head is its embedding."""
+
+    hidden: int
+    layers: int
+    heads: int
+    kv_heads: int
+    intermediate: int
+    vocab: int
+
+    def matrices(self) -> Iterator[tuple[str, int, int]]:
+        kv_width = self.hidden // self.heads * self.kv_heads
+        yield "token_embd", self.vocab, self.hidden
+        for layer in range(self.layers):
+            yield f"blk.{layer}.attn_q", self.hidden, self.hidden
+            yield f"blk.{layer}.attn_k", kv_width, self.hidden
+            yield f"blk.{layer}.attn_v", kv_width, self.hidden
+            yield f"blk.{layer}.attn_output", self.hidden, self.hidden
+            yield f"blk.{layer}.ffn_gate", self.intermediate, self.hidden
+            yield f"blk.{layer}.ffn_up", self.intermediate, self.hidden
+            yield f"blk.{layer}.ffn_down", self.hidden, self.intermediate
+
+    def gains(self) -> Iterator[str]:
+        yield "output_norm"
+        for layer in range(self.layers):
+            yield f"blk.{layer}.attn_norm"
+            yield f"blk.{layer}.ffn_norm"
+
+
+SHAPES = {
+    "small": Shape(768, 12, 12, 12, 2048, 50304),
+    "llama-1b": Shape(2048, 16, 32, 8, 8192, 128256),
+}
+
+
+def write_gguf(path: Path, shape: Shape, weight_type: gguf.GGMLQuantizationType) -> None:
+    partial = path.with_suffix(".partial")
+    writer = gguf.GGUFWriter(partial, "llama")
+    writer.add_context_length(4 * TOKENS)
+    writer.add_embedding_length(shape.hidden)
+    writer.add_block_count(shape.layers)
+    writer.add_feed_forward_length(shape.intermediate)
+    writer.add_head_count(shape.heads)
+    writer.add_head_count_kv(shape.kv_heads)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_vocab_size(shape.vocab)
+    writer.add_tokenizer_model("no_vocab")
+
+    random = np.random.default_rng(0)
+    for name, rows, cols in shape.matrices():
+        values = 0.02 * random.standard_normal((rows, cols), dtype=np.float32)
+        writer.add_tensor(f"{name}.weight", gguf.quantize(values, weight_type), raw_dtype=weight_type)
+    for name in shape.gains():
+        writer.add_tensor(f"{name}.weight", np.ones(shape.hidden, dtype=np.float32))
+
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    partial.rename(path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("llama_bench", type=Path, help="the llama-bench program")
+    parser.add_argument("--model", choices=SHAPES, default="llama-1b")
+    parser.add_argument("--dtype", nargs="+", choices=TYPES, default=list(TYPES))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--threads", type=int, help="by default llama-bench's own choice, one a core")
+    parser.add_argument(
+        "--keep", type=Path, metavar="FOLDER", help="keep the GGUF files here, and reuse them"
+    )
+    args = parser.parse_args()
+    if not args.llama_bench.is_file():
+        parser.error(f"{args.llama_bench} is not a file")
+
+    common = [args.llama_bench.resolve(), "-fa", "1", "-r", args.repeats, "-o", "jsonl"]
+    if args.threads:
+        common += ["-t", args.threads]
+    benches = {"prefill": ["-p", TOKENS, "-n", 0], "decode": ["-p", 0, "-n", 64, "-d", TOKENS]}
+
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = args.keep or Path(temporary)
+        folder.mkdir(parents=True, exist_ok=True)
+        for dtype in args.dtype:
+            weights = folder / f"{args.model}-{dtype}.gguf"
+            if not weights.exists():
+                write_gguf(weights, SHAPES[args.model], TYPES[dtype])
+            for bench, flags in benches.items():
+                command = [str(word) for word in (*common, "-m", weights, *flags)]
+                result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+                row = {"bench": bench, "model": args.model, "dtype": dtype, "threads": result["n_threads"]}
+                print(json.dumps(row | {"tokens_s": round(result["avg_ts"], 2)}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
