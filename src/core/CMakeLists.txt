@@ -3,5 +3,5 @@ find_package(nlohmann_json REQUIRED GLOBAL)
 find_package(Threads REQUIRED GLOBAL)
 
 tonic_layer(core
-  SOURCES dtype.cpp files.cpp host.cpp json.cpp sizes.cpp thread_pool.cpp
+  SOURCES dtype.cpp files.cpp host.cpp json.cpp mxfp4.cpp sizes.cpp thread_pool.cpp
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)

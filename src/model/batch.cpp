@@ -16,14 +16,15 @@ BatchInputs common_inputs(Pool& pool, int64_t max_rows) {
           .tile_count = pool.add(DType::i32, 1, 1)};
 }
 
-// Sorts row numbers by token, a digit at a time: a comparison sort would be a visible share of a GPU step.
-void sort_rows_by_token(std::span<const int32_t> tokens, std::vector<int32_t>& order) {
+// Sorts row numbers by their keys, a digit at a time: a comparison sort would be a visible share of a GPU
+// step.
+void sort_rows(std::span<const int32_t> keys, std::vector<int32_t>& order) {
   constexpr int kDigitBits = 12;  // Two digits cover ModelSpec::kMaxExtent.
-  order.resize(tokens.size());
+  order.resize(keys.size());
   std::iota(order.begin(), order.end(), 0);
   std::vector<int32_t> sorted(order.size());
   for (const int shift : {0, kDigitBits}) {
-    const auto digit = [&](int32_t row) { return (tokens[row] >> shift) & ((1 << kDigitBits) - 1); };
+    const auto digit = [&](int32_t row) { return (keys[row] >> shift) & ((1 << kDigitBits) - 1); };
     std::vector<int32_t> next(1 << kDigitBits);
     for (const int32_t row : order) ++next[digit(row)];
     std::exclusive_scan(next.begin(), next.end(), next.begin(), 0);
@@ -34,8 +35,9 @@ void sort_rows_by_token(std::span<const int32_t> tokens, std::vector<int32_t>& o
 
 }  // namespace
 
-Batch::Batch(Pool& pool, int64_t max_rows) : device_(common_inputs(pool, max_rows)) {
+Batch::Batch(Pool& pool, int64_t max_rows, bool learned_positions) : device_(common_inputs(pool, max_rows)) {
   device_.order = pool.add(DType::i32, max_rows, 1);
+  if (learned_positions) device_.position_order = pool.add(DType::i32, max_rows, 1);
 }
 
 Batch::Batch(Pool& pool, int64_t max_rows, int64_t max_sequences, int64_t context)
@@ -51,6 +53,7 @@ BatchInputs Batch::inputs(int64_t rows, int64_t sequences) const {
           .tiles = device_.tiles.slice(0, most_tiles),
           .tile_count = device_.tile_count,
           .order = device_.order.slice(0, rows),
+          .position_order = device_.position_order.slice(0, rows),
           .slots = device_.slots.slice(0, rows),
           .page_table = device_.page_table.slice(0, sequences)};
 }
@@ -110,10 +113,13 @@ void Batch::upload(Backend& backend, std::span<const Piece> pieces, int64_t rows
   backend.upload_rows(device_.positions, 0, rows, positions_.data());
   backend.upload_rows(device_.tiles, 0, tile_count, tiles_.data());
   backend.upload(device_.tile_count, &tile_count);
-  if (device_.order) {
-    sort_rows_by_token(tokens_, order_);
-    backend.upload_rows(device_.order, 0, rows, order_.data());
-  }
+  const auto upload_order = [&](const Tensor& order, std::span<const int32_t> keys) {
+    if (!order) return;
+    sort_rows(keys, order_);
+    backend.upload_rows(order, 0, rows, order_.data());
+  };
+  upload_order(device_.order, tokens_);
+  upload_order(device_.position_order, positions_);
 }
 
 }  // namespace tonic

@@ -23,9 +23,10 @@ struct BatchInputs {
   Tensor positions;
   Tensor tiles;
   Tensor tile_count;
-  Tensor order;       // Without a cache.
-  Tensor slots;       // With a cache.
-  Tensor page_table;  // With a cache.
+  Tensor order;           // Without a cache: the rows, sorted by token.
+  Tensor position_order;  // And by position, if asked for.
+  Tensor slots;           // With a cache.
+  Tensor page_table;      // With a cache.
 
   int64_t rows() const { return tokens.rows; }
 };
@@ -34,7 +35,7 @@ struct BatchInputs {
 class Batch {
  public:
   // Whole sequences that attend within the batch.
-  Batch(Pool& pool, int64_t max_rows);
+  Batch(Pool& pool, int64_t max_rows, bool learned_positions = false);
 
   // Pieces of sequences whose keys and values are in a KvCache.
   Batch(Pool& pool, int64_t max_rows, int64_t max_sequences, int64_t context);

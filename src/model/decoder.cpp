@@ -12,15 +12,16 @@ class DecoderEmitter {
       : program_(program), model_(model), spec_(model.spec()), batch_(batch), cache_(cache) {}
 
   Tensor emit() {
-    const Tensor& embedding = model_.weight(Role::embedding).values;
-    residual_ = program_.emit(Gather{embedding, batch_.tokens, batch_.order, activations(spec_.hidden)}).out;
+    residual_ = look_up(Role::embedding, batch_.tokens, batch_.order, spec_.padding_token.value_or(-1));
+    if (spec_.learned_positions)
+      pending_ = look_up(Role::positions, batch_.positions, batch_.position_order, -1);
     program_.end_segment();
     for (int layer = 0; layer < std::ssize(spec_.layers); ++layer) {
       block(layer, Role::attention_norm, &DecoderEmitter::attention);
       block(layer, Role::feed_forward_norm, &DecoderEmitter::feed_forward);
       program_.end_segment();
     }
-    Tensor hidden = normalised_stream(model_.weight(Role::final_norm).values);
+    Tensor hidden = normalised_stream(Role::final_norm, kNoLayer);
     program_.end_segment();
     return hidden;
   }
@@ -29,16 +30,12 @@ class DecoderEmitter {
   using Body = Tensor (DecoderEmitter::*)(int layer, const Tensor& x);
 
   void block(int layer, Role norm, Body body) {
-    const Tensor& gain = model_.weight(norm, layer).values;
     if (spec_.layers[layer].norm_placement == NormPlacement::pre) {
-      const Tensor x = normalised_stream(gain);
+      const Tensor x = normalised_stream(norm, layer);
       pending_ = (this->*body)(layer, x);
     } else {
       const Tensor x = stream();
-      const Tensor y = (this->*body)(layer, x);
-      residual_ =
-          program_.emit(Norm{.x = y, .gain = gain, .add_after = x, .out = activations(x.cols), .eps = eps()})
-              .out;
+      residual_ = emit_norm(norm, layer, {.x = (this->*body)(layer, x), .add_after = x}).out;
     }
   }
 
@@ -46,70 +43,107 @@ class DecoderEmitter {
     const AttentionSpec& spec = spec_.layers[layer].attention;
     const Heads heads = heads_of(spec);
     const Tensor cache = cache_ != nullptr ? cache_->layer(layer) : Tensor{};
-    const auto gain = [&](Role role) {
-      return spec.qk_norm == QkNorm::none ? Tensor{} : model_.weight(role, layer).values;
-    };
+    const bool trainable = model_.format().trainable;
 
-    const Tensor qkv = linear(x, Role::qkv, layer);
+    const Tensor qkv = emit_linear(program_, model_, x, Role::qkv, layer);
     const QkvPrepare prepared =
         program_.emit(QkvPrepare{.qkv = qkv,
-                                 .q_gain = gain(Role::q_norm),
-                                 .k_gain = gain(Role::k_norm),
+                                 .q_gain = model_.values(Role::q_norm, layer),
+                                 .k_gain = model_.values(Role::k_norm, layer),
                                  .positions = batch_.positions,
                                  .rotary = model_.rotary_table(layer),
                                  .slots = batch_.slots,
                                  .cache = cache,
-                                 .out = activations(cache ? heads.q_width() : qkv.cols),
+                                 .out = activations(x.rows, cache ? heads.q_width() : qkv.cols),
                                  .heads = heads,
-                                 .eps = eps()});
-    const Attention mixed = program_.emit(Attention{
-        .qkv = prepared.out,
-        .tiles = batch_.tiles,
-        .tile_count = batch_.tile_count,
-        .cache = cache,
-        .page_table = batch_.page_table,
-        .out = activations(heads.q_width()),
-        .log_sums = model_.format().trainable ? program_.temporary(wide_type(x.dtype), x.rows, heads.query)
-                                              : Tensor{},
-        .heads = heads,
-        .scale = static_cast<float>(1 / std::sqrt(spec.head_dim))});
-    return linear(mixed.out, Role::attention_out, layer);
+                                 .eps = static_cast<float>(spec_.norm_eps),
+                                 .clip = static_cast<float>(spec.clip)});
+    const Attention mixed =
+        program_.emit(Attention{.qkv = prepared.out,
+                                .tiles = batch_.tiles,
+                                .tile_count = batch_.tile_count,
+                                .cache = cache,
+                                .page_table = batch_.page_table,
+                                .out = activations(x.rows, heads.q_width()),
+                                .log_sums = trainable ? wide(x.rows, heads.query) : Tensor{},
+                                .heads = heads,
+                                .scale = static_cast<float>(1 / std::sqrt(spec.head_dim)),
+                                .window = static_cast<int32_t>(spec.window),
+                                .sinks = model_.values(Role::sinks, layer)});
+    return emit_linear(program_, model_, mixed.out, Role::attention_out, layer);
   }
 
   Tensor feed_forward(int layer, const Tensor& x) {
-    const Tensor gate_up = linear(x, Role::gate_up, layer);
-    return linear(program_.emit(Glu{gate_up, activations(gate_up.cols / 2)}).out, Role::down, layer);
+    const auto& router = spec_.layers[layer].feed_forward.router;
+    if (!router) return perceptron(layer, x, {});
+
+    const int64_t active = router->active;
+    const Tensor logits = emit_linear(program_, model_, x, Role::router, layer);
+    const Route route =
+        program_.emit(Route{logits, integers(x.rows, active), wide(x.rows, active), router->renormalise});
+    const SortRoutes sorted =
+        program_.emit(SortRoutes{route.experts, integers(x.rows, active), integers(router->experts + 1, 1)});
+    const Tensor inputs = program_.emit(Dispatch{x, sorted.places, activations(x.rows * active, x.cols)}).out;
+    const Tensor outputs = perceptron(layer, inputs, sorted.offsets);
+    return program_.emit(Combine{outputs, sorted.places, route.weights, activations(x.rows, x.cols)}).out;
+  }
+
+  // One dense feed-forward network, or with offsets one for each expert.
+  Tensor perceptron(int layer, const Tensor& x, const Tensor& offsets) {
+    const FeedForwardSpec& spec = spec_.layers[layer].feed_forward;
+    const Tensor widened = emit_linear(program_, model_, x, Role::gate_up, layer, offsets);
+    const Tensor activated = activations(x.rows, spec.intermediate);
+    if (spec.activation == Activation::swiglu) {
+      const auto [slope, limit, shift] = spec.swiglu;
+      program_.emit(Glu{widened,
+                        activated,
+                        {static_cast<float>(slope), static_cast<float>(limit), static_cast<float>(shift)}});
+    } else {
+      program_.emit(Gelu{widened, activated});
+    }
+    return emit_linear(program_, model_, activated, Role::down, layer, offsets);
+  }
+
+  Tensor look_up(Role table, const Tensor& indices, const Tensor& order, int32_t frozen_row) {
+    return program_
+        .emit(
+            Gather{model_.values(table), indices, order, activations(indices.rows, spec_.hidden), frozen_row})
+        .out;
+  }
+
+  // Completes a Norm whose inputs are filled in.
+  Norm emit_norm(Role role, int layer, Norm norm) {
+    norm.gain = model_.values(role, layer);
+    norm.bias = model_.bias(role, layer);
+    if (norm.add_before) norm.sum = program_.temporary_like(norm.x);
+    norm.out = program_.temporary_like(norm.x);
+    norm.eps = static_cast<float>(spec_.norm_eps);
+    norm.centered = spec_.norm_kind != NormKind::rms;
+    return program_.emit(norm);
   }
 
   // norm(residual_ + pending_), which also settles the sum.
-  Tensor normalised_stream(const Tensor& gain) {
-    const Tensor addend = std::exchange(pending_, {});
-    const Norm norm = program_.emit(Norm{.x = residual_,
-                                         .gain = gain,
-                                         .add_before = addend,
-                                         .sum = addend ? activations(spec_.hidden) : Tensor{},
-                                         .out = activations(spec_.hidden),
-                                         .eps = eps()});
-    if (addend) residual_ = norm.sum;
+  Tensor normalised_stream(Role role, int layer) {
+    const Norm norm = emit_norm(role, layer, {.x = residual_, .add_before = std::exchange(pending_, {})});
+    if (norm.sum) residual_ = norm.sum;
     return norm.out;
   }
 
   // residual_ + pending_, where no norm follows to absorb the addition.
   Tensor stream() {
     if (const Tensor addend = std::exchange(pending_, {})) {
-      residual_ = program_.emit(Add{residual_, addend, activations(spec_.hidden)}).out;
+      residual_ = program_.emit(Add{residual_, addend, program_.temporary_like(addend)}).out;
     }
     return residual_;
   }
 
-  Tensor linear(const Tensor& x, Role role, int layer) {
-    return emit_linear(program_, model_, x, model_.weight(role, layer));
+  Tensor activations(int64_t rows, int64_t cols) {
+    return program_.temporary(model_.format().activations, rows, cols);
   }
-
-  Tensor activations(int64_t width) {
-    return program_.temporary(model_.format().activations, batch_.rows(), width);
+  Tensor wide(int64_t rows, int64_t cols) {
+    return program_.temporary(wide_type(model_.format().activations), rows, cols);
   }
-  float eps() const { return static_cast<float>(spec_.norm_eps); }
+  Tensor integers(int64_t rows, int64_t cols) { return program_.temporary(DType::i32, rows, cols); }
 
   Program& program_;
   const Model& model_;
@@ -129,15 +163,22 @@ Tensor emit_decoder(Program& program, const Model& model, const BatchInputs& bat
   return DecoderEmitter(program, model, batch, cache).emit();
 }
 
-Tensor emit_linear(Program& program, const Model& model, const Tensor& x, const Weight& weight) {
-  Linear linear{.x = x, .weight = weight.values, .weight_scales = weight.scales};
+Tensor emit_linear(Program& program, const Model& model, const Tensor& x, Role role, int layer,
+                   const Tensor& offsets) {
+  const Weight& weight = model.weight(role, layer);
+  Linear linear{.x = x,
+                .weight = weight.values,
+                .weight_scales = weight.scales,
+                .bias = model.bias(role, layer),
+                .offsets = offsets,
+                .weight_exponents = weight.exponents};
   if (weight.scales && model.backend().info().fp8_products) {
     const Quantize quantized = program.emit(
         Quantize{x, program.temporary(DType::fp8, x.rows, x.cols), program.temporary(DType::f32, x.rows, 1)});
     linear.x = quantized.out;
     linear.x_scales = quantized.scales;
   }
-  linear.out = program.temporary(x.dtype, x.rows, weight.values.rows);
+  linear.out = program.temporary(x.dtype, x.rows, weight.values.rows / (offsets ? offsets.rows - 1 : 1));
   return program.emit(linear).out;
 }
 

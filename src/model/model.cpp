@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/host.h"
+#include "core/mxfp4.h"
 #include "core/sizes.h"
 #include "core/thread_pool.h"
 
@@ -21,17 +22,19 @@ int first_rotating_like(const ModelSpec& spec, int layer) {
 }
 
 // Angles are taken in double: in float they are off by a thousandth of a radian from position 16,384 on.
-void upload_rotary_table(Backend& backend, const Tensor& table, const RotarySpec& rotary) {
+// With learned positions every angle is zero, so that attention needs no second form.
+void upload_rotary_table(Backend& backend, const Tensor& table, const RotarySpec& rotary, bool rotates) {
   const int64_t half = table.cols / 2;
-  std::vector<double> frequencies(half);
-  for (int64_t i = 0; i < half; ++i) frequencies[i] = std::pow(rotary.theta, -static_cast<double>(i) / half);
+  const std::vector<double> frequencies =
+      rotates ? rotary_frequencies(rotary, table.cols) : std::vector(half, 0.0);
+  const double amplitude = rotary_amplitude(rotary);
 
   std::vector<double> row(table.cols);
   std::vector<std::byte> stored(table.bytes());
   for (int64_t position = 0; position < table.rows; ++position) {
     for (int64_t i = 0; i < half; ++i) {
-      row[i] = std::cos(position * frequencies[i]);
-      row[half + i] = std::sin(position * frequencies[i]);
+      row[i] = amplitude * std::cos(position * frequencies[i]);
+      row[half + i] = amplitude * std::sin(position * frequencies[i]);
     }
     convert(row.data(), DType::f64, &stored[position * table.row_bytes()], table.dtype, table.cols);
   }
@@ -46,24 +49,30 @@ void upload_produced_rows(Backend& backend, const Weight& weight, int64_t first_
   const Tensor& target = weight.values;
   const int64_t block_rows = std::min(rows, ceil_div(kBlockBytes, target.row_bytes()));
   ThreadPool threads(target.row_bytes() * rows > kBlockBytes / 16 ? usable_cores() : 1);
-  std::vector<float> scratch(threads.size() * target.cols);
+  const int64_t cols = weight.exponents ? 2 * target.cols : target.cols;
+  std::vector<float> scratch(threads.size() * cols);
   std::vector<std::byte> block(block_rows * target.row_bytes());
   std::vector<float> scales(block_rows);
+  std::vector<uint8_t> exponents(block_rows * weight.exponents.cols);
 
   for (int64_t done = 0; done < rows; done += block_rows) {
     const int64_t count = std::min(block_rows, rows - done);
     threads.for_each(count, [&](int64_t row, int worker) {
-      float* values = &scratch[worker * target.cols];
+      float* values = &scratch[worker * cols];
       std::byte* stored = &block[row * target.row_bytes()];
       produce(done + row, values);
       if (weight.scales) {
-        scales[row] = quantize_row(values, reinterpret_cast<Fp8*>(stored), target.cols);
+        scales[row] = quantize_row(values, reinterpret_cast<Fp8*>(stored), cols);
+      } else if (weight.exponents) {
+        quantize_mxfp4(values, reinterpret_cast<uint8_t*>(stored), &exponents[row * weight.exponents.cols],
+                       cols);
       } else {
-        convert(values, DType::f32, stored, target.dtype, target.cols);
+        convert(values, DType::f32, stored, target.dtype, cols);
       }
     });
     backend.upload_rows(target, first_row + done, count, block.data());
     if (weight.scales) backend.upload_rows(weight.scales, first_row + done, count, scales.data());
+    if (weight.exponents) backend.upload_rows(weight.exponents, first_row + done, count, exponents.data());
   }
 }
 
@@ -71,17 +80,11 @@ void upload_produced_rows(Backend& backend, const Weight& weight, int64_t first_
 
 Model::Model(Backend& backend, ModelSpec spec, ModelFormat format)
     : backend_(backend), spec_(std::move(spec)), format_(format), parameters_(spec_), pool_(backend) {
-  require(!(format_.trainable && format_.fp8_projections), "FP8 weights cannot be trained");
+  require(!(format_.trainable && (format_.fp8_projections || format_.mxfp4_experts)),
+          "quantized weights cannot be trained");
   if (format_.context == 0) format_.context = spec_.context;
 
-  for (const Parameter& parameter : parameters_) {
-    const bool fp8 = format_.fp8_projections && parameter.kind == ParameterKind::projection;
-    const bool packed = !format_.trainable && parameter.kind != ParameterKind::gain;
-    const DType dtype = fp8 ? DType::fp8 : format_.activations;
-    weights_.push_back({.values = packed ? pool_.add_packed(dtype, parameter.rows, parameter.cols)
-                                         : pool_.add(dtype, parameter.rows, parameter.cols),
-                        .scales = fp8 ? pool_.add(DType::f32, parameter.rows, 1) : Tensor{}});
-  }
+  for (const Parameter& parameter : parameters_) weights_.push_back(declare(parameter));
   for (int layer = 0; layer < std::ssize(spec_.layers); ++layer) {
     const int first = first_rotating_like(spec_, layer);
     const int64_t head_dim = spec_.layers[layer].attention.head_dim;
@@ -91,11 +94,31 @@ Model::Model(Backend& backend, ModelSpec spec, ModelFormat format)
   }
 }
 
+Weight Model::declare(const Parameter& parameter) {
+  const bool is_projection = parameter.kind == ParameterKind::projection;
+  const bool packed = !format_.trainable && (is_projection || parameter.kind == ParameterKind::table);
+  const auto matrix = [&](DType dtype, int64_t cols) {
+    return packed ? pool_.add_packed(dtype, parameter.rows, cols, parameter.experts)
+                  : pool_.add(dtype, parameter.rows, cols);
+  };
+  if (is_projection && parameter.routed && format_.mxfp4_experts) {
+    require(parameter.cols % kMxBlock == 0, "{} has {} columns, which do not fill MXFP4's blocks of {}",
+            parameter.name(), parameter.cols, kMxBlock);
+    return {.values = matrix(DType::u8, parameter.cols / 2),
+            .exponents = matrix(DType::u8, parameter.cols / kMxBlock)};
+  }
+  if (is_projection && format_.fp8_projections) {
+    return {.values = matrix(DType::fp8, parameter.cols), .scales = pool_.add(DType::f32, parameter.rows, 1)};
+  }
+  return {.values = matrix(format_.activations, parameter.cols)};
+}
+
 void Model::allocate() {
   pool_.allocate();
   for (int layer = 0; layer < std::ssize(spec_.layers); ++layer) {
     if (first_rotating_like(spec_, layer) < layer) continue;
-    upload_rotary_table(backend_, rotary_tables_[layer], spec_.layers[layer].attention.rotary);
+    upload_rotary_table(backend_, rotary_tables_[layer], spec_.layers[layer].attention.rotary,
+                        !spec_.learned_positions);
   }
 }
 
@@ -107,12 +130,26 @@ void Model::load_rows(int parameter, int64_t first_row, int64_t rows, const void
     if (target.scales) backend_.upload_rows(target.scales, first_row, rows, scales);
     return;
   }
-  const int64_t cols = target.values.cols;
+  const int64_t cols = parameters_[parameter].cols;
   upload_produced_rows(backend_, target, first_row, rows, [&](int64_t row, float* widened) {
     convert(static_cast<const std::byte*>(values) + row * cols * size_of(dtype), dtype, widened, DType::f32,
             cols);
     if (scales == nullptr) return;
     for (int64_t col = 0; col < cols; ++col) widened[col] *= scales[row];
+  });
+}
+
+void Model::load_mxfp4_rows(int parameter, int64_t first_row, int64_t rows, const uint8_t* codes,
+                            const uint8_t* exponents) {
+  const Weight& target = weights_[parameter];
+  if (target.exponents) {
+    backend_.upload_rows(target.values, first_row, rows, codes);
+    backend_.upload_rows(target.exponents, first_row, rows, exponents);
+    return;
+  }
+  const int64_t cols = parameters_[parameter].cols;
+  upload_produced_rows(backend_, target, first_row, rows, [&](int64_t row, float* widened) {
+    widen_mxfp4(codes + row * cols / 2, exponents + row * cols / kMxBlock, widened, cols);
   });
 }
 

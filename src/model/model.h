@@ -9,8 +9,9 @@
 namespace tonic {
 
 struct ModelFormat {
-  DType activations = DType::bf16;  // Also the dtype of every weight that is not FP8.
+  DType activations = DType::bf16;  // Also the dtype of every weight that is not quantized.
   bool fp8_projections = false;
+  bool mxfp4_experts = false;  // Takes precedence for the projections of experts.
 
   // Training rewrites the weights each step, so they stay row-major. Otherwise the back end packs them.
   bool trainable = false;
@@ -21,7 +22,8 @@ struct ModelFormat {
 
 struct Weight {
   Tensor values;
-  Tensor scales;  // f32 [rows, 1], when the values are FP8.
+  Tensor scales;     // f32 [rows, 1], when the values are FP8.
+  Tensor exponents;  // When the values are MXFP4.
 };
 
 // A decoder's weights on a device, in the form that its kernels read.
@@ -40,6 +42,13 @@ class Model {
   const Weight& weight(Role role, int layer = kNoLayer) const {
     return weight(parameters_.index_of(role, layer));
   }
+
+  // A role's gain or sinks, and its bias. Absent if the model has none.
+  Tensor values(Role role, int layer = kNoLayer) const { return values_of(parameters_.find(role, layer)); }
+  Tensor bias(Role role, int layer = kNoLayer) const {
+    return values_of(parameters_.find(role, layer, true));
+  }
+
   const Tensor& rotary_table(int layer) const { return rotary_tables_[layer]; }
 
   // The weights start as zeros.
@@ -50,10 +59,19 @@ class Model {
   void load_rows(int parameter, int64_t first_row, int64_t rows, const void* values, DType dtype,
                  const float* scales = nullptr);
 
+  // The same from MXFP4, laid out as core/mxfp4.h says.
+  void load_mxfp4_rows(int parameter, int64_t first_row, int64_t rows, const uint8_t* codes,
+                       const uint8_t* exponents);
+
   // Sets every parameter to its initial value.
   void randomize(uint64_t seed);
 
  private:
+  Weight declare(const Parameter& parameter);
+  Tensor values_of(std::optional<int> parameter) const {
+    return parameter ? weight(*parameter).values : Tensor{};
+  }
+
   Backend& backend_;
   ModelSpec spec_;
   ModelFormat format_;

@@ -18,12 +18,38 @@ void emit_loss(Program& program, const Model& model, const Tensor& hidden, const
   for (int64_t first = 0; first < hidden.rows; first += chunk_rows) {
     const int64_t rows = std::min(chunk_rows, hidden.rows - first);
     const Tensor x = hidden.slice(first, rows);
-    const Tensor logits = emit_linear(program, model, x, model.weight(Role::head));
+    const Tensor logits = emit_linear(program, model, x, Role::head);
     program.emit(CrossEntropy{.logits = logits,
                               .targets = head.targets.slice(first, rows),
                               .gradient_scale = gradient_scale,
                               .logprobs = head.logprobs.slice(first, rows)});
     after_chunk(first, x, logits);
+  }
+}
+
+// Gives each router's logits the gradient of the balancing loss. Which experts are busy is known only once
+// every layer has run, and is taken over this batch's trained tokens.
+void seed_balancing(Program& program, const ModelSpec& spec, const Tensor& targets, const Tensor& scale,
+                    Gradients& gradients) {
+  std::vector<Route> routers;
+  for (const Op& op : program.ops()) {
+    if (const auto* route = std::get_if<Route>(&op)) routers.push_back(*route);
+  }
+  Tensor counts;
+  for (const Route& route : routers) {
+    counts = program
+                 .emit(CountRoutes{route.experts, targets, counts,
+                                   program.temporary(DType::i32, 1, route.logits.cols)})
+                 .counts;
+  }
+  for (const Route& route : routers) {
+    const auto weight =
+        static_cast<float>(spec.balancing_weight * counts.cols * route.experts.cols / routers.size());
+    gradients[route.logits.storage.get()] =
+        program
+            .emit(BalanceGrad{route.logits, counts, targets, scale, program.temporary_like(route.logits),
+                              weight})
+            .d_logits;
   }
 }
 
@@ -54,6 +80,7 @@ Program gradient_program(const Model& model, const BatchInputs& batch, const Los
   for (int index = 0; index < model.parameters().size(); ++index) {
     known[model.weight(index).values.storage.get()] = gradients[index];
   }
+  if (model.spec().balancing_weight > 0) seed_balancing(program, model.spec(), head.targets, scale, known);
   append_backward(program, std::move(known), recompute);
   return program;
 }
@@ -82,7 +109,7 @@ Program serving_program(const Model& model, const BatchInputs& batch, const KvCa
 
   const Gather chosen = program.emit(Gather{
       .table = hidden, .indices = head.rows, .out = program.temporary(hidden.dtype, outputs, hidden.cols)});
-  const Tensor logits = emit_linear(program, model, chosen.out, model.weight(Role::head));
+  const Tensor logits = emit_linear(program, model, chosen.out, Role::head);
   program.emit(Sample{logits, head.controls, head.tokens});
   const CrossEntropy scored = program.emit(CrossEntropy{.logits = logits,
                                                         .targets = head.tokens,

@@ -22,8 +22,8 @@ struct LossHead {
 
 Program scoring_program(const Model& model, const BatchInputs& batch, const LossHead& head);
 
-// Also adds the gradient of -sum(logprobs) x scale to `gradients`, which has a wide tensor for each
-// parameter. `scale` is wide [1, 1].
+// Also adds the gradient of (any balancing loss - logprob) x scale, over the targets, to `gradients`, which
+// has a wide tensor for each parameter. `scale` is wide [1, 1].
 Program gradient_program(const Model& model, const BatchInputs& batch, const LossHead& head,
                          const Tensor& scale, std::span<const Tensor> gradients, Recompute recompute);
 

@@ -1,4 +1,7 @@
+#include <algorithm>
+
 #include "core/error.h"
+#include "core/mxfp4.h"
 #include "ops/op.h"
 
 namespace tonic {
@@ -23,7 +26,8 @@ class ShapeChecker {
 
   void operator()(const Norm& op) const {
     activations("x", op.x);
-    shape("gain", op.gain, op.x.dtype, 1, op.x.cols);
+    if (op.gain) shape("gain", op.gain, op.x.dtype, 1, op.x.cols);
+    if (op.bias) shape("bias", op.bias, op.x.dtype, 1, op.x.cols);
     like("out", op.out, op.x);
     if (op.add_after) like("add_after", op.add_after, op.x);
     if (op.add_before || op.sum) {
@@ -40,12 +44,22 @@ class ShapeChecker {
 
   void operator()(const Linear& op) const {
     activations("out", op.out);
-    const DType x_type = op.x_scales ? DType::fp8 : op.out.dtype;
-    const DType weight_type = op.x_scales || op.weight_scales ? DType::fp8 : op.out.dtype;
-    shape("x", op.x, x_type, op.out.rows, op.x.cols);
-    shape("weight", op.weight, weight_type, op.out.cols, op.x.cols, /*may_be_packed=*/true);
-    if (x_type == DType::fp8) column("x_scales", op.x_scales, DType::f32, op.out.rows);
-    if (weight_type == DType::fp8) column("weight_scales", op.weight_scales, DType::f32, op.out.cols);
+    const int64_t outputs = experts_in(op.offsets) * op.out.cols;
+    shape("x", op.x, op.x_scales ? DType::fp8 : op.out.dtype, op.out.rows, op.x.cols);
+    if (op.x_scales) column("x_scales", op.x_scales, DType::f32, op.out.rows);
+    if (op.bias) column("bias", op.bias, op.out.dtype, outputs);
+    if (op.weight_exponents) {
+      if (!op.offsets || op.x_scales || op.x.cols % kMxBlock != 0)
+        reject("x", op.x, "routed, in whole MXFP4 blocks");
+      shape("weight", op.weight, DType::u8, outputs, op.x.cols / 2, /*may_be_packed=*/true);
+      shape("weight_exponents", op.weight_exponents, DType::u8, outputs, op.x.cols / kMxBlock,
+            /*may_be_packed=*/true);
+    } else if (op.x_scales || op.weight_scales) {
+      shape("weight", op.weight, DType::fp8, outputs, op.x.cols, /*may_be_packed=*/true);
+      column("weight_scales", op.weight_scales, DType::f32, outputs);
+    } else {
+      shape("weight", op.weight, op.out.dtype, outputs, op.x.cols, /*may_be_packed=*/true);
+    }
   }
 
   void operator()(const QkvPrepare& op) const {
@@ -62,6 +76,7 @@ class ShapeChecker {
   void operator()(const Attention& op) const {
     fused("qkv", op.qkv, op.heads, op.cache ? op.heads.q_width() : op.heads.qkv_width());
     attention(op);
+    if (op.sinks) shape("sinks", op.sinks, op.qkv.dtype, 1, op.heads.query);
     if (op.cache) {
       shape("cache", op.cache, op.qkv.dtype, op.cache.rows, op.heads.page_elements());
       shape("page_table", op.page_table, DType::i32, op.page_table.rows, op.page_table.cols);
@@ -71,6 +86,11 @@ class ShapeChecker {
   void operator()(const Glu& op) const {
     activations("out", op.out);
     shape("gate_up", op.gate_up, op.out.dtype, op.out.rows, 2 * op.out.cols);
+  }
+
+  void operator()(const Gelu& op) const {
+    activations("x", op.x);
+    like("out", op.out, op.x);
   }
 
   void operator()(const CrossEntropy& op) const {
@@ -97,6 +117,56 @@ class ShapeChecker {
     shape("logprobs", op.logprobs, wide, op.logits.rows, SamplingControls::kMaxTopTokens);
   }
 
+  void operator()(const Route& op) const {
+    activations("logits", op.logits);
+    shape("experts", op.experts, DType::i32, op.logits.rows, std::min(op.experts.cols, op.logits.cols));
+    shape("weights", op.weights, wide_type(op.logits.dtype), op.logits.rows, op.experts.cols);
+  }
+
+  void operator()(const SortRoutes& op) const {
+    shape("experts", op.experts, DType::i32, op.experts.rows, op.experts.cols);
+    like("places", op.places, op.experts);
+    column("offsets", op.offsets, DType::i32, op.offsets.rows);
+  }
+
+  void operator()(const Dispatch& op) const {
+    activations("x", op.x);
+    routes("out", op.out, op.places, op.x);
+  }
+
+  void operator()(const Combine& op) const {
+    activations("out", op.out);
+    routes("routes", op.routes, op.places, op.out);
+    if (op.weights) shape("weights", op.weights, wide_type(op.out.dtype), op.places.rows, op.places.cols);
+  }
+
+  void operator()(const CombineGrad& op) const {
+    (*this)(Combine{op.routes, op.places, op.weights, op.d_out});
+    like("d_routes", op.d_routes, op.routes);
+    like("d_weights", op.d_weights, op.weights);
+  }
+
+  void operator()(const RouteGrad& op) const {
+    (*this)(Route{op.logits, op.experts, op.weights});
+    like("d_weights", op.d_weights, op.weights);
+    like("d_logits", op.d_logits, op.logits);
+  }
+
+  void operator()(const CountRoutes& op) const {
+    shape("experts", op.experts, DType::i32, op.experts.rows, op.experts.cols);
+    column("targets", op.targets, DType::i32, op.experts.rows);
+    shape("counts", op.counts, DType::i32, 1, op.counts.cols);
+    if (op.earlier) like("earlier", op.earlier, op.counts);
+  }
+
+  void operator()(const BalanceGrad& op) const {
+    activations("logits", op.logits);
+    shape("counts", op.counts, DType::i32, 1, op.logits.cols);
+    column("targets", op.targets, DType::i32, op.logits.rows);
+    column("scale", op.scale, wide_type(op.logits.dtype), 1);
+    like("d_logits", op.d_logits, op.logits);
+  }
+
   void operator()(const GatherGrad& op) const {
     activations("d_out", op.d_out);
     column("indices", op.indices, DType::i32, op.d_out.rows);
@@ -109,13 +179,15 @@ class ShapeChecker {
     like("d_out", op.d_out, op.x);
     like("d_x", op.d_x, op.x);
     if (op.addend) like("addend", op.addend, op.x);
-    shape("gain", op.gain, op.x.dtype, 1, op.x.cols);
-    gradient("d_gain", op.d_gain, op.gain);
+    if (op.gain || op.d_gain) {
+      shape("gain", op.gain, op.x.dtype, 1, op.x.cols);
+      gradient("d_gain", op.d_gain, op.gain);
+    }
   }
 
   void operator()(const LinearInputGrad& op) const {
     activations("d_out", op.d_out);
-    shape("weight", op.weight, op.d_out.dtype, op.d_out.cols, op.weight.cols);
+    shape("weight", op.weight, op.d_out.dtype, experts_in(op.offsets) * op.d_out.cols, op.weight.cols);
     shape("d_x", op.d_x, op.d_out.dtype, op.d_out.rows, op.weight.cols);
     if (op.addend) like("addend", op.addend, op.d_x);
   }
@@ -123,15 +195,22 @@ class ShapeChecker {
   void operator()(const LinearWeightGrad& op) const {
     activations("d_out", op.d_out);
     shape("x", op.x, op.d_out.dtype, op.d_out.rows, op.x.cols);
-    shape("d_weight", op.d_weight, wide_type(op.x.dtype), op.d_out.cols, op.x.cols);
+    shape("d_weight", op.d_weight, wide_type(op.x.dtype), experts_in(op.offsets) * op.d_out.cols, op.x.cols);
+  }
+
+  void operator()(const BiasGrad& op) const {
+    activations("d_out", op.d_out);
+    const int64_t count = experts_in(op.offsets) * op.d_out.cols;
+    const bool is_row = op.d_bias.rows == 1;
+    shape("d_bias", op.d_bias, wide_type(op.d_out.dtype), is_row ? 1 : count, is_row ? count : 1);
   }
 
   void operator()(const QkvPrepareGrad& op) const {
     fused("d_out", op.d_out, op.heads, op.heads.qkv_width());
     like("d_qkv", op.d_qkv, op.d_out);
     rotation(op, op.d_out);
+    if (op.q_gain || op.clip != kNoLimit) like("qkv", op.qkv, op.d_out);
     if (op.q_gain) {
-      like("qkv", op.qkv, op.d_out);
       gradient("d_q_gain", op.d_q_gain, op.q_gain);
       gradient("d_k_gain", op.d_k_gain, op.k_gain);
     }
@@ -143,6 +222,19 @@ class ShapeChecker {
     if (!op.log_sums) reject("log_sums", op.log_sums, "present");
     like("d_out", op.d_out, op.out);
     like("d_qkv", op.d_qkv, op.qkv);
+  }
+
+  void operator()(const SinkGrad& op) const {
+    activations("out", op.out);
+    like("d_out", op.d_out, op.out);
+    shape("sinks", op.sinks, op.out.dtype, 1, op.sinks.cols);
+    shape("log_sums", op.log_sums, wide_type(op.out.dtype), op.out.rows, op.sinks.cols);
+    gradient("d_sinks", op.d_sinks, op.sinks);
+  }
+
+  void operator()(const GeluGrad& op) const {
+    (*this)(Gelu{op.x, op.d_out});
+    like("d_x", op.d_x, op.x);
   }
 
   void operator()(const GluGrad& op) const {
@@ -199,7 +291,8 @@ class ShapeChecker {
   }
 
   void activations(Name name, const Tensor& tensor) const {
-    if (tensor.dtype == DType::fp8 || tensor.dtype == DType::i32) reject(name, tensor, "bf16, f32 or f64");
+    if (tensor.dtype != DType::bf16 && tensor.dtype != wide_type(tensor.dtype))
+      reject(name, tensor, "bf16, f32 or f64");
     like(name, tensor, tensor);
   }
 
@@ -211,13 +304,25 @@ class ShapeChecker {
     shape(name, tensor, tensor.dtype, tensor.rows, width);
   }
 
+  int64_t experts_in(const Tensor& offsets) const {
+    if (!offsets) return 1;
+    column("offsets", offsets, DType::i32, offsets.rows);
+    return offsets.rows - 1;
+  }
+
+  void routes(Name name, const Tensor& tensor, const Tensor& places, const Tensor& tokens) const {
+    shape("places", places, DType::i32, tokens.rows, places.cols);
+    shape(name, tensor, tokens.dtype, places.count(), tokens.cols);
+  }
+
   // What QkvPrepare shares with its gradient.
   void rotation(const auto& op, const Tensor& qkv) const {
     column("positions", op.positions, DType::i32, qkv.rows);
     shape("rotary", op.rotary, wide_type(qkv.dtype), op.rotary.rows, op.heads.dim);
     if (op.q_gain || op.k_gain) {
-      shape("q_gain", op.q_gain, qkv.dtype, 1, op.heads.q_width());
-      shape("k_gain", op.k_gain, qkv.dtype, 1, op.heads.kv_width());
+      const bool per_head = op.q_gain.cols == op.heads.dim;
+      shape("q_gain", op.q_gain, qkv.dtype, 1, per_head ? op.heads.dim : op.heads.q_width());
+      shape("k_gain", op.k_gain, qkv.dtype, 1, per_head ? op.heads.dim : op.heads.kv_width());
     }
   }
 

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "ops/op.h"
 
 namespace tonic {
@@ -5,26 +7,39 @@ namespace {
 
 double bytes_of(const auto&... tensors) { return (static_cast<double>(tensors.bytes()) + ...); }
 
-double product_flops(const Tensor& out, int64_t depth) { return 2.0 * out.rows * out.cols * depth; }
+double product_flops(const Tensor& out, double depth) { return 2.0 * out.rows * out.cols * depth; }
 
 // Amends the first estimate, which is that each operand is moved once.
 struct CostRules {
   Cost& cost;
   int64_t context;
 
+  // How many keys the average query of a whole sequence sees.
+  double mean_keys(int64_t window) const {
+    const double most = window > 0 ? std::min(context, window) : context;
+    return most - most * most / (2.0 * context);
+  }
+
   void operator()(const auto& /*op*/) const {}
 
   void operator()(const Gather& op) const { cost.bytes = 2 * bytes_of(op.out); }
-  void operator()(const Linear& op) const { cost.flops = product_flops(op.out, op.x.cols); }
+  void operator()(const Linear& op) const {
+    cost.flops = product_flops(op.out, op.x.cols);
+    if (!op.offsets) return;
+    const double idle_share = std::max(0.0, 1 - static_cast<double>(op.x.rows) / (op.offsets.rows - 1));
+    cost.bytes -= idle_share * bytes_of(op.weight, op.weight_scales, op.weight_exponents, op.bias);
+  }
+
   void operator()(const QkvPrepare& op) const { cost.bytes = 2 * bytes_of(op.qkv); }
 
-  // One page table row for each token means decoding, where a query sees its whole context. Otherwise the
-  // average query sees half.
+  // One page table row for each token means decoding, where a query sees its whole context.
   void operator()(const Attention& op) const {
     const bool decoding = op.cache && op.page_table.rows >= op.out.rows;
-    cost.flops = product_flops(op.out, context) * (decoding ? 2 : 1);
+    const int64_t keys = op.window > 0 ? std::min<int64_t>(context, op.window) : context;
+    cost.flops = 2 * product_flops(op.out, decoding ? keys : mean_keys(op.window));
     if (op.cache) {
-      const double sequence_bytes = static_cast<double>(op.cache.row_bytes()) * context / kPageTokens;
+      const double sequence_bytes =
+          static_cast<double>(op.cache.row_bytes()) * (decoding ? keys : context) / kPageTokens;
       cost.bytes = bytes_of(op.qkv, op.out) + sequence_bytes * (decoding ? op.out.rows : 1);
     }
   }
@@ -40,11 +55,13 @@ struct CostRules {
 
   void operator()(const LinearWeightGrad& op) const {
     cost.bytes += bytes_of(op.d_weight);
-    cost.flops = product_flops(op.d_weight, op.x.rows);
+    cost.flops = product_flops(op.d_out, op.x.cols);
   }
 
   void operator()(const QkvPrepareGrad& op) const { cost.bytes = bytes_of(op.d_out, op.qkv, op.d_qkv); }
-  void operator()(const AttentionGrad& op) const { cost.flops = 2.5 * product_flops(op.out, context); }
+  void operator()(const AttentionGrad& op) const {
+    cost.flops = 5 * product_flops(op.out, mean_keys(op.window));
+  }
   void operator()(const AdamW& op) const { cost.bytes += 4 * bytes_of(op.master); }
 };
 

@@ -21,8 +21,9 @@ struct Gather {
   static constexpr std::string_view kName = "gather";
   Tensor table;
   Tensor indices;  // i32 [tokens, 1]
-  Tensor order;    // Not read here, but handed to GatherGrad.
+  Tensor order;    // Neither this nor frozen_row is read here: they are handed to GatherGrad.
   Tensor out;
+  int32_t frozen_row = -1;
 
   auto operands() { return std::tie(table, indices, order, out); }
 };
@@ -37,20 +38,23 @@ struct Add {
   auto operands() { return std::tie(a, b, out); }
 };
 
-// An RMS norm with the residual addition on either side.
+// An RMS or layer norm, with the residual addition on either side.
 //   sum = round(x + add_before)
-//   out = round(sum / sqrt(mean(sum^2) + eps) * gain) + add_after
+//   y   = sum, less its mean if `centered`
+//   out = round(y / sqrt(mean(y^2) + eps) * gain + bias) + add_after
 struct Norm {
   static constexpr std::string_view kName = "norm";
   Tensor x;
-  Tensor gain;        // [1, width]
+  Tensor gain;        // Optional [1, width]
+  Tensor bias;        // Optional [1, width]
   Tensor add_before;  // Optional.
   Tensor add_after;   // Optional.
   Tensor sum;         // Written when there is an add_before.
   Tensor out;
   float eps;
+  bool centered = false;
 
-  auto operands() { return std::tie(x, gain, add_before, add_after, sum, out); }
+  auto operands() { return std::tie(x, gain, bias, add_before, add_after, sum, out); }
 };
 
 // scales[t] = fp8_scale(max |x[t]|);  out[t] = x[t] / scales[t]
@@ -63,7 +67,10 @@ struct Quantize {
   auto operands() { return std::tie(x, out, scales); }
 };
 
-// out[t, n] = (x[t] . weight[n]) * weight_scales[n] * x_scales[t]
+// out[t, n] = (x[t] . weight[n]) * weight_scales[n] * x_scales[t] + bias[n]
+//
+// With offsets, the weight, its scales and the bias stack one matrix for each expert, and rows offsets[e] up
+// to offsets[e + 1] of x use the e-th. Together the experts have every row; any may have none.
 struct Linear {
   static constexpr std::string_view kName = "linear";
   Tensor x;
@@ -71,17 +78,26 @@ struct Linear {
   Tensor weight;         // [outputs, inputs]. Only AdamW and uploads write it, so kernels may read it early.
   Tensor weight_scales;  // f32 [outputs, 1], when the weight is fp8.
   Tensor out;
+  Tensor bias;     // Optional [outputs, 1]
+  Tensor offsets;  // Optional: SortRoutes's.
 
-  auto operands() { return std::tie(x, x_scales, weight, weight_scales, out); }
+  // u8 [outputs, inputs / kMxBlock] makes the weight MXFP4, as u8 [outputs, inputs / 2]. Only with offsets.
+  Tensor weight_exponents;
+
+  auto operands() {
+    return std::tie(x, x_scales, weight, weight_scales, out, bias, offsets, weight_exponents);
+  }
 };
 
-// Normalises the queries and the keys if there are gains, then rotates them, with no rounding in between.
+// Normalises the queries and the keys if there are gains, clamps q, k and v to +-clip, and rotates q and k,
+// with no rounding in between. Each run of columns as wide as its gain has an RMS norm of its own.
+//
 // Without a cache, `out` is all of q, k and v. With one, `out` is the queries, and k and v go to the cache.
 struct QkvPrepare {
   static constexpr std::string_view kName = "qkv_prepare";
   Tensor qkv;
-  Tensor q_gain;     // Optional [1, q_width]
-  Tensor k_gain;     // [1, kv_width], with q_gain.
+  Tensor q_gain;     // Optional [1, q_width] or [1, head_dim]
+  Tensor k_gain;     // [1, kv_width] or [1, head_dim], to match.
   Tensor positions;  // i32 [tokens, 1]
   Tensor rotary;     // wide [context, head_dim]: a position's cosines, then its sines.
   Tensor slots;  // i32 [tokens, 1], with a cache: page x kPageTokens + place, or negative to store nothing.
@@ -89,6 +105,7 @@ struct QkvPrepare {
   Tensor out;
   Heads heads;
   float eps;
+  float clip = kNoLimit;
 
   auto operands() { return std::tie(qkv, q_gain, k_gain, positions, rotary, slots, cache, out); }
 };
@@ -106,17 +123,31 @@ struct Attention {
   Tensor log_sums;    // Optional wide [tokens, query heads]: ln of each softmax's denominator.
   Heads heads;
   float scale;
+  int32_t window = 0;  // Unless zero, a query sees only this many keys, its own included.
+  Tensor sinks;  // Optional [1, query heads]: a further logit in the denominator, which `scale` leaves alone.
 
-  auto operands() { return std::tie(qkv, tiles, tile_count, cache, page_table, out, log_sums); }
+  auto operands() { return std::tie(qkv, tiles, tile_count, cache, page_table, out, log_sums, sinks); }
 };
 
-// out = silu(gate) * up, where a row of gate_up is gate followed by up.
+// SwiGLU, where a row of gate_up is gate followed by up.
 struct Glu {
   static constexpr std::string_view kName = "glu";
   Tensor gate_up;
   Tensor out;
+  GluShape shape;
 
   auto operands() { return std::tie(gate_up, out); }
+};
+
+// GELU's tanh form, which is x * sigmoid(kLinear * x + kCubic * x^3).
+struct Gelu {
+  static constexpr std::string_view kName = "gelu";
+  static constexpr double kLinear = 1.5957691216057308;  // sqrt(8 / pi)
+  static constexpr double kCubic = 0.044715 * kLinear;
+  Tensor x;
+  Tensor out;
+
+  auto operands() { return std::tie(x, out); }
 };
 
 // log_sums[t] = ln sum exp(logits[t]);  logprobs[t] = logits[t, targets[t]] - log_sums[t]

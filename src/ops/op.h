@@ -6,13 +6,19 @@
 #include <variant>
 
 #include "ops/forward.h"
+#include "ops/routing.h"
 #include "ops/training.h"
 
 namespace tonic {
 
-using Op = std::variant<Gather, Add, Norm, Quantize, Linear, QkvPrepare, Attention, Glu, CrossEntropy, Sample,
-                        TopTokens, GatherGrad, NormGrad, LinearInputGrad, LinearWeightGrad, QkvPrepareGrad,
-                        AttentionGrad, GluGrad, GradientNorm, AdamW>;
+using Op = std::variant<
+    // ops/forward.h
+    Gather, Add, Norm, Quantize, Linear, QkvPrepare, Attention, Glu, Gelu, CrossEntropy, Sample, TopTokens,
+    // ops/routing.h
+    Route, SortRoutes, Dispatch, Combine, CombineGrad, RouteGrad, CountRoutes, BalanceGrad,
+    // ops/training.h
+    GatherGrad, NormGrad, LinearInputGrad, LinearWeightGrad, BiasGrad, QkvPrepareGrad, AttentionGrad,
+    SinkGrad, GluGrad, GeluGrad, GradientNorm, AdamW>;
 
 inline std::string_view name_of(const Op& op) {
   return std::visit([](const auto& typed) { return typed.kName; }, op);

@@ -9,9 +9,10 @@ Tensor Pool::add(DType dtype, int64_t rows, int64_t cols) {
   return place(Tensor::unplaced(dtype, rows, cols));
 }
 
-Tensor Pool::add_packed(DType dtype, int64_t rows, int64_t cols) {
+Tensor Pool::add_packed(DType dtype, int64_t rows, int64_t cols, int64_t matrices) {
   Tensor weight = Tensor::unplaced(dtype, rows, cols);
   weight.packed = true;
+  weight.matrices = matrices;
   weight.storage->bytes = backend_.packed_bytes(weight);
   return place(weight);
 }

@@ -12,7 +12,7 @@ class Pool {
   explicit Pool(Backend& backend) : backend_(backend) {}
 
   Tensor add(DType dtype, int64_t rows, int64_t cols);
-  Tensor add_packed(DType dtype, int64_t rows, int64_t cols);
+  Tensor add_packed(DType dtype, int64_t rows, int64_t cols, int64_t matrices = 1);
 
   template <class Record>
   Tensor add_records(int64_t count) {

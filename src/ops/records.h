@@ -4,6 +4,7 @@
 // captured graph stays valid.
 
 #include <cstdint>
+#include <limits>
 
 #include "core/portable.h"
 
@@ -52,6 +53,15 @@ struct AdamControls {
   float first_correction;   // 1 - beta1^step, counting steps from one.
   float second_correction;  // 1 - beta2^step.
   float max_gradient_norm;  // Infinity turns clipping off.
+};
+
+constexpr float kNoLimit = std::numeric_limits<float>::infinity();
+
+// With g = min(gate, limit):  g * sigmoid(slope * g) * (clamp(up, -limit, limit) + shift)
+struct GluShape {
+  float slope = 1;
+  float limit = kNoLimit;
+  float shift = 0;
 };
 
 // The columns of a fused projection: all query heads, then the key heads, then the value heads.

@@ -25,8 +25,11 @@ struct Tensor {
   int64_t cols = 0;
 
   // The elements are in an order that the back end chose for its products. Only a whole tensor that no op
-  // writes may be packed, and only Linear's weight and Gather's table accept one.
+  // writes may be packed, and only Linear's weight and weight_exponents and Gather's table accept one.
   bool packed = false;
+
+  // A packed tensor stacks this many matrices of equal height, one for each expert.
+  int64_t matrices = 1;
 
   // A tensor in a new Storage that has no address yet.
   static Tensor unplaced(DType dtype, int64_t rows, int64_t cols);

@@ -14,27 +14,29 @@
 
 namespace tonic {
 
-// d_table[indices[t]] += d_out[t]
+// d_table[indices[t]] += d_out[t], except for frozen_row.
 struct GatherGrad {
   static constexpr std::string_view kName = "gather_grad";
   Tensor d_out;
   Tensor indices;
   Tensor order;  // i32 [tokens, 1]: every t, sorted by index, so that one worker can own each row of d_table.
   Tensor d_table;
+  int32_t frozen_row = -1;
 
   auto operands() { return std::tie(d_out, indices, order, d_table); }
 };
 
-// The gradient of x / sqrt(mean(x^2) + eps) * gain, with `addend` added to d_x.
+// The gradient of a Norm whose sum is `x`, with `addend` added to d_x.
 struct NormGrad {
   static constexpr std::string_view kName = "norm_grad";
   Tensor d_out;
   Tensor x;
-  Tensor gain;
+  Tensor gain;    // Optional, with d_gain.
   Tensor addend;  // Optional.
   Tensor d_x;
   Tensor d_gain;
   float eps;
+  bool centered = false;
 
   auto operands() { return std::tie(d_out, x, gain, addend, d_x, d_gain); }
 };
@@ -46,8 +48,9 @@ struct LinearInputGrad {
   Tensor weight;
   Tensor addend;  // Optional.
   Tensor d_x;
+  Tensor offsets;  // Optional, as in Linear.
 
-  auto operands() { return std::tie(d_out, weight, addend, d_x); }
+  auto operands() { return std::tie(d_out, weight, addend, d_x, offsets); }
 };
 
 // d_weight += transpose(d_out) x
@@ -56,14 +59,26 @@ struct LinearWeightGrad {
   Tensor d_out;
   Tensor x;
   Tensor d_weight;
+  Tensor offsets;  // Optional, as in Linear.
 
-  auto operands() { return std::tie(d_out, x, d_weight); }
+  auto operands() { return std::tie(d_out, x, d_weight, offsets); }
+};
+
+// d_bias += the sum of d_out's rows, for a Linear or a Norm.
+struct BiasGrad {
+  static constexpr std::string_view kName = "bias_grad";
+  Tensor d_out;
+  Tensor d_bias;   // A row or a column.
+  Tensor offsets;  // Optional, as in Linear.
+
+  auto operands() { return std::tie(d_out, d_bias, offsets); }
 };
 
 struct QkvPrepareGrad {
   static constexpr std::string_view kName = "qkv_prepare_grad";
   Tensor d_out;
-  Tensor qkv;  // The forward op's input. It and the four gain tensors are absent when there is no norm.
+  Tensor qkv;  // The forward op's input, when there is a norm or a clip. A value at the clip passes its
+               // gradient.
   Tensor q_gain;
   Tensor k_gain;
   Tensor positions;
@@ -73,6 +88,7 @@ struct QkvPrepareGrad {
   Tensor d_k_gain;
   Heads heads;
   float eps;
+  float clip = kNoLimit;
 
   auto operands() {
     return std::tie(d_out, qkv, q_gain, k_gain, positions, rotary, d_qkv, d_q_gain, d_k_gain);
@@ -91,17 +107,41 @@ struct AttentionGrad {
   Tensor d_qkv;
   Heads heads;
   float scale;
+  int32_t window = 0;
 
   auto operands() { return std::tie(d_out, qkv, out, log_sums, tiles, tile_count, d_qkv); }
 };
 
+// d_sinks[h] -= the sum over t of exp(sinks[h] - log_sums[t, h]) * (d_out[t, h] . out[t, h])
+struct SinkGrad {
+  static constexpr std::string_view kName = "sink_grad";
+  Tensor d_out;
+  Tensor out;
+  Tensor log_sums;
+  Tensor sinks;
+  Tensor d_sinks;
+
+  auto operands() { return std::tie(d_out, out, log_sums, sinks, d_sinks); }
+};
+
+// A value at the limit passes its gradient.
 struct GluGrad {
   static constexpr std::string_view kName = "glu_grad";
   Tensor d_out;
   Tensor gate_up;
   Tensor d_gate_up;
+  GluShape shape;
 
   auto operands() { return std::tie(d_out, gate_up, d_gate_up); }
+};
+
+struct GeluGrad {
+  static constexpr std::string_view kName = "gelu_grad";
+  Tensor d_out;
+  Tensor x;
+  Tensor d_x;
+
+  auto operands() { return std::tie(d_out, x, d_x); }
 };
 
 // out = sqrt(sum(x^2)), over every element of a wide tensor.

@@ -18,7 +18,9 @@ class BackwardRules {
     if (Tensor gradient = take(value)) gradients_[copy.storage.get()] = std::move(gradient);
   }
 
-  void operator()(const Gather& op) { out_.emit(GatherGrad{of(op.out), op.indices, op.order, of(op.table)}); }
+  void operator()(const Gather& op) {
+    out_.emit(GatherGrad{of(op.out), op.indices, op.order, of(op.table), op.frozen_row});
+  }
 
   void operator()(const Add& op) {
     contribute(op.a, of(op.out));
@@ -33,31 +35,37 @@ class BackwardRules {
                                              .addend = take(normalised),
                                              .d_x = out_.temporary_like(op.x),
                                              .d_gain = of(op.gain),
-                                             .eps = op.eps});
+                                             .eps = op.eps,
+                                             .centered = op.centered});
+    if (op.bias) out_.emit(BiasGrad{grad.d_out, of(op.bias)});
     contribute(op.x, grad.d_x);
     if (op.add_before) contribute(op.add_before, grad.d_x);
     if (op.add_after) contribute(op.add_after, grad.d_out);
   }
 
   void operator()(const Linear& op) {
-    out_.emit(LinearWeightGrad{of(op.out), op.x, of(op.weight)});
-    contribute(op.x,
-               out_.emit(LinearInputGrad{of(op.out), op.weight, take(op.x), out_.temporary_like(op.x)}).d_x);
+    const Tensor d_out = of(op.out);
+    out_.emit(LinearWeightGrad{d_out, op.x, of(op.weight), op.offsets});
+    if (op.bias) out_.emit(BiasGrad{d_out, of(op.bias), op.offsets});
+    contribute(
+        op.x,
+        out_.emit(LinearInputGrad{d_out, op.weight, take(op.x), out_.temporary_like(op.x), op.offsets}).d_x);
   }
 
   void operator()(const QkvPrepare& op) {
-    const bool has_norm = static_cast<bool>(op.q_gain);
+    const bool is_linear = !op.q_gain && op.clip == kNoLimit;  // Then the input need not be kept.
     const QkvPrepareGrad grad = out_.emit(QkvPrepareGrad{.d_out = of(op.out),
-                                                         .qkv = has_norm ? op.qkv : Tensor{},
+                                                         .qkv = is_linear ? Tensor{} : op.qkv,
                                                          .q_gain = op.q_gain,
                                                          .k_gain = op.k_gain,
                                                          .positions = op.positions,
                                                          .rotary = op.rotary,
                                                          .d_qkv = out_.temporary_like(op.qkv),
-                                                         .d_q_gain = has_norm ? of(op.q_gain) : Tensor{},
-                                                         .d_k_gain = has_norm ? of(op.k_gain) : Tensor{},
+                                                         .d_q_gain = of(op.q_gain),
+                                                         .d_k_gain = of(op.k_gain),
                                                          .heads = op.heads,
-                                                         .eps = op.eps});
+                                                         .eps = op.eps,
+                                                         .clip = op.clip});
     contribute(op.qkv, grad.d_qkv);
   }
 
@@ -70,19 +78,49 @@ class BackwardRules {
                                                        .tile_count = op.tile_count,
                                                        .d_qkv = out_.temporary_like(op.qkv),
                                                        .heads = op.heads,
-                                                       .scale = op.scale});
+                                                       .scale = op.scale,
+                                                       .window = op.window});
+    if (op.sinks) out_.emit(SinkGrad{grad.d_out, op.out, op.log_sums, op.sinks, of(op.sinks)});
     contribute(op.qkv, grad.d_qkv);
   }
 
   void operator()(const Glu& op) {
-    contribute(op.gate_up,
-               out_.emit(GluGrad{of(op.out), op.gate_up, out_.temporary_like(op.gate_up)}).d_gate_up);
+    contribute(
+        op.gate_up,
+        out_.emit(GluGrad{of(op.out), op.gate_up, out_.temporary_like(op.gate_up), op.shape}).d_gate_up);
+  }
+
+  void operator()(const Gelu& op) {
+    contribute(op.x, out_.emit(GeluGrad{of(op.out), op.x, out_.temporary_like(op.x)}).d_x);
+  }
+
+  void operator()(const Route& op) {
+    const RouteGrad grad = out_.emit(RouteGrad{op.logits, op.experts, op.weights, of(op.weights),
+                                               out_.temporary_like(op.logits), op.renormalise});
+    contribute(op.logits, grad.d_logits);
+  }
+
+  void operator()(const SortRoutes& /*integers*/) {}
+
+  void operator()(const Dispatch& op) {
+    contribute(
+        op.x,
+        out_.emit(Combine{.routes = of(op.out), .places = op.places, .out = out_.temporary_like(op.x)}).out);
+  }
+
+  void operator()(const Combine& op) {
+    const CombineGrad grad =
+        out_.emit(CombineGrad{of(op.out), op.routes, op.places, op.weights, out_.temporary_like(op.routes),
+                              out_.temporary_like(op.weights)});
+    contribute(op.routes, grad.d_routes);
+    contribute(op.weights, grad.d_weights);
   }
 
   void operator()(const auto& op) { fail("{} has no backward rule", op.kName); }
 
  private:
   Tensor of(const Tensor& value) const {
+    if (!value) return {};
     const auto found = gradients_.find(value.storage.get());
     if (found == gradients_.end()) fail("no gradient reaches {}", value.describe());
     return found->second;

@@ -1,1 +1,1 @@
-tonic_layer(spec SOURCES model_spec.cpp parameters.cpp USES core)
+tonic_layer(spec SOURCES model_spec.cpp parameters.cpp rotary.cpp USES core)

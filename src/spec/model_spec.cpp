@@ -17,6 +17,15 @@ void require_positive(std::string_view name, double value) {
           name, value);
 }
 
+void validate(const RotarySpec& rotary, int64_t head_dim) {
+  require_positive("the rotary base", rotary.theta);
+  require_positive("the rotary attention factor", rotary_amplitude(rotary));
+  for (const double frequency : rotary_frequencies(rotary, head_dim)) {
+    require(frequency > 0 && std::isfinite(frequency), "the rotary scaling gives a frequency of {}",
+            frequency);
+  }
+}
+
 void validate(const AttentionSpec& attention) {
   require_extent("the number of attention heads", attention.heads);
   require_extent("the number of key and value heads", attention.kv_heads);
@@ -27,7 +36,20 @@ void validate(const AttentionSpec& attention) {
           attention.kv_heads);
   require(attention.head_dim % 2 == 0, "rotary positions need an even head dimension, but it is {}",
           attention.head_dim);
-  require_positive("the rotary base", attention.rotary.theta);
+  require(attention.clip > 0, "the clip on q, k and v must be positive, but is {}", attention.clip);
+  if (attention.window != 0) require_extent("the sliding window", attention.window);
+  validate(attention.rotary, attention.head_dim);
+}
+
+void validate(const FeedForwardSpec& feed_forward) {
+  require_extent("the intermediate size", feed_forward.intermediate);
+  require(feed_forward.swiglu.limit > 0, "the SwiGLU limit must be positive, but is {}",
+          feed_forward.swiglu.limit);
+  if (const auto& router = feed_forward.router) {
+    require_extent("the number of experts", router->experts, ModelSpec::kMaxExperts);
+    require_extent("the number of experts for each token", router->active, router->experts);
+    require_extent("experts times intermediate size", router->experts * feed_forward.intermediate);
+  }
 }
 
 }  // namespace
@@ -40,8 +62,10 @@ void validate(const ModelSpec& spec) {
   require_positive("the norm's epsilon", spec.norm_eps);
   for (const LayerSpec& layer : spec.layers) {
     validate(layer.attention);
-    require_extent("the intermediate size", layer.feed_forward.intermediate);
+    validate(layer.feed_forward);
   }
+  require(spec.balancing_weight >= 0, "the balancing loss's weight must not be negative, but is {}",
+          spec.balancing_weight);
 }
 
 }  // namespace tonic

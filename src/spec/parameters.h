@@ -5,7 +5,9 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "spec/model_spec.h"
@@ -14,22 +16,27 @@ namespace tonic {
 
 enum class Role : uint8_t {
   embedding,
+  positions,
   attention_norm,
   qkv,
   q_norm,
   k_norm,
+  sinks,
   attention_out,
   feed_forward_norm,
-  gate_up,
+  router,
+  gate_up,  // Only `up`, where the activation has no gate.
   down,
   final_norm,
   head,
 };
 
 enum class ParameterKind : uint8_t {
-  table,       // [vocabulary, hidden]; never quantized
-  projection,  // [outputs, inputs]; FP8 in a quantized model
-  gain,        // [1, width] of a norm; starts at one
+  table,       // A matrix that is never quantized: embeddings, the head, a router.
+  projection,  // [outputs, inputs]; FP8 in a quantized model.
+  gain,        // [1, width] of a norm; starts at one.
+  bias,        // Starts at zero. A norm's is [1, width], and a matrix's has a row for each of its rows.
+  sinks,       // [1, heads]; start at zero.
 };
 
 // The axis along which tensor parallelism may cut the parameter.
@@ -43,13 +50,19 @@ struct Parameter {
   ParameterKind kind;
   int64_t rows;
   int64_t cols;
-  std::vector<int64_t> segments;  // Rows of each stacked part: q, k, v or gate, up. Otherwise just `rows`.
+  std::vector<int64_t> segments;  // Rows of each stacked part: q, k, v or gate, up. Otherwise just one.
   ShardAxis shard_axis;
   float init_deviation;
   bool decays;
 
+  // Experts are stacked, each with all of its segments.
+  int64_t experts = 1;
+  int64_t active_experts = 1;
+  bool routed = false;
+
   int64_t count() const { return rows * cols; }
-  std::string name() const;  // "layers.3.qkv"
+  int64_t active_count() const { return count() / experts * active_experts; }  // What one token uses.
+  std::string name() const;                                                    // "layers.3.qkv.bias"
 };
 
 // Parameters in the order that the forward pass uses them. A tied head is not listed: it is the embedding.
@@ -62,16 +75,20 @@ class ParameterTable {
   auto begin() const { return parameters_.begin(); }
   auto end() const { return parameters_.end(); }
 
-  int index_of(Role role, int layer = kNoLayer) const { return indices_.at({role, layer}); }
+  // A role's matrix, gain or sinks, or its bias, if the model has that.
+  std::optional<int> find(Role role, int layer = kNoLayer, bool bias = false) const;
+  int index_of(Role role, int layer = kNoLayer) const { return find(role, layer).value(); }
 
   // Scalars in the whole model.
   int64_t count() const { return count_; }
 
  private:
-  void add(Parameter parameter);
+  void add(const Parameter& parameter, bool with_bias = false);
+  void add_norm(Role role, int layer, const ModelSpec& spec);
+  void add_layer(int index, const ModelSpec& spec);
 
   std::vector<Parameter> parameters_;
-  std::map<std::pair<Role, int>, int> indices_;
+  std::map<std::tuple<Role, int, bool>, int> indices_;
   int64_t count_ = 0;
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 #include <span>
@@ -20,6 +21,18 @@ void run(const Glu& op);
 void run(const CrossEntropy& op);
 void run(const Sample& op);
 void run(const TopTokens& op);
+void run(const Gelu& op);
+void run(const Route& op);
+void run(const SortRoutes& op);
+void run(const Dispatch& op);
+void run(const Combine& op);
+void run(const CombineGrad& op);
+void run(const RouteGrad& op);
+void run(const CountRoutes& op);
+void run(const BalanceGrad& op);
+void run(const BiasGrad& op);
+void run(const SinkGrad& op);
+void run(const GeluGrad& op);
 void run(const GatherGrad& op);
 void run(const NormGrad& op);
 void run(const LinearInputGrad& op);
@@ -66,6 +79,62 @@ inline void add_scaled(Values target, ConstValues source, double factor = 1) {
 }
 
 inline double inverse_rms(ConstValues x, double eps) { return 1 / std::sqrt(dot(x, x) / x.size() + eps); }
+
+inline void subtract_mean(Values x) {
+  const double mean = std::reduce(x.begin(), x.end()) / x.size();
+  for (double& value : x) value -= mean;
+}
+
+// The RMS norm of each run of `x` that is as wide as the gain.
+inline void normalise(Values x, ConstValues gain, double eps) {
+  for (size_t first = 0; first < x.size(); first += gain.size()) {
+    const double factor = inverse_rms(x.subspan(first, gain.size()), eps);
+    for (size_t i = 0; i < gain.size(); ++i) x[first + i] *= factor * gain[i];
+  }
+}
+
+// A Norm's gain, which is all ones if absent.
+inline Matrix gain_of(const auto& op) {
+  if (op.gain) return Matrix(op.gain);
+  Matrix ones(1, op.x.cols);
+  std::ranges::fill(ones.all(), 1);
+  return ones;
+}
+
+// A QkvPrepare's input after its norms.
+inline Matrix normalised_qkv(const auto& op) {
+  Matrix qkv(op.qkv);
+  for (int64_t t = 0; op.q_gain && t < op.qkv.rows; ++t) {
+    normalise(qkv[t].first(op.heads.q_width()), Matrix(op.q_gain)[0], op.eps);
+    normalise(qkv[t].subspan(op.heads.q_width(), op.heads.kv_width()), Matrix(op.k_gain)[0], op.eps);
+  }
+  return qkv;
+}
+
+inline double log_sum_exp(ConstValues x) {
+  const double largest = std::ranges::max(x);
+  double sum = 0;
+  for (const double value : x) sum += std::exp(value - largest);
+  return largest + std::log(sum);
+}
+
+// Indices from the largest value down, the lowest first among equals.
+inline std::vector<int32_t> ranking(ConstValues x) {
+  std::vector<int32_t> indices(x.size());
+  std::iota(indices.begin(), indices.end(), 0);
+  std::ranges::stable_sort(indices, [&](int32_t a, int32_t b) { return x[a] > x[b]; });
+  return indices;
+}
+
+// The expert that a row of a product belongs to, or zero if there are none.
+inline int64_t expert_of(const Tensor& offsets, int64_t row) {
+  const std::span bounds(offsets.data<int32_t>(), offsets.rows);
+  return offsets ? std::ranges::upper_bound(bounds, row) - bounds.begin() - 1 : 0;
+}
+
+inline int64_t first_key(int64_t position, int64_t window) {
+  return window > 0 ? std::max<int64_t>(position - window + 1, 0) : 0;
+}
 
 inline double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 

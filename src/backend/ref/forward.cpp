@@ -1,29 +1,20 @@
 #include <algorithm>
 
 #include "backend/ref/definitions.h"
+#include "core/mxfp4.h"
 #include "ops/gumbel.h"
 
 namespace tonic::ref {
 namespace {
 
-void normalise(Values x, ConstValues gain, double eps) {
-  const double factor = inverse_rms(x, eps);
-  for (size_t i = 0; i < x.size(); ++i) x[i] *= factor * gain[i];
-}
-
-double log_sum_exp(ConstValues x) {
-  const double largest = std::ranges::max(x);
-  double sum = 0;
-  for (const double value : x) sum += std::exp(value - largest);
-  return largest + std::log(sum);
-}
-
-// Token ids from the likeliest down.
-std::vector<int32_t> ranking(ConstValues logits) {
-  std::vector<int32_t> tokens(logits.size());
-  std::iota(tokens.begin(), tokens.end(), 0);
-  std::ranges::stable_sort(tokens, [&](int32_t a, int32_t b) { return logits[a] > logits[b]; });
-  return tokens;
+Matrix weight_of(const Linear& op) {
+  if (!op.weight_exponents) return Matrix(op.weight);
+  std::vector<float> widened(2 * op.weight.count());
+  widen_mxfp4(op.weight.data<uint8_t>(), op.weight_exponents.data<uint8_t>(), widened.data(),
+              std::ssize(widened));
+  Matrix weight(op.weight.rows, op.x.cols);
+  std::ranges::copy(widened, weight.all().begin());
+  return weight;
 }
 
 int32_t draw(ConstValues logits, const SamplingControls& controls) {
@@ -70,8 +61,13 @@ void run(const Add& op) {
 void run(const Norm& op) {
   if (op.add_before) run(Add{op.x, op.add_before, op.sum});
   Matrix x(op.add_before ? op.sum : op.x);
-  const Matrix gain(op.gain);
-  for (int64_t t = 0; t < op.x.rows; ++t) normalise(x[t], gain[0], op.eps);
+  const Matrix gain = gain_of(op);
+  const Matrix bias(op.bias);
+  for (int64_t t = 0; t < op.x.rows; ++t) {
+    if (op.centered) subtract_mean(x[t]);
+    normalise(x[t], gain[0], op.eps);
+    if (op.bias) add_scaled(x[t], bias[0]);
+  }
   x.store(op.out);
   if (op.add_after) run(Add{op.out, op.add_after, op.out});
 }
@@ -86,14 +82,17 @@ void run(const Quantize& op) {
 
 void run(const Linear& op) {
   const Matrix x(op.x);
-  const Matrix weight(op.weight);
+  const Matrix weight = weight_of(op);
+  const Matrix bias(op.bias);
   const auto scale = [](const Tensor& scales, int64_t row) {
     return scales ? scales.data<float>()[row] : 1.0;
   };
   Matrix out(op.out.rows, op.out.cols);
   for (int64_t t = 0; t < op.out.rows; ++t) {
     for (int64_t n = 0; n < op.out.cols; ++n) {
-      out[t][n] = dot(x[t], weight[n]) * scale(op.weight_scales, n) * scale(op.x_scales, t);
+      const int64_t row = expert_of(op.offsets, t) * op.out.cols + n;
+      out[t][n] = dot(x[t], weight[row]) * scale(op.weight_scales, row) * scale(op.x_scales, t);
+      if (op.bias) out[t][n] += bias[row][0];
     }
   }
   out.store(op.out);
@@ -102,17 +101,12 @@ void run(const Linear& op) {
 void run(const QkvPrepare& op) {
   const Heads& heads = op.heads;
   const Matrix rotary(op.rotary);
-  const Matrix q_gain(op.q_gain);
-  const Matrix k_gain(op.k_gain);
-  Matrix qkv(op.qkv);
+  Matrix qkv = normalised_qkv(op);
+  for (double& value : qkv.all()) value = std::clamp<double>(value, -op.clip, op.clip);
   const auto store = [](ConstValues values, const Tensor& row) {
     convert(values.data(), DType::f64, row.data(), row.dtype, row.cols);
   };
   for (int64_t t = 0; t < op.qkv.rows; ++t) {
-    if (op.q_gain) {
-      normalise(qkv[t].first(heads.q_width()), q_gain[0], op.eps);
-      normalise(qkv[t].subspan(heads.q_width(), heads.kv_width()), k_gain[0], op.eps);
-    }
     rotate(qkv[t].first(heads.q_width() + heads.kv_width()), rotary[op.positions.data<int32_t>()[t]], 1);
     store(qkv[t], op.out.slice(t, 1));
     if (const int32_t slot = op.cache ? op.slots.data<int32_t>()[t] : -1; slot >= 0) {
@@ -125,6 +119,7 @@ void run(const Attention& op) {
   const Heads& heads = op.heads;
   const Matrix qkv(op.qkv);
   const Matrix slots(slots_of(op.cache, heads));
+  const Matrix sinks(op.sinks);
   Matrix out(op.out);
   Matrix log_sums(op.out.rows, heads.query);
 
@@ -134,16 +129,17 @@ void run(const Attention& op) {
       const int64_t page = op.page_table.slice(tile.sequence, 1).data<int32_t>()[key / kPageTokens];
       return slots[page * kPageTokens + key % kPageTokens];
     };
-    std::vector<double> scores(position + 1);
+    std::vector<double> scores(position + 2, -kNoLimit);  // The last is the sink's.
     for (int head = 0; head < heads.query; ++head) {
       const int64_t column = head / heads.group() * heads.dim;
-      for (int64_t key = 0; key <= position; ++key) {
+      if (op.sinks) scores.back() = sinks[0][head];
+      for (int64_t key = first_key(position, op.window); key <= position; ++key) {
         scores[key] = op.scale * dot(query_of(qkv[row], heads, head), keys_and_values(key).subspan(column));
       }
       const double log_sum = log_sums[row][head] = log_sum_exp(scores);
       const Values mixed = query_of(out[row], heads, head);
       std::ranges::fill(mixed, 0);
-      for (int64_t key = 0; key <= position; ++key) {
+      for (int64_t key = first_key(position, op.window); key <= position; ++key) {
         add_scaled(mixed, keys_and_values(key).subspan(heads.kv_width() + column),
                    std::exp(scores[key] - log_sum));
       }
@@ -158,10 +154,18 @@ void run(const Glu& op) {
   Matrix out(op.out.rows, op.out.cols);
   for (int64_t t = 0; t < op.out.rows; ++t) {
     for (int64_t i = 0; i < op.out.cols; ++i) {
-      out[t][i] = gate_up[t][i] * sigmoid(gate_up[t][i]) * gate_up[t][op.out.cols + i];
+      const double gate = std::min<double>(gate_up[t][i], op.shape.limit);
+      const double up = std::clamp<double>(gate_up[t][op.out.cols + i], -op.shape.limit, op.shape.limit);
+      out[t][i] = gate * sigmoid(op.shape.slope * gate) * (up + op.shape.shift);
     }
   }
   out.store(op.out);
+}
+
+void run(const Gelu& op) {
+  Matrix values(op.x);
+  for (double& x : values.all()) x *= sigmoid(x * (Gelu::kLinear + Gelu::kCubic * x * x));
+  values.store(op.out);
 }
 
 void run(const CrossEntropy& op) {

@@ -20,16 +20,23 @@ void unnormalise(Values gradient, ConstValues x, ConstValues gain, Values d_gain
 void run(const GatherGrad& op) {
   const Matrix d_out(op.d_out);
   Matrix d_table(op.d_table);
-  for (int64_t t = 0; t < op.d_out.rows; ++t) add_scaled(d_table[op.indices.data<int32_t>()[t]], d_out[t]);
+  for (int64_t t = 0; t < op.d_out.rows; ++t) {
+    if (const int32_t row = op.indices.data<int32_t>()[t]; row != op.frozen_row)
+      add_scaled(d_table[row], d_out[t]);
+  }
   d_table.store(op.d_table);
 }
 
 void run(const NormGrad& op) {
-  const Matrix x(op.x);
-  const Matrix gain(op.gain);
+  const Matrix gain = gain_of(op);
+  Matrix x(op.x);
   Matrix gradient(op.d_out);
-  Matrix d_gain(op.d_gain);
-  for (int64_t t = 0; t < op.x.rows; ++t) unnormalise(gradient[t], x[t], gain[0], d_gain[0], op.eps);
+  Matrix d_gain = op.d_gain ? Matrix(op.d_gain) : Matrix(1, op.x.cols);
+  for (int64_t t = 0; t < op.x.rows; ++t) {
+    if (op.centered) subtract_mean(x[t]);
+    unnormalise(gradient[t], x[t], gain[0], d_gain[0], op.eps);
+    if (op.centered) subtract_mean(gradient[t]);
+  }
   if (op.addend) add_scaled(gradient.all(), Matrix(op.addend).all());
   gradient.store(op.d_x);
   d_gain.store(op.d_gain);
@@ -40,7 +47,8 @@ void run(const LinearInputGrad& op) {
   const Matrix weight(op.weight);
   Matrix d_x = op.addend ? Matrix(op.addend) : Matrix(op.d_x.rows, op.d_x.cols);
   for (int64_t t = 0; t < op.d_out.rows; ++t) {
-    for (int64_t n = 0; n < op.d_out.cols; ++n) add_scaled(d_x[t], weight[n], d_out[t][n]);
+    const int64_t first = expert_of(op.offsets, t) * op.d_out.cols;
+    for (int64_t n = 0; n < op.d_out.cols; ++n) add_scaled(d_x[t], weight[first + n], d_out[t][n]);
   }
   d_x.store(op.d_x);
 }
@@ -50,9 +58,19 @@ void run(const LinearWeightGrad& op) {
   const Matrix x(op.x);
   Matrix d_weight(op.d_weight);
   for (int64_t t = 0; t < op.d_out.rows; ++t) {
-    for (int64_t n = 0; n < op.d_out.cols; ++n) add_scaled(d_weight[n], x[t], d_out[t][n]);
+    const int64_t first = expert_of(op.offsets, t) * op.d_out.cols;
+    for (int64_t n = 0; n < op.d_out.cols; ++n) add_scaled(d_weight[first + n], x[t], d_out[t][n]);
   }
   d_weight.store(op.d_weight);
+}
+
+void run(const BiasGrad& op) {
+  const Matrix d_out(op.d_out);
+  Matrix d_bias(op.d_bias);
+  for (int64_t t = 0; t < op.d_out.rows; ++t) {
+    add_scaled(d_bias.all().subspan(expert_of(op.offsets, t) * op.d_out.cols, op.d_out.cols), d_out[t]);
+  }
+  d_bias.store(op.d_bias);
 }
 
 void run(const QkvPrepareGrad& op) {
@@ -63,19 +81,25 @@ void run(const QkvPrepareGrad& op) {
     rotate(gradient[t].first(heads.q_width() + heads.kv_width()), rotary[op.positions.data<int32_t>()[t]],
            -1);
   }
+  const Matrix unclipped = normalised_qkv(op);
+  for (int64_t i = 0; i < op.qkv.count(); ++i) {
+    if (std::abs(unclipped.all()[i]) > op.clip) gradient.all()[i] = 0;
+  }
   if (op.q_gain) {
     const Matrix qkv(op.qkv);
-    const auto through_norm = [&](int64_t column, const Tensor& gain_tensor, const Tensor& d_gain_tensor) {
-      const Matrix gain(gain_tensor);
-      Matrix d_gain(d_gain_tensor);
+    const auto through_norm = [&](int64_t begin, int64_t end, const Tensor& gain, const Tensor& d_gain) {
+      const Matrix gains(gain);
+      Matrix d_gains(d_gain);
       for (int64_t t = 0; t < op.d_out.rows; ++t) {
-        unnormalise(gradient[t].subspan(column, gain_tensor.cols), qkv[t].subspan(column, gain_tensor.cols),
-                    gain[0], d_gain[0], op.eps);
+        for (int64_t first = begin; first < end; first += gain.cols) {
+          unnormalise(gradient[t].subspan(first, gain.cols), qkv[t].subspan(first, gain.cols), gains[0],
+                      d_gains[0], op.eps);
+        }
       }
-      d_gain.store(d_gain_tensor);
+      d_gains.store(d_gain);
     };
-    through_norm(0, op.q_gain, op.d_q_gain);
-    through_norm(heads.q_width(), op.k_gain, op.d_k_gain);
+    through_norm(0, heads.q_width(), op.q_gain, op.d_q_gain);
+    through_norm(heads.q_width(), heads.q_width() + heads.kv_width(), op.k_gain, op.d_k_gain);
   }
   gradient.store(op.d_qkv);
 }
@@ -99,7 +123,7 @@ void run(const AttentionGrad& op) {
       const ConstValues d_mixed = query_of(d_out[row], heads, head);
       const double mean_d_weight = dot(d_mixed, query_of(out[row], heads, head));
 
-      for (int64_t other = row - position; other <= row; ++other) {
+      for (int64_t other = row - position + first_key(position, op.window); other <= row; ++other) {
         const double weight = std::exp(op.scale * dot(query, key_in(qkv[other])) - log_sums[row][head]);
         const double d_score = op.scale * weight * (dot(d_mixed, value_in(qkv[other])) - mean_d_weight);
         add_scaled(query_of(d_qkv[row], heads, head), key_in(qkv[other]), d_score);
@@ -111,6 +135,33 @@ void run(const AttentionGrad& op) {
   d_qkv.store(op.d_qkv);
 }
 
+void run(const SinkGrad& op) {
+  const Matrix d_out(op.d_out);
+  const Matrix out(op.out);
+  const Matrix log_sums(op.log_sums);
+  const Matrix sinks(op.sinks);
+  const int64_t dim = op.out.cols / op.sinks.cols;
+  Matrix d_sinks(op.d_sinks);
+  for (int64_t t = 0; t < op.out.rows; ++t) {
+    for (int64_t head = 0; head < op.sinks.cols; ++head) {
+      d_sinks[0][head] -= std::exp(sinks[0][head] - log_sums[t][head]) *
+                          dot(d_out[t].subspan(head * dim, dim), out[t].subspan(head * dim));
+    }
+  }
+  d_sinks.store(op.d_sinks);
+}
+
+void run(const GeluGrad& op) {
+  const Matrix inputs(op.x);
+  Matrix gradient(op.d_out);
+  for (int64_t i = 0; i < op.x.count(); ++i) {
+    const double x = inputs.all()[i];
+    const double open = sigmoid(x * (Gelu::kLinear + Gelu::kCubic * x * x));
+    gradient.all()[i] *= open * (1 + x * (1 - open) * (Gelu::kLinear + 3 * Gelu::kCubic * x * x));
+  }
+  gradient.store(op.d_x);
+}
+
 void run(const GluGrad& op) {
   const Matrix d_out(op.d_out);
   const Matrix gate_up(op.gate_up);
@@ -118,10 +169,13 @@ void run(const GluGrad& op) {
   Matrix d_gate_up(op.d_out.rows, 2 * width);
   for (int64_t t = 0; t < op.d_out.rows; ++t) {
     for (int64_t i = 0; i < width; ++i) {
-      const double gate = gate_up[t][i];
-      const double open = sigmoid(gate);
-      d_gate_up[t][i] = d_out[t][i] * gate_up[t][width + i] * open * (1 + gate * (1 - open));
-      d_gate_up[t][width + i] = d_out[t][i] * gate * open;
+      const auto [slope, limit, shift] = op.shape;
+      const double gate = std::min<double>(gate_up[t][i], limit);
+      const double up = std::clamp<double>(gate_up[t][width + i], -limit, limit);
+      const double open = sigmoid(slope * gate);
+      if (gate == gate_up[t][i])
+        d_gate_up[t][i] = d_out[t][i] * (up + shift) * open * (1 + slope * gate * (1 - open));
+      if (up == gate_up[t][width + i]) d_gate_up[t][width + i] = d_out[t][i] * gate * open;
     }
   }
   d_gate_up.store(op.d_gate_up);

@@ -1,0 +1,60 @@
+#include "spec/rotary.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+namespace tonic {
+namespace {
+
+constexpr double kTurn = 2 * std::numbers::pi;
+
+// Where `x` lies between `from` and `to`, from 0 to 1.
+double ramp(double x, double from, double to) { return std::clamp((x - from) / (to - from), 0.0, 1.0); }
+
+// What each scaling multiplies one pair's frequency by.
+struct Slowdown {
+  double theta;
+  int64_t head_dim;
+  int64_t pair;
+  double frequency;
+
+  double operator()(std::monostate /*unscaled*/) const { return 1; }
+  double operator()(const LinearScaling& linear) const { return 1 / linear.factor; }
+
+  double operator()(const Llama3Scaling& llama) const {
+    const double turns = llama.original_context * frequency / kTurn;
+    return std::lerp(1 / llama.factor, 1.0, ramp(turns, llama.low_turns, llama.high_turns));
+  }
+
+  double operator()(const YarnScaling& yarn) const {
+    const auto pair_making = [&](double turns) {
+      return head_dim * std::log(yarn.original_context / (turns * kTurn)) / (2 * std::log(theta));
+    };
+    double first = pair_making(yarn.high_turns);
+    double last = pair_making(yarn.low_turns);
+    first = std::max(yarn.truncate ? std::floor(first) : first, 0.0);
+    last = std::min(yarn.truncate ? std::ceil(last) : last, head_dim - 1.0);
+    if (first == last) last += 0.001;
+    return std::lerp(1.0, 1 / yarn.factor, ramp(pair, first, last));
+  }
+};
+
+}  // namespace
+
+std::vector<double> rotary_frequencies(const RotarySpec& rotary, int64_t head_dim) {
+  std::vector<double> frequencies(head_dim / 2);
+  for (int64_t pair = 0; pair < head_dim / 2; ++pair) {
+    const double frequency = std::pow(rotary.theta, -2.0 * pair / head_dim);
+    frequencies[pair] =
+        frequency * std::visit(Slowdown{rotary.theta, head_dim, pair, frequency}, rotary.scaling);
+  }
+  return frequencies;
+}
+
+double rotary_amplitude(const RotarySpec& rotary) {
+  const auto* yarn = std::get_if<YarnScaling>(&rotary.scaling);
+  return yarn != nullptr ? yarn->amplitude : 1;
+}
+
+}  // namespace tonic
