@@ -32,6 +32,34 @@ ModelSpec odd_spec() {
           .layers = {pre_norm(3, 1, 6, 19), post_norm(2, 2, 10, 33), pre_norm(1, 1, 2, 7)}};
 }
 
+// Layer norms, learned positions, GELU and a bias on everything.
+ModelSpec classic_spec() {
+  LayerSpec layer = pre_norm(2, 2, 16, 40);
+  layer.attention.qkv_bias = layer.attention.out_bias = layer.feed_forward.bias = true;
+  layer.feed_forward.activation = Activation::gelu_tanh;
+  return {.vocabulary = 57,
+          .hidden = 32,
+          .context = 256,
+          .tied_head = true,
+          .layers = {layer, layer},
+          .norm_kind = NormKind::layer,
+          .learned_positions = true};
+}
+
+// Experts in both layers, with a window and sinks in one and a norm on each head in the other.
+ModelSpec routed_spec() {
+  LayerSpec first = pre_norm(4, 2, 16, 96);
+  first.feed_forward.router = {.experts = 8, .active = 2, .renormalise = false};
+  LayerSpec second = first;
+  first.attention.qk_norm = QkNorm::per_head;
+  second.attention.window = 70;
+  second.attention.sinks = true;
+  second.attention.rotary.scaling = YarnScaling{.factor = 4, .original_context = 64, .amplitude = 1.1};
+  second.feed_forward = {
+      .intermediate = 32, .swiglu = {1.702, 7, 1}, .bias = true, .router = {{8, 2, true, true}}};
+  return {.vocabulary = 104, .hidden = 64, .context = 256, .layers = {first, second}};
+}
+
 std::vector<Geometry> geometries() {
   const auto spec = [](bool tied_head, const LayerSpec& layer) {
     return ModelSpec{
@@ -40,12 +68,14 @@ std::vector<Geometry> geometries() {
   return {{"pre_norm", spec(true, pre_norm(4, 1, 32, 96))},
           {"post_norm", spec(false, post_norm(1, 1, 64, 96))},
           {"wide_heads", spec(false, pre_norm(2, 1, 128, 32))},
-          {"odd", odd_spec()}};
+          {"odd", odd_spec()},
+          {"classic", classic_spec()},
+          {"routed", routed_spec()}};
 }
 
-TEST(Backward, AgreesWithFiniteDifferences) {
+void expect_finite_differences_to_agree(const ModelSpec& spec) {
   const auto backend = open_reference_backend();
-  Model model(*backend, odd_spec(), {.activations = DType::f64, .trainable = true});
+  Model model(*backend, spec, {.activations = DType::f64, .trainable = true});
   fill_randomly(model);
   const Documents documents = random_documents({9, 5}, model.spec().vocabulary);
   const Scores scores = score(model, documents, {.gradients = true, .chunk_logits = 300});
@@ -67,6 +97,11 @@ TEST(Backward, AgreesWithFiniteDifferences) {
     EXPECT_NEAR((loss_at(1e-6) - loss_at(-1e-6)) / 2e-6, slope, 1e-6 * (1 + std::abs(slope)))
         << model.parameters()[index].name();
   }
+}
+
+TEST(Backward, AgreesWithFiniteDifferences) {
+  for (const ModelSpec& spec : {odd_spec(), classic_spec(), routed_spec()})
+    expect_finite_differences_to_agree(spec);
 }
 
 TEST(Recomputation, KeepsOneLayerOfActivationsAtATime) {
@@ -115,17 +150,26 @@ TEST(Spec, RefusesImpossibleShapes) {
 
 class Decoder : public DeviceTest<Geometry> {
  protected:
-  const ModelSpec& spec() const { return std::get<Geometry>(GetParam()).spec; }
-  Documents documents() const { return random_documents({20, 2, 150, 66}, spec().vocabulary); }
+  ModelSpec spec_ = std::get<Geometry>(GetParam()).spec;
+
+  Documents documents() const { return random_documents({20, 2, 150, 66}, spec_.vocabulary); }
 
   std::unique_ptr<Model> model(const ModelFormat& format, Backend* other = nullptr) const {
-    auto model = std::make_unique<Model>(other != nullptr ? *other : backend(), spec(), format);
+    auto model = std::make_unique<Model>(other != nullptr ? *other : backend(), spec_, format);
     fill_randomly(*model);
     return model;
   }
 };
 
 TEST_P(Decoder, AgreesWithTheReference) {
+  // Rounding would send a few tokens to other experts, so in bf16 every token takes them all.
+  if (dtype() == DType::bf16) {
+    for (LayerSpec& layer : spec_.layers) {
+      if (auto& router = layer.feed_forward.router) router->active = router->experts;
+    }
+  }
+  spec_.balancing_weight = 0.5;
+
   // A value passes through a few dozen roundings between the embedding and a gradient.
   const double tolerance = dtype() == DType::bf16 ? 16 * 0x1p-8 : 1e-4;
   const auto reference = open_reference_backend();
@@ -143,6 +187,7 @@ TEST_P(Decoder, AgreesWithTheReference) {
 }
 
 TEST_P(Decoder, RecomputationAndBufferReuseChangeNoBit) {
+  spec_.balancing_weight = 0.01;
   const auto trained = model({.activations = dtype(), .trainable = true});
   const Scores plain = score(*trained, documents(), {.gradients = true, .reuse = BufferReuse::off});
   for (const Recompute recompute : {Recompute::none, Recompute::full}) {
@@ -179,6 +224,19 @@ TEST_P(Decoder, AnFp8ModelHasOneArithmeticAndStaysClose) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, Decoder, on_every_device(testing::ValuesIn(geometries())), DeviceTestName());
+
+class Experts : public DeviceTest<> {};
+
+TEST_P(Experts, InMxfp4HaveOneArithmetic) {
+  Model model(backend(), routed_spec(), {.activations = dtype(), .mxfp4_experts = true});
+  fill_randomly(model);
+  const Documents documents = random_documents({90, 30}, model.spec().vocabulary);
+  const std::vector<double> scored = score(model, documents).logprobs;
+  EXPECT_EQ(serve(model, documents, 1, /*as_graphs=*/true), scored);
+  EXPECT_EQ(serve(model, documents, 25, false), scored);
+}
+
+INSTANTIATE_TEST_SUITE_P(, Experts, on_every_device(), DeviceTestName());
 
 }  // namespace
 }  // namespace tonic

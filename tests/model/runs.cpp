@@ -39,7 +39,7 @@ void fill_randomly(Model& model) {
     for (int64_t i = 0; i < parameter.count(); ++i) {
       const bool is_gain = parameter.kind == ParameterKind::gain;
       values[i] = Bf16(is_gain ? 1 + random.bell(i) / 4
-                               : random.bell(i) / std::sqrt(static_cast<float>(parameter.cols)));
+                               : random.bell(i) / std::sqrt(std::max<float>(parameter.cols, 16)));
     }
     model.load_rows(index, 0, parameter.rows, values.data(), DType::bf16);
   }
@@ -59,7 +59,7 @@ Scores score(const Model& model, const Documents& documents, const ScoringOption
   Backend& backend = model.backend();
   const DType wide = wide_type(model.format().activations);
   Pool pool(backend);
-  Batch batch(pool, rows);
+  Batch batch(pool, rows, model.spec().learned_positions);
   const LossHead head{pool.add(DType::i32, rows, 1), pool.add(wide, rows, 1), options.chunk_logits};
   const Tensor scale = pool.add(wide, 1, 1);
   std::vector<Tensor> gradients;

@@ -1,1 +1,3 @@
-tonic_test(ops SOURCES cases.cpp ops_test.cpp rig.cpp USES backend model)
+tonic_test(ops
+  SOURCES attention_cases.cpp ops_test.cpp product_cases.cpp rig.cpp routing_cases.cpp row_cases.cpp
+  USES backend model)

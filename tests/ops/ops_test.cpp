@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "backend/ref/reference.h"
-#include "ops/rig.h"
+#include "ops/cases.h"
 #include "support/devices.h"
 #include "support/expect_error.h"
 #include "support/tensors.h"
@@ -20,6 +20,13 @@ void expect_close(const Rig::Result& actual, const Rig::Result& reference) {
     ASSERT_LE(distance(got, wanted), actual.tolerance * length)
         << actual.name << ", row " << row << " of " << rows;
   }
+}
+
+std::vector<OpCase> op_cases() {
+  OpCases cases;
+  for (const auto add : {add_row_cases, add_product_cases, add_attention_cases, add_routing_cases})
+    add(cases);
+  return cases;
 }
 
 class Ops : public DeviceTest<OpCase> {
@@ -58,7 +65,8 @@ TEST_P(Products, GiveARowTheSameBitsInAnyBatch) {
     for (const bool fp8 : {false, true}) {
       Rig rig(backend(), dtype(), dtype(), backend().info().fp8_products);
       Linear whole{.x = rig.activations(all_rows, inputs), .out = rig.output("whole", all_rows, outputs)};
-      whole.weight = fp8 ? rig.fp8_weight(outputs, inputs, true) : rig.weight(outputs, inputs, true);
+      whole.weight = fp8 ? rig.fp8_weight(outputs, inputs, kPacked) : rig.weight(outputs, inputs, kPacked);
+      if (outputs % 3 == 0) whole.bias = rig.activations(outputs, 1);
       if (fp8) whole.weight_scales = rig.floats(DType::f32, outputs, 1, 1e-4, 1e-3);
       if (fp8 && rig.fp8_products()) {
         const Quantize quantized = rig.emit(Quantize{whole.x, rig.poisoned(DType::fp8, all_rows, inputs),
@@ -72,7 +80,8 @@ TEST_P(Products, GiveARowTheSameBitsInAnyBatch) {
       for (const int64_t rows : {1, 2, 3, 5, 8, 9, 16, 31, 64, 65, 72, 128, 144, 256, 288, 512, 1024, 2048}) {
         if (rows > all_rows) break;
         rig.emit(Linear{whole.x.slice(kFirst, rows), whole.x_scales.slice(kFirst, rows), whole.weight,
-                        whole.weight_scales, rig.output(fmt::format("{} rows", rows), rows, outputs)});
+                        whole.weight_scales, rig.output(fmt::format("{} rows", rows), rows, outputs),
+                        whole.bias});
       }
       const auto results = rig.run();
       for (const Rig::Result& part : std::span(results).subspan(1)) {
@@ -120,11 +129,23 @@ TEST_P(Sampling, GivesAValidIdWhateverTheLogits) {
 
 INSTANTIATE_TEST_SUITE_P(, Sampling, on_every_device(), DeviceTestName());
 
+class Routing : public DeviceTest<> {};
+
+// A step's padding rows may hold anything, and are routed like the others.
+TEST_P(Routing, GivesValidExpertsWhateverTheLogits) {
+  Rig rig(backend(), dtype(), dtype(), false);
+  rig.emit(Route{rig.poisoned(dtype(), 3, 5), rig.expect_exactly("experts", rig.poisoned(DType::i32, 3, 4)),
+                 rig.poisoned(DType::f32, 3, 4), true});
+  EXPECT_THAT(rig.run()[0].values, testing::Each(testing::AllOf(testing::Ge(0), testing::Lt(5))));
+}
+
+INSTANTIATE_TEST_SUITE_P(, Routing, on_every_device(), DeviceTestName());
+
 TEST(Check, NamesTheOpAndWhatItReceived) {
   const Tensor x = Tensor::unplaced(DType::bf16, 4, 8);
   EXPECT_ERROR(check(Linear{.x = x, .weight = Tensor::unplaced(DType::f32, 8, 9), .out = x}),
                "linear: weight must be bf16[8, 8], but is f32[8, 9]");
-  EXPECT_ERROR(check(Norm{.x = x, .out = x}), "norm: gain must be bf16[1, 8], but is nothing");
+  EXPECT_ERROR(check(Norm{.x = x}), "norm: out must be bf16[4, 8], but is nothing");
 }
 
 }  // namespace

@@ -43,10 +43,11 @@ Tensor Rig::poisoned(DType dtype, int64_t rows, int64_t cols) {
   return tensor;
 }
 
-Tensor Rig::filled(DType dtype, int64_t rows, const std::vector<double>& values, bool packed) {
+Tensor Rig::given(DType dtype, int64_t rows, const std::vector<double>& values, int64_t packing) {
   Tensor tensor = Tensor::unplaced(dtype, rows, std::ssize(values) / rows);
-  tensor.packed = packed;
-  if (packed) tensor.storage->bytes = backend_.packed_bytes(tensor);
+  tensor.packed = packing != kRowMajor;
+  tensor.matrices = std::max(packing, kPacked);
+  if (tensor.packed) tensor.storage->bytes = backend_.packed_bytes(tensor);
   tensor.storage->address = guarded(tensor.storage->bytes, false);
 
   // In two parts, as fused weights are loaded.
@@ -69,26 +70,22 @@ std::vector<double> Rig::draw(DType precision, int64_t count, double deviation, 
 }
 
 Tensor Rig::activations(int64_t rows, int64_t cols, double deviation, double mean) {
-  return filled(dtype_, rows, draw(precision_, rows * cols, deviation, mean), false);
+  return given(dtype_, rows, draw(precision_, rows * cols, deviation, mean));
 }
 
-Tensor Rig::weight(int64_t rows, int64_t cols, bool packed) {
-  return filled(dtype_, rows, draw(precision_, rows * cols, 0.05, 0), packed);
+Tensor Rig::weight(int64_t rows, int64_t cols, int64_t packing) {
+  return given(dtype_, rows, draw(precision_, rows * cols, 0.05, 0), packing);
 }
 
-Tensor Rig::fp8_weight(int64_t rows, int64_t cols, bool packed) {
+Tensor Rig::fp8_weight(int64_t rows, int64_t cols, int64_t packing) {
   // Every third row is so small that it is mostly subnormal.
   std::vector<double> values = draw(DType::f32, rows * cols, 140, 0);
   for (int64_t i = 0; i < rows * cols; ++i) values[i] *= i / cols % 3 == 2 ? 0x1p-14 : 1;
-  return filled(DType::fp8, rows, values, packed);
+  return given(DType::fp8, rows, values, packing);
 }
 
 Tensor Rig::floats(DType dtype, int64_t rows, int64_t cols, double deviation, double mean) {
-  return filled(dtype, rows, draw(DType::f32, rows * cols, deviation, mean), false);
-}
-
-Tensor Rig::given(DType dtype, int64_t rows, const std::vector<double>& values) {
-  return filled(dtype, rows, values, false);
+  return given(dtype, rows, draw(DType::f32, rows * cols, deviation, mean));
 }
 
 std::vector<double> Rig::random_ids(int64_t count, int64_t bound) {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <deque>
-#include <functional>
 #include <string>
 #include <vector>
 
@@ -10,6 +9,10 @@
 #include "program/program.h"
 
 namespace tonic {
+
+// A weight's `packing` is one of these, or the number of experts whose matrices it packs.
+constexpr int64_t kRowMajor = 0;
+constexpr int64_t kPacked = 1;
 
 // Sets one case up on one back end. Every tensor lies between guard bands, and guard bands, outputs and
 // workspaces start as NaN, so a stray read or write or a missed element shows.
@@ -32,10 +35,10 @@ class Rig {
   bool fp8_products() const { return fp8_products_; }
 
   Tensor activations(int64_t rows, int64_t cols, double deviation = 1, double mean = 0);
-  Tensor weight(int64_t rows, int64_t cols, bool packed);
-  Tensor fp8_weight(int64_t rows, int64_t cols, bool packed);
+  Tensor weight(int64_t rows, int64_t cols, int64_t packing);
+  Tensor fp8_weight(int64_t rows, int64_t cols, int64_t packing);
   Tensor floats(DType dtype, int64_t rows, int64_t cols, double deviation = 1, double mean = 0);
-  Tensor given(DType dtype, int64_t rows, const std::vector<double>& values);
+  Tensor given(DType dtype, int64_t rows, const std::vector<double>& values, int64_t packing = kRowMajor);
   Tensor poisoned(DType dtype, int64_t rows, int64_t cols);
   std::vector<double> random_ids(int64_t count, int64_t bound);
 
@@ -66,7 +69,6 @@ class Rig {
 
  private:
   std::vector<double> draw(DType precision, int64_t count, double deviation, double mean);
-  Tensor filled(DType dtype, int64_t rows, const std::vector<double>& values, bool packed);
   std::byte* guarded(int64_t bytes, bool poison_inside);
 
   Backend& backend_;
@@ -80,13 +82,5 @@ class Rig {
   std::vector<Tensor> guard_bands_;
   std::vector<std::pair<Tensor, Result>> expected_;
 };
-
-struct OpCase {
-  std::string name;
-  std::function<void(Rig&)> build;
-};
-
-// The table that every back end must pass.
-std::vector<OpCase> op_cases();
 
 }  // namespace tonic

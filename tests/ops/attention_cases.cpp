@@ -1,0 +1,151 @@
+#include <array>
+#include <cmath>
+
+#include "ops/cases.h"
+
+namespace tonic {
+namespace {
+
+constexpr float kEps = 1e-5F;
+
+void qkv_prepare(Rig& rig, Heads heads, int64_t rows) {
+  constexpr int64_t kContext = 50;
+  const int64_t width = heads.qkv_width();
+  struct Variant {
+    int64_t q_gains;
+    int64_t k_gains;
+    float clip;
+  };
+  for (const auto& [q_gains, k_gains, clip] : {Variant{0, 0, kNoLimit},
+                                               {0, 0, 1.5F},
+                                               {heads.q_width(), heads.kv_width(), kNoLimit},
+                                               {heads.q_width(), heads.kv_width(), 1.5F},
+                                               {heads.dim, heads.dim, kNoLimit}}) {
+    const auto gain = [&](int64_t cols) { return cols > 0 ? rig.activations(1, cols, 0.3, 1) : Tensor{}; };
+    const auto d_gain = [&](int64_t cols) {
+      return cols > 0 ? rig.expect("d_gain", rig.floats(rig.wide(), 1, cols), 0) : Tensor{};
+    };
+    const QkvPrepare op =
+        rig.emit(QkvPrepare{.qkv = rig.activations(rows, width, 2),
+                            .q_gain = gain(q_gains),
+                            .k_gain = gain(k_gains),
+                            .positions = rig.given(DType::i32, rows, rig.random_ids(rows, kContext)),
+                            .rotary = rig.floats(rig.wide(), kContext, heads.dim, 0.7),
+                            .out = rig.output("out", rows, width),
+                            .heads = heads,
+                            .eps = kEps,
+                            .clip = clip});
+    const Tensor kept = op.q_gain || clip != kNoLimit ? op.qkv : Tensor{};
+    rig.emit(QkvPrepareGrad{rig.activations(rows, width), kept, op.q_gain, op.k_gain, op.positions, op.rotary,
+                            rig.output("d_qkv", rows, width), d_gain(q_gains), d_gain(k_gains), heads, kEps,
+                            clip});
+  }
+}
+
+const std::vector<int32_t> kAnyTokens(1024);
+
+float scale_for(const Heads& heads) { return 1 / std::sqrt(static_cast<float>(heads.dim)); }
+
+// The cases with a window have sinks too, except for the widest window.
+Tensor sinks_for(Rig& rig, const Heads& heads, int window) {
+  return window > 0 && window < 128 ? rig.activations(1, heads.query, 2, 1) : Tensor{};
+}
+
+void attention(Rig& rig, Heads heads, int window, const std::vector<int>& lengths) {
+  std::vector<Piece> pieces;
+  pieces.reserve(lengths.size());
+  for (const int length : lengths) pieces.push_back({std::span(kAnyTokens).first(length)});
+  const BatchInputs batch = rig.batch(pieces);
+  const int64_t rows = batch.rows();
+
+  // The weights are rounded before they mix the values. So are the output and the scores' gradients on the
+  // way to d_qkv.
+  const Attention op =
+      rig.emit(Attention{.qkv = rig.activations(rows, heads.qkv_width(), 1.5),
+                         .tiles = batch.tiles,
+                         .tile_count = batch.tile_count,
+                         .out = rig.output("out", rows, heads.q_width(), 2),
+                         .log_sums = rig.expect("log_sums", rig.poisoned(rig.wide(), rows, heads.query), 0),
+                         .heads = heads,
+                         .scale = scale_for(heads),
+                         .window = window,
+                         .sinks = sinks_for(rig, heads, window)});
+  rig.emit(AttentionGrad{rig.activations(rows, heads.q_width()), op.qkv, op.out, op.log_sums, batch.tiles,
+                         batch.tile_count, rig.output("d_qkv", rows, heads.qkv_width(), 4), heads, op.scale,
+                         window});
+}
+
+void sink_grad(Rig& rig, Heads heads, int64_t rows) {
+  rig.emit(SinkGrad{rig.activations(rows, heads.q_width()), rig.activations(rows, heads.q_width()),
+                    rig.floats(rig.wide(), rows, heads.query, 0.5, 3), rig.activations(1, heads.query),
+                    rig.expect("d_sinks", rig.floats(rig.wide(), 1, heads.query), 0)});
+}
+
+// Each step extends three sequences, whose pages interleave in a cache that is NaN wherever nothing was
+// stored.
+void paged_attention(Rig& rig, Heads heads, int window) {
+  constexpr int kSequences = 3;
+  constexpr int kPagesEach = 21;
+  const std::vector<std::array<int, kSequences>> steps = {{5, 63, 190}, {1, 1, 1}, {1, 70, 131}, {1, 1, 1}};
+  const Tensor cache = rig.poisoned(rig.dtype(), kSequences * kPagesEach, heads.page_elements());
+  const Tensor rotary = rig.floats(rig.wide(), kPagesEach * kPageTokens, heads.dim, 0.7);
+  std::array<std::vector<int32_t>, kSequences> pages;
+  for (int page = kSequences * kPagesEach; page-- > 0;) pages[page % kSequences].push_back(page);
+
+  std::array<int32_t, kSequences> lengths{};
+  for (const auto& step : steps) {
+    std::vector<Piece> pieces;
+    for (int i = 0; i < kSequences; ++i) {
+      pieces.push_back({std::span(kAnyTokens).first(step[i]), lengths[i], pages[i]});
+      lengths[i] += step[i];
+    }
+    const BatchInputs batch = rig.batch(pieces);
+    const QkvPrepare prepared =
+        rig.emit(QkvPrepare{.qkv = rig.activations(batch.rows(), heads.qkv_width()),
+                            .positions = batch.positions,
+                            .rotary = rotary,
+                            .slots = batch.slots,
+                            .cache = cache,
+                            .out = rig.output("queries", batch.rows(), heads.q_width()),
+                            .heads = heads,
+                            .eps = kEps});
+    rig.emit(Attention{.qkv = prepared.out,
+                       .tiles = batch.tiles,
+                       .tile_count = batch.tile_count,
+                       .cache = cache,
+                       .page_table = batch.page_table,
+                       .out = rig.output("out", batch.rows(), heads.q_width(), 4),
+                       .heads = heads,
+                       .scale = scale_for(heads),
+                       .window = window,
+                       .sinks = sinks_for(rig, heads, window)});
+  }
+}
+
+}  // namespace
+
+void add_attention_cases(OpCases& cases) {
+  for (const Heads& heads : {Heads{4, 2, 16},
+                             {3, 1, 6},
+                             {8, 4, 32},
+                             {2, 2, 64},
+                             {5, 1, 80},
+                             {4, 1, 128},
+                             {2, 1, 258},
+                             {20, 1, 8}}) {
+    const std::string shape = fmt::format("{}x{}x{}", heads.query, heads.kv, heads.dim);
+    cases.add("qkv_prepare", shape, qkv_prepare, heads, 45);
+    cases.add("sink_grad", shape, sink_grad, heads, 333);
+    for (const int window : {0, heads.dim < 64 ? 7 : 100, 130}) {
+      if (window == 130 && heads.dim != 64 && heads.dim != 128) continue;
+      const std::string windowed = fmt::format("{}_window_{}", shape, window);
+      cases.add("attention", windowed, attention, heads, window,
+                std::vector{1, 63, 65, 2, 128, heads.dim == 64 ? 520 : 300});
+      cases.add("paged_attention", windowed, paged_attention, heads, window);
+    }
+  }
+  cases.add("qkv_prepare", "40x40x128", qkv_prepare, Heads{40, 40, 128}, 3);
+  cases.add("qkv_prepare", "2x1x16_many_rows", qkv_prepare, Heads{2, 1, 16}, 2500);
+}
+
+}  // namespace tonic

@@ -1,0 +1,164 @@
+#include <limits>
+
+#include "ops/cases.h"
+
+namespace tonic {
+namespace {
+
+constexpr float kEps = 1e-5F;
+
+void gather(Rig& rig, int64_t tokens, int64_t width) {
+  constexpr int64_t kTableRows = 71;
+  std::vector<int32_t> ids;  // Half are one id, as a common word would be.
+  for (const double id : rig.random_ids(tokens, 2 * kTableRows))
+    ids.push_back(std::min<int32_t>(id, kTableRows - 1));
+  const BatchInputs batch = rig.batch({{.tokens = ids}});
+  for (const int64_t packing : {kRowMajor, kPacked}) {
+    rig.emit(Gather{.table = rig.weight(kTableRows, width, packing),
+                    .indices = batch.tokens,
+                    .out = rig.output("out", tokens, width, 0)});
+  }
+  rig.emit(GatherGrad{rig.activations(tokens, width), batch.tokens, batch.order,
+                      rig.expect("d_table", rig.floats(rig.wide(), kTableRows, width), 0),
+                      /*frozen_row=*/ids[0] % 8});
+}
+
+void add(Rig& rig, int64_t rows, int64_t width) {
+  rig.emit(Add{rig.activations(rows, width), rig.activations(rows, width), rig.output("out", rows, width)});
+}
+
+void norm(Rig& rig, int64_t rows, int64_t width) {
+  const Tensor x = rig.activations(rows, width, 3);
+  const Tensor gain = rig.activations(1, width, 0.3, 1);
+  const Tensor other = rig.activations(rows, width);
+  rig.emit(Norm{.x = x, .gain = gain, .out = rig.output("plain", rows, width), .eps = kEps});
+  rig.emit(Norm{.x = x,
+                .gain = gain,
+                .add_before = other,
+                .sum = rig.output("sum", rows, width),
+                .out = rig.output("pre", rows, width, 2),
+                .eps = kEps});
+  rig.emit(
+      Norm{.x = x, .gain = gain, .add_after = other, .out = rig.output("post", rows, width, 2), .eps = kEps});
+  for (const Tensor& addend : {Tensor{}, other}) {
+    rig.emit(NormGrad{rig.activations(rows, width), x, gain, addend, rig.output("d_x", rows, width),
+                      rig.expect("d_gain", rig.floats(rig.wide(), 1, width), 0), kEps});
+  }
+}
+
+void layer_norm(Rig& rig, int64_t rows, int64_t width) {
+  const Tensor x = rig.activations(rows, width, 1, 6);
+  for (const bool bare : {false, true}) {
+    const Norm op = rig.emit(Norm{.x = x,
+                                  .gain = bare ? Tensor{} : rig.activations(1, width, 0.3, 1),
+                                  .bias = bare ? Tensor{} : rig.activations(1, width),
+                                  .out = rig.output("out", rows, width),
+                                  .eps = kEps,
+                                  .centered = true});
+    const auto accumulator = [&](const char* name) {
+      return rig.expect(name, rig.floats(rig.wide(), 1, width), 0);
+    };
+    const NormGrad grad = rig.emit(NormGrad{
+        rig.activations(rows, width), x, op.gain, rig.activations(rows, width),
+        rig.output("d_x", rows, width), bare ? Tensor{} : accumulator("d_gain"), kEps, /*centered=*/true});
+    rig.emit(BiasGrad{grad.d_out, accumulator("d_bias")});
+  }
+}
+
+void activation(Rig& rig, int64_t rows, int64_t width) {
+  for (const double deviation : {1, 60}) {  // The second overflows a careless exponential.
+    const Tensor gate_up = rig.activations(rows, 2 * width, deviation);
+    for (const GluShape shape : {GluShape{}, GluShape{.slope = 1.702F, .limit = 1.25F, .shift = 1}}) {
+      rig.emit(Glu{gate_up, rig.output("swiglu", rows, width), shape});
+      rig.emit(
+          GluGrad{rig.activations(rows, width), gate_up, rig.output("d_gate_up", rows, 2 * width), shape});
+    }
+    rig.emit(Gelu{gate_up, rig.output("gelu", rows, 2 * width)});
+    rig.emit(GeluGrad{rig.activations(rows, 2 * width), gate_up, rig.output("d_gelu", rows, 2 * width)});
+  }
+}
+
+void cross_entropy(Rig& rig, int64_t rows, int64_t vocabulary) {
+  std::vector<double> ids = rig.random_ids(rows, vocabulary);
+  ids.back() = static_cast<double>(vocabulary - 1);
+  if (rows > 1) ids[0] = -1;
+  const Tensor targets = rig.given(DType::i32, rows, ids);
+  const auto column = [&](const char* name) {
+    return rig.expect(name, rig.poisoned(rig.wide(), rows, 1), 0);
+  };
+  rig.emit(CrossEntropy{.logits = rig.activations(rows, vocabulary, 4, 100),
+                        .targets = targets,
+                        .logprobs = column("logprobs"),
+                        .log_sums = column("log_sums")});
+  rig.emit(CrossEntropy{.logits = rig.expect("d_logits", rig.activations(rows, vocabulary, 2), 1),
+                        .targets = targets,
+                        .gradient_scale = rig.given(rig.wide(), 1, {0.25}),
+                        .logprobs = column("logprobs beside the gradient")});
+}
+
+void sample(Rig& rig, int64_t vocabulary) {
+  std::vector<SamplingControls> controls = {{}, {.forced_token = 2}, {.temperature = 1e-30F}};
+  for (int i = 0; i < 12; ++i) {
+    const uint64_t seed = ~uint64_t{0} / (i + 1);
+    controls.push_back({.seed = seed, .position = i, .temperature = 1});
+    controls.push_back({.seed = seed, .temperature = 5, .top_k = 1 + 3 * i});
+    controls.push_back({.seed = seed, .temperature = 2, .top_p = 0.08F * i});
+    controls.push_back({.seed = seed, .temperature = 4, .top_p = 0.7F, .top_k = 30});
+  }
+  const int64_t rows = std::ssize(controls);
+  rig.emit(Sample{rig.activations(rows, vocabulary, 3), rig.records(controls),
+                  rig.expect_exactly("tokens", rig.poisoned(DType::i32, rows, 1))});
+}
+
+void top_tokens(Rig& rig, int64_t vocabulary) {
+  constexpr int kMost = SamplingControls::kMaxTopTokens;
+  const std::vector<SamplingControls> controls = {
+      {.top_tokens = kMost}, {.top_tokens = 0}, {.top_tokens = 3}};
+  rig.emit(TopTokens{rig.activations(3, vocabulary), rig.floats(rig.wide(), 3, 1, 1, 9),
+                     rig.records(controls), rig.expect_exactly("tokens", rig.poisoned(DType::i32, 3, kMost)),
+                     rig.expect("logprobs", rig.floats(rig.wide(), 3, kMost), 0)});
+}
+
+void optimizer(Rig& rig, int64_t rows, int64_t cols) {
+  const auto state = [&](const char* name, double mean) {
+    return rig.expect(name, rig.floats(rig.wide(), rows, cols, 0.1, mean), 0);
+  };
+  const Tensor controls = rig.records<AdamControls>({{0.1F, 0.9F, 0.95F, 1e-3F, 0.2F, 0.19F, 0.0975F, 1}});
+  const Tensor norm = rig.expect("norm", rig.poisoned(rig.wide(), 1, 1), 0);
+  rig.emit(GradientNorm{rig.floats(rig.wide(), rows, cols), norm});
+  const Tensor unclipped = rig.given(rig.wide(), 1, {0.5});
+  const Tensor not_finite = rig.given(rig.wide(), 1, {std::numeric_limits<double>::quiet_NaN()});
+  for (bool decays = false; const Tensor& gradient_norm : {norm, unclipped, not_finite}) {
+    decays = !decays;
+    const Tensor weight = rig.precision() == DType::bf16
+                              ? rig.expect("weight", rig.floats(DType::bf16, rows, cols), 1)
+                              : Tensor{};
+    rig.emit(AdamW{controls, gradient_norm, state("gradient", 0), state("first", 0), state("second", 1),
+                   state("master", 0), weight, decays});
+  }
+}
+
+}  // namespace
+
+void add_row_cases(OpCases& cases) {
+  for (const auto& [rows, width] : {std::pair{1, 6}, {5, 64}, {37, 101}, {300, 768}, {3, 5120}, {2, 20011}}) {
+    const std::string shape = fmt::format("{}x{}", rows, width);
+    cases.add("gather", shape, gather, rows, width);
+    cases.add("add", shape, add, rows, width);
+    cases.add("norm", shape, norm, rows, width);
+    cases.add("layer_norm", shape, layer_norm, rows, width);
+    cases.add("activation", shape, activation, rows, width);
+    cases.add("cross_entropy", shape, cross_entropy, rows, width);
+    cases.add("optimizer", shape, optimizer, rows, width);
+  }
+  cases.add("norm", "2500x40", norm, 2500, 40);
+  cases.add("layer_norm", "2500x40", layer_norm, 2500, 40);
+  cases.add("cross_entropy", "3x128256", cross_entropy, 3, 128256);
+
+  for (const int vocabulary : {7, 1000, 5003}) {
+    cases.add("sample", std::to_string(vocabulary), sample, vocabulary);
+    cases.add("top_tokens", std::to_string(vocabulary), top_tokens, vocabulary);
+  }
+}
+
+}  // namespace tonic
