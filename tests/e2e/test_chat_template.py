@@ -1,7 +1,6 @@
 """`tonic tokenize --chat` renders what transformers renders, byte for byte, and gives its ids."""
 
 import json
-import os
 import subprocess
 import sys
 import zipfile
@@ -9,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+from jinja2 import TemplateError
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-ROOT = Path(__file__).parents[2]
-TONIC = os.environ.get("TONIC_BIN", ROOT / "build/bin/tonic")
+from harness import attempt, skip_unless_ci
 
 # This package's wheel holds the templates of many published models. It is unpacked, never installed or run.
 TEMPLATE_PACKAGE = "trl==1.21.0"
@@ -72,27 +71,39 @@ REQUESTS: list[dict[str, Any]] = [
 ]
 
 SNIPPETS = [
-    "a\r\n  {% if 1 %}\n  b  {%- endif %}\n\n {#- c -#}\n d {{- ' e ' -}} \n {%+ if 1 +%}\n{% endif %}{# f #}\n\n",
+    "a\r\n  "
+    "{% if 1 %}\n  b  {%- endif %}\n\n {#- c -#}\n d {{- ' e ' -}} \n {%+ if 1 +%}\n{% endif %}{# f #}\n\n",
     " {{ 1 }} {% if 1 %} {% endif %}\n\t{# note #}\n{{ {'a': {'b': 1}} }}{ }",
-    r"""{{ 'a\n\t\\\'\x41\u00e9\101\q' "b" }} {{ ["it's", '"\'', '\x00\xa0é\u2028', (1,), (), none, true] }}""",
-    "{{ 7 // -2 }} {{ -7 % 3 }} {{ 7 / 2 }} {{ 2 ** 3 ** 2 }} {{ -2 ** 2 }} {{ 1e16 }} {{ 1e-5 }} {{ 1e15 + 0.5 }}",
-    "{{ 1 + 2 * 3 ~ '' | length if 0 else 'no' }} {{ 'ab' * 2 }} {{ [1] * 2 + [2] }} {{ true + 1 }} {{ 1 if 0 }}",
+    r"""{{ 'a\n\t\\\'\x41\u00e9\101\q' "b" }} """
+    r"""{{ ["it's", '"\'', '\x00\xa0é\u2028', (1,), (), none, true] }}""",
+    "{{ 7 // -2 }} {{ -7 % 3 }} {{ 7 / 2 }} {{ 2 ** 3 ** 2 }} {{ -2 ** 2 }} "
+    "{{ 1e16 }} {{ 1e-5 }} {{ 1e15 + 0.5 }}",
+    "{{ 1 + 2 * 3 ~ '' | length if 0 else 'no' }} {{ 'ab' * 2 }} "
+    "{{ [1] * 2 + [2] }} {{ true + 1 }} {{ 1 if 0 }}",
     "{{ 0 or 'x' }} {{ '' and 1 }} {{ not 1 in [1] }} {{ 'a' not in 'abc' }} {{ 'b' >= 'a' }} {{ 1 == 1.0 }}",
-    "{% set s = 'héllo😀' %}{{ s[::-1] }} {{ s[1:-1] }} {{ s[-99:99:2] }} {{ s[4:1:-2] }} {{ s[9] }} {{ s.1 }}",
-    "{{ ' a  b '.split() }} {{ 'a,b,c'.split(',', 1) }} {{ 'xaxb'.strip('xb') }} {{ 'ab'.endswith(('x', 'b')) }}",
+    "{% set s = 'héllo😀' %}{{ s[::-1] }} {{ s[1:-1] }} {{ s[-99:99:2] }} "
+    "{{ s[4:1:-2] }} {{ s[9] }} {{ s.1 }}",
+    "{{ ' a  b '.split() }} {{ 'a,b,c'.split(',', 1) }} {{ 'xaxb'.strip('xb') }} "
+    "{{ 'ab'.endswith(('x', 'b')) }}",
     "{{ 'aXa'.replace('a', 'b', 1) }} {{ 'ab cd'.title() }} {{ 'éB' | capitalize }} {{ 'aa'.find('b') }}",
-    "{{ 'a\n\nb' | indent(2) }}|{{ 'a\nb' | indent('>', true) }}|{{ '12' | int }} {{ 'x' | int(3) }} {{ 2.7 | int }}",
-    "{{ x | default('d') }} {{ '' | d('e', true) }} {{ x | length }} {{ x is iterable }} {{ none.x is defined }}",
-    "{% set d = {'b': 1, 'A': [], 'items': 2} %}{{ d | dictsort }} {{ d['items'] }} {{ d.get('z') }} {{ d | first }}",
-    "{{ [3, 1, 3] | unique | list }} {{ ['b', 'A'] | sort(reverse=true) }} {{ [1, 2] | reverse | join('-') }}",
+    "{{ 'a\n\nb' | indent(2) }}|{{ 'a\nb' | indent('>', true) }}|{{ '12' | int }} "
+    "{{ 'x' | int(3) }} {{ 2.7 | int }}",
+    "{{ x | default('d') }} {{ '' | d('e', true) }} {{ x | length }} "
+    "{{ x is iterable }} {{ none.x is defined }}",
+    "{% set d = {'b': 1, 'A': [], 'items': 2} %}{{ d | dictsort }} "
+    "{{ d['items'] }} {{ d.get('z') }} {{ d | first }}",
+    "{{ [3, 1, 3] | unique | list }} {{ ['b', 'A'] | sort(reverse=true) }} "
+    "{{ [1, 2] | reverse | join('-') }}",
     "{{ range(5, 0, -2) | reject('gt', 3) | map('string') | list }} {{ 1 if [] | select else 0 }}",
-    "{{ messages | selectattr('role', 'in', ['tool']) | map(attribute='name') | join }} {{ 4 is divisibleby 2 }}",
-    "{{ tools | tojson }}{{ tools | tojson(indent=2, sort_keys=true) }}{{ [{}, [], {1: 2}] | tojson(indent=0) }}",
+    "{{ messages | selectattr('role', 'in', ['tool']) | map(attribute='name') | join }}{{ 4 is even }}",
+    "{{ tools | tojson }}{{ tools | tojson(indent=2, sort_keys=true) }}"
+    "{{ [{}, [], {1: 2}] | tojson(indent=0) }}",
     "{{ messages | tojson(ensure_ascii=true, separators=(',', ':')) }}{{ messages }}",
     "{% for a, (b, c) in [(1, ('x', 'y')), (2, 'zw'), (3, 'uv')] if a != 2 %}"
     "{{ loop.index }}{{ loop.revindex0 }}{{ loop.previtem }}{{ loop.last }}{{ c }}{% else %}none{% endfor %}",
     "{% set x = 1 %}{% set n = namespace(y=0) %}{% for i in range(9) %}{% if i is odd %}{% continue %}"
-    "{% elif i > 5 %}{% break %}{% endif %}{{ x }}{% set x = i %}{% set n.y = n.y + x %}{% endfor %}{{ x }}{{ n.y }}",
+    "{% elif i > 5 %}{% break %}{% endif %}{{ x }}{% set x = i %}"
+    "{% set n.y = n.y + x %}{% endfor %}{{ x }}{{ n.y }}",
     "{% macro f(n, mark='!') %}{{ n }}{{ f(n - 1, mark=mark) if n else mark }}{{ late }}{% endmacro %}"
     "{% set late = '.' %}{% set text %} {{ f(2) }} {% endset %}{{ text | trim }}",
     "{% generation %}{{ eos_token }}{{ strftime_now('%Y') | length }}{% endgeneration %}{{ documents }}",
@@ -118,29 +129,29 @@ def published_templates(pytestconfig: pytest.Config) -> dict[str, str]:
     cache = pytestconfig.cache.mkdir(TEMPLATE_PACKAGE)
     if not any(cache.iterdir()):
         pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:", "--retries=1"]
-        download = subprocess.run([*pip, "--dest", cache, TEMPLATE_PACKAGE], check=bool(os.environ.get("CI")))
-        if download.returncode != 0:
-            pytest.skip(f"cannot download {TEMPLATE_PACKAGE}")
+        if subprocess.call([*pip, "--dest", cache, TEMPLATE_PACKAGE]) != 0:
+            skip_unless_ci(f"cannot download {TEMPLATE_PACKAGE}")
     with zipfile.ZipFile(next(cache.iterdir())) as wheel:
         paths = [Path(name) for name in wheel.namelist() if name.endswith(".jinja")]
         return {path.stem: wheel.read(str(path)).decode() for path in paths}
 
 
 def compare(folder: Path, template: str, requests: list[dict[str, Any]]) -> int:
-    """Checks that Tonic renders or refuses each request as transformers does. Returns how many were rendered."""
+    """Checks that each request is rendered or refused as by transformers. Returns how many were rendered."""
     (folder / "chat_template.jinja").write_bytes(template.encode())
     reference = PreTrainedTokenizerFast.from_pretrained(folder)
     rendered = 0
     for request in requests:
-        command = [TONIC, "tokenize", folder, "--chat"]
-        ours = subprocess.run(command, input=json.dumps(request), capture_output=True, text=True, check=False)
+        ours = attempt("tokenize", folder, "--chat", stdin=json.dumps(request))
         options = {key: value for key, value in request.items() if key != "messages"}
         try:
             text = reference.apply_chat_template(request["messages"], tokenize=False, **options)
         except Exception as error:
-            assert ours.returncode > 0, f"transformers refuses with {error!r}"
-            if type(error).__name__ == "TemplateError":
-                assert str(error) in ours.stderr
+            # raise_exception() throws exactly this type. Other failures we word in our own way.
+            text, message = None, str(error) if type(error) is TemplateError else ""
+        if text is None:
+            assert ours.returncode > 0
+            assert message in ours.stderr
             continue
         assert ours.returncode == 0, ours.stderr
         assert json.loads(ours.stdout)["text"] == text

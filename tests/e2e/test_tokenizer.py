@@ -1,9 +1,7 @@
 """`tonic tokenize` gives the ids of the `tokenizers` library."""
 
 import json
-import os
 import random
-import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,9 +9,10 @@ import pytest
 from huggingface_hub import snapshot_download
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
+from transformers import AutoTokenizer
 
-ROOT = Path(__file__).parents[2]
-TONIC = os.environ.get("TONIC_BIN", ROOT / "build/bin/tonic")
+from harness import ROOT, skip_unless_ci, tonic
+
 END = "<|endoftext|>"
 
 CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -150,7 +149,7 @@ PIPELINES: dict[str, Callable[[], Tokenizer]] = {
 def assert_same_ids(folder: Path, text: str) -> None:
     reference = Tokenizer.from_file(str(folder / "tokenizer.json"))
     expected = reference.encode(text).ids
-    ids = json.loads(subprocess.check_output([TONIC, "tokenize", folder], input=text.encode()))
+    ids = json.loads(tonic("tokenize", folder, stdin=text))
     # The first difference says more than the two long lists would.
     at = next((i for i, (a, b) in enumerate(zip(ids, expected, strict=False)) if a != b), len(expected))
     near = slice(max(0, at - 4), at + 4)
@@ -197,7 +196,17 @@ def test_published_tokenizers(repo: str) -> None:
     try:
         folder = snapshot_download(repo, allow_patterns=["tokenizer*.json"])
     except OSError as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(f"cannot download {repo}: {error}")
+        skip_unless_ci(f"cannot download {repo}: {error}")
     assert_same_ids(Path(folder), odd_text(3) + SOURCE_CODE)
+
+
+def test_transformers_loads_a_trained_tokenizer(trained_run: Path) -> None:
+    reference = AutoTokenizer.from_pretrained(trained_run / "latest")
+    text = odd_text(4) + SOURCE_CODE
+    assert json.loads(tonic("tokenize", trained_run, stdin=text)) == reference.encode(text)
+    assert reference.decode(reference.encode(text)) == text
+    assert reference.eos_token == END
+
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Name a river."}]
+    ours = json.loads(tonic("tokenize", trained_run, "--chat", stdin=json.dumps({"messages": messages})))
+    assert ours["ids"] == reference.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
