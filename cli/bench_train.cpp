@@ -25,7 +25,9 @@ Settings bench_settings(const BenchTrainOptions& options, const ModelSpec& spec,
   const Size host = parameters < 10'000'000 ? Size{16, 128} : Size{2, 512};
   const Size gpu = parameters < 500'000'000 ? Size{64, 1024} : Size{8, 2048};
   const Size usual = on_host ? host : gpu;
-  return {.steps = options.steps > 0 ? options.steps : on_host ? 7 : 20,
+  return {.steps = options.steps > 0 ? options.steps
+                   : on_host         ? 7
+                                     : 20,
           .batch_size = options.batch > 0 ? options.batch : usual.batch,
           .seq_len = options.seq > 0 ? options.seq : std::min(usual.seq, spec.context),
           .lr = 3e-4,
@@ -104,9 +106,10 @@ void run_bench_train(const BenchTrainOptions& options) {
                 {"tflops", rounded(tflops)},
                 {"peak_gib", rounded(trainer->bytes() / 0x1p30)}});
   } else {
-    print_line(fmt::format("train {} ({}), {} x {} tokens: {:.1f} ms a step, {:.0f} tokens/s, {:.3f} TFLOP/s, {}",
-                           source.name(), source.config().family->name(), plan.batch_size, plan.seq_len,
-                           seconds * 1e3, tokens_s, tflops, format_bytes(trainer->bytes())));
+    print_line(
+        fmt::format("train {} ({}), {} x {} tokens: {:.1f} ms a step, {:.0f} tokens/s, {:.3f} TFLOP/s, {}",
+                    source.name(), source.config().family->name(), plan.batch_size, plan.seq_len,
+                    seconds * 1e3, tokens_s, tflops, format_bytes(trainer->bytes())));
   }
   if (!options.profile) return;
   OpTable table;

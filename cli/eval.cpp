@@ -41,9 +41,11 @@ void print_score(const Score& score, int64_t text_bytes, bool as_json) {
 void run_eval(const EvalOptions& options) {
   const ModelSource source = ModelSource::open(options.model);
   const int64_t context = source.spec().context;
-  require(options.seq_len <= context, "--seq-len {} is past the model's context of {}", options.seq_len, context);
+  require(options.seq_len <= context, "--seq-len {} is past the model's context of {}", options.seq_len,
+          context);
   const std::optional<Tokenizer> tokenizer = source.tokenizer_if_any();
-  const Corpus corpus = Corpus::load(options.data, tokenizer ? &*tokenizer : nullptr, source.spec().vocabulary);
+  const Corpus corpus =
+      Corpus::load(options.data, tokenizer ? &*tokenizer : nullptr, source.spec().vocabulary);
 
   const int64_t longest = std::ssize(std::ranges::max(corpus.documents(), {}, &Document::size));
   const int64_t window = std::min(options.seq_len > 0 ? options.seq_len : context, longest - 1);

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include <CLI/CLI.hpp>
+#include <fmt/format.h>
 
 #include "bench_train.h"
 #include "checkpoint/presets.h"
@@ -11,6 +12,7 @@
 #include "export.h"
 #include "inference_flags.h"
 #include "inspect.h"
+#include "pull.h"
 #include "tokenize.h"
 #include "train.h"
 #include "train/settings.h"
@@ -48,9 +50,13 @@ CLI::Option* add_text(CLI::App& command, const char* flag, std::string& value, c
   return command.add_option(flag, value, help)->type_name(type_name);
 }
 
-void add_choice(CLI::App& command, const char* flag, std::string& value, const std::vector<std::string>& choices,
-                const char* help) {
-  command.add_option(flag, value, help)->check(CLI::IsMember(choices))->capture_default_str()->type_name("");
+void add_choice(CLI::App& command, const char* flag, std::string& value,
+                const std::vector<std::string>& choices, const char* help) {
+  const CLI::Validator listed = CLI::IsMember(choices).description("");
+  command.add_option(flag, value, help)
+      ->check(listed)
+      ->type_name(fmt::to_string(fmt::join(choices, "|")))
+      ->capture_default_str();
 }
 
 void add_count(CLI::App& command, const char* flag, int64_t& value, const char* help) {
@@ -79,7 +85,9 @@ void add_train(CLI::App& app, int& status) {
   add_text(command, "--output-dir", options.output_dir, "RUN", "The run's folder")->required();
   add_device_flags(command, options.device);
   for (const Setting& setting : all_settings()) {
-    const auto note = [&texts = options.settings, &setting](const std::string& text) { texts[setting.name] = text; };
+    const auto note = [&texts = options.settings, &setting](const std::string& text) {
+      texts[setting.name] = text;
+    };
     const auto* choice = std::get_if<Setting::Choice>(&setting.value);
     command.add_option_function<std::string>(setting.flag(), note, std::string(setting.help))
         ->type_name(choice != nullptr ? std::string(choice->choices) : "N")
@@ -95,7 +103,8 @@ void add_export(CLI::App& app) {
       app, "export", "Write a model in bf16 or FP8, for Tonic, transformers and vLLM", run_export);
   add_text(command, "--checkpoint", options.checkpoint, "MODEL", "A training run or a model")->required();
   add_text(command, "--output-dir", options.output_dir, "DIR", "A new or empty folder")->required();
-  add_choice(command, "--quantize", options.quantize, {"fp8"}, "Store projections in FP8, with a scale a row");
+  add_choice(command, "--quantize", options.quantize, {"fp8"},
+             "Store projections in FP8, with a scale a row");
   command.footer("Example:\n  tonic export --checkpoint runs/tiny --output-dir tiny-fp8 --quantize fp8");
 }
 
@@ -120,6 +129,8 @@ void add_tokenize(CLI::App& app) {
   add_model_argument(command, options.model);
   command.add_flag("--chat", options.chat,
                    "Read {messages, tools, add_generation_prompt} and print the prompt's {text, ids}");
+  command.add_flag("--allow-special-tokens", options.allow_special,
+                   "With --chat, let messages spell special tokens");
   command.footer("Example:\n  printf 'Hello, world' | tonic tokenize runs/tiny");
 }
 
@@ -127,11 +138,19 @@ void add_inspect(CLI::App& app) {
   const auto [command, options] = add_command<InspectOptions>(
       app, "inspect", "Show a model's shape, the memory that it needs and its kernels", run_inspect);
   add_model_or_preset_argument(command, options.model, options.arch);
-  add_choice(command, "--pass", options.pass, {"prefill", "decode", "train"}, "The step whose ops are listed");
+  add_choice(command, "--pass", options.pass, {"prefill", "decode", "train"},
+             "The step whose ops are listed");
   add_count(command, "--batch", options.batch, "Sequences [1]");
   add_count(command, "--seq", options.seq, "Tokens in a sequence [the context, up to 1024]");
   add_device_flags(command, options.device);
   command.footer("Example:\n  tonic inspect medium --pass train --batch 8 --seq 2048");
+}
+
+void add_pull(CLI::App& app) {
+  const auto [command, options] = add_command<PullCommandOptions>(
+      app, "pull", "Download a model from the Hugging Face Hub and print its folder", run_pull);
+  add_text(command, "REPO", options.repo, "", "OWNER/NAME or OWNER/NAME@REVISION")->required();
+  command.footer("Example:\n  tonic pull HuggingFaceTB/SmolLM2-135M-Instruct");
 }
 
 void add_bench_train(CLI::App& bench) {
@@ -183,6 +202,7 @@ int run_command_line(int argc, char** argv) {
   add_eval(app);
   add_tokenize(app);
   add_inspect(app);
+  add_pull(app);
   CLI::App& bench = *app.add_subcommand("bench", "Measure speed")->require_subcommand(1);
   add_bench_train(bench);
   add_inference_commands(app, bench);

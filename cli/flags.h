@@ -1,7 +1,7 @@
 #pragma once
 
-// The command line. CLI11 is slow to compile, so each command is a plain struct of options and a run function in
-// a file of its own, and only the files that declare flags include the library. A subcommand runs from its
+// The command line. CLI11 is slow to compile, so each command is a plain struct of options and a run function
+// in a file of its own, and only the files that declare flags include the library. A subcommand runs from its
 // callback, and fails by throwing an Error.
 
 #include <string>
@@ -23,8 +23,8 @@ void add_device_flags(CLI::App& command, DeviceFlags& flags);
 // The positional MODEL, for ModelSource::open().
 void add_model_argument(CLI::App& command, std::string& model);
 
-// The positional MODEL|PRESET and --arch, for ModelSource::open_or_preset(). A `model` that is not empty is the
-// default.
+// The positional MODEL|PRESET and --arch, for ModelSource::open_or_preset(). A `model` that is not empty is
+// the default.
 void add_model_or_preset_argument(CLI::App& command, std::string& model, std::string& arch);
 
 }  // namespace tonic

@@ -19,8 +19,9 @@ std::string describe(const LayerSpec& layer) {
   const AttentionSpec& attention = layer.attention;
   return fmt::format("{}-norm; {} heads of {} on {} KV heads{}; rotary base {}; SwiGLU of {}",
                      layer.norm_placement == NormPlacement::pre ? "pre" : "post", attention.heads,
-                     attention.head_dim, attention.kv_heads, attention.qk_norm != QkNorm::none ? ", QK norm" : "",
-                     attention.rotary.theta, layer.feed_forward.intermediate);
+                     attention.head_dim, attention.kv_heads,
+                     attention.qk_norm != QkNorm::none ? ", QK norm" : "", attention.rotary.theta,
+                     layer.feed_forward.intermediate);
 }
 
 void print_spec(const ModelSource& source) {
@@ -32,7 +33,8 @@ void print_spec(const ModelSource& source) {
   print_field("hidden", fmt::format("{}, RMS norms with epsilon {}", spec.hidden, spec.norm_eps));
   print_field("context", std::to_string(spec.context));
   for (auto first = spec.layers.begin(); first != spec.layers.end();) {
-    const auto end = std::find_if(first, spec.layers.end(), [&](const auto& layer) { return layer != *first; });
+    const auto end =
+        std::find_if(first, spec.layers.end(), [&](const auto& layer) { return layer != *first; });
     print_field(fmt::format("layers {} to {}", first - spec.layers.begin(), end - spec.layers.begin() - 1),
                 describe(*first));
     first = end;
@@ -78,8 +80,9 @@ void run_inspect(const InspectOptions& options) {
                           : plan_serving(model, options.batch, length, options.pass == "decode");
 
   print_spec(source);
-  print_field("weights in memory", fmt::format("{} in {}", format_bytes(model.bytes()),
-                                               name_of(format.fp8_projections ? DType::fp8 : format.activations)));
+  print_field("weights in memory",
+              fmt::format("{} in {}", format_bytes(model.bytes()),
+                          name_of(format.fp8_projections ? DType::fp8 : format.activations)));
   print_field("KV cache", format_bytes(KvCache::page_bytes(model) / kPageTokens) + " a token");
   print_field("training memory", fmt::format("{} for {} x {} tokens at a time, or {} with recomputation",
                                              format_bytes(keeping.bytes()), options.batch, length,

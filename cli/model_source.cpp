@@ -4,6 +4,7 @@
 
 #include "checkpoint/presets.h"
 #include "core/error.h"
+#include "hub/hub.h"
 
 namespace tonic {
 namespace {
@@ -15,8 +16,15 @@ std::string folder_name(const Path& folder) {
 
 }  // namespace
 
-Path model_folder(const std::string& model) {
+Path model_folder(const std::string& model, Needs needs) {
   const Path folder = model;
+  if (!exists(folder) && is_repo_id(model)) {
+    // A slip such as runs/tinny is not worth a request, and its name is nobody else's business.
+    require(!exists(folder.parent_path()),
+            "there is no model folder {0}; if it is a Hub id, `tonic pull {0}` prints a folder to use",
+            model);
+    return pull_with_progress(model, needs);
+  }
   require(exists(folder), "there is no model folder {}", model);
   require(is_directory(folder), "{} is a file, but a model is a folder", model);
   if (!exists(folder / "run.json")) return is_symlink(folder) ? canonical(folder) : folder;
@@ -28,7 +36,7 @@ Path model_folder(const std::string& model) {
 
 ModelSource ModelSource::open(const std::string& model) {
   ModelSource source;
-  source.checkpoint_ = std::make_shared<const Checkpoint>(model_folder(model));
+  source.checkpoint_ = std::make_shared<const Checkpoint>(model_folder(model, Needs::everything));
   source.config_ = source.checkpoint_->config();
   source.name_ = exists(Path(model)) ? folder_name(model) : model;
   return source;
@@ -69,8 +77,8 @@ ModelFormat ModelSource::format(const std::string& dtype) const {
 }
 
 LoadedModel load_model(const ModelSource& source, const DeviceFlags& flags, int64_t context) {
-  require(context <= source.spec().context, "{} has a context of {} tokens, so it cannot take {}", source.name(),
-          source.spec().context, context);
+  require(context <= source.spec().context, "{} has a context of {} tokens, so it cannot take {}",
+          source.name(), source.spec().context, context);
   ModelFormat format = source.format(flags.dtype);
   format.context = context;
 

@@ -10,12 +10,14 @@
 #include "checkpoint/checkpoint.h"
 #include "device_flags.h"
 #include "model/model.h"
+#include "pull.h"
 #include "text/tokenizer.h"
 
 namespace tonic {
 
-// The folder that holds MODEL's files: a Hugging Face folder itself, or a training run's newest checkpoint.
-Path model_folder(const std::string& model);
+// The folder that holds MODEL's files: a Hugging Face folder itself, a training run's newest checkpoint, or a
+// Hub model's place in the cache.
+Path model_folder(const std::string& model, Needs needs);
 
 // A checkpoint, or a preset that stands for one with random weights. Opening it reads no weights.
 class ModelSource {
@@ -54,8 +56,8 @@ struct LoadedModel {
   std::unique_ptr<Model> model;
 };
 
-// Opens the device and loads the weights, unless they do not fit. `context` is as in ModelFormat, and one past
-// the model's own is refused.
+// Opens the device and loads the weights, unless they do not fit. `context` is as in ModelFormat, and one
+// past the model's own is refused.
 LoadedModel load_model(const ModelSource& source, const DeviceFlags& flags, int64_t context = 0);
 
 }  // namespace tonic

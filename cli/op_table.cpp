@@ -101,11 +101,12 @@ std::string OpTable::timings() const {
   lines.push_back(total());
   std::vector<Cells> rows = {{"op", "shape", "kernel", "calls", "ms", "share", "GB/s", "TFLOP/s"}};
   for (const Line& line : lines) {
-    rows.push_back({line.op, line.shape, line.kernel, std::to_string(line.calls),
-                    fmt::format("{:.3f}", line.seconds * 1e3),
-                    fmt::format("{:.1f}%", line.seconds / lines.back().seconds * 100),
-                    fmt::format("{:.1f}", line.cost.bytes / line.seconds / 1e9),
-                    line.cost.flops > 0 ? fmt::format("{:.3f}", line.cost.flops / line.seconds / 1e12) : "-"});
+    rows.push_back(
+        {line.op, line.shape, line.kernel, std::to_string(line.calls),
+         fmt::format("{:.3f}", line.seconds * 1e3),
+         fmt::format("{:.1f}%", line.seconds / lines.back().seconds * 100),
+         fmt::format("{:.1f}", line.cost.bytes / line.seconds / 1e9),
+         line.cost.flops > 0 ? fmt::format("{:.3f}", line.cost.flops / line.seconds / 1e12) : "-"});
   }
   return align(rows);
 }

@@ -22,7 +22,7 @@ std::string read_input() {
   return std::move(text).str();
 }
 
-void print_chat_prompt(const ChatTemplate& chat, const Json& request) {
+void print_chat_prompt(const ChatTemplate& chat, const Json& request, bool allow_special) {
   const ConfigReader fields(request, kInput);
   for (const std::string& key : fields.keys()) {
     require(key == "messages" || key == "tools" || key == "add_generation_prompt",
@@ -31,21 +31,22 @@ void print_chat_prompt(const ChatTemplate& chat, const Json& request) {
   require(fields.has("messages") && request["messages"].is_array(), "{}: messages must be an array", kInput);
   const ChatPrompt prompt =
       chat.apply(request["messages"], {.tools = fields.has("tools") ? &request["tools"] : nullptr,
-                                       .add_generation_prompt = fields.flag("add_generation_prompt", true)});
+                                       .add_generation_prompt = fields.flag("add_generation_prompt", true),
+                                       .allow_special = allow_special});
   print_json({{"text", prompt.text}, {"ids", prompt.ids}});
 }
 
 }  // namespace
 
 void run_tokenize(const TokenizeOptions& options) {
-  const Tokenizer tokenizer = Tokenizer::load(model_folder(options.model));
+  const Tokenizer tokenizer = Tokenizer::load(model_folder(options.model, Needs::tokenizer));
   if (!options.chat) {
     print_json(tokenizer.encode(read_input()));
     return;
   }
   const std::optional<ChatTemplate> chat = ChatTemplate::of(tokenizer);
   require(chat.has_value(), "{} has no chat template", options.model);
-  print_chat_prompt(*chat, parse_json(read_input(), kInput));
+  print_chat_prompt(*chat, parse_json(read_input(), kInput), options.allow_special);
 }
 
 }  // namespace tonic

@@ -15,11 +15,12 @@ TrainingJob job_from_scratch(const TrainOptions& options) {
   TrainingJob job{.model = recipe.model, .settings = recipe.settings};
   if (options.tokenizer.empty()) return job;
 
-  job.tokenizer = Tokenizer::load(model_folder(options.tokenizer));
+  job.tokenizer = Tokenizer::load(model_folder(options.tokenizer, Needs::tokenizer));
   int64_t& vocabulary = job.model.spec.vocabulary;
   if (!recipe.fixed_vocabulary) vocabulary = round_up(job.tokenizer->vocab_size(), 64);  // For whole tiles.
-  require(vocabulary >= job.tokenizer->vocab_size(), "{}: vocab_size is {}, but the tokenizer {} has {} tokens",
-          options.config, vocabulary, options.tokenizer, job.tokenizer->vocab_size());
+  require(vocabulary >= job.tokenizer->vocab_size(),
+          "{}: vocab_size is {}, but the tokenizer {} has {} tokens", options.config, vocabulary,
+          options.tokenizer, job.tokenizer->vocab_size());
   return job;
 }
 
@@ -54,13 +55,15 @@ int run_train(const TrainOptions& options) {
   const std::unique_ptr<Backend> backend = open_device(options.device);
   const TrainingOutcome outcome = run_training(*backend, std::move(job));
   if (outcome.stop_signal != 0) {
-    fmt::print(stderr, "Stopped and saved after step {}. The same command resumes the run.\n", outcome.steps_done);
+    fmt::print(stderr, "Stopped and saved after step {}. The same command resumes the run.\n",
+               outcome.steps_done);
     return 128 + outcome.stop_signal;
   }
-  print_line(fmt::format("Trained {} steps: {}", outcome.steps_done, (Path(options.output_dir) / "latest").string()));
+  print_line(fmt::format("Trained {} steps: {}", outcome.steps_done,
+                         (Path(options.output_dir) / "latest").string()));
   if (outcome.held_out_loss) {
-    print_line(fmt::format("Held-out loss {:.3f} nats, against a unigram entropy of {:.3f}", *outcome.held_out_loss,
-                           outcome.unigram_entropy));
+    print_line(fmt::format("Held-out loss {:.3f} nats, against a unigram entropy of {:.3f}",
+                           *outcome.held_out_loss, outcome.unigram_entropy));
   }
   return 0;
 }

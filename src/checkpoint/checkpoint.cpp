@@ -14,10 +14,19 @@ std::string head_tensor(const Family& family) {
   return family.modules({.role = Role::head, .layer = kNoLayer}).front() + kWeightSuffix;
 }
 
+// Kernels widen FP8 by moving its bits, which would read a NaN as a large number.
+void refuse_fp8_nans(const StoredTensor& tensor) {
+  require(tensor.bytes.find('\x7f') == std::string_view::npos &&
+              tensor.bytes.find('\xff') == std::string_view::npos,
+          "{} holds NaN", tensor.origin);
+}
+
 }  // namespace
 
 Checkpoint::Checkpoint(Path folder)
-    : folder_(std::move(folder)), config_(read_model_config(folder_)), files_(TensorFiles::of_model(folder_)) {
+    : folder_(std::move(folder)),
+      config_(read_model_config(folder_)),
+      files_(TensorFiles::of_model(folder_)) {
   untie_if_head_differs();
   for (const Parameter& parameter : ParameterTable(config_.spec)) {
     for (const Segment& segment : segments_.emplace_back(find_segments(parameter))) {
@@ -27,7 +36,8 @@ Checkpoint::Checkpoint(Path folder)
   refuse_unused_tensors();
 }
 
-// A head that was trained apart is often saved with the flag still set. The tensors decide, as in transformers.
+// A head that was trained apart is often saved with the flag still set. The tensors decide, as in
+// transformers.
 void Checkpoint::untie_if_head_differs() {
   const auto head = files_.tensors().find(head_tensor(*config_.family));
   if (!config_.spec.tied_head || head == files_.tensors().end()) return;
@@ -41,11 +51,12 @@ std::vector<Checkpoint::Segment> Checkpoint::find_segments(const Parameter& para
   for (const StoredSegment& stored : stored_segments(*config_.family, parameter)) {
     const StoredTensor& values = files_.at(stored.module + kWeightSuffix, stored.shape);
     const bool scaled = values.type == StoredType::fp8;
-    segments.push_back({.first_row = stored.first_row,
-                        .rows = stored.rows,
-                        .cols = parameter.cols,
-                        .values = &values,
-                        .scales = scaled ? &files_.at(stored.module + kScaleSuffix, {stored.rows, 1}) : nullptr});
+    segments.push_back(
+        {.first_row = stored.first_row,
+         .rows = stored.rows,
+         .cols = parameter.cols,
+         .values = &values,
+         .scales = scaled ? &files_.at(stored.module + kScaleSuffix, {stored.rows, 1}) : nullptr});
   }
   return segments;
 }
@@ -105,8 +116,12 @@ void Checkpoint::load_into(Model& model) const {
         });
         continue;
       }
-      std::vector<float> scales(segment.scales != nullptr ? segment.rows : 0);
-      if (!scales.empty()) segment.scales->read(0, segment.rows, scales.data());
+      std::vector<float> scales;
+      if (segment.scales != nullptr) {
+        refuse_fp8_nans(*segment.values);
+        scales.resize(segment.rows);
+        segment.scales->read(0, segment.rows, scales.data());
+      }
       model.load_rows(parameter, segment.first_row, segment.rows, segment.values->bytes.data(),
                       memory_type(segment.values->type), scales.empty() ? nullptr : scales.data());
     }

@@ -1,7 +1,7 @@
 #pragma once
 
-// Model families: the only place that knows their names. An adapter translates between a family's files and the
-// spec, and says nothing else about the model.
+// Model families: the only place that knows their names. An adapter translates between a family's files and
+// the spec, and says nothing else about the model.
 
 #include <string>
 #include <string_view>

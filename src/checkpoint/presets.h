@@ -17,8 +17,8 @@ std::string preset_names();
 // The family that a preset has unless another is asked for.
 const Family& preset_family(std::string_view name);
 
-// `overrides`, unless null, is an object of config.json fields from the file `origin`. Any that the family does
-// not have is refused.
+// `overrides`, unless null, is an object of config.json fields from the file `origin`. Any that the family
+// does not have is refused.
 ModelConfig preset_config(std::string_view name, const Family& family, const Json* overrides = nullptr,
                           const std::string& origin = "the preset");
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// Weights move between files and devices a block of rows at a time, so that no copy of a model is ever whole in
-// host memory.
+// Weights move between files and devices a block of rows at a time, so that no copy of a model is ever whole
+// in host memory.
 
 #include <algorithm>
 #include <cstdint>
@@ -15,7 +15,8 @@ namespace tonic {
 // Gives some rows of a parameter, which is known by its place in the spec's ParameterTable.
 using RowReader = std::function<void(int parameter, int64_t first_row, int64_t rows, float* values)>;
 
-// Calls visit(first_row, rows, buffer) over a matrix, with a buffer that has room for that many rows of floats.
+// Calls visit(first_row, rows, buffer) over a matrix, with a buffer that has room for that many rows of
+// floats.
 template <class Visit>
 void for_each_row_block(int64_t rows, int64_t cols, const Visit& visit) {
   constexpr int64_t kBlockElements = 1 << 20;

@@ -179,8 +179,9 @@ TensorWriter::TensorWriter(const Path& path, std::span<const TensorEntry> entrie
   for (const TensorEntry& entry : entries) {
     const StoredType type = stored_type(entry.dtype);
     const int64_t begin = std::exchange(bytes_left_, bytes_left_ + bytes_of(type, entry.shape));
-    header += fmt::format(R"(,{}:{{"dtype":"{}","shape":{},"data_offsets":[{},{}]}})", Json(entry.name).dump(),
-                          info_of(type).name, describe(entry.shape), begin, bytes_left_);
+    header +=
+        fmt::format(R"(,{}:{{"dtype":"{}","shape":{},"data_offsets":[{},{}]}})", Json(entry.name).dump(),
+                    info_of(type).name, describe(entry.shape), begin, bytes_left_);
   }
   header += '}';
   header.resize(round_up(std::ssize(header), sizeof(uint64_t)), ' ');  // Aligns the data.

@@ -1,6 +1,7 @@
 #pragma once
 
-// The safetensors format: an 8-byte length, that much JSON describing each tensor, then their bytes end to end.
+// The safetensors format: an 8-byte length, that much JSON describing each tensor, then their bytes end to
+// end.
 
 #include <cstddef>
 #include <cstdint>

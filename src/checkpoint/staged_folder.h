@@ -4,8 +4,8 @@
 
 namespace tonic {
 
-// A folder that appears whole or not at all. It is written beside its place under a hidden name, which is removed
-// unless commit() is reached.
+// A folder that appears whole or not at all. It is written beside its place under a hidden name, which is
+// removed unless commit() is reached.
 class StagedFolder {
  public:
   // Refuses a `target` that exists, unless it is an empty folder.

@@ -28,7 +28,8 @@ std::vector<Output> plan_outputs(const ModelConfig& config, WeightFormat format)
     const bool quantized = format == WeightFormat::fp8 && parameter.kind == ParameterKind::projection;
     const DType dtype = quantized ? DType::fp8 : format == WeightFormat::f32 ? DType::f32 : DType::bf16;
     for (const StoredSegment& segment : stored_segments(*config.family, parameter)) {
-      outputs.push_back({{segment.module + kWeightSuffix, dtype, segment.shape}, index, segment, parameter.cols});
+      outputs.push_back(
+          {{segment.module + kWeightSuffix, dtype, segment.shape}, index, segment, parameter.cols});
       if (!quantized) continue;
       const TensorEntry scales{segment.module + kScaleSuffix, DType::f32, {segment.rows, 1}};
       outputs.push_back({scales, index, segment, parameter.cols, true});
@@ -44,8 +45,8 @@ void encode_row(const Output& output, int64_t row, const float* values, std::byt
   float abs_max = 0;
   for (int64_t col = 0; col < output.cols; ++col) {
     if (!std::isfinite(values[col])) {
-      fail("tensor {}{} holds {} in row {}, column {}", output.segment.module, kWeightSuffix, values[col], row,
-           col);
+      fail("tensor {}{} holds {} in row {}, column {}", output.segment.module, kWeightSuffix, values[col],
+           row, col);
     }
     abs_max = std::max(abs_max, std::abs(values[col]));
   }
@@ -60,7 +61,8 @@ void encode_row(const Output& output, int64_t row, const float* values, std::byt
 
 }  // namespace
 
-void write_model(const Path& folder, const ModelConfig& config, WeightFormat format, const RowReader& read_rows) {
+void write_model(const Path& folder, const ModelConfig& config, WeightFormat format,
+                 const RowReader& read_rows) {
   const std::vector<Output> outputs = plan_outputs(config, format);
   std::vector<TensorEntry> entries(outputs.size());
   std::ranges::transform(outputs, entries.begin(), &Output::entry);

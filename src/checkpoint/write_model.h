@@ -5,8 +5,9 @@
 
 namespace tonic {
 
-// Writes the configuration and model.safetensors into an existing folder. Throws, naming the tensor, at a weight
-// that is not finite.
-void write_model(const Path& folder, const ModelConfig& config, WeightFormat format, const RowReader& read_rows);
+// Writes the configuration and model.safetensors into an existing folder. Throws, naming the tensor, at a
+// weight that is not finite.
+void write_model(const Path& folder, const ModelConfig& config, WeightFormat format,
+                 const RowReader& read_rows);
 
 }  // namespace tonic

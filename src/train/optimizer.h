@@ -10,8 +10,8 @@
 
 namespace tonic {
 
-// AdamW's state on the device: for each parameter a gradient, two moments and a master, all f32. An f32 model's
-// weights are their own masters; a bf16 model's are always the masters, rounded.
+// AdamW's state on the device: for each parameter a gradient, two moments and a master, all f32. An f32
+// model's weights are their own masters; a bf16 model's are always the masters, rounded.
 class Optimizer {
  public:
   Optimizer(Pool& pool, Model& model);

@@ -43,9 +43,9 @@ void Progress::update(int64_t step, double loss, int64_t tokens, Seconds took) {
   next_draw_ = now + (is_terminal_ ? 100ms : 10s);
 
   const double seconds_left = static_cast<double>(steps_ - step) * recent_seconds_ / recent_steps_;
-  const std::string figures = fmt::format("{}/{}  loss {:.3f}  {} tokens/s  {} left", step, steps_, loss,
-                                          format_count(recent_tokens_ / recent_seconds_),
-                                          format_duration(seconds_left));
+  const std::string figures =
+      fmt::format("{}/{}  loss {:.3f}  {} tokens/s  {} left", step, steps_, loss,
+                  format_count(recent_tokens_ / recent_seconds_), format_duration(seconds_left));
   if (!is_terminal_) {
     show("step " + figures + "\n");
     return;

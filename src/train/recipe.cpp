@@ -24,9 +24,12 @@ struct Defaults {
 
 // `tiny` is for a minute or two on a laptop. The other budgets come to about twenty tokens a parameter.
 const std::map<std::string_view, Defaults> kPresetDefaults = {
-    {"tiny", {600, 4, 256, 2e-3}},            {"small", {38'000, 64, 1024, 8e-4}},
-    {"medium", {100'000, 128, 2048, 4e-4}},   {"large", {130'000, 256, 4096, 3e-4}},
-    {"xlarge", {250'000, 256, 4096, 2.5e-4}}, {"llama-1b", {100'000, 128, 2048, 4e-4}},
+    {"tiny", {600, 4, 256, 2e-3}},
+    {"small", {38'000, 64, 1024, 8e-4}},
+    {"medium", {100'000, 128, 2048, 4e-4}},
+    {"large", {130'000, 256, 4096, 3e-4}},
+    {"xlarge", {250'000, 256, 4096, 2.5e-4}},
+    {"llama-1b", {100'000, 128, 2048, 4e-4}},
     {"llama-8b", {150'000, 256, 4096, 3e-4}},
 };
 
@@ -73,8 +76,8 @@ void refuse_unknown_keys(const Entries& entries, const std::vector<std::string_v
 
 YAML::Node parse_yaml(const std::string& file) {
   constexpr int64_t kMaxBytes = 1 << 20;
-  require(std::ssize(MappedFile(file).bytes()) <= kMaxBytes, "{} is over {}, too large for a configuration", file,
-          format_bytes(kMaxBytes));
+  require(std::ssize(MappedFile(file).bytes()) <= kMaxBytes, "{} is over {}, too large for a configuration",
+          file, format_bytes(kMaxBytes));
   try {
     std::vector<YAML::Node> documents = YAML::LoadAll(read_text(file));
     while (!documents.empty() && documents.back().IsNull()) documents.pop_back();
@@ -124,7 +127,8 @@ Recipe read_yaml_recipe(const std::string& file, const std::string& arch) {
                              : chosen_family(preset, arch);
 
   Json overrides = Json::object();
-  for (const auto& [key, entry] : section("model")) overrides.get_ref<Json::object_t&>().emplace_back(key, typed_value(entry));
+  for (const auto& [key, entry] : section("model"))
+    overrides.get_ref<Json::object_t&>().emplace_back(key, typed_value(entry));
   Recipe recipe = recipe_of(preset_config(preset, family, &overrides, file), kPresetDefaults.at(preset));
   recipe.fixed_vocabulary = overrides.contains("vocab_size");
   assign_settings(section("training"), recipe.settings);

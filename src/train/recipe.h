@@ -16,7 +16,8 @@ struct Recipe {
   bool fixed_vocabulary = false;
 };
 
-// `config` is a preset, or a YAML file of a preset and overrides. An `arch` that is not empty names the family.
+// `config` is a preset, or a YAML file of a preset and overrides. An `arch` that is not empty names the
+// family.
 Recipe read_recipe(const std::string& config, const std::string& arch);
 
 // For weights that have been trained already.

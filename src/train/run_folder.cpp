@@ -57,7 +57,8 @@ RunFolder::~RunFolder() {
 std::vector<Path> RunFolder::checkpoints() const {
   std::vector<Path> found = entries_of(path_);
   std::erase_if(found, std::not_fn(is_checkpoint));
-  std::ranges::sort(found, {}, [](const Path& path) { return std::pair(path.native().size(), path.native()); });
+  std::ranges::sort(found, {},
+                    [](const Path& path) { return std::pair(path.native().size(), path.native()); });
   return found;
 }
 

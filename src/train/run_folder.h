@@ -37,7 +37,8 @@ class RunFolder {
 
   void append_metrics(const Json& line);
 
-  // Has `write` fill a new checkpoint and makes that the latest. Only then are all but the newest `keep` removed.
+  // Has `write` fill a new checkpoint and makes that the latest. Only then are all but the newest `keep`
+  // removed.
   void save(int64_t step, int64_t keep, const std::function<void(const Path&)>& write);
 
  private:

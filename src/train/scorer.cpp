@@ -44,7 +44,8 @@ Score Scorer::score(std::span<const Document> documents, const Visit& visit) {
   return score;
 }
 
-void Scorer::append_logprobs(std::span<const Excerpt> excerpts, int64_t targets, std::vector<float>& logprobs) {
+void Scorer::append_logprobs(std::span<const Excerpt> excerpts, int64_t targets,
+                             std::vector<float>& logprobs) {
   if (targets == 0) return;
   batch_.upload(excerpts);
   executable_.run();

@@ -70,7 +70,8 @@ T parse(const Setting::Number<T>& number, std::string_view text, std::string_vie
 }
 
 std::string parse(const Choice& choice, std::string_view text, std::string_view origin) {
-  const bool listed = fmt::format("|{}|", choice.choices).find(fmt::format("|{}|", text)) != std::string::npos;
+  const bool listed =
+      fmt::format("|{}|", choice.choices).find(fmt::format("|{}|", text)) != std::string::npos;
   require(listed && text.find('|') == std::string_view::npos, "{}: \"{}\" is not supported, only {}", origin,
           text, choice.choices);
   return std::string(text);
@@ -80,7 +81,8 @@ double learning_rate(const Settings& settings, int64_t step) {
   if (step <= settings.warmup_steps) return settings.lr * step / settings.warmup_steps;
   const double progress =
       static_cast<double>(step - settings.warmup_steps) / (settings.steps - settings.warmup_steps);
-  return settings.lr * std::lerp(settings.final_lr_ratio, 1.0, (1 + std::cos(std::numbers::pi * progress)) / 2);
+  return settings.lr *
+         std::lerp(settings.final_lr_ratio, 1.0, (1 + std::cos(std::numbers::pi * progress)) / 2);
 }
 
 }  // namespace
@@ -114,8 +116,8 @@ void settle_schedule(Settings& settings, int64_t targets_per_epoch) {
   const auto settle = [](int64_t& count, int64_t value) {
     if (count == Settings::kAutomatic) count = value;
   };
-  settle(settings.steps, std::clamp(ceil_div(kEpochs * targets_per_epoch, settings.step_tokens()), kFewestSteps,
-                                    settings.step_budget));
+  settle(settings.steps, std::clamp(ceil_div(kEpochs * targets_per_epoch, settings.step_tokens()),
+                                    kFewestSteps, settings.step_budget));
   settle(settings.warmup_steps, std::min<int64_t>(ceil_div(settings.steps, 10), 2000));
   settle(settings.eval_every, std::min<int64_t>(ceil_div(settings.steps, 4), 500));
 }

@@ -79,8 +79,8 @@ Json defining_settings(const Settings& settings);
 // Gives the automatic counts of steps their values, for data with this many targets.
 void settle_schedule(Settings& settings, int64_t targets_per_epoch);
 
-// Linear warm-up, then cosine decay to the last step. `step` counts from one, and so does `update`, which leaves
-// out the steps that were skipped.
+// Linear warm-up, then cosine decay to the last step. `step` counts from one, and so does `update`, which
+// leaves out the steps that were skipped.
 AdamControls adam_controls(const Settings& settings, int64_t step, int64_t update);
 
 }  // namespace tonic

@@ -4,8 +4,8 @@
 
 namespace tonic {
 
-// While it lives, the first SIGINT or SIGTERM is noted instead of ending the process. A second of the same kind
-// ends it as usual.
+// While it lives, the first SIGINT or SIGTERM is noted instead of ending the process. A second of the same
+// kind ends it as usual.
 class StopSignals {
  public:
   StopSignals();

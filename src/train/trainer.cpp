@@ -17,7 +17,9 @@ int64_t scoring_rows(const StepPlan& plan) {
 int64_t most_pass_tokens(const Backend& backend) { return backend.info().is_host ? 4096 : 131072; }
 
 // The smallest micro-batch that takes no more passes than `limit` does.
-int64_t balanced(int64_t batch_size, int64_t limit) { return ceil_div(batch_size, ceil_div(batch_size, limit)); }
+int64_t balanced(int64_t batch_size, int64_t limit) {
+  return ceil_div(batch_size, ceil_div(batch_size, limit));
+}
 
 // Weights, masters, gradients and two moments.
 int64_t state_bytes(const ModelSpec& spec, DType dtype) {
@@ -117,7 +119,8 @@ std::unique_ptr<Trainer> fit_trainer(Backend& backend, const ModelSpec& spec, DT
   // The rest is left for the data, the libraries and whatever else is running.
   const int64_t available = backend.free_bytes() / 100 * (backend.info().is_host ? 85 : 95);
   require(state_bytes(spec, dtype) <= available,
-          "training {} parameters needs {} of memory for the weights and the optimizer alone, but the {} device has {} to "
+          "training {} parameters needs {} of memory for the weights and the optimizer alone, but the {} "
+          "device has {} to "
           "spare: choose a smaller model",
           format_count(ParameterTable(spec).count()), format_bytes(state_bytes(spec, dtype)),
           backend.info().kind, format_bytes(available));

@@ -44,11 +44,11 @@ class Trainer {
   // The optimizer's load_weights() comes next.
   void allocate();
 
-  // A step is stage(), launch() and collect(), of which only the last waits for the device. Staging the next step
-  // before collecting this one hides the host's work behind the device's.
+  // A step is stage(), launch() and collect(), of which only the last waits for the device. Staging the next
+  // step before collecting this one hides the host's work behind the device's.
   //
-  // The loss is the mean over all the targets of `rows`, however they fall into micro-batches. There are at most
-  // batch_size rows, each of at most seq_len tokens.
+  // The loss is the mean over all the targets of `rows`, however they fall into micro-batches. There are at
+  // most batch_size rows, each of at most seq_len tokens.
   void stage(std::vector<Row> rows);
   void launch(const AdamControls& controls);
   StepResult collect();
@@ -65,7 +65,8 @@ class Trainer {
   LossBatch batch_;
   Tensor loss_scale_;
 
-  // Each row's log-probability summed over the micro-batches, then the gradient norm: all that a step downloads.
+  // Each row's log-probability summed over the micro-batches, then the gradient norm: all that a step
+  // downloads.
   Tensor results_;
 
   Executable gradient_pass_;

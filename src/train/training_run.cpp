@@ -21,12 +21,13 @@ using Clock = std::chrono::steady_clock;
 constexpr int64_t kMaxSkipsInARow = 10;
 constexpr auto kAutomaticSaveInterval = std::chrono::minutes(10);
 
-// Within a checkpoint. They have a folder of their own, because some loaders take every *.safetensors at the top
-// for weights.
+// Within a checkpoint. They have a folder of their own, because some loaders take every *.safetensors at the
+// top for weights.
 constexpr const char* kStateFile = "training/state.json";
 constexpr const char* kMomentsFile = "training/optimizer.safetensors";
 
-// With the weights and the moments, all that a run needs to go on: the order of the data follows from the step.
+// With the weights and the moments, all that a run needs to go on: the order of the data follows from the
+// step.
 struct RunState {
   int64_t step = 0;
   int64_t skipped = 0;
@@ -53,8 +54,8 @@ struct RunState {
   }
 };
 
-// Enough to read the loss to a few hundredths, and little beside the cost of training. A corpus that cannot spare
-// one sequence is trained on whole.
+// Enough to read the loss to a few hundredths, and little beside the cost of training. A corpus that cannot
+// spare one sequence is trained on whole.
 int64_t held_out_targets(const Settings& settings, const Corpus& corpus) {
   const auto share = static_cast<int64_t>(settings.held_out * static_cast<double>(corpus.tokens()));
   return share < settings.seq_len ? 0 : std::min(share, std::max<int64_t>(16384, 4 * settings.step_tokens()));
@@ -132,16 +133,17 @@ class TrainingRun {
     progress_->note(fmt::format("Model: {} with {} parameters, in {}", job_.model.family->name(),
                                 format_count(trainer_->model().parameters().count()), name_of(job_.dtype)));
     progress_->note(fmt::format("Data: {} tokens in {} documents; unigram entropy {:.3f} nats{}",
-                                format_count(corpus_->tokens()), corpus_->documents().size(), unigram_entropy_,
-                                held_out_.empty() ? "; none held out" : ""));
-    progress_->note(fmt::format("Plan: {} steps of {} x {} tokens ({:.1f} epochs); micro-batch {}{}; {} of memory",
-                                settings_.steps, plan.batch_size, plan.seq_len, epochs, plan.micro_batch,
-                                plan.recompute == Recompute::full ? " with recomputation" : "",
-                                format_bytes(trainer_->bytes())));
+                                format_count(corpus_->tokens()), corpus_->documents().size(),
+                                unigram_entropy_, held_out_.empty() ? "; none held out" : ""));
+    progress_->note(fmt::format(
+        "Plan: {} steps of {} x {} tokens ({:.1f} epochs); micro-batch {}{}; {} of memory", settings_.steps,
+        plan.batch_size, plan.seq_len, epochs, plan.micro_batch,
+        plan.recompute == Recompute::full ? " with recomputation" : "", format_bytes(trainer_->bytes())));
     if (!resumed_from_) return;
     progress_->note(fmt::format("Resuming after step {}, from {}", state_.step, resumed_from_->string()));
     if (state_.micro_batch != plan.micro_batch) {
-      progress_->note(fmt::format("The micro-batch was {}, so sums will round differently", state_.micro_batch));
+      progress_->note(
+          fmt::format("The micro-batch was {}, so sums will round differently", state_.micro_batch));
     }
   }
 
@@ -213,9 +215,10 @@ class TrainingRun {
       progress_->note(fmt::format("step {}: held-out loss {:.3f}", step, *state_.held_out_loss));
     }
     folder_.append_metrics(metrics);
-    require(skips_in_a_row_ < std::min(kMaxSkipsInARow, settings_.steps),
-            "the gradient was not finite in {} steps in a row, up to step {}: start a new run with a lower --lr",
-            skips_in_a_row_, step);
+    require(
+        skips_in_a_row_ < std::min(kMaxSkipsInARow, settings_.steps),
+        "the gradient was not finite in {} steps in a row, up to step {}: start a new run with a lower --lr",
+        skips_in_a_row_, step);
   }
 
   void save() {

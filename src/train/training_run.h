@@ -32,8 +32,8 @@ struct TrainingOutcome {
   std::optional<double> held_out_loss;  // The last that was measured.
 };
 
-// Starts the job, or resumes it from the newest checkpoint in its folder, and reports on standard error. Whatever
-// is wrong with the job is refused before the folder changes.
+// Starts the job, or resumes it from the newest checkpoint in its folder, and reports on standard error.
+// Whatever is wrong with the job is refused before the folder changes.
 TrainingOutcome run_training(Backend& backend, TrainingJob job);
 
 // In nats: the loss on these documents of a model that knows only how common each target is.

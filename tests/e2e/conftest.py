@@ -30,13 +30,17 @@ def passages() -> list[str]:
 @pytest.fixture(scope="session")
 def english(passages: list[str], tmp_path_factory: pytest.TempPathFactory) -> Path:
     """A JSONL file of training text."""
-    return write_jsonl(tmp_path_factory.mktemp("text") / "english.jsonl", ({"text": t} for t in passages[300:]))
+    return write_jsonl(
+        tmp_path_factory.mktemp("text") / "english.jsonl", ({"text": t} for t in passages[300:])
+    )
 
 
 @pytest.fixture(scope="session")
 def unseen_english(passages: list[str], tmp_path_factory: pytest.TempPathFactory) -> Path:
     """A JSONL file of passages that are not in `english`."""
-    return write_jsonl(tmp_path_factory.mktemp("text") / "unseen.jsonl", ({"text": t} for t in passages[:300]))
+    return write_jsonl(
+        tmp_path_factory.mktemp("text") / "unseen.jsonl", ({"text": t} for t in passages[:300])
+    )
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,1 @@
+tonic_test(checkpoint SOURCES checkpoint_test.cpp USES checkpoint)

@@ -1,0 +1,221 @@
+"""Training runs: that they learn, and that they survive being stopped."""
+
+import json
+import math
+import os
+import pty
+import resource
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from harness import MICRO, attempt, command, metrics, parse_lines, refusal, tonic, write_jsonl
+
+STEPS = 40
+
+
+def score(model: Path, data: Path) -> dict[str, Any]:
+    return json.loads(tonic("eval", model, "--data", data, "--json"))
+
+
+def short_run(data: Path, run: Path, *flags: object) -> tuple[object, ...]:
+    return (
+        *("train", "--config", MICRO, "--data", data, "--output-dir", run),
+        *("--steps", STEPS, "--batch-size", 2, "--seq-len", 64, *flags),
+    )
+
+
+@contextmanager
+def frozen_when(arguments: tuple[object, ...], ready: Callable[[], bool]) -> Iterator[subprocess.Popen[str]]:
+    """Lets a trainer run a millisecond at a time, and holds it stopped as soon as `ready` is true."""
+    with subprocess.Popen(command(*arguments), stderr=subprocess.PIPE, text=True) as process:
+        try:
+            while True:
+                process.send_signal(signal.SIGSTOP)
+                assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1]), "the trainer ended first"
+                if ready():
+                    break
+                process.send_signal(signal.SIGCONT)
+                time.sleep(0.001)
+            yield process
+        finally:
+            process.kill()
+
+
+def stop_after_first_step(data: Path, run: Path, stop: signal.Signals = signal.SIGINT) -> None:
+    log = run / "metrics.jsonl"
+    with frozen_when(short_run(data, run), lambda: log.exists() and log.stat().st_size > 0) as process:
+        process.send_signal(stop)
+        process.send_signal(signal.SIGCONT)
+        assert "Stopped and saved" in process.communicate()[1]
+        assert process.returncode == 128 + stop
+
+
+def contents(folder: Path) -> dict[Path, bytes]:
+    return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def assert_resumes_exactly(data: Path, run: Path, unbroken: Path, *flags: object) -> None:
+    result = attempt(*short_run(data, run, *flags))
+    assert result.returncode == 0, result.stderr
+    assert "Resuming after step" in result.stderr
+    assert contents(run / "latest") == contents(unbroken / "latest")
+    assert [line["loss"] for line in metrics(run)] == [line["loss"] for line in metrics(unbroken)]
+    assert not list(run.glob(".*"))
+
+
+@pytest.fixture(scope="module")
+def unbroken(unseen_english: Path, tmp_path_factory: pytest.TempPathFactory) -> Path:
+    run = tmp_path_factory.mktemp("unbroken") / "run"
+    tonic(*short_run(unseen_english, run))
+    return run
+
+
+def test_it_learns_far_more_than_token_frequencies(trained_run: Path, unseen_english: Path) -> None:
+    entropy = json.loads((trained_run / "run.json").read_text())["unigram_entropy"]
+    lines = metrics(trained_run)
+    assert [line["step"] for line in lines] == list(range(1, len(lines) + 1))
+    assert all(line["tokens_s"] > 0 for line in lines)
+    assert lines[0]["loss"] == pytest.approx(math.log(1000), abs=0.1)
+    assert lines[-1]["held_out_loss"] < entropy - 1
+    assert score(trained_run, unseen_english)["loss"] < entropy - 1
+
+
+def test_eval_figures_agree_with_its_logprobs(bf16_export: Path, unseen_english: Path) -> None:
+    lines = parse_lines(tonic("eval", bf16_export, "--data", unseen_english, "--logprobs"))
+    logprobs = [value for line in lines for value in line["logprobs"][1:]]
+    text_bytes = sum(len(record["text"].encode()) for record in parse_lines(unseen_english.read_text()))
+    loss = -sum(logprobs) / len(logprobs)
+    assert score(bf16_export, unseen_english) == pytest.approx(
+        {
+            "tokens": len(logprobs),
+            "loss": loss,
+            "perplexity": math.exp(loss),
+            "bits_per_byte": -sum(logprobs) / math.log(2) / text_bytes,
+        }
+    )
+
+
+def test_what_exports_cost(
+    trained_run: Path, bf16_export: Path, fp8_export: Path, unseen_english: Path
+) -> None:
+    trained, bf16, fp8 = (score(model, unseen_english) for model in (trained_run, bf16_export, fp8_export))
+    assert bf16 == trained
+    assert fp8 != trained
+    assert fp8["perplexity"] < 1.02 * trained["perplexity"]
+
+
+def test_packed_documents_do_not_see_each_other(bf16_export: Path, tmp_path: Path) -> None:
+    def riddle_after(recipe: str) -> Any:
+        texts = [recipe, "What has keys but opens no door?"]
+        data = write_jsonl(tmp_path / "pair.jsonl", ({"text": text} for text in texts))
+        return parse_lines(tonic("eval", bf16_export, "--data", data, "--logprobs"))[1]
+
+    assert riddle_after("Boil two eggs.") == riddle_after("Whisk the flour into the milk, then let it rest.")
+
+
+def test_it_learns_to_stop(tmp_path: Path) -> None:
+    words = ["red", "blue", "green", "black", "white", "brown", "pink", "grey", "gold", "teal"]
+    data = write_jsonl(
+        tmp_path / "answers.jsonl", ({"text": f"Colour {i}: {w}"} for i, w in enumerate(words))
+    )
+    run = tmp_path / "run"
+    tonic("train", "--config", MICRO, "--data", data, "--output-dir", run, "--steps", 60, "--seq-len", 32)
+
+    eos = json.loads((run / "latest/generation_config.json").read_text())["eos_token_id"]
+    for line in parse_lines(tonic("eval", run, "--data", data, "--logprobs")):
+        assert line["ids"][-1] in eos
+        assert math.exp(line["logprobs"][-1]) > 0.9
+
+
+def test_a_given_tokenizer_sets_the_vocabulary(
+    bf16_export: Path, unseen_english: Path, tmp_path: Path
+) -> None:
+    tonic(*short_run(unseen_english, tmp_path, "--tokenizer", bf16_export, "--arch", "olmo2"))
+    config = json.loads((tmp_path / "latest/config.json").read_text())
+    assert (config["model_type"], config["vocab_size"]) == ("olmo2", 1024)
+    assert (tmp_path / "latest/tokenizer.json").read_bytes() == (bf16_export / "tokenizer.json").read_bytes()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
+def test_a_signal_saves_first(
+    stop: signal.Signals, unseen_english: Path, unbroken: Path, tmp_path: Path
+) -> None:
+    stop_after_first_step(unseen_english, tmp_path, stop)
+    assert (tmp_path / "latest").resolve().name == f"step-{len(metrics(tmp_path)):06}"
+    assert_resumes_exactly(unseen_english, tmp_path, unbroken, "--threads", 1, "--recompute", "full")
+
+
+def test_a_kill_during_a_save(unseen_english: Path, unbroken: Path, tmp_path: Path) -> None:
+    def saving_again() -> bool:
+        return (tmp_path / "latest").exists() and any(tmp_path.glob(".step-*/model.safetensors"))
+
+    with frozen_when(short_run(unseen_english, tmp_path, "--save-every", 4), saving_again) as process:
+        process.kill()
+    assert saving_again()
+    assert_resumes_exactly(unseen_english, tmp_path, unbroken, "--save-every", 4)
+    assert sorted(path.name for path in tmp_path.glob("step-*")) == ["step-000036", "step-000040"]
+
+
+def test_a_failed_save_keeps_the_old_checkpoint(unseen_english: Path, unbroken: Path, tmp_path: Path) -> None:
+    stop_after_first_step(unseen_english, tmp_path)
+    before = contents(tmp_path / "latest")
+    result = attempt(
+        *short_run(unseen_english, tmp_path, "--keep", 1),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)),
+    )
+    assert result.returncode == 1
+    assert "model.safetensors: File too large" in result.stderr
+    assert contents(tmp_path / "latest") == before
+    assert not list(tmp_path.glob(".*"))
+    assert_resumes_exactly(unseen_english, tmp_path, unbroken)
+
+
+def test_two_processes_cannot_share_a_run(unseen_english: Path, tmp_path: Path) -> None:
+    with frozen_when(short_run(unseen_english, tmp_path), (tmp_path / "run.json").exists):
+        assert "another process is training" in refusal(*short_run(unseen_english, tmp_path))
+
+
+def test_only_the_same_command_touches_a_run(
+    unseen_english: Path, unbroken: Path, bf16_export: Path, tmp_path: Path
+) -> None:
+    before = contents(unbroken)
+    edited = tmp_path / "edited.jsonl"
+    edited.write_text(unseen_english.read_text().replace(" the ", " a ", 1))
+    assert "data_fingerprint" in refusal(*short_run(edited, unbroken))
+    assert "lr is 0.005 and not 0.001" in refusal(*short_run(unseen_english, unbroken, "--lr", 0.001))
+    for flags in [("--seed", 1), ("--arch", "olmo2"), ("--dtype", "f32"), ("--tokenizer", bf16_export)]:
+        assert "holds a different run" in refusal(*short_run(unseen_english, unbroken, *flags))
+    assert f"Trained {STEPS} steps" in tonic(*short_run(unseen_english, unbroken))
+    assert contents(unbroken) == before
+
+
+def test_a_diverging_run_stops(unseen_english: Path, tmp_path: Path) -> None:
+    result = attempt(*short_run(unseen_english, tmp_path, "--lr", 100, "--weight-decay", 100))
+    assert result.returncode == 1
+    assert "not finite in 10 steps in a row" in result.stderr
+    assert all(line["skipped"] for line in metrics(tmp_path)[-10:])
+    assert not (tmp_path / "latest").exists()
+
+
+def test_progress_is_a_bar_only_on_a_terminal(unseen_english: Path, tmp_path: Path) -> None:
+    plain = attempt(*short_run(unseen_english, tmp_path / "plain")).stderr
+    assert f"step {STEPS}/{STEPS}  loss" in plain
+    assert "\033" not in plain
+
+    screen, terminal = pty.openpty()
+    shown = b""
+    with subprocess.Popen(command(*short_run(unseen_english, tmp_path / "bar")), stderr=terminal):
+        os.close(terminal)
+        with suppress(OSError):  # How a terminal's end shows on Linux.
+            while chunk := os.read(screen, 4096):
+                shown += chunk
+    os.close(screen)
+    assert f"\r[{'#' * 16}] {STEPS}/{STEPS}  loss" in shown.decode()
+    assert "tokens/s  0s left" in shown.decode()
