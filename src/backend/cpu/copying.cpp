@@ -18,6 +18,14 @@ void run(const Gather& op, Job& job) {
   });
 }
 
+void run(const Dispatch& op, Job& job) {
+  const int64_t row_bytes = op.x.row_bytes();
+  job.for_each_row(op.out.rows, op.out.cols, [&](int64_t route, int) {
+    std::copy_n(op.x.data() + route / op.places.cols * row_bytes, row_bytes,
+                op.out.data() + op.places.data<int32_t>()[route] * row_bytes);
+  });
+}
+
 void run(const Quantize& op, Job& job) {
   const int64_t width = op.x.cols;
   const PerWorker<float> widened = job.per_worker<float>(1, width);

@@ -34,15 +34,23 @@ std::vector<Build> runnable_builds() {
   return builds;
 }
 
-// In every op the first operand that is not integer has the activations' dtype.
+// In every op the first operand that is not integer, if any, has the activations' dtype.
 DType activations_of(const Op& op) {
   DType dtype = DType::i32;
   for_each_operand(op, [&](const Tensor& tensor) {
     if (dtype == DType::i32) dtype = tensor.dtype;
   });
-  require(dtype == DType::bf16 || dtype == DType::f32, "{}: the CPU takes bf16 or f32 activations, not {}",
-          name_of(op), name_of(dtype));
+  require(dtype == DType::bf16 || dtype == DType::f32 || dtype == DType::i32,
+          "{}: the CPU takes bf16 or f32 activations, not {}", name_of(op), name_of(dtype));
   return dtype;
+}
+
+void check_packing(const Linear& op) {
+  const int64_t experts = op.offsets ? op.offsets.rows - 1 : 1;
+  for (const Tensor& part : {op.weight, op.weight_exponents}) {
+    require(!part || (part.packed == op.weight.packed && (!part.packed || part.matrices == experts)),
+            "linear: {} must be packed like the weight, and then as {} matrices", part.describe(), experts);
+  }
 }
 
 class CpuBackend final : public HostBackend {
@@ -67,6 +75,7 @@ class CpuBackend final : public HostBackend {
 
   Kernel prepare(const Op& op) override {
     const DType activations = activations_of(op);
+    if (const auto* linear = std::get_if<Linear>(&op)) check_packing(*linear);
     cpu::Job rehearsal = cpu::Job::rehearsal(pool_);
     build_.run_op(op, activations, rehearsal);
     const auto launch = [this, op, activations](std::byte* workspace) {

@@ -9,9 +9,15 @@ namespace tonic::cpu {
 namespace scalar {
 
 void run(const Gather& op, Job& job);
+void run(const Dispatch& op, Job& job);
 void run(const Quantize& op, Job& job);
 void run(const Sample& op, Job& job);
 void run(const TopTokens& op, Job& job);
+void run(const Route& op, Job& job);
+void run(const RouteGrad& op, Job& job);
+void run(const BalanceGrad& op, Job& job);
+void run(const SortRoutes& op, Job& job);
+void run(const CountRoutes& op, Job& job);
 
 }  // namespace scalar
 

@@ -8,18 +8,19 @@ namespace {
 // Where a row's part of its panel's first group is.
 template <class T>
 T* start_of_row(const Tensor& weight, int64_t row) {
-  return weight.data<T>() + row / kPanelWidth * panel_elements<T>(weight.cols) +
-         row % kPanelWidth * kGroupDepth<T>;
+  const int64_t height = weight.rows / weight.matrices;
+  const int64_t within = row % height;
+  return panels_of<T>(weight, row / height)[within / kPanelWidth] + within % kPanelWidth * kGroupColumns<T>;
 }
 
 template <class T>
 void pack_row(const Tensor& weight, int64_t row, const std::byte* source) {
-  constexpr int64_t kDepth = kGroupDepth<T>;
+  constexpr int64_t kColumns = kGroupColumns<T>;
   const int64_t cols = weight.cols;
   T* target = start_of_row<T>(weight, row);
   int64_t col = 0;
-  for (; col + kDepth <= cols; col += kDepth) {
-    std::memcpy(target + col * kPanelWidth, source + col * sizeof(T), kDepth * sizeof(T));
+  for (; col + kColumns <= cols; col += kColumns) {
+    std::memcpy(target + col * kPanelWidth, source + col * sizeof(T), kColumns * sizeof(T));
   }
   if (col < cols) {
     std::memcpy(target + col * kPanelWidth, source + col * sizeof(T), sizeof(T));
@@ -30,20 +31,17 @@ void pack_row(const Tensor& weight, int64_t row, const std::byte* source) {
 }  // namespace
 
 int64_t packed_bytes(const Tensor& weight) {
-  const int64_t elements =
-      visit_dtype(weight.dtype, [&]<class T>(T) { return panel_elements<T>(weight.cols); });
-  return checked_product({ceil_div(weight.rows, kPanelWidth), elements, size_of(weight.dtype)});
+  const int64_t group_columns = visit_dtype(weight.dtype, []<class T>(T) { return kGroupColumns<T>; });
+  return checked_product({weight.matrices, round_up(weight.rows / weight.matrices, kPanelWidth),
+                          round_up(weight.cols, group_columns), size_of(weight.dtype)});
 }
 
+// A panel's rows share every cache line, so a task takes as many.
 void pack_rows(const Tensor& weight, int64_t first_row, int64_t rows, const std::byte* source, Job& job) {
-  // A panel's rows share every cache line, so one task takes them all.
-  const int64_t first_panel = first_row / kPanelWidth;
-  const int64_t panels = ceil_div(first_row + rows, kPanelWidth) - first_panel;
-  job.for_each_row(panels, kPanelWidth * weight.cols, [&](int64_t index, int) {
-    const int64_t top = (first_panel + index) * kPanelWidth;
-    for (int64_t row = std::max(top, first_row); row < std::min(top + kPanelWidth, first_row + rows); ++row) {
-      const std::byte* values = source + (row - first_row) * weight.row_bytes();
-      visit_dtype(weight.dtype, [&]<class T>(T) { pack_row<T>(weight, row, values); });
+  job.for_each_row(ceil_div(rows, kPanelWidth), kPanelWidth * weight.cols, [&](int64_t index, int) {
+    for (int64_t row = index * kPanelWidth; row < std::min(rows, (index + 1) * kPanelWidth); ++row) {
+      const std::byte* values = source + row * weight.row_bytes();
+      visit_dtype(weight.dtype, [&]<class T>(T) { pack_row<T>(weight, first_row + row, values); });
     }
   });
 }
@@ -52,7 +50,7 @@ void unpack_row(const Tensor& weight, int64_t row, std::byte* target) {
   visit_dtype(weight.dtype, [&]<class T>(T) {
     const T* source = start_of_row<T>(weight, row);
     for (int64_t col = 0; col < weight.cols; ++col) {
-      const int64_t within = col % kGroupDepth<T>;
+      const int64_t within = col % kGroupColumns<T>;
       reinterpret_cast<T*>(target)[col] = source[(col - within) * kPanelWidth + within];
     }
   });

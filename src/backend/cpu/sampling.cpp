@@ -9,6 +9,7 @@
 #include <span>
 
 #include "backend/cpu/kernels.h"
+#include "backend/cpu/ranking.h"
 #include "ops/gumbel.h"
 
 namespace tonic::cpu::scalar {
@@ -102,28 +103,11 @@ int32_t draw(std::span<const T> logits, const SamplingControls& controls) {
   return best;
 }
 
-// Fills `top` by insertion: few tokens get past the comparison with the last.
-template <class T>
-void rank(std::span<const T> logits, std::span<int32_t> top) {
-  const auto beats = [&](int32_t a, int32_t b) {
-    return static_cast<float>(logits[a]) > static_cast<float>(logits[b]);
-  };
-  for (int32_t token = 0; token < std::ssize(logits); ++token) {
-    if (token >= std::ssize(top) && !beats(token, top.back())) continue;
-    int64_t place = std::min<int64_t>(token, std::ssize(top) - 1);
-    for (; place > 0 && beats(token, top[place - 1]); --place) top[place] = top[place - 1];
-    top[place] = token;
-  }
-}
-
 // Calls visit(row, logits, controls) for each of the op's rows.
 template <class Visit>
 void for_each_distribution(const Tensor& logits, const Tensor& controls, Job& job, const Visit& visit) {
   job.for_each_row(logits.rows, logits.cols, [&](int64_t row, int) {
-    const auto visit_as = [&]<class T>(const T* all) {
-      visit(row, std::span(all + row * logits.cols, logits.cols), controls.data<SamplingControls>()[row]);
-    };
-    logits.dtype == DType::bf16 ? visit_as(logits.data<Bf16>()) : visit_as(logits.data<float>());
+    visit_row(logits, row, [&](auto values) { visit(row, values, controls.data<SamplingControls>()[row]); });
   });
 }
 

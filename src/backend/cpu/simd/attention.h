@@ -17,7 +17,7 @@
 namespace tonic::cpu::TONIC_ISA {
 
 constexpr int64_t kKeyBlock = 128;
-static_assert(kKeyBlock % kPageTokens == 0 && kPageTokens % kLanes == 0);
+static_assert(kKeyBlock % kPageTokens == 0 && kPageTokens == kPanelWidth);
 
 // sums = rows x block, or sums += rows x block, on staged floats.
 TONIC_INLINE void multiply(View<float> rows, View<float> block, Extent extent, View<float> sums,
@@ -25,17 +25,34 @@ TONIC_INLINE void multiply(View<float> rows, View<float> block, Extent extent, V
   multiply(Left<float>{rows.data, rows.stride}, Right<float>{block.data, block.stride}, extent, sums, start);
 }
 
+// The earliest key that a query sees.
+TONIC_INLINE int64_t first_seen(int64_t position, int64_t window) {
+  return window > 0 ? std::max<int64_t>(position + 1 - window, 0) : 0;
+}
+
+// Keys `begin` up to `end`, counted from the start of a block.
+struct KeyRange {
+  int64_t begin;
+  int64_t end;
+};
+
 // One query's softmax over the keys so far.
 struct RunningSoftmax {
-  Floats sums{};  // Of e^(score - peak). Key k goes to lane k % kLanes.
-  float peak = -kInfinity;
+  // Below any score, yet finite: a query may see none of its first block.
+  static constexpr float kNoPeak = std::numeric_limits<float>::lowest();
 
-  // Turns a block's dot products into weights, of which those from `visible` up to `width` are zero. Returns
-  // the factor by which earlier weights have shrunk.
-  TONIC_INLINE float absorb(float* scores, int64_t visible, int64_t width, float scale) {
+  Floats sums{};  // Of e^(score - peak). Key k goes to lane k % kLanes.
+  float peak = kNoPeak;
+
+  static RunningSoftmax with_sink(float logit) { return {Floats{1}, std::max(logit, kNoPeak)}; }
+
+  // Turns the dot products in `all`, which starts on a vector, into weights, which are zero outside
+  // `visible`. Returns the factor by which earlier weights have shrunk.
+  TONIC_INLINE float absorb(float* scores, KeyRange all, KeyRange visible, float scale) {
     Floats peaks = splat(peak);
-    for (int64_t key = 0; key < width; key += kLanes) {
-      const Floats score = first_lanes(load(scores + key) * scale, visible - key, -kInfinity);
+    for (int64_t key = all.begin; key < all.end; key += kLanes) {
+      const Floats score =
+          lanes_between(load(scores + key) * scale, visible.begin - key, visible.end - key, -kInfinity);
       store(scores + key, score);
       peaks = max(score, peaks);
     }
@@ -44,7 +61,7 @@ struct RunningSoftmax {
 
     const Floats shift = splat(peak);
     Floats total = sums * shrink;
-    for (int64_t key = 0; key < width; key += kLanes) {
+    for (int64_t key = all.begin; key < all.end; key += kLanes) {
       const Floats weight = exp(load(scores + key) - shift);
       store(scores + key, weight);
       total += weight;
@@ -76,55 +93,70 @@ struct AttentionTask {
       stage(source, heads, dim, queries.from(token * heads, 0));
     }
     const int count = tile.rows * heads;
-    for (int query = 0; query < count; ++query) softmaxes[query] = {};
+    for (int query = 0; query < count; ++query) start(query);
 
+    const int64_t begin = first_seen(tile.first_position, op.window);
     const int64_t end = tile.first_position + tile.rows;
-    for (int64_t first_key = 0; first_key < end; first_key += kKeyBlock) {
-      stage_block(first_key, std::min(kKeyBlock, end - first_key));
-      const int first_query = std::max<int64_t>(first_key - tile.first_position, 0) * heads;
-      for (int query = first_query; query < count; query += kTileRows) {
-        attend(query, std::min(kTileRows, count - query), first_key);
+    for (int64_t block = begin / kKeyBlock * kKeyBlock; block < end; block += kKeyBlock) {
+      stage_block(block, {std::max<int64_t>(begin - block, 0), std::min(kKeyBlock, end - block)});
+      int query = std::max<int64_t>(block - tile.first_position, 0) * heads;
+      for (; query < count && visible_to(query, block).begin < kKeyBlock; query += kTileRows) {
+        attend(query, std::min(kTileRows, count - query), block);
       }
     }
     for (int query = 0; query < count; ++query) finish(query);
   }
 
-  void stage_block(int64_t first_key, int64_t count) const {
+  KeyRange visible_to(int query, int64_t block) const {
+    const int64_t position = tile.first_position + query / heads;
+    return {std::max<int64_t>(first_seen(position, op.window) - block, 0),
+            std::min(kKeyBlock, position + 1 - block)};
+  }
+
+  void start(int query) const {
+    const int head = first_head + query % heads;
+    softmaxes[query] =
+        op.sinks ? RunningSoftmax::with_sink(static_cast<float>(op.sinks.data<T>()[head])) : RunningSoftmax{};
+    for (int64_t i = 0; i < op.heads.dim; i += kLanes) store(mixed[query] + i, Floats{});
+  }
+
+  // Starts with the page that holds the range's first key.
+  void stage_block(int64_t block, KeyRange range) const {
     const int64_t dim = op.heads.dim;
     const int64_t kv_head = first_head / op.heads.group();
+    const int64_t begin = range.begin / kPageTokens * kPageTokens;
     if (!op.cache) {
-      const View<T> source = view_of<T>(op.qkv).from(tile.first_row - tile.first_position + first_key,
+      const View<T> source = view_of<T>(op.qkv).from(tile.first_row - tile.first_position + block + begin,
                                                      op.heads.q_width() + kv_head * dim);
-      stage_transposed(source, count, dim, keys);
-      stage(source.from(0, op.heads.kv_width()), count, dim, values);
+      stage_transposed(source, range.end - begin, dim, keys.from(0, begin));
+      stage(source.from(0, op.heads.kv_width()), range.end - begin, dim, values.from(begin, 0));
       return;
     }
-    const int32_t* pages = row_of<int32_t>(op.page_table, tile.sequence) + first_key / kPageTokens;
-    for (int64_t key = 0; key < count; key += kPageTokens) {
+    const int32_t* pages = row_of<int32_t>(op.page_table, tile.sequence) + block / kPageTokens;
+    for (int64_t key = begin; key < range.end; key += kPageTokens) {
       const PageOfHead<T> page = page_of<T>(op.cache, op.heads, pages[key / kPageTokens], kv_head);
       stage(page.keys, dim, kPageTokens, keys.from(0, key));
-      stage(page.values, std::min<int64_t>(kPageTokens, count - key), dim, values.from(key, 0));
+      stage(page.values, std::min<int64_t>(kPageTokens, range.end - key), dim, values.from(key, 0));
     }
   }
 
   // Takes a band of queries through the staged block.
-  void attend(int first_query, int count, int64_t first_key) const {
+  void attend(int first_query, int count, int64_t block) const {
     const int64_t dim = op.heads.dim;
-    const auto visible_to = [&](int query) {
-      return std::min(kKeyBlock, tile.first_position + query / heads + 1 - first_key);
-    };
-    const int64_t width = visible_to(first_query + count - 1);
-    const bool is_first = first_key == 0;
+    const KeyRange seen{visible_to(first_query, block).begin, visible_to(first_query + count - 1, block).end};
+    const KeyRange panels{seen.begin / kPanelWidth * kPanelWidth, seen.end};
 
-    multiply(queries.from(first_query, 0), keys, {count, width, dim}, scores, Start::from_zero);
+    multiply(queries.from(first_query, 0), keys.from(0, panels.begin),
+             {count, panels.end - panels.begin, dim}, scores.from(0, panels.begin), Start::from_zero);
     for (int query = first_query; query < first_query + count; ++query) {
       const float shrink =
-          softmaxes[query].absorb(scores[query - first_query], visible_to(query), width, op.scale);
-      if (is_first || shrink == 1) continue;
-      for (int64_t i = 0; i < dim; i += kLanes) store(mixed[query] + i, load(mixed[query] + i) * shrink);
+          softmaxes[query].absorb(scores[query - first_query], panels, visible_to(query, block), op.scale);
+      if (shrink == 1) continue;
+      float* sums = mixed[query];
+      for (int64_t i = 0; i < dim; i += kLanes) store(sums + i, load(sums + i) * shrink);
     }
-    multiply(scores, values, {count, dim, width}, mixed.from(first_query, 0),
-             is_first ? Start::from_zero : Start::from_sums);
+    multiply(scores.from(0, seen.begin), values.from(seen.begin, 0), {count, dim, seen.end - seen.begin},
+             mixed.from(first_query, 0), Start::from_sums);
   }
 
   void finish(int query) const {

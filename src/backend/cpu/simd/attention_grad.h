@@ -8,6 +8,7 @@
 // same.
 
 #include "backend/cpu/simd/attention.h"
+#include "backend/cpu/simd/column_sums.h"
 
 namespace tonic::cpu::TONIC_ISA {
 
@@ -44,10 +45,13 @@ struct AttentionGradTask {
     const auto span_from = [](int64_t first, int64_t end) {
       return Span{first, std::min<int64_t>(Tile::kRows, end - first)};
     };
+    const int64_t own_end = own.first + own.count;
+    const int64_t end =
+        op.window > 0 ? std::min<int64_t>(own_end - 1 + op.window, tile.end_position) : tile.end_position;
     const int64_t first_head = kv_head * op.heads.group();
     for (int64_t head = first_head; head < first_head + op.heads.group(); ++head) {
       stage_queries(head, own);
-      for (int64_t first = 0; first < own.first; first += Tile::kRows) {
+      for (int64_t first = earliest_key(); first < own.first; first += Tile::kRows) {
         const Span earlier = span_from(first, own.first);
         stage_keys(earlier);
         differentiate(head, own, earlier);
@@ -60,8 +64,8 @@ struct AttentionGradTask {
       add_to_keys(own, own, head == first_head ? Start::from_zero : Start::from_sums);
       write_out(d_queries, head * op.heads.dim);
 
-      for (int64_t first = own.first + own.count; first < tile.end_position; first += Tile::kRows) {
-        const Span later = span_from(first, tile.end_position);
+      for (int64_t first = own_end; first < end; first += Tile::kRows) {
+        const Span later = span_from(first, end);
         stage_queries(head, later);
         differentiate(head, later, own);
         add_to_keys(later, own, Start::from_sums);
@@ -71,10 +75,11 @@ struct AttentionGradTask {
     write_out(d_values, key_column() + op.heads.kv_width());
   }
 
+  int64_t earliest_key() const { return first_seen(tile.first_position, op.window); }
   int64_t row_at(int64_t position) const { return tile.first_row - tile.first_position + position; }
   int64_t key_column() const { return op.heads.q_width() + kv_head * op.heads.dim; }
 
-  // How many of the keys a query sees.
+  // How many of the keys are no later than a query.
   static int64_t visible(int64_t position, Span keys) {
     return std::min(keys.count, position + 1 - keys.first);
   }
@@ -105,6 +110,7 @@ struct AttentionGradTask {
       for (int64_t query = band; query < end; ++query) {
         const int64_t row = row_at(query_span.first + query);
         const int64_t seen = visible(query_span.first + query, key_span);
+        const int64_t too_old = first_seen(query_span.first + query, op.window) - key_span.first;
         const float log_sum = row_of<float>(op.log_sums, row)[head];
         const float mean_d_weight =
             dot(row_of<T>(op.d_out, row) + head * dim, row_of<T>(op.out, row) + head * dim, dim);
@@ -115,8 +121,8 @@ struct AttentionGradTask {
         for (int64_t key = 0; key < width; key += kLanes) {
           const Floats weight = exp(load(weight_row + key) * scale - log_sum);
           const Floats d_score = (load(d_score_row + key) - mean_d_weight) * weight * scale;
-          store(weight_row + key, first_lanes(weight, seen - key));
-          store(d_score_row + key, first_lanes(d_score, seen - key));
+          store(weight_row + key, lanes_between(weight, too_old - key, seen - key));
+          store(d_score_row + key, lanes_between(d_score, too_old - key, seen - key));
         }
       }
     }
@@ -127,7 +133,8 @@ struct AttentionGradTask {
       const int64_t end = std::min(band + kTileRows, query_span.count);
       multiply(d_scores.from(band, 0), keys,
                {end - band, op.heads.dim, visible(query_span.first + end - 1, key_span)},
-               d_queries.from(band, 0), key_span.first == 0 ? Start::from_zero : Start::from_sums);
+               d_queries.from(band, 0),
+               key_span.first == earliest_key() ? Start::from_zero : Start::from_sums);
     }
   }
 
@@ -185,6 +192,20 @@ void run(const AttentionGrad& op, Job& job) {
                          .d_values = d_values[worker]}
         .run();
   });
+}
+
+template <class T>
+void run(const SinkGrad& op, Job& job) {
+  const int64_t dim = op.out.cols / op.sinks.cols;
+  const ColumnSums d_sinks(job, op.out.rows, op.sinks.cols);
+  d_sinks.for_each_row([&](int64_t t, float* sums, int) {
+    for (int64_t head = 0; head < op.sinks.cols; ++head) {
+      const float weight =
+          expf(static_cast<float>(op.sinks.data<T>()[head]) - row_of<float>(op.log_sums, t)[head]);
+      sums[head] -= weight * dot(row_of<T>(op.d_out, t) + head * dim, row_of<T>(op.out, t) + head * dim, dim);
+    }
+  });
+  d_sinks.add_into(op.d_sinks);
 }
 
 }  // namespace tonic::cpu::TONIC_ISA

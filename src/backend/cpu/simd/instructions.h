@@ -17,6 +17,7 @@
 #endif
 
 #include "core/floats.h"
+#include "core/mxfp4.h"
 
 #define TONIC_INLINE inline __attribute__((always_inline))
 
@@ -62,6 +63,8 @@ constexpr float kFp8Share = 0x1p-8F;
 //   mul_add(a, b, c)                  a * b + c, fused if the set can
 //   sqrt(x)
 //   zero_extend(halves), truncate(words)
+//   load_bytes(source)                kLanes bytes, each zero-extended
+//   widen_fp4(codes)                  the value of each word's lowest four bits
 //   widen_fp8(pairs, member, vector)  of sixteen pairs, one member each of the vector-th kLanes
 
 #if defined(__AVX2__)
@@ -82,6 +85,15 @@ TONIC_INLINE Floats sqrt(Floats x) { return _mm512_sqrt_ps(x); }
 TONIC_INLINE Words zero_extend(HalfWords halves) { return Words(_mm512_cvtepu16_epi32(__m256i(halves))); }
 TONIC_INLINE HalfWords truncate(Words words) { return HalfWords(_mm512_cvtepi32_epi16(__m512i(words))); }
 
+TONIC_INLINE Words load_bytes(const uint8_t* source) {
+  return Words(_mm512_cvtepu8_epi32(read<__m128i>(source)));
+}
+
+TONIC_INLINE Floats widen_fp4(Words codes) {
+  constexpr Floats kValues = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+  return _mm512_permutexvar_ps(__m512i(codes), kValues);
+}
+
 TONIC_INLINE Floats widen_fp8(const Fp8* pairs, int member, int /*vector*/) {
   return _mm512_cvtph_ps(fp8_as_halves(pairs, member));
 }
@@ -95,6 +107,17 @@ TONIC_INLINE Words zero_extend(HalfWords halves) { return Words(_mm256_cvtepu16_
 TONIC_INLINE HalfWords truncate(Words words) {
   const auto all = __m256i(words & 0xffff);
   return HalfWords(_mm_packus_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1)));
+}
+
+TONIC_INLINE Words load_bytes(const uint8_t* source) {
+  return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(source))));
+}
+
+// The table has the magnitudes alone. The shift that brings the sign to the top brings the other three bits
+// too, so the table holds them as well, to cancel.
+TONIC_INLINE Floats widen_fp4(Words codes) {
+  const Words table = Words(Floats{0, 0.5, 1, 1.5, 2, 3, 4, 6}) ^ (Words{0, 1, 2, 3, 4, 5, 6, 7} << 28);
+  return Floats(Words(_mm256_permutevar8x32_epi32(__m256i(table), __m256i(codes))) ^ (codes << 28));
 }
 
 TONIC_INLINE Floats widen_fp8(const Fp8* pairs, int member, int vector) {
@@ -111,6 +134,18 @@ TONIC_INLINE HalfWords truncate(Words words) { return __builtin_convertvector(wo
 TONIC_INLINE Floats sqrt(Floats x) {
   for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
   return x;
+}
+
+TONIC_INLINE Words load_bytes(const uint8_t* source) {
+  return Words{source[0], source[1], source[2], source[3]};
+}
+
+// The magnitudes from 1 up are floats with two bits of exponent and one of mantissa.
+TONIC_INLINE Floats widen_fp4(Words codes) {
+  constexpr uint32_t kHalf = 0x3f000000;
+  const Words low = codes & 7;
+  const Words magnitude = low > 1 ? kHalf + (low << 22) : -low & kHalf;
+  return Floats(magnitude | (codes & 8) << 28);
 }
 
 TONIC_INLINE Floats widen_fp8(const Fp8* pairs, int member, int vector) {

@@ -4,12 +4,14 @@
 
 #include "backend/cpu/kernels.h"
 
+#include "backend/cpu/simd/activations.h"
 #include "backend/cpu/simd/attention.h"
 #include "backend/cpu/simd/attention_grad.h"
+#include "backend/cpu/simd/norms.h"
 #include "backend/cpu/simd/optimizer.h"
 #include "backend/cpu/simd/products.h"
+#include "backend/cpu/simd/qkv.h"
 #include "backend/cpu/simd/rows.h"
-#include "backend/cpu/simd/rows_grad.h"
 
 namespace tonic::cpu::TONIC_ISA {
 namespace {
@@ -19,7 +21,7 @@ void run_if_present(const Typed* op, DType activations, Job& job) {
   if (op == nullptr) return;
   if constexpr (ScalarOp<Typed>) {
     scalar::run(*op, job);
-  } else if constexpr (requires { run<float>(*op, job); }) {
+  } else {
     activations == DType::bf16 ? run<Bf16>(*op, job) : run<float>(*op, job);
   }
 }

@@ -1,52 +1,13 @@
 #pragma once
 
-// The forward ops that take one row at a time. A row is never split between threads.
+// Sums of rows, and the loss. A row is never split between threads.
 
 #include <cmath>
 
-#include "backend/cpu/simd/pages.h"
 #include "backend/cpu/simd/vectors.h"
 #include "ops/op.h"
 
 namespace tonic::cpu::TONIC_ISA {
-
-template <class T>
-void add(const T* a, const T* b, int64_t width, T* out) {
-  for (int64_t i = 0; i < width; i += kLanes) {
-    store(out + i, load(a + i, width - i) + load(b + i, width - i), width - i);
-  }
-}
-
-template <class T>
-float inverse_rms(const T* x, int64_t width, float eps) {
-  return 1 / sqrtf(dot(x, x, width) / width + eps);
-}
-
-// out = x / rms(x) * gain
-template <class T, class Out>
-void normalise(const T* x, const T* gain, int64_t width, float eps, Out* out) {
-  const float factor = inverse_rms(x, width, eps);
-  for (int64_t i = 0; i < width; i += kLanes) {
-    store(out + i, load(x + i, width - i) * factor * load(gain + i, width - i), width - i);
-  }
-}
-
-// Rotates the heads in `width` columns by one row of the rotary table, or with a direction of -1 back again.
-template <class In, class Out>
-void rotate(const In* x, int64_t width, const float* angles, int64_t dim, float direction, Out* out) {
-  const int64_t half = dim / 2;
-  for (int64_t i = 0; i < half; i += kLanes) {
-    const int64_t count = half - i;
-    const Floats cos = load(angles + i, count);
-    const Floats sin = load(angles + half + i, count) * direction;
-    for (int64_t at = i; at < width; at += dim) {
-      const Floats low = load(x + at, count);
-      const Floats high = load(x + at + half, count);
-      store(out + at, mul_add(low, cos, -(high * sin)), count);
-      store(out + at + half, mul_add(high, cos, low * sin), count);
-    }
-  }
-}
 
 template <class T>
 void run(const Add& op, Job& job) {
@@ -55,67 +16,51 @@ void run(const Add& op, Job& job) {
   });
 }
 
+// A run of equal indices belongs to whichever task holds its first token.
 template <class T>
-void run(const Norm& op, Job& job) {
-  const int64_t width = op.x.cols;
-  job.for_each_row(op.x.rows, width, [&](int64_t t, int) {
-    T* out = row_of<T>(op.out, t);
-    if (op.add_before) add(row_of<T>(op.x, t), row_of<T>(op.add_before, t), width, row_of<T>(op.sum, t));
-    normalise(row_of<T>(op.add_before ? op.sum : op.x, t), op.gain.data<T>(), width, op.eps, out);
-    if (op.add_after) add(out, row_of<T>(op.add_after, t), width, out);
-  });
-}
-
-template <class T>
-void store_in_cache(const QkvPrepare& op, int32_t slot, const T* keys, const T* values) {
-  const int64_t dim = op.heads.dim;
-  const int64_t place = slot % kPageTokens;
-  for (int64_t head = 0; head < op.heads.kv; ++head) {
-    const PageOfHead<T> page = page_of<T>(op.cache, op.heads, slot / kPageTokens, head);
-    for (int64_t i = 0; i < dim; ++i) page.keys[i][place] = keys[head * dim + i];
-    std::memcpy(page.values[place], values + head * dim, dim * sizeof(T));
-  }
-}
-
-template <class T>
-void run(const QkvPrepare& op, Job& job) {
-  const int64_t q_width = op.heads.q_width();
-  const int64_t kv_width = op.heads.kv_width();
-  const auto normalised = job.per_worker<float>(1, op.q_gain ? q_width : 0);
-  const auto cached_keys = job.per_worker<T>(1, op.cache ? kv_width : 0);
-
-  job.for_each_row(op.qkv.rows, op.qkv.cols, [&](int64_t t, int worker) {
-    const float* angles = row_of<float>(op.rotary, op.positions.data<int32_t>()[t]);
-    const auto prepare = [&](const T* x, int64_t width, const Tensor& gain, T* out) {
-      if (!gain) return rotate(x, width, angles, op.heads.dim, 1, out);
-      normalise(x, gain.data<T>(), width, op.eps, normalised[worker].data);
-      rotate(normalised[worker].data, width, angles, op.heads.dim, 1, out);
-    };
-    const T* qkv = row_of<T>(op.qkv, t);
-    const T* values = qkv + q_width + kv_width;
-    T* out = row_of<T>(op.out, t);
-    T* keys = op.cache ? cached_keys[worker].data : out + q_width;
-    prepare(qkv, q_width, op.q_gain, out);
-    prepare(qkv + q_width, kv_width, op.k_gain, keys);
-
-    if (!op.cache) {
-      std::memcpy(keys + kv_width, values, kv_width * sizeof(T));
-    } else if (const int32_t slot = op.slots.data<int32_t>()[t]; slot >= 0) {
-      store_in_cache(op, slot, keys, values);
+void run(const GatherGrad& op, Job& job) {
+  job.for_each_row(op.d_out.rows, op.d_out.cols, [&](int64_t first, int) {
+    const int32_t* order = op.order.data<int32_t>();
+    const auto index_at = [&](int64_t place) { return op.indices.data<int32_t>()[order[place]]; };
+    const int32_t index = index_at(first);
+    if (index == op.frozen_row || (first > 0 && index_at(first - 1) == index)) return;
+    for (int64_t place = first; place < op.d_out.rows && index_at(place) == index; ++place) {
+      add_to(row_of<float>(op.d_table, index), row_of<T>(op.d_out, order[place]), op.d_out.cols);
     }
   });
 }
 
 template <class T>
-void run(const Glu& op, Job& job) {
-  job.for_each_row(op.out.rows, op.out.cols, [&](int64_t t, int) {
+void run(const Combine& op, Job& job) {
+  job.for_each_row(op.out.rows, op.places.cols * op.out.cols, [&](int64_t t, int) {
     const int64_t width = op.out.cols;
-    const T* gate_up = row_of<T>(op.gate_up, t);
+    const int64_t active = op.places.cols;
+    const View<T> routes = view_of<T>(op.routes);
+    const int32_t* places = row_of<int32_t>(op.places, t);
+    const float* weights = row_of<float>(op.weights, t);
     T* out = row_of<T>(op.out, t);
     for (int64_t i = 0; i < width; i += kLanes) {
-      const Floats gate = load(gate_up + i, width - i);
-      store(out + i, gate * sigmoid(gate) * load(gate_up + width + i, width - i), width - i);
+      Floats sum{};
+      for (int64_t j = 0; j < active; ++j) {
+        sum =
+            mul_add(splat(weights != nullptr ? weights[j] : 1), load(routes[places[j]] + i, width - i), sum);
+      }
+      store(out + i, sum, width - i);
     }
+  });
+}
+
+template <class T>
+void run(const CombineGrad& op, Job& job) {
+  job.for_each_row(op.routes.rows, op.routes.cols, [&](int64_t route, int) {
+    const int64_t width = op.routes.cols;
+    const int32_t place = op.places.data<int32_t>()[route];
+    const float weight = op.weights.data<float>()[route];
+    const T* d_out = row_of<T>(op.d_out, route / op.places.cols);
+    T* d_route = row_of<T>(op.d_routes, place);
+    op.d_weights.data<float>()[route] = dot(d_out, row_of<T>(op.routes, place), width);
+    for (int64_t i = 0; i < width; i += kLanes)
+      store(d_route + i, load(d_out + i, width - i) * weight, width - i);
   });
 }
 

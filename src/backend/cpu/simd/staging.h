@@ -48,14 +48,7 @@ struct Block {
     const T* first = source[row] + word_col * kWordWidth;
     const int64_t count = cols - word_col * kWordWidth;
 
-    if constexpr (std::is_same_v<T, Fp8>) {
-      // Weights that are served are packed, so this need not be quick.
-      E widened[kLanes * kWordWidth] = {};
-      for (int64_t i = 0; i < std::min(count, kLanes * kWordWidth); ++i) {
-        widened[i] = E(static_cast<float>(first[i]) * kFp8Share);
-      }
-      return read<Words>(widened);
-    } else if constexpr (std::is_same_v<E, float>) {
+    if constexpr (std::is_same_v<E, float>) {
       return Words(load(first, count));
     } else if constexpr (depth == Depth::along_rows) {
       return read_some<Words>(first, count);

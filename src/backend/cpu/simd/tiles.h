@@ -39,9 +39,21 @@ struct Left {
 // Panels of groups, as in packing.h, with any distance between them. Whole panels are read.
 template <class W>
 struct Right {
+  static constexpr bool kIsMxfp4 = std::is_same_v<W, Fp4Pair>;
+  static constexpr int64_t kGroupsInBlock = kMxBlock / kGroupDepth<Fp4Pair>;
+
   const W* data;
   int64_t group_stride;
-  int64_t panel_stride = kPanelWidth * kGroupDepth<W>;
+  int64_t panel_stride = kGroupElements<W>;
+
+  // MXFP4's. Both are packed, with a group of these for each block of groups of `data`.
+  const uint8_t* exponents = nullptr;
+
+  TONIC_INLINE Right from(int64_t panel, int64_t group) const {
+    const int64_t offset = panel * panel_stride + group * group_stride;
+    return {data + offset, group_stride, panel_stride,
+            kIsMxfp4 ? exponents + offset / kGroupsInBlock : nullptr};
+  }
 };
 
 struct Extent {
@@ -55,18 +67,49 @@ enum class Start : uint8_t { from_zero, from_sums };
 template <class E, class W>
 constexpr int kStepsInGroup = kGroupDepth<W> / kGroupDepth<E>;
 
-// One vector of one step of a group, as words of E.
-template <class E, class W>
-TONIC_INLINE Words read_step(const W* group, int step, int vector) {
-  if constexpr (std::is_same_v<W, Fp8>) {
-    if constexpr (std::is_same_v<E, Bf16>) return fp8_as_bf16(group);
-    return Words(widen_fp8(group, step, vector));
-  } else {
-    const auto words = read<Words>(group + vector * kLanes * kGroupDepth<W>);
-    if constexpr (std::is_same_v<E, W>) return words;
-    return step == 0 ? words << 16 : words & 0xffff0000U;
+// Turns the groups of some panels, visited in order, into words of E.
+template <class E, class W, int Panels>
+class GroupReader {
+ public:
+  TONIC_INLINE explicit GroupReader(const Right<W>& right) : right_(right) {}
+
+  TONIC_INLINE void move_to(int64_t group) {
+    group_ = right_.data + group * right_.group_stride;
+    if constexpr (Right<W>::kIsMxfp4) {
+      if (group % Right<W>::kGroupsInBlock != 0) return;
+#pragma GCC unroll 8
+      for (int v = 0; v < Panels * kPanelVectors; ++v) {
+        const uint8_t* exponents = right_.from(v / kPanelVectors, group).exponents;
+        scales_[v] = Floats(load_bytes(exponents + v % kPanelVectors * kLanes) << 23);
+      }
+    }
   }
-}
+
+  // The v-th vector, counting across the panels, of one step of the group.
+  TONIC_INLINE Words operator()(int step, int v) const {
+    const W* group = group_ + v / kPanelVectors * right_.panel_stride;
+    const W* lanes = group + v % kPanelVectors * kLanes * kGroupColumns<W>;
+    if constexpr (std::is_same_v<W, E>) {
+      return read<Words>(lanes);
+    } else if constexpr (std::is_same_v<W, Bf16>) {
+      return step == 0 ? read<Words>(lanes) << 16 : read<Words>(lanes) & 0xffff0000U;
+    } else if constexpr (std::is_same_v<W, Fp8>) {
+      if constexpr (std::is_same_v<E, Bf16>) return fp8_as_bf16(group);
+      return Words(widen_fp8(group, step, v % kPanelVectors));
+    } else {
+      // A code times its scale is exact in bf16.
+      const auto first = Words(widen_fp4(load_bytes(lanes)) * scales_[v]);
+      const auto second = Words(widen_fp4(load_bytes(lanes) >> 4) * scales_[v]);
+      if constexpr (std::is_same_v<E, Bf16>) return first >> 16 | second;
+      return step == 0 ? first : second;
+    }
+  }
+
+ private:
+  Right<W> right_;
+  const W* group_ = nullptr;
+  Floats scales_[Panels * kPanelVectors] = {};
+};
 
 template <int Rows, int Panels, class E, class W>
 void multiply_tile(const Left<E>& left, const Right<W>& right, int64_t groups, View<float> sums,
@@ -81,15 +124,14 @@ void multiply_tile(const Left<E>& left, const Right<W>& right, int64_t groups, V
   }
 
   const E* column = left.data;
-  const W* group = right.data;
-  for (; groups > 0; --groups, group += right.group_stride) {
+  GroupReader<E, W, Panels> reader(right);
+  for (int64_t group = 0; group < groups; ++group) {
+    reader.move_to(group);
 #pragma GCC unroll 2
     for (int step = 0; step < kStepsInGroup<E, W>; ++step, column += left.step_stride) {
       Words across[kVectors];
 #pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v) {
-        across[v] = read_step<E>(group + v / kPanelVectors * right.panel_stride, step, v % kPanelVectors);
-      }
+      for (int v = 0; v < kVectors; ++v) across[v] = reader(step, v);
 #pragma GCC unroll 24
       for (int i = 0; i < Rows * kVectors; ++i) {
         const int row = i / kVectors;
@@ -127,11 +169,10 @@ TONIC_INLINE void multiply(Left<E> left, const Right<W>& right, Extent extent, V
   const int64_t all_panels = ceil_div(extent.cols, kPanelWidth);
   for (int64_t row = 0; row < extent.rows; row += kTileRows, left.data += kTileRows * left.row_stride) {
     const int rows = std::min<int64_t>(kTileRows, extent.rows - row);
-    const int widest = rows == kTileRows ? tile_panels(kTileRows) : tile_panels(rows);
+    const int widest = rows == kTileRows ? tile_panels(kTileRows) : tile_panels(rows);  // Spares a division.
     for (int64_t panel = 0; panel < all_panels; panel += widest) {
       const int panels = std::min<int64_t>(widest, all_panels - panel);
-      const Right<W> part{right.data + panel * right.panel_stride, right.group_stride, right.panel_stride};
-      kTiles<E, W>[(rows - 1) * kMaxTilePanels + panels - 1](left, part, groups,
+      kTiles<E, W>[(rows - 1) * kMaxTilePanels + panels - 1](left, right.from(panel, 0), groups,
                                                              sums.from(row, panel * kPanelWidth), start);
     }
   }

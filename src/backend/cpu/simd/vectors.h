@@ -32,7 +32,13 @@ TONIC_INLINE T* row_of(const Tensor& tensor, int64_t row) {
 }
 
 TONIC_INLINE Floats splat(float value) { return value - Floats{}; }
+
+// If either is NaN, these give the second.
 TONIC_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+TONIC_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
+
+// x within +-limit. A NaN stays.
+TONIC_INLINE Floats clamp(Floats x, float limit) { return min(splat(limit), max(splat(-limit), x)); }
 
 // 0, 1, 2, ...
 TONIC_INLINE Ints lane_numbers() {
@@ -45,6 +51,13 @@ TONIC_INLINE Floats first_lanes(Floats x, int64_t count, float filler = 0) {
   if (count >= kLanes) [[likely]]
     return x;
   return lane_numbers() < static_cast<int32_t>(count) ? x : splat(filler);
+}
+
+// Lanes `begin` up to `end` of x, and `filler` in the rest.
+TONIC_INLINE Floats lanes_between(Floats x, int64_t begin, int64_t end, float filler = 0) {
+  if (begin > 0) [[unlikely]]
+    x = lane_numbers() >= static_cast<int32_t>(begin) ? x : splat(filler);
+  return first_lanes(x, end, filler);
 }
 
 // A Value's worth of elements, or the `count` that are left and then zeros.
@@ -95,6 +108,14 @@ TONIC_INLINE void prefetch(const T* source, int64_t count) {
 template <class From, class To>
 TONIC_INLINE void copy(const From* source, int64_t width, To* target) {
   for (int64_t i = 0; i < width; i += kLanes) store(target + i, load(source + i, width - i), width - i);
+}
+
+// out[i] = a[i] + b[i]
+template <class T>
+TONIC_INLINE void add(const T* a, const T* b, int64_t width, T* out) {
+  for (int64_t i = 0; i < width; i += kLanes) {
+    store(out + i, load(a + i, width - i) + load(b + i, width - i), width - i);
+  }
 }
 
 // target[i] += source[i]
@@ -176,7 +197,7 @@ TONIC_INLINE Floats exp(Floats x) {
   constexpr float kShifter = 0x1.8p23F + 127;  // Adding it leaves round(y) + 127 in the lowest bits of y.
 
   // x = n ln 2 + r, with |r| <= ln 2 / 2.
-  const Floats capped = splat(kLimit) < x ? splat(kLimit) : x;
+  const Floats capped = min(splat(kLimit), x);
   const Floats shifted = mul_add(capped, splat(kLog2E), splat(kShifter));
   const Floats n = shifted - kShifter;
   const Floats r = mul_add(n, splat(-kLn2Low), mul_add(n, splat(-kLn2High), capped));

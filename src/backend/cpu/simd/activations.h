@@ -1,0 +1,81 @@
+#pragma once
+
+// SwiGLU and GELU, and their gradients.
+
+#include "backend/cpu/simd/vectors.h"
+#include "ops/op.h"
+
+namespace tonic::cpu::TONIC_ISA {
+
+template <class T>
+void run(const Glu& op, Job& job) {
+  job.for_each_row(op.out.rows, op.out.cols, [&](int64_t t, int) {
+    const auto [slope, limit, shift] = op.shape;
+    const int64_t width = op.out.cols;
+    const T* gate_up = row_of<T>(op.gate_up, t);
+    T* out = row_of<T>(op.out, t);
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const int64_t count = width - i;
+      const Floats gate = min(splat(limit), load(gate_up + i, count));
+      const Floats up = clamp(load(gate_up + width + i, count), limit);
+      store(out + i, gate * sigmoid(gate * slope) * (up + shift), count);
+    }
+  });
+}
+
+template <class T>
+void run(const GluGrad& op, Job& job) {
+  job.for_each_row(op.d_out.rows, op.d_out.cols, [&](int64_t t, int) {
+    const auto [slope, limit, shift] = op.shape;
+    const int64_t width = op.d_out.cols;
+    const T* d_out = row_of<T>(op.d_out, t);
+    const T* gate_up = row_of<T>(op.gate_up, t);
+    T* d_gate_up = row_of<T>(op.d_gate_up, t);
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const int64_t count = width - i;
+      const Floats raw_gate = load(gate_up + i, count);
+      const Floats raw_up = load(gate_up + width + i, count);
+      const Floats gate = min(splat(limit), raw_gate);
+      const Floats up = clamp(raw_up, limit);
+      const Floats open = sigmoid(gate * slope);
+      const Floats passed = load(d_out + i, count) * open;
+      const Floats d_gate = passed * (up + shift) * mul_add(gate * slope, 1.0F - open, splat(1));
+      store(d_gate_up + i, gate == raw_gate ? d_gate : Floats{}, count);
+      store(d_gate_up + width + i, up == raw_up ? passed * gate : Floats{}, count);
+    }
+  });
+}
+
+// kLinear + cubics * kCubic * x^2: with one, the sigmoid's argument over x; with three, its derivative.
+TONIC_INLINE Floats gelu_polynomial(Floats x, int cubics) {
+  return mul_add(x * x, splat(cubics * Gelu::kCubic), splat(Gelu::kLinear));
+}
+
+template <class T>
+void run(const Gelu& op, Job& job) {
+  job.for_each_run(op.x.count(), [&](int64_t first, int64_t length) {
+    const T* inputs = op.x.data<T>() + first;
+    T* out = op.out.data<T>() + first;
+    for (int64_t i = 0; i < length; i += kLanes) {
+      const Floats x = load(inputs + i, length - i);
+      store(out + i, x * sigmoid(x * gelu_polynomial(x, 1)), length - i);
+    }
+  });
+}
+
+template <class T>
+void run(const GeluGrad& op, Job& job) {
+  job.for_each_run(op.x.count(), [&](int64_t first, int64_t length) {
+    const T* inputs = op.x.data<T>() + first;
+    const T* d_out = op.d_out.data<T>() + first;
+    T* d_x = op.d_x.data<T>() + first;
+    for (int64_t i = 0; i < length; i += kLanes) {
+      const Floats x = load(inputs + i, length - i);
+      const Floats open = sigmoid(x * gelu_polynomial(x, 1));
+      const Floats slope = open * mul_add(x * (1.0F - open), gelu_polynomial(x, 3), splat(1));
+      store(d_x + i, load(d_out + i, length - i) * slope, length - i);
+    }
+  });
+}
+
+}  // namespace tonic::cpu::TONIC_ISA
