@@ -1,5 +1,7 @@
 #include "engine/engine_thread.h"
 
+#include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "engine/scheduler.h"
@@ -18,13 +20,29 @@ EngineThread::EngineThread(Runner& runner, Listener listener)
 void EngineThread::send(Order order) {
   const std::lock_guard lock(mutex_);
   orders_.push_back(std::move(order));
-  arrived_.notify_one();
+  changed_.notify_one();
 }
 
 std::vector<EngineThread::Order> EngineThread::receive(const std::stop_token& stop, bool wait) {
   std::unique_lock lock(mutex_);
-  if (wait) arrived_.wait(lock, stop, [&] { return !orders_.empty(); });
+  if (wait) changed_.wait(lock, stop, [&] { return !orders_.empty(); });
   return std::exchange(orders_, {});
+}
+
+void EngineThread::publish(const std::stop_token& stop, std::vector<Update> updates) {
+  constexpr size_t kMaxUntaken = 1024;
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, stop, [&] { return updates_.size() < kMaxUntaken; });
+  const bool is_news = updates_.empty() && !updates.empty();
+  std::ranges::move(updates, std::back_inserter(updates_));
+  lock.unlock();
+  if (is_news) listener_.on_updates();
+}
+
+std::vector<Update> EngineThread::take_updates() {
+  const std::lock_guard lock(mutex_);
+  changed_.notify_one();
+  return std::exchange(updates_, {});
 }
 
 void EngineThread::work(const std::stop_token& stop) {
@@ -38,8 +56,7 @@ void EngineThread::work(const std::stop_token& stop) {
       }
     }
     if (scheduler.idle()) continue;
-    std::vector<Update> updates = scheduler.advance(runner_.run(scheduler.plan()));
-    if (!updates.empty()) listener_.on_step(std::move(updates));
+    publish(stop, scheduler.advance(runner_.run(scheduler.plan())));
   }
 }
 

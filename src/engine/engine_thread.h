@@ -12,13 +12,13 @@
 
 namespace tonic {
 
-// A scheduler and a runner on a thread of their own. Any thread may add and cancel; both take effect at the
-// next step.
+// A scheduler and a runner on a thread of their own. Any thread may call these; add() and cancel() take
+// effect at the next step.
 class EngineThread {
  public:
   // Called on the engine's thread, which waits for them.
   struct Listener {
-    std::function<void(std::vector<Update>)> on_step;
+    std::function<void()> on_updates;                    // take_updates() has something again.
     std::function<void(std::exception_ptr)> on_failure;  // The engine has stopped.
   };
 
@@ -30,6 +30,9 @@ class EngineThread {
   // Updates that are already on their way still arrive.
   void cancel(RequestId id) { send({id, std::nullopt}); }
 
+  // The engine pauses while many are waiting to be taken.
+  std::vector<Update> take_updates();
+
  private:
   struct Order {
     RequestId id;
@@ -38,13 +41,15 @@ class EngineThread {
 
   void send(Order order);
   std::vector<Order> receive(const std::stop_token& stop, bool wait);
+  void publish(const std::stop_token& stop, std::vector<Update> updates);
   void work(const std::stop_token& stop);
 
   Runner& runner_;
   Listener listener_;
   std::mutex mutex_;
-  std::condition_variable_any arrived_;
+  std::condition_variable_any changed_;
   std::vector<Order> orders_;
+  std::vector<Update> updates_;
   std::jthread thread_;  // Last, so that it ends first.
 };
 

@@ -36,7 +36,7 @@ Api::Api(HttpServer& server, Runner& runner, ServedModel model, ApiOptions optio
       model_(std::move(model)),
       options_(std::move(options)),
       started_(std::time(nullptr)),
-      engine_(runner, {.on_step = std::bind_front(&Api::on_step, this),
+      engine_(runner, {.on_updates = std::bind_front(&Api::on_updates, this),
                        .on_failure = std::bind_front(&Api::on_failure, this)}) {}
 
 std::optional<HttpResponse> Api::screen(const HttpRequest& request) {
@@ -118,9 +118,9 @@ void Api::start(Completion completion, const std::shared_ptr<HttpReply>& reply) 
   });
 }
 
-void Api::on_step(std::vector<Update> updates) {
-  server_.post([this, updates = std::move(updates)]() mutable {
-    for (Update& update : updates) deliver(std::move(update));
+void Api::on_updates() {
+  server_.post([this] {
+    for (Update& update : engine_.take_updates()) deliver(std::move(update));
   });
 }
 

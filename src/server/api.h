@@ -46,7 +46,7 @@ class Api final : public HttpService {
   void cancel(RequestId id);
 
   // On the engine's thread.
-  void on_step(std::vector<Update> updates);
+  void on_updates();
   void on_failure(std::exception_ptr failure);
 
   HttpServer& server_;

@@ -22,7 +22,7 @@ using ::testing::StartsWith;
 using namespace std::chrono_literals;
 
 // Follows a prompt of one token with the same tokens over and over. It runs one sequence at a time, so a
-// request that is never cancelled blocks the next until it times out.
+// request that is never cancelled blocks the next for hours.
 class ScriptedRunner final : public Runner {
  public:
   explicit ScriptedRunner(std::vector<int32_t> script) : script_(std::move(script)) {}
@@ -34,7 +34,7 @@ class ScriptedRunner final : public Runner {
     require(!script_.empty(), "the device is lost");
     working_ = true;
     working_.notify_all();
-    std::this_thread::sleep_for(100us);
+    std::this_thread::sleep_for(1ms);
     std::vector<Token> tokens;
     for (const SamplingControls& controls : step.controls) {
       tokens.push_back({script_[(controls.position - 1) % script_.size()], -1});
@@ -67,11 +67,11 @@ std::string post(std::string_view body, std::string_view version = "1.0") {
 class TestServer {
  public:
   explicit TestServer(std::vector<int32_t> script, const HttpLimits& limits = {},
-                      const ApiOptions& options = {})
+                      const ApiOptions& options = {}, const std::string& name = "scripted")
       : runner_(std::move(script)),
         server_("localhost", 0, limits),
         port_(server_.port()),
-        api_(server_, runner_, {"scripted", byte_tokenizer(), {}, {*byte_tokenizer().eos_id()}}, options),
+        api_(server_, runner_, {name, byte_tokenizer(), {}, {*byte_tokenizer().eos_id()}}, options),
         running_(std::async(std::launch::async, [this] { server_.run(api_); })) {}
   ~TestServer() { server_.stop(); }
 
@@ -181,9 +181,10 @@ TEST(Api, AFullQueueRefusesAtOnce) {
 }
 
 TEST(Api, AClientThatStopsReadingIsCancelled) {
-  const TestServer server(script("a"), {.patience = 500ms});
+  const std::string name_in_each_event(8000, 'x');  // Soon fills the socket.
+  const TestServer server(script("a"), {.patience = 500ms}, {}, name_in_each_event);
   Client stalled(server.port());
-  stalled.send(post(R"({"prompt": "?", "max_tokens": 16000000, "stream": true, "logprobs": 0})"));
+  stalled.send(post(kEndlessStream));
   stalled.read_until("data: ");
   EXPECT_EQ(server.complete(R"("max_tokens": 2)"), ending("aa", "length"));
 }
