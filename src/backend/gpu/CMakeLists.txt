@@ -5,10 +5,10 @@ endif()
 # The runtime is linked statically and cuBLASLt is opened on demand, so the program starts on any machine.
 tonic_layer(backend_gpu
   SOURCES
-    cross_entropy.cu elementwise.cu gather.cu general_attention.cu general_product.cu norm.cu optimizer.cu
-    qkv_prepare.cu quantize.cu sample.cu
-    cuda/cublaslt.cpp cuda/cuda_backend.cpp cuda/flash_backward.cu cuda/flash_forward.cu cuda/status.cpp
-    cuda/tensor_map.cpp cuda/wgmma_product.cu
+    column_sums.cu cross_entropy.cu elementwise.cu gather.cu general_attention.cu general_product.cu norm.cu
+    optimizer.cu qkv_prepare.cu quantize.cu routing.cu sample.cu
+    cuda/cublaslt.cpp cuda/cuda_backend.cpp cuda/flash_backward.cu cuda/flash_forward.cu cuda/mxfp4_product.cu
+    cuda/status.cpp cuda/tensor_map.cpp cuda/wgmma_product.cu
   USES ops
   PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 target_compile_definitions(tonic_backend_gpu INTERFACE TONIC_CUDA)

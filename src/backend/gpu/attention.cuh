@@ -34,6 +34,8 @@ struct AttentionOperands {
   TileList tiles;
   Heads heads;
   float scale;
+  int window;  // With no window, longer than any sequence.
+  const T* sinks;
 
   explicit AttentionOperands(const Attention& op)
       : qkv(op.qkv),
@@ -43,7 +45,14 @@ struct AttentionOperands {
         log_sums(op.log_sums),
         tiles{op.tiles.data<Tile>(), op.tile_count.data<int32_t>()},
         heads(op.heads),
-        scale(op.scale) {}
+        scale(op.scale),
+        window(op.window > 0 ? op.window : 1 << 30),
+        sinks(op.sinks.data<T>()) {}
+
+  __device__ int first_key(int position) const { return max(position - window + 1, 0); }
+  __device__ float sink(int head) const {
+    return sinks == nullptr ? -INFINITY : static_cast<float>(sinks[head]);
+  }
 
   __device__ KeysAndValues<T> keys_and_values(const Tile& tile, int kv_head) const {
     return {qkv, cache, page_table, heads, tile, kv_head};
@@ -72,7 +81,8 @@ struct AttentionGradOperands : AttentionOperands<T> {
                                        .out = op.out,
                                        .log_sums = op.log_sums,
                                        .heads = op.heads,
-                                       .scale = op.scale}),
+                                       .scale = op.scale,
+                                       .window = op.window}),
         d_out(op.d_out),
         d_qkv(op.d_qkv) {}
 };

@@ -14,7 +14,7 @@ namespace {
 // Calls visit(column, values) as for_my_columns would, with several loads in flight ahead of it.
 template <int N, class T, class Visit>
 __device__ __forceinline__ void stream_row(const T* row, int width, Visit visit) {
-  constexpr int kAhead = 4;
+  constexpr int kAhead = 2;
   constexpr int kStride = kMaxThreads * N;
   for (int first = threadIdx.x * N; first < width; first += kAhead * kStride) {
     Stored<T, N> loaded[kAhead];
@@ -31,7 +31,7 @@ __device__ __forceinline__ void stream_row(const T* row, int width, Visit visit)
 }
 
 template <class T, int N>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, 2)
     cross_entropy(Matrix<T> logits, const int32_t* targets, const float* gradient_scale, float* logprobs,
                   float* log_sums) {
   begin_kernel();
@@ -70,8 +70,8 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 Kernel prepare(const Device& device, const CrossEntropy& op) {
   return for_packing(op.logits.dtype, op.logits.cols, [&]<class T, int N>(Packing<T, N>) {
-    return bind("cross_entropy", device, cross_entropy<T, N>, {blocks(op.logits.rows), kMaxThreads},
-                op.logits, op.targets, op.gradient_scale, op.logprobs, op.log_sums);
+    return bind_kernel("cross_entropy", device, cross_entropy<T, N>, {blocks(op.logits.rows), kMaxThreads},
+                       op.logits, op.targets, op.gradient_scale, op.logprobs, op.log_sums);
   });
 }
 

@@ -35,26 +35,74 @@ __global__ void add(Matrix<T> a, Matrix<T> b, Matrix<T> out) {
   });
 }
 
+// SwiGLU's terms for one run.
+template <int N>
+struct Gated {
+  Floats<N> raw_gate;
+  Floats<N> raw_up;
+  Floats<N> gate;
+  Floats<N> up;
+  Floats<N> open;
+
+  template <class T>
+  __device__ Gated(const T* gate_up, int width, const GluShape& shape)
+      : raw_gate(load<N>(gate_up)),
+        raw_up(load<N>(gate_up + width)),
+        gate(each<N>([&](int i) { return raw_gate[i] > shape.limit ? shape.limit : raw_gate[i]; })),
+        up(clamped(raw_up, shape.limit) + shape.shift),
+        open(sigmoid(gate * shape.slope)) {}
+};
+
 template <class T, int N>
-__global__ void swiglu(Matrix<T> gate_up, Matrix<T> out) {
+__global__ void swiglu(Matrix<T> gate_up, Matrix<T> out, GluShape shape) {
   begin_kernel();
   at_my_run<N>(out.cols, [&](int row, int column) {
-    const Floats<N> gate = load<N>(gate_up[row] + column);
-    store(out[row] + column, gate * sigmoid(gate) * load<N>(gate_up[row] + out.cols + column));
+    const Gated<N> x(gate_up[row] + column, out.cols, shape);
+    store(out[row] + column, x.gate * x.open * x.up);
   });
 }
 
 template <class T, int N>
-__global__ void swiglu_grad(Matrix<T> d_out, Matrix<T> gate_up, Matrix<T> d_gate_up) {
+__global__ void swiglu_grad(Matrix<T> d_out, Matrix<T> gate_up, Matrix<T> d_gate_up, GluShape shape) {
   begin_kernel();
   at_my_run<N>(d_out.cols, [&](int row, int column) {
     const Floats<N> gradient = load<N>(d_out[row] + column);
-    const Floats<N> gate = load<N>(gate_up[row] + column);
-    const Floats<N> up = load<N>(gate_up[row] + d_out.cols + column);
-    const Floats<N> open = sigmoid(gate);
-    const Floats<N> slope = each<N>([&](int i) { return open[i] * fmaf(gate[i], 1 - open[i], 1); });
-    store(d_gate_up[row] + column, gradient * up * slope);
-    store(d_gate_up[row] + d_out.cols + column, gradient * gate * open);
+    const Gated<N> x(gate_up[row] + column, d_out.cols, shape);
+    const Floats<N> slope = each<N>([&](int i) {
+      return x.raw_gate[i] > shape.limit ? 0 : x.open[i] * fmaf(shape.slope * x.gate[i], 1 - x.open[i], 1);
+    });
+    store(d_gate_up[row] + column, gradient * x.up * slope);
+    store(d_gate_up[row] + d_out.cols + column,
+          through_clamp(gradient * x.gate * x.open, x.raw_up, shape.limit));
+  });
+}
+
+// kLinear + `cubics` times kCubic x^2
+template <int N>
+__device__ __forceinline__ Floats<N> gelu_polynomial(const Floats<N>& x, int cubics) {
+  return each<N>([&](int i) {
+    return fmaf(static_cast<float>(cubics * Gelu::kCubic) * x[i], x[i], static_cast<float>(Gelu::kLinear));
+  });
+}
+
+template <class T, int N>
+__global__ void gelu(Matrix<T> inputs, Matrix<T> out) {
+  begin_kernel();
+  at_my_run<N>(out.cols, [&](int row, int column) {
+    const Floats<N> x = load<N>(inputs[row] + column);
+    store(out[row] + column, x * sigmoid(x * gelu_polynomial(x, 1)));
+  });
+}
+
+template <class T, int N>
+__global__ void gelu_grad(Matrix<T> d_out, Matrix<T> inputs, Matrix<T> d_x) {
+  begin_kernel();
+  at_my_run<N>(d_x.cols, [&](int row, int column) {
+    const Floats<N> x = load<N>(inputs[row] + column);
+    const Floats<N> open = sigmoid(x * gelu_polynomial(x, 1));
+    const Floats<N> steepness = x * gelu_polynomial(x, 3);
+    const Floats<N> slope = each<N>([&](int i) { return open[i] * fmaf(steepness[i], 1 - open[i], 1); });
+    store(d_x[row] + column, load<N>(d_out[row] + column) * slope);
   });
 }
 
@@ -62,20 +110,32 @@ __global__ void swiglu_grad(Matrix<T> d_out, Matrix<T> gate_up, Matrix<T> d_gate
 
 Kernel prepare(const Device& device, const Add& op) {
   return for_packing(op.out.dtype, op.out.cols, [&]<class T, int N>(Packing<T, N>) {
-    return bind("add", device, add<T, N>, grid_over<N>(op.out), op.a, op.b, op.out);
+    return bind_kernel("add", device, add<T, N>, grid_over<N>(op.out), op.a, op.b, op.out);
   });
 }
 
 Kernel prepare(const Device& device, const Glu& op) {
   return for_packing(op.out.dtype, op.out.cols, [&]<class T, int N>(Packing<T, N>) {
-    return bind("swiglu", device, swiglu<T, N>, grid_over<N>(op.out), op.gate_up, op.out);
+    return bind_kernel("swiglu", device, swiglu<T, N>, grid_over<N>(op.out), op.gate_up, op.out, op.shape);
   });
 }
 
 Kernel prepare(const Device& device, const GluGrad& op) {
   return for_packing(op.d_out.dtype, op.d_out.cols, [&]<class T, int N>(Packing<T, N>) {
-    return bind("swiglu_grad", device, swiglu_grad<T, N>, grid_over<N>(op.d_out), op.d_out, op.gate_up,
-                op.d_gate_up);
+    return bind_kernel("swiglu_grad", device, swiglu_grad<T, N>, grid_over<N>(op.d_out), op.d_out, op.gate_up,
+                       op.d_gate_up, op.shape);
+  });
+}
+
+Kernel prepare(const Device& device, const Gelu& op) {
+  return for_packing(op.x.dtype, op.x.cols, [&]<class T, int N>(Packing<T, N>) {
+    return bind_kernel("gelu", device, gelu<T, N>, grid_over<N>(op.x), op.x, op.out);
+  });
+}
+
+Kernel prepare(const Device& device, const GeluGrad& op) {
+  return for_packing(op.x.dtype, op.x.cols, [&]<class T, int N>(Packing<T, N>) {
+    return bind_kernel("gelu_grad", device, gelu_grad<T, N>, grid_over<N>(op.x), op.d_out, op.x, op.d_x);
   });
 }
 

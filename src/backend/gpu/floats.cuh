@@ -47,6 +47,35 @@ __device__ __forceinline__ Floats<N> operator*(const Floats<N>& a, float b) {
   return each<N>([&](int i) { return a[i] * b; });
 }
 
+template <int N>
+__device__ __forceinline__ Floats<N> operator+(const Floats<N>& a, float b) {
+  return each<N>([&](int i) { return a[i] + b; });
+}
+
+template <int N>
+__device__ __forceinline__ Floats<N> operator-(const Floats<N>& a, float b) {
+  return each<N>([&](int i) { return a[i] - b; });
+}
+
+template <int N>
+__device__ __forceinline__ Floats<N> clamped(const Floats<N>& x, float limit) {
+  return each<N>([&](int i) { return x[i] > limit ? limit : x[i] < -limit ? -limit : x[i]; });
+}
+
+// The gradient of clamped(x, limit).
+template <int N>
+__device__ __forceinline__ Floats<N> through_clamp(const Floats<N>& gradient, const Floats<N>& x,
+                                                   float limit) {
+  return each<N>([&](int i) { return fabsf(x[i]) > limit ? 0 : gradient[i]; });
+}
+
+template <int N>
+__device__ __forceinline__ float sum_of(const Floats<N>& x) {
+  float sum = 0;
+  for (const float value : x.values) sum += value;
+  return sum;
+}
+
 // sum + a . b, in order.
 template <int N>
 __device__ __forceinline__ float add_dot(float sum, const Floats<N>& a, const Floats<N>& b) {

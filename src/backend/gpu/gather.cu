@@ -18,11 +18,12 @@ __global__ void __launch_bounds__(kMaxThreads)
 // The tokens of one index form a run in `order`. The block at a run's start sums it, and the others leave.
 template <class T, int N>
 __global__ void __launch_bounds__(kMaxThreads)
-    gather_grad(Matrix<T> d_out, const int32_t* indices, const int32_t* order, Matrix<float> d_table) {
+    gather_grad(Matrix<T> d_out, const int32_t* indices, const int32_t* order, Matrix<float> d_table,
+                int frozen_row) {
   begin_kernel();
   const int begin = blockIdx.x;
   const int index = indices[order[begin]];
-  if (begin > 0 && indices[order[begin - 1]] == index) return;
+  if (index == frozen_row || (begin > 0 && indices[order[begin - 1]] == index)) return;
 
   // Most runs are short, so the search for the end gallops out before it narrows.
   const auto in_run = [&](int place) { return place < d_out.rows && indices[order[place]] == index; };
@@ -43,16 +44,16 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 Kernel prepare(const Device& device, const Gather& op) {
   return for_packing(op.out.dtype, op.out.cols, [&]<class T, int N>(Packing<T, N>) {
-    return bind("gather", device, gather<T, N>, {blocks(op.out.rows), threads_for(op.out.cols / N)}, op.table,
-                op.indices, op.out);
+    return bind_kernel("gather", device, gather<T, N>, {blocks(op.out.rows), threads_for(op.out.cols / N)},
+                       op.table, op.indices, op.out);
   });
 }
 
 Kernel prepare(const Device& device, const GatherGrad& op) {
   return for_packing(op.d_out.dtype, op.d_out.cols, [&]<class T, int N>(Packing<T, N>) {
-    return bind("sorted_scatter", device, gather_grad<T, N>,
-                {blocks(op.d_out.rows), threads_for(op.d_out.cols / N)}, op.d_out, op.indices, op.order,
-                op.d_table);
+    return bind_kernel("sorted_scatter", device, gather_grad<T, N>,
+                       {blocks(op.d_out.rows), threads_for(op.d_out.cols / N)}, op.d_out, op.indices,
+                       op.order, op.d_table, op.frozen_row);
   });
 }
 

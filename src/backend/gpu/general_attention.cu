@@ -59,26 +59,29 @@ __global__ void attend(AttentionOperands<T> op) {
   const int dim = op.heads.dim;
   for_my_rows(op.tiles, [&](const Tile& tile, int head, int row, int position) {
     const KeysAndValues<T> seen = op.keys_and_values(tile, head / op.heads.group());
-    const auto score = [&](int key) {
-      return op.scale * dot(op.qkv[row] + op.query_column(head), seen.key(key), dim);
+    const int first = op.first_key(position);
+    const int count = position + 1 - first;
+    const auto score = [&](int i) {
+      return op.scale * dot(op.qkv[row] + op.query_column(head), seen.key(first + i), dim);
     };
 
     float largest = -FLT_MAX;
     float sum = 0;
-    for (int key = lane_index(); key <= position; key += kWave) {
-      const float value = score(key);
+    for (int i = lane_index(); i < count; i += kWave) {
+      const float value = score(i);
       const float raised = fmaxf(largest, value);
       sum = fmaf(sum, expf(largest - raised), expf(value - raised));
       largest = raised;
     }
-    const float row_largest = wave_reduce(largest, Max{});
-    const float row_sum = wave_reduce(sum * expf(largest - row_largest), Sum{});
+    const float row_largest = fmaxf(wave_reduce(largest, Max{}), op.sink(head));
+    const float row_sum =
+        wave_reduce(sum * expf(largest - row_largest), Sum{}) + expf(op.sink(head) - row_largest);
 
     if (op.log_sums && lane_index() == 0) op.log_sums[row][head] = row_largest + logf(row_sum);
     mix(
-        op.out[row] + op.query_column(head), dim, position + 1,
-        [&](int key) { return expf(score(key) - row_largest) / row_sum; },
-        [&](int key) { return seen.value(key); });
+        op.out[row] + op.query_column(head), dim, count,
+        [&](int i) { return expf(score(i) - row_largest) / row_sum; },
+        [&](int i) { return seen.value(first + i); });
   });
 }
 
@@ -111,10 +114,11 @@ __global__ void query_grad(AttentionGradOperands<T> op, float* deltas) {
     const float delta = dot(op.d_out[row] + column, op.out[row] + column, op.heads.dim);
     if (lane_index() == 0) deltas[int64_t{row} * op.heads.query + head] = delta;
 
-    const auto pair = [&](int key) { return Pair<T>{op, head, row, row - position + key}; };
+    const int count = min(position + 1, op.window);
+    const auto pair = [&](int i) { return Pair<T>{op, head, row, row - i}; };
     mix(
-        op.d_qkv[row] + column, op.heads.dim, position + 1, [&](int key) { return pair(key).d_score(delta); },
-        [&](int key) { return pair(key).key(); });
+        op.d_qkv[row] + column, op.heads.dim, count, [&](int i) { return pair(i).d_score(delta); },
+        [&](int i) { return pair(i).key(); });
   });
 }
 
@@ -123,7 +127,7 @@ __global__ void key_value_grad(AttentionGradOperands<T> op, const float* deltas)
   begin_kernel();
   const int group = op.heads.group();
   for_my_rows(op.tiles, [&](const Tile& tile, int kv_head, int row, int position) {
-    const int count = (tile.end_position - position) * group;
+    const int count = min(tile.end_position - position, op.window) * group;
     const auto pair = [&](int i) { return Pair<T>{op, kv_head * group + i % group, row + i / group, row}; };
     const auto d_score = [&](int i) {
       return pair(i).d_score(deltas[int64_t{pair(i).query_row} * op.heads.query + pair(i).head]);
@@ -143,17 +147,17 @@ Grid grid_for(int heads, int64_t tiles) { return {blocks(heads * kBlocksPerTile,
 Kernel prepare(const Device& device, const Attention& op) {
   const int64_t tiles = tiles_in_grid(op.tiles, op.out.rows, static_cast<bool>(op.cache));
   return for_dtype(op.out.dtype, [&]<class T>(T) {
-    return bind("general_attention", device, attend<T>, grid_for(op.heads.query, tiles), op);
+    return bind_kernel("general_attention", device, attend<T>, grid_for(op.heads.query, tiles), op);
   });
 }
 
 Kernel prepare(const Device& device, const AttentionGrad& op) {
   const int64_t tiles = tiles_in_grid(op.tiles, op.out.rows, false);
   return for_dtype(op.out.dtype, [&]<class T>(T) {
-    return in_turn(op.log_sums.bytes(), {bind("general_attention_grad", device, query_grad<T>,
-                                              grid_for(op.heads.query, tiles), op, Workspace{}),
-                                         bind("key_value_grad", device, key_value_grad<T>,
-                                              grid_for(op.heads.kv, tiles), op, Workspace{})});
+    return in_turn(op.log_sums.bytes(), {bind_kernel("general_attention_grad", device, query_grad<T>,
+                                                     grid_for(op.heads.query, tiles), op, Workspace{}),
+                                         bind_kernel("key_value_grad", device, key_value_grad<T>,
+                                                     grid_for(op.heads.kv, tiles), op, Workspace{})});
   });
 }
 

@@ -1,79 +1,161 @@
-// The forward product in plain float arithmetic. A block takes a 64 x 64 tile of the output and a thread 4 x
-// 4 of it. Each output walks the inputs in order, in one accumulator.
+// The products in plain float arithmetic. A block takes a 64 x 64 tile of the output and a thread 4 x 4 of
+// it. Each output walks the inner dimension in order, in one accumulator.
 
 #include "backend/gpu/kernels.h"
-#include "backend/gpu/launch.cuh"
+#include "backend/gpu/products.cuh"
+#include "core/mxfp4.h"
 
 namespace tonic::gpu {
 namespace {
 
 constexpr int kSide = 16;  // Threads along each side of a tile.
+constexpr int kThreads = kSide * kSide;
 constexpr int kEach = 4;
 constexpr int kTile = kSide * kEach;
 constexpr int kDepth = 32;
 
-using Panel = float[kDepth][kTile + 1];
+// `count` lines of an operand, where at(line, k) is an element. In memory either k or the line is contiguous.
+template <class At>
+struct Lines {
+  int64_t count;
+  bool k_is_contiguous;
+  At at;
 
-template <class T>
-__device__ void load_panel(Panel& panel, Matrix<T> source, int64_t first_row, int64_t first_column) {
-  for (int i = threadIdx.x; i < kTile * kDepth; i += kSide * kSide) {
-    const int64_t row = first_row + i / kDepth;
-    const int64_t column = first_column + i % kDepth;
-    const bool inside = row < source.rows && column < source.cols;
-    panel[i % kDepth][i / kDepth] = inside ? static_cast<float>(source[row][column]) : 0;
+  __device__ void load(float (&panel)[kDepth][kTile + 1], int first_k, int depth) const {
+    for (int i = threadIdx.x; i < kTile * kDepth; i += kThreads) {
+      const int line = k_is_contiguous ? i / kDepth : i % kTile;
+      const int k = k_is_contiguous ? i % kDepth : i / kTile;
+      panel[k][line] = line < count && first_k + k < depth ? static_cast<float>(at(line, first_k + k)) : 0;
+    }
   }
-}
+};
 
-template <class In, class Out>
-__global__ void product(Matrix<In> x, const float* x_scales, Matrix<In> weight, const float* weight_scales,
-                        Matrix<Out> out) {
-  begin_kernel();
-  __shared__ Panel x_panel;
-  __shared__ Panel weight_panel;
-  const int64_t tiles_in_row = ceil_div(out.cols, kTile);
-  const int64_t first_token = blockIdx.x / tiles_in_row * kTile;
-  const int64_t first_output = blockIdx.x % tiles_in_row * kTile;
-  const int my_token = threadIdx.x / kSide;
-  const int my_output = threadIdx.x % kSide;
+// Calls put(i, j, a's line i . b's line j) over one tile.
+template <class A, class B, class Put>
+__device__ void multiply(const Lines<A>& a, const Lines<B>& b, int depth, Put put) {
+  __shared__ float a_panel[kDepth][kTile + 1];
+  __shared__ float b_panel[kDepth][kTile + 1];
+  const int my_i = threadIdx.x / kSide;
+  const int my_j = threadIdx.x % kSide;
 
   float sums[kEach][kEach] = {};
-  for (int64_t first = 0; first < x.cols; first += kDepth) {
+  for (int first = 0; first < depth; first += kDepth) {
     __syncthreads();
-    load_panel(x_panel, x, first_token, first);
-    load_panel(weight_panel, weight, first_output, first);
+    a.load(a_panel, first, depth);
+    b.load(b_panel, first, depth);
     __syncthreads();
     for (int k = 0; k < kDepth; ++k) {
       for (int i = 0; i < kEach; ++i) {
         for (int j = 0; j < kEach; ++j) {
-          sums[i][j] =
-              fmaf(x_panel[k][my_token + i * kSide], weight_panel[k][my_output + j * kSide], sums[i][j]);
+          sums[i][j] = fmaf(a_panel[k][my_i + i * kSide], b_panel[k][my_j + j * kSide], sums[i][j]);
         }
       }
     }
   }
-
+#pragma unroll
   for (int i = 0; i < kEach; ++i) {
+#pragma unroll
     for (int j = 0; j < kEach; ++j) {
-      const int64_t token = first_token + my_token + i * kSide;
-      const int64_t output = first_output + my_output + j * kSide;
-      if (token >= out.rows || output >= out.cols) continue;
-      const float sum = sums[i][j];
-      out[token][output] =
-          static_cast<Out>(x_scales == nullptr ? sum : sum * weight_scales[output] * x_scales[token]);
+      if (my_i + i * kSide < a.count && my_j + j * kSide < b.count)
+        put(my_i + i * kSide, my_j + j * kSide, sums[i][j]);
     }
   }
+}
+
+template <class At>
+__device__ Lines<At> lines(int64_t count, bool k_is_contiguous, At at) {
+  return {count, k_is_contiguous, at};
+}
+
+template <class In, class Stored, class Out>
+__global__ void linear(Matrix<In> x, Matrix<Stored> weight, Matrix<uint8_t> exponents, RowRuns runs,
+                       LinearEpilogue<Out> finish, Matrix<Out> out) {
+  begin_kernel();
+  const RowRun run = runs[blockIdx.x % runs.slots()];
+  const int64_t first_output = blockIdx.x / runs.slots() * kTile;
+  const int64_t first_weight = run.expert * out.cols + first_output;
+  if (run.count == 0) return;
+
+  const auto weight_at = [&](int j, int k) {
+    if constexpr (std::is_same_v<Stored, uint8_t>) {
+      return fp4_value(weight[first_weight + j][k / 2] >> (k % 2 * 4)) *
+             mx_scale(exponents[first_weight + j][k / kMxBlock]);
+    } else {
+      return weight[first_weight + j][k];
+    }
+  };
+  multiply(lines(run.count, true, [&](int i, int k) { return x[run.first + i][k]; }),
+           lines(out.cols - first_output, true, weight_at), x.cols, [&](int i, int j, float sum) {
+             out[run.first + i][first_output + j] =
+                 static_cast<Out>(finish(sum, run.first + i, first_weight + j));
+           });
+}
+
+template <class T>
+__global__ void input_grad(Matrix<T> d_out, Matrix<T> weight, Matrix<T> addend, RowRuns runs, Matrix<T> d_x) {
+  begin_kernel();
+  const RowRun run = runs[blockIdx.x % runs.slots()];
+  const int64_t first_input = blockIdx.x / runs.slots() * kTile;
+  if (run.count == 0) return;
+
+  multiply(lines(run.count, true, [&](int i, int k) { return d_out[run.first + i][k]; }),
+           lines(d_x.cols - first_input, false,
+                 [&](int j, int k) { return weight[run.expert * d_out.cols + k][first_input + j]; }),
+           d_out.cols, [&](int i, int j, float sum) {
+             if (addend) sum += static_cast<float>(addend[run.first + i][first_input + j]);
+             d_x[run.first + i][first_input + j] = static_cast<T>(sum);
+           });
+}
+
+template <class T>
+__global__ void weight_grad(Matrix<T> d_out, Matrix<T> x, const int32_t* offsets, Matrix<float> d_weight) {
+  begin_kernel();
+  const RowRun run = rows_of_expert(offsets, blockIdx.y, x.rows);
+  const int64_t input_tiles = ceil_div(x.cols, kTile);
+  const int64_t first_output = blockIdx.x / input_tiles * kTile;
+  const int64_t first_input = blockIdx.x % input_tiles * kTile;
+
+  multiply(
+      lines(d_out.cols - first_output, false,
+            [&](int i, int k) { return d_out[run.first + k][first_output + i]; }),
+      lines(x.cols - first_input, false, [&](int j, int k) { return x[run.first + k][first_input + j]; }),
+      run.count, [&](int i, int j, float sum) {
+        d_weight[run.expert * d_out.cols + first_output + i][first_input + j] += sum;
+      });
+}
+
+Grid grid_for(const RowRunsOf& runs, int64_t cols) {
+  return {blocks(runs.slots() * ceil_div(cols, kTile)), kThreads};
 }
 
 }  // namespace
 
 Kernel prepare(const Device& device, const Linear& op) {
-  const Grid grid{blocks(ceil_div(op.out.rows, kTile) * ceil_div(op.out.cols, kTile)), kSide * kSide};
+  const RowRunsOf runs{op.offsets, op.out.rows, kTile};
   const auto bind_to_op = [&](auto kernel) {
-    return bind("general_product", device, kernel, grid, op.x, op.x_scales, op.weight, op.weight_scales,
-                op.out);
+    return bind_kernel("general_product", device, kernel, grid_for(runs, op.out.cols), op.x, op.weight,
+                       op.weight_exponents, runs, op, op.out);
   };
   return for_dtype(op.out.dtype, [&]<class T>(T) {
-    return op.x_scales ? bind_to_op(product<Fp8, T>) : bind_to_op(product<T, T>);
+    if (op.weight_exponents) return bind_to_op(linear<T, uint8_t, T>);
+    return op.x_scales ? bind_to_op(linear<Fp8, Fp8, T>) : bind_to_op(linear<T, T, T>);
+  });
+}
+
+Kernel prepare(const Device& device, const LinearInputGrad& op) {
+  const RowRunsOf runs{op.offsets, op.d_x.rows, kTile};
+  return for_dtype(op.d_x.dtype, [&]<class T>(T) {
+    return bind_kernel("general_product", device, input_grad<T>, grid_for(runs, op.d_x.cols), op.d_out,
+                       op.weight, op.addend, runs, op.d_x);
+  });
+}
+
+Kernel prepare(const Device& device, const LinearWeightGrad& op) {
+  const int64_t tiles = ceil_div(op.d_out.cols, kTile) * ceil_div(op.x.cols, kTile);
+  return for_dtype(op.x.dtype, [&]<class T>(T) {
+    return bind_kernel("general_product", device, weight_grad<T>,
+                       {blocks(tiles, op.d_weight.rows / op.d_out.cols), kThreads}, op.d_out, op.x,
+                       op.offsets, op.d_weight);
   });
 }
 

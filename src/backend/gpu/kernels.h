@@ -12,6 +12,18 @@ Kernel prepare(const Device& device, const GatherGrad& op);
 Kernel prepare(const Device& device, const Add& op);
 Kernel prepare(const Device& device, const Glu& op);
 Kernel prepare(const Device& device, const GluGrad& op);
+Kernel prepare(const Device& device, const Gelu& op);
+Kernel prepare(const Device& device, const GeluGrad& op);
+Kernel prepare(const Device& device, const BiasGrad& op);
+Kernel prepare(const Device& device, const SinkGrad& op);
+Kernel prepare(const Device& device, const Route& op);
+Kernel prepare(const Device& device, const RouteGrad& op);
+Kernel prepare(const Device& device, const SortRoutes& op);
+Kernel prepare(const Device& device, const Dispatch& op);
+Kernel prepare(const Device& device, const Combine& op);
+Kernel prepare(const Device& device, const CombineGrad& op);
+Kernel prepare(const Device& device, const CountRoutes& op);
+Kernel prepare(const Device& device, const BalanceGrad& op);
 Kernel prepare(const Device& device, const Quantize& op);
 Kernel prepare(const Device& device, const Norm& op);
 Kernel prepare(const Device& device, const NormGrad& op);
@@ -25,6 +37,8 @@ Kernel prepare(const Device& device, const AdamW& op);
 
 // These stand behind the matrix-core kernels, for f32 and for the shapes that those decline.
 Kernel prepare(const Device& device, const Linear& op);
+Kernel prepare(const Device& device, const LinearInputGrad& op);
+Kernel prepare(const Device& device, const LinearWeightGrad& op);
 Kernel prepare(const Device& device, const Attention& op);
 Kernel prepare(const Device& device, const AttentionGrad& op);
 

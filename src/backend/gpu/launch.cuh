@@ -26,7 +26,7 @@ struct Matrix {
   __device__ T* operator[](int64_t row) const { return data + row * cols; }
 };
 
-// As an argument of bind(): a pointer this many bytes into the kernel's workspace.
+// As an argument of bind_kernel(): a pointer this many bytes into the kernel's workspace.
 struct Workspace {
   int64_t offset = 0;
 };
@@ -56,8 +56,8 @@ Parameter resolve(const Argument& argument, std::byte* workspace) {
 // Each argument becomes the kernel's parameter at launch, when tensors have their addresses: a Tensor turns
 // into a Matrix or a pointer, whichever the kernel declares.
 template <class... Parameters, class... Arguments>
-Kernel bind(std::string name, const Device& device, void (*kernel)(Parameters...), Grid grid,
-            const Arguments&... arguments) {
+Kernel bind_kernel(std::string name, const Device& device, void (*kernel)(Parameters...), Grid grid,
+                   const Arguments&... arguments) {
   allow_shared(kernel, grid.shared_bytes);
   return {std::move(name), [=](std::byte* workspace) {
             enqueue(device, kernel, grid.blocks, grid.threads, grid.shared_bytes,

@@ -74,17 +74,18 @@ Kernel prepare(const Device& device, const GradientNorm& op) {
   const int count = 8 * device.multiprocessors;
   return in_turn(
       count * size_of(DType::f32),
-      {bind("gradient_norm", device, in_fours({op.x}) ? sum_squares<4> : sum_squares<1>,
-            {blocks(count), kThreads}, op.x, op.x.count(), Workspace{}),
-       bind("root_of_sum", device, root_of_sum, {blocks(1), kThreads}, Workspace{}, count, op.out)});
+      {bind_kernel("gradient_norm", device, in_fours({op.x}) ? sum_squares<4> : sum_squares<1>,
+                   {blocks(count), kThreads}, op.x, op.x.count(), Workspace{}),
+       bind_kernel("root_of_sum", device, root_of_sum, {blocks(1), kThreads}, Workspace{}, count, op.out)});
 }
 
 Kernel prepare(const Device& device, const AdamW& op) {
   const bool wide = in_fours({op.gradient, op.first, op.second, op.master, op.weight});
   const int64_t count = op.master.count();
-  return bind("adamw", device, wide ? adamw<4> : adamw<1>,
-              {blocks(ceil_div(count, kThreads * (wide ? 4 : 1))), kThreads}, op.controls, op.gradient_norm,
-              op.gradient, op.first, op.second, op.master, op.weight, count, op.decays);
+  return bind_kernel("adamw", device, wide ? adamw<4> : adamw<1>,
+                     {blocks(ceil_div(count, kThreads * (wide ? 4 : 1))), kThreads}, op.controls,
+                     op.gradient_norm, op.gradient, op.first, op.second, op.master, op.weight, count,
+                     op.decays);
 }
 
 }  // namespace tonic::gpu

@@ -5,9 +5,12 @@
 //   kWave                      lanes that run in lockstep
 //   shuffle, shuffle_xor       one 32-bit word from another lane
 //   pack_bf16                  two floats, rounded into one word
+//   prefetch                   starts an address on its way to the L2 cache
 //   wait_for_earlier_kernels   until their writes are visible
 //   admit_next_kernel          lets it start, up to its own wait
 //   enqueue, allow_shared      the host's side of a launch
+
+#include <cstddef>
 
 #include "backend/gpu/cuda/platform.cuh"
 
@@ -24,5 +27,12 @@ __device__ __forceinline__ void begin_kernel() {
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWave; }
 __device__ __forceinline__ int wave_index() { return threadIdx.x / kWave; }
+
+// The block's Grid::shared_bytes.
+template <class Layout>
+__device__ __forceinline__ Layout& shared_memory() {
+  extern __shared__ __align__(16) std::byte bytes[];
+  return *reinterpret_cast<Layout*>(bytes);
+}
 
 }  // namespace tonic::gpu

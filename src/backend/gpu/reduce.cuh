@@ -44,4 +44,23 @@ __device__ __forceinline__ T block_reduce(T value, Combine combine, T identity =
   return wave_reduce(lane_index() < blockDim.x / kWave ? of_wave[lane_index()] : identity, combine);
 }
 
+// The sum of this lane's value and those of the lanes before it.
+__device__ __forceinline__ int wave_prefix_sum(int value) {
+#pragma unroll
+  for (int distance = 1; distance < kWave; distance *= 2) {
+    const int earlier = shuffle(value, max(lane_index() - distance, 0));
+    if (lane_index() >= distance) value += earlier;
+  }
+  return value;
+}
+
+// The same over a block. Once in a kernel.
+__device__ __forceinline__ int block_prefix_sum(int value) {
+  __shared__ int of_wave[kMaxThreads / kWave];
+  value = wave_prefix_sum(value);
+  if (lane_index() == kWave - 1) of_wave[wave_index()] = value;
+  __syncthreads();
+  return value + wave_reduce(lane_index() < wave_index() ? of_wave[lane_index()] : 0, Sum{});
+}
+
 }  // namespace tonic::gpu

@@ -4,24 +4,12 @@
 #include "backend/gpu/floats.cuh"
 #include "backend/gpu/kernels.h"
 #include "backend/gpu/launch.cuh"
+#include "backend/gpu/ranks.cuh"
 #include "backend/gpu/reduce.cuh"
 #include "ops/gumbel.h"
 
 namespace tonic::gpu {
 namespace {
-
-// An integer that orders as the float does. Adding zero folds -0 into +0.
-__device__ __forceinline__ uint32_t ordinal(float value) {
-  const uint32_t bits = __float_as_uint(value + 0.0F);
-  return bits >> 31 != 0 ? ~bits : bits | 0x80000000U;
-}
-
-// Larger for a higher score, then for a lower token, and never zero.
-__device__ __forceinline__ uint64_t rank_of(float score, int token) {
-  return uint64_t{ordinal(score)} << 32 | ~static_cast<uint32_t>(token);
-}
-
-__device__ __forceinline__ int token_of(uint64_t rank) { return ~static_cast<uint32_t>(rank); }
 
 template <class T, int N>
 class LogitRow {
@@ -67,7 +55,7 @@ class LogitRow {
 template <class T, int N>
 __device__ int draw(const LogitRow<T, N>& row, const SamplingControls& controls) {
   const int likeliest =
-      token_of(row.reduce(Max{}, [](float logit, int token) { return rank_of(logit, token); }));
+      index_of(row.reduce(Max{}, [](float logit, int token) { return rank_of(logit, token); }));
   if (controls.temperature == 0) return likeliest;
 
   const float largest = row[likeliest];
@@ -82,7 +70,7 @@ __device__ int draw(const LogitRow<T, N>& row, const SamplingControls& controls)
   threshold = min(threshold, ordinal(largest));
 
   const GumbelNoise noise(controls);
-  return token_of(row.reduce(Max{}, [&](float logit, int token) {
+  return index_of(row.reduce(Max{}, [&](float logit, int token) {
     return ordinal(logit) >= threshold ? rank_of(tempered(logit) + noise(token), token) : 0;
   }));
 }
@@ -104,15 +92,13 @@ __global__ void __launch_bounds__(kMaxThreads)
   begin_kernel();
   const LogitRow<T, N> row(logits);
   const int wanted = min(controls[blockIdx.x].top_tokens, static_cast<int>(logits.cols));
-  uint64_t previous = ~uint64_t{0};
+  uint64_t previous = 0;
   for (int place = 0; place < wanted; ++place) {
-    previous = row.reduce(Max{}, [&](float logit, int token) {
-      const uint64_t rank = rank_of(logit, token);
-      return place == 0 || rank < previous ? rank : 0;
-    });
+    previous = row.reduce(
+        Max{}, [&](float logit, int token) { return rank_after(previous, rank_of(logit, token)); });
     if (threadIdx.x == 0) {
-      tokens[blockIdx.x][place] = token_of(previous);
-      logprobs[blockIdx.x][place] = row[token_of(previous)] - log_sums[blockIdx.x];
+      tokens[blockIdx.x][place] = index_of(previous);
+      logprobs[blockIdx.x][place] = row[index_of(previous)] - log_sums[blockIdx.x];
     }
   }
 }
@@ -121,15 +107,15 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 Kernel prepare(const Device& device, const Sample& op) {
   return for_packing(op.logits.dtype, op.logits.cols, [&]<class T, int N>(Packing<T, N>) {
-    return bind("gumbel_max", device, sample<T, N>, {blocks(op.logits.rows), kMaxThreads}, op.logits,
-                op.controls, op.tokens);
+    return bind_kernel("gumbel_max", device, sample<T, N>, {blocks(op.logits.rows), kMaxThreads}, op.logits,
+                       op.controls, op.tokens);
   });
 }
 
 Kernel prepare(const Device& device, const TopTokens& op) {
   return for_packing(op.logits.dtype, op.logits.cols, [&]<class T, int N>(Packing<T, N>) {
-    return bind("top_tokens", device, top_tokens<T, N>, {blocks(op.logits.rows), kMaxThreads}, op.logits,
-                op.log_sums, op.controls, op.tokens, op.logprobs);
+    return bind_kernel("top_tokens", device, top_tokens<T, N>, {blocks(op.logits.rows), kMaxThreads},
+                       op.logits, op.log_sums, op.controls, op.tokens, op.logprobs);
   });
 }
 

@@ -83,6 +83,12 @@ std::shared_ptr<const CublasLt::Plan> CublasLt::plan_for(const Product& product)
         lt.MatrixLayoutInit_internal(layout, sizeof *layout, type, tensor.cols, tensor.rows, tensor.cols));
   }
 
+  if (product.bias) {
+    const cublasLtEpilogue_t epilogue = CUBLASLT_EPILOGUE_BIAS;
+    require_success(lt.MatmulDescSetAttribute(&plan->operation, CUBLASLT_MATMUL_DESC_EPILOGUE, &epilogue,
+                                              sizeof epilogue));
+  }
+
   cublasLtMatmulPreferenceOpaque_t preference;
   require_success(lt.MatmulPreferenceInit_internal(&preference, sizeof preference));
   const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
@@ -114,7 +120,7 @@ std::shared_ptr<const CublasLt::Plan> CublasLt::plan_for(const Product& product)
 
 std::optional<Kernel> CublasLt::prepare(const Product& product) {
   std::vector<int64_t> key = {product.transpose_a, product.transpose_b, product.in_order};
-  for (const Tensor& tensor : {product.a, product.b, product.addend, product.out}) {
+  for (const Tensor& tensor : {product.a, product.b, product.addend, product.bias, product.out}) {
     key.insert(key.end(), {tensor.rows, tensor.cols, size_of(tensor.dtype), alignment_of(tensor)});
   }
   auto [entry, is_new] = plans_.try_emplace(key);
@@ -124,6 +130,10 @@ std::optional<Kernel> CublasLt::prepare(const Product& product) {
 
   const auto launch = [lt = library_, stream = static_cast<cudaStream_t>(device_.stream), plan,
                        product](std::byte* workspace) {
+    if (const void* bias = product.bias.data()) {
+      require_success(lt->MatmulDescSetAttribute(&plan->operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, &bias,
+                                                 sizeof bias));
+    }
     const float alpha = 1;
     const float beta = product.addend ? 1 : 0;
     const Tensor& addend = product.addend ? product.addend : product.out;

@@ -10,7 +10,7 @@
 
 namespace tonic::gpu {
 
-// out = a b + addend, after any transposition.
+// out = a b + addend + bias, after any transposition.
 struct Product {
   Tensor a;
   bool transpose_a;
@@ -22,6 +22,7 @@ struct Product {
   // Each output must walk the inner dimension in order, in one accumulator. Otherwise the sum may be split,
   // in a way that repeats from run to run.
   bool in_order;
+  Tensor bias;  // Optional: one for each column.
 };
 
 // NVIDIA's library of large products. It is opened here rather than linked, so that the program starts

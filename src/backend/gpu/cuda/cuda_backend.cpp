@@ -107,29 +107,30 @@ class CudaBackend final : public Backend {
   // Our wgmma kernel and an in-order cuBLASLt algorithm give the same bits, so the row count may pick between
   // them.
   Kernel choose(const Linear& op) {
+    if (op.weight_exponents)
+      return op.x.dtype == DType::bf16 ? prepare_mxfp4(device_, op) : gpu::prepare(device_, op);
     if (op.x.dtype != op.weight.dtype)
       fail("linear: on a GPU, FP8 weights need FP8 inputs, not {}", op.x.describe());
     if (!suits_wgmma(op)) return gpu::prepare(device_, op);
-    if (op.out.rows > kSkinnyRows && op.x.dtype == DType::bf16 && op.out.row_bytes() % 16 == 0) {
-      if (auto kernel = cublas_.prepare({op.x, false, op.weight, true, {}, op.out, /*in_order=*/true}))
+    if (op.out.rows > kSkinnyRows && !op.offsets && op.x.dtype == DType::bf16 &&
+        op.out.row_bytes() % 16 == 0) {
+      if (auto kernel =
+              cublas_.prepare({op.x, false, op.weight, true, {}, op.out, /*in_order=*/true, op.bias}))
         return *kernel;
     }
     return prepare_wgmma(device_, op);
   }
 
   Kernel choose(const LinearInputGrad& op) {
-    return gradient_product(op.kName, {op.d_out, false, op.weight, false, op.addend, op.d_x});
+    return choose_gradient(op, {op.d_out, false, op.weight, false, op.addend, op.d_x});
   }
-
   Kernel choose(const LinearWeightGrad& op) {
-    return gradient_product(op.kName, {op.d_out, true, op.x, false, op.d_weight, op.d_weight});
+    return choose_gradient(op, {op.d_out, true, op.x, false, op.d_weight, op.d_weight});
   }
 
-  Kernel gradient_product(std::string_view name, const Product& product) {
-    std::optional<Kernel> kernel = cublas_.prepare(product);
-    if (!kernel)
-      fail("{}: cuBLASLt cannot multiply {} by {}", name, product.a.describe(), product.b.describe());
-    return *kernel;
+  Kernel choose_gradient(const auto& op, const Product& dense) {
+    const std::optional<Kernel> kernel = op.offsets ? std::nullopt : cublas_.prepare(dense);
+    return kernel ? *kernel : gpu::prepare(device_, op);
   }
 
   DeviceInfo info_;

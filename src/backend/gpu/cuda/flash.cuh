@@ -12,22 +12,16 @@ namespace tonic::gpu {
 // Keys are taken in blocks of this many, counted from the start of their sequence.
 constexpr int kKeyBlock = 64;
 
-template <class Layout>
-__device__ __forceinline__ Layout& shared_memory() {
-  extern __shared__ __align__(16) std::byte bytes[];
-  return *reinterpret_cast<Layout*>(bytes);
-}
-
-// Runs consume(block, stage) for each block below `count`, in order, while load(block, stage) fetches the
-// following ones. Copies that were started before the call land with the first block.
+// Runs consume(block, stage) for each block from `first` up to `end`, in order, while load(block, stage)
+// fetches the following ones. Copies that were started before the call land with the first block.
 template <int kStages, class Load, class Consume>
-__device__ __forceinline__ void pipeline(int count, Load load, Consume consume) {
+__device__ __forceinline__ void pipeline(int first, int end, Load load, Consume consume) {
   const auto start = [&](int block) {
-    if (block < count) load(block, block % kStages);
+    if (block < end) load(block, block % kStages);
     commit_copies();
   };
-  for (int block = 0; block < kStages - 1; ++block) start(block);
-  for (int block = 0; block < count; ++block) {
+  for (int i = 0; i < kStages - 1; ++i) start(first + i);
+  for (int block = first; block < end; ++block) {
     await_copies<kStages - 2>();
     start(block + kStages - 1);
     consume(block, block % kStages);
@@ -47,6 +41,16 @@ struct KeyBlock {
     copy_rows<kThreads>(values, end - first, dim, [&](int row) { return source.value(first + row); });
   }
 };
+
+// Sets to -infinity each score whose query cannot see its key. behind(row, column) is how far the key is
+// behind the query; over the tile it is at least `nearest` and at most `farthest`.
+template <class Scores, class Behind>
+__device__ __forceinline__ void mask(Scores& scores, int window, int nearest, int farthest, Behind behind) {
+  if (nearest >= 0 && farthest < window) return;
+  scores.for_each([&](float& score, int i, int j) {
+    if (static_cast<unsigned>(behind(Scores::row(i), Scores::col(j))) >= window) score = -INFINITY;
+  });
+}
 
 // Calls build(std::integral_constant) with the smallest compiled dimension that holds `dim`.
 template <class Build>

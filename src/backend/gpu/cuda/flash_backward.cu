@@ -85,18 +85,16 @@ __global__ void __launch_bounds__(QueryPass<kDim>::kThreads)
     const int my_position = tile.first_position + my_first;
     WarpTile<kStrip, kDim> d_queries;
     pipeline<kStages>(
-        ceil_div(seen, kKeyBlock),
+        op.first_key(tile.first_position) / kKeyBlock, ceil_div(seen, kKeyBlock),
         [&](int block, int stage) { shared.stages[stage].template copy<kThreads>(source, block, seen, dim); },
         [&](int block, int stage) {
-          const int lead = my_position - block * kKeyBlock;  // Row r sees columns up to r + lead.
-          if (lead + kStrip <= 0 || my_first >= tile.rows) return;
+          const int lead = my_position - block * kKeyBlock;
+          const int nearest = lead - (kKeyBlock - 1);
+          const int farthest = lead + kStrip - 1;
+          if (my_first >= tile.rows || farthest < 0 || nearest >= op.window) return;
           const KeyBlock<kDim>& other = shared.stages[stage];
           Scores scores = dot_rows<kStrip, kKeyBlock>(shared.queries + my_first, other.keys);
-          if (lead < kKeyBlock) {
-            scores.for_each([&](float& score, int i, int j) {
-              if (Scores::col(j) > Scores::row(i) + lead) score = -INFINITY;
-            });
-          }
+          mask(scores, op.window, nearest, farthest, [&](int query, int key) { return lead + query - key; });
           const Scores d_weights = dot_rows<kStrip, kKeyBlock>(shared.d_out + my_first, other.values);
           scores.for_each([&](float& score, int i, int j) {
             score = fast_exp2(fmaf(score, exponent_scale, shifts[i])) * (d_weights.values[i][j] - deltas[i]);
@@ -135,7 +133,7 @@ __global__ void __launch_bounds__(KeyPass<kDim>::kThreads)
                         [&](int row) { return op.qkv[tile.first_row + row] + op.value_column(kv_head); });
 
     // Block b is head b % group of the (b / group)-th run of queries from the tile's first row on.
-    const int queries = tile.end_position - tile.first_position;
+    const int queries = min(tile.end_position - tile.first_position, tile.rows - 1 + op.window);
     const auto load_queries = [&](int block, int stage) {
       auto& target = shared.stages[stage];
       const int head = kv_head * group + block % group;
@@ -153,18 +151,16 @@ __global__ void __launch_bounds__(KeyPass<kDim>::kThreads)
 
     WarpTile<kStrip, kDim> d_keys;
     WarpTile<kStrip, kDim> d_values;
-    pipeline<kStages>(ceil_div(queries, kQueryBlock) * group, load_queries, [&](int block, int stage) {
+    pipeline<kStages>(0, ceil_div(queries, kQueryBlock) * group, load_queries, [&](int block, int stage) {
       const auto& other = shared.stages[stage];
 #pragma unroll 1
       for (int step = 0; step < kQueryBlock; step += kStep) {
-        const int lead = block / group * kQueryBlock + step - my_first;  // Column c sees rows up to c + lead.
-        if (lead + kStep <= 0 || my_first >= tile.rows) continue;
+        const int lead = block / group * kQueryBlock + step - my_first;
+        const int nearest = lead - (kStrip - 1);
+        const int farthest = lead + kStep - 1;
+        if (my_first >= tile.rows || farthest < 0 || nearest >= op.window) continue;
         Scores scores = dot_rows<kStrip, kStep>(shared.keys + my_first, other.queries + step);
-        if (lead < kStrip) {
-          scores.for_each([&](float& score, int i, int j) {
-            if (Scores::row(i) > Scores::col(j) + lead) score = -INFINITY;
-          });
-        }
+        mask(scores, op.window, nearest, farthest, [&](int key, int query) { return lead + query - key; });
         scores.for_each([&](float& score, int, int j) {
           score = fast_exp2(fmaf(score, exponent_scale, -other.log_sums[step + Scores::col(j)] * kLog2E));
         });
@@ -196,10 +192,11 @@ Grid grid_for(int heads, const AttentionGrad& op) {
 
 Kernel prepare_flash(const Device& device, const AttentionGrad& op) {
   return for_head_dim(op.heads.dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
-    return in_turn(op.log_sums.bytes(), {bind("flash_grad", device, flash_query_grad<kDim>,
-                                              grid_for<QueryPass<kDim>>(op.heads.query, op), op, Workspace{}),
-                                         bind("flash_key_value_grad", device, flash_key_value_grad<kDim>,
-                                              grid_for<KeyPass<kDim>>(op.heads.kv, op), op, Workspace{})});
+    return in_turn(op.log_sums.bytes(),
+                   {bind_kernel("flash_grad", device, flash_query_grad<kDim>,
+                                grid_for<QueryPass<kDim>>(op.heads.query, op), op, Workspace{}),
+                    bind_kernel("flash_key_value_grad", device, flash_key_value_grad<kDim>,
+                                grid_for<KeyPass<kDim>>(op.heads.kv, op), op, Workspace{})});
   });
 }
 

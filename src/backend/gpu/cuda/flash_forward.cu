@@ -29,7 +29,7 @@ class OnlineSoftmax {
   using Scores = WarpTile<kRows, kKeyBlock>;
 
   __device__ explicit OnlineSoftmax(float scale) : exponent_scale_(scale * kLog2E) {
-    for (float& value : largest_) value = -INFINITY;
+    for (float& value : largest_) value = -1e30F;  // Finite, for a row that sees nothing in its first block.
   }
 
   __device__ __forceinline__ void add(Scores& scores, const SharedRow<kDim>* values) {
@@ -50,16 +50,20 @@ class OnlineSoftmax {
     mix_rows(mixed_, scores, values);
   }
 
-  // Divides by the denominators, and calls report(row, ln denominator) from one lane for each row.
-  template <class Report>
-  __device__ __forceinline__ WarpTile<kRows, kDim>& finish(Report report) {
+  // Divides by the denominators, which sink(row) joins, and calls report(row, ln denominator) from one lane
+  // for each row.
+  template <class Sink, class Report>
+  __device__ __forceinline__ WarpTile<kRows, kDim>& finish(Sink sink, Report report) {
 #pragma unroll
     for (int i = 0; i < Scores::kMyRows; ++i) {
-      const float sum = wave_reduce<Scores::kLanesInRow>(sums_[i], Sum{});
-      const float inverse = 1 / sum;
-      for (float& value : mixed_.values[i]) value *= inverse;
-      if (Scores::col(0) == 0)
-        report(Scores::row(i), fmaf(largest_[i], exponent_scale_, log2f(sum)) / kLog2E);
+      const float own = largest_[i] * exponent_scale_;
+      const float sunk = sink(Scores::row(i)) * kLog2E;
+      const float top = fmaxf(own, sunk);
+      const float decay = fast_exp2(own - top);
+      const float sum = fmaf(wave_reduce<Scores::kLanesInRow>(sums_[i], Sum{}), decay, fast_exp2(sunk - top));
+      const float factor = decay / sum;
+      for (float& value : mixed_.values[i]) value *= factor;
+      if (Scores::col(0) == 0) report(Scores::row(i), (top + log2f(sum)) / kLog2E);
     }
     return mixed_;
   }
@@ -92,8 +96,8 @@ __global__ void __launch_bounds__(kThreads)
          first += gridDim.x / op.heads.kv * kBlockRows) {
       const int my_first = first + wave_index() * kWarpRows;
       const int seen_by_block = position_of(first + kBlockRows - 1) + 1;
-      const int seen_by_any_of_mine = my_first < tile_rows ? position_of(my_first + kWarpRows - 1) + 1 : 0;
-      const int seen_by_all_of_mine = position_of(my_first) + 1;
+      const int my_earliest = position_of(my_first);
+      const int my_latest = position_of(my_first + kWarpRows - 1);
 
       __syncthreads();
       copy_rows<kThreads>(shared.queries, tile_rows - first, op.heads.dim, [&](int row) {
@@ -101,26 +105,27 @@ __global__ void __launch_bounds__(kThreads)
       });
       OnlineSoftmax<kWarpRows, kDim> softmax(op.scale);
       pipeline<kStages>(
-          ceil_div(seen_by_block, kKeyBlock),
+          op.first_key(position_of(first)) / kKeyBlock, ceil_div(seen_by_block, kKeyBlock),
           [&](int block, int stage) {
             shared.stages[stage].template copy<kThreads>(source, block, seen_by_block, op.heads.dim);
           },
           [&](int block, int stage) {
             const int first_key = block * kKeyBlock;
-            if (first_key >= seen_by_any_of_mine) return;
+            const int nearest = my_earliest - (first_key + kKeyBlock - 1);
+            const int farthest = my_latest - first_key;
+            if (my_first >= tile_rows || farthest < 0 || nearest >= op.window) return;
             auto scores = dot_rows<kWarpRows, kKeyBlock>(my_queries, shared.stages[stage].keys);
-            if (first_key + kKeyBlock > seen_by_all_of_mine) {
-              scores.for_each([&](float& score, int i, int j) {
-                if (first_key + scores.col(j) > position_of(my_first + scores.row(i))) score = -INFINITY;
-              });
-            }
+            mask(scores, op.window, nearest, farthest,
+                 [&](int row, int key) { return position_of(my_first + row) - first_key - key; });
             softmax.add(scores, shared.stages[stage].values);
           });
 
-      auto& mixed = softmax.finish([&](int row, float log_sum) {
-        row += my_first;
-        if (op.log_sums && row < tile_rows) op.log_sums[token_of(row)][head_of(row)] = log_sum;
-      });
+      auto& mixed = softmax.finish([&](int row) { return op.sink(head_of(my_first + row)); },
+                                   [&](int row, float log_sum) {
+                                     row += my_first;
+                                     if (op.log_sums && row < tile_rows)
+                                       op.log_sums[token_of(row)][head_of(row)] = log_sum;
+                                   });
       store_rows(mixed, my_queries, tile_rows - my_first, op.heads.dim, [&](int row) {
         return op.out[token_of(my_first + row)] + op.query_column(head_of(my_first + row));
       });
@@ -132,9 +137,9 @@ template <int kDim, int kWarpRows, int kStages>
 Kernel bind_forward(const char* name, const Device& device, const Attention& op, int tokens_in_tile) {
   const int64_t parts = ceil_div(tokens_in_tile * op.heads.group(), kWarps * kWarpRows);
   const int64_t tiles = tiles_in_grid(op.tiles, op.out.rows, static_cast<bool>(op.cache));
-  return bind(name, device, flash_forward<kDim, kWarpRows, kStages>,
-              {blocks(parts * op.heads.kv, tiles), kThreads, sizeof(ForwardLayout<kDim, kWarpRows, kStages>)},
-              op);
+  return bind_kernel(
+      name, device, flash_forward<kDim, kWarpRows, kStages>,
+      {blocks(parts * op.heads.kv, tiles), kThreads, sizeof(ForwardLayout<kDim, kWarpRows, kStages>)}, op);
 }
 
 }  // namespace

@@ -18,6 +18,9 @@ constexpr int64_t kSkinnyRows = 64;
 
 Kernel prepare_wgmma(const Device& device, const Linear& op);
 
+// For bf16 activations.
+Kernel prepare_mxfp4(const Device& device, const Linear& op);
+
 inline bool suits_flash(DType dtype, const Heads& heads) {
   return dtype == DType::bf16 && heads.dim % 8 == 0 && heads.dim <= 128;
 }

@@ -10,12 +10,12 @@
 //
 // With few tokens the product is a stream of weights. Only the tokens that exist are copied, and wgmma reads
 // whatever follows them for its other rows, whose results are dropped. The first stages' weights are
-// requested while the kernel before is still running.
+// requested while the kernel before is still running, unless they depend on its routing.
 
 #include "backend/gpu/cuda/hopper.cuh"
 #include "backend/gpu/cuda/matrix_kernels.h"
 #include "backend/gpu/floats.cuh"
-#include "backend/gpu/launch.cuh"
+#include "backend/gpu/products.cuh"
 
 namespace tonic::gpu {
 namespace {
@@ -51,20 +51,21 @@ struct Cursor {
 
 template <class T, int kGroups, int kCols>
 __global__ void __launch_bounds__(kGroups* kWarpgroup + kWave)
-    product(const __grid_constant__ TensorMap x, const float* x_scales,
-            const __grid_constant__ TensorMap weight, const float* weight_scales, Matrix<Bf16> out,
-            Ring<kCols> ring) {
+    product(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weight, RowRuns runs,
+            LinearEpilogue<Bf16> finish, Matrix<Bf16> out, Ring<kCols> ring) {
   using Sums = GroupTile<kCols>;
   constexpr int kBoxes = Ring<kCols>::kBoxes;
   constexpr bool kFp8 = std::is_same_v<T, Fp8>;
   __shared__ Barrier filled[kMostStages];
   __shared__ Barrier drained[kMostStages];
-  extern __shared__ std::byte unaligned[];
-  const uint32_t base = round_up(shared_address(unaligned), kBoxAlignment);
+  const uint32_t base = round_up(shared_address(&shared_memory<std::byte>()), kBoxAlignment);
 
-  const int token_tiles = ceil_div(out.rows, kGroups * Sums::kRows);
-  const int first_token = blockIdx.x % token_tiles * kGroups * Sums::kRows;
-  const int first_output = blockIdx.x / token_tiles * kCols;
+  admit_next_kernel();
+  if (runs.routed()) wait_for_earlier_kernels();
+  const RowRun run = runs[blockIdx.x % runs.slots()];
+  if (run.count == 0) return;
+  const int first_output = blockIdx.x / runs.slots() * kCols;
+  const int first_weight = run.expert * out.cols + first_output;
   const int group =
       shuffle(threadIdx.x / kWarpgroup, 0);  // The shuffle tells the compiler that it is uniform.
 
@@ -73,16 +74,15 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup + kWave)
     drained[threadIdx.x].init(kGroups * kWarpgroup / kWave);
   }
   __syncthreads();
-  admit_next_kernel();
 
   if (group == kGroups) {
     if (lane_index() != 0) return;
     const auto request_weights = [&](int fill, int stage) {
       filled[stage].arrive_expecting(ring.stage_bytes());
       for (int box = 0; box < kBoxes; ++box) {
-        copy_box(base + ring.weight_offset(stage, box), weight, first_output,
+        copy_box(base + ring.weight_offset(stage, box), weight, first_weight,
                  (fill * kBoxes + box) * kBoxBytes, filled[stage],
-                 token_tiles == 1 ? Reuse::never : Reuse::normal);
+                 kGroups == 1 ? Reuse::never : Reuse::normal);
       }
     };
     for (int stage = 0; stage < ring.stages; ++stage) request_weights(stage, stage);
@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup + kWave)
         request_weights(fill, at.stage);
       }
       for (int box = 0; box < kBoxes; ++box) {
-        copy_box(base + ring.x_offset(at.stage, box), x, first_token, (fill * kBoxes + box) * kBoxBytes,
+        copy_box(base + ring.x_offset(at.stage, box), x, run.first, (fill * kBoxes + box) * kBoxBytes,
                  filled[at.stage]);
       }
     }
@@ -130,53 +130,57 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup + kWave)
 
 #pragma unroll
   for (int i = 0; i < Sums::kCount; i += 2) {
-    const int token = first_token + group * Sums::kRows + Sums::row(i);
-    const int output = first_output + Sums::col(i);
-    if (token >= out.rows || output >= out.cols) continue;
-    const bool both = output + 1 < out.cols;
-    Floats<2> pair{sums.values[i], sums.values[i + 1]};
-    if (kFp8) pair = pair * Floats<2>{weight_scales[output], weight_scales[output + both]} * x_scales[token];
+    const int token = run.first + group * Sums::kRows + Sums::row(i);
+    const int col = Sums::col(i);
+    if (token >= run.first + run.count || first_output + col >= out.cols) continue;
+    const bool both = first_output + col + 1 < out.cols;
+    const Floats<2> pair =
+        each<2>([&](int j) { return finish(sums.values[i + j], token, first_weight + col + j * both); });
+    Bf16* target = out[token] + first_output + col;
     if (out.cols % 2 == 0) {
-      store(out[token] + output, pair);
+      store(target, pair);
     } else {
-      out[token][output] = Bf16(pair[0]);
-      if (both) out[token][output + 1] = Bf16(pair[1]);
+      target[0] = Bf16(pair[0]);
+      if (both) target[1] = Bf16(pair[1]);
     }
   }
 }
 
 template <int kGroups, int kCols>
-Kernel bind_product(const Device& device, const Linear& op) {
-  constexpr int kTokens = kGroups * GroupTile<kCols>::kRows;
+Kernel bind_product(const Device& device, const Linear& op, const RowRunsOf& runs) {
   // A skinny block leaves room for one of the next product's beside it.
   constexpr int kSharedBytes = (kGroups == 1 ? 104 : 200) * 1024;
 
-  Ring<kCols> ring{.tokens = kGroups == 1 ? static_cast<int>(round_up(op.x.rows, 8)) : kTokens};
+  Ring<kCols> ring{.tokens = static_cast<int>(runs.longest)};
   ring.fills = ceil_div(op.x.row_bytes(), ring.kBoxes * kBoxBytes);
   ring.stages = std::min({kSharedBytes / ring.stage_bytes(), ring.fills, kMostStages});
-  const Grid grid{blocks(ceil_div(op.out.rows, kTokens) * ceil_div(op.out.cols, kCols)),
-                  kGroups * kWarpgroup + kWave, ring.stages * ring.stage_bytes() + kBoxAlignment};
-  return gpu::bind("wgmma_" + std::to_string(kTokens) + "x" + std::to_string(kCols), device,
-              op.x_scales ? product<Fp8, kGroups, kCols> : product<Bf16, kGroups, kCols>, grid,
-              BoxesOf{op.x, ring.tokens}, op.x_scales, BoxesOf{op.weight, kCols}, op.weight_scales, op.out,
-              ring);
+  const Grid grid{blocks(runs.slots() * ceil_div(op.out.cols, kCols)), kGroups * kWarpgroup + kWave,
+                  ring.stages * ring.stage_bytes() + kBoxAlignment};
+  return bind_kernel("wgmma_" + std::to_string(ring.tokens) + "x" + std::to_string(kCols), device,
+                     op.x_scales ? product<Fp8, kGroups, kCols> : product<Bf16, kGroups, kCols>, grid,
+                     BoxesOf{op.x, ring.tokens}, BoxesOf{op.weight, kCols}, runs, op, op.out, ring);
 }
 
 }  // namespace
 
 Kernel prepare_wgmma(const Device& device, const Linear& op) {
-  if (op.out.rows > kSkinnyRows) return bind_product<2, 128>(device, op);
+  RowRunsOf runs{op.offsets, op.out.rows, 2 * kSkinnyRows};
+  const int64_t mean_tokens = ceil_div(op.out.rows, runs.experts());
+  if (mean_tokens > kSkinnyRows) return bind_product<2, 128>(device, op, runs);
 
-  // Every block reads all of x, so more tokens call for wider blocks, as long as most multiprocessors get
-  // one.
+  // One run should hold most experts' tokens, though some experts have well over the mean.
+  runs.longest = std::min(round_up(op.offsets ? 2 * mean_tokens : mean_tokens, 8), kSkinnyRows);
+
+  // Every block reads all of its tokens, so more of them call for wider blocks, as long as most
+  // multiprocessors get one.
   const auto suits = [&](int64_t cols) {
-    return cols <= std::max<int64_t>(32, 4 * op.out.rows) &&
-           op.out.cols / cols >= device.multiprocessors * 2 / 3;
+    const int64_t busy_blocks = std::min(op.out.rows, runs.experts()) * (op.out.cols / cols);
+    return cols <= 4 * runs.longest && busy_blocks >= device.multiprocessors * 2 / 3;
   };
-  if (suits(128)) return bind_product<1, 128>(device, op);
-  if (suits(64)) return bind_product<1, 64>(device, op);
-  if (suits(32)) return bind_product<1, 32>(device, op);
-  return bind_product<1, 16>(device, op);
+  if (suits(128)) return bind_product<1, 128>(device, op, runs);
+  if (suits(64)) return bind_product<1, 64>(device, op, runs);
+  if (suits(32)) return bind_product<1, 32>(device, op, runs);
+  return bind_product<1, 16>(device, op, runs);
 }
 
 }  // namespace tonic::gpu
