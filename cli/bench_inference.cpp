@@ -12,6 +12,7 @@
 #include "engine/model_runner.h"
 #include "engine/scheduler.h"
 #include "model_source.h"
+#include "model_work.h"
 #include "op_table.h"
 #include "output.h"
 
@@ -55,26 +56,9 @@ Scheduler with_random_prompts(const Limits& limits, const InferenceBenchOptions&
   return scheduler;
 }
 
-// The products of the layers for every token, causal attention, and the head for the last token alone.
+// The head is for the last token alone.
 double prefill_flops(const Model& model, int64_t length) {
-  double flops = 2.0 * model.weight(Role::head).values.count();
-  for (const Parameter& parameter : model.parameters()) {
-    if (parameter.kind == ParameterKind::projection) flops += 2.0 * parameter.count() * length;
-  }
-  for (const LayerSpec& layer : model.spec().layers) {
-    flops += 2.0 * heads_of(layer.attention).q_width() * length * length;
-  }
-  return flops;
-}
-
-// What a decode step cannot help reading: the weights of its products, and `cached` tokens' keys and values.
-double decode_bytes(const Model& model, double cached) {
-  double bytes = model.weight(Role::head).values.bytes() + cached * KvCache::page_bytes(model) / kPageTokens;
-  for (int index = 0; index < model.parameters().size(); ++index) {
-    if (model.parameters()[index].kind == ParameterKind::projection)
-      bytes += model.weight(index).values.bytes();
-  }
-  return bytes;
+  return length * layer_flops(model, length) + head_flops(model);
 }
 
 Json describe(const char* bench, const ModelSource& source, const Model& model, int64_t batch) {
@@ -170,7 +154,8 @@ void run_decode_bench(const InferenceBenchOptions& options) {
 
   const double seconds = median(times);
   const double tokens_s = options.batch / seconds;
-  const double gb_s = decode_bytes(*loaded.model, median(cached)) / seconds / 1e9;
+  const double gb_s =
+      decode_bytes(*loaded.model, options.batch, median(cached) / options.batch) / seconds / 1e9;
   const auto measured_context = std::llround(median(cached) / options.batch);
   if (options.json) {
     Json result = describe("decode", source, *loaded.model, options.batch);

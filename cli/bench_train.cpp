@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "core/random.h"
 #include "model_source.h"
+#include "model_work.h"
 #include "op_table.h"
 #include "output.h"
 #include "train/progress.h"
@@ -35,18 +36,6 @@ Settings bench_settings(const BenchTrainOptions& options, const ModelSpec& spec,
           .final_lr_ratio = 1,
           .micro_batch = options.micro_batch > 0 ? options.micro_batch : Settings::kAutomatic,
           .recompute = options.recompute};
-}
-
-// The usual count: six for each weight of a product, and causal attention's own. Recomputation earns none.
-double flops_per_token(const Model& model, int64_t seq_len) {
-  double flops = 6.0 * model.weight(Role::head).values.count();
-  for (const Parameter& parameter : model.parameters()) {
-    if (parameter.kind == ParameterKind::projection) flops += 6.0 * parameter.count();
-  }
-  for (const LayerSpec& layer : model.spec().layers) {
-    flops += 6.0 * layer.attention.heads * layer.attention.head_dim * seq_len;
-  }
-  return flops;
 }
 
 double median_step_seconds(Trainer& trainer, const Settings& settings, int64_t warm_up_steps) {
@@ -90,7 +79,10 @@ void run_bench_train(const BenchTrainOptions& options) {
 
   const double seconds = median_step_seconds(*trainer, settings, on_host ? 2 : 5);
   const double tokens_s = settings.step_tokens() / seconds;
-  const double tflops = flops_per_token(trainer->model(), settings.seq_len) * tokens_s / 1e12;
+
+  // The backward pass counts as two forward passes, and recomputation as none.
+  const Model& model = trainer->model();
+  const double tflops = 3 * (layer_flops(model, settings.seq_len) + head_flops(model)) * tokens_s / 1e12;
   const StepPlan& plan = trainer->plan();
   if (options.json) {
     print_json({{"bench", "train"},

@@ -76,7 +76,8 @@ void add_train(CLI::App& app, int& status) {
                                 [&status](const TrainOptions& chosen) { status = run_train(chosen); });
   CLI::Option* config = add_text(command, "--config", options.config, "PRESET|FILE",
                                  "Start from scratch, with a YAML file or one of " + preset_names());
-  CLI::Option* arch = add_text(command, "--arch", options.arch, "FAMILY", "llama or olmo2 [the preset's]");
+  CLI::Option* arch = add_text(command, "--arch", options.arch, "FAMILY",
+                               "A family, such as llama, olmo2 or mixtral [the preset's]");
   CLI::Option* tokenizer = add_text(command, "--tokenizer", options.tokenizer, "MODEL",
                                     "Use this model's tokenizer [train one on the data]");
   add_text(command, "--model", options.model, "MODEL", "Fine-tune all of this model's weights")
@@ -188,7 +189,7 @@ void add_model_or_preset_argument(CLI::App& command, std::string& model, std::st
   add_text(command, "MODEL", model, "", "A model, or random weights in the shape of " + preset_names())
       ->required(model.empty())
       ->capture_default_str();
-  add_text(command, "--arch", arch, "FAMILY", "A preset's family: llama or olmo2");
+  add_text(command, "--arch", arch, "FAMILY", "A preset's family, such as llama, olmo2 or mixtral");
 }
 
 int run_command_line(int argc, char** argv) {

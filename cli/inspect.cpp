@@ -15,30 +15,56 @@ void print_field(std::string_view name, const std::string& value) {
   print_line(fmt::format("{:<22}{}", name, value));
 }
 
-std::string describe(const LayerSpec& layer) {
-  const AttentionSpec& attention = layer.attention;
-  return fmt::format("{}-norm; {} heads of {} on {} KV heads{}; rotary base {}; SwiGLU of {}",
-                     layer.norm_placement == NormPlacement::pre ? "pre" : "post", attention.heads,
-                     attention.head_dim, attention.kv_heads,
-                     attention.qk_norm != QkNorm::none ? ", QK norm" : "", attention.rotary.theta,
-                     layer.feed_forward.intermediate);
+std::string describe(const RotarySpec& rotary) {
+  constexpr const char* kScalings[] = {"", " with linear scaling", " with llama3 scaling", " with YaRN"};
+  return fmt::format("rotary base {}{}", rotary.theta, kScalings[rotary.scaling.index()]);
+}
+
+std::string describe(const AttentionSpec& attention, bool rotates) {
+  std::string text =
+      fmt::format("{} heads of {} on {} KV heads", attention.heads, attention.head_dim, attention.kv_heads);
+  if (rotates) text += ", " + describe(attention.rotary);
+  if (attention.window > 0) text += fmt::format(", window {}", attention.window);
+  if (attention.qk_norm != QkNorm::none) text += ", QK norm";
+  if (attention.clip != kUnlimited) text += fmt::format(", clip {}", attention.clip);
+  if (attention.sinks) text += ", sinks";
+  if (attention.qkv_bias) text += ", biases";
+  return text;
+}
+
+std::string describe(const FeedForwardSpec& feed_forward) {
+  const auto& router = feed_forward.router;
+  return fmt::format("{}{} of {}{}",
+                     router ? fmt::format("{} of {} experts, each ", router->active, router->experts) : "",
+                     feed_forward.activation == Activation::swiglu ? "SwiGLU" : "GELU",
+                     feed_forward.intermediate, feed_forward.bias ? ", biases" : "");
+}
+
+// One line for each kind of layer.
+void print_layers(const ModelSpec& spec) {
+  for (auto layer = spec.layers.begin(); layer != spec.layers.end(); ++layer) {
+    if (std::find(spec.layers.begin(), layer, *layer) != layer) continue;
+    print_field(
+        fmt::format("layers x {}", std::ranges::count(spec.layers, *layer)),
+        fmt::format("{}-norm; {}; {}", layer->norm_placement == NormPlacement::pre ? "pre" : "post",
+                    describe(layer->attention, !spec.learned_positions), describe(layer->feed_forward)));
+  }
 }
 
 void print_spec(const ModelSource& source) {
   const ModelSpec& spec = source.spec();
-  const int64_t parameters = ParameterTable(spec).count();
+  const ParameterTable table(spec);
+  int64_t active = 0;
+  for (const Parameter& parameter : table) active += parameter.active_count();
   print_field("model", fmt::format("{} ({})", source.name(), source.config().family->name()));
-  print_field("parameters", fmt::format("{} ({})", parameters, format_count(parameters)));
+  print_field("parameters", fmt::format("{} ({})", table.count(), format_count(table.count())));
+  if (active < table.count()) print_field("active for a token", format_count(active));
   print_field("vocabulary", fmt::format("{}, {} head", spec.vocabulary, spec.tied_head ? "tied" : "untied"));
-  print_field("hidden", fmt::format("{}, RMS norms with epsilon {}", spec.hidden, spec.norm_eps));
-  print_field("context", std::to_string(spec.context));
-  for (auto first = spec.layers.begin(); first != spec.layers.end();) {
-    const auto end =
-        std::find_if(first, spec.layers.end(), [&](const auto& layer) { return layer != *first; });
-    print_field(fmt::format("layers {} to {}", first - spec.layers.begin(), end - spec.layers.begin() - 1),
-                describe(*first));
-    first = end;
-  }
+  print_field("hidden", fmt::format("{}, {} norms with epsilon {}", spec.hidden,
+                                    spec.norm_kind == NormKind::rms ? "RMS" : "layer", spec.norm_eps));
+  print_field("context",
+              fmt::format("{}{}", spec.context, spec.learned_positions ? ", learned positions" : ""));
+  print_layers(spec);
 }
 
 OpTable plan_serving(const Model& model, int64_t sequences, int64_t length, bool decoding) {
@@ -80,9 +106,7 @@ void run_inspect(const InspectOptions& options) {
                           : plan_serving(model, options.batch, length, options.pass == "decode");
 
   print_spec(source);
-  print_field("weights in memory",
-              fmt::format("{} in {}", format_bytes(model.bytes()),
-                          name_of(format.fp8_projections ? DType::fp8 : format.activations)));
+  print_field("weights in memory", fmt::format("{} in {}", format_bytes(model.bytes()), describe(format)));
   print_field("KV cache", format_bytes(KvCache::page_bytes(model) / kPageTokens) + " a token");
   print_field("training memory", fmt::format("{} for {} x {} tokens at a time, or {} with recomputation",
                                              format_bytes(keeping.bytes()), options.batch, length,

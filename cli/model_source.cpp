@@ -26,6 +26,7 @@ Path model_folder(const std::string& model, Needs needs) {
     return pull_with_progress(model, needs);
   }
   require(exists(folder), "there is no model folder {}", model);
+  if (is_regular_file(folder)) refuse_pickle(folder);
   require(is_directory(folder), "{} is a file, but a model is a folder", model);
   if (!exists(folder / "run.json")) return is_symlink(folder) ? canonical(folder) : folder;
 
@@ -73,7 +74,13 @@ std::vector<int32_t> ModelSource::eos_ids(const Tokenizer& tokenizer) const {
 
 ModelFormat ModelSource::format(const std::string& dtype) const {
   return {.activations = dtype == "f32" ? DType::f32 : DType::bf16,
-          .fp8_projections = dtype == "fp8" || (dtype == "auto" && checkpoint_ && checkpoint_->is_fp8())};
+          .fp8_projections = dtype == "fp8" || (dtype == "auto" && checkpoint_ && checkpoint_->is_fp8()),
+          .mxfp4_experts = checkpoint_ ? checkpoint_->has_mxfp4_experts() : preset_has_mxfp4_experts(name_)};
+}
+
+std::string describe(const ModelFormat& format) {
+  return fmt::format("{}{}", name_of(format.fp8_projections ? DType::fp8 : format.activations),
+                     format.mxfp4_experts ? " with MXFP4 experts" : "");
 }
 
 LoadedModel load_model(const ModelSource& source, const DeviceFlags& flags, int64_t context) {
@@ -85,8 +92,7 @@ LoadedModel load_model(const ModelSource& source, const DeviceFlags& flags, int6
   LoadedModel loaded{.backend = open_device(flags)};
   loaded.model = std::make_unique<Model>(*loaded.backend, source.spec(), format);
   require_memory(*loaded.backend, loaded.model->bytes(),
-                 fmt::format("{} in {}", source.name(),
-                             name_of(format.fp8_projections ? DType::fp8 : format.activations)));
+                 fmt::format("{} in {}", source.name(), describe(format)));
   loaded.model->allocate();
   if (source.checkpoint() != nullptr) {
     source.checkpoint()->load_into(*loaded.model);

@@ -42,7 +42,8 @@ class ModelSource {
   // The tokens that end a reply: those that the model's configuration lists, and the tokenizer's own.
   std::vector<int32_t> eos_ids(const Tokenizer& tokenizer) const;
 
-  // What --dtype means for this model: "auto" is bf16, with FP8 projections if the checkpoint's are.
+  // What --dtype means for this model: "auto" is bf16, with FP8 projections if the checkpoint's are. MXFP4
+  // experts stay so in any dtype, since widening them would change no value.
   ModelFormat format(const std::string& dtype) const;
 
  private:
@@ -50,6 +51,8 @@ class ModelSource {
   ModelConfig config_;
   std::shared_ptr<const Checkpoint> checkpoint_;
 };
+
+std::string describe(const ModelFormat& format);  // "bf16"
 
 struct LoadedModel {
   std::unique_ptr<Backend> backend;

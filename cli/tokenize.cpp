@@ -23,7 +23,7 @@ std::string read_input() {
 }
 
 void print_chat_prompt(const ChatTemplate& chat, const Json& request, bool allow_special) {
-  const ConfigReader fields(request, kInput);
+  ConfigReader fields(request, kInput);
   for (const std::string& key : fields.keys()) {
     require(key == "messages" || key == "tools" || key == "add_generation_prompt",
             "{}: \"{}\" is not one of messages, tools and add_generation_prompt", kInput, key);

@@ -25,8 +25,6 @@ TrainingJob job_from_scratch(const TrainOptions& options) {
 }
 
 TrainingJob fine_tuning_job(const ModelSource& source) {
-  require(source.config().attention_dropout == 0, "{}: attention_dropout is {}, but only 0 can be trained",
-          (source.checkpoint()->folder() / "config.json").string(), source.config().attention_dropout);
   const Recipe recipe = fine_tuning_recipe(source.config());
   return {.model = recipe.model,
           .settings = recipe.settings,

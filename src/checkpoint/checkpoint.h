@@ -4,9 +4,8 @@
 #include <vector>
 
 #include "checkpoint/model_config.h"
+#include "checkpoint/part_reader.h"
 #include "checkpoint/row_blocks.h"
-#include "checkpoint/safetensors.h"
-#include "model/model.h"
 
 namespace tonic {
 
@@ -19,8 +18,11 @@ class Checkpoint {
   const Path& folder() const { return folder_; }
   const ModelConfig& config() const { return config_; }
 
-  // Every projection is stored in FP8.
+  // Every projection is in FP8, with a scale for each row or for the whole. Other FP8 has to be widened.
   bool is_fp8() const { return is_fp8_; }
+
+  // Every expert's projections are in MXFP4.
+  bool has_mxfp4_experts() const { return has_mxfp4_experts_; }
 
   // Sixteen hex digits from a sample of every tensor, which tell one set of weights from another.
   std::string fingerprint() const;
@@ -32,26 +34,16 @@ class Checkpoint {
   void load_into(Model& model) const;
 
  private:
-  struct Segment {
-    int64_t first_row;
-    int64_t rows;
-    int64_t cols;
-    const StoredTensor* values;
-    const StoredTensor* scales;  // When the values are FP8.
-
-    // One of the segment's own rows.
-    void read_row(int64_t row, float* widened) const;
-  };
-
-  void untie_if_head_differs();
-  std::vector<Segment> find_segments(const Parameter& parameter) const;
+  std::string table_tensor(Role role) const;
+  void settle_tied_head();
   void refuse_unused_tensors() const;
 
   Path folder_;
   ModelConfig config_;
   TensorFiles files_;
-  std::vector<std::vector<Segment>> segments_;  // For each parameter.
+  std::vector<std::vector<PartReader>> readers_;  // For each parameter.
   bool is_fp8_ = true;
+  bool has_mxfp4_experts_ = false;
 };
 
 }  // namespace tonic

@@ -1,5 +1,7 @@
 #include "checkpoint/config_reader.h"
 
+#include <algorithm>
+
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
@@ -16,9 +18,12 @@ std::string abridged(const Json& value) {
 }  // namespace
 
 ConfigReader::ConfigReader(const Json& object, std::string origin)
-    : object_(&object), origin_(std::move(origin)) {
+    : object_(&object), origin_(std::move(origin)), notes_(std::make_unique<Json>(Json::object())) {
   require(object.is_object(), "{} must hold a JSON object", origin_);
 }
+
+ConfigReader::ConfigReader(ConfigReader&&) noexcept = default;
+ConfigReader::~ConfigReader() = default;
 
 std::vector<std::string> ConfigReader::keys() const {
   std::vector<std::string> keys;
@@ -26,63 +31,95 @@ std::vector<std::string> ConfigReader::keys() const {
   return keys;
 }
 
-int64_t ConfigReader::size(std::string_view key, int64_t limit, std::optional<int64_t> fallback) const {
-  const Json* value = find(key);
-  if (value == nullptr && fallback) return *fallback;
+bool ConfigReader::is_absent(std::string_view key) const { return !object_->contains(std::string(key)); }
+
+template <class T>
+T ConfigReader::noted(std::string_view key, T value) {
+  (*notes_)[std::string(key)] = value;
+  return value;
+}
+
+int64_t ConfigReader::size(std::string_view key, int64_t limit, std::optional<int64_t> fallback) {
+  const Json* value = read(key);
+  if (value == nullptr && fallback) return noted(key, *fallback);
   const int64_t size = value != nullptr && value->is_number_integer() ? value->get<int64_t>() : 0;
   if (size < 1 || size > limit) reject(key, fmt::format("a whole number from 1 to {}", limit));
-  return size;
+  return noted(key, size);
 }
 
-double ConfigReader::number(std::string_view key, double fallback) const {
-  const Json* value = find(key);
-  if (value == nullptr) return fallback;
-  if (!value->is_number()) reject(key, "a number");
-  return value->get<double>();
+int64_t ConfigReader::integer(std::string_view key, int64_t fallback) {
+  const Json* value = read(key);
+  if (value != nullptr && !value->is_number_integer()) reject(key, "a whole number");
+  return noted(key, value != nullptr ? value->get<int64_t>() : fallback);
 }
 
-bool ConfigReader::flag(std::string_view key, bool fallback) const {
-  const Json* value = find(key);
-  if (value == nullptr) return fallback;
-  if (!value->is_boolean()) reject(key, "true or false");
-  return value->get<bool>();
+double ConfigReader::number(std::string_view key, std::optional<double> fallback) {
+  const Json* value = read(key);
+  if (value != nullptr ? !value->is_number() : !fallback) reject(key, "a number");
+  return noted(key, value != nullptr ? value->get<double>() : *fallback);
 }
 
-std::string ConfigReader::text(std::string_view key) const {
-  const Json* value = find(key);
-  if (value == nullptr || !value->is_string()) reject(key, "a string");
-  return value->get<std::string>();
+bool ConfigReader::flag(std::string_view key, bool fallback) {
+  const Json* value = read(key);
+  if (value != nullptr && !value->is_boolean()) reject(key, "true or false");
+  return noted(key, value != nullptr ? value->get<bool>() : fallback);
 }
 
-std::vector<int32_t> ConfigReader::token_ids(std::string_view key, int64_t vocabulary) const {
-  std::vector<int32_t> ids;
-  const Json* value = find(key);
-  if (value == nullptr) return ids;
-  for (const Json& id : *value) {  // A number iterates as a list of itself.
-    if (!id.is_number_integer()) reject(key, "a token id or a list of them");
-    if (id >= 0 && id < vocabulary) ids.push_back(id.get<int32_t>());
+std::string ConfigReader::text(std::string_view key, std::optional<std::string_view> fallback) {
+  const Json* value = read(key);
+  if (value != nullptr ? !value->is_string() : !fallback) reject(key, "a string");
+  return noted(key, value != nullptr ? value->get<std::string>() : std::string(*fallback));
+}
+
+std::vector<int64_t> ConfigReader::integers(std::string_view key) {
+  const Json* list = read(key);
+  if (list == nullptr) return {};
+  std::vector<int64_t> values;
+  for (const Json& value : *list) {  // A number iterates as a list of itself.
+    if (list->is_object() || !value.is_number_integer()) reject(key, "a list of whole numbers");
+    values.push_back(value.get<int64_t>());
   }
-  return ids;
+  return noted(key, values);
 }
 
-ConfigReader ConfigReader::section(std::string_view key) const {
+std::vector<std::string> ConfigReader::texts(std::string_view key) {
+  const Json* list = read(key);
+  if (list == nullptr) return {};
+  const auto is_text = [](const Json& value) { return value.is_string(); };
+  if (!list->is_array() || !std::all_of(list->begin(), list->end(), is_text))
+    reject(key, "a list of strings");
+  return noted(key, list->get<std::vector<std::string>>());
+}
+
+ConfigReader ConfigReader::section(std::string_view key) {
   static const Json kEmpty = Json::object();
-  const Json* value = find(key);
+  const Json* value = read(key);
   if (value != nullptr && !value->is_object()) reject(key, "an object");
   ConfigReader nested(value != nullptr ? *value : kEmpty, origin_);
   nested.prefix_ = fmt::format("{}{}.", prefix_, key);
   return nested;
 }
 
-void ConfigReader::support_only(std::string_view key, std::string_view supported) const {
-  const Json* value = find(key);
-  if (value == nullptr || *value == parse_json(supported, key)) return;
-  fail("{}: {}{} is {}, but only {} is supported", origin_, prefix_, key, abridged(*value), supported);
+void ConfigReader::support_only(std::string_view key, std::string_view supported) {
+  const Json* value = read(key);
+  if (value == nullptr) return;
+  const Json choices = parse_json(fmt::format("[{}]", supported), key);
+  require(std::find(choices.begin(), choices.end(), *value) != choices.end(),
+          "{}: {}{} is {}, but Tonic supports only {}", origin_, prefix_, key, abridged(*value), supported);
 }
 
 const Json* ConfigReader::find(std::string_view key) const {
-  const auto found = object_->find(std::string(key));
+  auto found = object_->find(std::string(key));
+  if (const auto alias = aliases_.find(key); found == object_->end() && alias != aliases_.end()) {
+    found = object_->find(alias->second);
+  }
   return found == object_->end() || found->is_null() ? nullptr : &*found;
+}
+
+const Json* ConfigReader::read(std::string_view key) {
+  read_.emplace(key);
+  if (const auto alias = aliases_.find(key); alias != aliases_.end()) read_.insert(alias->second);
+  return find(key);
 }
 
 void ConfigReader::reject(std::string_view key, std::string_view expected) const {

@@ -7,44 +7,22 @@
 namespace tonic {
 namespace {
 
-constexpr std::string_view kFp8Config = R"({
-  "quant_method": "compressed-tensors",
-  "format": "float-quantized",
-  "quantization_status": "compressed",
-  "ignore": ["lm_head"],
-  "config_groups": {"group_0": {
-    "targets": ["Linear"],
-    "weights": {"num_bits": 8, "type": "float", "strategy": "channel", "symmetric": true, "dynamic": false},
-    "input_activations": {"num_bits": 8, "type": "float", "strategy": "token", "symmetric": true, "dynamic": true}
-  }}
-})";
+constexpr const char* kNoiseFields[] = {"attention_dropout", "attn_pdrop",  "dropout",
+                                        "embd_pdrop",        "resid_pdrop", "router_jitter_noise"};
 
-void require_fp8_scheme(const ConfigReader& scheme, std::string_view strategy) {
-  scheme.support_only("num_bits", "8");
-  scheme.support_only("type", R"("float")");
-  scheme.support_only("strategy", strategy);
-  scheme.support_only("symmetric", "true");
-}
-
-void require_supported_quantization(const ConfigReader& quantization) {
-  quantization.support_only("quant_method", R"("compressed-tensors")");
-  quantization.support_only("format", R"("float-quantized")");
-  quantization.support_only("kv_cache_scheme", "null");
-  quantization.support_only("sparsity_config", "{}");
-  quantization.support_only("transform_config", "{}");
-  const ConfigReader groups = quantization.section("config_groups");
-  for (const std::string& name : groups.keys()) {
-    const ConfigReader group = groups.section(name);
-    require_fp8_scheme(group.section("weights"), R"("channel")");
-    require_fp8_scheme(group.section("input_activations"), R"("token")");
-    group.support_only("output_activations", "null");
+// transformers' defaults often lie outside a small model's vocabulary, and such ids mean nothing.
+std::vector<int32_t> read_ids(ConfigReader& fields, std::string_view key, int64_t vocabulary) {
+  std::vector<int32_t> ids;
+  for (const int64_t id : fields.integers(key)) {
+    if (id >= 0 && id < vocabulary) ids.push_back(static_cast<int32_t>(id));
   }
+  return ids;
 }
 
-void read_token_ids(const ConfigReader& fields, ModelConfig& config) {
-  const std::vector<int32_t> bos = fields.token_ids("bos_token_id", config.spec.vocabulary);
+void read_token_ids(ConfigReader& fields, ModelConfig& config) {
+  const std::vector<int32_t> bos = read_ids(fields, "bos_token_id", config.spec.vocabulary);
   if (!bos.empty()) config.bos_id = bos.front();
-  if (fields.has("eos_token_id")) config.eos_ids = fields.token_ids("eos_token_id", config.spec.vocabulary);
+  if (fields.has("eos_token_id")) config.eos_ids = read_ids(fields, "eos_token_id", config.spec.vocabulary);
 }
 
 // Null is spelled out, because a missing id takes the family's default.
@@ -56,47 +34,70 @@ Json token_id_fields(const ModelConfig& config) {
   return fields;
 }
 
+// The linear modules that FP8 leaves alone.
+std::vector<std::string> unquantized_modules(const ModelConfig& config) {
+  std::vector<std::string> modules = {"lm_head"};
+  for (const Parameter& parameter : ParameterTable(config.spec)) {
+    if (parameter.role != Role::router || parameter.kind == ParameterKind::bias) continue;
+    const std::string tensor = config.family->saved_as().parts(parameter, config.spec).front().name;
+    modules.push_back(tensor.substr(0, tensor.rfind('.')));
+  }
+  return modules;
+}
+
 }  // namespace
 
-ModelSpec read_valid_spec(const Family& family, const ConfigReader& fields) {
-  ModelSpec spec = family.read_spec(fields);
+ModelConfig read_model_fields(const Family& family, ConfigReader& fields) {
+  ModelConfig config{.family = &family, .spec = family.read_spec(fields)};
+  for (const char* key : {"sliding_window", "clip_qkv"}) {
+    if (!fields.was_read(key)) fields.support_only(key, "null");
+  }
   try {
-    validate(spec);
+    validate(config.spec);
   } catch (const Error& error) {
     fail("{}: {}", fields.origin(), error.what());
   }
-  return spec;
+  for (const char* key : kNoiseFields) {
+    if (fields.has(key) && fields.number(key) != 0) config.noise_fields.emplace_back(key);
+  }
+  config.fields = std::make_shared<const Json>(fields.notes());
+  return config;
+}
+
+Json model_fields(const ModelConfig& config) {
+  Json fields = {{"model_type", config.family->saved_as().name()}};
+  fields.update(*config.fields);
+  fields["vocab_size"] = config.spec.vocabulary;
+  fields["tie_word_embeddings"] = config.spec.tied_head;
+  return fields;
 }
 
 ModelConfig read_model_config(const Path& folder) {
   const Path path = folder / "config.json";
   const Json json = read_json(path);
-  const ConfigReader fields(json, path.string());
-  ModelConfig config{.family = &find_family(fields.text("model_type"), path.string() + ": model_type")};
-  config.spec = read_valid_spec(*config.family, fields);
-  config.attention_dropout = fields.number("attention_dropout", 0);
-  require_supported_quantization(fields.section("quantization_config"));
+  ConfigReader fields(json, path.string());
+  const Family& family = find_family(fields.text("model_type"), path.string() + ": model_type");
+  fields.notes().clear();
+  ModelConfig config = read_model_fields(family, fields);
+  config.scale_block = read_quantization(fields.section("quantization_config"));
   read_token_ids(fields, config);
 
   if (const Path generation = folder / "generation_config.json"; exists(generation)) {
     config.generation_config = read_text(generation);
     const Json settings = parse_json(config.generation_config, generation.string());
-    read_token_ids(ConfigReader(settings, generation.string()), config);
+    ConfigReader generation_fields(settings, generation.string());
+    read_token_ids(generation_fields, config);
   }
   return config;
 }
 
 void write_model_config(const Path& folder, const ModelConfig& config, WeightFormat format) {
-  Json fields = {{"architectures", Json::array({config.family->architecture()})},
-                 {"model_type", config.family->name()}};
-  fields.update(config.family->write_spec(config.spec));
+  Json fields = {{"architectures", Json::array({config.family->saved_as().architecture()})}};
+  fields.update(model_fields(config));
   fields.update(token_id_fields(config));
-
-  // transformers would not train a padding token's embedding, and some families name one by default.
-  fields["pad_token_id"] = nullptr;
-  fields["attention_dropout"] = config.attention_dropout;
   fields["torch_dtype"] = format == WeightFormat::f32 ? "float32" : "bfloat16";
-  if (format == WeightFormat::fp8) fields["quantization_config"] = parse_json(kFp8Config, "the FP8 scheme");
+  if (format == WeightFormat::fp8)
+    fields["quantization_config"] = fp8_quantization(unquantized_modules(config));
   write_json(folder / "config.json", fields);
 
   const Path generation = folder / "generation_config.json";

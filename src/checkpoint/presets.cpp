@@ -15,6 +15,13 @@ struct Preset {
   std::string_view family;
   int64_t hidden, layers, heads, kv_heads, intermediate, vocabulary, context;
   bool tied;
+
+  // For families with experts.
+  int64_t experts = 8;
+  int64_t active_experts = 2;
+  bool mxfp4_experts = false;
+
+  int64_t head_dim = 0;  // Zero shares out the hidden size.
 };
 
 constexpr Preset kPresets[] = {
@@ -25,6 +32,7 @@ constexpr Preset kPresets[] = {
     {"xlarge", "olmo2", 5120, 40, 40, 40, 13824, 50304, 8192, false},
     {"llama-1b", "llama", 2048, 16, 32, 8, 8192, 128256, 8192, true},
     {"llama-8b", "llama", 4096, 32, 32, 8, 14336, 128256, 8192, false},
+    {"gpt-oss-20b", "gpt_oss", 2880, 24, 64, 8, 2880, 201088, 131072, false, 32, 4, true, 64},
 };
 
 const Preset& find_preset(std::string_view name) {
@@ -32,11 +40,32 @@ const Preset& find_preset(std::string_view name) {
   return *std::ranges::find(kPresets, name, &Preset::name);
 }
 
-Json fields_of(const Preset& preset) {
-  return {{"vocab_size", preset.vocabulary},           {"hidden_size", preset.hidden},
-          {"intermediate_size", preset.intermediate},  {"num_hidden_layers", preset.layers},
-          {"num_attention_heads", preset.heads},       {"num_key_value_heads", preset.kv_heads},
-          {"max_position_embeddings", preset.context}, {"tie_word_embeddings", preset.tied}};
+// Whatever the overrides leave out follows from them as it does in the preset: heads share out the hidden
+// size, say. Each family reads the fields that it has.
+Json fields_of(const Preset& preset, const Json& overrides, const std::string& origin) {
+  ConfigReader chosen(overrides, origin);
+  const auto size = [&](const char* key, int64_t fallback) {
+    return chosen.size(key, ModelSpec::kMaxExtent, fallback);
+  };
+  const int64_t hidden = size("hidden_size", preset.hidden);
+  const int64_t heads = size("num_attention_heads", preset.heads);
+  require(preset.head_dim > 0 || chosen.has("head_dim") || hidden % heads == 0,
+          "{}: hidden_size {} is not a multiple of num_attention_heads {}", origin, hidden, heads);
+
+  size("head_dim", preset.head_dim > 0 ? preset.head_dim : hidden / heads);
+  size("num_key_value_heads", preset.kv_heads == preset.heads ? heads : preset.kv_heads);
+  size("moe_intermediate_size", size("intermediate_size", preset.intermediate));
+  size("num_experts", size("num_local_experts", preset.experts));
+  Json fields = {{"vocab_size", preset.vocabulary},
+                 {"num_hidden_layers", preset.layers},
+                 {"max_position_embeddings", preset.context},
+                 {"tie_word_embeddings", preset.tied},
+                 {"num_experts_per_tok", preset.active_experts},
+                 {"pad_token_id", nullptr}};
+  fields.update(chosen.notes());
+  fields.update(overrides);
+  fields["num_local_experts"] = chosen.notes().at("num_experts");
+  return fields;
 }
 
 }  // namespace
@@ -51,22 +80,20 @@ std::string preset_names() {
 
 const Family& preset_family(std::string_view name) { return find_family(find_preset(name).family, name); }
 
+bool preset_has_mxfp4_experts(std::string_view name) { return find_preset(name).mxfp4_experts; }
+
 ModelConfig preset_config(std::string_view name, const Family& family, const Json* overrides,
                           const std::string& origin) {
-  const Preset& preset = find_preset(name);
-  Json fields = fields_of(preset);
-  if (overrides != nullptr) {
-    const Json known = family.write_spec(family.read_spec(ConfigReader(fields, origin)));
-
-    // A preset that shares no keys and values stays so with any number of heads.
-    if (preset.kv_heads == preset.heads) fields.erase("num_key_value_heads");
-    for (const auto& [key, value] : overrides->items()) {
-      require(known.contains(key), "{}: {} has no field \"{}\": choose from {}", origin, family.name(), key,
-              fmt::join(ConfigReader(known, origin).keys(), ", "));
-      fields[key] = value;
-    }
+  const Json changes = overrides != nullptr ? *overrides : Json::object();
+  const Json fields = fields_of(find_preset(name), changes, origin);
+  ConfigReader reader(fields, origin);
+  ModelConfig config = read_model_fields(family.saved_as(), reader);
+  for (const auto& change : changes.items()) {
+    require(reader.was_read(change.key()), "{}: {} has no field \"{}\": choose from {}", origin,
+            config.family->name(), change.key(),
+            fmt::join(ConfigReader(*config.fields, origin).keys(), ", "));
   }
-  return {.family = &family, .spec = read_valid_spec(family, ConfigReader(fields, origin))};
+  return config;
 }
 
 }  // namespace tonic

@@ -26,7 +26,7 @@ struct TypeInfo {
 };
 
 // In the order of StoredType.
-constexpr TypeInfo kTypes[] = {{"F32", 4}, {"F16", 2}, {"BF16", 2}, {"F8_E4M3", 1}};
+constexpr TypeInfo kTypes[] = {{"F32", 4}, {"F16", 2}, {"BF16", 2}, {"F8_E4M3", 1}, {"U8", 1}};
 
 const TypeInfo& info_of(StoredType type) { return kTypes[static_cast<int>(type)]; }
 
@@ -123,7 +123,11 @@ TensorFiles TensorFiles::of_model(const Path& folder) {
   const Path single = folder / "model.safetensors";
   TensorFiles files;
   files.origin_ = folder / "model.safetensors.index.json";
-  if (exists(single) || !exists(files.origin_)) return TensorFiles(single);
+  if (exists(single)) return TensorFiles(single);
+  if (!exists(files.origin_)) {
+    for (const auto& entry : std::filesystem::directory_iterator(folder)) refuse_pickle(entry.path());
+    fail("{} has no model.safetensors", folder.string());
+  }
 
   const Json index = read_json(files.origin_);
   const auto map = index.find("weight_map");
@@ -164,14 +168,46 @@ void TensorFiles::add_file(const Path& path) {
   require_end_to_end(std::move(added), data, path);
 }
 
+void TensorFiles::rename(const std::function<std::string(const std::string&)>& rename) {
+  std::map<std::string, StoredTensor> renamed;
+  for (const auto& [name, tensor] : tensors_) {
+    require(renamed.emplace(rename(name), tensor).second, "{} is there under another name too",
+            tensor.origin);
+  }
+  tensors_ = std::move(renamed);
+}
+
 const StoredTensor& TensorFiles::at(const std::string& name, const Shape& shape) const {
+  const StoredTensor& tensor = shaped(name, shape);
+  require(tensor.type != StoredType::u8 && tensor.type != StoredType::other,
+          "{} is not F32, F16, BF16 or F8_E4M3", tensor.origin);
+  return tensor;
+}
+
+const StoredTensor& TensorFiles::bytes_at(const std::string& name, const Shape& shape) const {
+  const StoredTensor& tensor = shaped(name, shape);
+  require(tensor.type == StoredType::u8, "{} is not U8", tensor.origin);
+  return tensor;
+}
+
+const StoredTensor& TensorFiles::shaped(const std::string& name, const Shape& shape) const {
   const auto found = tensors_.find(name);
   require(found != tensors_.end(), "{} has no tensor {}", origin_.string(), name);
   const StoredTensor& tensor = found->second;
-  require(tensor.type != StoredType::other, "{} is not F32, F16, BF16 or F8_E4M3", tensor.origin);
   require(tensor.shape == shape, "{} has the shape {}, but the configuration needs {}", tensor.origin,
           describe(tensor.shape), describe(shape));
   return tensor;
+}
+
+void refuse_pickle(const Path& file) {
+  const Path kind = file.extension();
+  require(kind != ".bin" && kind != ".pt" && kind != ".pth",
+          "{} is a PyTorch pickle, which can run code, so Tonic does not read it. If you trust it, load the "
+          "model in "
+          "transformers and call save_pretrained(), or pass its state dict to safetensors.torch.save_file() "
+          "and put "
+          "model.safetensors beside config.json",
+          file.string());
 }
 
 TensorWriter::TensorWriter(const Path& path, std::span<const TensorEntry> entries) : file_(path) {

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <span>
 #include <string>
@@ -17,11 +18,11 @@
 namespace tonic {
 
 // The element types that Tonic reads. Files may hold others, in tensors that nothing asks for.
-enum class StoredType : uint8_t { f32, f16, bf16, fp8, other };
+enum class StoredType : uint8_t { f32, f16, bf16, fp8, u8, other };
 
 StoredType stored_type(DType dtype);
 
-// The type that holds the same bits in memory. There is none for f16.
+// The type that holds the same bits in memory. It is for f32, bf16 and fp8 alone.
 DType memory_type(StoredType type);
 
 using Shape = std::vector<int64_t>;
@@ -46,10 +47,15 @@ class TensorFiles {
 
   const std::map<std::string, StoredTensor>& tensors() const { return tensors_; }
 
-  // Throws unless the tensor is there, in a type that can be read and in this shape.
+  // Gives each tensor the name that rename(name) returns. Errors go on using the file's own.
+  void rename(const std::function<std::string(const std::string&)>& rename);
+
+  // These throw unless the tensor is there and in this shape, and holds floats or bytes respectively.
   const StoredTensor& at(const std::string& name, const Shape& shape) const;
+  const StoredTensor& bytes_at(const std::string& name, const Shape& shape) const;
 
  private:
+  const StoredTensor& shaped(const std::string& name, const Shape& shape) const;
   TensorFiles() = default;
   void add_file(const Path& path);
 
@@ -57,6 +63,9 @@ class TensorFiles {
   std::vector<MappedFile> files_;
   std::map<std::string, StoredTensor> tensors_;
 };
+
+// Throws, saying how to convert it, if the file is named like a PyTorch pickle.
+void refuse_pickle(const Path& file);
 
 struct TensorEntry {
   std::string name;

@@ -31,6 +31,7 @@ const std::map<std::string_view, Defaults> kPresetDefaults = {
     {"xlarge", {250'000, 256, 4096, 2.5e-4}},
     {"llama-1b", {100'000, 128, 2048, 4e-4}},
     {"llama-8b", {150'000, 256, 4096, 3e-4}},
+    {"gpt-oss-20b", {150'000, 256, 4096, 3e-4}},
 };
 
 constexpr Defaults kFineTuningDefaults = {10'000, 8, 1024, 3e-5};
@@ -75,7 +76,7 @@ void refuse_unknown_keys(const Entries& entries, const std::vector<std::string_v
 }
 
 YAML::Node parse_yaml(const std::string& file) {
-  constexpr int64_t kMaxBytes = 1 << 20;
+  constexpr int64_t kMaxBytes = 1 << 16;
   require(std::ssize(MappedFile(file).bytes()) <= kMaxBytes, "{} is over {}, too large for a configuration",
           file, format_bytes(kMaxBytes));
   try {
@@ -89,10 +90,24 @@ YAML::Node parse_yaml(const std::string& file) {
   }
 }
 
-Json typed_value(const Entry& entry) {
+Json scalar_value(const Entry& entry) {
+  if (entry.value.IsNull()) return nullptr;
   const std::string text = entry.text();
   if (bool flag = false; YAML::convert<bool>::decode(entry.value, flag)) return flag;
   return Json::accept(text) ? parse_json(text, entry.origin) : Json(text);
+}
+
+// A config.json value: a scalar, or a list or a mapping of scalars.
+Json typed_value(const Entry& entry, const std::string& file) {
+  if (!entry.value.IsSequence() && !entry.value.IsMap()) return scalar_value(entry);
+  require(entry.value.size() <= ModelSpec::kMaxLayers, "{} has too many values", entry.origin);
+  Json values = entry.value.IsMap() ? Json::object() : Json::array();
+  if (entry.value.IsMap()) {
+    for (const auto& [key, member] : entries_of(entry, file)) values[key] = scalar_value(member);
+  } else {
+    for (const YAML::Node& item : entry.value) values.push_back(scalar_value({entry.origin, item}));
+  }
+  return values;
 }
 
 void assign_settings(const Entries& entries, Settings& settings) {
@@ -127,8 +142,7 @@ Recipe read_yaml_recipe(const std::string& file, const std::string& arch) {
                              : chosen_family(preset, arch);
 
   Json overrides = Json::object();
-  for (const auto& [key, entry] : section("model"))
-    overrides.get_ref<Json::object_t&>().emplace_back(key, typed_value(entry));
+  for (const auto& [key, entry] : section("model")) overrides[key] = typed_value(entry, file);
   Recipe recipe = recipe_of(preset_config(preset, family, &overrides, file), kPresetDefaults.at(preset));
   recipe.fixed_vocabulary = overrides.contains("vocab_size");
   assign_settings(section("training"), recipe.settings);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/staged_folder.h"
@@ -38,11 +39,11 @@ struct RunState {
     constexpr int64_t kLimit = int64_t{1} << 32;
     const Path file = checkpoint / kStateFile;
     const Json json = read_versioned(file);
-    const ConfigReader fields(json, file.string());
+    ConfigReader fields(json, file.string());
     RunState state{.step = fields.size("step", kLimit),
                    .skipped = fields.size("skipped", kLimit, 0),
                    .micro_batch = fields.size("micro_batch", kLimit)};
-    if (fields.has("held_out_loss")) state.held_out_loss = fields.number("held_out_loss", 0);
+    if (fields.has("held_out_loss")) state.held_out_loss = fields.number("held_out_loss");
     return state;
   }
 
@@ -70,8 +71,7 @@ void adopt_special_tokens(ModelConfig& model, const Tokenizer& tokenizer) {
 
 // The part of a run's definition that is known before its data is read.
 Json model_definition(const TrainingJob& job) {
-  Json definition = {{"model_type", job.model.family->name()}};
-  definition.update(job.model.family->write_spec(job.model.spec));
+  Json definition = model_fields(job.model);
   definition["dtype"] = name_of(job.dtype);
   definition["initial_weights"] = job.base != nullptr ? job.base->fingerprint() : "random";
   definition["tokenizer"] = job.base != nullptr || job.tokenizer ? "given" : "trained";
@@ -139,6 +139,10 @@ class TrainingRun {
         "Plan: {} steps of {} x {} tokens ({:.1f} epochs); micro-batch {}{}; {} of memory", settings_.steps,
         plan.batch_size, plan.seq_len, epochs, plan.micro_batch,
         plan.recompute == Recompute::full ? " with recomputation" : "", format_bytes(trainer_->bytes())));
+    if (!job_.model.noise_fields.empty()) {
+      progress_->note(
+          fmt::format("Training without the model's {}", fmt::join(job_.model.noise_fields, ", ")));
+    }
     if (!resumed_from_) return;
     progress_->note(fmt::format("Resuming after step {}, from {}", state_.step, resumed_from_->string()));
     if (state_.micro_batch != plan.micro_batch) {

@@ -95,8 +95,8 @@ TEST(Safetensors, ShardsStayInTheirFolder) {
 
 TEST(Presets, HaveTheirPublishedSizes) {
   const std::pair<const char*, const char*> sizes[] = {
-      {"tiny", "2.6M"},    {"small", "123.6M"},  {"medium", "1.3B"},  {"large", "6.9B"},
-      {"xlarge", "13.2B"}, {"llama-1b", "1.2B"}, {"llama-8b", "8.0B"}};
+      {"tiny", "2.6M"},    {"small", "123.6M"},  {"medium", "1.3B"},   {"large", "6.9B"},
+      {"xlarge", "13.2B"}, {"llama-1b", "1.2B"}, {"llama-8b", "8.0B"}, {"gpt-oss-20b", "20.9B"}};
   for (const auto& [name, size] : sizes) {
     EXPECT_EQ(format_count(ParameterTable(preset_config(name, preset_family(name)).spec).count()), size);
   }
@@ -105,10 +105,13 @@ TEST(Presets, HaveTheirPublishedSizes) {
 class CheckpointTest : public ::testing::Test {
  protected:
   static ModelConfig config_of(std::string_view family) {
-    const Json overrides = {{"vocab_size", 11},         {"hidden_size", 6},
-                            {"intermediate_size", 7},   {"num_hidden_layers", 2},
-                            {"num_attention_heads", 3}, {"num_key_value_heads", 1},
-                            {"rope_theta", 500.0},      {"tie_word_embeddings", false}};
+    Json overrides = {{"vocab_size", 11},
+                      {"hidden_size", 6},
+                      {"num_hidden_layers", 2},
+                      {"num_attention_heads", 3},
+                      {"tie_word_embeddings", false}};
+    if (family != "gpt2")
+      overrides.update({{"intermediate_size", 7}, {"num_key_value_heads", 1}, {"rope_theta", 500}});
     ModelConfig config = preset_config("tiny", find_family(family, "the test"), &overrides);
     config.eos_ids = {4, 9};
     return config;
@@ -150,14 +153,15 @@ class CheckpointTest : public ::testing::Test {
 TEST_F(CheckpointTest, EveryFormatRoundTripsWithinItsPrecision) {
   const std::pair<WeightFormat, float> precisions[] = {
       {WeightFormat::f32, 0}, {WeightFormat::bf16, 0x1p-8F}, {WeightFormat::fp8, 0x1p-4F}};
-  for (const char* family : {"llama", "olmo2"}) {
+  for (const char* family : {"llama", "mistral", "qwen2", "qwen3", "olmo", "olmo2", "olmo3", "gpt2",
+                             "tiny_llama_v2", "mixtral", "qwen3_moe", "olmoe", "gpt_oss"}) {
     for (const auto& [format, precision] : precisions) {
       const ModelConfig config = config_of(family);
       write(config, format, weight_at);
       const Checkpoint checkpoint(folder_.path());
       EXPECT_EQ(checkpoint.config().spec, config.spec);
       EXPECT_EQ(checkpoint.config().eos_ids, config.eos_ids);
-      EXPECT_EQ(checkpoint.is_fp8(), format == WeightFormat::fp8);
+      EXPECT_EQ(checkpoint.is_fp8(), format == WeightFormat::fp8 && fp8_share(config) == 1);
       for (int index = 0; index < ParameterTable(config.spec).size(); ++index) {
         for (int64_t i = 0; const float value : read_parameter(index)) {
           const float expected = weight_at(index, i++);
@@ -196,8 +200,7 @@ TEST_F(CheckpointTest, NonFiniteWeightsAreRefusedByName) {
     return parameter == gate_up && element == 8 * 6 + 2 ? std::numeric_limits<float>::infinity() : 1.0F;
   };
   for (const WeightFormat format : {WeightFormat::bf16, WeightFormat::fp8}) {
-    EXPECT_ERROR(write(config, format, weight),
-                 "model.layers.1.mlp.up_proj.weight holds inf in row 1, column 2");
+    EXPECT_ERROR(write(config, format, weight), "model.layers.1.mlp.up_proj.weight holds inf at element 8");
   }
 }
 
@@ -214,19 +217,28 @@ TEST_F(CheckpointTest, ReadsBothSpellingsOfTheRotaryBase) {
 TEST_F(CheckpointTest, RefusesByNameWhatItWouldGetWrong) {
   const std::pair<const char*, const char*> cases[] = {
       {R"({"model_type": "mamba"})", "model_type is \"mamba\""},
-      {R"({"rope_scaling": {"rope_type": "llama3", "factor": 8}})", "rope_scaling.rope_type is \"llama3\""},
-      {R"({"rope_scaling": {"type": "linear"}})", "rope_scaling.type is \"linear\""},
+      {R"({"rope_scaling": {"rope_type": "llama3", "factor": 8}})", "rope_scaling.low_freq_factor must be"},
+      {R"({"rope_scaling": {"type": "dynamic"}})", "rope_scaling.rope_type is \"dynamic\""},
+      {R"({"rope_scaling": {"type": "linear", "factor": 0}})", "config.json: the rotary scaling"},
       {R"({"rope_parameters": {"partial_rotary_factor": 0.5}})", "rope_parameters.partial_rotary_factor"},
       {R"({"rope_parameters": {"full_attention": {}}})", "rope_parameters.full_attention"},
       {R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor is 0.5"},
-      {R"({"attention_bias": true})", "attention_bias is true"},
-      {R"({"mlp_bias": true})", "mlp_bias is true"},
+      {R"({"attention_bias": true})", "no tensor model.layers.0.self_attn.q_proj.bias"},
+      {R"({"mlp_bias": true})", "no tensor model.layers.0.mlp.gate_proj.bias"},
+      {R"({"model_type": "qwen2", "layer_types": ["full_attention"]})", "an entry for each layer"},
+      {R"({"model_type": "qwen2", "layer_types": ["full_attention", "linear"]})", "layer_types must be"},
+      {R"({"model_type": "gpt2", "activation_function": "relu"})", "activation_function is \"relu\""},
+      {R"({"model_type": "gpt_oss", "swiglu_limit": 5})", "swiglu_limit is 5"},
+      {R"({"model_type": "olmoe", "num_experts": 4})", "experts for each token must be from 1 to 4"},
+      {R"({"quantization_config": {"quant_method": "fp8", "weight_block_size": [0, 1]}})",
+       "weight_block_size"},
       {R"({"hidden_act": "gelu"})", "hidden_act is \"gelu\""},
       {R"({"sliding_window": 4})", "sliding_window is 4"},
       {R"({"clip_qkv": 8})", "clip_qkv is 8"},
       {R"({"quantization_config": {"quant_method": "gptq"}})", "quant_method is \"gptq\""},
-      {R"({"quantization_config": {"config_groups": {"g": {"weights": {"strategy": "block"}}}}})",
-       "config_groups.g.weights.strategy is \"block\""},
+      {R"({"quantization_config": {"quant_method": "compressed-tensors",
+                                   "config_groups": {"g": {"weights": {"num_bits": 4}}}}})",
+       "config_groups.g.weights.num_bits is 4"},
       {R"({"hidden_size": null})", "hidden_size must be a whole number from 1 to 16777216, but is missing"},
       {R"({"vocab_size": "11"})", "vocab_size must be a whole number"},
       {R"({"num_hidden_layers": 1000000000000})", "num_hidden_layers must be a whole number from 1 to 1024"},

@@ -1,11 +1,15 @@
 """transformers and PyTorch, as the definition of what a model computes."""
 
+import importlib.util
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
+
+from harness import parse_lines, skip_unless_ci, tonic, write_jsonl
 
 # The models are so small that more threads would only wait for each other.
 torch.set_num_threads(1)
@@ -27,18 +31,8 @@ SHAPE = {
     "eos_token_id": None,
 }
 
-
-def random_model(family: str = "llama", **fields: Any) -> Any:
-    """Weights large enough that every term matters, and norm gains that are not all one."""
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **(SHAPE | fields)))
-    with torch.no_grad():
-        for weight in model.parameters():
-            if weight.ndim == 1:
-                weight.uniform_(0.5, 1.5)
-            else:
-                weight.normal_(std=0.08)
-    return model
+# The plainest of transformers' implementations.
+EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 
 def random_documents(lengths: list[int]) -> list[list[int]]:
@@ -46,24 +40,74 @@ def random_documents(lengths: list[int]) -> list[list[int]]:
     return [torch.randint(VOCABULARY, (length,), generator=generator).tolist() for length in lengths]
 
 
+# They pack into one batch, across the edges of attention's tiles.
+DOCUMENTS = random_documents([2, 150, 17, 64, 33])
+
+
+@torch.no_grad()
+def randomise(model: Any, deviation: float = 0.08) -> Any:
+    """Weights large enough that every term matters: gains are not one, and gates reach their clamp."""
+    for name, weight in model.named_parameters():
+        if name.endswith(("sinks", "gate_up_proj_bias")):
+            weight.normal_(std=3)
+        elif weight.ndim == 1 and name.endswith("weight"):
+            weight.uniform_(0.5, 1.5)
+        else:
+            weight.normal_(std=deviation)
+    return model.eval()
+
+
+def random_model(family: str = "llama", **fields: Any) -> Any:
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **json.loads(json.dumps(SHAPE | fields)))
+    return randomise(AutoModelForCausalLM.from_config(config, **EAGER))
+
+
 def load(folder: Path, dtype: Any = torch.float32) -> Any:
     """Loads a folder, in which every tensor must find its place."""
-    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, output_loading_info=True, **EAGER
+    )
     assert not any(report.values()), report
     return model
 
 
+def need_compressed_tensors() -> None:
+    if importlib.util.find_spec("compressed_tensors") is None:
+        skip_unless_ci("transformers needs the compressed-tensors package to load FP8")
+
+
+def edit_config(folder: Path, **fields: Any) -> None:
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | fields))
+
+
 def logits(model: Any, documents: list[list[int]]) -> Any:
     """A row for each target, with every document run alone."""
-    return torch.cat(
-        [model(torch.tensor([ids[:-1]]), use_cache=False).logits[0] for ids in documents]
-    ).float()
+    inputs = (torch.tensor([ids[:-1]], device=model.device) for ids in documents)
+    return torch.cat([model(ids, use_cache=False).logits[0] for ids in inputs]).float()
 
 
 def logprobs(model: Any, documents: list[list[int]]) -> Any:
-    targets = torch.tensor([token for ids in documents for token in ids[1:]])
-    return -F.cross_entropy(logits(model, documents), targets, reduction="none")
+    targets = torch.tensor([token for ids in documents for token in ids[1:]], device=model.device)
+    return -F.cross_entropy(logits(model, documents), targets, reduction="none").cpu()
+
+
+def write_ids(path: Path, documents: list[list[int]]) -> Path:
+    return write_jsonl(path, ({"input_ids": ids} for ids in documents))
+
+
+def our_logprobs(folder: Path, documents: list[list[int]], *flags: object) -> Any:
+    data = write_ids(folder.parent / "scored.jsonl", documents)
+    lines = parse_lines(tonic("eval", folder, "--data", data, "--logprobs", *flags))
+    assert [(line["ids"], line["logprobs"][0]) for line in lines] == [(ids, None) for ids in documents]
+    return torch.tensor([value for line in lines for value in line["logprobs"][1:]])
 
 
 def relative_error(actual: Any, expected: Any) -> float:
-    return float((actual - expected.detach()).norm() / expected.detach().norm())
+    return float((actual.detach() - expected.detach()).norm() / expected.detach().norm())
+
+
+def assert_same_model(folder: Path, model: Any, documents: list[list[int]] = DOCUMENTS) -> None:
+    assert (
+        relative_error(our_logprobs(folder, documents, "--dtype", "f32"), logprobs(model, documents)) < 1e-5
+    )

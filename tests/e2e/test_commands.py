@@ -29,6 +29,10 @@ def test_inspect_plans_a_model_without_loading_it(step: str, op: str) -> None:
     assert re.search(rf"^{op} +\d+x\d+", report, re.MULTILINE)
 
 
+def test_inspect_counts_mxfp4_experts_at_four_bits() -> None:
+    assert re.search(r"weights in memory +1[23]\.\d GiB in bf16 with MXFP4", tonic("inspect", "gpt-oss-20b"))
+
+
 def test_inspect_takes_the_precision_from_the_checkpoint(fp8_export: Path) -> None:
     assert " in fp8" in tonic("inspect", fp8_export)
     assert " in bf16" in tonic("inspect", fp8_export, "--dtype", "bf16")
@@ -146,6 +150,13 @@ def test_missing_models(tmp_path: Path) -> None:
     assert "absent" in refusal("inspect", tmp_path / "absent")
     assert "config.json: No such file" in refusal("inspect", tmp_path)
     assert "neither a model folder nor a preset" in refusal("inspect", "smal")
+
+
+def test_pickles_are_never_opened(bf16_export: Path, tmp_path: Path) -> None:
+    shutil.copy(bf16_export / "config.json", tmp_path)
+    (tmp_path / "pytorch_model.bin").write_bytes(b"PK")
+    for model in (tmp_path, tmp_path / "pytorch_model.bin"):
+        assert re.search(r"pytorch_model.bin is a PyTorch pickle.*save_pretrained", refusal("inspect", model))
 
 
 def test_other_files_are_never_overwritten(trained_run: Path, unseen_english: Path, tmp_path: Path) -> None:

@@ -1,10 +1,8 @@
-"""The model, its gradients, its optimizer and its files, against transformers and PyTorch."""
+"""The optimizer, stored formats and trained models, against transformers and PyTorch."""
 
-import importlib.util
 import json
 import math
 import shutil
-import subprocess
 from pathlib import Path
 from typing import Any
 
@@ -15,58 +13,12 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 import oracle
-from harness import DEVICE, TONIC, export, metrics, parse_lines, refusal, skip_unless_ci, tonic, write_jsonl
-
-every_variant = pytest.mark.parametrize(
-    ("family", "tied"), [("llama", True), ("llama", False), ("olmo2", True), ("olmo2", False)]
-)
-
-# They pack into one batch, across the edges of attention's tiles.
-DOCUMENTS = oracle.random_documents([2, 150, 17, 64, 33])
+from harness import export, metrics, parse_lines, refusal, tonic
+from oracle import DOCUMENTS, assert_same_model, our_logprobs, write_ids
 
 
-def write_ids(path: Path, documents: list[list[int]]) -> Path:
-    return write_jsonl(path, ({"input_ids": ids} for ids in documents))
-
-
-def our_logprobs(model: Path, data: Path, *flags: object) -> Any:
-    lines = parse_lines(tonic("eval", model, "--data", data, "--logprobs", *flags))
-    assert all(line["logprobs"][0] is None for line in lines)
-    return torch.tensor([value for line in lines for value in line["logprobs"][1:]])
-
-
-def assert_same_model(folder: Path, model: Any, data: Path) -> None:
-    ours = our_logprobs(folder, data, "--dtype", "f32")
-    assert oracle.relative_error(ours, oracle.logprobs(model, DOCUMENTS)) < 1e-5
-
-
-def need_compressed_tensors() -> None:
-    if importlib.util.find_spec("compressed_tensors") is None:
-        skip_unless_ci("transformers needs the compressed-tensors package to load FP8")
-
-
-@pytest.fixture
-def data(tmp_path: Path) -> Path:
-    return write_ids(tmp_path / "documents.jsonl", DOCUMENTS)
-
-
-@every_variant
-def test_logits_and_gradients(family: str, tied: bool, data: Path, tmp_path: Path) -> None:
-    model = oracle.random_model(family, tie_word_embeddings=tied)
-    model.save_pretrained(tmp_path / "model")
-    subprocess.run([TONIC.with_name("dump_pass"), DEVICE, tmp_path / "model", data, tmp_path], check=True)
-
-    logits = load_file(tmp_path / "logits.safetensors")["logits"]
-    assert oracle.relative_error(logits, oracle.logits(model, DOCUMENTS)) < 1e-4
-
-    (-oracle.logprobs(model, DOCUMENTS).mean()).backward()
-    gradients = load_file(tmp_path / "model.safetensors")
-    assert gradients.keys() == dict(model.named_parameters()).keys()
-    for name, weight in model.named_parameters():
-        assert oracle.relative_error(gradients[name], weight.grad) < 1e-3, name
-
-
-@every_variant
+@pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
+@pytest.mark.parametrize("family", ["llama", "olmo2"])
 def test_twenty_adamw_steps(family: str, tied: bool, tmp_path: Path) -> None:
     """Every step is the whole corpus: two documents a row, in two micro-batches of unequal size."""
     steps, warmup, peak = 20, 4, 2e-3
@@ -104,49 +56,44 @@ def test_twenty_adamw_steps(family: str, tied: bool, tmp_path: Path) -> None:
         assert oracle.relative_error(trained[name], weight) < 1e-3, name
 
 
-@every_variant
-def test_bf16_export_round_trip(family: str, tied: bool, tmp_path: Path) -> None:
-    model = oracle.random_model(family, tie_word_embeddings=tied, head_dim=14)
-    model.save_pretrained(tmp_path / "model")
-    exported = oracle.load(export(tmp_path / "model", tmp_path / "bf16"))
-
-    assert exported.config.tie_word_embeddings == tied
-    assert exported.model.embed_tokens.padding_idx is None
-    for weight in model.parameters():
-        weight.data = weight.data.bfloat16().float()
-    assert torch.equal(oracle.logits(exported, DOCUMENTS), oracle.logits(model, DOCUMENTS))
-
-
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_sharded_half_precision(dtype: Any, data: Path, tmp_path: Path) -> None:
+def test_sharded_half_precision(dtype: Any, tmp_path: Path) -> None:
     oracle.random_model().to(dtype).save_pretrained(tmp_path / "model", max_shard_size="200KB")
     assert len(list(tmp_path.glob("model/*.safetensors"))) > 2
-    assert_same_model(tmp_path / "model", oracle.load(tmp_path / "model"), data)
+    assert_same_model(tmp_path / "model", oracle.load(tmp_path / "model"))
 
 
 def test_a_separately_trained_head_outweighs_the_tied_flag(data: Path, tmp_path: Path) -> None:
     model = oracle.random_model(tie_word_embeddings=False)
     model.save_pretrained(tmp_path / "model")
-    config = tmp_path / "model/config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    oracle.edit_config(tmp_path / "model", tie_word_embeddings=True)
 
-    assert_same_model(tmp_path / "model", model, data)
+    assert_same_model(tmp_path / "model", model)
     exported = oracle.load(export(tmp_path / "model", tmp_path / "bf16"))
     assert not exported.config.tie_word_embeddings
     assert torch.equal(exported.lm_head.weight, model.lm_head.weight.bfloat16().float())
+
+
+def test_a_tied_pair_saved_under_the_heads_name(tmp_path: Path) -> None:
+    model = oracle.random_model(tie_word_embeddings=True)
+    model.save_pretrained(tmp_path / "model")
+    tensors = load_file(tmp_path / "model/model.safetensors")
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors, tmp_path / "model/model.safetensors")
+    assert_same_model(tmp_path / "model", model)
 
 
 def test_long_documents_are_scored_in_windows(tmp_path: Path) -> None:
     model = oracle.random_model()
     model.save_pretrained(tmp_path / "model")
     [ids] = oracle.random_documents([600])
-    ours = our_logprobs(tmp_path / "model", write_ids(tmp_path / "long.jsonl", [ids]), "--dtype", "f32")
+    ours = our_logprobs(tmp_path / "model", [ids], "--dtype", "f32")
     expected = oracle.logprobs(model, [ids[start : start + 257] for start in (0, 256, 512)])
     assert oracle.relative_error(ours, expected) < 1e-5
 
 
 @pytest.mark.parametrize("family", ["llama", "olmo2"])
-def test_fp8_export_holds_what_pytorch_would_round_to(family: str, data: Path, tmp_path: Path) -> None:
+def test_fp8_export_holds_what_pytorch_would_round_to(family: str, tmp_path: Path) -> None:
     model = oracle.random_model(family)
     model.save_pretrained(tmp_path / "model")
     folder = export(tmp_path / "model", tmp_path / "fp8", "--quantize", "fp8")
@@ -161,16 +108,46 @@ def test_fp8_export_holds_what_pytorch_would_round_to(family: str, data: Path, t
             assert torch.equal(stored[name], weight.bfloat16())
             weight.copy_(stored[name])
 
-    assert_same_model(folder, model, data)
-    assert torch.equal(our_logprobs(folder, data), our_logprobs(tmp_path / "model", data, "--dtype", "fp8"))
+    assert_same_model(folder, model)
+    assert torch.equal(
+        our_logprobs(folder, DOCUMENTS), our_logprobs(tmp_path / "model", DOCUMENTS, "--dtype", "fp8")
+    )
 
 
-def test_fp8_nans_are_refused(fp8_export: Path, data: Path, tmp_path: Path) -> None:
+@pytest.mark.parametrize("layout", ["tensor", "block"])
+def test_other_fp8_layouts(layout: str, tmp_path: Path) -> None:
+    """Blocks of 128 by 48 divide neither side of the matrices."""
+    folder = tmp_path / "model"
+    model = oracle.random_model()
+    model.save_pretrained(folder)
+    tensors = load_file(folder / "model.safetensors")
+    for name, weight in model.state_dict().items():
+        if "_proj" not in name:
+            continue
+        rows, cols = weight.shape
+        if layout == "tensor":
+            spread = weight.abs().max() / 448
+            tensors |= {name + "_scale": spread, name.replace("weight", "input_scale"): torch.ones(())}
+        else:
+            tensors[name + "_scale_inv"] = scales = 0.001 + torch.rand(-(-rows // 128), -(-cols // 48)) / 100
+            spread = scales.repeat_interleave(128, 0).repeat_interleave(48, 1)[:rows, :cols]
+        tensors[name] = (weight / spread).to(torch.float8_e4m3fn)
+        weight.copy_(tensors[name].float() * spread)
+    save_file(tensors, folder / "model.safetensors")
+    block = [128, 48] if layout == "block" else None
+    oracle.edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": block})
+
+    assert_same_model(folder, model)
+    assert (" in fp8" if layout == "tensor" else " in bf16") in tonic("inspect", folder)
+    assert oracle.relative_error(our_logprobs(folder, DOCUMENTS), oracle.logprobs(model, DOCUMENTS)) < 0.05
+
+
+def test_fp8_nans_are_refused(fp8_export: Path, unseen_english: Path, tmp_path: Path) -> None:
     folder = shutil.copytree(fp8_export, tmp_path / "model")
     tensors = load_file(fp8_export / "model.safetensors")
     tensors["model.layers.1.mlp.up_proj.weight"].view(torch.uint8)[5, 7] = 0xFF
     save_file(tensors, folder / "model.safetensors")
-    assert "model.layers.1.mlp.up_proj.weight holds NaN" in refusal("eval", folder, "--data", data)
+    assert "model.layers.1.mlp.up_proj.weight holds NaN" in refusal("eval", folder, "--data", unseen_english)
 
 
 @pytest.mark.parametrize("fixture", ["bf16_export", "fp8_export"])
@@ -178,7 +155,7 @@ def test_transformers_runs_the_trained_model(
     fixture: str, request: pytest.FixtureRequest, unseen_english: Path
 ) -> None:
     if fixture == "fp8_export":
-        need_compressed_tensors()
+        oracle.need_compressed_tensors()
     folder = request.getfixturevalue(fixture)
     lines = parse_lines(tonic("eval", folder, "--data", unseen_english, "--logprobs"))
     lines = [line for line in lines if len(line["ids"]) <= 512][:40]

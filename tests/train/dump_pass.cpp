@@ -1,9 +1,10 @@
 // dump_pass DEVICE MODEL DATA FOLDER
 //
-// Packs all the documents into one f32 batch and writes what the end-to-end tests compare with PyTorch: the
-// logits to FOLDER/logits.safetensors, and the gradient of the mean loss to FOLDER/model.safetensors, under
-// the weights' own names.
+// Runs a model in f32 on all the documents at once, and writes what the end-to-end tests compare with
+// PyTorch. FOLDER/logits.safetensors has a row for each target, as "training", "prefill" and "decode" compute
+// it. The rest of FOLDER is a model whose weights are the gradient of the mean loss.
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -19,59 +20,132 @@
 namespace tonic {
 namespace {
 
-void run(Backend& backend, const Program& program) {
-  Executable executable(backend, program);
-  const DeviceMemory arena = backend.allocate(executable.arena_bytes());
-  executable.bind(arena.get());
-  executable.run();
-  backend.synchronize();
+// A program with an arena of its own.
+class Runnable {
+ public:
+  Runnable(Backend& backend, const Program& program)
+      : backend_(backend),
+        executable_(backend, program),
+        arena_(backend.allocate(executable_.arena_bytes())) {
+    executable_.bind(arena_.get());
+  }
+
+  void run() const {
+    executable_.run();
+    backend_.synchronize();
+  }
+
+ private:
+  Backend& backend_;
+  Executable executable_;
+  DeviceMemory arena_;
+};
+
+Program logits_program(const Model& model, const BatchInputs& batch, const KvCache* cache,
+                       const Tensor& logits) {
+  Program program;
+  const Tensor hidden = emit_decoder(program, model, batch, cache);
+  program.emit(Linear{.x = hidden, .weight = model.weight(Role::head).values, .out = logits});
+  return program;
 }
 
-void write_logits(Backend& backend, const Tensor& logits, const Path& file) {
+struct Job {
+  Backend& backend;
+  const Checkpoint& checkpoint;
+  std::vector<Excerpt> excerpts;
+  int64_t targets = 0;
+};
+
+std::vector<float> training_logits(const Job& job, const Path& gradient_folder) {
+  const ModelSpec& spec = job.checkpoint.config().spec;
+  Model model(job.backend, spec, {.activations = DType::f32, .trainable = true});
+  Pool pool(job.backend);
+  LossBatch batch(pool, model, job.targets);
+  Optimizer optimizer(pool, model);
+  const Tensor scale = pool.add(DType::f32, 1, 1);
+  const Tensor logits = pool.add(DType::f32, job.targets, spec.vocabulary);
+  model.allocate();
+  pool.allocate();
+  optimizer.load_weights(job.checkpoint.rows());
+  batch.upload(job.excerpts);
+  const float mean = 1 / static_cast<float>(job.targets);
+  job.backend.upload(scale, &mean);
+
+  const std::span<const Tensor> gradients = optimizer.gradients();
+  Runnable(job.backend,
+           gradient_program(model, batch.inputs(), batch.head(), scale, gradients, Recompute::none))
+      .run();
+  write_model(gradient_folder, job.checkpoint.config(), WeightFormat::f32,
+              [&](int parameter, int64_t first_row, int64_t rows, float* values) {
+                job.backend.download(gradients[parameter].slice(first_row, rows), values);
+              });
+
+  Runnable(job.backend, logits_program(model, batch.inputs(), nullptr, logits)).run();
   std::vector<float> values(logits.count());
-  backend.download(logits, values.data());
-  const TensorEntry entry{"logits", DType::f32, {logits.rows, logits.cols}};
-  TensorWriter writer(file, {&entry, 1});
-  writer.write(values.data(), logits.bytes());
-  writer.finish();
+  job.backend.download(logits, values.data());
+  return values;
+}
+
+// Every document advances by `chunk` tokens a step, on pages that interleave with the others'.
+std::vector<float> paged_logits(const Job& job, int64_t chunk) {
+  const ModelSpec& spec = job.checkpoint.config().spec;
+  const int64_t sequences = std::ssize(job.excerpts);
+  const int64_t rows = sequences * chunk;
+  const int64_t pages_each = ceil_div(spec.context, kPageTokens);
+  Model model(job.backend, spec,
+              {.activations = DType::f32, .mxfp4_experts = job.checkpoint.has_mxfp4_experts()});
+  Pool pool(job.backend);
+  Batch batch(pool, rows, sequences, spec.context);
+  const KvCache cache(pool, model, sequences * pages_each);
+  const Tensor logits = pool.add(DType::f32, rows, spec.vocabulary);
+  model.allocate();
+  pool.allocate();
+  job.checkpoint.load_into(model);
+  const Runnable step(job.backend, logits_program(model, batch.inputs(rows, sequences), &cache, logits));
+
+  std::vector<std::vector<int32_t>> pages(sequences);
+  for (int32_t page = 0; page < sequences * pages_each; ++page) pages[page % sequences].push_back(page);
+
+  std::vector<float> values(job.targets * spec.vocabulary);
+  for (int32_t position = 0;; position += chunk) {
+    std::vector<Piece> pieces;
+    std::vector<int64_t> first_targets;
+    for (int64_t i = 0, first = 0; i < sequences; first += std::ssize(job.excerpts[i++].tokens)) {
+      const int64_t left = std::ssize(job.excerpts[i].tokens) - position;
+      if (left <= 0) continue;
+      pieces.push_back({job.excerpts[i].tokens.subspan(position, std::min(left, chunk)), position, pages[i]});
+      first_targets.push_back(first + position);
+    }
+    if (pieces.empty()) return values;
+    batch.upload(job.backend, pieces, rows);
+    step.run();
+    for (int64_t i = 0, row = 0; i < std::ssize(pieces); row += std::ssize(pieces[i++].tokens)) {
+      job.backend.download(logits.slice(row, std::ssize(pieces[i].tokens)),
+                           &values[first_targets[i] * spec.vocabulary]);
+    }
+  }
 }
 
 void dump_pass(const std::string& device, const Path& folder, const std::string& data, const Path& output) {
   const Checkpoint checkpoint(folder);
-  const ModelSpec& spec = checkpoint.config().spec;
-  const Corpus corpus = Corpus::load({&data, 1}, nullptr, spec.vocabulary);
-  std::vector<Excerpt> excerpts;
+  const int64_t vocabulary = checkpoint.config().spec.vocabulary;
+  const Corpus corpus = Corpus::load({&data, 1}, nullptr, vocabulary);
+  const std::unique_ptr<Backend> backend = open_backend(device, 1);
+  Job job{*backend, checkpoint};
   for (const Document& document : corpus.documents()) {
-    excerpts.push_back({document.first(document.size() - 1), document.subspan(1)});
+    job.excerpts.push_back({document.first(document.size() - 1), document.subspan(1)});
+    job.targets += std::ssize(document) - 1;
   }
-  const int64_t rows = corpus.tokens() - std::ssize(excerpts);
 
-  const std::unique_ptr<Backend> backend = open_backend(device);
-  Model model(*backend, spec, {.activations = DType::f32, .trainable = true});
-  Pool pool(*backend);
-  LossBatch batch(pool, model, rows);
-  const Optimizer optimizer(pool, model);
-  const Tensor scale = pool.add(DType::f32, 1, 1);
-  const Tensor logits = pool.add(DType::f32, rows, spec.vocabulary);
-  model.allocate();
-  pool.allocate();
-  checkpoint.load_into(model);
-  batch.upload(excerpts);
-  const float mean = 1 / static_cast<float>(rows);
-  backend->upload(scale, &mean);
-
-  Program forward;
-  const Tensor hidden = emit_decoder(forward, model, batch.inputs(), nullptr);
-  forward.emit(Linear{.x = hidden, .weight = model.weight(Role::head).values, .out = logits});
-  run(*backend, forward);
-  write_logits(*backend, logits, output / "logits.safetensors");
-
-  const std::span<const Tensor> gradients = optimizer.gradients();
-  run(*backend, gradient_program(model, batch.inputs(), batch.head(), scale, gradients, Recompute::none));
-  write_model(output, checkpoint.config(), WeightFormat::f32,
-              [&](int parameter, int64_t first_row, int64_t count, float* values) {
-                backend->download(gradients[parameter].slice(first_row, count), values);
-              });
+  const Shape shape = {job.targets, vocabulary};
+  const TensorEntry entries[] = {
+      {"training", DType::f32, shape}, {"prefill", DType::f32, shape}, {"decode", DType::f32, shape}};
+  TensorWriter writer(output / "logits.safetensors", entries);
+  for (const std::vector<float>& logits :
+       {training_logits(job, output), paged_logits(job, 37), paged_logits(job, 1)}) {
+    writer.write(logits.data(), std::ssize(logits) * sizeof(float));
+  }
+  writer.finish();
 }
 
 }  // namespace

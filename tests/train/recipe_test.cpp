@@ -48,6 +48,18 @@ TEST(Recipe, YamlOverridesItsPreset) {
   EXPECT_EQ(from_yaml(yaml, "olmo2").model.family->name(), "olmo2");
 }
 
+TEST(Recipe, YamlTakesAFamilysOwnFields) {
+  const ModelSpec spec =
+      from_yaml(
+          "preset: tiny\narch: qwen3_moe\nmodel:\n  num_experts: 5\n  mlp_only_layers: [0]\n"
+          "  rope_scaling:\n    rope_type: linear\n    factor: 2\n")
+          .model.spec;
+  EXPECT_FALSE(spec.layers[0].feed_forward.router);
+  EXPECT_EQ(spec.layers[1].feed_forward.router,
+            (RouterSpec{.experts = 5, .active = 2, .renormalise = false}));
+  EXPECT_EQ(std::get<LinearScaling>(spec.layers[1].attention.rotary.scaling).factor, 2);
+}
+
 TEST(Recipe, BadYamlIsRefusedByName) {
   const std::pair<std::string, std::string> cases[] = {
       {"", "run.yaml is empty"},

@@ -1,0 +1,265 @@
+"""Every family's logits, gradients and files, against transformers."""
+
+import json
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+import oracle
+from harness import DEVICE, TONIC, export, refusal, tonic
+from oracle import DOCUMENTS
+
+# The longest document is far past the window and the original context, and the padding token occurs in it.
+WINDOW = {"sliding_window": 20}
+PADDING = {"pad_token_id": DOCUMENTS[1][5]}
+STRETCHED = {"factor": 8.0, "original_max_position_embeddings": 32}
+YARN = {"rope_type": "yarn", **STRETCHED}
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **STRETCHED}
+QWEN_WINDOW = {"use_sliding_window": True, "max_window_layers": 1, **WINDOW}
+
+# The balancing loss is made large enough to show in the gradients.
+EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
+NARROW = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, **EXPERTS}
+GPT_OSS = {"rope_scaling": YARN | {"truncate": False}, **NARROW, **WINDOW}
+
+VARIANTS: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "llama/tied": {"tie_word_embeddings": True},
+    "llama/biases": {"attention_bias": True, "mlp_bias": True, "head_dim": 14, "rope_scaling": LLAMA3},
+    "llama/linear": {"rope_scaling": {"type": "linear", "factor": 3.0}, **PADDING},
+    "mistral": WINDOW,
+    "qwen2": {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}, **QWEN_WINDOW},
+    "qwen3": {"head_dim": 24, "attention_bias": True, "tie_word_embeddings": True, **QWEN_WINDOW},
+    "olmo": {"clip_qkv": 1.0, **PADDING},
+    "olmo2": {},
+    "olmo2/tied": {"tie_word_embeddings": True, **PADDING},
+    "olmo3": {"num_hidden_layers": 4, "rope_scaling": YARN | {"attention_factor": 1.3}, **WINDOW},
+    "gpt2": {"n_inner": 100},
+    "mixtral": {"head_dim": 16, **NARROW, **WINDOW},
+    "mixtral/wide-heads": {"head_dim": 258, **NARROW},
+    "qwen3_moe": {"num_hidden_layers": 4, "moe_intermediate_size": 40, "norm_topk_prob": True, **NARROW}
+    | {"mlp_only_layers": [2], "use_sliding_window": True, **WINDOW},
+    "qwen3_moe/sparse-step": {"moe_intermediate_size": 40, "decoder_sparse_step": 2, **NARROW},
+    "olmoe": {"clip_qkv": 1.0, **NARROW, **PADDING},
+    "gpt_oss": {"head_dim": 16, **GPT_OSS},
+    "gpt_oss/wide-heads": {"head_dim": 258, **GPT_OSS},
+}
+FAMILIES = [name for name in VARIANTS if "/" not in name]
+
+
+def saved_variant(name: str, folder: Path) -> Any:
+    model = oracle.random_model(name.split("/")[0], **VARIANTS[name])
+    model.save_pretrained(folder)
+    return model
+
+
+def training_loss(model: Any) -> Any:
+    """The mean over all targets, plus any balancing loss over all their tokens."""
+    loss = -oracle.logprobs(model, DOCUMENTS).mean()
+    config = model.config
+    if not hasattr(config, "router_aux_loss_coef"):
+        return loss
+    outputs = [model(torch.tensor([ids[:-1]]), output_router_logits=True) for ids in DOCUMENTS]
+    routers = tuple(torch.cat(layer) for layer in zip(*(out.router_logits for out in outputs), strict=True))
+    balance = load_balancing_loss_func(routers, config.num_experts, config.num_experts_per_tok)
+    return loss + config.router_aux_loss_coef * balance
+
+
+def assert_same_logits(folder: Path, model: Any) -> Path:
+    """Checks all three passes, and returns the folder of our gradients."""
+    dump = folder.parent / "dump"
+    dump.mkdir()
+    data = oracle.write_ids(folder.parent / "documents.jsonl", DOCUMENTS)
+    subprocess.run([TONIC.with_name("dump_pass"), DEVICE, folder, data, dump], check=True)
+    ours, theirs = load_file(dump / "logits.safetensors"), oracle.logits(model, DOCUMENTS)
+    for name in ("training", "prefill", "decode"):
+        assert oracle.relative_error(ours[name], theirs) < 1e-4, name
+    return dump
+
+
+def round_to_bf16(model: Any) -> Any:
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16().float()
+    return model
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_logits_gradients_and_export(name: str, tmp_path: Path) -> None:
+    model = saved_variant(name, tmp_path / "model")
+    gradients = oracle.load(assert_same_logits(tmp_path / "model", model)).state_dict()
+    training_loss(model).backward()
+    for tensor, weight in model.named_parameters():
+        assert oracle.relative_error(gradients[tensor], weight.grad) < 1e-3, tensor
+
+    exported = oracle.load(export(tmp_path / "model", tmp_path / "bf16"))
+    for field in ("tie_word_embeddings", "pad_token_id", "router_aux_loss_coef"):
+        assert getattr(exported.config, field, None) == getattr(model.config, field, None)
+    assert torch.equal(oracle.logits(exported, DOCUMENTS), oracle.logits(round_to_bf16(model), DOCUMENTS))
+    oracle.assert_same_model(tmp_path / "bf16", model)  # In the other spelling of config.json.
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "tiny_llama_v2"])
+def test_training_from_a_preset(family: str, tmp_path: Path) -> None:
+    config = tmp_path / "run.yaml"
+    config.write_text(json.dumps({"preset": "tiny", "model": {"hidden_size": 32, "num_hidden_layers": 2}}))
+    data = oracle.write_ids(tmp_path / "ids.jsonl", DOCUMENTS)
+    flags = ("--steps", 8, "--batch-size", 2, "--seq-len", 64, "--lr", 0.02)
+    tonic(
+        "train",
+        "--config",
+        config,
+        "--arch",
+        family,
+        "--data",
+        data,
+        "--output-dir",
+        tmp_path / "run",
+        *flags,
+    )
+
+    model = oracle.load(tmp_path / "run/latest")
+    oracle.assert_same_model(tmp_path / "run", model)
+    assert model.config.pad_token_id is None
+    assert -oracle.logprobs(model, DOCUMENTS).mean() < 6, "it began at 6.9"
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "gpt2"])
+def test_transformers_loads_the_fp8_export(family: str, tmp_path: Path) -> None:
+    oracle.need_compressed_tensors()
+    saved_variant(family, tmp_path / "model")
+    folder = export(tmp_path / "model", tmp_path / "fp8", "--quantize", "fp8")
+    model = oracle.load(folder)
+    model(torch.tensor([[0]]))  # The first call widens the weights.
+    for module in model.modules():
+        module.quantization_enabled = False  # Of activations, which f32 leaves alone.
+
+    # transformers widens experts to bf16 whatever it is asked for, so both sides are rounded to that.
+    oracle.assert_same_model(export(folder, tmp_path / "widened"), round_to_bf16(model))
+
+
+def test_gpt2_has_no_fp8_export(tmp_path: Path) -> None:
+    saved_variant("gpt2", tmp_path / "model")
+    flags = ("--output-dir", tmp_path / "fp8", "--quantize", "fp8")
+    assert "--dtype fp8" in refusal("export", "--checkpoint", tmp_path / "model", *flags)
+
+
+def test_gpt_oss_defaults(tmp_path: Path) -> None:
+    """A config with no rotary fields at all means the published YaRN."""
+    saved_variant("gpt_oss", tmp_path / "model")
+    oracle.edit_config(tmp_path / "model", rope_parameters=None, layer_types=None)
+    oracle.assert_same_model(tmp_path / "model", oracle.load(tmp_path / "model"))
+
+
+def test_mxfp4_experts(tmp_path: Path) -> None:
+    folder = tmp_path / "model"
+    model = saved_variant("gpt_oss", folder)
+    tensors = load_file(folder / "model.safetensors")
+    for name, weight in model.state_dict().items():
+        if name.endswith(("gate_up_proj", "down_proj")):
+            experts, inputs, outputs = tensors.pop(name).shape
+            blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(120, 124, blocks.shape[:-1], dtype=torch.uint8)
+            tensors |= {name + "_blocks": blocks, name + "_scales": scales}
+            weight.copy_(convert_moe_packed_tensors(blocks, scales))
+    save_file(tensors, folder / "model.safetensors")
+    oracle.edit_config(folder, quantization_config={"quant_method": "mxfp4"})
+
+    assert "with MXFP4 experts" in tonic("inspect", folder)
+    assert_same_logits(folder, model)
+    exported = oracle.load(export(folder, tmp_path / "bf16"))
+    assert torch.equal(oracle.logits(exported, DOCUMENTS), oracle.logits(round_to_bf16(model), DOCUMENTS))
+
+    tensors["model.layers.1.mlp.experts.down_proj_scales"][3, 2, 1] = 255
+    save_file(tensors, folder / "model.safetensors")
+    error = refusal("eval", folder, "--data", tmp_path / "documents.jsonl")
+    assert "layers.1.mlp.experts.down_proj_scales holds the exponent 255" in error
+
+
+class TinyLlamaV2:
+    """AMD's TinyTransformer v2 in plain PyTorch, on a dictionary of its tensors."""
+
+    CONFIG = {"model_type": "tiny_llama_v2", "vocab_size": oracle.VOCABULARY, "hidden_dim": 48, "n_layers": 2}
+    CONFIG |= {"n_heads": 4, "n_kv_heads": 2, "intermediate_dim": 80, "max_seq_len": 256, "dropout": 0.1}
+    device = "cpu"
+
+    def __init__(self) -> None:
+        torch.manual_seed(0)
+        block = {"norm1": [48], "attention.qkv_proj": [96, 48], "attention.o_proj": [48, 48], "norm2": [48]}
+        block |= {"feed_forward.gate_up_proj": [160, 48], "feed_forward.down_proj": [48, 80]}
+        shapes = {"token_embedding": [oracle.VOCABULARY, 48], "norm": [48]}
+        shapes |= {f"blocks.{i}.{name}": shape for i in range(2) for name, shape in block.items()}
+        self.weights = {name: (len(shape) == 1) + 0.2 * torch.randn(shape) for name, shape in shapes.items()}
+
+    def parameters(self) -> Any:
+        return self.weights.values()
+
+    def __call__(self, ids: Any, **_: object) -> Any:
+        angles = torch.arange(ids.shape[1])[:, None] * 10000 ** (-torch.arange(0, 12, 2) / 12)
+
+        def rotate(x: Any) -> Any:
+            pairs = torch.view_as_complex(x.unflatten(-1, (6, 2)).contiguous())
+            return torch.view_as_real(pairs * torch.exp(1j * angles)).flatten(-2)
+
+        def apply(name: str, x: Any) -> Any:
+            weight = self.weights[name]
+            return F.rms_norm(x, [48], weight, 1e-6) if weight.ndim == 1 else F.linear(x, weight)
+
+        x = self.weights["token_embedding"][ids]
+        for block in ("blocks.0.", "blocks.1."):
+            qkv = apply(block + "attention.qkv_proj", apply(block + "norm1", x))
+            q, k, v = qkv.unflatten(-1, (8, 12)).transpose(1, 2).split([4, 2, 2], dim=1)
+            mixed = F.scaled_dot_product_attention(rotate(q), rotate(k), v, is_causal=True, enable_gqa=True)
+            x = x + apply(block + "attention.o_proj", mixed.transpose(1, 2).flatten(2))
+            gate, up = apply(block + "feed_forward.gate_up_proj", apply(block + "norm2", x)).chunk(2, dim=-1)
+            x = x + apply(block + "feed_forward.down_proj", F.silu(gate) * up)
+        return SimpleNamespace(logits=apply("token_embedding", apply("norm", x)))
+
+    def save(self, folder: Path) -> Path:
+        """As a compiled model's training checkpoint, with the tied head listed too."""
+        folder.mkdir()
+        (folder / "config.json").write_text(json.dumps(self.CONFIG))
+        weights = self.weights | {"output_proj": self.weights["token_embedding"].clone()}
+        save_file(
+            {f"_orig_mod.{name}.weight": w for name, w in weights.items()}, folder / "model.safetensors"
+        )
+        return folder
+
+
+def test_tiny_llama_v2(tmp_path: Path) -> None:
+    model = TinyLlamaV2()
+    folder = model.save(tmp_path / "model")
+    for weight in model.parameters():
+        weight.requires_grad_()
+    (-oracle.logprobs(model, DOCUMENTS).mean()).backward()
+
+    # Our gradients are saved as a llama's, in which each head's rows of q and k come evens first.
+    ours = load_file(assert_same_logits(folder, model) / "model.safetensors")
+    for name, weight in model.weights.items():
+        layer = name.replace("blocks", "model.layers")[: len("model.layers.0.")]
+        sources = {
+            "token_embedding": ["model.embed_tokens"],
+            "norm": ["model.norm"],
+            "norm1": [layer + "input_layernorm"],
+            "norm2": [layer + "post_attention_layernorm"],
+            "qkv_proj": [f"{layer}self_attn.{part}_proj" for part in "qkv"],
+            "o_proj": [layer + "self_attn.o_proj"],
+            "gate_up_proj": [layer + "mlp.gate_proj", layer + "mlp.up_proj"],
+            "down_proj": [layer + "mlp.down_proj"],
+        }[name.split(".")[-1]]
+        gradient = torch.cat([ours[source + ".weight"] for source in sources])
+        if "qkv" in name:
+            gradient[:72] = gradient[:72].view(6, 2, 6, 48).transpose(1, 2).reshape(72, 48)
+        assert oracle.relative_error(gradient, weight.grad) < 1e-3, name
+
+    exported = oracle.load(export(folder, tmp_path / "llama"))
+    assert type(exported).__name__ == "LlamaForCausalLM"
+    expected = oracle.logits(round_to_bf16(model), DOCUMENTS)
+    assert oracle.relative_error(oracle.logits(exported, DOCUMENTS), expected) < 1e-4

@@ -1,0 +1,90 @@
+"""Published weights and shapes, against transformers. TONIC_FULL=1 runs the long form of the comparisons."""
+
+import math
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM, AutoTokenizer, GptOssConfig
+
+import oracle
+from harness import DEVICE, parse_lines, skip_unless_ci, tonic, write_jsonl
+from serving import serving
+
+PROMPTS, REPLY_TOKENS, SCORED_PASSAGES = (20, 64, 100) if os.environ.get("TONIC_FULL") else (3, 12, 12)
+
+
+@pytest.fixture(scope="module", params=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def published(request: pytest.FixtureRequest) -> tuple[Path, Any]:
+    try:
+        folder = snapshot_download(
+            request.param, allow_patterns=["*.json", "model.safetensors"], ignore_patterns="*/*"
+        )
+    except Exception as error:
+        skip_unless_ci(f"cannot download {request.param}: {error}")
+    return Path(folder), AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def test_greedy_replies_in_f32(published: tuple[Path, Any], passages: list[str]) -> None:
+    folder, model = published
+    prompts = [" ".join(text.split()[:8]) for text in passages[:PROMPTS]]
+    with (
+        serving(folder, "--dtype", "f32", "--max-model-len", 256) as server,
+        ThreadPoolExecutor(PROMPTS) as pool,
+    ):
+        replies = pool.map(
+            lambda text: server.complete(prompt=text, max_tokens=REPLY_TOKENS, temperature=0), prompts
+        )
+        ours = [reply["text"] for reply in replies]
+
+    tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    inputs = tokenizer(prompts, padding=True, return_tensors="pt")
+    ids = model.generate(
+        **inputs, max_new_tokens=REPLY_TOKENS, do_sample=False, pad_token_id=tokenizer.eos_token_id
+    )
+    replies = ids[:, inputs.input_ids.shape[1] :]
+    assert ours == tokenizer.batch_decode(
+        replies, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
+
+
+def test_perplexity_in_bf16(published: tuple[Path, Any], passages: list[str], tmp_path: Path) -> None:
+    folder, model = published
+    data = write_jsonl(
+        tmp_path / "text.jsonl", ({"text": text[:2000]} for text in passages[:SCORED_PASSAGES])
+    )
+    lines = parse_lines(tonic("eval", folder, "--data", data, "--logprobs", "--dtype", "bf16"))
+    ours = math.exp(-torch.tensor([value for line in lines for value in line["logprobs"][1:]]).mean())
+    with torch.no_grad():
+        theirs = math.exp(-oracle.logprobs(model, [line["ids"] for line in lines]).mean())
+    print(f"perplexity {ours:.3f}, and {theirs:.3f} from transformers in f32")
+    assert ours == pytest.approx(theirs, rel=0.005)
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs TONIC_DEVICE=cuda")
+@torch.no_grad()
+def test_gpt_oss_20b_layers_in_bf16(tmp_path: Path) -> None:
+    """A sliding and a full layer of the real shape. Our bf16 must be as near the f32 result as theirs is."""
+    torch.manual_seed(0)
+    config = GptOssConfig(num_hidden_layers=2, num_local_experts=32)
+    with torch.device(DEVICE):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, **oracle.EAGER)
+    oracle.randomise(model, deviation=0.02).save_pretrained(tmp_path / "model")
+    documents = torch.randint(config.vocab_size, (4, 513)).tolist()
+
+    ours = oracle.our_logprobs(tmp_path / "model", documents, "--dtype", "bf16")
+    for file in tmp_path.glob("model/*.safetensors"):
+        file.unlink()
+    theirs = oracle.logprobs(model, documents)
+    exact = oracle.logprobs(model.float(), documents)
+
+    our_error, their_error, apart = (
+        (a - b).abs().mean() for a, b in [(ours, exact), (theirs, exact), (ours, theirs)]
+    )
+    print(f"mean error from f32: ours {our_error:.5f}, theirs {their_error:.5f}; between the two {apart:.5f}")
+    assert our_error <= their_error
