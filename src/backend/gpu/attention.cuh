@@ -68,7 +68,8 @@ struct AttentionOperands {
 //   dS = P * (d_out V' - delta)      dQ = scale * dS K      dK = scale * dS' Q      dV = P' d_out
 //
 // The gradient is two kernels, so that each output has one writer and no sum needs atomics. The first owns
-// queries: it writes dQ, and delta to the workspace as [tokens, query heads]. The second owns keys.
+// queries. The second owns keys, and has the scores transposed. Both find delta in the workspace, as [tokens,
+// query heads].
 template <class T>
 struct AttentionGradOperands : AttentionOperands<T> {
   Matrix<T> d_out;
@@ -85,6 +86,14 @@ struct AttentionGradOperands : AttentionOperands<T> {
                                        .window = op.window}),
         d_out(op.d_out),
         d_qkv(op.d_qkv) {}
+
+  // How many queries, from a tile's first row on, see any of its keys.
+  __device__ int queries_seeing(const Tile& tile) const {
+    return min(tile.end_position - tile.first_position, tile.rows - 1 + this->window);
+  }
 };
+
+// Computes delta, then runs those two kernels.
+Kernel attention_gradient(const Device& device, const AttentionGrad& op, Kernel queries, Kernel keys);
 
 }  // namespace tonic::gpu

@@ -4,6 +4,7 @@
 #include <cfloat>
 
 #include "backend/gpu/attention.cuh"
+#include "backend/gpu/floats.cuh"
 #include "backend/gpu/kernels.h"
 #include "backend/gpu/reduce.cuh"
 
@@ -107,13 +108,11 @@ struct Pair {
 };
 
 template <class T>
-__global__ void query_grad(AttentionGradOperands<T> op, float* deltas) {
+__global__ void query_grad(AttentionGradOperands<T> op, const float* deltas) {
   begin_kernel();
   for_my_rows(op.tiles, [&](const Tile&, int head, int row, int position) {
     const int column = op.query_column(head);
-    const float delta = dot(op.d_out[row] + column, op.out[row] + column, op.heads.dim);
-    if (lane_index() == 0) deltas[int64_t{row} * op.heads.query + head] = delta;
-
+    const float delta = deltas[int64_t{row} * op.heads.query + head];
     const int count = min(position + 1, op.window);
     const auto pair = [&](int i) { return Pair<T>{op, head, row, row - i}; };
     mix(
@@ -140,9 +139,33 @@ __global__ void key_value_grad(AttentionGradOperands<T> op, const float* deltas)
   });
 }
 
+constexpr int kLanesInHead = 8;
+
+template <class T, int N>
+__global__ void find_deltas(const T* d_out, const T* out, int64_t count, int dim, float* deltas) {
+  begin_kernel();
+  const int64_t index = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) / kLanesInHead;
+  float sum = 0;
+  for (int d = threadIdx.x % kLanesInHead * N; index < count && d < dim; d += kLanesInHead * N) {
+    sum = add_dot(sum, load<N>(d_out + index * dim + d), load<N>(out + index * dim + d));
+  }
+  sum = wave_reduce<kLanesInHead>(sum, Sum{});
+  if (index < count && threadIdx.x % kLanesInHead == 0) deltas[index] = sum;
+}
+
 Grid grid_for(int heads, int64_t tiles) { return {blocks(heads * kBlocksPerTile, tiles), kWaves * kWave}; }
 
 }  // namespace
+
+Kernel attention_gradient(const Device& device, const AttentionGrad& op, Kernel queries, Kernel keys) {
+  const int64_t count = op.log_sums.count();
+  const Grid grid{blocks(ceil_div(count * kLanesInHead, kWaves * kWave)), kWaves * kWave};
+  Kernel deltas = for_packing(op.out.dtype, op.heads.dim, [&]<class T, int N>(Packing<T, N>) {
+    return bind_kernel(queries.name, device, find_deltas<T, N>, grid, op.d_out, op.out, count, op.heads.dim,
+                       Workspace{});
+  });
+  return in_turn(op.log_sums.bytes(), {std::move(deltas), std::move(queries), std::move(keys)});
+}
 
 Kernel prepare(const Device& device, const Attention& op) {
   const int64_t tiles = tiles_in_grid(op.tiles, op.out.rows, static_cast<bool>(op.cache));
@@ -154,10 +177,11 @@ Kernel prepare(const Device& device, const Attention& op) {
 Kernel prepare(const Device& device, const AttentionGrad& op) {
   const int64_t tiles = tiles_in_grid(op.tiles, op.out.rows, false);
   return for_dtype(op.out.dtype, [&]<class T>(T) {
-    return in_turn(op.log_sums.bytes(), {bind_kernel("general_attention_grad", device, query_grad<T>,
-                                                     grid_for(op.heads.query, tiles), op, Workspace{}),
-                                         bind_kernel("key_value_grad", device, key_value_grad<T>,
-                                                     grid_for(op.heads.kv, tiles), op, Workspace{})});
+    return attention_gradient(device, op,
+                              bind_kernel("general_attention_grad", device, query_grad<T>,
+                                          grid_for(op.heads.query, tiles), op, Workspace{}),
+                              bind_kernel("key_value_grad", device, key_value_grad<T>,
+                                          grid_for(op.heads.kv, tiles), op, Workspace{}));
   });
 }
 

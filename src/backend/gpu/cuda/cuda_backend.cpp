@@ -29,6 +29,10 @@ Stream new_stream() {
   return {stream, cudaStreamDestroy};
 }
 
+bool suits_tensor_cores(const auto& attention) {
+  return attention.out.dtype == DType::bf16 && attention.heads.dim % 8 == 0 && attention.heads.dim <= 128;
+}
+
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(const cudaDeviceProp& properties)
@@ -97,28 +101,33 @@ class CudaBackend final : public Backend {
     return gpu::prepare(device_, op);
   }
 
-  Kernel choose(const Attention& op) { return choose_attention(op); }
+  Kernel choose(const Attention& op) {
+    const bool decoding = op.cache && op.page_table.rows >= op.out.rows;
+    return decoding && suits_tensor_cores(op) ? prepare_decode_attention(device_, op) : choose_attention(op);
+  }
+
   Kernel choose(const AttentionGrad& op) { return choose_attention(op); }
 
   Kernel choose_attention(const auto& op) {
-    return suits_flash(op.out.dtype, op.heads) ? prepare_flash(device_, op) : gpu::prepare(device_, op);
+    if (!suits_tensor_cores(op)) return gpu::prepare(device_, op);
+    return op.heads.dim % 64 == 0 ? prepare_wgmma_attention(device_, op) : prepare_mma_attention(device_, op);
   }
 
   // Our wgmma kernel and an in-order cuBLASLt algorithm give the same bits, so the row count may pick between
   // them.
   Kernel choose(const Linear& op) {
     if (op.weight_exponents)
-      return op.x.dtype == DType::bf16 ? prepare_mxfp4(device_, op) : gpu::prepare(device_, op);
+      return op.x.dtype == DType::bf16 ? prepare_mxfp4_product(device_, op) : gpu::prepare(device_, op);
     if (op.x.dtype != op.weight.dtype)
       fail("linear: on a GPU, FP8 weights need FP8 inputs, not {}", op.x.describe());
-    if (!suits_wgmma(op)) return gpu::prepare(device_, op);
+    if (op.out.dtype != DType::bf16 || op.x.row_bytes() % 16 != 0) return gpu::prepare(device_, op);
     if (op.out.rows > kSkinnyRows && !op.offsets && op.x.dtype == DType::bf16 &&
         op.out.row_bytes() % 16 == 0) {
       if (auto kernel =
               cublas_.prepare({op.x, false, op.weight, true, {}, op.out, /*in_order=*/true, op.bias}))
         return *kernel;
     }
-    return prepare_wgmma(device_, op);
+    return prepare_wgmma_product(device_, op);
   }
 
   Kernel choose(const LinearInputGrad& op) {

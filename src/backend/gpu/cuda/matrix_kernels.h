@@ -1,31 +1,28 @@
 #pragma once
 
-// Our tensor-core kernels. Whether one takes an op depends on dtypes and widths alone, never on the number of
-// rows, so that a model has one arithmetic.
+// Our tensor-core kernels, all for bf16 activations. Whether an op goes to them depends on dtypes and widths
+// alone, never on the number of rows, and those that share an op give the same bits. So a model has one
+// arithmetic.
 
 #include "backend/gpu/device.h"
 #include "ops/backend.h"
 
 namespace tonic::gpu {
 
-// The tensor copy engine moves rows whose length is a multiple of 16 bytes.
-inline bool suits_wgmma(const Linear& op) {
-  return op.out.dtype == DType::bf16 && op.x.row_bytes() % 16 == 0;
-}
-
 // Up to this many tokens, a product is bound by reading its weights.
 constexpr int64_t kSkinnyRows = 64;
 
-Kernel prepare_wgmma(const Device& device, const Linear& op);
+// For rows of x whose length is a multiple of 16 bytes, which the tensor copy engine needs.
+Kernel prepare_wgmma_product(const Device& device, const Linear& op);
+Kernel prepare_mxfp4_product(const Device& device, const Linear& op);
 
-// For bf16 activations.
-Kernel prepare_mxfp4(const Device& device, const Linear& op);
+// For head dimensions that are a multiple of eight, up to 128.
+Kernel prepare_decode_attention(const Device& device, const Attention& op);
+Kernel prepare_mma_attention(const Device& device, const Attention& op);
+Kernel prepare_mma_attention(const Device& device, const AttentionGrad& op);
 
-inline bool suits_flash(DType dtype, const Heads& heads) {
-  return dtype == DType::bf16 && heads.dim % 8 == 0 && heads.dim <= 128;
-}
-
-Kernel prepare_flash(const Device& device, const Attention& op);
-Kernel prepare_flash(const Device& device, const AttentionGrad& op);
+// For head dimensions 64 and 128.
+Kernel prepare_wgmma_attention(const Device& device, const Attention& op);
+Kernel prepare_wgmma_attention(const Device& device, const AttentionGrad& op);
 
 }  // namespace tonic::gpu

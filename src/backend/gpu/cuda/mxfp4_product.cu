@@ -6,7 +6,7 @@
 // accumulator.
 
 #include "backend/gpu/cuda/matrix_kernels.h"
-#include "backend/gpu/cuda/warp_tiles.cuh"
+#include "backend/gpu/cuda/mma.cuh"
 #include "backend/gpu/products.cuh"
 #include "core/mxfp4.h"
 
@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(kWarps* kWave)
     return loaded;
   };
 
-  Sums sums;
+  Sums sums{};
   const auto add_blocks = [&](const WeightBlocks<Sums::kMyRows>& weights, int block) {
 #pragma unroll
     for (int word = 0; word < 4; ++word) {
@@ -86,9 +86,9 @@ __global__ void __launch_bounds__(kWarps* kWave)
                                    weights.pair(2 * m, word, j + 1), weights.pair(2 * m + 1, word, j + 1)};
 #pragma unroll
           for (int n = 0; n < kTokens / 16; ++n) {
-            sums.add_block(m, n, left,
-                           {input_pair(inputs[2 * n], j), input_pair(inputs[2 * n], j + 1),
-                            input_pair(inputs[2 * n + 1], j), input_pair(inputs[2 * n + 1], j + 1)});
+            add_block(sums, m, n, left,
+                      {input_pair(inputs[2 * n], j), input_pair(inputs[2 * n], j + 1),
+                       input_pair(inputs[2 * n + 1], j), input_pair(inputs[2 * n + 1], j + 1)});
           }
         }
       }
@@ -128,7 +128,7 @@ Kernel bind_product(const Device& device, const Linear& op) {
 
 }  // namespace
 
-Kernel prepare_mxfp4(const Device& device, const Linear& op) {
+Kernel prepare_mxfp4_product(const Device& device, const Linear& op) {
   const bool few = op.out.rows <= 16 * (op.offsets.rows - 1);
   return few ? bind_product<16, 16, 4>(device, op) : bind_product<64, 32, 1>(device, op);
 }

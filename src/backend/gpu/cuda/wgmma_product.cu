@@ -12,9 +12,8 @@
 // whatever follows them for its other rows, whose results are dropped. The first stages' weights are
 // requested while the kernel before is still running, unless they depend on its routing.
 
-#include "backend/gpu/cuda/hopper.cuh"
 #include "backend/gpu/cuda/matrix_kernels.h"
-#include "backend/gpu/floats.cuh"
+#include "backend/gpu/cuda/wgmma.cuh"
 #include "backend/gpu/products.cuh"
 
 namespace tonic::gpu {
@@ -53,12 +52,12 @@ template <class T, int kGroups, int kCols>
 __global__ void __launch_bounds__(kGroups* kWarpgroup + kWave)
     product(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weight, RowRuns runs,
             LinearEpilogue<Bf16> finish, Matrix<Bf16> out, Ring<kCols> ring) {
-  using Sums = GroupTile<kCols>;
+  using Sums = WarpTile<16, kCols>;
   constexpr int kBoxes = Ring<kCols>::kBoxes;
   constexpr bool kFp8 = std::is_same_v<T, Fp8>;
   __shared__ Barrier filled[kMostStages];
   __shared__ Barrier drained[kMostStages];
-  const uint32_t base = round_up(shared_address(&shared_memory<std::byte>()), kBoxAlignment);
+  std::byte* base = &aligned_shared_memory<std::byte>();
 
   admit_next_kernel();
   if (runs.routed()) wait_for_earlier_kernels();
@@ -66,8 +65,7 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup + kWave)
   if (run.count == 0) return;
   const int first_output = blockIdx.x / runs.slots() * kCols;
   const int first_weight = run.expert * out.cols + first_output;
-  const int group =
-      shuffle(threadIdx.x / kWarpgroup, 0);  // The shuffle tells the compiler that it is uniform.
+  const int group = warpgroup_index();
 
   if (threadIdx.x < ring.stages) {
     filled[threadIdx.x].init(1);
@@ -103,39 +101,35 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup + kWave)
   }
 
   wait_for_earlier_kernels();
-  Sums sums;
-  Sums running[kFp8 ? kBoxes : 1];  // In bf16 one runs from start to end. In FP8 each box starts its own.
+  Sums sums{};
   Cursor at;
   for (int fill = 0; fill < ring.fills; ++fill, at.advance(ring.stages)) {
+    const auto start_box = [&](Sums& target, int box) {
+      start_dot_box<T, /*kKeep=*/!kFp8>(
+          target, Descriptor(base + ring.x_offset(at.stage, box) + group * kGroupRows * kBoxBytes),
+          Descriptor(base + ring.weight_offset(at.stage, box)));
+    };
     filled[at.stage].wait(at.lap);
-    begin_products(running);
+    Sums partials[kBoxes];
+    kFp8 ? begin_products(partials) : begin_products(sums);
 #pragma unroll
-    for (int box = 0; box < kBoxes; ++box) {
-      const uint32_t tokens = base + ring.x_offset(at.stage, box) + group * Sums::kRows * kBoxBytes;
-      const uint32_t weights = base + ring.weight_offset(at.stage, box);
-#pragma unroll
-      for (int step = 0; step < kBoxBytes; step += kStepBytes) {
-        running[kFp8 ? box : 0].template add_step<T>(box_descriptor(tokens + step),
-                                                     box_descriptor(weights + step),
-                                                     /*keep=*/!kFp8 || step > 0);
-      }
-    }
-    finish_products(running);
+    for (int box = 0; box < kBoxes; ++box) start_box(kFp8 ? partials[box] : sums, box);
+    commit_products();
+    kFp8 ? await_products<0>(partials) : await_products<0>(sums);
     if (lane_index() == 0) drained[at.stage].arrive();
     if constexpr (kFp8) {
-      for (const Sums& partial : running) sums.values = sums.values + partial.values;
+      for (const Sums& partial : partials)
+        sums.for_each([&](float& sum, int i, int j) { sum += partial.values[i][j]; });
     }
   }
-  if constexpr (!kFp8) sums = running[0];
 
-#pragma unroll
-  for (int i = 0; i < Sums::kCount; i += 2) {
-    const int token = run.first + group * Sums::kRows + Sums::row(i);
-    const int col = Sums::col(i);
-    if (token >= run.first + run.count || first_output + col >= out.cols) continue;
+  sums.for_each([&](float, int i, int j) {
+    const int token = run.first + 16 * wave_index() + Sums::row(i);
+    const int col = Sums::col(j);
+    if (j % 2 != 0 || token >= run.first + run.count || first_output + col >= out.cols) return;
     const bool both = first_output + col + 1 < out.cols;
-    const Floats<2> pair =
-        each<2>([&](int j) { return finish(sums.values[i + j], token, first_weight + col + j * both); });
+    const Floats<2> pair = each<2>(
+        [&](int next) { return finish(sums.values[i][j | next], token, first_weight + col + next * both); });
     Bf16* target = out[token] + first_output + col;
     if (out.cols % 2 == 0) {
       store(target, pair);
@@ -143,7 +137,7 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup + kWave)
       target[0] = Bf16(pair[0]);
       if (both) target[1] = Bf16(pair[1]);
     }
-  }
+  });
 }
 
 template <int kGroups, int kCols>
@@ -163,7 +157,7 @@ Kernel bind_product(const Device& device, const Linear& op, const RowRunsOf& run
 
 }  // namespace
 
-Kernel prepare_wgmma(const Device& device, const Linear& op) {
+Kernel prepare_wgmma_product(const Device& device, const Linear& op) {
   RowRunsOf runs{op.offsets, op.out.rows, 2 * kSkinnyRows};
   const int64_t mean_tokens = ceil_div(op.out.rows, runs.experts());
   if (mean_tokens > kSkinnyRows) return bind_product<2, 128>(device, op, runs);

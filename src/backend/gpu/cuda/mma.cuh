@@ -1,0 +1,108 @@
+#pragma once
+
+// One warp's products on mma.sync, from padded rows that cp.async brings into shared memory. They walk their
+// inner dimension in order, 16 at a time, and so give the same bits as those of wgmma.cuh.
+
+#include "backend/gpu/cuda/warp_tile.cuh"
+
+namespace tonic::gpu {
+
+// Starts filling rows from address(row). Rows from `count` on and columns from `width` on become zero.
+template <int kThreads, int kRows, int kDim, class Address>
+__device__ __forceinline__ void copy_rows(SharedRow<kDim> (&rows)[kRows], int count, int width,
+                                          Address address) {
+  constexpr int kThreadsInRow = kDim / 8;
+  const int column = threadIdx.x % kThreadsInRow * 8;
+#pragma unroll
+  for (int first = 0; first < kRows; first += kThreads / kThreadsInRow) {
+    const int row = first + threadIdx.x / kThreadsInRow;
+    const int bytes = row < count && column < width ? 16 : 0;
+    asm volatile(
+        "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(rows[row].values + column)),
+        "l"(address(min(row, count - 1)) + column), "r"(bytes));
+  }
+}
+
+// Runs consume(step, stage) for each step from `first` up to `end`, after a barrier, while load(step, stage)
+// fetches the following ones. Copies that were started before the call land with the first step.
+template <int kStages, class Load, class Consume>
+__device__ __forceinline__ void pipeline(int first, int end, Load load, Consume consume) {
+  const auto start = [&](int step) {
+    if (step < end) load(step, step % kStages);
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  };
+  for (int i = 0; i < kStages - 1; ++i) start(first + i);
+  for (int step = first; step < end; ++step) {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
+    __syncthreads();
+    start(step + kStages - 1);
+    consume(step, step % kStages);
+  }
+}
+
+// The 16 x 16 block of `sums` at (16 m, 16 n) += a b, where b is two 16 x 8 fragments.
+template <class Sums>
+__device__ __forceinline__ void add_block(Sums& sums, int m, int n, const uint32_t (&a)[4],
+                                          const uint32_t (&b)[4]) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    float* top = &sums.values[2 * m][4 * n + 2 * half];
+    float* bottom = &sums.values[2 * m + 1][4 * n + 2 * half];
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+        "{%0,%1,%2,%3};"
+        : "+f"(top[0]), "+f"(top[1]), "+f"(bottom[0]), "+f"(bottom[1])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * half]), "r"(b[2 * half + 1]));
+  }
+}
+
+// Four 8 x 8 matrices. Lane l gives the address of row l % 8 of matrix l / 8.
+__device__ __forceinline__ void load_fragments(uint32_t (&out)[4], const Bf16* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(shared_address(row)));
+}
+
+__device__ __forceinline__ void load_transposed_fragments(uint32_t (&out)[4], const Bf16* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(shared_address(row)));
+}
+
+// result[i][j] = a[i] . b[j]
+template <int kCols, int kDim>
+__device__ __forceinline__ WarpTile<16, kCols> dot_rows(const SharedRow<kDim>* a, const SharedRow<kDim>* b) {
+  const int lane = lane_index();
+  WarpTile<16, kCols> result{};
+#pragma unroll
+  for (int k = 0; k < kDim; k += 16) {
+    uint32_t left[4];
+    load_fragments(left, a[lane % 16].values + k + lane / 16 * 8);
+#pragma unroll
+    for (int n = 0; n < kCols / 16; ++n) {
+      uint32_t right[4];
+      load_fragments(right, b[16 * n + lane / 16 * 8 + lane % 8].values + k + lane / 8 % 2 * 8);
+      add_block(result, 0, n, left, right);
+    }
+  }
+  return result;
+}
+
+// sums[i] += the sum over j of bf16(weights[i][j]) * rows[j], from `first_column` on.
+template <int kWidth, int kCols, int kDim>
+__device__ __forceinline__ void mix_rows(WarpTile<16, kWidth>& sums, const WarpTile<16, kCols>& weights,
+                                         const SharedRow<kDim>* rows, int first_column = 0) {
+  const int lane = lane_index();
+  const Fragments left(weights);
+#pragma unroll
+  for (int k = 0; k < kCols / 16; ++k) {
+#pragma unroll
+    for (int n = 0; n < kWidth / 16; ++n) {
+      uint32_t right[4];
+      load_transposed_fragments(right,
+                                rows[16 * k + lane % 16].values + first_column + 16 * n + lane / 16 * 8);
+      add_block(sums, 0, n, left.words[0][k], right);
+    }
+  }
+}
+
+}  // namespace tonic::gpu

@@ -1,0 +1,118 @@
+#pragma once
+
+// Hopper's tensor copy engine, and the channels through which a producer warp hands its tiles to consumer
+// warps.
+
+#include "backend/gpu/cuda/tensor_map.h"
+#include "backend/gpu/platform.cuh"
+
+namespace tonic::gpu {
+
+// Orders this thread's ordinary writes to shared memory before later reads by wgmma or the copy engine.
+__device__ __forceinline__ void publish_shared_writes() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// A phase completes when the expected arrivals, and any bytes that they announced, are in.
+class Barrier {
+ public:
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals));
+    publish_shared_writes();
+  }
+
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  __device__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+
+  // Holds the current phase open until this thread's cp.async copies have landed.
+  __device__ void hold_for_small_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // Phases count from zero, and phase -1 is complete from the start. Only the current one or the one before
+  // may be waited for.
+  __device__ void wait(int phase) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "retry: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+        "@!done bra retry; }" ::"r"(shared_address(this)),
+        "r"(phase & 1)
+        : "memory");
+  }
+
+ private:
+  uint64_t state_;
+};
+
+// A box in shared memory starts on a multiple of this, the period of its swizzle.
+constexpr int kBoxAlignment = 8 * kBoxBytes;
+
+// The block's shared memory, from the first such multiple on. Ask for kBoxAlignment more than the layout
+// needs.
+template <class Layout>
+__device__ __forceinline__ Layout& aligned_shared_memory() {
+  std::byte* start = &shared_memory<std::byte>();
+  return *reinterpret_cast<Layout*>(start + -shared_address(start) % kBoxAlignment);
+}
+
+enum class Reuse : uint64_t {  // L2 eviction policies.
+  never = 0x12f0000000000000,
+  normal = 0x1000000000000000,
+};
+
+// Starts copying the box at (row, byte_column). Its bytes count towards `landed`.
+__device__ __forceinline__ void copy_box(void* target, const TensorMap& source, int row, int byte_column,
+                                         Barrier& landed, Reuse reuse = Reuse::normal) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(target)),
+      "l"(&source), "r"(byte_column), "r"(row), "r"(shared_address(&landed)),
+      "l"(static_cast<uint64_t>(reuse))
+      : "memory");
+}
+
+// A ring of buffers. The producer and each consumer count the items that pass, from zero.
+template <class Item, int kStages>
+class Channel {
+ public:
+  struct Slot {
+    Item& item;
+    Barrier& filled;
+  };
+
+  // By one thread, before a barrier for the block.
+  __device__ void init(int consumer_warps) {
+    for (Barrier& barrier : filled_) barrier.init(1);
+    for (Barrier& barrier : drained_) barrier.init(consumer_warps);
+  }
+
+  // Waits for room. The producer then fills the item and arrives once at `filled`.
+  __device__ Slot reserve(unsigned index) {
+    drained_[index % kStages].wait(index / kStages - 1);
+    return {items_[index % kStages], filled_[index % kStages]};
+  }
+
+  __device__ const Item& receive(unsigned index) {
+    filled_[index % kStages].wait(index / kStages);
+    return items_[index % kStages];
+  }
+
+  // By every consumer warp, once it has done with the item.
+  __device__ void release(unsigned index) {
+    __syncwarp();
+    if (lane_index() == 0) drained_[index % kStages].arrive();
+  }
+
+ private:
+  Item items_[kStages];
+  Barrier filled_[kStages];
+  Barrier drained_[kStages];
+};
+
+}  // namespace tonic::gpu

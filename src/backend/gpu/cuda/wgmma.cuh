@@ -1,0 +1,180 @@
+#pragma once
+
+// Asynchronous products by a warpgroup. A result has 64 rows, of which each of the four warps holds 16 as a
+// WarpTile.
+//
+//   begin_products(sums);  start_...(sums, ...);  commit_products();  ...  await_products<0>(sums);
+//
+// From beginning to await, the tiles belong to the tensor cores.
+
+#include <type_traits>
+
+#include "backend/gpu/cuda/tensor_copy.cuh"
+#include "backend/gpu/cuda/warp_tile.cuh"
+
+namespace tonic::gpu {
+
+constexpr int kWarpgroup = 4 * kWave;
+constexpr int kGroupRows = 64;
+
+// One wgmma consumes this many bytes along the inner dimension.
+constexpr int kStepBytes = 32;
+
+// The shuffle tells the compiler that a warp's lanes agree.
+__device__ __forceinline__ int warpgroup_index() { return shuffle(threadIdx.x / kWarpgroup, 0); }
+
+// Keeps the compiler from moving ordinary reads and writes of a tile across this point.
+template <int kCols>
+__device__ __forceinline__ void pin(WarpTile<16, kCols>& tile) {
+  tile.for_each([](float& value, int, int) { asm volatile("" : "+f"(value)::"memory"); });
+}
+
+template <int kCols>
+__device__ __forceinline__ void pin(Fragments<16, kCols>& fragments) {
+#pragma unroll
+  for (auto& block : fragments.words[0])
+    asm volatile("" : "+r"(block[0]), "+r"(block[1]), "+r"(block[2]), "+r"(block[3])::"memory");
+}
+
+template <class Tile, int kCount>
+__device__ __forceinline__ void pin(Tile (&tiles)[kCount]) {
+#pragma unroll
+  for (Tile& tile : tiles) pin(tile);
+}
+
+template <class... Tiles>
+__device__ __forceinline__ void begin_products(Tiles&... tiles) {
+  (pin(tiles), ...);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void commit_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Waits for all but the last kPending commits, and takes back the tiles of the finished ones.
+template <int kPending, class... Tiles>
+__device__ __forceinline__ void await_products(Tiles&... tiles) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+  (pin(tiles), ...);
+}
+
+// How wgmma finds an operand in shared memory, within swizzled boxes that are `box_bytes` apart.
+class Descriptor {
+ public:
+  __device__ explicit Descriptor(const void* start, uint32_t box_bytes = 0)
+      : low_(shared_address(start) / 16 | box_bytes / 16 << 16) {}
+
+  __device__ Descriptor operator+(int bytes) const {
+    Descriptor moved = *this;
+    moved.low_ += bytes / 16;
+    return moved;
+  }
+
+  __device__ uint64_t bits() const {
+    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+    constexpr uint64_t kEightRows = uint64_t{kBoxAlignment / 16} << 32;
+    return kSwizzle128 | kEightRows | low_;
+  }
+
+ private:
+  uint32_t low_;
+};
+
+// The instruction names each register of its result, and numbers its other operands after them.
+// clang-format off
+#define TONIC_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define TONIC_NAMES_32 TONIC_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define TONIC_NAMES_64 TONIC_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define TONIC_NAMES_128 TONIC_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+                                       ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define TONIC_SUMS_8(j) "+f"(sums.values[0][j]), "+f"(sums.values[0][j + 1]), \
+                        "+f"(sums.values[1][j]), "+f"(sums.values[1][j + 1])
+#define TONIC_SUMS_16(j) TONIC_SUMS_8(j), TONIC_SUMS_8(j + 2)
+#define TONIC_SUMS_32(j) TONIC_SUMS_16(j), TONIC_SUMS_16(j + 4)
+#define TONIC_SUMS_64(j) TONIC_SUMS_32(j), TONIC_SUMS_32(j + 8)
+#define TONIC_SUMS_128(j) TONIC_SUMS_64(j), TONIC_SUMS_64(j + 16)
+#define TONIC_WGMMA(cols, types, operands, ...)                                                      \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #cols types " {" TONIC_NAMES_##cols "}, " operands ";" \
+               : TONIC_SUMS_##cols(0) : __VA_ARGS__)
+#define TONIC_DOT_STEP(cols, operands)                                                               \
+  if constexpr (kCols == cols && std::is_same_v<T, Bf16>) {                                          \
+    TONIC_WGMMA(cols, "k16.f32.bf16.bf16", operands ", 1, 1, 0, 0", "l"(a.bits()), "l"(b.bits()), "n"(int{kKeep})); \
+  } else if constexpr (kCols == cols) {                                                              \
+    TONIC_WGMMA(cols, "k32.f32.e4m3.e4m3", operands ", 1, 1", "l"(a.bits()), "l"(b.bits()), "n"(int{kKeep})); \
+  }
+#define TONIC_MIX_STEP(cols, operands)                                                               \
+  if constexpr (kCols == cols) {                                                                     \
+    TONIC_WGMMA(cols, "k16.f32.bf16.bf16", operands ", 1, 1, 1, 1",                                  \
+                "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(rows.bits())); \
+  }
+// clang-format on
+
+// sums[i][j] = a[i] . b[j] over one step, added to what is there if kKeep.
+template <class T, bool kKeep, int kCols>
+__device__ __forceinline__ void start_dot_step(WarpTile<16, kCols>& sums, Descriptor a, Descriptor b) {
+  TONIC_DOT_STEP(16, "%8, %9, %10")
+  TONIC_DOT_STEP(32, "%16, %17, %18")
+  TONIC_DOT_STEP(64, "%32, %33, %34")
+  TONIC_DOT_STEP(128, "%64, %65, %66")
+}
+
+// The same over the width of a box.
+template <class T, bool kKeep, int kCols>
+__device__ __forceinline__ void start_dot_box(WarpTile<16, kCols>& sums, Descriptor a, Descriptor b) {
+  start_dot_step<T, kKeep>(sums, a, b);
+#pragma unroll
+  for (int step = kStepBytes; step < kBoxBytes; step += kStepBytes)
+    start_dot_step<T, true>(sums, a + step, b + step);
+}
+
+// sums[i] += the sum over 16 rows of weights[i][j] * rows[j]
+template <int kCols>
+__device__ __forceinline__ void start_mix_step(WarpTile<16, kCols>& sums, const uint32_t (&weights)[4],
+                                               Descriptor rows) {
+  TONIC_MIX_STEP(64, "{%32, %33, %34, %35}, %36")
+  TONIC_MIX_STEP(128, "{%64, %65, %66, %67}, %68")
+}
+
+// A bf16 matrix in shared memory, as boxes side by side.
+template <int kRows, int kCols>
+struct alignas(kBoxAlignment) BoxTile {
+  static constexpr int kBoxes = kCols * sizeof(Bf16) / kBoxBytes;
+
+  std::byte boxes[kBoxes][kRows][kBoxBytes];
+
+  // By one thread. The source's boxes have kRows rows.
+  __device__ void start_copy(const TensorMap& source, int row, int column, Barrier& landed) {
+    for (int box = 0; box < kBoxes; ++box)
+      copy_box(boxes[box], source, row, column * sizeof(Bf16) + box * kBoxBytes, landed);
+  }
+
+  // Eight elements from a column that is a multiple of eight, where the swizzle put them.
+  __device__ uint4& chunk(int row, int column) {
+    return reinterpret_cast<uint4*>(boxes[column / 64][row])[(column / 8 ^ row) % 8];
+  }
+};
+
+// result[i][j] = a[first_row + i] . b[j]
+template <int kRows, int kCols, int kDim>
+__device__ __forceinline__ void start_dot_rows(WarpTile<16, kCols>& result, const BoxTile<kRows, kDim>& a,
+                                               int first_row, const BoxTile<kCols, kDim>& b) {
+  const Descriptor left(a.boxes[0][first_row]);
+  const Descriptor right(b.boxes);
+  start_dot_box<Bf16, false>(result, left, right);
+#pragma unroll
+  for (int box = 1; box < b.kBoxes; ++box) {
+    start_dot_box<Bf16, true>(result, left + box * sizeof a.boxes[0], right + box * sizeof b.boxes[0]);
+  }
+}
+
+// sums[i] += the sum over j of weights[i][j] * rows[j]
+template <int kCols, int kDim>
+__device__ __forceinline__ void start_mix_rows(WarpTile<16, kDim>& sums, const Fragments<16, kCols>& weights,
+                                               const BoxTile<kCols, kDim>& rows) {
+  const Descriptor right(rows.boxes, sizeof rows.boxes[0]);
+#pragma unroll
+  for (int k = 0; k < kCols / 16; ++k) start_mix_step(sums, weights.words[0][k], right + 16 * k * kBoxBytes);
+}
+
+}  // namespace tonic::gpu
