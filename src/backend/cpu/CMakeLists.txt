@@ -4,7 +4,8 @@ tonic_layer(backend_cpu SOURCES copying.cpp cpu_backend.cpp packing.cpp routing.
 function(tonic_cpu_kernels isa)
   add_library(tonic_cpu_${isa} OBJECT simd/kernels.cpp)
   target_compile_definitions(tonic_cpu_${isa} PRIVATE TONIC_ISA=${isa})
-  target_compile_options(tonic_cpu_${isa} PRIVATE -O3 ${ARGN})
+  # In any build type: the kernels unroll their own loops, but need their vocabulary inlined.
+  target_compile_options(tonic_cpu_${isa} PRIVATE -O2 ${ARGN})
   target_link_libraries(tonic_cpu_${isa} PRIVATE tonic_ops)
   target_sources(tonic_backend_cpu PRIVATE $<TARGET_OBJECTS:tonic_cpu_${isa}>)
 endfunction()

@@ -5,7 +5,7 @@
 
 namespace tonic::cpu {
 
-// The ops that copy or select rather than compute. One build of them serves every instruction set.
+// The ops that mostly copy, count or choose. One build of them serves every instruction set.
 namespace scalar {
 
 void run(const Gather& op, Job& job);

@@ -2,22 +2,21 @@
 
 // Attention with a running softmax, in float.
 //
-// A task takes a tile's queries for some heads that share a key head. It stages the keys and values a block
-// at a time, from the batch or from pages, and after that the two are indistinguishable. Blocks start at
-// multiples of kKeyBlock in the sequence, and a key that a query cannot see adds exactly zero, so a query
-// goes through the same arithmetic alone, when decoding, as in any tile.
+// A task takes a tile's queries for some heads that share a key head, and leads them through the keys a block
+// at a time. Blocks start at multiples of kKeyBlock in the sequence, both products add in order as tiles.h
+// does, and a key that a query cannot see adds exactly zero. So a query goes through the same arithmetic
+// alone, when decoding from pages, as in any tile of a batch.
 
 #include <cmath>
 
+#include "backend/cpu/simd/factors.h"
 #include "backend/cpu/simd/pages.h"
-#include "backend/cpu/simd/staging.h"
-#include "backend/cpu/simd/tiles.h"
 #include "ops/op.h"
 
 namespace tonic::cpu::TONIC_ISA {
 
 constexpr int64_t kKeyBlock = 128;
-static_assert(kKeyBlock % kPageTokens == 0 && kPageTokens == kPanelWidth);
+static_assert(kKeyBlock % kPageTokens == 0);
 
 // sums = rows x block, or sums += rows x block, on staged floats.
 TONIC_INLINE void multiply(View<float> rows, View<float> block, Extent extent, View<float> sums,
@@ -76,6 +75,7 @@ template <class T>
 struct AttentionTask {
   const Attention& op;
   Tile tile;
+  int kv_head;
   int first_head;
   int heads;
 
@@ -98,7 +98,8 @@ struct AttentionTask {
     const int64_t begin = first_seen(tile.first_position, op.window);
     const int64_t end = tile.first_position + tile.rows;
     for (int64_t block = begin / kKeyBlock * kKeyBlock; block < end; block += kKeyBlock) {
-      stage_block(block, {std::max<int64_t>(begin - block, 0), std::min(kKeyBlock, end - block)});
+      if (!streams())
+        stage_block(block, {std::max<int64_t>(begin - block, 0), std::min(kKeyBlock, end - block)});
       int query = std::max<int64_t>(block - tile.first_position, 0) * heads;
       for (; query < count && visible_to(query, block).begin < kKeyBlock; query += kTileRows) {
         attend(query, std::min(kTileRows, count - query), block);
@@ -123,7 +124,7 @@ struct AttentionTask {
   // Starts with the page that holds the range's first key.
   void stage_block(int64_t block, KeyRange range) const {
     const int64_t dim = op.heads.dim;
-    const int64_t kv_head = first_head / op.heads.group();
+
     const int64_t begin = range.begin / kPageTokens * kPageTokens;
     if (!op.cache) {
       const View<T> source = view_of<T>(op.qkv).from(tile.first_row - tile.first_position + block + begin,
@@ -132,22 +133,29 @@ struct AttentionTask {
       stage(source.from(0, op.heads.kv_width()), range.end - begin, dim, values.from(begin, 0));
       return;
     }
-    const int32_t* pages = row_of<int32_t>(op.page_table, tile.sequence) + block / kPageTokens;
     for (int64_t key = begin; key < range.end; key += kPageTokens) {
-      const PageOfHead<T> page = page_of<T>(op.cache, op.heads, pages[key / kPageTokens], kv_head);
-      stage(page.keys, dim, kPageTokens, keys.from(0, key));
+      const PageOfHead<T> page = page_with(block + key);
+      PackedFactor<T>{{page.keys.data, page.keys.stride}}.stage_right({0, kPageTokens, 0, dim},
+                                                                      keys.from(0, key));
       stage(page.values, std::min<int64_t>(kPageTokens, range.end - key), dim, values.from(key, 0));
     }
   }
 
-  // Takes a band of queries through the staged block.
+  PageOfHead<T> page_with(int64_t position) const {
+    const int32_t page = row_of<int32_t>(op.page_table, tile.sequence)[position / kPageTokens];
+    return page_of<T>(op.cache, op.heads, page, kv_head);
+  }
+
+  // Few queries do not repay the staging of a block, and take a page at a time instead.
+  bool streams() const { return op.cache && tile.rows * heads <= 2 * kTileRows; }
+
+  // Takes a band of queries through a block.
   void attend(int first_query, int count, int64_t block) const {
     const int64_t dim = op.heads.dim;
     const KeyRange seen{visible_to(first_query, block).begin, visible_to(first_query + count - 1, block).end};
     const KeyRange panels{seen.begin / kPanelWidth * kPanelWidth, seen.end};
 
-    multiply(queries.from(first_query, 0), keys.from(0, panels.begin),
-             {count, panels.end - panels.begin, dim}, scores.from(0, panels.begin), Start::from_zero);
+    score(queries.from(first_query, 0), count, block, panels);
     for (int query = first_query; query < first_query + count; ++query) {
       const float shrink =
           softmaxes[query].absorb(scores[query - first_query], panels, visible_to(query, block), op.scale);
@@ -155,8 +163,37 @@ struct AttentionTask {
       float* sums = mixed[query];
       for (int64_t i = 0; i < dim; i += kLanes) store(sums + i, load(sums + i) * shrink);
     }
-    multiply(scores.from(0, seen.begin), values.from(seen.begin, 0), {count, dim, seen.end - seen.begin},
-             mixed.from(first_query, 0), Start::from_sums);
+    mix(count, block, seen, mixed.from(first_query, 0));
+  }
+
+  void score(View<float> band, int count, int64_t block, KeyRange range) const {
+    const int64_t dim = op.heads.dim;
+    if (!streams()) {
+      return multiply(band, keys.from(0, range.begin), {count, range.end - range.begin, dim},
+                      scores.from(0, range.begin), Start::from_zero);
+    }
+    for (int64_t key = range.begin; key < range.end; key += kPageTokens) {
+      const PageOfHead<T> page = page_with(block + key);
+      prefetch(page.values.data, kPageTokens * dim);
+      multiply(Left<float>{band.data, band.stride}, Right<T>{page.keys.data, page.keys.stride},
+               {count, kPageTokens, dim}, scores.from(0, key), Start::from_zero);
+    }
+  }
+
+  void mix(int count, int64_t block, KeyRange range, View<float> sums) const {
+    const int64_t dim = op.heads.dim;
+    if (!streams()) {
+      return multiply(scores.from(0, range.begin), values.from(range.begin, 0),
+                      {count, dim, range.end - range.begin}, sums, Start::from_sums);
+    }
+    for (int64_t key = range.begin, end = 0; key < range.end; key = end) {
+      end = std::min(round_up(key + 1, kPageTokens), range.end);
+      stage(page_with(block + key).values.from(key % kPageTokens, 0), end - key, dim, values);
+      if (const int64_t ahead = block + key + kKeyBlock; ahead < tile.first_position) {
+        prefetch(page_with(ahead).keys.data, kPageTokens * dim);
+      }
+      multiply(scores.from(0, key), values, {count, dim, end - key}, sums, Start::from_sums);
+    }
   }
 
   void finish(int query) const {
@@ -195,9 +232,11 @@ void run(const Attention& op, Job& job) {
 
   const int64_t tasks_in_tile = op.heads.query / heads;
   job.for_each(tiles * tasks_in_tile, [&](int64_t task, int worker) {
+    const int first_head = static_cast<int>(task % tasks_in_tile) * heads;
     AttentionTask<T>{.op = op,
                      .tile = op.tiles.data<Tile>()[task / tasks_in_tile],
-                     .first_head = static_cast<int>(task % tasks_in_tile) * heads,
+                     .kv_head = first_head / group,
+                     .first_head = first_head,
                      .heads = heads,
                      .queries = queries[worker],
                      .mixed = mixed[worker],

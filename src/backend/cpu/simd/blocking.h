@@ -98,7 +98,7 @@ struct BlockTask {
   }
 
   // Fetches the next strip meanwhile.
-  void multiply_strip(const Part& part, Prefetcher next) const {
+  TONIC_OUT_OF_LINE void multiply_strip(const Part& part, Prefetcher next) const {
     const View<float> strip_sums = sums.from(0, part.first_line - first_col);
     const int64_t lines_per_tile = ceil_div(next.lines() * kTileRows, rows);
     for (int64_t row = 0; row < rows; row += kTileRows) {

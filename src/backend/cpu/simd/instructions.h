@@ -21,6 +21,9 @@
 
 #define TONIC_INLINE inline __attribute__((always_inline))
 
+// For a long loop with many callers, which would only take time to compile again and again.
+#define TONIC_OUT_OF_LINE __attribute__((noinline))
+
 namespace tonic::cpu::TONIC_ISA {
 
 #if defined(__AVX512BW__)
@@ -64,8 +67,8 @@ constexpr float kFp8Share = 0x1p-8F;
 //   sqrt(x)
 //   zero_extend(halves), truncate(words)
 //   load_bytes(source)                kLanes bytes, each zero-extended
-//   widen_fp4(codes)                  the value of each word's lowest four bits
 //   widen_fp8(pairs, member, vector)  of sixteen pairs, one member each of the vector-th kLanes
+//   widen_fp4(pairs, member, vector)  the same, before scaling
 
 #if defined(__AVX2__)
 
@@ -89,9 +92,9 @@ TONIC_INLINE Words load_bytes(const uint8_t* source) {
   return Words(_mm512_cvtepu8_epi32(read<__m128i>(source)));
 }
 
-TONIC_INLINE Floats widen_fp4(Words codes) {
+TONIC_INLINE Floats widen_fp4(const uint8_t* pairs, int member, int /*vector*/) {
   constexpr Floats kValues = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
-  return _mm512_permutexvar_ps(__m512i(codes), kValues);
+  return _mm512_permutexvar_ps(__m512i(load_bytes(pairs) >> (4 * member)), kValues);
 }
 
 TONIC_INLINE Floats widen_fp8(const Fp8* pairs, int member, int /*vector*/) {
@@ -113,11 +116,26 @@ TONIC_INLINE Words load_bytes(const uint8_t* source) {
   return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(source))));
 }
 
-// The table has the magnitudes alone. The shift that brings the sign to the top brings the other three bits
-// too, so the table holds them as well, to cancel.
-TONIC_INLINE Floats widen_fp4(Words codes) {
-  const Words table = Words(Floats{0, 0.5, 1, 1.5, 2, 3, 4, 6}) ^ (Words{0, 1, 2, 3, 4, 5, 6, 7} << 28);
-  return Floats(Words(_mm256_permutevar8x32_epi32(__m256i(table), __m256i(codes))) ^ (codes << 28));
+// Looks up the two bytes of each code's bf16. Byte shuffles stay within a half of the vector, and are much
+// quicker than those that cross.
+TONIC_INLINE Floats widen_fp4(const uint8_t* pairs, int member, int vector) {
+  const auto table = [](uint64_t positive, uint64_t negative) {
+    return _mm256_setr_epi64x(positive, negative, positive, negative);
+  };
+  const __m256i low_bytes = table(0xc0804000c0800000, 0xc0804000c0800000);
+  const __m256i high_bytes = table(0x404040403f3f3f00, 0xc0c0c0c0bfbfbf80);
+
+  // Each half takes its lanes' pairs twice, once for each member, with those of the two vectors alternating.
+  constexpr int64_t kLower = 0x0b030a0209010800;
+  constexpr int64_t kUpper = 0x0f070e060d050c04;
+  const __m256i spread = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(pairs)),
+                                             _mm256_setr_epi64x(kLower, kLower, kUpper, kUpper));
+  const __m256i codes = _mm256_srlv_epi64(spread, _mm256_setr_epi64x(0, 4, 0, 4)) & _mm256_set1_epi8(0x0f);
+
+  const __m256i low = _mm256_shuffle_epi8(low_bytes, codes);
+  const __m256i high = _mm256_shuffle_epi8(high_bytes, codes);
+  const auto both = Words(member == 0 ? _mm256_unpacklo_epi8(low, high) : _mm256_unpackhi_epi8(low, high));
+  return Floats(vector == 0 ? both << 16 : both & 0xffff0000U);
 }
 
 TONIC_INLINE Floats widen_fp8(const Fp8* pairs, int member, int vector) {
@@ -141,8 +159,9 @@ TONIC_INLINE Words load_bytes(const uint8_t* source) {
 }
 
 // The magnitudes from 1 up are floats with two bits of exponent and one of mantissa.
-TONIC_INLINE Floats widen_fp4(Words codes) {
+TONIC_INLINE Floats widen_fp4(const uint8_t* pairs, int member, int vector) {
   constexpr uint32_t kHalf = 0x3f000000;
+  const Words codes = load_bytes(pairs + kLanes * vector) >> (4 * member);
   const Words low = codes & 7;
   const Words magnitude = low > 1 ? kHalf + (low << 22) : -low & kHalf;
   return Floats(magnitude | (codes & 8) << 28);

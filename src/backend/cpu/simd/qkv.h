@@ -26,11 +26,14 @@ void rotate(const In* x, int64_t width, const float* angles, int64_t dim, float 
 
 template <class T>
 void store_in_cache(const QkvPrepare& op, int32_t slot, const T* keys, const T* values) {
+  constexpr int64_t kColumns = kGroupColumns<T>;
   const int64_t dim = op.heads.dim;
   const int64_t place = slot % kPageTokens;
   for (int64_t head = 0; head < op.heads.kv; ++head) {
     const PageOfHead<T> page = page_of<T>(op.cache, op.heads, slot / kPageTokens, head);
-    for (int64_t i = 0; i < dim; ++i) page.keys[i][place] = keys[head * dim + i];
+    for (int64_t i = 0; i < dim; i += kColumns) {
+      std::memcpy(page.keys[i / kColumns] + place * kColumns, keys + head * dim + i, kColumns * sizeof(T));
+    }
     std::memcpy(page.values[place], values + head * dim, dim * sizeof(T));
   }
 }

@@ -60,7 +60,7 @@ struct Block {
 };
 
 template <Depth depth = Depth::along_rows, class T, class E>
-void stage(View<T> source, int64_t rows, int64_t cols, View<E> target) {
+TONIC_OUT_OF_LINE void stage(View<T> source, int64_t rows, int64_t cols, View<E> target) {
   const Block<E, depth, T> block{source, rows, cols};
   for (int64_t row = 0; row < block.word_rows(); ++row) {
     block.prefetch_row(row + kLanes);
@@ -71,7 +71,7 @@ void stage(View<T> source, int64_t rows, int64_t cols, View<E> target) {
 }
 
 template <Depth depth = Depth::along_rows, class T, class E>
-void stage_transposed(View<T> source, int64_t rows, int64_t cols, View<E> target) {
+TONIC_OUT_OF_LINE void stage_transposed(View<T> source, int64_t rows, int64_t cols, View<E> target) {
   const Block<E, depth, T> block{source, rows, cols};
   for (int64_t row = 0; row < block.word_rows(); row += kLanes) {
     for (int i = 0; i < kLanes; ++i) block.prefetch_row(row + kLanes + i);

@@ -98,8 +98,8 @@ class GroupReader {
       return Words(widen_fp8(group, step, v % kPanelVectors));
     } else {
       // A code times its scale is exact in bf16.
-      const auto first = Words(widen_fp4(load_bytes(lanes)) * scales_[v]);
-      const auto second = Words(widen_fp4(load_bytes(lanes) >> 4) * scales_[v]);
+      const auto first = Words(widen_fp4(group, 0, v % kPanelVectors) * scales_[v]);
+      const auto second = Words(widen_fp4(group, 1, v % kPanelVectors) * scales_[v]);
       if constexpr (std::is_same_v<E, Bf16>) return first >> 16 | second;
       return step == 0 ? first : second;
     }
