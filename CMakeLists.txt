@@ -12,13 +12,9 @@ include(cmake/Layers.cmake)
 foreach(layer
     core spec ops backend/ref backend/cpu backend/gpu backend program model checkpoint text hub data engine train
     server)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/src/${layer}/CMakeLists.txt)
-    add_subdirectory(src/${layer})
-  endif()
+  add_subdirectory(src/${layer})
 endforeach()
-if(EXISTS ${PROJECT_SOURCE_DIR}/cli/CMakeLists.txt)
-  add_subdirectory(cli)
-endif()
+add_subdirectory(cli)
 
 if(TONIC_TESTS)
   enable_testing()
