@@ -33,8 +33,6 @@ double median(std::vector<double> values) {
   return values[values.size() / 2];
 }
 
-double rounded(double value) { return std::round(value * 1e3) / 1e3; }
-
 ModelSource open_source(const InferenceBenchOptions& options, std::string_view length_flag) {
   ModelSource source = ModelSource::open_or_preset(options.model, options.arch);
   require(options.length <= source.spec().context, "{} {} is past the context of {}, which is {}",

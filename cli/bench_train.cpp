@@ -62,8 +62,6 @@ double median_step_seconds(Trainer& trainer, const Settings& settings, int64_t w
   return seconds[seconds.size() / 2];
 }
 
-double rounded(double value) { return std::round(value * 1000) / 1000; }
-
 }  // namespace
 
 void run_bench_train(const BenchTrainOptions& options) {

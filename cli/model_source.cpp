@@ -23,7 +23,11 @@ Path model_folder(const std::string& model, Needs needs) {
     require(!exists(folder.parent_path()),
             "there is no model folder {0}; if it is a Hub id, `tonic pull {0}` prints a folder to use",
             model);
-    return pull_with_progress(model, needs);
+    try {
+      return pull_with_progress(model, needs);
+    } catch (const Error& error) {
+      fail("{} (and there is no folder of that name)", error.what());
+    }
   }
   require(exists(folder), "there is no model folder {}", model);
   if (is_regular_file(folder)) refuse_pickle(folder);

@@ -1,6 +1,7 @@
 #include "output.h"
 
 #include <cerrno>
+#include <cmath>
 #include <cstdio>
 #include <system_error>
 
@@ -19,5 +20,7 @@ void print_line(std::string_view line) {
 }
 
 void print_json(const Json& value) { print_line(value.dump(-1, ' ', false, Json::error_handler_t::replace)); }
+
+double rounded(double value) { return std::round(value * 1e3) / 1e3; }
 
 }  // namespace tonic

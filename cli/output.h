@@ -10,4 +10,7 @@ namespace tonic {
 void print_line(std::string_view line);
 void print_json(const Json& value);
 
+// To three decimals, for a measurement in JSON.
+double rounded(double value);
+
 }  // namespace tonic

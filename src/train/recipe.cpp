@@ -79,8 +79,11 @@ YAML::Node parse_yaml(const std::string& file) {
   constexpr int64_t kMaxBytes = 1 << 16;
   require(std::ssize(MappedFile(file).bytes()) <= kMaxBytes, "{} is over {}, too large for a configuration",
           file, format_bytes(kMaxBytes));
+  std::string text = read_text(file);
+  if (text.find('\n') == std::string::npos)
+    std::ranges::replace(text, '\r', '\n');  // YAML allows it; yaml-cpp does not.
   try {
-    std::vector<YAML::Node> documents = YAML::LoadAll(read_text(file));
+    std::vector<YAML::Node> documents = YAML::LoadAll(text);
     while (!documents.empty() && documents.back().IsNull()) documents.pop_back();
     require(!documents.empty(), "{} is empty", file);
     require(documents.size() == 1, "{} holds {} YAML documents, but must hold one", file, documents.size());

@@ -136,13 +136,15 @@ def test_transformers_loads_the_fp8_export(family: str, tmp_path: Path) -> None:
     oracle.need_compressed_tensors()
     saved_variant(family, tmp_path / "model")
     folder = export(tmp_path / "model", tmp_path / "fp8", "--quantize", "fp8")
-    model = oracle.load(folder)
-    model(torch.tensor([[0]]))  # The first call widens the weights.
-    for module in model.modules():
-        module.quantization_enabled = False  # Of activations, which f32 leaves alone.
+    loaded = oracle.load(folder, "auto")
+    loaded(torch.tensor([[0]]))  # The first call widens the weights.
 
-    # transformers widens experts to bf16 whatever it is asked for, so both sides are rounded to that.
-    oracle.assert_same_model(export(folder, tmp_path / "widened"), round_to_bf16(model))
+    widened = oracle.load(export(folder, tmp_path / "widened"))
+    theirs = loaded.state_dict()
+    for name, weight in widened.state_dict().items():
+        assert theirs[name].dtype == torch.bfloat16
+        assert oracle.relative_error(theirs[name].float(), weight) < 2**-7, name  # They round the scales too.
+    oracle.assert_same_model(tmp_path / "widened", widened)
 
 
 def test_gpt2_has_no_fp8_export(tmp_path: Path) -> None:

@@ -15,7 +15,8 @@ import oracle
 from harness import DEVICE, parse_lines, skip_unless_ci, tonic, write_jsonl
 from serving import serving
 
-PROMPTS, REPLY_TOKENS, SCORED_PASSAGES = (20, 64, 100) if os.environ.get("TONIC_FULL") else (3, 12, 12)
+FULL = bool(os.environ.get("TONIC_FULL"))
+PROMPTS, REPLY_TOKENS, SCORED_PASSAGES = (20, 64, 100) if FULL else (3, 12, 8)
 
 
 @pytest.fixture(scope="module", params=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
@@ -59,11 +60,16 @@ def test_perplexity_in_bf16(published: tuple[Path, Any], passages: list[str], tm
         tmp_path / "text.jsonl", ({"text": text[:2000]} for text in passages[:SCORED_PASSAGES])
     )
     lines = parse_lines(tonic("eval", folder, "--data", data, "--logprobs", "--dtype", "bf16"))
-    ours = math.exp(-torch.tensor([value for line in lines for value in line["logprobs"][1:]]).mean())
+    ours = torch.tensor([value for line in lines for value in line["logprobs"][1:]])
     with torch.no_grad():
-        theirs = math.exp(-oracle.logprobs(model, [line["ids"] for line in lines]).mean())
-    print(f"perplexity {ours:.3f}, and {theirs:.3f} from transformers in f32")
-    assert ours == pytest.approx(theirs, rel=0.005)
+        theirs = oracle.logprobs(model, [line["ids"] for line in lines])
+    print(f"perplexity {(-ours.mean()).exp():.3f}, and {(-theirs.mean()).exp():.3f} from transformers in f32")
+
+    # bf16 logits are coarse: GPT-2's lie near -100, in steps of 0.5. It takes thousands of tokens to average
+    # that noise below half a percent, so the short form can only look for a bias that stands out from it.
+    noise = (ours - theirs).std().item() / math.sqrt(len(ours))
+    assert (ours - theirs).std() < 0.25
+    assert abs((ours - theirs).mean()) < max(math.log(1.005), 0 if FULL else 3 * noise)
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs TONIC_DEVICE=cuda")

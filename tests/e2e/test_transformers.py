@@ -63,7 +63,7 @@ def test_sharded_half_precision(dtype: Any, tmp_path: Path) -> None:
     assert_same_model(tmp_path / "model", oracle.load(tmp_path / "model"))
 
 
-def test_a_separately_trained_head_outweighs_the_tied_flag(data: Path, tmp_path: Path) -> None:
+def test_a_separately_trained_head_outweighs_the_tied_flag(tmp_path: Path) -> None:
     model = oracle.random_model(tie_word_embeddings=False)
     model.save_pretrained(tmp_path / "model")
     oracle.edit_config(tmp_path / "model", tie_word_embeddings=True)

@@ -46,6 +46,7 @@ TEST(Recipe, YamlOverridesItsPreset) {
   EXPECT_EQ(recipe.settings.recompute, "full");
   EXPECT_EQ(recipe.settings.seq_len, 128);
   EXPECT_EQ(from_yaml(yaml, "olmo2").model.family->name(), "olmo2");
+  EXPECT_EQ(from_yaml("# Old line ends\rpreset: small\r").model.spec.hidden, 768);
 }
 
 TEST(Recipe, YamlTakesAFamilysOwnFields) {
