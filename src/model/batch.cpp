@@ -58,13 +58,13 @@ BatchInputs Batch::inputs(int64_t rows, int64_t sequences) const {
           .page_table = device_.page_table.slice(0, sequences)};
 }
 
-void Batch::add_tiles(int32_t first_row, int32_t length, int32_t first_position, int32_t sequence) {
+void Batch::add_tiles(int32_t first_row, int32_t length, int32_t first_position, int32_t first_page) {
   for (int32_t done = 0; done < length; done += Tile::kRows) {
     tiles_.push_back({.first_row = first_row + done,
                       .rows = std::min(Tile::kRows, length - done),
                       .first_position = first_position + done,
                       .end_position = first_position + length,
-                      .sequence = sequence});
+                      .first_page = first_page});
   }
 }
 
@@ -73,12 +73,14 @@ void Batch::upload(Backend& backend, std::span<const Piece> pieces, int64_t rows
   tokens_.clear();
   positions_.clear();
   tiles_.clear();
-  for (int32_t sequence = 0; const Piece& piece : pieces) {
+  page_table_.clear();
+  for (const Piece& piece : pieces) {
     const int64_t first_row = std::ssize(tokens_);
     tokens_.insert(tokens_.end(), piece.tokens.begin(), piece.tokens.end());
     positions_.resize(tokens_.size());
     std::iota(positions_.begin() + first_row, positions_.end(), piece.first_position);
-    add_tiles(first_row, std::ssize(piece.tokens), piece.first_position, sequence++);
+    add_tiles(first_row, std::ssize(piece.tokens), piece.first_position, std::ssize(page_table_));
+    page_table_.insert(page_table_.end(), piece.pages.begin(), piece.pages.end());
   }
   require(std::ssize(tokens_) <= rows && rows <= device_.rows(), "a batch of {} rows cannot take {} tokens",
           std::min(rows, device_.rows()), tokens_.size());
@@ -87,16 +89,14 @@ void Batch::upload(Backend& backend, std::span<const Piece> pieces, int64_t rows
     require(std::ssize(pieces) <= page_table.rows, "a batch of {} sequences cannot take {}", page_table.rows,
             pieces.size());
     slots_.assign(rows, -1);
-    page_table_.resize(pieces.size() * page_table.cols);
-    for (int64_t row = 0, sequence = 0; const Piece& piece : pieces) {
-      std::ranges::copy(piece.pages, &page_table_[sequence++ * page_table.cols]);
+    for (int64_t row = 0; const Piece& piece : pieces) {
       for (const int64_t end = row + std::ssize(piece.tokens); row < end; ++row) {
         slots_[row] =
             piece.pages[positions_[row] / kPageTokens] * kPageTokens + positions_[row] % kPageTokens;
       }
     }
     backend.upload_rows(device_.slots, 0, rows, slots_.data());
-    backend.upload_rows(page_table, 0, std::ssize(pieces), page_table_.data());
+    backend.upload(page_table.view(0, 1, std::ssize(page_table_)), page_table_.data());
   } else {
     // Padding takes part in attention, because a gradient of zero would not cancel a NaN left in its rows.
     for (int64_t row = std::ssize(tokens_); row < rows; row += Tile::kRows) {

@@ -48,7 +48,7 @@ class Batch {
   void upload(Backend& backend, std::span<const Piece> pieces, int64_t rows);
 
  private:
-  void add_tiles(int32_t first_row, int32_t length, int32_t first_position, int32_t sequence);
+  void add_tiles(int32_t first_row, int32_t length, int32_t first_position, int32_t first_page);
 
   BatchInputs device_;
   std::vector<int32_t> tokens_;

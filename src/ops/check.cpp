@@ -30,6 +30,7 @@ class ShapeChecker {
     if (op.bias) shape("bias", op.bias, op.x.dtype, 1, op.x.cols);
     like("out", op.out, op.x);
     if (op.add_after) like("add_after", op.add_after, op.x);
+    if (op.add_after && op.add_before) reject("add_after", op.add_after, "absent beside add_before");
     if (op.add_before || op.sum) {
       like("add_before", op.add_before, op.x);
       like("sum", op.sum, op.x);

@@ -32,9 +32,8 @@ struct CostRules {
 
   void operator()(const QkvPrepare& op) const { cost.bytes = 2 * bytes_of(op.qkv); }
 
-  // One page table row for each token means decoding, where a query sees its whole context.
   void operator()(const Attention& op) const {
-    const bool decoding = op.cache && op.page_table.rows >= op.out.rows;
+    const bool decoding = op.is_decoding();
     const int64_t keys = op.window > 0 ? std::min<int64_t>(context, op.window) : context;
     cost.flops = 2 * product_flops(op.out, decoding ? keys : mean_keys(op.window));
     if (op.cache) {

@@ -118,13 +118,16 @@ struct Attention {
   Tensor tiles;       // Tile records, of which the first tile_count are in use.
   Tensor tile_count;  // i32 [1, 1]
   Tensor cache;       // Optional.
-  Tensor page_table;  // i32 [sequences, most pages in one], with a cache.
+  Tensor page_table;  // With a cache, i32 [sequences, most pages in one]: room for their lists, end to end.
   Tensor out;         // [tokens, q_width]
   Tensor log_sums;    // Optional wide [tokens, query heads]: ln of each softmax's denominator.
   Heads heads;
   float scale;
   int32_t window = 0;  // Unless zero, a query sees only this many keys, its own included.
   Tensor sinks;  // Optional [1, query heads]: a further logit in the denominator, which `scale` leaves alone.
+
+  // There is room for a sequence in every row, so most tiles, if not all, are one token.
+  bool is_decoding() const { return cache && page_table.rows >= out.rows; }
 
   auto operands() { return std::tie(qkv, tiles, tile_count, cache, page_table, out, log_sums, sinks); }
 };

@@ -28,7 +28,7 @@ struct Tile {
   int32_t rows;
   int32_t first_position;  // In the sequence.
   int32_t end_position;    // One past the sequence's last token in this batch.
-  int32_t sequence;        // The row of the page table.
+  int32_t first_page;      // Where the sequence's pages start in the page table.
 };
 
 // How to choose one token.

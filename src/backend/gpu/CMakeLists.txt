@@ -1,4 +1,5 @@
 if(NOT TONIC_CUDA)
+  add_library(tonic_backend_gpu INTERFACE)
   return()
 endif()
 
@@ -9,7 +10,7 @@ tonic_layer(backend_gpu
     optimizer.cu qkv_prepare.cu quantize.cu routing.cu sample.cu
     cuda/cublaslt.cpp cuda/cuda_backend.cpp cuda/status.cpp cuda/tensor_map.cpp
     cuda/decode_attention.cu cuda/mma_attention.cu cuda/mxfp4_product.cu cuda/wgmma_attention.cu
-    cuda/wgmma_attention_grad.cu cuda/wgmma_product.cu
+    cuda/wgmma_attention_grad.cu cuda/wgmma_expert_grad.cu cuda/wgmma_product.cu
   USES ops
   PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 target_compile_definitions(tonic_backend_gpu INTERFACE TONIC_CUDA)

@@ -28,7 +28,7 @@ template <class T>
 struct AttentionOperands {
   Matrix<T> qkv;
   Matrix<T> cache;
-  Matrix<int32_t> page_table;
+  const int32_t* page_table;
   Matrix<T> out;
   Matrix<float> log_sums;
   TileList tiles;
@@ -40,7 +40,7 @@ struct AttentionOperands {
   explicit AttentionOperands(const Attention& op)
       : qkv(op.qkv),
         cache(op.cache),
-        page_table(op.page_table),
+        page_table(op.page_table.data<int32_t>()),
         out(op.out),
         log_sums(op.log_sums),
         tiles{op.tiles.data<Tile>(), op.tile_count.data<int32_t>()},

@@ -78,7 +78,7 @@ Kernel prepare(const Device& device, const BiasGrad& op) {
   return for_packing(op.d_out.dtype, op.d_out.cols, [&]<class T, int N>(Packing<T, N>) {
     const int threads = threads_for(op.d_out.cols / N);
     const int64_t experts = op.d_bias.count() / op.d_out.cols;
-    const Partials partials{ceil_div(persistent_blocks(device, op.d_out.rows, threads), experts),
+    const Partials partials{ceil_div(std::min<int64_t>(op.d_out.rows, 4 * device.multiprocessors), experts),
                             op.d_bias.count()};
     return in_turn(partials.bytes(),
                    {bind_kernel("bias_grad", device, bias_grad<T, N>,

@@ -8,38 +8,37 @@
 
 namespace tonic::gpu {
 
-// One block's partials, where block b takes rows b, b + gridDim.x and so on.
-//
-// A thread visits the same columns of every row. Its first run of N stays in registers, and at common widths
-// it has no other.
-template <int N>
+// One block's partials, where block b takes rows b, b + gridDim.x and so on. A thread visits the same columns
+// of every row, so if it holds its runs it holds their sums too.
+template <int N, int kRuns>
 class ColumnSums {
  public:
-  __device__ ColumnSums(float* partials, int width, int first_column)
-      : partials_(partials + int64_t{width} * blockIdx.x),
-        first_column_(first_column < width ? first_column : -1) {}
+  __device__ ColumnSums(float* partials, int width) : partials_(partials + int64_t{width} * blockIdx.x) {}
 
-  __device__ void add(int64_t row, int column, const Floats<N>& x) {
-    if (column == first_column_) {
-      first_ = first_ + x;
+  __device__ __forceinline__ void add(int64_t row, int run_index, int column, const Floats<N>& x) {
+    if constexpr (kRuns > 0) {
+      sums_[run_index] = sums_[run_index] + x;
     } else {
       store(partials_ + column, row == blockIdx.x ? x : load<N>(partials_ + column) + x);
     }
   }
 
-  __device__ void flush() const {
-    if (first_column_ >= 0) store(partials_ + first_column_, first_);
+  // For each run, after the last row.
+  __device__ __forceinline__ void flush(int run_index, int column) const {
+    if constexpr (kRuns > 0) store(partials_ + column, sums_[run_index]);
   }
 
  private:
   float* partials_;
-  int first_column_;
-  Floats<N> first_{};
+  Floats<N> sums_[kRuns > 0 ? kRuns : 1] = {};
 };
+
+// The threads that stay resident on a multiprocessor when each has the registers for that.
+constexpr int kSummingThreads = 512;
 
 // A grid for ColumnSums: as many blocks as stay resident, and none without a row.
 inline int persistent_blocks(const Device& device, int64_t rows, int threads) {
-  return std::min<int64_t>(rows, device.multiprocessors * (kMaxThreads / threads));
+  return std::min<int64_t>(rows, device.multiprocessors * std::max(kSummingThreads / threads, 1));
 }
 
 // Some columns of the partials[rows, width] that start the workspace.

@@ -15,9 +15,9 @@ __device__ __forceinline__ T* cached_head(Matrix<T> cache, int dim, int page, in
 template <class T>
 class KeysAndValues {
  public:
-  __device__ KeysAndValues(Matrix<T> qkv, Matrix<T> cache, Matrix<int32_t> page_table, const Heads& heads,
+  __device__ KeysAndValues(Matrix<T> qkv, Matrix<T> cache, const int32_t* page_table, const Heads& heads,
                            const Tile& tile, int kv_head)
-      : pages_(cache ? page_table[tile.sequence] : nullptr),
+      : pages_(cache ? page_table + tile.first_page : nullptr),
         first_(cache ? cached_head(cache, heads.dim, 0, kv_head, 0)
                      : qkv[tile.first_row - tile.first_position] + heads.q_width() + kv_head * heads.dim),
         stride_(cache ? cache.cols : qkv.cols),

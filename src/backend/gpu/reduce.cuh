@@ -33,11 +33,11 @@ __device__ __forceinline__ T wave_reduce(T value, Combine combine) {
   return value;
 }
 
-// Also a barrier for the block.
 template <class T, class Combine>
 __device__ __forceinline__ T block_reduce(T value, Combine combine, T identity = {}) {
   __shared__ T of_wave[kMaxThreads / kWave];
   value = wave_reduce(value, combine);
+  if (blockDim.x == kWave) return value;
   __syncthreads();  // The last call's readers are done.
   if (lane_index() == 0) of_wave[wave_index()] = value;
   __syncthreads();

@@ -126,7 +126,7 @@ void run(const Attention& op) {
   for_each_query(op, [&](const Tile& tile, int64_t row, int64_t position) {
     const auto keys_and_values = [&](int64_t key) {
       if (!op.cache) return qkv[row - position + key].subspan(heads.q_width());
-      const int64_t page = op.page_table.slice(tile.sequence, 1).data<int32_t>()[key / kPageTokens];
+      const int64_t page = op.page_table.data<int32_t>()[tile.first_page + key / kPageTokens];
       return slots[page * kPageTokens + key % kPageTokens];
     };
     std::vector<double> scores(position + 2, -kNoLimit);  // The last is the sink's.

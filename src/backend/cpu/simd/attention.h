@@ -142,7 +142,7 @@ struct AttentionTask {
   }
 
   PageOfHead<T> page_with(int64_t position) const {
-    const int32_t page = row_of<int32_t>(op.page_table, tile.sequence)[position / kPageTokens];
+    const int32_t page = op.page_table.data<int32_t>()[tile.first_page + position / kPageTokens];
     return page_of<T>(op.cache, op.heads, page, kv_head);
   }
 

@@ -29,9 +29,11 @@ Stream new_stream() {
   return {stream, cudaStreamDestroy};
 }
 
-bool suits_tensor_cores(const auto& attention) {
+bool suits_mma(const auto& attention) {
   return attention.out.dtype == DType::bf16 && attention.heads.dim % 8 == 0 && attention.heads.dim <= 128;
 }
+
+bool suits_wgmma(const auto& attention) { return suits_mma(attention) && attention.heads.dim % 64 == 0; }
 
 class CudaBackend final : public Backend {
  public:
@@ -102,15 +104,14 @@ class CudaBackend final : public Backend {
   }
 
   Kernel choose(const Attention& op) {
-    const bool decoding = op.cache && op.page_table.rows >= op.out.rows;
-    return decoding && suits_tensor_cores(op) ? prepare_decode_attention(device_, op) : choose_attention(op);
+    return op.is_decoding() && suits_wgmma(op) ? prepare_decode_attention(device_, op) : choose_attention(op);
   }
 
   Kernel choose(const AttentionGrad& op) { return choose_attention(op); }
 
   Kernel choose_attention(const auto& op) {
-    if (!suits_tensor_cores(op)) return gpu::prepare(device_, op);
-    return op.heads.dim % 64 == 0 ? prepare_wgmma_attention(device_, op) : prepare_mma_attention(device_, op);
+    if (suits_wgmma(op)) return prepare_wgmma_attention(device_, op);
+    return suits_mma(op) ? prepare_mma_attention(device_, op) : gpu::prepare(device_, op);
   }
 
   // Our wgmma kernel and an in-order cuBLASLt algorithm give the same bits, so the row count may pick between
@@ -138,6 +139,8 @@ class CudaBackend final : public Backend {
   }
 
   Kernel choose_gradient(const auto& op, const Product& dense) {
+    if (op.offsets && op.d_out.dtype == DType::bf16 && dense.a.cols % 8 == 0 && dense.b.cols % 8 == 0)
+      return prepare_wgmma_product(device_, op);
     const std::optional<Kernel> kernel = op.offsets ? std::nullopt : cublas_.prepare(dense);
     return kernel ? *kernel : gpu::prepare(device_, op);
   }

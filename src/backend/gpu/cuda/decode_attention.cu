@@ -1,119 +1,132 @@
-// Attention for a step in which each sequence has one new token, on mma.sync.
+// Attention for a step in which each sequence has one new token, on mma.sync, for head dimensions 64 and 128.
 //
-// A block takes eight query heads of one KV head, and streams key and value blocks in turn through shared
-// memory. So few rows leave only keys and columns to share out: each warp scores a quarter of a block's keys,
+// A block takes eight query heads of one KV head. Its producer warps stream key and value blocks in turn. So
+// few rows leave only keys and columns to share out: each consumer warp scores a quarter of a block's keys,
 // all exchange the scores and run the same softmax, and each mixes a quarter of the values' columns.
 
 #include "backend/gpu/cuda/matrix_kernels.h"
 #include "backend/gpu/cuda/mma.cuh"
-#include "backend/gpu/cuda/online_softmax.cuh"
 #include "backend/gpu/cuda/packed_queries.cuh"
+#include "backend/gpu/cuda/page_copy.cuh"
 
 namespace tonic::gpu {
 namespace {
 
-constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * kWave;
+using Operands = AttentionOperands<Bf16>;
+
+constexpr int kConsumers = 4;
+constexpr int kProducers = 2;  // A page is a small copy, and one warp cannot issue them fast enough.
+constexpr int kThreads = (kConsumers + kProducers) * kWave;
 constexpr int kRows = 8;
 
 template <int kDim>
 struct Layout {
-  static constexpr int kStages = kDim == 64 ? 5 : 3;  // Two blocks fit a multiprocessor.
-
-  SharedRow<kDim> queries[16];
-  SharedRow<kDim> stages[kStages][kKeyBlock];
-  float scores[kRows][kKeyBlock + 8];
+  Channel<BoxTile<kKeyBlock, kDim>, kDim == 64 ? 6 : 3> blocks;  // Two layouts fit a multiprocessor.
+  float scores[2][kRows][kKeyBlock + 8];                         // For even and odd blocks.
 };
 
-// The tiles and the page table come from the host and the older keys from earlier steps, so the first of them
-// can start towards the cache while this step's projection is still running.
-__device__ void prefetch_first_keys(const AttentionOperands<Bf16>& op) {
-  constexpr int kKeys = 1024;
+// The tiles and the page table come from the host, so the first pages can start towards the L2 cache while
+// this step's projection is still running.
+template <int kDim>
+__device__ void prefetch_first_pages(const Operands& op) {
   if (blockIdx.y >= *op.tiles.count || blockIdx.x >= op.heads.kv) return;
   const Tile tile = op.tiles.tiles[blockIdx.y];
-  const KeysAndValues<Bf16> source = op.keys_and_values(tile, blockIdx.x);
-  const int first = op.first_key(tile.first_position);
-  for (int key = first + threadIdx.x; key < min(first + kKeys, tile.first_position); key += kThreads) {
-    for (int column = 0; column < op.heads.dim; column += 64) {
-      prefetch(source.key(key) + column);
-      prefetch(source.value(key) + column);
-    }
+  const int page = op.first_key(tile.first_position) / kPageTokens + threadIdx.x / 2;
+  if (page * kPageTokens >= tile.first_position) return;
+  const int head = blockIdx.x + threadIdx.x % 2 * op.heads.kv;
+  prefetch_bytes(cached_head(op.cache, kDim, op.page_table[tile.first_page + page], head, 0),
+                 kPageTokens * kDim * sizeof(Bf16));
+}
+
+template <int kDim>
+__device__ __forceinline__ void consume(Layout<kDim>& shared, const Operands& op,
+                                        const PackedQueries& queries, unsigned& index) {
+  constexpr int kMyKeys = kKeyBlock / kConsumers;
+  constexpr int kMyColumns = kDim / kConsumers;
+  const int my_key = wave_index() * kMyKeys;
+  const int my_column = wave_index() * kMyColumns;
+  const int my_row = Scores::row(0);
+  const int my_position = queries.position(my_row);
+  const float sink = op.sink(queries.head(my_row));
+
+  Fragments<16, kDim> query{};
+  const auto* pairs = reinterpret_cast<const uint32_t*>(queries.query(my_row) + Scores::col(0));
+#pragma unroll
+  for (int j = 0; j < kDim / 8; ++j) query.words[0][j / 2][j % 2 * 2] = pairs[4 * j];
+
+  OnlineSoftmax<1> softmax(op.scale);
+  WarpTile<16, kMyColumns> mixed{};
+  const KeyBlocks blocks(op, queries.tile);
+  for (int block = blocks.first; block < blocks.end; ++block, index += 2) {
+    float* exchanged = shared.scores[index / 2 % 2][my_row];
+    const auto& keys = shared.blocks.receive(index);
+    auto part =
+        dot_rows<kMyKeys>(query, [&](int key, int column) { return &keys.chunk(my_key + key, column); });
+    shared.blocks.release(index);
+    mask(
+        part, [&](int) { return my_position - block * kKeyBlock - my_key; }, [&](int) { return op.window; });
+    part.for_each([&](float score, int i, int j) {
+      if (i == 0) exchanged[my_key + part.col(j)] = score;
+    });
+    asm volatile("bar.sync 1, %0;" ::"n"(kConsumers * kWave) : "memory");
+
+    Scores scores;
+    scores.for_each([&](float& score, int i, int j) { score = i == 0 ? exchanged[Scores::col(j)] : 0; });
+    softmax.weigh(scores);
+    softmax.decay(mixed);
+    const auto& values = shared.blocks.receive(index + 1);
+    mix_rows(mixed, scores, [&](int key, int column) { return &values.chunk(key, my_column + column); });
+    shared.blocks.release(index + 1);
+  }
+
+  softmax.finish(
+      mixed, [&](int) { return sink; },
+      [&](int row, float log_sum) {
+        if (wave_index() == 0) queries.report(row, log_sum);
+      });
+  if (my_row >= queries.count()) return;
+#pragma unroll
+  for (int j = 0; j < mixed.kMyCols; j += 2) {
+    store(queries.output(my_row) + my_column + mixed.col(j),
+          Floats<2>{mixed.values[0][j], mixed.values[0][j + 1]});
   }
 }
 
 template <int kDim>
-__global__ void __launch_bounds__(kThreads)
-    decode_attention(const __grid_constant__ AttentionOperands<Bf16> op, bool few_blocks) {
+__global__ void __launch_bounds__(kThreads, 2)
+    decode_attention(const __grid_constant__ Operands op, const __grid_constant__ TensorMap cache,
+                     bool few_blocks) {
+  auto& shared = aligned_shared_memory<Layout<kDim>>();
   admit_next_kernel();
-  if (few_blocks) prefetch_first_keys(op);
+  if (threadIdx.x == 0) shared.blocks.init(kConsumers * kWave);
+  if (threadIdx.x == kWave) prefetch_map(cache);
+  if (few_blocks) prefetch_first_pages<kDim>(op);
+  __syncthreads();
   wait_for_earlier_kernels();
-  constexpr int kMyKeys = kKeyBlock / kWarps;
-  constexpr int kMyColumns = kDim / kWarps;
-  auto& shared = shared_memory<Layout<kDim>>();
 
+  unsigned index = 0;
   for_my_queries<kRows>(op, [&](const PackedQueries& queries) {
-    const KeysAndValues<Bf16> source = op.keys_and_values(queries.tile, queries.kv_head);
-    const int seen = queries.position(kRows - 1) + 1;
-    const int my_position = queries.position(Scores::row(0));
-    __syncthreads();
-    copy_rows<kThreads>(shared.queries, min(queries.count(), kRows), op.heads.dim,
-                        [&](int row) { return queries.query(row); });
-
-    // Even steps bring a block's keys and odd steps its values.
-    const auto load = [&](int step, int stage) {
-      const int first = step / 2 * kKeyBlock;
-      copy_rows<kThreads>(shared.stages[stage], seen - first, op.heads.dim, [&](int row) {
-        return step % 2 == 0 ? source.key(first + row) : source.value(first + row);
-      });
-    };
-    OnlineSoftmax<1> softmax(op.scale);
-    WarpTile<16, kMyColumns> mixed{};
-    float* my_row = shared.scores[Scores::row(0)];
-    const auto consume = [&](int step, int stage) {
-      if (step % 2 == 0) {
-        const int first = wave_index() * kMyKeys;
-        auto part = dot_rows<kMyKeys>(shared.queries, shared.stages[stage] + first);
-        mask(
-            part, [&](int) { return my_position - step / 2 * kKeyBlock - first; },
-            [&](int) { return op.window; });
-        part.for_each([&](float score, int i, int j) {
-          if (i == 0) my_row[first + part.col(j)] = score;
-        });
-      } else {
-        Scores scores;
-        scores.for_each([&](float& score, int i, int j) { score = i == 0 ? my_row[Scores::col(j)] : 0; });
-        softmax.weigh(scores);
-        softmax.decay(mixed);
-        mix_rows(mixed, scores, shared.stages[stage], wave_index() * kMyColumns);
-      }
-    };
-    pipeline<Layout<kDim>::kStages>(op.first_key(queries.position(0)) / kKeyBlock * 2,
-                                    ceil_div(seen, kKeyBlock) * 2, load, consume);
-
-    softmax.finish(
-        mixed, [&](int row) { return op.sink(queries.head(row)); },
-        [&](int row, float log_sum) {
-          if (wave_index() == 0) queries.report(row, log_sum);
-        });
-    Bf16* output = queries.output(Scores::row(0));
-#pragma unroll
-    for (int j = 0; j < mixed.kMyCols; j += 2) {
-      const int column = wave_index() * kMyColumns + mixed.col(j);
-      if (Scores::row(0) < queries.count() && column < op.heads.dim) {
-        store(output + column, Floats<2>{mixed.values[0][j], mixed.values[0][j + 1]});
-      }
+    if (wave_index() < kConsumers) return consume(shared, op, queries, index);
+    const KeyBlocks blocks(op, queries.tile);
+    for (int step = 2 * blocks.first; step < 2 * blocks.end; ++step, ++index) {
+      if (index % kProducers != wave_index() - kConsumers) continue;
+      copy_pages<kDim>(shared.blocks.reserve(index), op, cache, queries.tile, step / 2,
+                       queries.kv_head + step % 2 * op.heads.kv);
     }
   });
+}
+
+template <int kDim>
+Kernel bind_decode(const Device& device, const Attention& op) {
+  const Grid grid{packed_blocks(op, 1, kRows), kThreads, sizeof(Layout<kDim>) + kBoxAlignment};
+  return bind_kernel("decode_attention", device, decode_attention<kDim>, grid, op, page_boxes(op.cache, kDim),
+                     grid.blocks.x * grid.blocks.y <= device.multiprocessors / 2);
 }
 
 }  // namespace
 
 Kernel prepare_decode_attention(const Device& device, const Attention& op) {
-  const dim3 grid = packed_blocks(op, 1, kRows);
-  const bool narrow = op.heads.dim <= 64;
-  const int shared_bytes = narrow ? sizeof(Layout<64>) : sizeof(Layout<128>);
-  return bind_kernel("decode_attention", device, narrow ? decode_attention<64> : decode_attention<128>,
-                     {grid, kThreads, shared_bytes}, op, grid.x * grid.y <= device.multiprocessors / 2);
+  return op.heads.dim == 64 ? bind_decode<64>(device, op) : bind_decode<128>(device, op);
 }
 
 }  // namespace tonic::gpu

@@ -14,14 +14,19 @@ constexpr int64_t kSkinnyRows = 64;
 
 // For rows of x whose length is a multiple of 16 bytes, which the tensor copy engine needs.
 Kernel prepare_wgmma_product(const Device& device, const Linear& op);
+
+// For experts, with the same need of both operands' rows.
+Kernel prepare_wgmma_product(const Device& device, const LinearInputGrad& op);
+Kernel prepare_wgmma_product(const Device& device, const LinearWeightGrad& op);
+
 Kernel prepare_mxfp4_product(const Device& device, const Linear& op);
 
 // For head dimensions that are a multiple of eight, up to 128.
-Kernel prepare_decode_attention(const Device& device, const Attention& op);
 Kernel prepare_mma_attention(const Device& device, const Attention& op);
 Kernel prepare_mma_attention(const Device& device, const AttentionGrad& op);
 
 // For head dimensions 64 and 128.
+Kernel prepare_decode_attention(const Device& device, const Attention& op);
 Kernel prepare_wgmma_attention(const Device& device, const Attention& op);
 Kernel prepare_wgmma_attention(const Device& device, const AttentionGrad& op);
 

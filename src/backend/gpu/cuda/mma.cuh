@@ -56,41 +56,54 @@ __device__ __forceinline__ void add_block(Sums& sums, int m, int n, const uint32
 }
 
 // Four 8 x 8 matrices. Lane l gives the address of row l % 8 of matrix l / 8.
-__device__ __forceinline__ void load_fragments(uint32_t (&out)[4], const Bf16* row) {
+__device__ __forceinline__ void load_fragments(uint32_t (&out)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
                : "r"(shared_address(row)));
 }
 
-__device__ __forceinline__ void load_transposed_fragments(uint32_t (&out)[4], const Bf16* row) {
+__device__ __forceinline__ void load_transposed_fragments(uint32_t (&out)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
                : "r"(shared_address(row)));
 }
 
-// result[i][j] = a[i] . b[j]
-template <int kCols, int kDim>
-__device__ __forceinline__ WarpTile<16, kCols> dot_rows(const SharedRow<kDim>* a, const SharedRow<kDim>* b) {
+// In the two products, rows(j, column) is the shared address of eight elements of row j.
+template <int kDim>
+__device__ __forceinline__ auto rows_from(const SharedRow<kDim>* first) {
+  return [first](int row, int column) { return first[row].values + column; };
+}
+
+template <int kDim>
+__device__ __forceinline__ Fragments<16, kDim> load_left(const SharedRow<kDim>* rows) {
+  Fragments<16, kDim> left;
+#pragma unroll
+  for (int k = 0; k < kDim / 16; ++k)
+    load_fragments(left.words[0][k], rows[lane_index() % 16].values + 16 * k + lane_index() / 16 * 8);
+  return left;
+}
+
+// result[i][j] = left[i] . rows[j]
+template <int kCols, int kDim, class Rows>
+__device__ __forceinline__ WarpTile<16, kCols> dot_rows(const Fragments<16, kDim>& left, Rows rows) {
   const int lane = lane_index();
   WarpTile<16, kCols> result{};
 #pragma unroll
-  for (int k = 0; k < kDim; k += 16) {
-    uint32_t left[4];
-    load_fragments(left, a[lane % 16].values + k + lane / 16 * 8);
+  for (int k = 0; k < kDim / 16; ++k) {
 #pragma unroll
     for (int n = 0; n < kCols / 16; ++n) {
       uint32_t right[4];
-      load_fragments(right, b[16 * n + lane / 16 * 8 + lane % 8].values + k + lane / 8 % 2 * 8);
-      add_block(result, 0, n, left, right);
+      load_fragments(right, rows(16 * n + lane / 16 * 8 + lane % 8, 16 * k + lane / 8 % 2 * 8));
+      add_block(result, 0, n, left.words[0][k], right);
     }
   }
   return result;
 }
 
-// sums[i] += the sum over j of bf16(weights[i][j]) * rows[j], from `first_column` on.
-template <int kWidth, int kCols, int kDim>
+// sums[i] += the sum over j of bf16(weights[i][j]) * rows[j]
+template <int kWidth, int kCols, class Rows>
 __device__ __forceinline__ void mix_rows(WarpTile<16, kWidth>& sums, const WarpTile<16, kCols>& weights,
-                                         const SharedRow<kDim>* rows, int first_column = 0) {
+                                         Rows rows) {
   const int lane = lane_index();
   const Fragments left(weights);
 #pragma unroll
@@ -98,8 +111,7 @@ __device__ __forceinline__ void mix_rows(WarpTile<16, kWidth>& sums, const WarpT
 #pragma unroll
     for (int n = 0; n < kWidth / 16; ++n) {
       uint32_t right[4];
-      load_transposed_fragments(right,
-                                rows[16 * k + lane % 16].values + first_column + 16 * n + lane / 16 * 8);
+      load_transposed_fragments(right, rows(16 * k + lane % 16, 16 * n + lane / 16 * 8));
       add_block(sums, 0, n, left.words[0][k], right);
     }
   }

@@ -81,11 +81,11 @@ __global__ void __launch_bounds__(kThreads) forward(const __grid_constant__ Atte
         },
         [&](int block, int stage) {
           if (mine.count() <= 0) return;
-          Scores scores = dot_rows<kKeyBlock>(my_rows, shared.stages[stage].keys);
+          Scores scores = dot_rows<kKeyBlock>(load_left(my_rows), rows_from(shared.stages[stage].keys));
           mask_keys(scores, block * kKeyBlock, op.window, [&](int row) { return mine.position(row); });
           softmax.weigh(scores);
           softmax.decay(mixed);
-          mix_rows(mixed, scores, shared.stages[stage].values);
+          mix_rows(mixed, scores, rows_from(shared.stages[stage].values));
         });
 
     softmax.finish(
@@ -117,9 +117,10 @@ __global__ void __launch_bounds__(kThreads)
         },
         [&](int block, int stage) {
           if (my_first >= tile.rows) return;
-          auto scores = dot_rows<kGradBlock>(shared.kept.queries + my_first, shared.stages[stage].keys);
-          const auto d_weights =
-              dot_rows<kGradBlock>(shared.kept.d_out + my_first, shared.stages[stage].values);
+          auto scores = dot_rows<kGradBlock>(load_left(shared.kept.queries + my_first),
+                                             rows_from(shared.stages[stage].keys));
+          const auto d_weights = dot_rows<kGradBlock>(load_left(shared.kept.d_out + my_first),
+                                                      rows_from(shared.stages[stage].values));
           mask_keys(scores, block * kGradBlock, op.window,
                     [&](int row) { return tile.first_position + my_first + row; });
           scores.for_each([&](float& score, int i, int j) {
@@ -128,7 +129,7 @@ __global__ void __launch_bounds__(kThreads)
             score =
                 weight_of(score, op.scale, log_sums[query]) * (d_weights.values[i][j] - row_deltas[query]);
           });
-          mix_rows(d_queries, scores, shared.stages[stage].keys);
+          mix_rows(d_queries, scores, rows_from(shared.stages[stage].keys));
         });
 
     d_queries.for_each([&](float& value, int, int) { value *= op.scale; });
@@ -166,18 +167,20 @@ __global__ void __launch_bounds__(kThreads)
           if (my_first >= tile.rows) return;
           const int first = step / group * kGradBlock;
           const auto& other = shared.stages[stage];
-          auto scores = dot_rows<kGradBlock>(shared.kept.keys + my_first, other.queries);
+          auto scores =
+              dot_rows<kGradBlock>(load_left(shared.kept.keys + my_first), rows_from(other.queries));
           mask_queries(scores, first - my_first, queries - first, op.window);
           scores.for_each([&](float& score, int, int j) {
             score = weight_of(score, op.scale, other.statistics.log_sums[scores.col(j)]);
           });
-          mix_rows(d_values, scores, other.d_out);
+          mix_rows(d_values, scores, rows_from(other.d_out));
 
-          const auto d_weights = dot_rows<kGradBlock>(shared.kept.values + my_first, other.d_out);
+          const auto d_weights =
+              dot_rows<kGradBlock>(load_left(shared.kept.values + my_first), rows_from(other.d_out));
           scores.for_each([&](float& weight, int i, int j) {
             weight *= d_weights.values[i][j] - other.statistics.deltas[scores.col(j)];
           });
-          mix_rows(d_keys, scores, other.queries);
+          mix_rows(d_keys, scores, rows_from(other.queries));
         });
 
     d_keys.for_each([&](float& value, int, int) { value *= op.scale; });

@@ -21,6 +21,16 @@ constexpr float kLog2E = 1.4426950408889634F;
 
 using Scores = WarpTile<16, kKeyBlock>;
 
+// The key blocks that a tile's queries see.
+struct KeyBlocks {
+  int first;
+  int end;
+
+  __device__ KeyBlocks(const AttentionOperands<Bf16>& op, const Tile& tile)
+      : first(op.first_key(tile.first_position) / kKeyBlock),
+        end((tile.first_position + tile.rows + kKeyBlock - 1) / kKeyBlock) {}
+};
+
 __device__ __forceinline__ float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -66,15 +66,31 @@ enum class Reuse : uint64_t {  // L2 eviction policies.
   normal = 0x1000000000000000,
 };
 
-// Starts copying the box at (row, byte_column). Its bytes count towards `landed`.
-__device__ __forceinline__ void copy_box(void* target, const TensorMap& source, int row, int byte_column,
-                                         Barrier& landed, Reuse reuse = Reuse::normal) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(target)),
-      "l"(&source), "r"(byte_column), "r"(row), "r"(shared_address(&landed)),
-      "l"(static_cast<uint64_t>(reuse))
-      : "memory");
+// Starts copying a map's boxes abreast, from a row and a box in it on, to consecutive boxes in shared memory.
+// Their bytes count towards `landed`.
+__device__ __forceinline__ void copy_boxes(void* target, const TensorMap& source, int row, int first_box,
+                                           Barrier& landed, Reuse reuse = Reuse::normal) {
+  const auto copy = [&](int offset, int x, int z) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(target) + offset),
+        "l"(&source.map), "r"(x), "r"(row), "r"(z), "r"(shared_address(&landed)),
+        "l"(static_cast<uint64_t>(reuse))
+        : "memory");
+  };
+  if (source.boxes_divide_rows) return copy(0, 0, first_box);
+#pragma unroll 1
+  for (int box = 0; box < source.abreast; ++box)
+    copy(box * source.box_bytes, (first_box + box) * kBoxBytes, 0);
+}
+
+// These start a multiple of 16 bytes, or a map itself, on its way to a cache.
+__device__ __forceinline__ void prefetch_bytes(const void* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+}
+
+__device__ __forceinline__ void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
 // A ring of buffers. The producer and each consumer count the items that pass, from zero.
@@ -87,9 +103,9 @@ class Channel {
   };
 
   // By one thread, before a barrier for the block.
-  __device__ void init(int consumer_warps) {
+  __device__ void init(int consumer_threads) {
     for (Barrier& barrier : filled_) barrier.init(1);
-    for (Barrier& barrier : drained_) barrier.init(consumer_warps);
+    for (Barrier& barrier : drained_) barrier.init(consumer_threads);
   }
 
   // Waits for room. The producer then fills the item and arrives once at `filled`.
@@ -98,16 +114,13 @@ class Channel {
     return {items_[index % kStages], filled_[index % kStages]};
   }
 
-  __device__ const Item& receive(unsigned index) {
+  __device__ Item& receive(unsigned index) {
     filled_[index % kStages].wait(index / kStages);
     return items_[index % kStages];
   }
 
-  // By every consumer warp, once it has done with the item.
-  __device__ void release(unsigned index) {
-    __syncwarp();
-    if (lane_index() == 0) drained_[index % kStages].arrive();
-  }
+  // By every consumer thread, once it has done with the item.
+  __device__ void release(unsigned index) { drained_[index % kStages].arrive(); }
 
  private:
   Item items_[kStages];

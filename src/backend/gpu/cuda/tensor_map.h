@@ -12,12 +12,18 @@ constexpr int kBoxBytes = 128;
 struct BoxesOf {
   Tensor tensor;
   int rows;
+  int abreast = 1;  // Neighbouring boxes that one copy brings.
 };
 
-// Describes a tensor to the copy engine, in boxes of kBoxBytes by some rows. Whatever lies outside reads as
-// zero.
+// Describes a tensor to the copy engine. Whatever lies outside it reads as zero.
+//
+// A thread needs about a hundred cycles to issue a copy, however small. So where the boxes divide the rows
+// evenly, they are the map's third dimension, and boxes abreast are one instruction.
 struct TensorMap {
   CUtensorMap map;
+  int box_bytes;
+  int abreast;
+  bool boxes_divide_rows;
 
   explicit TensorMap(const BoxesOf& boxes);
 };

@@ -35,6 +35,8 @@ template <int kRows, int kCols>
 struct Fragments {
   uint32_t words[kRows / 16][kCols / 16][4];
 
+  Fragments() = default;
+
   __device__ __forceinline__ explicit Fragments(const WarpTile<kRows, kCols>& tile) {
 #pragma unroll
     for (int i = 0; i < kRows / 8; ++i) {

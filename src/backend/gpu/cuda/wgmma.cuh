@@ -8,6 +8,7 @@
 // From beginning to await, the tiles belong to the tensor cores.
 
 #include <type_traits>
+#include <utility>
 
 #include "backend/gpu/cuda/tensor_copy.cuh"
 #include "backend/gpu/cuda/warp_tile.cuh"
@@ -97,11 +98,13 @@ class Descriptor {
 #define TONIC_WGMMA(cols, types, operands, ...)                                                      \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #cols types " {" TONIC_NAMES_##cols "}, " operands ";" \
                : TONIC_SUMS_##cols(0) : __VA_ARGS__)
-#define TONIC_DOT_STEP(cols, operands)                                                               \
-  if constexpr (kCols == cols && std::is_same_v<T, Bf16>) {                                          \
-    TONIC_WGMMA(cols, "k16.f32.bf16.bf16", operands ", 1, 1, 0, 0", "l"(a.bits()), "l"(b.bits()), "n"(int{kKeep})); \
-  } else if constexpr (kCols == cols) {                                                              \
-    TONIC_WGMMA(cols, "k32.f32.e4m3.e4m3", operands ", 1, 1", "l"(a.bits()), "l"(b.bits()), "n"(int{kKeep})); \
+#define TONIC_DOT_STEP(cols, operands, across)                                                            \
+  if constexpr (kCols == cols && std::is_same_v<T, Bf16>) {                                               \
+    TONIC_WGMMA(cols, "k16.f32.bf16.bf16", operands ", 1, 1, " across, "l"(a.bits()), "l"(b.bits()),      \
+                "n"(int{kKeep}), "n"(int{kAcrossA}), "n"(int{kAcrossB}));                                 \
+  } else if constexpr (kCols == cols) {                                                                   \
+    TONIC_WGMMA(cols, "k32.f32.e4m3.e4m3", operands ", 1, 1", "l"(a.bits()), "l"(b.bits()),               \
+                "n"(int{kKeep}));                                                                         \
   }
 #define TONIC_MIX_STEP(cols, operands)                                                               \
   if constexpr (kCols == cols) {                                                                     \
@@ -110,13 +113,14 @@ class Descriptor {
   }
 // clang-format on
 
-// sums[i][j] = a[i] . b[j] over one step, added to what is there if kKeep.
-template <class T, bool kKeep, int kCols>
+// sums[i][j] = a[i] . b[j] over one step, added to what is there if kKeep. A bf16 operand's lines may run
+// across the rows in memory instead of along them.
+template <class T, bool kKeep, bool kAcrossA = false, bool kAcrossB = false, int kCols>
 __device__ __forceinline__ void start_dot_step(WarpTile<16, kCols>& sums, Descriptor a, Descriptor b) {
-  TONIC_DOT_STEP(16, "%8, %9, %10")
-  TONIC_DOT_STEP(32, "%16, %17, %18")
-  TONIC_DOT_STEP(64, "%32, %33, %34")
-  TONIC_DOT_STEP(128, "%64, %65, %66")
+  TONIC_DOT_STEP(16, "%8, %9, %10", "%11, %12")
+  TONIC_DOT_STEP(32, "%16, %17, %18", "%19, %20")
+  TONIC_DOT_STEP(64, "%32, %33, %34", "%35, %36")
+  TONIC_DOT_STEP(128, "%64, %65, %66", "%67, %68")
 }
 
 // The same over the width of a box.
@@ -143,15 +147,20 @@ struct alignas(kBoxAlignment) BoxTile {
 
   std::byte boxes[kBoxes][kRows][kBoxBytes];
 
-  // By one thread. The source's boxes have kRows rows.
-  __device__ void start_copy(const TensorMap& source, int row, int column, Barrier& landed) {
-    for (int box = 0; box < kBoxes; ++box)
-      copy_box(boxes[box], source, row, column * sizeof(Bf16) + box * kBoxBytes, landed);
+  static BoxesOf boxes_of(const Tensor& tensor) { return {tensor, kRows, kBoxes}; }
+
+  // By one thread, from a map of boxes_of() and a column at which a box starts.
+  __device__ void start_copy(const TensorMap& source, int row, unsigned column, Barrier& landed) {
+    copy_boxes(boxes, source, row, column * sizeof(Bf16) / kBoxBytes, landed);
   }
 
   // Eight elements from a column that is a multiple of eight, where the swizzle put them.
-  __device__ uint4& chunk(int row, int column) {
-    return reinterpret_cast<uint4*>(boxes[column / 64][row])[(column / 8 ^ row) % 8];
+  __device__ const uint4& chunk(unsigned row, unsigned column) const {
+    return reinterpret_cast<const uint4*>(boxes[column / 64][row])[(column / 8 ^ row) % 8];
+  }
+
+  __device__ uint4& chunk(unsigned row, unsigned column) {
+    return const_cast<uint4&>(std::as_const(*this).chunk(row, column));
   }
 };
 

@@ -3,6 +3,7 @@
 // its own products as well as the other warpgroup's.
 
 #include "backend/gpu/cuda/matrix_kernels.h"
+#include "backend/gpu/cuda/page_copy.cuh"
 #include "backend/gpu/cuda/wgmma_attention.cuh"
 
 namespace tonic::gpu {
@@ -21,36 +22,6 @@ struct Layout {
   Staging staging;
 };
 
-// Brings one key block of one cached head, a page for each lane. Pages past the last key become zeros. A last
-// page that is not full is copied by hand, because its other slots may hold NaN, which a weight of zero would
-// not cancel.
-template <int kDim>
-__device__ void copy_pages(typename Layout<kDim>::Blocks::Slot slot, const Operands& op,
-                           const TensorMap& cache, const Tile& tile, int first_key, int head) {
-  constexpr int kPages = kKeyBlock / kPageTokens;
-  const int32_t* pages = op.page_table[tile.sequence] + first_key / kPageTokens;
-  const int keys = min(tile.first_position + tile.rows - first_key, kKeyBlock);
-  const int partial = keys % kPageTokens == 0 ? -1 : keys / kPageTokens;
-  if (partial >= 0) {
-    const auto* source = reinterpret_cast<const uint4*>(cached_head(op.cache, kDim, pages[partial], head, 0));
-#pragma unroll 2
-    for (int i = lane_index(); i < kPageTokens * kDim / 8; i += kWave) {
-      const int key = partial * kPageTokens + i / (kDim / 8);
-      slot.item.chunk(key, i % (kDim / 8) * 8) = key < keys ? source[i] : uint4{};
-    }
-    publish_shared_writes();
-  }
-  __syncwarp();
-  if (lane_index() == 0) slot.filled.arrive_expecting(sizeof slot.item / kPages * (kPages - (partial >= 0)));
-
-  const int page = lane_index() % kPages;
-  const int box = lane_index() / kPages;
-  if (box >= slot.item.kBoxes || page == partial) return;
-  const int row =
-      page * kPageTokens < keys ? (pages[page] * 2 * op.heads.kv + head) * kPageTokens : -kPageTokens;
-  copy_box(slot.item.boxes[box][page * kPageTokens], cache, row, box * kBoxBytes, slot.filled);
-}
-
 template <class Slot>
 __device__ void copy_from_batch(Slot slot, const TensorMap& qkv, int row, int column) {
   if (lane_index() != 0) return;
@@ -58,33 +29,28 @@ __device__ void copy_from_batch(Slot slot, const TensorMap& qkv, int row, int co
   slot.item.start_copy(qkv, row, column, slot.filled);
 }
 
+// The first producer warp brings queries and keys, and the second values.
 template <int kDim>
 __device__ __forceinline__ void produce(Layout<kDim>& shared, const Operands& op, const TensorMap& qkv,
                                         const TensorMap& cache) {
+  const bool brings_values = wave_index() > kConsumerWarps;
   unsigned pairs = 0;
-  unsigned sent = 0;
+  unsigned index = 0;
   for_my_pairs(op.tiles, op.heads.query, [&](const Tile& tile, int head) {
-    const int kv_head = head / op.heads.group();
+    if (!brings_values)
+      copy_from_batch(shared.queries.reserve(pairs++), qkv, tile.first_row, op.query_column(head));
+    const int kv = head / op.heads.group() + (brings_values ? op.heads.kv : 0);
     const KeyBlocks blocks(op, tile);
-    copy_from_batch(shared.queries.reserve(pairs++), qkv, tile.first_row, op.query_column(head));
-
-    // `kv` counts through the key heads and then the value heads.
-    const auto send = [&](typename Layout<kDim>::Blocks& channel, int block, int kv) {
-      const auto slot = channel.reserve(sent + block - blocks.first);
+    for (int block = blocks.first; block < blocks.end; ++block) {
+      const auto slot = (brings_values ? shared.values : shared.keys).reserve(index++);
       if (op.cache) {
-        copy_pages<kDim>(slot, op, cache, tile, block * kKeyBlock, kv);
+        copy_pages<kDim>(slot, op, cache, tile, block, kv);
       } else {
         copy_from_batch(slot, qkv, tile.first_row - tile.first_position + block * kKeyBlock,
                         op.key_column(kv));
       }
       __syncwarp();
-    };
-    for (int block = blocks.first; block <= blocks.end;
-         ++block) {  // In the order of use: keys lead values by one.
-      if (block < blocks.end) send(shared.keys, block, kv_head);
-      if (block > blocks.first) send(shared.values, block - 1, op.heads.kv + kv_head);
     }
-    sent += blocks.end - blocks.first;
   });
 }
 
@@ -163,15 +129,15 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     forward(const __grid_constant__ Operands op, const __grid_constant__ TensorMap qkv,
             const __grid_constant__ TensorMap cache) {
   auto& shared = aligned_shared_memory<Layout<kDim>>();
-  specialise<56>([&] { produce(shared, op, qkv, cache); }, [&](int group) { consume(shared, op, group); },
-                 shared.queries, shared.keys, shared.values);
+  specialise<56, 2>([&] { produce(shared, op, qkv, cache); }, [&](int group) { consume(shared, op, group); },
+                    shared.queries, shared.keys, shared.values);
 }
 
 template <int kDim>
 Kernel bind_forward(const Device& device, const Attention& op) {
-  const Tensor cached_heads = op.cache ? op.cache.view(0, op.cache.count() / kDim, kDim) : op.qkv;
+  const BoxesOf batch = BoxTile<Tile::kRows, kDim>::boxes_of(op.qkv);
   return bind_kernel("wgmma_attention", device, forward<kDim>, persistent_grid<Layout<kDim>>(device), op,
-                     BoxesOf{op.qkv, Tile::kRows}, BoxesOf{cached_heads, kPageTokens});
+                     batch, op.cache ? page_boxes(op.cache, kDim) : batch);
 }
 
 }  // namespace

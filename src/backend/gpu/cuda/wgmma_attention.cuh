@@ -1,7 +1,7 @@
 #pragma once
 
 // The frame of the wgmma attention kernels. One block stays on each multiprocessor and works through (tile,
-// head) pairs. Its producer warp runs ahead, across pairs too, and its two consumer warpgroups take 64 of a
+// head) pairs. Its producers run ahead, across pairs too, and its two consumer warpgroups take 64 of a
 // tile's rows each. While one of them is in its softmax, the other has the tensor cores.
 
 #include "backend/gpu/cuda/online_softmax.cuh"
@@ -21,15 +21,15 @@ Grid persistent_grid(const Device& device) {
 }
 
 // Initialises the channels and splits the block into its roles. The producer hands its spare registers over.
-template <int kProducerRegisters, class Produce, class Consume, class... Channels>
+template <int kProducerRegisters, int kProducerWarps = 1, class Produce, class Consume, class... Channels>
 __device__ __forceinline__ void specialise(Produce produce, Consume consume, Channels&... channels) {
   constexpr int kConsumerRegisters = (504 - kProducerRegisters) / kConsumerGroups / 8 * 8;
-  if (threadIdx.x == 0) (channels.init(kConsumerWarps), ...);
+  if (threadIdx.x == 0) (channels.init(kConsumerWarps * kWave), ...);
   __syncthreads();
   begin_kernel();
   if (const int group = warpgroup_index(); group == kConsumerGroups) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
-    if (wave_index() == kConsumerWarps) produce();
+    if (wave_index() < kConsumerWarps + kProducerWarps) produce();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
     consume(group);
@@ -47,16 +47,6 @@ __device__ __forceinline__ void for_my_pairs(const TileList& tiles, unsigned hea
     visit(Tile(tiles.tiles[index / heads]), index % heads);
   }
 }
-
-// The key blocks that a tile's queries see.
-struct KeyBlocks {
-  int first;
-  int end;
-
-  __device__ KeyBlocks(const AttentionOperands<Bf16>& op, const Tile& tile)
-      : first(op.first_key(tile.first_position) / kKeyBlock),
-        end((tile.first_position + tile.rows + kKeyBlock - 1) / kKeyBlock) {}
-};
 
 // Makes the two consumer warpgroups start their products in turn, so that they stay out of step.
 class Turns {

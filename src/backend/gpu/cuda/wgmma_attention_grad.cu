@@ -231,11 +231,12 @@ Kernel bind_gradient(const Device& device, const AttentionGrad& op) {
   return attention_gradient(
       device, op,
       bind_kernel("wgmma_attention_grad", device, query_grad<kDim>,
-                  persistent_grid<QueryLayout<kDim>>(device), op, BoxesOf{op.qkv, Tile::kRows},
-                  BoxesOf{op.d_out, Tile::kRows}, Workspace{}),
+                  persistent_grid<QueryLayout<kDim>>(device), op,
+                  BoxTile<Tile::kRows, kDim>::boxes_of(op.qkv),
+                  BoxTile<Tile::kRows, kDim>::boxes_of(op.d_out), Workspace{}),
       bind_kernel("key_value_grad", device, key_value_grad<kDim>, persistent_grid<KeyLayout<kDim>>(device),
-                  op, BoxesOf{op.qkv, kKeyBlock}, BoxesOf{op.qkv, kQueries}, BoxesOf{op.d_out, kQueries},
-                  Workspace{}));
+                  op, BoxTile<kKeyBlock, kDim>::boxes_of(op.qkv), BoxTile<kQueries, kDim>::boxes_of(op.qkv),
+                  BoxTile<kQueries, kDim>::boxes_of(op.d_out), Workspace{}));
 }
 
 }  // namespace

@@ -77,13 +77,11 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup + kWave)
     if (lane_index() != 0) return;
     const auto request_weights = [&](int fill, int stage) {
       filled[stage].arrive_expecting(ring.stage_bytes());
-      for (int box = 0; box < kBoxes; ++box) {
-        copy_box(base + ring.weight_offset(stage, box), weight, first_weight,
-                 (fill * kBoxes + box) * kBoxBytes, filled[stage],
+      copy_boxes(base + ring.weight_offset(stage, 0), weight, first_weight, fill * kBoxes, filled[stage],
                  kGroups == 1 ? Reuse::never : Reuse::normal);
-      }
     };
     for (int stage = 0; stage < ring.stages; ++stage) request_weights(stage, stage);
+    prefetch_map(x);
     wait_for_earlier_kernels();
 
     Cursor at;
@@ -92,35 +90,49 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup + kWave)
         drained[at.stage].wait(at.lap - 1);
         request_weights(fill, at.stage);
       }
-      for (int box = 0; box < kBoxes; ++box) {
-        copy_box(base + ring.x_offset(at.stage, box), x, run.first, (fill * kBoxes + box) * kBoxBytes,
-                 filled[at.stage]);
-      }
+      copy_boxes(base + ring.x_offset(at.stage, 0), x, run.first, fill * kBoxes, filled[at.stage]);
     }
     return;
   }
 
   wait_for_earlier_kernels();
+  const auto start_box = [&](Sums& target, int stage, int box) {
+    start_dot_box<T, /*kKeep=*/!kFp8>(
+        target, Descriptor(base + ring.x_offset(stage, box) + group * kGroupRows * kBoxBytes),
+        Descriptor(base + ring.weight_offset(stage, box)));
+  };
+  const auto release = [&](int stage) {
+    if (lane_index() == 0) drained[stage].arrive();
+  };
   Sums sums{};
   Cursor at;
-  for (int fill = 0; fill < ring.fills; ++fill, at.advance(ring.stages)) {
-    const auto start_box = [&](Sums& target, int box) {
-      start_dot_box<T, /*kKeep=*/!kFp8>(
-          target, Descriptor(base + ring.x_offset(at.stage, box) + group * kGroupRows * kBoxBytes),
-          Descriptor(base + ring.weight_offset(at.stage, box)));
-    };
-    filled[at.stage].wait(at.lap);
-    Sums partials[kBoxes];
-    kFp8 ? begin_products(partials) : begin_products(sums);
+  if constexpr (kFp8) {
+    for (int fill = 0; fill < ring.fills; ++fill, at.advance(ring.stages)) {
+      Sums partials[kBoxes];
+      filled[at.stage].wait(at.lap);
+      begin_products(partials);
 #pragma unroll
-    for (int box = 0; box < kBoxes; ++box) start_box(kFp8 ? partials[box] : sums, box);
-    commit_products();
-    kFp8 ? await_products<0>(partials) : await_products<0>(sums);
-    if (lane_index() == 0) drained[at.stage].arrive();
-    if constexpr (kFp8) {
+      for (int box = 0; box < kBoxes; ++box) start_box(partials[box], at.stage, box);
+      commit_products();
+      await_products<0>(partials);
+      release(at.stage);
       for (const Sums& partial : partials)
         sums.for_each([&](float& sum, int i, int j) { sum += partial.values[i][j]; });
     }
+  } else {
+    // The chain of dependent products is the critical path, so a stage is queued before the last has ended.
+    begin_products(sums);
+    for (int fill = 0, previous = 0; fill < ring.fills;
+         ++fill, previous = at.stage, at.advance(ring.stages)) {
+      filled[at.stage].wait(at.lap);
+      begin_products();
+#pragma unroll
+      for (int box = 0; box < kBoxes; ++box) start_box(sums, at.stage, box);
+      commit_products();
+      await_products<1>();
+      if (fill > 0) release(previous);
+    }
+    await_products<0>(sums);
   }
 
   sums.for_each([&](float, int i, int j) {
@@ -152,7 +164,8 @@ Kernel bind_product(const Device& device, const Linear& op, const RowRunsOf& run
                   ring.stages * ring.stage_bytes() + kBoxAlignment};
   return bind_kernel("wgmma_" + std::to_string(ring.tokens) + "x" + std::to_string(kCols), device,
                      op.x_scales ? product<Fp8, kGroups, kCols> : product<Bf16, kGroups, kCols>, grid,
-                     BoxesOf{op.x, ring.tokens}, BoxesOf{op.weight, kCols}, runs, op, op.out, ring);
+                     BoxesOf{op.x, ring.tokens, ring.kBoxes}, BoxesOf{op.weight, kCols, ring.kBoxes}, runs,
+                     op, op.out, ring);
 }
 
 }  // namespace
