@@ -5,6 +5,7 @@
 #include <CLI/CLI.hpp>
 #include <fmt/format.h>
 
+#include "bench_kernels.h"
 #include "bench_train.h"
 #include "checkpoint/presets.h"
 #include "core/error.h"
@@ -154,6 +155,15 @@ void add_pull(CLI::App& app) {
   command.footer("Example:\n  tonic pull HuggingFaceTB/SmolLM2-135M-Instruct");
 }
 
+void add_bench_kernels(CLI::App& bench) {
+  const auto [command, options] = add_command<BenchKernelsOptions>(
+      bench, "kernels", "Time single ops, forward and backward", run_bench_kernels);
+  add_text(command, "--only", options.only, "TEXT", "Only the ops whose names contain this");
+  command.add_flag("--json", options.json, "Print the results as JSON");
+  add_device_flags(command, options.device);
+  command.footer("Example:\n  tonic bench kernels --only attention");
+}
+
 void add_bench_train(CLI::App& bench) {
   const auto [command, options] =
       add_command<BenchTrainOptions>(bench, "train", "Time an optimizer step", run_bench_train);
@@ -205,6 +215,7 @@ int run_command_line(int argc, char** argv) {
   add_inspect(app);
   add_pull(app);
   CLI::App& bench = *app.add_subcommand("bench", "Measure speed")->require_subcommand(1);
+  add_bench_kernels(bench);
   add_bench_train(bench);
   add_inference_commands(app, bench);
   app.footer(kExamples);

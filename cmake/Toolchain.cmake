@@ -4,7 +4,7 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
-# Kernels ask for -O3 themselves; elsewhere it only costs compile time.
+# -O3 costs compile time and gains nothing: the kernels unroll and vectorise themselves.
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
 # The numerics contract needs every fused multiply-add to be one that the source spells out.

@@ -169,7 +169,7 @@ void append_backward(Program& program, Gradients gradients, Recompute recompute)
     const size_t begin = segment == 0 ? 0 : ends[segment - 1];
     std::vector<Op> ops(program.ops().begin() + begin, program.ops().begin() + ends[segment]);
     if (recompute == Recompute::full) replay(program, ops, begin, rules);
-    for (auto op = ops.rbegin(); op != ops.rend(); ++op) std::visit(rules, *op);
+    for (; !ops.empty(); ops.pop_back()) std::visit(rules, ops.back());
   }
 }
 

@@ -53,7 +53,7 @@ std::string ReplySchema::event(int64_t index, const Delta& delta, bool first) co
 }
 
 std::string ReplySchema::last_events(int64_t generated_tokens) const {
-  const std::string done = "data: [DONE]\n\n";
+  std::string done = "data: [DONE]\n\n";
   if (!completion_.stream_usage) return done;
   Json chunk = envelope(Json::array());
   chunk["usage"] = usage(generated_tokens);

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from serving import serving
 
 from harness import parse_lines, tonic, write_jsonl
+from serving import serving
 
 REQUESTS = 24
 

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
-from serving import serving
 
 from harness import attempt, refusal, tonic
+from serving import serving
 
 SETTINGS = {"max_tokens": 20, "seed": 7, "temperature": 0.8}
 FLAGS = ["--max-tokens", 20, "--seed", 7, "--temperature", 0.8]

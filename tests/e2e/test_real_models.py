@@ -1,4 +1,4 @@
-"""Published weights and shapes, against transformers. TONIC_FULL=1 runs the long form of the comparisons."""
+"""Published weights and shapes, against transformers. TONIC_FULL=1 runs the long form of the greedy replies."""
 
 import math
 import os
@@ -16,7 +16,8 @@ from harness import DEVICE, parse_lines, skip_unless_ci, tonic, write_jsonl
 from serving import serving
 
 FULL = bool(os.environ.get("TONIC_FULL"))
-PROMPTS, REPLY_TOKENS, SCORED_PASSAGES = (20, 64, 100) if FULL else (3, 12, 8)
+PROMPTS, REPLY_TOKENS = (20, 64) if FULL else (3, 12)
+SCORED_PASSAGES = 100  # Fewer would not average out the rounding of GPT-2's logits, which lie near -100.
 
 
 @pytest.fixture(scope="module", params=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
@@ -64,12 +65,7 @@ def test_perplexity_in_bf16(published: tuple[Path, Any], passages: list[str], tm
     with torch.no_grad():
         theirs = oracle.logprobs(model, [line["ids"] for line in lines])
     print(f"perplexity {(-ours.mean()).exp():.3f}, and {(-theirs.mean()).exp():.3f} from transformers in f32")
-
-    # bf16 logits are coarse: GPT-2's lie near -100, in steps of 0.5. It takes thousands of tokens to average
-    # that noise below half a percent, so the short form can only look for a bias that stands out from it.
-    noise = (ours - theirs).std().item() / math.sqrt(len(ours))
-    assert (ours - theirs).std() < 0.25
-    assert abs((ours - theirs).mean()) < max(math.log(1.005), 0 if FULL else 3 * noise)
+    assert abs((ours - theirs).mean()) < math.log(1.005)
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs TONIC_DEVICE=cuda")

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from serving import Server, serving
 
 from harness import refusal, skip_unless_ci, tonic
+from serving import Server, serving
 
 try:
     import openai

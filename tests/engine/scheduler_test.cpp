@@ -45,6 +45,7 @@ struct Harness {
   std::vector<int64_t> step() {
     const Step& planned = scheduler.plan();
     std::vector<int64_t> lengths;
+    lengths.reserve(planned.pieces.size());
     for (const Piece& piece : planned.pieces) lengths.push_back(std::ssize(piece.tokens));
     for (const Update& update : scheduler.advance(runner.run(planned))) {
       Outcome& outcome = outcomes[update.request];

@@ -36,6 +36,7 @@ class ScriptedRunner final : public Runner {
     working_.notify_all();
     std::this_thread::sleep_for(1ms);
     std::vector<Token> tokens;
+    tokens.reserve(step.controls.size());
     for (const SamplingControls& controls : step.controls) {
       tokens.push_back({script_[(controls.position - 1) % script_.size()], -1});
     }

@@ -18,7 +18,9 @@ class Budget {
   ~Budget() { current = nullptr; }
 
   static void spend(int64_t units) {
-    if (current != nullptr && (current->left_ -= units) < 0) fail("it takes too many steps");
+    if (current == nullptr) return;
+    current->left_ -= units;
+    if (current->left_ < 0) fail("it takes too many steps");
   }
 
  private:

@@ -1,0 +1,260 @@
+#include "bench_kernels.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <numeric>
+
+#include <fmt/ranges.h>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/random.h"
+#include "core/sizes.h"
+#include "model/batch.h"
+#include "output.h"
+#include "program/backward.h"
+#include "program/executable.h"
+
+namespace tonic {
+namespace {
+
+using Shape = std::vector<int64_t>;
+
+constexpr float kEps = 1e-6F;
+
+// The tensors and the op of one measurement.
+class Workload {
+ public:
+  Workload(Backend& backend, DType dtype) : backend_(backend), dtype_(dtype), pool_(backend) {}
+
+  Tensor random(int64_t rows, int64_t cols) { return random(dtype_, rows, cols); }
+  Tensor random(DType dtype, int64_t rows, int64_t cols) {
+    return inputs_.emplace_back(pool_.add(dtype, rows, cols));
+  }
+  Tensor output(int64_t rows, int64_t cols) { return pool_.add(dtype_, rows, cols); }
+
+  Tensor parameter(int64_t rows, int64_t cols) {
+    Tensor values = random(rows, cols);
+    gradients_[values.storage.get()] = pool_.add(DType::f32, rows, cols);
+    return values;
+  }
+
+  // An output from which the backward pass starts.
+  Tensor result(int64_t rows, int64_t cols) {
+    Tensor values = output(rows, cols);
+    gradients_[values.storage.get()] = random(rows, cols);
+    return values;
+  }
+
+  // Whole sequences, or with `decoding` the last token of each, whose pages follow one another in a cache.
+  BatchInputs sequences(int64_t count, int64_t length, bool decoding = false) {
+    const int64_t pages_each = ceil_div(length, kPageTokens);
+    tokens_.resize(decoding ? 1 : length);
+    pages_.resize(count * pages_each);
+    std::iota(pages_.begin(), pages_.end(), 0);
+    for (int64_t i = 0; i < count; ++i) {
+      pieces_.push_back({tokens_, static_cast<int32_t>(length - tokens_.size()),
+                         std::span(pages_).subspan(i * pages_each, pages_each)});
+    }
+    const int64_t rows = count * std::ssize(tokens_);
+    batch_ = decoding ? Batch(pool_, rows, count, length) : Batch(pool_, rows);
+    context_ = length;
+    return batch_->inputs(rows, count);
+  }
+
+  // Adds the rates of the op, and of its gradient if it has a result.
+  void measure(const Op& op, Json& row) {
+    fill();
+    Program program;
+    std::visit([&](const auto& typed) { program.emit(typed); }, op);
+    program.end_segment();
+    if (!gradients_.empty()) append_backward(program, gradients_, Recompute::none);
+
+    Executable executable(backend_, program);
+    const DeviceMemory arena = backend_.allocate(executable.arena_bytes());
+    executable.bind(arena.get());
+    const std::span steps = executable.steps();
+    row["kernel"] = steps[0].kernel.name;
+    add_rates("fwd", steps.first(1), row);
+    if (steps.size() > 1) add_rates("bwd", steps.subspan(1), row);
+  }
+
+ private:
+  void fill() {
+    constexpr int64_t kBlock = 1 << 22;
+    pool_.allocate();
+    if (batch_) batch_->upload(backend_, pieces_, std::ssize(pieces_) * std::ssize(tokens_));
+    std::vector<float> values(kBlock);
+    std::vector<std::byte> stored(kBlock * sizeof(float));
+    for (uint64_t seed = 0; const Tensor& tensor : inputs_) {
+      const Random random(seed++);
+      const int64_t count = std::min(kBlock, tensor.count());
+      for (int64_t i = 0; i < count; ++i) values[i] = random.bell(i);
+      convert(values.data(), DType::f32, stored.data(), tensor.dtype, count);
+      for (int64_t first = 0; first < tensor.count(); first += count) {
+        backend_.upload(tensor.view(first, 1, std::min(count, tensor.count() - first)), stored.data());
+      }
+    }
+  }
+
+  // The median over several replays of a graph that holds the steps several times.
+  void add_rates(const std::string& pass, std::span<const Executable::Step> steps, Json& row) {
+    const int repeats = backend_.info().is_host ? 1 : 10;
+    const auto replay = backend_.capture([&] {
+      for (int i = 0; i < repeats; ++i) {
+        for (const auto& step : steps) step.kernel.launch(step.workspace->address);
+      }
+    });
+    std::vector<double> samples(9);
+    for (double& sample : samples) {
+      const auto start = std::chrono::steady_clock::now();
+      replay();
+      backend_.synchronize();
+      sample = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / repeats;
+    }
+    std::ranges::sort(samples);
+    const double seconds = samples[samples.size() / 2];
+
+    Cost total;
+    for (const auto& step : steps) {
+      const Cost cost = cost_of(step.op, context_);
+      total = {total.bytes + cost.bytes, total.flops + cost.flops};
+    }
+    row[pass + "_us"] = rounded(seconds * 1e6);
+    row[pass + "_gb_s"] = rounded(total.bytes / seconds / 1e9);
+    if (total.flops > 0) row[pass + "_tflops"] = rounded(total.flops / seconds / 1e12);
+  }
+
+  Backend& backend_;
+  DType dtype_;
+  Pool pool_;
+  std::vector<Tensor> inputs_;
+  Gradients gradients_;
+  std::optional<Batch> batch_;
+  std::vector<int32_t> tokens_;
+  std::vector<int32_t> pages_;
+  std::vector<Piece> pieces_;
+  int64_t context_ = 0;
+};
+
+Heads heads_from(int64_t query, int64_t kv, int64_t dim) {
+  return {static_cast<int32_t>(query), static_cast<int32_t>(kv), static_cast<int32_t>(dim)};
+}
+
+// Sequences, heads, length, head dimension.
+Op attention(Workload& work, const Shape& shape) {
+  const Heads heads = heads_from(shape[1], shape[1], shape[3]);
+  const BatchInputs batch = work.sequences(shape[0], shape[2]);
+  return Attention{.qkv = work.random(batch.rows(), heads.qkv_width()),
+                   .tiles = batch.tiles,
+                   .tile_count = batch.tile_count,
+                   .out = work.result(batch.rows(), heads.q_width()),
+                   .log_sums = work.random(DType::f32, batch.rows(), heads.query),
+                   .heads = heads,
+                   .scale = 1 / std::sqrt(static_cast<float>(heads.dim))};
+}
+
+// Sequences, heads, KV heads, context, head dimension.
+Op decode_attention(Workload& work, const Shape& shape) {
+  const Heads heads = heads_from(shape[1], shape[2], shape[4]);
+  const BatchInputs batch = work.sequences(shape[0], shape[3], /*decoding=*/true);
+  return Attention{.qkv = work.random(batch.rows(), heads.q_width()),
+                   .tiles = batch.tiles,
+                   .tile_count = batch.tile_count,
+                   .cache = work.random(batch.page_table.count(), heads.page_elements()),
+                   .page_table = batch.page_table,
+                   .out = work.output(batch.rows(), heads.q_width()),
+                   .heads = heads,
+                   .scale = 1 / std::sqrt(static_cast<float>(heads.dim))};
+}
+
+// The rest take rows and a width.
+template <bool kCentered>
+Op norm(Workload& work, const Shape& shape) {
+  return Norm{.x = work.random(shape[0], shape[1]),
+              .gain = work.parameter(1, shape[1]),
+              .out = work.result(shape[0], shape[1]),
+              .eps = kEps,
+              .centered = kCentered};
+}
+
+template <bool kNorm>
+Op rope(Workload& work, const Shape& shape) {
+  constexpr int64_t kLength = 1024;
+  const Heads heads = heads_from(shape[1] / 3 / 128, shape[1] / 3 / 128, 128);
+  return QkvPrepare{.qkv = work.random(shape[0], shape[1]),
+                    .q_gain = kNorm ? work.parameter(1, heads.q_width()) : Tensor{},
+                    .k_gain = kNorm ? work.parameter(1, heads.kv_width()) : Tensor{},
+                    .positions = work.sequences(shape[0] / kLength, kLength).positions,
+                    .rotary = work.random(DType::f32, kLength, heads.dim),
+                    .out = work.result(shape[0], shape[1]),
+                    .heads = heads,
+                    .eps = kEps};
+}
+
+// Rows, outputs, inputs.
+Op linear(Workload& work, const Shape& shape) {
+  return Linear{.x = work.random(shape[0], shape[2]),
+                .weight = work.parameter(shape[1], shape[2]),
+                .out = work.result(shape[0], shape[1])};
+}
+
+Op swiglu(Workload& work, const Shape& shape) {
+  return Glu{work.random(shape[0], 2 * shape[1]), work.result(shape[0], shape[1])};
+}
+
+struct Benchmark {
+  std::string_view name;
+  Op (*build)(Workload&, const Shape&);
+  std::vector<Shape> gpu_shapes;
+  Shape cpu_shape;
+};
+
+std::vector<Benchmark> benchmarks() {
+  return {
+      {"attention",
+       attention,
+       {{32, 12, 1024, 64}, {8, 12, 2048, 128}, {2, 32, 8192, 128}},
+       {2, 12, 512, 64}},
+      {"decode_attention",
+       decode_attention,
+       {{1, 32, 8, 512, 128}, {1, 32, 8, 8192, 128}, {64, 32, 8, 512, 128}},
+       {1, 32, 8, 512, 64}},
+      {"linear", linear, {{16384, 4608, 1536}}, {1024, 2304, 768}},
+      {"rms_norm", norm<false>, {{32768, 4096}, {65536, 768}}, {8192, 4096}},
+      {"layer_norm", norm<true>, {{32768, 4096}, {65536, 768}}, {8192, 4096}},
+      {"rope", rope<false>, {{32768, 4608}}, {8192, 4608}},
+      {"qk_norm_rope", rope<true>, {{32768, 4608}}, {8192, 4608}},
+      {"swiglu", swiglu, {{32768, 4096}}, {8192, 4096}},
+  };
+}
+
+}  // namespace
+
+void run_bench_kernels(const BenchKernelsOptions& options) {
+  const DType dtype = training_dtype(options.device);
+  const std::unique_ptr<Backend> backend = open_device(options.device);
+  bool any = false;
+  for (const auto& [name, build, gpu_shapes, cpu_shape] : benchmarks()) {
+    if (name.find(options.only) == std::string_view::npos) continue;
+    any = true;
+    for (const Shape& shape : backend->info().is_host ? std::vector(1, cpu_shape) : gpu_shapes) {
+      Workload work(*backend, dtype);
+      Json row = {{"bench", name}, {"shape", shape}};
+      work.measure(build(work, shape), row);
+      if (options.json) {
+        print_json(row);
+        continue;
+      }
+      std::string line = fmt::format("{:17}{:24}", name, fmt::format("{}", fmt::join(shape, " x ")));
+      for (const auto& [key, value] : row.items()) {
+        if (value.is_number()) line += fmt::format("  {} {:<7.4g}", key, value.get<double>());
+      }
+      print_line(line);
+    }
+  }
+  require(any, "--only {} matches no op", options.only);
+}
+
+}  // namespace tonic
