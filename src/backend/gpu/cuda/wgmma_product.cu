@@ -61,9 +61,13 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup + kWave)
 
   admit_next_kernel();
   if (runs.routed()) wait_for_earlier_kernels();
-  const RowRun run = runs[blockIdx.x % runs.slots()];
+
+  // Neighbouring blocks share the larger operand, so that it passes through the L2 cache once.
+  const unsigned tiles = gridDim.x / runs.slots();
+  const bool share_tokens = runs.routed() || out.rows > out.cols;
+  const RowRun run = runs[share_tokens ? blockIdx.x / tiles : blockIdx.x % runs.slots()];
   if (run.count == 0) return;
-  const int first_output = blockIdx.x / runs.slots() * kCols;
+  const int first_output = (share_tokens ? blockIdx.x % tiles : blockIdx.x / runs.slots()) * kCols;
   const int first_weight = run.expert * out.cols + first_output;
   const int group = warpgroup_index();
 
@@ -154,13 +158,18 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup + kWave)
 
 template <int kGroups, int kCols>
 Kernel bind_product(const Device& device, const Linear& op, const RowRunsOf& runs) {
-  // A skinny block leaves room for one of the next product's beside it.
-  constexpr int kSharedBytes = (kGroups == 1 ? 104 : 200) * 1024;
-
+  const int64_t count = runs.slots() * ceil_div(op.out.cols, kCols);
   Ring<kCols> ring{.tokens = static_cast<int>(runs.longest)};
   ring.fills = ceil_div(op.x.row_bytes(), ring.kBoxes * kBoxBytes);
-  ring.stages = std::min({kSharedBytes / ring.stage_bytes(), ring.fills, kMostStages});
-  const Grid grid{blocks(runs.slots() * ceil_div(op.out.cols, kCols)), kGroups * kWarpgroup + kWave,
+
+  // A block leaves half of the shared memory to another, of this product or the next. It takes all if FP8's
+  // second accumulator leaves no registers for another, or if half is too shallow a ring and the blocks fit
+  // anyway.
+  constexpr int kHalf = 104 << 10;
+  const bool alone =
+      (kGroups > 1 && op.x_scales) || (kHalf / ring.stage_bytes() < 4 && count <= device.multiprocessors);
+  ring.stages = std::min({(alone ? 2 * kHalf : kHalf) / ring.stage_bytes(), ring.fills, kMostStages});
+  const Grid grid{blocks(count), kGroups * kWarpgroup + kWave,
                   ring.stages * ring.stage_bytes() + kBoxAlignment};
   return bind_kernel("wgmma_" + std::to_string(ring.tokens) + "x" + std::to_string(kCols), device,
                      op.x_scales ? product<Fp8, kGroups, kCols> : product<Bf16, kGroups, kCols>, grid,
