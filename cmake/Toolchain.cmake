@@ -28,7 +28,7 @@ endif()
 if(TONIC_CUDA)
   set(CMAKE_CUDA_ARCHITECTURES 90a-real)
   enable_language(CUDA)
-  find_package(CUDAToolkit 12.8 REQUIRED GLOBAL)
+  find_package(CUDAToolkit 13 REQUIRED GLOBAL)
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)  # CMake 3.25 does not know it.
   set(CMAKE_CUDA_STANDARD 20)
   set(CMAKE_CUDA_EXTENSIONS OFF)

@@ -58,9 +58,9 @@ TEST_P(Products, GiveARowTheSameBitsInAnyBatch) {
   using Shapes = std::vector<std::pair<int, int>>;
   const bool real_sizes = !backend().info().is_host && dtype() == DType::bf16;
   const int64_t all_rows = real_sizes ? 4096 : 300;
-  const Shapes shapes = real_sizes
-                            ? Shapes{{768, 2048}, {1000, 256}, {2304, 768}, {1024, 14336}, {6144, 4096}}
-                            : Shapes{{72, 1100}, {35, 67}};
+  const Shapes shapes = real_sizes ? Shapes{{768, 2048}, {1000, 256}, {2304, 768},  {1024, 14336},
+                                            {32, 2880},  {640, 1536}, {5120, 2880}, {6144, 4096}}
+                                   : Shapes{{72, 1100}, {35, 67}};
   for (const auto& [outputs, inputs] : shapes) {
     for (const bool fp8 : {false, true}) {
       Rig rig(backend(), dtype(), dtype(), backend().info().fp8_products);

@@ -23,6 +23,11 @@ void* open_library() {
   return library;
 }
 
+cudaDataType type_of(const Tensor& tensor) {
+  if (tensor.dtype == DType::fp8) return CUDA_R_8F_E4M3;
+  return tensor.dtype == DType::bf16 ? CUDA_R_16BF : CUDA_R_32F;
+}
+
 // The largest power of two that divides the address of every row.
 uint32_t alignment_of(const Tensor& tensor) {
   const int64_t bits = tensor.offset | tensor.row_bytes() | Backend::kAlignment;
@@ -53,6 +58,18 @@ struct CublasLt::Library {
   Library() { require_success(Create(&handle)); }
   Library(const Library&) = delete;
   ~Library() { Destroy(handle); }
+
+  void set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute, auto value) const {
+    require_success(MatmulDescSetAttribute(operation, attribute, &value, sizeof value));
+  }
+
+  // address_of(tensor) gives the bias or a vector of scales.
+  void set_vectors(cublasLtMatmulDesc_t operation, const Product& product, auto address_of) const {
+    if (product.bias) set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, address_of(product.bias));
+    if (!product.a_scales) return;
+    set(operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, address_of(product.b_scales));
+    set(operation, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, address_of(product.a_scales));
+  }
 };
 
 // The library is column-major, so it is asked for the transpose: out' = b' a'.
@@ -71,22 +88,22 @@ std::shared_ptr<const CublasLt::Plan> CublasLt::plan_for(const Product& product)
   const auto plan = std::make_shared<Plan>();
   require_success(
       lt.MatmulDescInit_internal(&plan->operation, sizeof plan->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
-  for (const auto& [attribute, transpose] : {std::pair{CUBLASLT_MATMUL_DESC_TRANSA, product.transpose_b},
-                                             {CUBLASLT_MATMUL_DESC_TRANSB, product.transpose_a}}) {
-    const cublasOperation_t value = transpose ? CUBLAS_OP_T : CUBLAS_OP_N;
-    require_success(lt.MatmulDescSetAttribute(&plan->operation, attribute, &value, sizeof value));
+  lt.set(&plan->operation, CUBLASLT_MATMUL_DESC_TRANSA, product.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
+  lt.set(&plan->operation, CUBLASLT_MATMUL_DESC_TRANSB, product.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
+  if (product.bias) lt.set(&plan->operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+  if (product.a_scales) {
+    lt.set(&plan->operation, CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+    lt.set(&plan->operation, CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
   }
+  // Nothing has an address yet. The search looks only at whether there is one, and how it is aligned.
+  lt.set_vectors(&plan->operation, product,
+                 [](const Tensor& tensor) { return Backend::kAlignment + tensor.offset; });
+
   for (const auto& [layout, tensor] :
        {std::pair{&plan->a, product.a}, {&plan->b, product.b}, {&plan->out, product.out}}) {
-    const cudaDataType type = tensor.dtype == DType::bf16 ? CUDA_R_16BF : CUDA_R_32F;
+    const cudaDataType type = type_of(tensor);
     require_success(
         lt.MatrixLayoutInit_internal(layout, sizeof *layout, type, tensor.cols, tensor.rows, tensor.cols));
-  }
-
-  if (product.bias) {
-    const cublasLtEpilogue_t epilogue = CUBLASLT_EPILOGUE_BIAS;
-    require_success(lt.MatmulDescSetAttribute(&plan->operation, CUBLASLT_MATMUL_DESC_EPILOGUE, &epilogue,
-                                              sizeof epilogue));
   }
 
   cublasLtMatmulPreferenceOpaque_t preference;
@@ -130,10 +147,7 @@ std::optional<Kernel> CublasLt::prepare(const Product& product) {
 
   const auto launch = [lt = library_, stream = static_cast<cudaStream_t>(device_.stream), plan,
                        product](std::byte* workspace) {
-    if (const void* bias = product.bias.data()) {
-      require_success(lt->MatmulDescSetAttribute(&plan->operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, &bias,
-                                                 sizeof bias));
-    }
+    lt->set_vectors(&plan->operation, product, [](const Tensor& tensor) { return tensor.data(); });
     const float alpha = 1;
     const float beta = product.addend ? 1 : 0;
     const Tensor& addend = product.addend ? product.addend : product.out;

@@ -23,6 +23,10 @@ struct Product {
   // in a way that repeats from run to run.
   bool in_order;
   Tensor bias;  // Optional: one for each column.
+
+  // For FP8 operands: one for each row of the result, and one for each column.
+  Tensor a_scales;
+  Tensor b_scales;
 };
 
 // NVIDIA's library of large products. It is opened here rather than linked, so that the program starts

@@ -35,6 +35,12 @@ bool suits_mma(const auto& attention) {
 
 bool suits_wgmma(const auto& attention) { return suits_mma(attention) && attention.heads.dim % 64 == 0; }
 
+// With both scales and a bias, the library is free to fuse a multiply-add where our kernel does not.
+bool suits_cublas(const Linear& op) {
+  return op.out.rows > kSkinnyRows && !op.offsets && op.out.row_bytes() % 16 == 0 &&
+         !(op.x_scales && op.bias);
+}
+
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(const cudaDeviceProp& properties)
@@ -122,12 +128,18 @@ class CudaBackend final : public Backend {
     if (op.x.dtype != op.weight.dtype)
       fail("linear: on a GPU, FP8 weights need FP8 inputs, not {}", op.x.describe());
     if (op.out.dtype != DType::bf16 || op.x.row_bytes() % 16 != 0) return gpu::prepare(device_, op);
-    if (op.out.rows > kSkinnyRows && !op.offsets && op.x.dtype == DType::bf16 &&
-        op.out.row_bytes() % 16 == 0) {
-      if (auto kernel =
-              cublas_.prepare({op.x, false, op.weight, true, {}, op.out, /*in_order=*/true, op.bias}))
-        return *kernel;
-    }
+    if (!suits_cublas(op)) return prepare_wgmma_product(device_, op);
+    const std::optional<Kernel> kernel = cublas_.prepare({op.x,
+                                                          false,
+                                                          op.weight,
+                                                          true,
+                                                          {},
+                                                          op.out,
+                                                          /*in_order=*/true,
+                                                          op.bias,
+                                                          op.x_scales,
+                                                          op.weight_scales});
+    if (kernel) return *kernel;
     return prepare_wgmma_product(device_, op);
   }
 

@@ -1,6 +1,6 @@
 // Flash attention on wgmma for head dimensions 64 and 128, for training and prefill. Each block's scores are
-// started together with the block before's product with the values, so that a warpgroup's softmax overlaps
-// its own products as well as the other warpgroup's.
+// started together with the block before's product with the values, so that a warpgroup uses the tensor cores
+// in one turn.
 
 #include "backend/gpu/cuda/matrix_kernels.h"
 #include "backend/gpu/cuda/page_copy.cuh"

@@ -1,6 +1,5 @@
 // The gradient of flash attention on wgmma, as the two kernels that AttentionGradOperands describes. Each
-// keeps a tile of one head in shared memory and streams the other side past it. A weight's exponential
-// overlaps the product that gives its gradient.
+// keeps a tile of one head in shared memory and streams the other side past it.
 
 #include "backend/gpu/cuda/matrix_kernels.h"
 #include "backend/gpu/cuda/wgmma_attention.cuh"
