@@ -17,4 +17,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   tonic_cpu_kernels(avx2 ${avx2})
   tonic_cpu_kernels(avx512 ${avx512})
   tonic_cpu_kernels(avx512_bf16 ${avx512} -mavx512bf16)
+  # Instrumenting these two takes minutes, and the sanitizers see the same source in the other two.
+  target_compile_options(tonic_cpu_avx512 PRIVATE -fno-sanitize=all)
+  target_compile_options(tonic_cpu_avx512_bf16 PRIVATE -fno-sanitize=all)
 endif()
