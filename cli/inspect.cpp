@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "model/serving.h"
 #include "model_source.h"
 #include "op_table.h"
 #include "output.h"

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "engine/runner.h"
-#include "model/passes.h"
+#include "model/serving.h"
 #include "program/executable.h"
 
 namespace tonic {

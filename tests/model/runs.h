@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "model/passes.h"
+#include "model/serving.h"
 #include "program/executable.h"
 
 namespace tonic {

@@ -1,0 +1,41 @@
+#include "model/serving.h"
+
+#include "model/decoder.h"
+
+namespace tonic {
+
+SamplingHead SamplingHead::in(Pool& pool, const Model& model, int64_t outputs) {
+  const DType wide = wide_type(model.format().activations);
+  return {.rows = pool.add(DType::i32, outputs, 1),
+          .controls = pool.add_records<SamplingControls>(outputs),
+          .tokens = pool.add(DType::i32, outputs, 1),
+          .logprobs = pool.add(wide, outputs, 1),
+          .top_tokens = pool.add(DType::i32, outputs, SamplingControls::kMaxTopTokens),
+          .top_logprobs = pool.add(wide, outputs, SamplingControls::kMaxTopTokens)};
+}
+
+SamplingHead SamplingHead::first(int64_t outputs) const {
+  return {rows.slice(0, outputs),     controls.slice(0, outputs),   tokens.slice(0, outputs),
+          logprobs.slice(0, outputs), top_tokens.slice(0, outputs), top_logprobs.slice(0, outputs)};
+}
+
+Program serving_program(const Model& model, const BatchInputs& batch, const KvCache& cache,
+                        const SamplingHead& head) {
+  Program program;
+  const Tensor hidden = emit_decoder(program, model, batch, &cache);
+  const int64_t outputs = head.rows.rows;
+  if (outputs == 0) return program;
+
+  const Gather chosen = program.emit(Gather{
+      .table = hidden, .indices = head.rows, .out = program.temporary(hidden.dtype, outputs, hidden.cols)});
+  const Tensor logits = emit_linear(program, model, chosen.out, Role::head);
+  program.emit(Sample{logits, head.controls, head.tokens});
+  const CrossEntropy scored = program.emit(CrossEntropy{.logits = logits,
+                                                        .targets = head.tokens,
+                                                        .logprobs = head.logprobs,
+                                                        .log_sums = program.temporary_like(head.logprobs)});
+  program.emit(TopTokens{logits, scored.log_sums, head.controls, head.top_tokens, head.top_logprobs});
+  return program;
+}
+
+}  // namespace tonic

@@ -1,0 +1,32 @@
+#pragma once
+
+// The decoder with the head that chooses tokens. It takes their log-probabilities from the same ops as the
+// heads of passes.h, which is why the server's equal the trainer's.
+
+#include "model/batch.h"
+#include "model/kv_cache.h"
+#include "model/model.h"
+#include "program/program.h"
+
+namespace tonic {
+
+// The tensors of Sample and TopTokens, with a row for each output.
+struct SamplingHead {
+  Tensor rows;  // i32 [outputs, 1]: the batch row whose logits each output takes.
+  Tensor controls;
+  Tensor tokens;
+  Tensor logprobs;
+  Tensor top_tokens;
+  Tensor top_logprobs;
+
+  // Declares the tensors for up to `outputs` outputs.
+  static SamplingHead in(Pool& pool, const Model& model, int64_t outputs);
+
+  SamplingHead first(int64_t outputs) const;
+};
+
+// Extends the cache by the batch. A head with no rows, for the middle of a long prompt, yields nothing else.
+Program serving_program(const Model& model, const BatchInputs& batch, const KvCache& cache,
+                        const SamplingHead& head);
+
+}  // namespace tonic
