@@ -14,9 +14,7 @@ std::string folder_name(const Path& folder) {
   return (normal.has_filename() ? normal : normal.parent_path()).filename();
 }
 
-}  // namespace
-
-Path model_folder(const std::string& model, Needs needs) {
+Path own_folder(const std::string& model, Needs needs) {
   const Path folder = model;
   if (!exists(folder) && is_repo_id(model)) {
     // A slip such as runs/tinny is not worth a request, and its name is nobody else's business.
@@ -39,9 +37,34 @@ Path model_folder(const std::string& model, Needs needs) {
   return canonical(folder / "latest");
 }
 
+// A folder with a model of its own is that model, whatever else it holds.
+bool is_adapter(const Path& folder) { return Adapter::is_in(folder) && !exists(folder / "config.json"); }
+
+Path base_folder(const Adapter& adapter, Needs needs) {
+  try {
+    return own_folder(adapter.base().name, needs);
+  } catch (const Error& error) {
+    fail("the adapter {} needs its base_model_name_or_path: {}", adapter.folder().string(), error.what());
+  }
+}
+
+bool has_tokenizer(const Path& folder) { return exists(folder / "tokenizer.json"); }
+
+}  // namespace
+
+Path model_folder(const std::string& model, Needs needs) {
+  const Path folder = own_folder(model, needs);
+  const bool borrows = needs == Needs::tokenizer && is_adapter(folder) && !has_tokenizer(folder);
+  return borrows ? base_folder(Adapter(folder), needs) : folder;
+}
+
 ModelSource ModelSource::open(const std::string& model) {
+  const Path folder = own_folder(model, Needs::everything);
+  const auto adapter = is_adapter(folder) ? std::make_shared<const Adapter>(folder) : nullptr;
   ModelSource source;
-  source.checkpoint_ = std::make_shared<const Checkpoint>(model_folder(model, Needs::everything));
+  source.checkpoint_ = std::make_shared<const Checkpoint>(
+      adapter ? base_folder(*adapter, Needs::everything) : folder, adapter);
+  source.tokenizer_folder_ = has_tokenizer(folder) ? folder : source.checkpoint_->folder();
   source.config_ = source.checkpoint_->config();
   source.name_ = exists(Path(model)) ? folder_name(model) : model;
   return source;
@@ -62,11 +85,11 @@ ModelSource ModelSource::open_or_preset(const std::string& model, const std::str
 
 Tokenizer ModelSource::tokenizer() const {
   require(checkpoint_ != nullptr, "the preset {} has no tokenizer", name_);
-  return Tokenizer::load(checkpoint_->folder());
+  return Tokenizer::load(tokenizer_folder_);
 }
 
 std::optional<Tokenizer> ModelSource::tokenizer_if_any() const {
-  if (checkpoint_ == nullptr || !exists(checkpoint_->folder() / "tokenizer.json")) return std::nullopt;
+  if (checkpoint_ == nullptr || !has_tokenizer(tokenizer_folder_)) return std::nullopt;
   return tokenizer();
 }
 

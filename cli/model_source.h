@@ -16,10 +16,11 @@
 namespace tonic {
 
 // The folder that holds MODEL's files: a Hugging Face folder itself, a training run's newest checkpoint, or a
-// Hub model's place in the cache.
+// Hub model's place in the cache. An adapter that has no tokenizer of its own stands for its base's.
 Path model_folder(const std::string& model, Needs needs);
 
-// A checkpoint, or a preset that stands for one with random weights. Opening it reads no weights.
+// A checkpoint, an adapter on one, or a preset that stands for one with random weights. Opening it reads no
+// weights.
 class ModelSource {
  public:
   static ModelSource open(const std::string& model);
@@ -34,6 +35,7 @@ class ModelSource {
 
   // Null for a preset.
   const Checkpoint* checkpoint() const { return checkpoint_.get(); }
+  std::shared_ptr<const Checkpoint> shared_checkpoint() const { return checkpoint_; }
 
   // Reads the tokenizer, or throws if there is none. ChatTemplate::of() takes the chat template from it.
   Tokenizer tokenizer() const;
@@ -49,6 +51,7 @@ class ModelSource {
  private:
   std::string name_;
   ModelConfig config_;
+  Path tokenizer_folder_;
   std::shared_ptr<const Checkpoint> checkpoint_;
 };
 

@@ -15,20 +15,33 @@ bool is_redundant(std::string_view tensor) {
   return std::ranges::any_of(kEndings, [&](std::string_view ending) { return tensor.ends_with(ending); });
 }
 
+uint64_t hash_samples(const TensorFiles& files, uint64_t hash = 0) {
+  constexpr size_t kSampleBytes = 1024;
+  for (const auto& [name, tensor] : files.tensors()) {
+    for (const char byte : tensor.bytes.substr(0, kSampleBytes))
+      hash = Random(hash).bits(static_cast<uint8_t>(byte));
+  }
+  return hash;
+}
+
+std::string hex(uint64_t hash) { return fmt::format("{:016x}", hash); }
+
 }  // namespace
 
-Checkpoint::Checkpoint(Path folder)
+Checkpoint::Checkpoint(Path folder, std::shared_ptr<const Adapter> adapter)
     : folder_(std::move(folder)),
       config_(read_model_config(folder_)),
-      files_(TensorFiles::of_model(folder_)) {
+      files_(TensorFiles::of_model(folder_)),
+      adapter_(std::move(adapter)) {
   files_.rename([&](const std::string& stored) { return config_.family->usual_name(stored); });
   if (config_.spec.tied_head) settle_tied_head();
 
   std::set<bool> experts_are_mxfp4;
   for (const Parameter& parameter : ParameterTable(config_.spec)) {
-    std::vector<PartReader>& readers = readers_.emplace_back();
+    std::vector<Part>& parts = parts_.emplace_back();
     for (StoredPart& part : config_.family->parts(parameter, config_.spec)) {
-      const PartReader& reader = readers.emplace_back(files_, std::move(part), config_.scale_block);
+      parts.push_back({PartReader(files_, std::move(part), config_.scale_block)});
+      const PartReader& reader = parts.back().reader;
       if (parameter.kind != ParameterKind::projection) continue;
       is_fp8_ = is_fp8_ && reader.is_fp8_by_row();
       if (parameter.routed) experts_are_mxfp4.insert(reader.is_mxfp4());
@@ -36,6 +49,26 @@ Checkpoint::Checkpoint(Path folder)
   }
   has_mxfp4_experts_ = experts_are_mxfp4 == std::set{true};
   refuse_unused_tensors();
+  if (adapter_) attach_adapter();
+}
+
+void Checkpoint::attach_adapter() {
+  const std::string& expected = adapter_->base().fingerprint;
+  require(expected.empty() || expected == hex(hash_samples(files_)),
+          "{} no longer holds the weights that the adapter {} was trained on", folder_.string(),
+          adapter_->folder().string());
+  read_generation_config(adapter_->folder(), config_);
+  is_fp8_ = false;
+  std::set<const StoredTensor*> used;
+  for (std::vector<Part>& parts : parts_) {
+    for (auto& [reader, update] : parts) {
+      update = adapter_->update_of(reader.part());
+      if (update) used.insert({update->a, update->b});
+    }
+  }
+  for (const auto& [name, tensor] : adapter_->files().tensors()) {
+    require(used.contains(&tensor), "{} adapts no projection of {}", tensor.origin, folder_.string());
+  }
 }
 
 std::string Checkpoint::table_tensor(Role role) const {
@@ -59,8 +92,8 @@ void Checkpoint::settle_tied_head() {
 
 void Checkpoint::refuse_unused_tensors() const {
   std::set<const StoredTensor*> used;
-  for (const std::vector<PartReader>& readers : readers_) {
-    for (const PartReader& reader : readers) used.insert({reader.values(), reader.scales()});
+  for (const std::vector<Part>& parts : parts_) {
+    for (const auto& [reader, update] : parts) used.insert({reader.values(), reader.scales()});
   }
   const std::string head = table_tensor(Role::head);
   for (const auto& [name, tensor] : files_.tensors()) {
@@ -71,30 +104,40 @@ void Checkpoint::refuse_unused_tensors() const {
 }
 
 std::string Checkpoint::fingerprint() const {
-  constexpr size_t kSampleBytes = 1024;
-  uint64_t hash = 0;
-  for (const auto& [name, tensor] : files_.tensors()) {
-    for (const char byte : tensor.bytes.substr(0, kSampleBytes))
-      hash = Random(hash).bits(static_cast<uint8_t>(byte));
-  }
-  return fmt::format("{:016x}", hash);
+  const uint64_t hash = hash_samples(files_);
+  return hex(adapter_ ? hash_samples(adapter_->files(), hash) : hash);
+}
+
+void Checkpoint::Part::read(int64_t first_row, int64_t rows, float* values) const {
+  reader.read(first_row, rows, values);
+  if (update) update->add_to(reader.part(), first_row, rows, values);
 }
 
 RowReader Checkpoint::rows() const {
   return [this](int parameter, int64_t first_row, int64_t rows, float* values) {
-    for (const PartReader& reader : readers_[parameter]) {
-      const StoredPart& part = reader.part();
-      const int64_t begin = std::max(first_row, part.first_row);
-      const int64_t end = std::min(first_row + rows, part.first_row + part.rows);
+    for (const Part& part : parts_[parameter]) {
+      const StoredPart& stored = part.reader.part();
+      const int64_t begin = std::max(first_row, stored.first_row);
+      const int64_t end = std::min(first_row + rows, stored.first_row + stored.rows);
       if (begin < end)
-        reader.read(begin - part.first_row, end - begin, values + (begin - first_row) * part.cols);
+        part.read(begin - stored.first_row, end - begin, values + (begin - first_row) * stored.cols);
     }
   };
 }
 
 void Checkpoint::load_into(Model& model) const {
-  for (int parameter = 0; parameter < std::ssize(readers_); ++parameter) {
-    for (const PartReader& reader : readers_[parameter]) reader.load_into(model, parameter);
+  for (int parameter = 0; parameter < std::ssize(parts_); ++parameter) {
+    for (const Part& part : parts_[parameter]) {
+      if (!part.update) {
+        part.reader.load_into(model, parameter);
+        continue;
+      }
+      const StoredPart& stored = part.reader.part();
+      for_each_row_block(stored.rows, stored.cols, [&](int64_t first, int64_t rows, float* values) {
+        part.read(first, rows, values);
+        model.load_rows(parameter, stored.first_row + first, rows, values, DType::f32);
+      });
+    }
   }
 }
 

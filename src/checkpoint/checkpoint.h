@@ -1,8 +1,10 @@
 #pragma once
 
+#include <memory>
 #include <string>
 #include <vector>
 
+#include "checkpoint/adapter.h"
 #include "checkpoint/model_config.h"
 #include "checkpoint/part_reader.h"
 #include "checkpoint/row_blocks.h"
@@ -13,10 +15,12 @@ namespace tonic {
 // configuration describes, no more and no fewer.
 class Checkpoint {
  public:
-  explicit Checkpoint(Path folder);
+  // With an adapter, the weights are read as if it had been merged into them.
+  explicit Checkpoint(Path folder, std::shared_ptr<const Adapter> adapter = {});
 
   const Path& folder() const { return folder_; }
   const ModelConfig& config() const { return config_; }
+  bool has_adapter() const { return adapter_ != nullptr; }
 
   // Every projection is in FP8, with a scale for each row or for the whole. Other FP8 has to be widened.
   bool is_fp8() const { return is_fp8_; }
@@ -34,14 +38,23 @@ class Checkpoint {
   void load_into(Model& model) const;
 
  private:
+  struct Part {
+    PartReader reader;
+    std::optional<Adapter::Update> update;
+
+    void read(int64_t first_row, int64_t rows, float* values) const;
+  };
+
   std::string table_tensor(Role role) const;
   void settle_tied_head();
   void refuse_unused_tensors() const;
+  void attach_adapter();
 
   Path folder_;
   ModelConfig config_;
   TensorFiles files_;
-  std::vector<std::vector<PartReader>> readers_;  // For each parameter.
+  std::shared_ptr<const Adapter> adapter_;
+  std::vector<std::vector<Part>> parts_;  // For each parameter.
   bool is_fp8_ = true;
   bool has_mxfp4_experts_ = false;
 };

@@ -81,14 +81,17 @@ ModelConfig read_model_config(const Path& folder) {
   ModelConfig config = read_model_fields(family, fields);
   config.scale_block = read_quantization(fields.section("quantization_config"));
   read_token_ids(fields, config);
+  read_generation_config(folder, config);
+  return config;
+}
 
+void read_generation_config(const Path& folder, ModelConfig& config) {
   if (const Path generation = folder / "generation_config.json"; exists(generation)) {
     config.generation_config = read_text(generation);
     const Json settings = parse_json(config.generation_config, generation.string());
     ConfigReader generation_fields(settings, generation.string());
     read_token_ids(generation_fields, config);
   }
-  return config;
 }
 
 void write_model_config(const Path& folder, const ModelConfig& config, WeightFormat format) {
@@ -99,13 +102,25 @@ void write_model_config(const Path& folder, const ModelConfig& config, WeightFor
   if (format == WeightFormat::fp8)
     fields["quantization_config"] = fp8_quantization(unquantized_modules(config));
   write_json(folder / "config.json", fields);
+  write_generation_config(folder, config);
+}
 
+void write_generation_config(const Path& folder, const ModelConfig& config) {
   const Path generation = folder / "generation_config.json";
   if (config.generation_config.empty()) {
     write_json(generation, token_id_fields(config));
   } else {
     write_file(generation, config.generation_config);
   }
+}
+
+void add_eos_id(ModelConfig& config, int32_t id) {
+  if (std::ranges::count(config.eos_ids, id) > 0) return;
+  config.eos_ids.push_back(id);
+  if (config.generation_config.empty()) return;
+  Json settings = parse_json(config.generation_config, "generation_config.json");
+  settings["eos_token_id"] = config.eos_ids;
+  config.generation_config = settings.dump(2) + '\n';
 }
 
 }  // namespace tonic

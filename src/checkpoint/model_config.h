@@ -30,7 +30,7 @@ struct ModelConfig {
   // The fields that ask for dropout or jitter, which only training would apply, and Tonic's does not.
   std::vector<std::string> noise_fields;
 
-  // The text of generation_config.json, which is carried unchanged. Empty if there was none.
+  // The text of generation_config.json, which is carried along. Empty if there was none.
   std::string generation_config;
 };
 
@@ -42,5 +42,12 @@ Json model_fields(const ModelConfig& config);
 
 ModelConfig read_model_config(const Path& folder);
 void write_model_config(const Path& folder, const ModelConfig& config, WeightFormat format);
+
+// The part of those two that is generation_config.json, which an adapter has too. It need not exist.
+void read_generation_config(const Path& folder, ModelConfig& config);
+void write_generation_config(const Path& folder, const ModelConfig& config);
+
+// Makes replies stop at this token too.
+void add_eos_id(ModelConfig& config, int32_t id);
 
 }  // namespace tonic

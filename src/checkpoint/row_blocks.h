@@ -12,7 +12,8 @@
 
 namespace tonic {
 
-// Gives some rows of a parameter, which is known by its place in the spec's ParameterTable.
+// Gives some rows of a parameter, which is known by its place in the spec's ParameterTable, or with LoRA
+// among the trained_tensors().
 using RowReader = std::function<void(int parameter, int64_t first_row, int64_t rows, float* values)>;
 
 // Calls visit(first_row, rows, buffer) over a matrix, with a buffer that has room for that many rows of

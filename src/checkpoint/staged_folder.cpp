@@ -69,4 +69,16 @@ void rename_durably(const Path& from, const Path& to) {
   sync_folder(absolute(to).parent_path());
 }
 
+void replace_file(const Path& file, std::string_view contents) {
+  const Path staging = StagedFolder::staging_path(file);
+  try {
+    write_file(staging, contents);
+    rename_durably(staging, file);
+  } catch (const Error&) {
+    std::error_code ignored;
+    fs::remove(staging, ignored);
+    throw;
+  }
+}
+
 }  // namespace tonic

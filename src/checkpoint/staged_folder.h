@@ -31,4 +31,7 @@ class StagedFolder {
 void create_folder(const Path& folder);
 void rename_durably(const Path& from, const Path& to);
 
+// A reader sees the old contents or the new, never a part.
+void replace_file(const Path& file, std::string_view contents);
+
 }  // namespace tonic

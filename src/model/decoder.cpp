@@ -43,7 +43,7 @@ class DecoderEmitter {
     const AttentionSpec& spec = spec_.layers[layer].attention;
     const Heads heads = heads_of(spec);
     const Tensor cache = cache_ != nullptr ? cache_->layer(layer) : Tensor{};
-    const bool trainable = model_.format().trainable;
+    const bool has_gradient = model_.format().trainable && !cache;
 
     const Tensor qkv = emit_linear(program_, model_, x, Role::qkv, layer);
     const QkvPrepare prepared =
@@ -65,7 +65,7 @@ class DecoderEmitter {
                                 .cache = cache,
                                 .page_table = batch_.page_table,
                                 .out = activations(x.rows, heads.q_width()),
-                                .log_sums = trainable ? wide(x.rows, heads.query) : Tensor{},
+                                .log_sums = has_gradient ? wide(x.rows, heads.query) : Tensor{},
                                 .heads = heads,
                                 .scale = static_cast<float>(1 / std::sqrt(spec.head_dim)),
                                 .window = static_cast<int32_t>(spec.window),
@@ -157,6 +157,15 @@ class DecoderEmitter {
   Tensor pending_;
 };
 
+// What an adapter adds to its projection of x.
+Tensor emit_lora(Program& program, const LoraWeights& lora, Tensor x) {
+  for (const Tensor& factor : {lora.a, lora.scale, lora.b}) {
+    x = program.emit(Linear{.x = x, .weight = factor, .out = program.temporary(x.dtype, x.rows, factor.rows)})
+            .out;
+  }
+  return x;
+}
+
 }  // namespace
 
 Tensor emit_decoder(Program& program, const Model& model, const BatchInputs& batch, const KvCache* cache) {
@@ -166,6 +175,7 @@ Tensor emit_decoder(Program& program, const Model& model, const BatchInputs& bat
 Tensor emit_linear(Program& program, const Model& model, const Tensor& x, Role role, int layer,
                    const Tensor& offsets) {
   const Weight& weight = model.weight(role, layer);
+  const Tensor adaptation = weight.lora ? emit_lora(program, *weight.lora, x) : Tensor{};
   Linear linear{.x = x,
                 .weight = weight.values,
                 .weight_scales = weight.scales,
@@ -179,7 +189,9 @@ Tensor emit_linear(Program& program, const Model& model, const Tensor& x, Role r
     linear.x_scales = quantized.scales;
   }
   linear.out = program.temporary(x.dtype, x.rows, weight.values.rows / (offsets ? offsets.rows - 1 : 1));
-  return program.emit(linear).out;
+  program.emit(linear);
+  return adaptation ? program.emit(Add{linear.out, adaptation, program.temporary_like(adaptation)}).out
+                    : linear.out;
 }
 
 }  // namespace tonic

@@ -12,8 +12,8 @@ namespace tonic {
 // is one, and otherwise the batch.
 Tensor emit_decoder(Program& program, const Model& model, const BatchInputs& batch, const KvCache* cache);
 
-// Emits a role's product and bias, in the device's arithmetic for that weight's dtype. `offsets` is for
-// experts.
+// Emits a role's product, bias and adapter, in the device's arithmetic for that weight's dtype. `offsets` is
+// for experts.
 Tensor emit_linear(Program& program, const Model& model, const Tensor& x, Role role, int layer = kNoLayer,
                    const Tensor& offsets = {});
 

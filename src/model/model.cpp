@@ -79,7 +79,12 @@ void upload_produced_rows(Backend& backend, const Weight& weight, int64_t first_
 }  // namespace
 
 Model::Model(Backend& backend, ModelSpec spec, ModelFormat format)
-    : backend_(backend), spec_(std::move(spec)), format_(format), parameters_(spec_), pool_(backend) {
+    : backend_(backend),
+      spec_(std::move(spec)),
+      format_(format),
+      parameters_(spec_),
+      trained_(trained_tensors(parameters_, format_.lora)),
+      pool_(backend) {
   require(!(format_.trainable && (format_.fp8_projections || format_.mxfp4_experts)),
           "quantized weights cannot be trained");
   if (format_.context == 0) format_.context = spec_.context;
@@ -110,7 +115,21 @@ Weight Model::declare(const Parameter& parameter) {
   if (is_projection && format_.fp8_projections) {
     return {.values = matrix(DType::fp8, parameter.cols), .scales = pool_.add(DType::f32, parameter.rows, 1)};
   }
-  return {.values = matrix(format_.activations, parameter.cols)};
+  return {.values = matrix(format_.activations, parameter.cols), .lora = declare_lora(parameter)};
+}
+
+std::optional<LoraWeights> Model::declare_lora(const Parameter& parameter) {
+  const int64_t width = format_.lora ? format_.lora->rank * std::ssize(format_.lora->blocks(parameter)) : 0;
+  if (width == 0) return std::nullopt;
+  return LoraWeights{.a = pool_.add(format_.activations, width, parameter.cols),
+                     .scale = pool_.add(format_.activations, width, width),
+                     .b = pool_.add(format_.activations, parameter.rows, width)};
+}
+
+const Tensor& Model::values(const TrainedTensor& tensor) const {
+  const Weight& weight = weights_[tensor.parameter];
+  if (tensor.kind == TrainedTensor::whole) return weight.values;
+  return tensor.kind == TrainedTensor::lora_a ? weight.lora->a : weight.lora->b;
 }
 
 void Model::allocate() {
@@ -119,6 +138,14 @@ void Model::allocate() {
     if (first_rotating_like(spec_, layer) < layer) continue;
     upload_rotary_table(backend_, rotary_tables_[layer], spec_.layers[layer].attention.rotary,
                         !spec_.learned_positions);
+  }
+  for (const Weight& weight : weights_) {
+    if (!weight.lora) continue;
+    const Tensor& scale = weight.lora->scale;
+    upload_produced_rows(backend_, {scale}, 0, scale.rows, [&](int64_t row, float* values) {
+      std::fill_n(values, scale.cols, 0.0F);
+      values[row] = static_cast<float>(format_.lora->scale());
+    });
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "model/lora.h"
 #include "ops/pool.h"
 #include "spec/model_spec.h"
 #include "spec/parameters.h"
@@ -18,12 +19,23 @@ struct ModelFormat {
 
   // The longest sequence that will be run; zero means the spec's context.
   int64_t context = 0;
+
+  // Trains adapters in place of the weights.
+  std::optional<LoraSpec> lora;
+};
+
+// As model/lora.h lays it out. The scale is a multiple of the identity, so that a product applies it.
+struct LoraWeights {
+  Tensor a;
+  Tensor scale;
+  Tensor b;
 };
 
 struct Weight {
   Tensor values;
   Tensor scales;     // f32 [rows, 1], when the values are FP8.
   Tensor exponents;  // When the values are MXFP4.
+  std::optional<LoraWeights> lora;
 };
 
 // A decoder's weights on a device, in the form that its kernels read.
@@ -49,6 +61,9 @@ class Model {
     return values_of(parameters_.find(role, layer, true));
   }
 
+  const std::vector<TrainedTensor>& trained() const { return trained_; }
+  const Tensor& values(const TrainedTensor& tensor) const;
+
   const Tensor& rotary_table(int layer) const { return rotary_tables_[layer]; }
 
   // The weights start as zeros.
@@ -68,6 +83,7 @@ class Model {
 
  private:
   Weight declare(const Parameter& parameter);
+  std::optional<LoraWeights> declare_lora(const Parameter& parameter);
   Tensor values_of(std::optional<int> parameter) const {
     return parameter ? weight(*parameter).values : Tensor{};
   }
@@ -76,6 +92,7 @@ class Model {
   ModelSpec spec_;
   ModelFormat format_;
   ParameterTable parameters_;
+  std::vector<TrainedTensor> trained_;
   Pool pool_;
   std::vector<Weight> weights_;
   std::vector<Tensor> rotary_tables_;  // For each layer. Layers that rotate alike share one.

@@ -27,27 +27,36 @@ void emit_loss(Program& program, const Model& model, const Tensor& hidden, const
   }
 }
 
-// Gives each router's logits the gradient of the balancing loss. Which experts are busy is known only once
-// every layer has run, and is taken over this batch's trained tokens.
-void seed_balancing(Program& program, const ModelSpec& spec, const Tensor& targets, const Tensor& scale,
-                    Gradients& gradients) {
+std::vector<Route> routers_of(const Program& program) {
   std::vector<Route> routers;
   for (const Op& op : program.ops()) {
     if (const auto* route = std::get_if<Route>(&op)) routers.push_back(*route);
   }
-  Tensor counts;
-  for (const Route& route : routers) {
-    counts = program
-                 .emit(CountRoutes{route.experts, targets, counts,
-                                   program.temporary(DType::i32, 1, route.logits.cols)})
-                 .counts;
+  return routers;
+}
+
+// The routes to each expert from tokens with a target, over all layers. They are added to `total`, if given.
+Tensor count_routes(Program& program, const Tensor& targets, const Tensor& total = {}) {
+  Tensor counts = total;
+  for (const Route& route : routers_of(program)) {
+    const Tensor sum = total ? total : program.temporary(DType::i32, 1, route.logits.cols);
+    counts = program.emit(CountRoutes{route.experts, targets, counts, sum}).counts;
   }
+  return counts;
+}
+
+// Gives each router's logits the gradient of the balancing loss. Which experts are busy is known only once
+// every layer has run.
+void seed_balancing(Program& program, const ModelSpec& spec, const LossHead& head, const Tensor& scale,
+                    Gradients& gradients) {
+  const std::vector<Route> routers = routers_of(program);
+  const Tensor counts = head.route_counts ? head.route_counts : count_routes(program, head.targets);
   for (const Route& route : routers) {
     const auto weight =
         static_cast<float>(spec.balancing_weight * counts.cols * route.experts.cols / routers.size());
     gradients[route.logits.storage.get()] =
         program
-            .emit(BalanceGrad{route.logits, counts, targets, scale, program.temporary_like(route.logits),
+            .emit(BalanceGrad{route.logits, counts, head.targets, scale, program.temporary_like(route.logits),
                               weight})
             .d_logits;
   }
@@ -62,25 +71,37 @@ Program scoring_program(const Model& model, const BatchInputs& batch, const Loss
   return program;
 }
 
+bool balances_experts(const Model& model) {
+  return model.spec().balancing_weight > 0 && !model.format().lora &&
+         std::ranges::any_of(model.parameters(), &Parameter::routed);
+}
+
+Program route_counting_program(const Model& model, const BatchInputs& batch, const LossHead& head) {
+  Program program;
+  emit_decoder(program, model, batch, nullptr);
+  count_routes(program, head.targets, head.route_counts);
+  return program;
+}
+
 Program gradient_program(const Model& model, const BatchInputs& batch, const LossHead& head,
                          const Tensor& scale, std::span<const Tensor> gradients, Recompute recompute) {
   Program program;
   const Tensor hidden = emit_decoder(program, model, batch, nullptr);
 
-  // The head is differentiated on the spot, while each chunk's logits exist.
-  const int head_index = model.parameters().index_of(Role::head);
   const Tensor d_hidden = program.temporary_like(hidden);
+  Gradients known = {{hidden.storage.get(), d_hidden}};
+  for (size_t i = 0; i < gradients.size(); ++i)
+    known[model.values(model.trained()[i]).storage.get()] = gradients[i];
+
+  // The head is differentiated on the spot, while each chunk's logits exist.
+  const Tensor& weight = model.weight(Role::head).values;
+  const auto d_weight = known.find(weight.storage.get());
   emit_loss(program, model, hidden, head, scale, [&](int64_t first, const Tensor& x, const Tensor& d_logits) {
-    program.emit(LinearWeightGrad{d_logits, x, gradients[head_index]});
-    program.emit(LinearInputGrad{
-        .d_out = d_logits, .weight = model.weight(head_index).values, .d_x = d_hidden.slice(first, x.rows)});
+    if (d_weight != known.end()) program.emit(LinearWeightGrad{d_logits, x, d_weight->second});
+    program.emit(LinearInputGrad{.d_out = d_logits, .weight = weight, .d_x = d_hidden.slice(first, x.rows)});
   });
 
-  Gradients known = {{hidden.storage.get(), d_hidden}};
-  for (int index = 0; index < model.parameters().size(); ++index) {
-    known[model.weight(index).values.storage.get()] = gradients[index];
-  }
-  if (model.spec().balancing_weight > 0) seed_balancing(program, model.spec(), head.targets, scale, known);
+  if (balances_experts(model)) seed_balancing(program, model.spec(), head, scale, known);
   append_backward(program, std::move(known), recompute);
   return program;
 }

@@ -16,12 +16,22 @@ struct LossHead {
 
   // The logits of the whole batch never exist at once: rows are taken in chunks of at most this many logits.
   int64_t chunk_logits = int64_t{1} << 29;
+
+  // Optional i32 [1, experts], for a batch that is only part of a step: the routes to each expert over the
+  // whole step, which the balancing loss then uses in place of this batch's.
+  Tensor route_counts;
 };
 
 Program scoring_program(const Model& model, const BatchInputs& batch, const LossHead& head);
 
+// Whether training spreads tokens over the experts. LoRA leaves the routers alone.
+bool balances_experts(const Model& model);
+
+// Adds the batch's routes to head.route_counts.
+Program route_counting_program(const Model& model, const BatchInputs& batch, const LossHead& head);
+
 // Also adds the gradient of (any balancing loss - logprob) x scale, over the targets, to `gradients`, which
-// has a wide tensor for each parameter. `scale` is wide [1, 1].
+// has a wide tensor for each of model.trained(). `scale` is wide [1, 1].
 Program gradient_program(const Model& model, const BatchInputs& batch, const LossHead& head,
                          const Tensor& scale, std::span<const Tensor> gradients, Recompute recompute);
 

@@ -1,5 +1,6 @@
 #include "program/backward.h"
 
+#include <algorithm>
 #include <vector>
 
 #include "core/error.h"
@@ -19,7 +20,8 @@ class BackwardRules {
   }
 
   void operator()(const Gather& op) {
-    out_.emit(GatherGrad{of(op.out), op.indices, op.order, of(op.table), op.frozen_row});
+    if (is_trained(op.table))
+      out_.emit(GatherGrad{of(op.out), op.indices, op.order, of(op.table), op.frozen_row});
   }
 
   void operator()(const Add& op) {
@@ -34,10 +36,10 @@ class BackwardRules {
                                              .gain = op.gain,
                                              .addend = take(normalised),
                                              .d_x = out_.temporary_like(op.x),
-                                             .d_gain = of(op.gain),
+                                             .d_gain = of_gain(op.gain),
                                              .eps = op.eps,
                                              .centered = op.centered});
-    if (op.bias) out_.emit(BiasGrad{grad.d_out, of(op.bias)});
+    if (is_trained(op.bias)) out_.emit(BiasGrad{grad.d_out, of(op.bias)});
     contribute(op.x, grad.d_x);
     if (op.add_before) contribute(op.add_before, grad.d_x);
     if (op.add_after) contribute(op.add_after, grad.d_out);
@@ -45,8 +47,8 @@ class BackwardRules {
 
   void operator()(const Linear& op) {
     const Tensor d_out = of(op.out);
-    out_.emit(LinearWeightGrad{d_out, op.x, of(op.weight), op.offsets});
-    if (op.bias) out_.emit(BiasGrad{d_out, of(op.bias), op.offsets});
+    if (is_trained(op.weight)) out_.emit(LinearWeightGrad{d_out, op.x, of(op.weight), op.offsets});
+    if (is_trained(op.bias)) out_.emit(BiasGrad{d_out, of(op.bias), op.offsets});
     contribute(
         op.x,
         out_.emit(LinearInputGrad{d_out, op.weight, take(op.x), out_.temporary_like(op.x), op.offsets}).d_x);
@@ -61,8 +63,8 @@ class BackwardRules {
                                                          .positions = op.positions,
                                                          .rotary = op.rotary,
                                                          .d_qkv = out_.temporary_like(op.qkv),
-                                                         .d_q_gain = of(op.q_gain),
-                                                         .d_k_gain = of(op.k_gain),
+                                                         .d_q_gain = of_gain(op.q_gain),
+                                                         .d_k_gain = of_gain(op.k_gain),
                                                          .heads = op.heads,
                                                          .eps = op.eps,
                                                          .clip = op.clip});
@@ -80,7 +82,7 @@ class BackwardRules {
                                                        .heads = op.heads,
                                                        .scale = op.scale,
                                                        .window = op.window});
-    if (op.sinks) out_.emit(SinkGrad{grad.d_out, op.out, op.log_sums, op.sinks, of(op.sinks)});
+    if (is_trained(op.sinks)) out_.emit(SinkGrad{grad.d_out, op.out, op.log_sums, op.sinks, of(op.sinks)});
     contribute(op.qkv, grad.d_qkv);
   }
 
@@ -126,6 +128,13 @@ class BackwardRules {
     return found->second;
   }
 
+  bool is_trained(const Tensor& parameter) const { return gradients_.contains(parameter.storage.get()); }
+
+  // Norms take their gain's gradient in passing, so a frozen gain's goes to a temporary that nothing reads.
+  Tensor of_gain(const Tensor& gain) {
+    return gain && !is_trained(gain) ? out_.temporary(wide_type(gain.dtype), gain.rows, gain.cols) : of(gain);
+  }
+
   // Removes what has been contributed so far, if anything, for an op that can add it in passing.
   Tensor take(const Tensor& value) {
     auto entry = gradients_.extract(value.storage.get());
@@ -142,13 +151,28 @@ class BackwardRules {
   Gradients gradients_;
 };
 
+// How many of a segment's ops have to run again. No rule reads the result of a product or a sum, except as
+// the input of another product, so those that close the segment need not.
+size_t ops_to_replay(const std::vector<Op>& ops) {
+  std::vector<const Storage*> factors;
+  size_t count = ops.size();
+  for (; count > 0; --count) {
+    const auto* sum = std::get_if<Add>(&ops[count - 1]);
+    const auto* product = std::get_if<Linear>(&ops[count - 1]);
+    if (sum == nullptr && product == nullptr) break;
+    if (std::ranges::count(factors, (sum != nullptr ? sum->out : product->out).storage.get()) > 0) break;
+    if (product != nullptr) factors.push_back(product->x.storage.get());
+  }
+  return count;
+}
+
 // Emits the ops again with new temporaries, and rewrites them to match. The originals then die with the
 // forward pass, and the backward rules see only the copies.
 void replay(Program& program, std::vector<Op>& ops, size_t first_index, BackwardRules& rules) {
   std::unordered_map<const Storage*, Tensor> copies;
+  const size_t replayed = ops_to_replay(ops);
   for (size_t i = 0; i < ops.size(); ++i) {
-    // No rule reads a product's output, so a segment's closing product need not run again.
-    const bool needed = i + 1 < ops.size() || !std::holds_alternative<Linear>(ops[i]);
+    const bool needed = i < replayed;
     for_each_operand(ops[i], [&](Tensor& tensor) {
       if (needed && program.writer_of(tensor) == first_index + i) {
         const Tensor& copy = copies[tensor.storage.get()] = program.temporary_like(tensor);

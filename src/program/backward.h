@@ -15,7 +15,7 @@ enum class Recompute : uint8_t {
 using Gradients = std::unordered_map<const Storage*, Tensor>;
 
 // Appends the backward pass of the program's segments. `gradients` holds the accumulator of every parameter
-// that they use, and the gradient of each value that the loss takes from them.
+// that is trained, and the gradient of each value that the loss takes from them. Other parameters are frozen.
 void append_backward(Program& program, Gradients gradients, Recompute recompute);
 
 }  // namespace tonic
