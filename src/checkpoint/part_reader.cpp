@@ -116,7 +116,7 @@ void PartReader::load_into(Model& model, int parameter) const {
     load_mxfp4(model, parameter);
   } else if (part_.is_plain() && is_fp8_by_row()) {
     load_fp8(model, parameter);
-  } else if (part_.is_plain() && scales_ == nullptr && values_->type != StoredType::f16) {
+  } else if (part_.is_plain() && scales_ == nullptr) {
     model.load_rows(parameter, part_.first_row, part_.rows, values_->bytes.data(),
                     memory_type(values_->type));
   } else {

@@ -41,14 +41,6 @@ int64_t bytes_of(StoredType type, const Shape& shape) {
   return bytes;
 }
 
-float widen_half(uint16_t bits) {
-  const uint32_t code = bits & 0x7fffU;
-  float magnitude = std::bit_cast<float>((code << 13) + ((127U - 15U) << 23));
-  if (code < 0x400U) magnitude = static_cast<float>(code) * 0x1p-24F;
-  if (code >= 0x7c00U) magnitude = std::bit_cast<float>((code << 13) | 0x7f800000U);
-  return (bits & 0x8000U) != 0 ? -magnitude : magnitude;
-}
-
 Shape read_sizes(const Json& entry, const char* key, const std::string& origin) {
   const auto is_size = [](const Json& value) {
     return value.is_number_unsigned() && value.get<uint64_t>() <= std::numeric_limits<int64_t>::max();
@@ -99,22 +91,14 @@ StoredType stored_type(DType dtype) {
 
 DType memory_type(StoredType type) {
   if (type == StoredType::f32) return DType::f32;
+  if (type == StoredType::f16) return DType::f16;
   if (type == StoredType::bf16) return DType::bf16;
   require(type == StoredType::fp8, "this stored type has no counterpart in memory");
   return DType::fp8;
 }
 
 void StoredTensor::read(int64_t first, int64_t count, float* values) const {
-  const char* source = bytes.data() + first * info_of(type).bytes;
-  if (type != StoredType::f16) {
-    convert(source, memory_type(type), values, DType::f32, count);
-    return;
-  }
-  for (int64_t i = 0; i < count; ++i) {
-    uint16_t bits = 0;
-    std::memcpy(&bits, source + i * sizeof(bits), sizeof(bits));
-    values[i] = widen_half(bits);
-  }
+  convert(bytes.data() + first * info_of(type).bytes, memory_type(type), values, DType::f32, count);
 }
 
 TensorFiles::TensorFiles(const Path& file) : origin_(file) { add_file(file); }

@@ -22,7 +22,7 @@ enum class StoredType : uint8_t { f32, f16, bf16, fp8, u8, other };
 
 StoredType stored_type(DType dtype);
 
-// The type that holds the same bits in memory. It is for f32, bf16 and fp8 alone.
+// The type that holds the same bits in memory. It is for the floating-point types alone.
 DType memory_type(StoredType type);
 
 using Shape = std::vector<int64_t>;

@@ -7,16 +7,16 @@
 
 namespace tonic {
 
-// f64 is for the reference back end alone. u8 holds MXFP4's codes and exponents.
-enum class DType : uint8_t { f64, f32, bf16, fp8, i32, u8 };
+// f64 is for the reference back end alone, and no model runs in f16. u8 holds masks and MXFP4.
+enum class DType : uint8_t { f64, f32, bf16, fp8, i32, u8, f16 };
 
 constexpr int64_t size_of(DType dtype) {
-  constexpr int64_t kBytes[] = {8, 4, 2, 1, 4, 1};
+  constexpr int64_t kBytes[] = {8, 4, 2, 1, 4, 1, 2};
   return kBytes[static_cast<int>(dtype)];
 }
 
 constexpr std::string_view name_of(DType dtype) {
-  constexpr std::string_view kNames[] = {"f64", "f32", "bf16", "fp8", "i32", "u8"};
+  constexpr std::string_view kNames[] = {"f64", "f32", "bf16", "fp8", "i32", "u8", "f16"};
   return kNames[static_cast<int>(dtype)];
 }
 
@@ -29,6 +29,7 @@ decltype(auto) visit_dtype(DType dtype, Visitor&& visitor) {
   if (dtype == DType::f64) return visitor(double{});
   if (dtype == DType::f32) return visitor(float{});
   if (dtype == DType::bf16) return visitor(Bf16{});
+  if (dtype == DType::f16) return visitor(F16{});
   if (dtype == DType::fp8) return visitor(Fp8{});
   if (dtype == DType::u8) return visitor(uint8_t{});
   return visitor(int32_t{});

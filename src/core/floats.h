@@ -29,6 +29,35 @@ struct Bf16 {
   TONIC_PORTABLE explicit operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
 };
 
+// IEEE half precision: a sign, five exponent bits with bias 15 and ten mantissa bits.
+struct F16 {
+  uint16_t bits;
+
+  F16() = default;
+
+  // Rounds to nearest, ties to even.
+  TONIC_PORTABLE explicit F16(float value) {
+    const auto wide = std::bit_cast<uint32_t>(value);
+    const uint32_t magnitude = wide & 0x7fffffffU;
+    uint32_t code = magnitude > 0x7f800000U ? 0x7e00 : 0x7c00;
+    if (magnitude < std::bit_cast<uint32_t>(0x1p-14F)) {
+      // Subnormals are multiples of 2^-24, which is the unit in the last place of 0.5: the addition rounds.
+      code = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) & 0x7ffU;
+    } else if (magnitude < std::bit_cast<uint32_t>(0x1p16F)) {
+      code = ((magnitude + 0xfffU + ((magnitude >> 13) & 1U)) >> 13) - ((127 - 15) << 10);
+    }
+    bits = static_cast<uint16_t>(code | ((wide >> 16) & 0x8000U));
+  }
+
+  TONIC_PORTABLE explicit operator float() const {
+    const uint32_t code = bits & 0x7fffU;
+    float magnitude = std::bit_cast<float>((code + ((127 - 15) << 10)) << 13);
+    if (code < 0x400U) magnitude = static_cast<float>(code) * 0x1p-24F;
+    if (code >= 0x7c00U) magnitude = std::bit_cast<float>((code << 13) | 0x7f800000U);
+    return (bits & 0x8000U) != 0 ? -magnitude : magnitude;
+  }
+};
+
 // FP8 e4m3fn: a sign, four exponent bits with bias 7 and three mantissa bits. It has no infinities, and 0x7f
 // and 0xff are NaN.
 struct Fp8 {

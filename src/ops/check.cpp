@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <numeric>
 
 #include "core/error.h"
 #include "core/mxfp4.h"
+#include "core/sizes.h"
 #include "ops/op.h"
 
 namespace tonic {
@@ -69,7 +71,7 @@ class ShapeChecker {
     rotation(op, qkv);
     shape("out", op.out, qkv.dtype, qkv.rows, op.cache ? op.heads.q_width() : qkv.cols);
     if (op.cache) {
-      shape("cache", op.cache, qkv.dtype, op.cache.rows, op.heads.page_elements());
+      cache(op);
       column("slots", op.slots, DType::i32, qkv.rows);
     }
   }
@@ -79,14 +81,15 @@ class ShapeChecker {
     attention(op);
     if (op.sinks) shape("sinks", op.sinks, op.qkv.dtype, 1, op.heads.query);
     if (op.cache) {
-      shape("cache", op.cache, op.qkv.dtype, op.cache.rows, op.heads.page_elements());
+      cache(op);
       shape("page_table", op.page_table, DType::i32, op.page_table.rows, op.page_table.cols);
     }
   }
 
   void operator()(const Glu& op) const {
     activations("out", op.out);
-    shape("gate_up", op.gate_up, op.out.dtype, op.out.rows, 2 * op.out.cols);
+    shape("gate_up", op.gate_up, op.out.dtype, op.out.rows, (op.up ? 1 : 2) * op.out.cols);
+    if (op.up) like("up", op.up, op.out);
   }
 
   void operator()(const Gelu& op) const {
@@ -101,6 +104,14 @@ class ShapeChecker {
     column("logprobs", op.logprobs, wide, op.logits.rows);
     if (op.log_sums) like("log_sums", op.log_sums, op.logprobs);
     if (op.gradient_scale) column("gradient_scale", op.gradient_scale, wide, 1);
+  }
+
+  void operator()(const AdjustLogits& op) const {
+    activations("logits", op.logits);
+    records<LogitControls>("controls", op.controls, op.logits.rows);
+    records<LogitEdit>("edits", op.edits, op.edits.rows);
+    shape("masks", op.masks, DType::i32, op.masks.rows, ceil_div(op.logits.cols, 32));
+    shape("out", op.out, wide_type(op.logits.dtype), op.logits.rows, op.logits.cols);
   }
 
   void operator()(const Sample& op) const {
@@ -239,8 +250,9 @@ class ShapeChecker {
   }
 
   void operator()(const GluGrad& op) const {
-    (*this)(Glu{op.gate_up, op.d_out});
+    (*this)(Glu{op.gate_up, op.d_out, op.shape, op.up});
     like("d_gate_up", op.d_gate_up, op.gate_up);
+    if (op.up || op.d_up) like("d_up", op.d_up, op.up);
   }
 
   void operator()(const GradientNorm& op) const {
@@ -249,13 +261,66 @@ class ShapeChecker {
   }
 
   void operator()(const AdamW& op) const {
-    records<AdamControls>("controls", op.controls, 1);
-    gradient("gradient", op.gradient, op.master);
-    column("gradient_norm", op.gradient_norm, op.gradient.dtype, 1);
+    optimizer(op);
     like("first", op.first, op.gradient);
     like("second", op.second, op.gradient);
-    like("master", op.master, op.gradient);
-    if (op.weight) shape("weight", op.weight, DType::bf16, op.master.rows, op.master.cols);
+  }
+
+  void operator()(const Muon& op) const {
+    optimizer(op);
+    like("momentum", op.momentum, op.gradient);
+  }
+
+  void operator()(const Relayout& op) const {
+    const auto span = [&](const Relayout::Sizes& strides) {
+      return std::inner_product(op.extents.begin(), op.extents.end(), strides.begin(), int64_t{1},
+                                std::plus{},
+                                [](int64_t extent, int64_t stride) { return (extent - 1) * stride; });
+    };
+    shape("source", op.source, op.source.dtype, 1, span(op.source_strides));
+    shape("target", op.target, op.source.dtype, 1, span(op.target_strides));
+  }
+
+  void operator()(const Softmax& op) const {
+    activations("x", op.x);
+    like("out", op.out, op.x);
+  }
+
+  void operator()(const SoftmaxGrad& op) const {
+    (*this)(Softmax{op.d_out, op.out});
+    like("d_x", op.d_x, op.out);
+  }
+
+  void operator()(const Rope& op) const {
+    (*this)(Softmax{op.x, op.out});
+    shape("cos", op.cos, wide_type(op.x.dtype), op.cos.rows, op.cos.cols);
+    like("sin", op.sin, op.cos);
+    if (op.x.cols % (2 * op.cos.cols) != 0) reject("x", op.x, "whole heads, each twice as wide as cos");
+    if (op.positions) column("positions", op.positions, DType::i32, op.x.rows);
+  }
+
+  void operator()(const Attend& op) const {
+    groups(op.heads);
+    activations("q", op.q);
+    shape("q", op.q, op.q.dtype, op.q.rows, op.heads.q_width());
+    shape("k", op.k, op.q.dtype, op.starts ? op.q.rows : op.k.rows, op.heads.kv_width());
+    like("v", op.v, op.k);
+    like("out", op.out, op.q);
+    shape("log_sums", op.log_sums, wide_type(op.q.dtype), op.q.rows, op.heads.query);
+    if (op.key_mask) column("key_mask", op.key_mask, DType::u8, op.k.rows);
+    if (op.sinks) shape("sinks", op.sinks, op.q.dtype, 1, op.heads.query);
+    if (op.starts) column("starts", op.starts, DType::i32, op.sequences + 1);
+    require(op.sequences > 0 && (op.starts || std::gcd(op.q.rows, op.k.rows) % op.sequences == 0),
+            "{}: {} queries and {} keys do not make {} sequences", op_name_, op.q.rows, op.k.rows,
+            op.sequences);
+  }
+
+  void operator()(const AttendGrad& op) const {
+    (*this)(op.forward);
+    like("d_out", op.d_out, op.forward.out);
+    like("d_q", op.d_q, op.forward.q);
+    like("d_k", op.d_k, op.forward.k);
+    like("d_v", op.d_v, op.forward.v);
   }
 
  private:
@@ -292,15 +357,19 @@ class ShapeChecker {
   }
 
   void activations(Name name, const Tensor& tensor) const {
-    if (tensor.dtype != DType::bf16 && tensor.dtype != wide_type(tensor.dtype))
-      reject(name, tensor, "bf16, f32 or f64");
+    if (size_of(tensor.dtype) != 2 && tensor.dtype != wide_type(tensor.dtype))
+      reject(name, tensor, "bf16, f16, f32 or f64");
     like(name, tensor, tensor);
   }
 
+  void groups(const Heads& heads) const {
+    require(heads.kv > 0 && heads.query % heads.kv == 0, "{}: {} query heads cannot share {} key heads",
+            op_name_, heads.query, heads.kv);
+  }
+
   void fused(Name name, const Tensor& tensor, const Heads& heads, int64_t width) const {
-    require(heads.kv > 0 && heads.query % heads.kv == 0 && heads.dim % 2 == 0,
-            "{}: {} query and {} key heads of dimension {} are impossible", op_name_, heads.query, heads.kv,
-            heads.dim);
+    groups(heads);
+    require(heads.dim % 2 == 0, "{}: heads of dimension {} cannot be rotated", op_name_, heads.dim);
     activations(name, tensor);
     shape(name, tensor, tensor.dtype, tensor.rows, width);
   }
@@ -333,6 +402,19 @@ class ShapeChecker {
     column("tile_count", op.tile_count, DType::i32, 1);
     shape("out", op.out, op.qkv.dtype, op.qkv.rows, op.heads.q_width());
     if (op.log_sums) shape("log_sums", op.log_sums, wide_type(op.qkv.dtype), op.qkv.rows, op.heads.query);
+  }
+
+  void cache(const auto& op) const {
+    const DType dtype = op.cache.dtype == DType::fp8 ? DType::fp8 : op.qkv.dtype;
+    shape("cache", op.cache, dtype, op.cache.rows, op.heads.page_elements());
+  }
+
+  void optimizer(const auto& op) const {
+    records<AdamControls>("controls", op.controls, 1);
+    gradient("gradient", op.gradient, op.master);
+    column("gradient_norm", op.gradient_norm, op.gradient.dtype, 1);
+    like("master", op.master, op.gradient);
+    if (op.weight) shape("weight", op.weight, DType::bf16, op.master.rows, op.master.cols);
   }
 
   std::string_view op_name_;

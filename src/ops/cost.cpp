@@ -62,6 +62,12 @@ struct CostRules {
     cost.flops = 5 * product_flops(op.out, mean_keys(op.window));
   }
   void operator()(const AdamW& op) const { cost.bytes += 4 * bytes_of(op.master); }
+
+  void operator()(const Muon& op) const {
+    const auto [side, length] = std::minmax(op.master.rows, op.master.cols);
+    cost.bytes += 3 * bytes_of(op.master);
+    cost.flops = Muon::kIterations * 2.0 * side * side * (2 * length + side);
+  }
 };
 
 }  // namespace

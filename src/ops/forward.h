@@ -74,8 +74,8 @@ struct Quantize {
 struct Linear {
   static constexpr std::string_view kName = "linear";
   Tensor x;
-  Tensor x_scales;       // f32 [tokens, 1], when x is fp8. See DeviceInfo::fp8_products.
-  Tensor weight;         // [outputs, inputs]. Only AdamW and uploads write it, so kernels may read it early.
+  Tensor x_scales;  // f32 [tokens, 1], when x is fp8. See DeviceInfo::fp8_products.
+  Tensor weight;    // [outputs, inputs]. Only optimizers and uploads write it: kernels may read it early.
   Tensor weight_scales;  // f32 [outputs, 1], when the weight is fp8.
   Tensor out;
   Tensor bias;     // Optional [outputs, 1]
@@ -92,7 +92,8 @@ struct Linear {
 // Normalises the queries and the keys if there are gains, clamps q, k and v to +-clip, and rotates q and k,
 // with no rounding in between. Each run of columns as wide as its gain has an RMS norm of its own.
 //
-// Without a cache, `out` is all of q, k and v. With one, `out` is the queries, and k and v go to the cache.
+// Without a cache, `out` is all of q, k and v. With one, `out` is the queries, and k and v go to the cache,
+// which has the activations' dtype, or is fp8 and holds them unscaled, saturating.
 struct QkvPrepare {
   static constexpr std::string_view kName = "qkv_prepare";
   Tensor qkv;
@@ -132,14 +133,15 @@ struct Attention {
   auto operands() { return std::tie(qkv, tiles, tile_count, cache, page_table, out, log_sums, sinks); }
 };
 
-// SwiGLU, where a row of gate_up is gate followed by up.
+// SwiGLU, where a row of gate_up is gate followed by up, unless up is given apart.
 struct Glu {
   static constexpr std::string_view kName = "glu";
   Tensor gate_up;
   Tensor out;
   GluShape shape;
+  Tensor up;  // Optional.
 
-  auto operands() { return std::tie(gate_up, out); }
+  auto operands() { return std::tie(gate_up, out, up); }
 };
 
 // GELU's tanh form, which is x * sigmoid(kLinear * x + kCubic * x^3).
@@ -155,8 +157,8 @@ struct Gelu {
 
 // log_sums[t] = ln sum exp(logits[t]);  logprobs[t] = logits[t, targets[t]] - log_sums[t]
 //
-// With a gradient_scale, each row of logits is then replaced by its gradient,
-// (softmax - onehot(target)) * scale. A row whose target is negative gives zero for both.
+// With a gradient_scale, each row of logits is then replaced by the gradient of
+// (z_loss * log_sum^2 - logprob) * scale. A row whose target is negative gives zero for both.
 struct CrossEntropy {
   static constexpr std::string_view kName = "cross_entropy";
   Tensor logits;
@@ -164,8 +166,22 @@ struct CrossEntropy {
   Tensor gradient_scale;  // Optional wide [1, 1]
   Tensor logprobs;        // wide [tokens, 1]
   Tensor log_sums;        // Optional wide [tokens, 1]
+  float z_loss = 0;
 
   auto operands() { return std::tie(logits, targets, gradient_scale, logprobs, log_sums); }
+};
+
+// Prepares logits for Sample. Each row takes its edits in order. Then tokens are dropped, to minus infinity:
+// first those outside the row's mask, and then those more than max_gap below the best that is left.
+struct AdjustLogits {
+  static constexpr std::string_view kName = "adjust_logits";
+  Tensor logits;
+  Tensor controls;  // LogitControls records.
+  Tensor edits;     // LogitEdit records.
+  Tensor masks;     // i32 [masks, ceil(vocabulary / 32)]: bit t % 32 of word t / 32 allows token t.
+  Tensor out;       // wide
+
+  auto operands() { return std::tie(logits, controls, edits, masks, out); }
 };
 
 // Chooses the token with the largest (logit - max logit) / temperature + GumbelNoise, the lowest id among

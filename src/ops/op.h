@@ -1,11 +1,12 @@
 #pragma once
 
-// The op table: everything that a back end implements.
+// The op table: everything that a back end may be asked for.
 
 #include <string_view>
 #include <variant>
 
 #include "ops/forward.h"
+#include "ops/library.h"
 #include "ops/routing.h"
 #include "ops/training.h"
 
@@ -13,12 +14,15 @@ namespace tonic {
 
 using Op = std::variant<
     // ops/forward.h
-    Gather, Add, Norm, Quantize, Linear, QkvPrepare, Attention, Glu, Gelu, CrossEntropy, Sample, TopTokens,
+    Gather, Add, Norm, Quantize, Linear, QkvPrepare, Attention, Glu, Gelu, CrossEntropy, AdjustLogits, Sample,
+    TopTokens,
     // ops/routing.h
     Route, SortRoutes, Dispatch, Combine, CombineGrad, RouteGrad, CountRoutes, BalanceGrad,
     // ops/training.h
     GatherGrad, NormGrad, LinearInputGrad, LinearWeightGrad, BiasGrad, QkvPrepareGrad, AttentionGrad,
-    SinkGrad, GluGrad, GeluGrad, GradientNorm, AdamW>;
+    SinkGrad, GluGrad, GeluGrad, GradientNorm, AdamW, Muon,
+    // ops/library.h
+    Relayout, Softmax, SoftmaxGrad, Rope, Attend, AttendGrad>;
 
 inline std::string_view name_of(const Op& op) {
   return std::visit([](const auto& typed) { return typed.kName; }, op);

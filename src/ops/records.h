@@ -13,6 +13,8 @@ namespace tonic {
 template <class Record>
 constexpr int64_t kWordsIn = sizeof(Record) / sizeof(int32_t);
 
+constexpr float kNoLimit = std::numeric_limits<float>::infinity();
+
 // Tokens in one page of the KV cache.
 constexpr int kPageTokens = 16;
 
@@ -44,6 +46,21 @@ struct SamplingControls {
   int32_t top_tokens = 0;  // How many alternatives TopTokens reports.
 };
 
+// How AdjustLogits treats one row.
+struct LogitControls {
+  int32_t first_edit = 0;
+  int32_t edits = 0;
+  int32_t mask = -1;  // A row of the masks, unless negative.
+  float max_gap = kNoLimit;
+};
+
+// logit = (logit > 0 ? logit / penalty : logit * penalty) + offset
+struct LogitEdit {
+  int32_t token;
+  float penalty = 1;
+  float offset = 0;
+};
+
 struct AdamControls {
   float learning_rate;
   float beta1;
@@ -54,8 +71,6 @@ struct AdamControls {
   float second_correction;  // 1 - beta2^step.
   float max_gradient_norm;  // Infinity turns clipping off.
 };
-
-constexpr float kNoLimit = std::numeric_limits<float>::infinity();
 
 // With g = min(gate, limit):  g * sigmoid(slope * g) * (clamp(up, -limit, limit) + shift)
 struct GluShape {

@@ -131,8 +131,10 @@ struct GluGrad {
   Tensor gate_up;
   Tensor d_gate_up;
   GluShape shape;
+  Tensor up;  // Optional, as in Glu, with d_up.
+  Tensor d_up;
 
-  auto operands() { return std::tie(d_out, gate_up, d_gate_up); }
+  auto operands() { return std::tie(d_out, gate_up, d_gate_up, up, d_up); }
 };
 
 struct GeluGrad {
@@ -172,6 +174,33 @@ struct AdamW {
   bool decays;
 
   auto operands() { return std::tie(controls, gradient_norm, gradient, first, second, master, weight); }
+};
+
+// One step of Muon on one matrix, as PyTorch defines it with Nesterov momentum and "match_rms_adamw". With g
+// clipped as in AdamW:
+//   momentum = beta1 * momentum + (1 - beta1) * g
+//   x = beta1 * momentum + (1 - beta1) * g, divided by its Frobenius norm or by kMinNorm if that is larger
+//   kIterations times:  x = kLinear * x + (kCubic * a + kQuintic * a a) x,  where a = x transpose(x)
+//   master = master * (1 - learning_rate * weight_decay) - learning_rate * kRms * sqrt(longer side) * x
+//
+// With a weight, x and the products are rounded to bf16. It treats the gradient as AdamW does.
+struct Muon {
+  static constexpr std::string_view kName = "muon";
+  static constexpr int kIterations = 5;
+  static constexpr float kLinear = 3.4445F;
+  static constexpr float kCubic = -4.775F;
+  static constexpr float kQuintic = 2.0315F;
+  static constexpr float kMinNorm = 1e-7F;
+  static constexpr float kRms = 0.2F;
+  Tensor controls;  // One AdamControls record.
+  Tensor gradient_norm;
+  Tensor gradient;  // Wide, as are the next two.
+  Tensor momentum;
+  Tensor master;
+  Tensor weight;  // Optional: receives the master, rounded to bf16.
+  bool decays;
+
+  auto operands() { return std::tie(controls, gradient_norm, gradient, momentum, master, weight); }
 };
 
 }  // namespace tonic

@@ -51,6 +51,22 @@ TEST(Bf16, RoundsTiesToEven) {
   EXPECT_TRUE(std::isnan(static_cast<float>(Bf16(std::bit_cast<float>(0x7f800001U)))));
 }
 
+TEST(F16, RoundsToTheNearestCodeAndTiesToEven) {
+  const auto value_of = [](int code) {
+    return static_cast<float>(std::bit_cast<F16>(static_cast<uint16_t>(code)));
+  };
+  EXPECT_EQ(value_of(0x0001), 0x1p-24F);
+  EXPECT_EQ(value_of(0xfbff), -65504.0F);
+  for (int code = 0; code < 0x7bff; ++code) {
+    const float middle = (value_of(code) + value_of(code + 1)) / 2;
+    ASSERT_EQ(F16(-value_of(code)).bits, code | 0x8000);
+    ASSERT_EQ(F16(std::nextafter(middle, 0.0F)).bits, code);
+    ASSERT_EQ(F16(middle).bits, code + code % 2);
+  }
+  EXPECT_TRUE(std::isinf(static_cast<float>(F16(65520.0F))));
+  EXPECT_TRUE(std::isnan(static_cast<float>(F16(std::nanf("")))));
+}
+
 TEST(Random, BellHasUnitVarianceAndForksAreUncorrelated) {
   constexpr int kDraws = 100000;
   const Random first = Random(7).fork(0);

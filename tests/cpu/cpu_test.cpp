@@ -82,7 +82,7 @@ TEST_P(CpuKernels, PackRowsThatArriveInPiecesAcrossPanels) {
 
 TEST_P(CpuKernels, RefuseFloat64) {
   const Tensor x = Tensor::unplaced(DType::f64, 2, 3);
-  EXPECT_ERROR(backend_->prepare(Add{x, x, x}), "add: the CPU takes bf16 or f32 activations, not f64");
+  EXPECT_ERROR(backend_->prepare(Add{x, x, x}), "add: the CPU has no kernel for f64 activations");
 }
 
 INSTANTIATE_TEST_SUITE_P(, CpuKernels, testing::ValuesIn(supported_cpu_isas()),

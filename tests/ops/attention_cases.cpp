@@ -83,11 +83,12 @@ void sink_grad(Rig& rig, Heads heads, int64_t rows) {
 
 // Each step extends three sequences, whose pages interleave in a cache that is NaN wherever nothing was
 // stored.
-void paged_attention(Rig& rig, Heads heads, int window) {
+void paged_attention(Rig& rig, Heads heads, int window, bool fp8_cache) {
   constexpr int kSequences = 3;
   constexpr int kPagesEach = 21;
   const std::vector<std::array<int, kSequences>> steps = {{5, 63, 190}, {1, 1, 1}, {1, 70, 131}, {1, 1, 1}};
-  const Tensor cache = rig.poisoned(rig.dtype(), kSequences * kPagesEach, heads.page_elements());
+  const Tensor cache =
+      rig.poisoned(fp8_cache ? DType::fp8 : rig.dtype(), kSequences * kPagesEach, heads.page_elements());
   const Tensor rotary = rig.floats(rig.wide(), kPagesEach * kPageTokens, heads.dim, 0.7);
   std::array<std::vector<int32_t>, kSequences> pages;
   for (int page = kSequences * kPagesEach; page-- > 0;) pages[page % kSequences].push_back(page);
@@ -141,7 +142,9 @@ void add_attention_cases(OpCases& cases) {
       const std::string windowed = fmt::format("{}_window_{}", shape, window);
       cases.add("attention", windowed, attention, heads, window,
                 std::vector{1, 63, 65, 2, 128, heads.dim == 64 ? 520 : 300});
-      cases.add("paged_attention", windowed, paged_attention, heads, window);
+      cases.add("paged_attention", windowed, paged_attention, heads, window, false);
+      if (heads.dim == 6 || heads.dim == 64)
+        cases.add("fp8_cache", windowed, paged_attention, heads, window, true);
     }
   }
   cases.add("qkv_prepare", "40x40x128", qkv_prepare, Heads{40, 40, 128}, 3);

@@ -27,5 +27,6 @@ void add_row_cases(OpCases& cases);
 void add_product_cases(OpCases& cases);
 void add_attention_cases(OpCases& cases);
 void add_routing_cases(OpCases& cases);
+void add_library_cases(OpCases& cases);
 
 }  // namespace tonic

@@ -22,10 +22,22 @@ void expect_close(const Rig::Result& actual, const Rig::Result& reference) {
   }
 }
 
+bool is_named(const OpCase& op_case, std::initializer_list<std::string_view> prefixes) {
+  return std::ranges::any_of(prefixes,
+                             [&](std::string_view prefix) { return op_case.name.starts_with(prefix); });
+}
+
 std::vector<OpCase> op_cases() {
   OpCases cases;
-  for (const auto add : {add_row_cases, add_product_cases, add_attention_cases, add_routing_cases})
+  for (const auto add :
+       {add_row_cases, add_product_cases, add_attention_cases, add_routing_cases, add_library_cases})
     add(cases);
+  return cases;
+}
+
+std::vector<OpCase> op_cases_named(std::initializer_list<std::string_view> prefixes) {
+  std::vector<OpCase> cases = op_cases();
+  std::erase_if(cases, [&](const OpCase& op_case) { return !is_named(op_case, prefixes); });
   return cases;
 }
 
@@ -39,6 +51,13 @@ class Ops : public DeviceTest<OpCase> {
 };
 
 TEST_P(Ops, AgreeWithTheReferenceAndRepeatExactly) {
+  const bool is_host_only = is_named(
+      std::get<OpCase>(GetParam()),
+      {"relayout", "softmax", "rope", "glu_apart", "attend", "muon", "z_loss", "adjust_logits", "fp8_cache"});
+  if (!backend().info().is_host && (is_host_only || dtype() == DType::f16)) {
+    EXPECT_ERROR(run_on(backend(), dtype()), "the CUDA back end has no");
+    return;
+  }
   const auto reference = run_on(*open_reference_backend(), DType::f64);
   const auto actual = run_on(backend(), dtype());
   const auto repeated = run_on(*open_device(device(), /*threads=*/1), dtype());
@@ -50,6 +69,13 @@ TEST_P(Ops, AgreeWithTheReferenceAndRepeatExactly) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, Ops, on_every_device(testing::ValuesIn(op_cases())), DeviceTestName());
+
+INSTANTIATE_TEST_SUITE_P(
+    Half, Ops,
+    testing::Combine(testing::ValuesIn(device_names()), testing::Values(DType::f16),
+                     testing::ValuesIn(op_cases_named({"softmax_37", "rope_37", "glu_apart_37", "attend_301",
+                                                       "layer_norm_37", "cross_entropy_37"}))),
+    DeviceTestName());
 
 class Products : public DeviceTest<> {};
 

@@ -14,9 +14,11 @@ namespace {
 constexpr int64_t kGuardBytes = 4 * Backend::kAlignment;
 constexpr uint8_t kPoison = 0xff;  // NaN in every floating-point dtype.
 
-// What sums of a few thousand floats and a fast exponential may cost, and half a unit in bf16's last place.
+// What sums of a few thousand floats and a fast exponential may cost, and half a unit in the last place
+// of bf16 and of f16.
 constexpr double kFloatError = 1e-5;
 constexpr double kBf16Error = 0x1p-8;
+constexpr double kF16Error = 0x1p-11;
 
 Tensor raw_bytes(std::byte* address, int64_t bytes) {
   return {.storage = std::make_shared<Storage>(Storage{bytes, address}),
@@ -110,7 +112,9 @@ BatchInputs Rig::batch(const std::vector<Piece>& pieces) {
 }
 
 Tensor Rig::expect(const std::string& name, const Tensor& tensor, int roundings) {
-  const double rounding_error = precision_ == DType::bf16 ? kBf16Error : 0;
+  const double rounding_error = precision_ == DType::bf16  ? kBf16Error
+                                : precision_ == DType::f16 ? kF16Error
+                                                           : 0;
   expected_.emplace_back(tensor, Result{name, tensor.cols, kFloatError + roundings * rounding_error});
   return tensor;
 }

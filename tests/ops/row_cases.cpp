@@ -96,6 +96,31 @@ void cross_entropy(Rig& rig, int64_t rows, int64_t vocabulary) {
                         .logprobs = column("logprobs beside the gradient")});
 }
 
+void z_loss(Rig& rig, int64_t rows, int64_t vocabulary) {
+  rig.emit(CrossEntropy{.logits = rig.expect("d_logits", rig.activations(rows, vocabulary, 2), 1),
+                        .targets = rig.given(DType::i32, rows, rig.random_ids(rows, vocabulary)),
+                        .gradient_scale = rig.given(rig.wide(), 1, {0.25}),
+                        .logprobs = rig.poisoned(rig.wide(), rows, 1),
+                        .z_loss = 0.5});
+}
+
+// Dropped tokens are infinite, so the result is seen through the log of each row's sum.
+void adjust_logits(Rig& rig, int32_t vocabulary) {
+  const std::vector<LogitEdit> edits = {{0, 2}, {1, 0.5}, {2, 3, 4}, {vocabulary - 1, 1, 6}};
+  const std::vector<LogitControls> controls = {
+      {}, {0, 3}, {3, 1}, {.mask = 1}, {.max_gap = 1.1F}, {0, 4, 0, 2.1F}};
+  const int64_t rows = std::ssize(controls);
+  const int64_t words = (vocabulary + 31) / 32;
+  const AdjustLogits op =
+      rig.emit(AdjustLogits{rig.activations(rows, vocabulary, 2), rig.records(controls), rig.records(edits),
+                            rig.given(DType::i32, 2, rig.random_ids(2 * words, int64_t{1} << 31)),
+                            rig.poisoned(rig.wide(), rows, vocabulary)});
+  rig.emit(CrossEntropy{.logits = op.out,
+                        .targets = rig.given(DType::i32, rows, std::vector<double>(rows, -1)),
+                        .logprobs = rig.poisoned(rig.wide(), rows, 1),
+                        .log_sums = rig.expect("log_sums", rig.poisoned(rig.wide(), rows, 1), 0)});
+}
+
 void sample(Rig& rig, int64_t vocabulary) {
   std::vector<SamplingControls> controls = {{}, {.forced_token = 2}, {.temperature = 1e-30F}};
   for (int i = 0; i < 12; ++i) {
@@ -138,6 +163,22 @@ void optimizer(Rig& rig, int64_t rows, int64_t cols) {
   }
 }
 
+void muon(Rig& rig, int64_t rows, int64_t cols) {
+  const auto state = [&](const char* name, int roundings) {
+    return rig.expect(name, rig.floats(rig.wide(), rows, cols, 0.1), roundings);
+  };
+  const Tensor controls = rig.records<AdamControls>(
+      {{.learning_rate = 0.5F, .beta1 = 0.9F, .weight_decay = 0.2F, .max_gradient_norm = 1}});
+  constexpr int kRoundings = 1 + 3 * Muon::kIterations;
+  for (const double norm : {0.5, 3.0, std::numeric_limits<double>::infinity()}) {
+    const Tensor weight = rig.precision() == DType::bf16
+                              ? rig.expect("weight", rig.floats(DType::bf16, rows, cols), kRoundings + 1)
+                              : Tensor{};
+    rig.emit(Muon{controls, rig.given(rig.wide(), 1, {norm}), state("gradient", 0), state("momentum", 0),
+                  state("master", kRoundings), weight, norm > 1});
+  }
+}
+
 }  // namespace
 
 void add_row_cases(OpCases& cases) {
@@ -151,12 +192,17 @@ void add_row_cases(OpCases& cases) {
     cases.add("cross_entropy", shape, cross_entropy, rows, width);
     cases.add("optimizer", shape, optimizer, rows, width);
   }
+  for (const auto& [rows, cols] : {std::pair{8, 64}, {37, 101}, {130, 35}}) {
+    cases.add("muon", fmt::format("{}x{}", rows, cols), muon, rows, cols);
+  }
+  cases.add("z_loss", "37x101", z_loss, 37, 101);
   cases.add("norm", "2500x40", norm, 2500, 40);
   cases.add("layer_norm", "2500x40", layer_norm, 2500, 40);
   cases.add("cross_entropy", "3x128256", cross_entropy, 3, 128256);
 
   for (const int vocabulary : {7, 1000, 5003}) {
     cases.add("sample", std::to_string(vocabulary), sample, vocabulary);
+    cases.add("adjust_logits", std::to_string(vocabulary), adjust_logits, vocabulary);
     cases.add("top_tokens", std::to_string(vocabulary), top_tokens, vocabulary);
   }
 }

@@ -26,6 +26,25 @@ void run(const Dispatch& op, Job& job) {
   });
 }
 
+void run(const Relayout& op, Job& job) {
+  const int64_t planes = op.extents[1];
+  const int64_t lines = op.extents[2];
+  job.for_each_row(op.extents[0] * planes * lines, op.extents[3], [&](int64_t line, int) {
+    const auto start = [&](const Relayout::Sizes& strides) {
+      return line / lines / planes * strides[0] + line / lines % planes * strides[1] +
+             line % lines * strides[2];
+    };
+    visit_dtype(op.source.dtype, [&]<class T>(T) {
+      const T* source = op.source.data<T>() + start(op.source_strides);
+      T* target = op.target.data<T>() + start(op.target_strides);
+      const int64_t from = op.source_strides[3];
+      const int64_t to = op.target_strides[3];
+      if (from == 1 && to == 1) return void(std::copy_n(source, op.extents[3], target));
+      for (int64_t i = 0; i < op.extents[3]; ++i) target[i * to] = source[i * from];
+    });
+  });
+}
+
 void run(const Quantize& op, Job& job) {
   const int64_t width = op.x.cols;
   const PerWorker<float> widened = job.per_worker<float>(1, width);

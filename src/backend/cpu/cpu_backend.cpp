@@ -38,14 +38,18 @@ std::vector<Build> runnable_builds() {
 DType activations_of(const Op& op) {
   DType dtype = DType::i32;
   for_each_operand(op, [&](const Tensor& tensor) {
-    if (dtype == DType::i32) dtype = tensor.dtype;
+    if (dtype == DType::i32 && tensor.dtype != DType::u8) dtype = tensor.dtype;
   });
-  require(dtype == DType::bf16 || dtype == DType::f32 || dtype == DType::i32,
-          "{}: the CPU takes bf16 or f32 activations, not {}", name_of(op), name_of(dtype));
+  const bool takes_f16 = std::visit([]<class Typed>(const Typed&) { return cpu::LibraryOp<Typed>; }, op);
+  require(dtype == DType::bf16 || dtype == DType::f32 || dtype == DType::i32 ||
+              (dtype == DType::f16 && takes_f16),
+          "{}: the CPU has no kernel for {} activations", name_of(op), name_of(dtype));
   return dtype;
 }
 
 void check_packing(const Linear& op) {
+  require(op.out.dtype != DType::f16 || (op.weight.dtype == DType::f16 && !op.weight.packed),
+          "linear: f16 activations need a plain f16 weight, not {}", op.weight.describe());
   const int64_t experts = op.offsets ? op.offsets.rows - 1 : 1;
   for (const Tensor& part : {op.weight, op.weight_exponents}) {
     require(!part || (part.packed == op.weight.packed && (!part.packed || part.matrices == experts)),

@@ -46,7 +46,7 @@ class Job {
   // If so, only a task may touch a tensor's data.
   bool is_rehearsal() const { return is_rehearsal_; }
   int threads() const { return pool_.size(); }
-  int64_t workspace_bytes() const { return taken_; }
+  int64_t workspace_bytes() const { return most_taken_; }
 
   // Scratch that holds anything. Each row starts on a cache line.
   template <class T>
@@ -55,12 +55,21 @@ class Job {
     const int64_t row_bytes = round_up(cols * kBytes, kCacheLine);
     std::byte* start = is_rehearsal_ ? nullptr : workspace_ + taken_;
     taken_ += rows * row_bytes;
+    most_taken_ = std::max(most_taken_, taken_);
     return {reinterpret_cast<T*>(start), row_bytes / kBytes};
   }
 
   template <class T>
   PerWorker<T> per_worker(int64_t rows, int64_t cols) {
     return {shared<T>(threads() * rows, cols), rows};
+  }
+
+  // Runs one stage of a kernel, whose scratch the next may use again.
+  template <class Stage>
+  void in_stage(const Stage& stage) {
+    const int64_t before = taken_;
+    stage();
+    taken_ = before;
   }
 
   // Calls task(index, worker) for each index below `count`.
@@ -93,6 +102,7 @@ class Job {
   ThreadPool& pool_;
   std::byte* workspace_;
   int64_t taken_ = 0;
+  int64_t most_taken_ = 0;
   bool is_rehearsal_ = false;
 };
 

@@ -10,7 +10,9 @@ namespace scalar {
 
 void run(const Gather& op, Job& job);
 void run(const Dispatch& op, Job& job);
+void run(const Relayout& op, Job& job);
 void run(const Quantize& op, Job& job);
+void run(const AdjustLogits& op, Job& job);
 void run(const Sample& op, Job& job);
 void run(const TopTokens& op, Job& job);
 void run(const Route& op, Job& job);
@@ -24,7 +26,16 @@ void run(const CountRoutes& op, Job& job);
 template <class TypedOp>
 concept ScalarOp = requires(const TypedOp& op, Job& job) { scalar::run(op, job); };
 
-// Runs any op whose activations are bf16 or f32. simd/kernels.cpp is compiled once into each namespace below.
+template <class TypedOp, class... Listed>
+constexpr bool kIsOneOf = (std::is_same_v<TypedOp, Listed> || ...);
+
+// The ops that the kernel library emits, which alone take f16.
+template <class TypedOp>
+concept LibraryOp =
+    kIsOneOf<TypedOp, Relayout, Attend, AttendGrad, SinkGrad, Softmax, SoftmaxGrad, Norm, NormGrad, BiasGrad,
+             Rope, Glu, GluGrad, Linear, LinearInputGrad, LinearWeightGrad, CrossEntropy>;
+
+// Runs any op that the back end accepts. simd/kernels.cpp is compiled once into each namespace below.
 using RunOp = void(const Op& op, DType activations, Job& job);
 
 // clang-format off

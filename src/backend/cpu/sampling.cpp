@@ -1,4 +1,4 @@
-// Sample and TopTokens, a row to a task. Neither sorts the vocabulary.
+// The ops that choose tokens, a row to a task. None sorts the vocabulary.
 
 #include <algorithm>
 #include <array>
@@ -112,6 +112,30 @@ void for_each_distribution(const Tensor& logits, const Tensor& controls, Job& jo
 }
 
 }  // namespace
+
+void run(const AdjustLogits& op, Job& job) {
+  job.for_each_row(op.logits.rows, op.logits.cols, [&](int64_t row, int) {
+    const LogitControls controls = op.controls.data<LogitControls>()[row];
+    const std::span out(op.out.data<float>() + row * op.out.cols, op.out.cols);
+    visit_row(op.logits, row, [&](auto logits) {
+      std::ranges::transform(logits, out.begin(), [](auto logit) { return static_cast<float>(logit); });
+    });
+    for (const LogitEdit& edit :
+         std::span(op.edits.data<LogitEdit>() + controls.first_edit, controls.edits)) {
+      float& logit = out[edit.token];
+      logit = (logit > 0 ? logit / edit.penalty : logit * edit.penalty) + edit.offset;
+    }
+    if (controls.mask >= 0) {
+      const uint32_t* allowed = op.masks.data<uint32_t>() + controls.mask * op.masks.cols;
+      for (size_t token = 0; token < out.size(); ++token) {
+        out[token] = (allowed[token / 32] >> token % 32 & 1) != 0 ? out[token] : -kInfinity;
+      }
+    }
+    if (controls.max_gap == kNoLimit) return;
+    const float floor = out[likeliest<float>(out)] - controls.max_gap;
+    for (float& logit : out) logit = logit < floor ? -kInfinity : logit;
+  });
+}
 
 void run(const Sample& op, Job& job) {
   for_each_distribution(op.logits, op.controls, job, [&](int64_t row, auto logits, const auto& controls) {

@@ -19,6 +19,7 @@ void run(const QkvPrepare& op);
 void run(const Attention& op);
 void run(const Glu& op);
 void run(const CrossEntropy& op);
+void run(const AdjustLogits& op);
 void run(const Sample& op);
 void run(const TopTokens& op);
 void run(const Gelu& op);
@@ -42,6 +43,13 @@ void run(const AttentionGrad& op);
 void run(const GluGrad& op);
 void run(const GradientNorm& op);
 void run(const AdamW& op);
+void run(const Muon& op);
+void run(const Relayout& op);
+void run(const Softmax& op);
+void run(const SoftmaxGrad& op);
+void run(const Rope& op);
+void run(const Attend& op);
+void run(const AttendGrad& op);
 
 using Values = std::span<double>;
 using ConstValues = std::span<const double>;
@@ -99,6 +107,12 @@ inline Matrix gain_of(const auto& op) {
   Matrix ones(1, op.x.cols);
   std::ranges::fill(ones.all(), 1);
   return ones;
+}
+
+// A Glu's ups for one row of gate_up or of its gradient, beside the same for `up`.
+template <class AnyMatrix>
+auto ups_of(const auto& op, AnyMatrix& gate_up, AnyMatrix& up, int64_t row) {
+  return op.up ? up[row] : gate_up[row].subspan(op.gate_up.cols / 2);
 }
 
 // A QkvPrepare's input after its norms.

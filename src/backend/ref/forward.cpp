@@ -151,11 +151,12 @@ void run(const Attention& op) {
 
 void run(const Glu& op) {
   const Matrix gate_up(op.gate_up);
+  const Matrix ups(op.up);
   Matrix out(op.out.rows, op.out.cols);
   for (int64_t t = 0; t < op.out.rows; ++t) {
     for (int64_t i = 0; i < op.out.cols; ++i) {
       const double gate = std::min<double>(gate_up[t][i], op.shape.limit);
-      const double up = std::clamp<double>(gate_up[t][op.out.cols + i], -op.shape.limit, op.shape.limit);
+      const double up = std::clamp<double>(ups_of(op, gate_up, ups, t)[i], -op.shape.limit, op.shape.limit);
       out[t][i] = gate * sigmoid(op.shape.slope * gate) * (up + op.shape.shift);
     }
   }
@@ -179,12 +180,33 @@ void run(const CrossEntropy& op) {
     if (!op.gradient_scale) continue;
     const double scale = target < 0 ? 0 : Matrix(op.gradient_scale)[0][0];
     for (int64_t token = 0; token < op.logits.cols; ++token) {
-      logits[t][token] = (std::exp(logits[t][token] - log_sum) - (token == target ? 1 : 0)) * scale;
+      const double probability = std::exp(logits[t][token] - log_sum);
+      logits[t][token] = (probability * (1 + 2 * op.z_loss * log_sum) - (token == target ? 1 : 0)) * scale;
     }
   }
   logits.store(op.logits);
   logprobs.store(op.logprobs);
   log_sums.store(op.log_sums);
+}
+
+void run(const AdjustLogits& op) {
+  Matrix logits(op.logits);
+  for (int64_t row = 0; row < op.logits.rows; ++row) {
+    const LogitControls& controls = op.controls.data<LogitControls>()[row];
+    for (const LogitEdit& edit :
+         std::span(op.edits.data<LogitEdit>() + controls.first_edit, controls.edits)) {
+      double& logit = logits[row][edit.token];
+      logit = (logit > 0 ? logit / edit.penalty : logit * edit.penalty) + edit.offset;
+    }
+    for (int64_t token = 0; controls.mask >= 0 && token < op.logits.cols; ++token) {
+      const uint32_t word = op.masks.slice(controls.mask, 1).data<uint32_t>()[token / 32];
+      if ((word >> token % 32 & 1) == 0) logits[row][token] = -kNoLimit;
+    }
+    const double floor = std::ranges::max(logits[row]) - controls.max_gap;
+    std::ranges::replace_if(
+        logits[row], [&](double logit) { return logit < floor; }, -kNoLimit);
+  }
+  logits.store(op.out);
 }
 
 void run(const Sample& op) {

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <optional>
 
 #include "backend/ref/definitions.h"
 
@@ -13,6 +14,34 @@ void unnormalise(Values gradient, ConstValues x, ConstValues gain, Values d_gain
     gradient[i] *= gain[i] * factor;
   }
   add_scaled(gradient, x, -dot(gradient, x) * factor * factor / x.size());
+}
+
+// Leaves an optimizer's gradient zero, and returns it clipped unless the step is to be skipped.
+std::optional<Matrix> take_gradient(const auto& op, const AdamControls& controls) {
+  const double norm = Matrix(op.gradient_norm)[0][0];
+  Matrix gradient(op.gradient);
+  Matrix(op.gradient.rows, op.gradient.cols).store(op.gradient);
+  if (!std::isfinite(norm)) return std::nullopt;
+  for (double& value : gradient.all()) value *= std::min(1.0, controls.max_gradient_norm / (norm + 1e-6));
+  return gradient;
+}
+
+void descend(const auto& op, const AdamControls& controls, ConstValues step) {
+  const double rate = controls.learning_rate;
+  Matrix master(op.master);
+  if (op.decays) add_scaled(master.all(), master.all(), -rate * controls.weight_decay);
+  add_scaled(master.all(), step, -rate);
+  master.store(op.master);
+  master.store(op.weight);
+}
+
+// x transpose(x) y
+Matrix through_gram(const Matrix& x, const Matrix& y, int64_t rows, int64_t cols) {
+  Matrix product(rows, cols);
+  for (int64_t i = 0; i < rows; ++i) {
+    for (int64_t j = 0; j < rows; ++j) add_scaled(product[i], y[j], dot(x[i], x[j]));
+  }
+  return product;
 }
 
 }  // namespace
@@ -165,20 +194,23 @@ void run(const GeluGrad& op) {
 void run(const GluGrad& op) {
   const Matrix d_out(op.d_out);
   const Matrix gate_up(op.gate_up);
-  const int64_t width = op.d_out.cols;
-  Matrix d_gate_up(op.d_out.rows, 2 * width);
+  const Matrix ups(op.up);
+  Matrix d_gate_up(op.gate_up.rows, op.gate_up.cols);
+  Matrix d_ups(op.up.rows, op.up.cols);
   for (int64_t t = 0; t < op.d_out.rows; ++t) {
-    for (int64_t i = 0; i < width; ++i) {
+    for (int64_t i = 0; i < op.d_out.cols; ++i) {
       const auto [slope, limit, shift] = op.shape;
+      const double raw_up = ups_of(op, gate_up, ups, t)[i];
       const double gate = std::min<double>(gate_up[t][i], limit);
-      const double up = std::clamp<double>(gate_up[t][width + i], -limit, limit);
+      const double up = std::clamp<double>(raw_up, -limit, limit);
       const double open = sigmoid(slope * gate);
       if (gate == gate_up[t][i])
         d_gate_up[t][i] = d_out[t][i] * (up + shift) * open * (1 + slope * gate * (1 - open));
-      if (up == gate_up[t][width + i]) d_gate_up[t][width + i] = d_out[t][i] * gate * open;
+      if (up == raw_up) ups_of(op, d_gate_up, d_ups, t)[i] = d_out[t][i] * gate * open;
     }
   }
   d_gate_up.store(op.d_gate_up);
+  d_ups.store(op.d_up);
 }
 
 void run(const GradientNorm& op) {
@@ -190,29 +222,47 @@ void run(const GradientNorm& op) {
 
 void run(const AdamW& op) {
   const AdamControls& controls = *op.controls.data<AdamControls>();
-  const double norm = Matrix(op.gradient_norm)[0][0];
-  const Matrix gradient(op.gradient);
-  Matrix(op.gradient.rows, op.gradient.cols).store(op.gradient);
-  if (!std::isfinite(norm)) return;
+  std::optional<Matrix> step = take_gradient(op, controls);
+  if (!step) return;
 
-  const double clip = std::min(1.0, controls.max_gradient_norm / (norm + 1e-6));
-  const double rate = controls.learning_rate;
-  const double kept = op.decays ? 1 - rate * controls.weight_decay : 1;
   Matrix first(op.first);
   Matrix second(op.second);
-  Matrix master(op.master);
   for (int64_t i = 0; i < op.master.count(); ++i) {
-    const double g = gradient.all()[i] * clip;
+    const double g = step->all()[i];
     const double m = first.all()[i] = controls.beta1 * first.all()[i] + (1.0 - controls.beta1) * g;
     const double v = second.all()[i] = controls.beta2 * second.all()[i] + (1.0 - controls.beta2) * g * g;
-    const double step =
+    step->all()[i] =
         m / controls.first_correction / (std::sqrt(v / controls.second_correction) + controls.eps);
-    master.all()[i] = master.all()[i] * kept - rate * step;
   }
   first.store(op.first);
   second.store(op.second);
-  master.store(op.master);
-  master.store(op.weight);
+  descend(op, controls, step->all());
+}
+
+void run(const Muon& op) {
+  const AdamControls& controls = *op.controls.data<AdamControls>();
+  std::optional<Matrix> step = take_gradient(op, controls);
+  if (!step) return;
+
+  const Values x = step->all();
+  Matrix momentum(op.momentum);
+  for (size_t i = 0; i < x.size(); ++i) {
+    momentum.all()[i] = std::lerp(x[i], momentum.all()[i], controls.beta1);
+    x[i] = std::lerp(x[i], momentum.all()[i], controls.beta1);
+  }
+  momentum.store(op.momentum);
+
+  const auto scale = [&](double factor) { add_scaled(x, x, factor - 1); };
+  scale(1 / std::max<double>(std::sqrt(dot(x, x)), Muon::kMinNorm));
+  for (int i = 0; i < Muon::kIterations; ++i) {
+    const Matrix cubic = through_gram(*step, *step, op.master.rows, op.master.cols);
+    const Matrix quintic = through_gram(*step, cubic, op.master.rows, op.master.cols);
+    scale(Muon::kLinear);
+    add_scaled(x, cubic.all(), Muon::kCubic);
+    add_scaled(x, quintic.all(), Muon::kQuintic);
+  }
+  scale(Muon::kRms * std::sqrt(std::max(op.master.rows, op.master.cols)));
+  descend(op, controls, x);
 }
 
 }  // namespace tonic::ref

@@ -7,17 +7,24 @@
 
 namespace tonic::cpu::TONIC_ISA {
 
+// A row's ups, or their gradients: in a tensor of their own, or after the gates.
+template <class T>
+TONIC_INLINE T* ups_of(const Tensor& gate_up, const Tensor& up, int64_t row) {
+  return up ? row_of<T>(up, row) : row_of<T>(gate_up, row) + gate_up.cols / 2;
+}
+
 template <class T>
 void run(const Glu& op, Job& job) {
   job.for_each_row(op.out.rows, op.out.cols, [&](int64_t t, int) {
     const auto [slope, limit, shift] = op.shape;
     const int64_t width = op.out.cols;
-    const T* gate_up = row_of<T>(op.gate_up, t);
+    const T* gates = row_of<T>(op.gate_up, t);
+    const T* ups = ups_of<T>(op.gate_up, op.up, t);
     T* out = row_of<T>(op.out, t);
     for (int64_t i = 0; i < width; i += kLanes) {
       const int64_t count = width - i;
-      const Floats gate = min(splat(limit), load(gate_up + i, count));
-      const Floats up = clamp(load(gate_up + width + i, count), limit);
+      const Floats gate = min(splat(limit), load(gates + i, count));
+      const Floats up = clamp(load(ups + i, count), limit);
       store(out + i, gate * sigmoid(gate * slope) * (up + shift), count);
     }
   });
@@ -29,19 +36,21 @@ void run(const GluGrad& op, Job& job) {
     const auto [slope, limit, shift] = op.shape;
     const int64_t width = op.d_out.cols;
     const T* d_out = row_of<T>(op.d_out, t);
-    const T* gate_up = row_of<T>(op.gate_up, t);
-    T* d_gate_up = row_of<T>(op.d_gate_up, t);
+    const T* gates = row_of<T>(op.gate_up, t);
+    const T* ups = ups_of<T>(op.gate_up, op.up, t);
+    T* d_gates = row_of<T>(op.d_gate_up, t);
+    T* d_ups = ups_of<T>(op.d_gate_up, op.d_up, t);
     for (int64_t i = 0; i < width; i += kLanes) {
       const int64_t count = width - i;
-      const Floats raw_gate = load(gate_up + i, count);
-      const Floats raw_up = load(gate_up + width + i, count);
+      const Floats raw_gate = load(gates + i, count);
+      const Floats raw_up = load(ups + i, count);
       const Floats gate = min(splat(limit), raw_gate);
       const Floats up = clamp(raw_up, limit);
       const Floats open = sigmoid(gate * slope);
       const Floats passed = load(d_out + i, count) * open;
       const Floats d_gate = passed * (up + shift) * mul_add(gate * slope, 1.0F - open, splat(1));
-      store(d_gate_up + i, gate == raw_gate ? d_gate : Floats{}, count);
-      store(d_gate_up + width + i, up == raw_up ? passed * gate : Floats{}, count);
+      store(d_gates + i, gate == raw_gate ? d_gate : Floats{}, count);
+      store(d_ups + i, up == raw_up ? passed * gate : Floats{}, count);
     }
   });
 }

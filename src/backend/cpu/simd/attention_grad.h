@@ -1,197 +1,248 @@
 #pragma once
 
-// Attention's gradient, in float.
+// Attention's gradient.
 //
-// A task owns one tile's rows of d_qkv, for one key head and its query heads. The tile's queries meet every
-// earlier block of keys, and its keys meet every later block of queries. A pair of different tiles is so
-// recomputed twice, and in return no two tasks add to the same sum and all tasks of a sequence cost about the
-// same.
+// A task owns the gradients of one share's queries, keys and values, for one key head and its query heads, so
+// no two tasks add to the same sum. It visits each pair of blocks that meet and of which it owns either side.
+// A pair that straddles two shares is recomputed by both, so shares are as long as leaves work for every
+// thread. Each sum takes its blocks in the same order however long they are.
 
-#include "backend/cpu/simd/attention.h"
+#include <cmath>
+
+#include "backend/cpu/simd/attention_layout.h"
 #include "backend/cpu/simd/column_sums.h"
 
 namespace tonic::cpu::TONIC_ISA {
 
-template <class T>
-struct AttentionGradTask {
-  // Consecutive positions of the tile's sequence, at most Tile::kRows of them.
-  struct Span {
-    int64_t first;
-    int64_t count;
-  };
-
-  const AttentionGrad& op;
-  Tile tile;
-  int64_t kv_head;
-
-  // Staged.
-  View<float> queries;            // [query][dim]
-  View<float> d_mixed;            // [query][dim]
-  View<float> keys;               // [key][dim]
-  View<float> keys_transposed;    // [dim][key]
-  View<float> values_transposed;  // [dim][key]
-
-  // [query][key], for the staged pair of spans.
-  View<float> weights;
-  View<float> d_scores;
-
-  // [token of the tile][dim]
-  View<float> d_queries;
-  View<float> d_keys;
-  View<float> d_values;
-
-  void run() const {
-    const Span own{tile.first_position, tile.rows};
-    const auto span_from = [](int64_t first, int64_t end) {
-      return Span{first, std::min<int64_t>(Tile::kRows, end - first)};
-    };
-    const int64_t own_end = own.first + own.count;
-    const int64_t end =
-        op.window > 0 ? std::min<int64_t>(own_end - 1 + op.window, tile.end_position) : tile.end_position;
-    const int64_t first_head = kv_head * op.heads.group();
-    for (int64_t head = first_head; head < first_head + op.heads.group(); ++head) {
-      stage_queries(head, own);
-      for (int64_t first = earliest_key(); first < own.first; first += Tile::kRows) {
-        const Span earlier = span_from(first, own.first);
-        stage_keys(earlier);
-        differentiate(head, own, earlier);
-        add_to_queries(own, earlier);
-      }
-
-      stage_keys(own);
-      differentiate(head, own, own);
-      add_to_queries(own, own);
-      add_to_keys(own, own, head == first_head ? Start::from_zero : Start::from_sums);
-      write_out(d_queries, head * op.heads.dim);
-
-      for (int64_t first = own_end; first < end; first += Tile::kRows) {
-        const Span later = span_from(first, end);
-        stage_queries(head, later);
-        differentiate(head, later, own);
-        add_to_keys(later, own, Start::from_sums);
-      }
-    }
-    write_out(d_keys, key_column());
-    write_out(d_values, key_column() + op.heads.kv_width());
-  }
-
-  int64_t earliest_key() const { return first_seen(tile.first_position, op.window); }
-  int64_t row_at(int64_t position) const { return tile.first_row - tile.first_position + position; }
-  int64_t key_column() const { return op.heads.q_width() + kv_head * op.heads.dim; }
-
-  // How many of the keys are no later than a query.
-  static int64_t visible(int64_t position, Span keys) {
-    return std::min(keys.count, position + 1 - keys.first);
-  }
-
-  void stage_queries(int64_t head, Span span) const {
-    const int64_t dim = op.heads.dim;
-    stage(view_of<T>(op.qkv).from(row_at(span.first), head * dim), span.count, dim, queries);
-    stage(view_of<T>(op.d_out).from(row_at(span.first), head * dim), span.count, dim, d_mixed);
-  }
-
-  void stage_keys(Span span) const {
-    const View<T> source = view_of<T>(op.qkv).from(row_at(span.first), key_column());
-    stage(source, span.count, op.heads.dim, keys);
-    stage_transposed(source, span.count, op.heads.dim, keys_transposed);
-    stage_transposed(source.from(0, op.heads.kv_width()), span.count, op.heads.dim, values_transposed);
-  }
-
-  // Fills `weights` and `d_scores`, with zero where a query cannot see a key.
-  void differentiate(int64_t head, Span query_span, Span key_span) const {
-    const int64_t dim = op.heads.dim;
-    const Floats scale = splat(op.scale);
-    for (int64_t band = 0; band < query_span.count; band += kTileRows) {
-      const int64_t end = std::min(band + kTileRows, query_span.count);
-      const Extent extent{end - band, visible(query_span.first + end - 1, key_span), dim};
-      multiply(queries.from(band, 0), keys_transposed, extent, weights.from(band, 0), Start::from_zero);
-      multiply(d_mixed.from(band, 0), values_transposed, extent, d_scores.from(band, 0), Start::from_zero);
-
-      for (int64_t query = band; query < end; ++query) {
-        const int64_t row = row_at(query_span.first + query);
-        const int64_t seen = visible(query_span.first + query, key_span);
-        const int64_t too_old = first_seen(query_span.first + query, op.window) - key_span.first;
-        const float log_sum = row_of<float>(op.log_sums, row)[head];
-        const float mean_d_weight =
-            dot(row_of<T>(op.d_out, row) + head * dim, row_of<T>(op.out, row) + head * dim, dim);
-        // A band of keys reaches as far past the diagonal as a band of queries does.
-        const int64_t width = std::min(seen + kTileRows, key_span.count);
-        float* weight_row = weights[query];
-        float* d_score_row = d_scores[query];
-        for (int64_t key = 0; key < width; key += kLanes) {
-          const Floats weight = exp(load(weight_row + key) * scale - log_sum);
-          const Floats d_score = (load(d_score_row + key) - mean_d_weight) * weight * scale;
-          store(weight_row + key, lanes_between(weight, too_old - key, seen - key));
-          store(d_score_row + key, lanes_between(d_score, too_old - key, seen - key));
-        }
-      }
-    }
-  }
-
-  void add_to_queries(Span query_span, Span key_span) const {
-    for (int64_t band = 0; band < query_span.count; band += kTileRows) {
-      const int64_t end = std::min(band + kTileRows, query_span.count);
-      multiply(d_scores.from(band, 0), keys,
-               {end - band, op.heads.dim, visible(query_span.first + end - 1, key_span)},
-               d_queries.from(band, 0),
-               key_span.first == earliest_key() ? Start::from_zero : Start::from_sums);
-    }
-  }
-
-  void add_to_keys(Span query_span, Span key_span, Start start) const {
-    for (int64_t band = 0; band < key_span.count; band += kTileRows) {
-      const int64_t first_query = std::max<int64_t>(key_span.first + band - query_span.first, 0);
-      const Extent extent{std::min<int64_t>(kTileRows, key_span.count - band), op.heads.dim,
-                          query_span.count - first_query};
-      const auto add = [&](View<float> by_query, View<float> factor, View<float> sums) {
-        const Left<float> by_key{by_query[first_query] + band, 1, by_query.stride};
-        multiply(by_key, Right<float>{factor[first_query], factor.stride}, extent, sums.from(band, 0), start);
-      };
-      add(d_scores, queries, d_keys);
-      add(weights, d_mixed, d_values);
-    }
-  }
-
-  void write_out(View<float> sums, int64_t column) const {
-    const View<T> target = view_of<T>(op.d_qkv).from(tile.first_row, column);
-    for (int64_t token = 0; token < tile.rows; ++token) copy(sums[token], op.heads.dim, target[token]);
-  }
+// Some rows of one head, staged for both kinds of product that they enter.
+template <class E>
+struct StagedTwice {
+  View<E> by_dim;  // With dim for depth: a left factor for queries, a right one for keys.
+  View<E> by_row;  // A right factor with the rows for depth.
 };
 
 template <class T>
-void run(const AttentionGrad& op, Job& job) {
-  const auto by_token = [&] { return job.per_worker<float>(Tile::kRows, staggered<float>(op.heads.dim)); };
-  const auto by_key = [&](int64_t rows) {
-    return job.per_worker<float>(rows, staggered<float>(Tile::kRows));
-  };
-  const auto queries = by_token();
-  const auto d_mixed = by_token();
-  const auto keys = by_token();
-  const auto keys_transposed = by_key(round_up(op.heads.dim, kLanes));
-  const auto values_transposed = by_key(round_up(op.heads.dim, kLanes));
-  const auto weights = by_key(Tile::kRows);
-  const auto d_scores = by_key(Tile::kRows);
-  const auto d_queries = by_token();
-  const auto d_keys = by_token();
-  const auto d_values = by_token();
+struct AttentionGradTask {
+  using E = Multiplied<T>;
+  static constexpr int64_t kStep = kGroupDepth<E>;
+
+  const AttentionOperands<T>& op;
+  View<T> d_out;
+  Qkv<T> d;
+  Sequence sequence;
+  Range own;
+  int64_t kv_head;
+
+  StagedTwice<E> queries;
+  StagedTwice<E> d_mixed;
+  StagedTwice<E> keys;
+  View<E> values;
+  float* mean_d_weights;  // [query]
+
+  View<float> dots;  // [query of a band][key], for the scores and then again for the weights' gradients.
+  View<E> weights;   // [query][key]
+  View<E> d_scores;  // Likewise.
+  View<E> paired;    // Either of those, with queries side by side.
+
+  View<float> d_queries;  // [query][dim]
+  View<float> d_keys;     // [own key][dim]
+  View<float> d_values;
+
+  Sight sight{sequence, op.causal, op.window};
+
+  void run() const {
+    const Range all_queries{0, sequence.queries};
+    const Range own_keys = own.within({0, sequence.keys});
+    clear(d_keys, own_keys.size());
+    clear(d_values, own_keys.size());
+    for (int64_t head = kv_head * op.heads.group(); head < (kv_head + 1) * op.heads.group(); ++head) {
+      for (int64_t first = 0; first < sequence.queries; first += kBlock)
+        visit(head, all_queries.block_at(first));
+    }
+    write_out(d_keys, own_keys.size(), d.k.from(sequence.key_row + own.begin, kv_head * op.heads.dim));
+    write_out(d_values, own_keys.size(), d.v.from(sequence.key_row + own.begin, kv_head * op.heads.dim));
+  }
+
+  void visit(int64_t head, Range query_block) const {
+    const bool owns_queries = own.holds(query_block.begin);
+    const Range seen = sight.keys_of(query_block);
+    const Range met = owns_queries ? seen : seen.within(own);
+    if (!owns_queries && met.size() <= 0) return;
+
+    stage_queries(head, query_block);
+    clear(d_queries, query_block.size());
+    for (int64_t first = met.aligned(kBlock).begin; first < met.end; first += kBlock) {
+      const Range key_block = seen.block_at(first);
+      const BlockMask mask{op.key_mask != nullptr ? op.key_mask + sequence.key_row + first : nullptr,
+                           key_block.size()};
+      stage_keys(key_block, mask);
+      for (int64_t band = 0; band < query_block.size(); band += kTileRows) {
+        differentiate(head, query_block, {band, std::min(band + kTileRows, query_block.size())}, key_block,
+                      mask);
+      }
+      if (!own.holds(first)) continue;
+      add_to_keys(d_scores, queries.by_row, query_block, key_block, d_keys);
+      add_to_keys(weights, d_mixed.by_row, query_block, key_block, d_values);
+    }
+    if (owns_queries) {
+      write_out(d_queries, query_block.size(),
+                d.q.from(sequence.query_row + query_block.begin, head * op.heads.dim));
+    }
+  }
+
+  void stage_queries(int64_t head, Range block) const {
+    const int64_t dim = op.heads.dim;
+    const auto rows_of = [&](View<T> all) { return all.from(sequence.query_row + block.begin, head * dim); };
+    const auto stage_twice = [&](View<T> rows, StagedTwice<E> staged) {
+      stage(rows, block.size(), dim, staged.by_dim);
+      stage<Depth::down_columns>(rows, block.size(), dim, staged.by_row);
+    };
+    stage_twice(rows_of(op.q), queries);
+    stage_twice(rows_of(d_out), d_mixed);
+    for (int64_t i = 0; i < block.size(); ++i)
+      mean_d_weights[i] = dot(rows_of(d_out)[i], rows_of(op.out)[i], dim);
+  }
+
+  void stage_keys(Range block, BlockMask mask) const {
+    const int64_t dim = op.heads.dim;
+    const auto rows_of = [&](View<T> all) { return all.from(sequence.key_row + block.begin, kv_head * dim); };
+    stage_transposed(rows_of(op.k), block.size(), dim, keys.by_dim);
+    stage_transposed(rows_of(op.v), block.size(), dim, values);
+    stage<Depth::down_columns>(rows_of(op.k), block.size(), dim, keys.by_row);
+    mask.clear(keys.by_row, dim);
+  }
+
+  // Fills a band's rows of `weights` and `d_scores`, with zero where a query cannot see a key, and adds to
+  // its queries' gradients if they are the task's own.
+  void differentiate(int64_t head, Range query_block, Range band, Range key_block, BlockMask mask) const {
+    const int64_t dim = op.heads.dim;
+    const auto keys_of = [&](int64_t begin, int64_t end) {
+      return sight.keys_of({query_block.begin + begin, query_block.begin + end}).in_block(key_block);
+    };
+    const Range seen = keys_of(band.begin, band.end).aligned(kPanelWidth);
+    const auto dot_with = [&](View<E> left, View<E> right, int64_t first_row) {
+      multiply(left.from(band.begin, 0), right_from(right, 0, seen.begin), {band.size(), seen.size(), dim},
+               dots.from(first_row, seen.begin), Start::from_zero);
+    };
+    if (seen.size() > 0) {
+      dot_with(queries.by_dim, keys.by_dim, 0);
+      dot_with(d_mixed.by_dim, values, kTileRows);
+    }
+
+    const Floats scale = splat(op.scale);
+    for (int64_t query = band.begin; query < band.end; ++query) {
+      const Range visible = keys_of(query, query + 1);
+      const Floats log_sum = splat(op.log_sums[sequence.query_row + query_block.begin + query][head]);
+      const Floats mean_d_weight = splat(mean_d_weights[query]);
+      const float* scores = dots[query - band.begin];
+      const float* d_weights = dots[kTileRows + query - band.begin];
+      E* weight_row = weights[query];
+      E* d_score_row = d_scores[query];
+      for (int64_t key = 0; key < key_block.size(); key += kLanes) {
+        const auto if_visible = [&](Floats x) {
+          return mask.apply(lanes_between(x, visible.begin - key, visible.end - key), key, 0);
+        };
+        const Floats weight = seen.holds(key) ? exp(load(scores + key) * scale - log_sum) : Floats{};
+        store(weight_row + key, if_visible(weight));
+        store(d_score_row + key, if_visible((load(d_weights + key) - mean_d_weight) * weight * scale));
+      }
+    }
+
+    if (seen.size() <= 0 || !own.holds(query_block.begin)) return;
+    multiply(d_scores.from(band.begin, seen.begin), right_from(keys.by_row, seen.begin, 0),
+             {band.size(), dim, seen.size()}, d_queries.from(band.begin, 0), Start::from_sums);
+  }
+
+  // sums += transpose(by_query) x factor
+  void add_to_keys(View<E> by_query, View<E> factor, Range query_block, Range key_block,
+                   View<float> sums) const {
+    if constexpr (kStep > 1) {
+      stage<Depth::down_columns>(by_query, query_block.size(), key_block.size(), paired);
+      by_query = paired;
+    }
+    for (int64_t key = 0; key < key_block.size(); key += kTileRows) {
+      const Range band{key_block.begin + key, std::min(key_block.begin + key + kTileRows, key_block.end)};
+      const Range watchers = sight.queries_of(band).in_block(query_block).aligned(kStep);
+      if (watchers.size() <= 0) continue;
+      const View<E> right = right_from(factor, watchers.begin, 0);
+      multiply(Left<E>{right_from(by_query, watchers.begin, key).data, kStep, by_query.stride},
+               Right<E>{right.data, right.stride}, {band.size(), op.heads.dim, watchers.size()},
+               sums.from(band.begin - own.begin, 0), Start::from_sums);
+    }
+  }
+
+  static void clear(View<float> sums, int64_t rows) {
+    if (rows > 0) std::memset(sums.data, 0, rows * sums.stride * sizeof(float));
+  }
+
+  void write_out(View<float> sums, int64_t rows, View<T> target) const {
+    for (int64_t row = 0; row < rows; ++row) copy(sums[row], op.heads.dim, target[row]);
+  }
+};
+
+// `tokens` counts the queries or the keys, whichever are more. gradients() gives d_q, d_k and d_v.
+template <class T, class AnyOp, class Gradients>
+void run_attention_grad(const AnyOp& op, const Tensor& d_out, int64_t tokens, Job& job,
+                        const Gradients& gradients) {
+  using E = Multiplied<T>;
+  constexpr int64_t kMaxSpan = 16 * kBlock;
+  constexpr int kTasksPerThread = 4;
+  int64_t span = kMaxSpan;
+  while (span > kBlock && tokens * op.heads.kv < span * kTasksPerThread * (job.threads() - 1)) span /= 2;
+
+  const int64_t dim = op.heads.dim;
+  const auto queries_by_dim = left_scratch<E>(job, kBlock, dim);
+  const auto queries_by_row = right_scratch<E>(job, kBlock, dim);
+  const auto d_mixed_by_dim = left_scratch<E>(job, kBlock, dim);
+  const auto d_mixed_by_row = right_scratch<E>(job, kBlock, dim);
+  const auto keys_by_dim = right_scratch<E>(job, dim, kBlock);
+  const auto keys_by_row = right_scratch<E>(job, kBlock, dim);
+  const auto values = right_scratch<E>(job, dim, kBlock);
+  const auto mean_d_weights = job.per_worker<float>(1, kBlock);
+  const auto dots = job.per_worker<float>(2 * kTileRows, kBlock);
+  const auto weights = left_scratch<E>(job, kBlock, kBlock);
+  const auto d_scores = left_scratch<E>(job, kBlock, kBlock);
+  const auto paired = right_scratch<E>(job, kBlock, kBlock);
+  const auto d_queries = job.per_worker<float>(kBlock, dim);
+  const auto d_keys = job.per_worker<float>(std::min(span, tokens), dim);
+  const auto d_values = job.per_worker<float>(std::min(span, tokens), dim);
+  Share* shares = job.shared<Share>(1, Shares<AnyOp>{op}.most()).data;
   if (job.is_rehearsal()) return;
 
-  job.for_each(int64_t{*op.tile_count.data<int32_t>()} * op.heads.kv, [&](int64_t task, int worker) {
-    AttentionGradTask<T>{.op = op,
-                         .tile = op.tiles.data<Tile>()[task / op.heads.kv],
+  const AttentionOperands<T> operands(op);
+  job.for_each(Shares<AnyOp>{op}.list(span, shares) * op.heads.kv, [&](int64_t task, int worker) {
+    const Share& share = shares[task / op.heads.kv];
+    AttentionGradTask<T>{.op = operands,
+                         .d_out = view_of<T>(d_out),
+                         .d = gradients(),
+                         .sequence = share.sequence,
+                         .own = {share.first, share.first + span},
                          .kv_head = task % op.heads.kv,
-                         .queries = queries[worker],
-                         .d_mixed = d_mixed[worker],
-                         .keys = keys[worker],
-                         .keys_transposed = keys_transposed[worker],
-                         .values_transposed = values_transposed[worker],
+                         .queries = {queries_by_dim[worker], queries_by_row[worker]},
+                         .d_mixed = {d_mixed_by_dim[worker], d_mixed_by_row[worker]},
+                         .keys = {keys_by_dim[worker], keys_by_row[worker]},
+                         .values = values[worker],
+                         .mean_d_weights = mean_d_weights[worker].data,
+                         .dots = dots[worker],
                          .weights = weights[worker],
                          .d_scores = d_scores[worker],
+                         .paired = paired[worker],
                          .d_queries = d_queries[worker],
                          .d_keys = d_keys[worker],
                          .d_values = d_values[worker]}
         .run();
   });
+}
+
+template <class T>
+void run(const AttentionGrad& op, Job& job) {
+  run_attention_grad<T>(op, op.d_out, op.qkv.rows, job, [&] { return Qkv<T>::fused(op.d_qkv, op.heads); });
+}
+
+template <class T>
+void run(const AttendGrad& op, Job& job) {
+  run_attention_grad<T>(op.forward, op.d_out, std::max(op.d_q.rows, op.d_k.rows), job,
+                        [&] { return Qkv<T>::apart(op.d_q, op.d_k, op.d_v); });
 }
 
 template <class T>

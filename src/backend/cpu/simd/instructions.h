@@ -66,6 +66,7 @@ constexpr float kFp8Share = 0x1p-8F;
 //   mul_add(a, b, c)                  a * b + c, fused if the set can
 //   sqrt(x)
 //   zero_extend(halves), truncate(words)
+//   widen_f16(halves), narrow_f16(x)
 //   load_bytes(source)                kLanes bytes, each zero-extended
 //   widen_fp8(pairs, member, vector)  of sixteen pairs, one member each of the vector-th kLanes
 //   widen_fp4(pairs, member, vector)  the same, before scaling
@@ -87,6 +88,10 @@ TONIC_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_
 TONIC_INLINE Floats sqrt(Floats x) { return _mm512_sqrt_ps(x); }
 TONIC_INLINE Words zero_extend(HalfWords halves) { return Words(_mm512_cvtepu16_epi32(__m256i(halves))); }
 TONIC_INLINE HalfWords truncate(Words words) { return HalfWords(_mm512_cvtepi32_epi16(__m512i(words))); }
+TONIC_INLINE Floats widen_f16(HalfWords halves) { return _mm512_cvtph_ps(__m256i(halves)); }
+TONIC_INLINE HalfWords narrow_f16(Floats x) {
+  return HalfWords(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
 
 TONIC_INLINE Words load_bytes(const uint8_t* source) {
   return Words(_mm512_cvtepu8_epi32(read<__m128i>(source)));
@@ -106,6 +111,10 @@ TONIC_INLINE Floats widen_fp8(const Fp8* pairs, int member, int /*vector*/) {
 TONIC_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 TONIC_INLINE Floats sqrt(Floats x) { return _mm256_sqrt_ps(x); }
 TONIC_INLINE Words zero_extend(HalfWords halves) { return Words(_mm256_cvtepu16_epi32(__m128i(halves))); }
+TONIC_INLINE Floats widen_f16(HalfWords halves) { return _mm256_cvtph_ps(__m128i(halves)); }
+TONIC_INLINE HalfWords narrow_f16(Floats x) {
+  return HalfWords(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
 
 TONIC_INLINE HalfWords truncate(Words words) {
   const auto all = __m256i(words & 0xffff);
@@ -154,6 +163,17 @@ TONIC_INLINE Floats sqrt(Floats x) {
   return x;
 }
 
+TONIC_OUT_OF_LINE inline Floats widen_f16(HalfWords halves) {
+  Floats x{};
+  for (int lane = 0; lane < kLanes; ++lane)
+    x[lane] = static_cast<float>(std::bit_cast<F16>(uint16_t{halves[lane]}));
+  return x;
+}
+
+TONIC_OUT_OF_LINE inline HalfWords narrow_f16(Floats x) {
+  return HalfWords{F16(x[0]).bits, F16(x[1]).bits, F16(x[2]).bits, F16(x[3]).bits};
+}
+
 TONIC_INLINE Words load_bytes(const uint8_t* source) {
   return Words{source[0], source[1], source[2], source[3]};
 }
@@ -185,6 +205,9 @@ TONIC_INLINE Floats pair_mul_add(Words a, Words b, Floats sums) {
   return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
 }
 
+// As Bf16(x), except that a subnormal becomes zero, which is how pair products would read it.
+TONIC_INLINE HalfWords narrow_bf16(Floats x) { return HalfWords(_mm512_cvtneps_pbh(x)); }
+
 // 2 * kLanes FP8 values, as bf16 in the same order.
 TONIC_INLINE Words fp8_as_bf16(const Fp8* values) {
   using Shorts = uint16_t __attribute__((vector_size(64)));
@@ -203,6 +226,13 @@ TONIC_INLINE Words fp8_as_bf16(const Fp8* values) {
 #else
 
 constexpr bool kHasPairProducts = false;
+
+// As Bf16(x).
+TONIC_INLINE HalfWords narrow_bf16(Floats x) {
+  const auto bits = Words(x);
+  const Ints is_nan = Ints(bits & 0x7fffffffU) > 0x7f800000;
+  return truncate((is_nan ? Words{} + 0x7fff0000U : bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16);
+}
 
 // Named only in branches that kHasPairProducts discards.
 Floats pair_mul_add(Words a, Words b, Floats sums);

@@ -7,11 +7,13 @@
 #include "backend/cpu/simd/activations.h"
 #include "backend/cpu/simd/attention.h"
 #include "backend/cpu/simd/attention_grad.h"
+#include "backend/cpu/simd/muon.h"
 #include "backend/cpu/simd/norms.h"
 #include "backend/cpu/simd/optimizer.h"
 #include "backend/cpu/simd/products.h"
 #include "backend/cpu/simd/qkv.h"
 #include "backend/cpu/simd/rows.h"
+#include "backend/cpu/simd/softmax.h"
 
 namespace tonic::cpu::TONIC_ISA {
 namespace {
@@ -21,6 +23,8 @@ void run_if_present(const Typed* op, DType activations, Job& job) {
   if (op == nullptr) return;
   if constexpr (ScalarOp<Typed>) {
     scalar::run(*op, job);
+  } else if (activations == DType::f16) {
+    if constexpr (LibraryOp<Typed>) run<F16>(*op, job);
   } else {
     activations == DType::bf16 ? run<Bf16>(*op, job) : run<float>(*op, job);
   }

@@ -7,10 +7,6 @@
 
 namespace tonic::cpu::TONIC_ISA {
 
-// The element in which activations of type T are multiplied.
-template <class T>
-using Multiplied = std::conditional_t<kHasPairProducts, T, float>;
-
 // How an op's rows are divided among experts.
 struct Experts {
   const Tensor& offsets;
@@ -62,17 +58,20 @@ void run_linear(const Linear& op, Job& job) {
                      finish_for(expert)};
     });
   };
+  const auto row_major = [&](int64_t expert) {
+    return RowMajorFactor<T, Depth::along_rows>{experts.matrix_of<T>(op.weight, expert)};
+  };
 
-  if (op.weight.packed) {
+  if constexpr (std::is_same_v<T, F16>) {
+    multiply_by(row_major);
+  } else if (op.weight.packed) {
     multiply_by([&](int64_t expert) {
       const View<W> panels = panels_of<W>(op.weight, expert);
       return PackedFactor<W>{{panels.data, kGroupElements<W>, panels.stride,
                               panels_of<uint8_t>(op.weight_exponents, expert).data}};
     });
   } else if constexpr (std::is_same_v<W, T>) {
-    multiply_by([&](int64_t expert) {
-      return RowMajorFactor<T, Depth::along_rows>{experts.matrix_of<T>(op.weight, expert)};
-    });
+    multiply_by(row_major);
   } else {
     multiply_by([&](int64_t expert) {
       return UnpackedQuantizedFactor<W>{experts.matrix_of<W>(op.weight, expert),
@@ -83,8 +82,10 @@ void run_linear(const Linear& op, Job& job) {
 
 template <class T>
 void run(const Linear& op, Job& job) {
-  if (op.weight_exponents) return run_linear<T, Fp4Pair>(op, job);
-  if (op.weight_scales) return run_linear<T, Fp8>(op, job);
+  if constexpr (!std::is_same_v<T, F16>) {
+    if (op.weight_exponents) return run_linear<T, Fp4Pair>(op, job);
+    if (op.weight_scales) return run_linear<T, Fp8>(op, job);
+  }
   run_linear<T, T>(op, job);
 }
 

@@ -1,40 +1,88 @@
 #pragma once
 
-// QkvPrepare and its gradient. A row stays in float from one stage to the next.
+// Rope, and QkvPrepare with its gradient. A row stays in float from one stage to the next.
 
 #include "backend/cpu/simd/norms.h"
 #include "backend/cpu/simd/pages.h"
 
 namespace tonic::cpu::TONIC_ISA {
 
-// Rotates the heads in `width` columns by one row of the rotary table, or with a direction of -1 back again.
+// The angles of one position, and a direction of -1 to turn back by them.
+struct Angles {
+  const float* cos;
+  const float* sin;
+  int64_t count;
+  float direction;
+};
+
+TONIC_INLINE Angles angles_of(const auto& op, int64_t t, float direction) {
+  const float* row = row_of<float>(op.rotary, op.positions.template data<int32_t>()[t]);
+  return {row, row + op.heads.dim / 2, op.heads.dim / 2, direction};
+}
+
+// Rotates the heads in `width` columns, pairing each element of a head's first half with one of its second.
 template <class In, class Out>
-void rotate(const In* x, int64_t width, const float* angles, int64_t dim, float direction, Out* out) {
-  const int64_t half = dim / 2;
-  for (int64_t i = 0; i < half; i += kLanes) {
-    const int64_t count = half - i;
-    const Floats cos = load(angles + i, count);
-    const Floats sin = load(angles + half + i, count) * direction;
+void rotate(const In* x, int64_t width, Angles angles, Out* out) {
+  const int64_t half = angles.count;
+  for (int64_t at = 0; at < width; at += 2 * half) {
+    for (int64_t i = 0; i < half; i += kLanes) {
+      const int64_t count = half - i;
+      const Floats cos = load(angles.cos + i, count);
+      const Floats sin = load(angles.sin + i, count) * angles.direction;
+      const Floats low = load(x + at + i, count);
+      const Floats high = load(x + at + i + half, count);
+      store(out + at + i, mul_add(low, cos, -(high * sin)), count);
+      store(out + at + i + half, mul_add(high, cos, low * sin), count);
+    }
+  }
+}
+
+// The same, pairing neighbours.
+template <class T>
+void rotate_interleaved(const T* x, int64_t width, Angles angles, T* out) {
+  constexpr auto kTwice = [](int lane) { return lane / 2; };
+  const int64_t dim = 2 * angles.count;
+  const Floats signs = (lane_numbers() & 1) != 0 ? splat(angles.direction) : splat(-angles.direction);
+  for (int64_t i = 0; i < dim; i += kLanes) {
+    const Floats cos = shuffle<kTwice>(load(angles.cos + i / 2, (dim - i) / 2), Floats{});
+    const Floats sin = shuffle<kTwice>(load(angles.sin + i / 2, (dim - i) / 2), Floats{}) * signs;
     for (int64_t at = i; at < width; at += dim) {
-      const Floats low = load(x + at, count);
-      const Floats high = load(x + at + half, count);
-      store(out + at, mul_add(low, cos, -(high * sin)), count);
-      store(out + at + half, mul_add(high, cos, low * sin), count);
+      const Floats own = load(x + at, dim - i);
+      const Floats partner = shuffle<[](int lane) { return lane ^ 1; }>(own, own);
+      store(out + at, mul_add(own, cos, partner * sin), dim - i);
     }
   }
 }
 
 template <class T>
-void store_in_cache(const QkvPrepare& op, int32_t slot, const T* keys, const T* values) {
-  constexpr int64_t kColumns = kGroupColumns<T>;
+void run(const Rope& op, Job& job) {
+  job.for_each_row(op.x.rows, op.x.cols, [&](int64_t t, int) {
+    const int64_t position = op.positions ? op.positions.data<int32_t>()[t] : t % op.cos.rows;
+    const Angles angles{row_of<float>(op.cos, position), row_of<float>(op.sin, position), op.cos.cols,
+                        op.inverse ? -1.0F : 1.0F};
+    (op.interleaved ? rotate_interleaved<T> : rotate<T, T>)(row_of<T>(op.x, t), op.x.cols, angles,
+                                                            row_of<T>(op.out, t));
+  });
+}
+
+// C is the cache's element.
+template <class C>
+void store_in_cache(const QkvPrepare& op, int32_t slot, const float* keys_and_values, C* rounded) {
+  constexpr int64_t kColumns = kGroupColumns<C>;
   const int64_t dim = op.heads.dim;
+  const int64_t kv_width = op.heads.kv_width();
+  if constexpr (std::is_same_v<C, Fp8>) {
+    convert(keys_and_values, DType::f32, rounded, DType::fp8, 2 * kv_width);
+  } else {
+    copy(keys_and_values, 2 * kv_width, rounded);
+  }
   const int64_t place = slot % kPageTokens;
   for (int64_t head = 0; head < op.heads.kv; ++head) {
-    const PageOfHead<T> page = page_of<T>(op.cache, op.heads, slot / kPageTokens, head);
+    const PageOfHead<C> page = page_of<C>(op.cache, op.heads, slot / kPageTokens, head);
     for (int64_t i = 0; i < dim; i += kColumns) {
-      std::memcpy(page.keys[i / kColumns] + place * kColumns, keys + head * dim + i, kColumns * sizeof(T));
+      std::memcpy(page.keys[i / kColumns] + place * kColumns, rounded + head * dim + i, kColumns * sizeof(C));
     }
-    std::memcpy(page.values[place], values + head * dim, dim * sizeof(T));
+    std::memcpy(page.values[place], rounded + kv_width + head * dim, dim * sizeof(C));
   }
 }
 
@@ -75,15 +123,13 @@ void run(const QkvPrepare& op, Job& job) {
     if (op.clip != kNoLimit) {
       for (int64_t i = 0; i < width; i += kLanes) store(row + i, clamp(load(row + i), op.clip));
     }
-    const float* angles = row_of<float>(op.rotary, op.positions.data<int32_t>()[t]);
-    T* out = row_of<T>(op.out, t);
-    T* keys = op.cache ? for_cache[worker].data : out + q_width;
-    rotate(row, q_width, angles, op.heads.dim, 1, out);
-    rotate(row + q_width, kv_width, angles, op.heads.dim, 1, keys);
-    copy(row + q_width + kv_width, kv_width, keys + kv_width);
-    if (const int32_t slot = op.cache ? op.slots.data<int32_t>()[t] : -1; slot >= 0) {
-      store_in_cache(op, slot, keys, keys + kv_width);
-    }
+    rotate(row, q_width + kv_width, angles_of(op, t, 1), row);
+    copy(row, op.out.cols, row_of<T>(op.out, t));
+    const int32_t slot = op.cache ? op.slots.data<int32_t>()[t] : -1;
+    if (slot < 0) return;
+    T* rounded = for_cache[worker].data;
+    op.cache.dtype == DType::fp8 ? store_in_cache(op, slot, row + q_width, reinterpret_cast<Fp8*>(rounded))
+                                 : store_in_cache(op, slot, row + q_width, rounded);
   });
 }
 
@@ -96,9 +142,8 @@ void run(const QkvPrepareGrad& op, Job& job) {
 
   d_gains.for_each_row([&](int64_t t, float* sums, int worker) {
     const T* d_out = row_of<T>(op.d_out, t);
-    const float* angles = row_of<float>(op.rotary, op.positions.data<int32_t>()[t]);
     float* gradient = rows[worker][0];
-    rotate(d_out, rotated, angles, op.heads.dim, -1, gradient);
+    rotate(d_out, rotated, angles_of(op, t, -1), gradient);
     copy(d_out + rotated, width - rotated, gradient + rotated);
     if (op.clip != kNoLimit) {
       float* unclipped = rows[worker][1];

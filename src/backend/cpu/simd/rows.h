@@ -1,8 +1,6 @@
 #pragma once
 
-// Sums of rows, and the loss. A row is never split between threads.
-
-#include <cmath>
+// Sums of rows. A row is never split between threads.
 
 #include "backend/cpu/simd/vectors.h"
 #include "ops/op.h"
@@ -61,38 +59,6 @@ void run(const CombineGrad& op, Job& job) {
     op.d_weights.data<float>()[route] = dot(d_out, row_of<T>(op.routes, place), width);
     for (int64_t i = 0; i < width; i += kLanes)
       store(d_route + i, load(d_out + i, width - i) * weight, width - i);
-  });
-}
-
-template <class T>
-void run(const CrossEntropy& op, Job& job) {
-  job.for_each_row(op.logits.rows, op.logits.cols, [&](int64_t t, int) {
-    const int64_t width = op.logits.cols;
-    T* logits = row_of<T>(op.logits, t);
-    Floats peaks = splat(-kInfinity);
-    for (int64_t i = 0; i < width; i += kLanes) {
-      peaks = max(first_lanes(load(logits + i, width - i), width - i, -kInfinity), peaks);
-    }
-    const float peak = max_of(peaks);
-    const auto weights = [&](int64_t i, int64_t count) {
-      return first_lanes(exp(load(logits + i, count) - peak), count);
-    };
-    const float sum = sum_over(width, weights);
-    const float log_sum = peak + logf(sum);
-
-    const int32_t target = op.targets.data<int32_t>()[t];
-    op.logprobs.data<float>()[t] = target < 0 ? 0 : static_cast<float>(logits[target]) - log_sum;
-    if (op.log_sums) op.log_sums.data<float>()[t] = log_sum;
-    if (!op.gradient_scale) return;
-    if (target < 0) {
-      std::memset(logits, 0, width * sizeof(T));
-      return;
-    }
-    const float scale = *op.gradient_scale.data<float>();
-    const float at_target = (weights(target, 1)[0] / sum - 1) * scale;
-    const float factor = scale / sum;
-    for (int64_t i = 0; i < width; i += kLanes) store(logits + i, weights(i, width - i) * factor, width - i);
-    logits[target] = T(at_target);
   });
 }
 

@@ -54,7 +54,7 @@ struct Block {
       return read_some<Words>(first, count);
     } else {
       const Words below = row + 1 < rows ? Words(load(first + source.stride, count)) : Words{};
-      return zero_extend(read_some<HalfWords>(first, count)) | below;
+      return Words(load(first, count)) >> 16 | below;
     }
   }
 };

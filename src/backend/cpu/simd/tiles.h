@@ -28,6 +28,10 @@ constexpr int tile_panels(int rows) {
   return std::min((kRegisters - 2) / (rows + 1) / kPanelVectors, kMaxTilePanels);
 }
 
+// The element in which activations of type T are multiplied.
+template <class T>
+using Multiplied = std::conditional_t<kHasPairProducts && std::is_same_v<T, Bf16>, Bf16, float>;
+
 // Strides count elements.
 template <class E>
 struct Left {

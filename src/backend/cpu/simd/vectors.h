@@ -33,6 +33,9 @@ TONIC_INLINE T* row_of(const Tensor& tensor, int64_t row) {
 
 TONIC_INLINE Floats splat(float value) { return value - Floats{}; }
 
+// Below any score, yet finite: the largest of none at all.
+constexpr float kNoPeak = std::numeric_limits<float>::lowest();
+
 // If either is NaN, these give the second.
 TONIC_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 TONIC_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
@@ -78,13 +81,6 @@ TONIC_INLINE void write_some(T* target, Value value, int64_t count) {
   std::memcpy(static_cast<void*>(target), &copy, count * sizeof(T));
 }
 
-// The bits of Bf16(x), in the upper half of each word.
-TONIC_INLINE Words round_to_bf16(Floats x) {
-  const auto bits = Words(x);
-  const Ints is_nan = Ints(bits & 0x7fffffffU) > 0x7f800000;
-  return is_nan ? Words{} + 0x7fff0000U : bits + 0x7fffU + ((bits >> 16) & 1U);
-}
-
 TONIC_INLINE Floats load(const float* source, int64_t count = kLanes) {
   return read_some<Floats>(source, count);
 }
@@ -93,10 +89,34 @@ TONIC_INLINE Floats load(const Bf16* source, int64_t count = kLanes) {
   return Floats(zero_extend(read_some<HalfWords>(source, count)) << 16);
 }
 
+TONIC_INLINE Floats load(const F16* source, int64_t count = kLanes) {
+  return widen_f16(read_some<HalfWords>(source, count));
+}
+
+template <class Byte>
+TONIC_INLINE Words load_some_bytes(const Byte* source, int64_t count) {
+  using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+  const auto bytes = read_some<Bytes>(source, count);
+  return load_bytes(reinterpret_cast<const uint8_t*>(&bytes));
+}
+
+// The two codes for NaN come out as +-480.
+TONIC_INLINE Floats load(const Fp8* source, int64_t count = kLanes) {
+  const Words codes = load_some_bytes(source, count);
+  const auto low = Ints(codes & 0x7f);
+  const Floats magnitude =
+      low < 8 ? __builtin_convertvector(low, Floats) * 0x1p-9F : Floats((low + ((127 - 7) << 3)) << 20);
+  return Floats(Words(magnitude) | (codes & 0x80) << 24);
+}
+
 TONIC_INLINE void store(float* target, Floats x, int64_t count = kLanes) { write_some(target, x, count); }
 
 TONIC_INLINE void store(Bf16* target, Floats x, int64_t count = kLanes) {
-  write_some(target, truncate(round_to_bf16(x) >> 16), count);
+  write_some(target, narrow_bf16(x), count);
+}
+
+TONIC_INLINE void store(F16* target, Floats x, int64_t count = kLanes) {
+  write_some(target, narrow_f16(x), count);
 }
 
 template <class T>

@@ -41,6 +41,14 @@ bool suits_cublas(const Linear& op) {
          !(op.x_scales && op.bias);
 }
 
+// What an op asks for that its GPU kernels would ignore, if anything.
+std::string_view lack_for(const auto& op) {
+  if constexpr (requires { op.cache; }) return op.cache.dtype == DType::fp8 ? "FP8 KV cache" : "";
+  if constexpr (requires { op.z_loss; }) return op.z_loss != 0 ? "z-loss" : "";
+  if constexpr (requires { op.up; }) return op.up ? "form with the gate apart" : "";
+  return "";
+}
+
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(const cudaDeviceProp& properties)
@@ -82,8 +90,11 @@ class CudaBackend final : public Backend {
 
   Kernel prepare(const Op& op) override {
     for_each_operand(op, [&](const Tensor& tensor) {
-      require(tensor.dtype != DType::f64, "{}: the CUDA back end has no f64 kernels", name_of(op));
+      require(tensor.dtype != DType::f64 && tensor.dtype != DType::f16,
+              "{}: the CUDA back end has no {} kernels", name_of(op), name_of(tensor.dtype));
     });
+    const std::string_view lack = std::visit([](const auto& typed) { return lack_for(typed); }, op);
+    require(lack.empty(), "{}: the CUDA back end has no {}; use --device cpu", name_of(op), lack);
     return std::visit([this](const auto& typed) { return choose(typed); }, op);
   }
 
@@ -106,7 +117,8 @@ class CudaBackend final : public Backend {
  private:
   template <class TypedOp>
   Kernel choose(const TypedOp& op) {
-    return gpu::prepare(device_, op);
+    if constexpr (requires { gpu::prepare(device_, op); }) return gpu::prepare(device_, op);
+    fail("{}: the CUDA back end has no kernel for it; use --device cpu", op.kName);
   }
 
   Kernel choose(const Attention& op) {

@@ -1,0 +1,87 @@
+#pragma once
+
+// Softmax and the loss. A row is never split between threads, and its exponentials are taken once.
+
+#include <cmath>
+
+#include "backend/cpu/simd/vectors.h"
+#include "ops/op.h"
+
+namespace tonic::cpu::TONIC_ISA {
+
+// A row's softmax, before it is normalised.
+struct RowWeights {
+  float* weights;  // e^(x - peak), in scratch that is whole vectors long.
+  int64_t width;
+  float peak;
+  float sum;
+
+  template <class T>
+  RowWeights(const T* x, int64_t width, float* scratch) : weights(scratch), width(width) {
+    Floats peaks = splat(kNoPeak);
+    for (int64_t i = 0; i < width; i += kLanes) {
+      peaks = max(first_lanes(load(x + i, width - i), width - i, kNoPeak), peaks);
+    }
+    const Floats shift = splat(peak = max_of(peaks));
+    sum = sum_over(width, [=](int64_t i, int64_t count) {
+      const Floats weight = first_lanes(exp(load(x + i, count) - shift), count);
+      store(scratch + i, weight);
+      return weight;
+    });
+  }
+
+  template <class T>
+  void write(float factor, T* out) const {
+    const RowWeights own = *this;  // Which no store can alias.
+    for (int64_t i = 0; i < own.width; i += kLanes)
+      store(out + i, load(own.weights + i) * factor, own.width - i);
+  }
+};
+
+template <class T>
+void run(const Softmax& op, Job& job) {
+  const auto scratch = job.per_worker<float>(1, op.x.cols);
+  job.for_each_row(op.x.rows, op.x.cols, [&](int64_t t, int worker) {
+    const RowWeights row(row_of<T>(op.x, t), op.x.cols, scratch[worker].data);
+    row.write(row.sum == 0 ? 0 : 1 / row.sum, row_of<T>(op.out, t));
+  });
+}
+
+template <class T>
+void run(const SoftmaxGrad& op, Job& job) {
+  job.for_each_row(op.out.rows, op.out.cols, [&](int64_t t, int) {
+    const int64_t width = op.out.cols;
+    const T* d_out = row_of<T>(op.d_out, t);
+    const T* out = row_of<T>(op.out, t);
+    T* d_x = row_of<T>(op.d_x, t);
+    const float mean = dot(d_out, out, width);
+    for (int64_t i = 0; i < width; i += kLanes) {
+      store(d_x + i, (load(d_out + i, width - i) - mean) * load(out + i, width - i), width - i);
+    }
+  });
+}
+
+template <class T>
+void run(const CrossEntropy& op, Job& job) {
+  const auto scratch = job.per_worker<float>(1, op.logits.cols);
+  job.for_each_row(op.logits.rows, op.logits.cols, [&](int64_t t, int worker) {
+    T* logits = row_of<T>(op.logits, t);
+    const RowWeights row(logits, op.logits.cols, scratch[worker].data);
+    const float log_sum = row.peak + logf(row.sum);
+
+    const int32_t target = op.targets.data<int32_t>()[t];
+    op.logprobs.data<float>()[t] = target < 0 ? 0 : static_cast<float>(logits[target]) - log_sum;
+    if (op.log_sums) op.log_sums.data<float>()[t] = log_sum;
+    if (!op.gradient_scale) return;
+    if (target < 0) {
+      std::memset(logits, 0, op.logits.cols * sizeof(T));
+      return;
+    }
+    const float scale = *op.gradient_scale.data<float>();
+    const float d_log_sum = 1 + 2 * op.z_loss * log_sum;
+    row.write(scale * d_log_sum / row.sum, logits);
+    logits[target] = T((row.weights[target] / row.sum * d_log_sum - 1) * scale);
+  });
+}
+
+}  // namespace tonic::cpu::TONIC_ISA

@@ -1,0 +1,95 @@
+#pragma once
+
+// The ops that only the kernel library (include/tonic) emits. They are wider forms of what a decoder needs,
+// and share its kernels. The conventions of ops/forward.h and ops/training.h hold.
+
+#include <array>
+#include <string_view>
+#include <tuple>
+
+#include "ops/records.h"
+#include "ops/tensor.h"
+
+namespace tonic {
+
+// target[i . target_strides] = source[i . source_strides], for each index i within `extents`. Both tensors
+// are one row that spans all of their elements.
+struct Relayout {
+  static constexpr std::string_view kName = "relayout";
+  using Sizes = std::array<int64_t, 4>;
+  Tensor source;
+  Tensor target;
+  Sizes extents;
+  Sizes source_strides;
+  Sizes target_strides;
+
+  auto operands() { return std::tie(source, target); }
+};
+
+// Of each row. A row that is all minus infinity gives zeros.
+struct Softmax {
+  static constexpr std::string_view kName = "softmax";
+  Tensor x;
+  Tensor out;
+
+  auto operands() { return std::tie(x, out); }
+};
+
+struct SoftmaxGrad {
+  static constexpr std::string_view kName = "softmax_grad";
+  Tensor d_out;
+  Tensor out;
+  Tensor d_x;
+
+  auto operands() { return std::tie(d_out, out, d_x); }
+};
+
+// Rotates each head of row t by the angles in row positions[t] of the tables, or without positions in row
+// t % their height. Its gradient is the inverse rotation.
+struct Rope {
+  static constexpr std::string_view kName = "rope";
+  Tensor x;
+  Tensor cos;  // wide [positions, head_dim / 2]
+  Tensor sin;
+  Tensor positions;  // Optional i32 [tokens, 1]
+  Tensor out;
+  bool interleaved = false;  // Element 2i pairs with 2i + 1, instead of i with i + head_dim / 2.
+  bool inverse = false;
+
+  auto operands() { return std::tie(x, cos, sin, positions, out); }
+};
+
+// Attention over separate queries, keys and values, in sequences that need not have as many of each. A
+// sequence's last query has the position of its last key. A query that sees no key gives zeros.
+struct Attend {
+  static constexpr std::string_view kName = "attend";
+  Tensor q;         // [queries, q_width]
+  Tensor k;         // [keys, kv_width]
+  Tensor v;         // Likewise.
+  Tensor starts;    // Optional i32 [sequences + 1, 1]: the rows that bound the sequences, in q and k alike.
+  Tensor key_mask;  // Optional u8 [keys, 1]: zero hides a key, whose rows may then hold anything.
+  Tensor sinks;     // Optional, as in Attention.
+  Tensor out;
+  Tensor log_sums;    // wide [queries, query heads]
+  int64_t sequences;  // Without `starts`, they are all of one size.
+  Heads heads;
+  float scale;
+  bool causal = false;
+  int32_t window = 0;  // Unless zero, a query sees only keys that are nearer than this.
+
+  auto operands() { return std::tie(q, k, v, starts, key_mask, sinks, out, log_sums); }
+};
+
+// SinkGrad gives the rest.
+struct AttendGrad {
+  static constexpr std::string_view kName = "attend_grad";
+  Tensor d_out;
+  Attend forward;
+  Tensor d_q;
+  Tensor d_k;
+  Tensor d_v;
+
+  auto operands() { return std::tuple_cat(std::tie(d_out, d_q, d_k, d_v), forward.operands()); }
+};
+
+}  // namespace tonic

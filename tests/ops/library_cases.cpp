@@ -1,0 +1,116 @@
+#include <cmath>
+
+#include "ops/cases.h"
+
+namespace tonic {
+namespace {
+
+void relayout(Rig& rig) {
+  // [2, 3, 5, 7] from a tensor whose middle axes are exchanged, and from one that repeats along the last.
+  rig.emit(Relayout{rig.activations(1, 210),
+                    rig.output("exchanged", 1, 210, 0),
+                    {2, 3, 5, 7},
+                    {105, 7, 21, 1},
+                    {105, 35, 7, 1}});
+  rig.emit(Relayout{rig.activations(1, 30),
+                    rig.output("repeated", 1, 210, 0),
+                    {2, 3, 5, 7},
+                    {15, 5, 1, 0},
+                    {105, 35, 7, 1}});
+}
+
+void softmax(Rig& rig, int64_t rows, int64_t width) {
+  rig.emit(Softmax{rig.activations(rows, width, 3, 100), rig.output("out", rows, width)});
+  rig.emit(Softmax{rig.given(rig.dtype(), 1, {-kNoLimit, -kNoLimit}), rig.output("of nothing", 1, 2, 0)});
+  rig.emit(SoftmaxGrad{rig.activations(rows, width), rig.activations(rows, width, 0.1),
+                       rig.output("d_x", rows, width)});
+}
+
+void rope(Rig& rig, int64_t rows, int64_t dim) {
+  constexpr int64_t kPositions = 11;
+  for (const bool interleaved : {false, true}) {
+    for (const Tensor& positions :
+         {Tensor{}, rig.given(DType::i32, rows, rig.random_ids(rows, kPositions))}) {
+      rig.emit(Rope{rig.activations(rows, 3 * dim), rig.floats(rig.wide(), kPositions, dim / 2),
+                    rig.floats(rig.wide(), kPositions, dim / 2), positions, rig.output("out", rows, 3 * dim),
+                    interleaved, /*inverse=*/!positions});
+    }
+  }
+}
+
+void glu_apart(Rig& rig, int64_t rows, int64_t width) {
+  const Glu op = rig.emit(Glu{rig.activations(rows, width),
+                              rig.output("out", rows, width),
+                              {.slope = 1.702F, .limit = 1.25F, .shift = 1},
+                              rig.activations(rows, width)});
+  rig.emit(GluGrad{rig.activations(rows, width), op.gate_up, rig.output("d_gate", rows, width), op.shape,
+                   op.up, rig.output("d_up", rows, width)});
+}
+
+struct AttendShape {
+  Heads heads;
+  int64_t sequences;
+  int64_t queries;
+  int64_t keys;
+  std::vector<double> starts;
+};
+
+// Hidden keys are NaN, and with a mask or more queries than keys some queries see nothing.
+void attend(Rig& rig, const AttendShape& shape, bool causal, int window, bool masked) {
+  const Heads& heads = shape.heads;
+  Attend op{.q = rig.activations(shape.queries, heads.q_width(), 1.5),
+            .k = rig.activations(shape.keys, heads.kv_width(), 1.5),
+            .v = rig.activations(shape.keys, heads.kv_width()),
+            .out = rig.output("out", shape.queries, heads.q_width(), 2),
+            .log_sums = rig.poisoned(rig.wide(), shape.queries, heads.query),
+            .sequences = shape.sequences,
+            .heads = heads,
+            .scale = 1 / std::sqrt(static_cast<float>(heads.dim)),
+            .causal = causal,
+            .window = window};
+  if (!shape.starts.empty()) op.starts = rig.given(DType::i32, shape.sequences + 1, shape.starts);
+  if (window > 100) op.sinks = rig.activations(1, heads.query, 2, 1);
+  if (masked) {
+    std::vector<double> kept = rig.random_ids(shape.keys, 3);
+    kept[0] = 0;
+    op.key_mask = rig.given(DType::u8, shape.keys, kept);
+    const int64_t width = heads.kv_width();
+    for (const Tensor& rows : {op.k, op.v}) {
+      rig.emit(Relayout{rig.poisoned(rig.dtype(), 1, width),
+                        rows.slice(0, 1),
+                        {1, 1, 1, width},
+                        {0, 0, 0, 1},
+                        {0, 0, 0, 1}});
+    }
+  }
+  rig.emit(op);
+  op.out = rig.activations(shape.queries, heads.q_width());  // The same for the reference, as inputs must be.
+  rig.emit(AttendGrad{rig.activations(shape.queries, heads.q_width()), op,
+                      rig.output("d_q", shape.queries, heads.q_width(), 2),
+                      rig.output("d_k", shape.keys, heads.kv_width(), 2),
+                      rig.output("d_v", shape.keys, heads.kv_width(), 2)});
+}
+
+}  // namespace
+
+void add_library_cases(OpCases& cases) {
+  cases.add("relayout", "2x3x5x7", relayout);
+  for (const auto& [rows, width] : {std::pair{1, 2}, {37, 102}, {3, 5120}}) {
+    const std::string shape = fmt::format("{}x{}", rows, width);
+    cases.add("softmax", shape, softmax, rows, width - 1);
+    cases.add("rope", shape, rope, rows, width);
+    cases.add("glu_apart", shape, glu_apart, rows, width);
+  }
+  for (const AttendShape& shape : {AttendShape{{4, 2, 16}, 2, 126, 530},
+                                   {{2, 1, 33}, 1, 301, 65},
+                                   {{1, 1, 64}, 4, 400, 400, {0, 1, 1, 270, 400}}}) {
+    for (const bool causal : {false, true}) {
+      const std::string name = fmt::format("{}x{}{}", shape.queries, shape.keys, causal ? "_causal" : "");
+      cases.add("attend", name, attend, shape, causal, 0, false);
+      cases.add("attend", name + "_masked", attend, shape, causal, causal ? 0 : 131, true);
+      cases.add("attend", name + "_window", attend, shape, causal, 6, false);
+    }
+  }
+}
+
+}  // namespace tonic
