@@ -10,7 +10,7 @@ include(cmake/Layers.cmake)
 
 # Bottom to top: a layer may use only those before it.
 foreach(layer
-    core spec ops backend/ref backend/cpu backend/gpu backend program model checkpoint text hub data engine train
+    core spec ops backend/ref backend/cpu backend/gpu backend program model checkpoint text grammar hub data engine train
     server)
   add_subdirectory(src/${layer})
 endforeach()

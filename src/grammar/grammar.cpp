@@ -1,0 +1,60 @@
+#include "grammar/grammar.h"
+
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/sizes.h"
+#include "grammar/regex.h"
+#include "grammar/schema.h"
+
+namespace tonic {
+
+GrammarBuilder::GrammarBuilder(std::shared_ptr<const Vocabulary> vocabulary)
+    : vocabulary_(std::move(vocabulary)) {
+  constexpr int64_t kMaxSteps = 4'000'000;
+  rules_.allow_steps(kMaxSteps);
+}
+
+void GrammarBuilder::count_bytes(size_t bytes) {
+  bytes_ += static_cast<int64_t>(bytes);
+  require(bytes_ <= kMaxBytes, "the schemas, patterns and choices of a request may take up {} at most",
+          format_bytes(kMaxBytes));
+}
+
+Rule GrammarBuilder::text(std::string_view text) {
+  count_bytes(text.size());
+  return rules_.text(text);
+}
+
+Rule GrammarBuilder::regex(std::string_view pattern) {
+  count_bytes(pattern.size());
+  return regex_rule(rules_, pattern);
+}
+
+Rule GrammarBuilder::json(const Json& schema) {
+  count_bytes(schema.dump().size());
+  return schema_rule(rules_, schema);
+}
+
+Symbol GrammarBuilder::symbol_of(int32_t id) const {
+  require(id >= 0 && id < vocabulary_->size(), "the model has no token {}", id);
+  return kFirstToken + id;
+}
+
+Rule GrammarBuilder::token(int32_t id) { return rules_.range(symbol_of(id), symbol_of(id)); }
+
+Rule GrammarBuilder::anything_but(int32_t id) {
+  const Symbol symbol = symbol_of(id);
+  return rules_.repeat(rules_.choice({rules_.range(kFirstToken, symbol - 1),
+                                      rules_.range(symbol + 1, kFirstToken + vocabulary_->size() - 1)}));
+}
+
+std::shared_ptr<const Grammar> GrammarBuilder::build(Rule reply) && {
+  require(reply != Rule::none, "the pattern or the choices allow no reply");
+  require(rules_.recursion_ends(), "no finite value is valid under a schema that contains itself");
+  const Rule plain_character = in_utf8(rules_, plain_characters());
+  return std::make_shared<const Grammar>(
+      Grammar{std::move(vocabulary_), std::move(rules_), reply, plain_character});
+}
+
+}  // namespace tonic

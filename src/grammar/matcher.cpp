@@ -1,0 +1,155 @@
+#include "grammar/matcher.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "core/error.h"
+
+namespace tonic {
+namespace {
+
+constexpr int64_t kStepsForAToken = 1'000'000;
+constexpr int64_t kMemoryEntries = 1 << 16;  // Past this many, what has been worked out is forgotten.
+constexpr int64_t kEntriesInAState = 8;
+
+}  // namespace
+
+Matcher::Matcher(std::shared_ptr<const Grammar> grammar, std::vector<int32_t> stop_tokens)
+    : grammar_(std::move(grammar)),
+      vocabulary_(grammar_->vocabulary.get()),
+      stop_tokens_(std::move(stop_tokens)),
+      rules_(Rules::on_top_of(grammar_->rules)),
+      rule_(grammar_->reply) {
+  std::erase_if(stop_tokens_, [&](int32_t id) { return id < 0 || id >= vocabulary_->size(); });
+  for (int byte = 0; byte < kFirstToken; ++byte) {
+    if (rules_.boundaries().contains(byte)) classes_.push_back(byte);
+    class_of_[byte] = classes_.size() - 1;
+  }
+  start_afresh();
+}
+
+void Matcher::start_afresh() {
+  rule_ = rules_.keep_only(rule_);
+  size_limit_ = 2 * rules_.own_size() + kMemoryEntries;
+  states_ = {{Rule::none, kDead}};
+  state_numbers_ = {{Rule::none, kDead}};
+  transitions_ = std::vector(classes_.size(), kDead);
+  mask_rule_.reset();
+}
+
+Matcher::State Matcher::state_of(Rule rule) {
+  const auto [found, is_new] = state_numbers_.try_emplace(rule, static_cast<State>(states_.size()));
+  if (is_new) {
+    rules_.spend(kEntriesInAState);
+    states_.push_back({rule});
+    transitions_.resize(transitions_.size() + classes_.size(), kUnknown);
+  }
+  return found->second;
+}
+
+Matcher::State Matcher::next(State state, uint8_t byte) {
+  const size_t index = state * classes_.size() + class_of_[byte];
+  if (transitions_[index] == kUnknown) [[unlikely]] {
+    const State target = state_of(rules_.derive(states_[state].rule, byte));
+    transitions_[index] = target;
+  }
+  return transitions_[index];
+}
+
+// A token may be taken whole, or as the text that it spells.
+Rule Matcher::after(int32_t token) {
+  const std::string& bytes = vocabulary_->bytes_of(token);
+  State state = bytes.empty() ? kDead : state_of(rule_);
+  for (const uint8_t byte : bytes) state = next(state, byte);
+  return rules_.choice({states_[state].rule, rules_.derive(rule_, kFirstToken + token)});
+}
+
+bool Matcher::accept(int32_t token) {
+  if ((allowed()[token / 32] >> token % 32 & 1) == 0) return false;
+  if (is_complete() && std::ranges::count(stop_tokens_, token) > 0) return true;
+  rules_.allow_steps(std::numeric_limits<int64_t>::max());  // allowed() has done the work.
+  rule_ = after(token);
+  if (rules_.own_size() + kEntriesInAState * std::ssize(states_) > size_limit_) start_afresh();
+  return true;
+}
+
+const TokenMask& Matcher::allowed() {
+  if (mask_rule_ == rule_) return mask_;
+  try {
+    rules_.allow_steps(kStepsForAToken);
+    find_allowed();
+  } catch (const Error&) {
+    rule_ = Rule::none;
+    mask_ = vocabulary_->plain_tokens_up_to(0);
+  }
+  mask_rule_ = rule_;
+  return mask_;
+}
+
+void Matcher::find_allowed() {
+  const State state = state_of(rule_);
+  const std::optional<int> reach = plain_reach(state);
+  mask_ = vocabulary_->plain_tokens_up_to(reach.value_or(0));
+  allow_spelled(reach ? vocabulary_->other_tokens() : vocabulary_->all_tokens(), state);
+  if (rules_.may_take_token(rule_)) allow_whole_tokens();
+  for (const int32_t id : stop_tokens_) set_token(mask_, id, is_complete() || rules_.is_complete(after(id)));
+}
+
+// Leads `state` through every spelling of a plain character, side by side with the rule for one.
+Matcher::State Matcher::after_plain(State state) {
+  if (states_[state].after_plain != kUnknown) return states_[state].after_plain;
+  State target = kUnknown;
+  std::vector<std::pair<State, State>> pairs{{state_of(grammar_->plain_character), state}};
+  for (size_t index = 0; index < pairs.size() && target != kSeveral; ++index) {
+    for (const uint8_t byte : classes_) {
+      const State character = next(pairs[index].first, byte);
+      if (character == kDead) continue;
+      const std::pair moved(character, next(pairs[index].second, byte));
+      if (states_[character].rule == Rule::empty) {
+        target = target == kUnknown || target == moved.second ? moved.second : kSeveral;
+        if (target == kSeveral) break;
+      } else if (std::ranges::count(pairs, moved) == 0) {
+        pairs.push_back(moved);
+      }
+    }
+  }
+  return states_[state].after_plain = target;
+}
+
+// How many plain characters may follow, if that does not depend on which they are.
+std::optional<int> Matcher::plain_reach(State state) {
+  for (int characters = 0; characters < Vocabulary::kLongestPlain; ++characters) {
+    state = after_plain(state);
+    if (state == kSeveral) return std::nullopt;
+    if (state == kDead) return characters;
+  }
+  return Vocabulary::kLongestPlain;
+}
+
+void Matcher::allow_spelled(std::span<const Vocabulary::TrieNode> trie, State start) {
+  std::vector<State> path(vocabulary_->longest_token() + 1, start);
+  for (size_t index = 0; index < trie.size();) {
+    const Vocabulary::TrieNode& node = trie[index];
+    const State state = next(path[node.depth], node.byte);
+    if (state == kDead) {
+      index = node.end;
+      continue;
+    }
+    if (node.token >= 0) set_token(mask_, node.token);
+    path[node.depth + 1] = state;
+    ++index;
+  }
+}
+
+void Matcher::allow_whole_tokens() {
+  const std::set<Symbol>& boundaries = rules_.boundaries();
+  for (auto first = boundaries.find(kFirstToken); std::next(first) != boundaries.end(); ++first) {
+    if (rules_.derive(rule_, *first) == Rule::none) continue;
+    for (Symbol symbol = *first, end = *std::next(first); symbol < end; ++symbol) {
+      set_token(mask_, symbol - kFirstToken);
+    }
+  }
+}
+
+}  // namespace tonic

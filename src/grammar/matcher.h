@@ -1,0 +1,72 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <optional>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "grammar/grammar.h"
+
+namespace tonic {
+
+// Follows one reply through a grammar. It shares no state with other replies, so what it allows depends on
+// nothing but its own tokens.
+//
+// Its work for a token is limited. Past the limit it allows nothing more.
+class Matcher {
+ public:
+  // A stop token is allowed only where the reply is complete, or would be with that token.
+  Matcher(std::shared_ptr<const Grammar> grammar, std::vector<int32_t> stop_tokens);
+
+  // The tokens that may come next.
+  const TokenMask& allowed();
+
+  // Moves on by a token if it is allowed, and says whether it was.
+  bool accept(int32_t token);
+
+  bool is_complete() const { return rules_.is_complete(rule_); }
+
+ private:
+  // The rules met so far are the states of an automaton, whose table is filled in as tokens are tried.
+  using State = int32_t;
+  static constexpr State kDead = 0;
+  static constexpr State kUnknown = -1;
+  static constexpr State kSeveral = -2;
+
+  struct StateInfo {
+    Rule rule;
+    State after_plain = kUnknown;  // Where every plain character leads, or kSeveral.
+  };
+
+  void start_afresh();
+  State state_of(Rule rule);
+  State next(State state, uint8_t byte);
+  Rule after(int32_t token);
+
+  void find_allowed();
+  State after_plain(State state);
+  std::optional<int> plain_reach(State state);
+  void allow_spelled(std::span<const Vocabulary::TrieNode> trie, State start);
+  void allow_whole_tokens();
+
+  std::shared_ptr<const Grammar> grammar_;
+  const Vocabulary* vocabulary_;
+  std::vector<int32_t> stop_tokens_;
+  Rules rules_;
+  Rule rule_;  // What the rest of the reply must match.
+  int64_t size_limit_ = 0;
+
+  // Bytes that no rule tells apart form a class, and share a column of the table.
+  std::array<uint8_t, 256> class_of_{};
+  std::vector<uint8_t> classes_;  // The first byte of each.
+  std::vector<StateInfo> states_;
+  std::unordered_map<Rule, State> state_numbers_;
+  std::vector<State> transitions_;  // [state][class]
+
+  TokenMask mask_;
+  std::optional<Rule> mask_rule_;  // What mask_ is for.
+};
+
+}  // namespace tonic

@@ -1,0 +1,224 @@
+#include "grammar/schema.h"
+
+#include <random>
+
+#include <nlohmann/json.hpp>
+
+#include "grammar/grammar.h"
+#include "grammar/regex.h"
+#include "support/expect_error.h"
+#include "text/utf8.h"
+
+namespace tonic {
+namespace {
+
+using Texts = std::initializer_list<const char*>;
+
+void expect_language(Rules& rules, Rule rule, Texts allowed, Texts refused) {
+  for (const char* text : allowed) EXPECT_TRUE(rules.matches(rule, text)) << text;
+  for (const char* text : refused) EXPECT_FALSE(rules.matches(rule, text)) << text;
+}
+
+void expect_schema(const char* schema, Texts allowed, Texts refused) {
+  SCOPED_TRACE(schema);
+  Rules rules;
+  expect_language(rules, schema_rule(rules, parse_json(schema, "schema")), allowed, refused);
+}
+
+void expect_regex(const char* pattern, Texts allowed, Texts refused) {
+  SCOPED_TRACE(pattern);
+  Rules rules;
+  expect_language(rules, regex_rule(rules, pattern), allowed, refused);
+}
+
+void compile(const std::string& schema) {
+  GrammarBuilder builder(std::make_shared<Vocabulary>(std::vector<std::string>{"a"}));
+  const Rule rule = builder.json(parse_json(schema, "schema"));
+  std::move(builder).build(rule);
+}
+
+// `count` items joined by commas. In the item, @ stands for its number and ~ for the next.
+std::string numbered(std::string_view item, int count) {
+  std::string text;
+  for (int index = 0; index < count; ++index) {
+    if (index > 0) text += ',';
+    for (const char c : item)
+      text += c == '@' || c == '~' ? std::to_string(index + (c == '~')) : std::string(1, c);
+  }
+  return text;
+}
+
+TEST(Regex, MatchesAsECMAScriptDoes) {
+  expect_regex("a(b|cd)*e?", {"a", "abcdb", "ae"}, {"", "ac", "aee"});
+  expect_regex(R"(\d{2,3}-\w{2}\s?x{2,}?)", {"12-a_xx", "123-9Z xxx"}, {"1-abxx", "1234-abxx", "12-abx"});
+  expect_regex(R"([^a-c\d][-+]?[\]x-])", {"é]", "d+-", "\nx"}, {"b]", "5x"});
+  expect_regex(R"((?<y>\u00e9|\ud83d\ude00|\u{4e2d})(?:\x41\.)a{b)", {"éA.a{b", "😀A.a{b", "中A.a{b"},
+               {"éAxa{b"});
+  expect_regex(".", {"😀", "\x7f"},
+               {"\n", "\xff", "\xc0\x80", "\xed\xa0\x80", "\xf4\x90\x80\x80", "\xe4\xb8"});
+  expect_regex("(a*)*|(b?){3}", {"", "aaa", "bb"}, {"bbbb", "ab"});
+}
+
+TEST(Regex, ARangeOfCharactersHoldsItsEndsAndNothingBeyond) {
+  std::mt19937 random(1);
+  for (int round = 0; round < 300; ++round) {
+    const auto character = [&] {
+      return static_cast<char32_t>(1 + random() % (kLastCharacter >> random() % 14));
+    };
+    const auto [first, last] = std::minmax({character(), character()});
+    Rules rules;
+    const Rule rule = in_json_string(rules, {{first, last}});
+    for (const char32_t probe :
+         {char32_t(first - 1), first, last, char32_t(last + 1), character(), character()}) {
+      if (probe > kLastCharacter || (probe >= 0xD800 && probe <= 0xDFFF)) continue;
+      std::string text;
+      append_utf8(text, probe);
+      text = Json(text).dump();
+      EXPECT_EQ(rules.matches(rule, text.substr(1, text.size() - 2)), first <= probe && probe <= last)
+          << text;
+    }
+  }
+}
+
+TEST(Regex, NamesWhatItLacks) {
+  Rules rules;
+  EXPECT_ERROR(regex_rule(rules, "(?=a)"), "lookaround");
+  EXPECT_ERROR(regex_rule(rules, R"((a)\1)"), R"('\1')");
+  EXPECT_ERROR(regex_rule(rules, R"(\p{L})"), R"('\p')");
+  EXPECT_ERROR(regex_rule(rules, "(?i)a"), "flag");
+  EXPECT_ERROR(regex_rule(rules, "a$b"), "'$'");
+  EXPECT_ERROR(regex_rule(rules, "(a"), "unmatched");
+  EXPECT_ERROR(regex_rule(rules, "a)"), "unmatched");
+  EXPECT_ERROR(regex_rule(rules, "[a"), "ends inside");
+  EXPECT_ERROR(regex_rule(rules, "[z-a]"), "bad range");
+  EXPECT_ERROR(regex_rule(rules, "a**"), "nothing to repeat");
+  EXPECT_ERROR(regex_rule(rules, "a{99999999999}"), "too large");
+  EXPECT_ERROR(regex_rule(rules, std::string(65, '(')), "64 groups");
+}
+
+TEST(Schema, AnyValue) {
+  expect_schema("{}", {"null", "-1.5e-3", R"("\u00e9\/\ud83d\ude00")", "[[], {}]", "{\n  \"a\": [1,true]\n}"},
+                {"", "01", "1.", R"("\ud83d")", "\"\t\"", "[1,]", "{1: 2}", "[1,  2]", "nul"});
+}
+
+TEST(Schema, PropertiesComeInOrderAndOthersOnlyWhenAskedFor) {
+  expect_schema(
+      R"({"properties": {"a": {"type": "null"}, "b": true, "c": {}, "d": false}, "required": ["b"]})",
+      {R"({"b":1})", R"({"a":null, "b":1, "c":2})", R"({"b":1,"c":2})"},
+      {"{}", R"({"a":null})", R"({"b":1,"a":null})", R"({"b":1,"d":1})", R"({"b":1,"x":1})", "1"});
+  expect_schema(R"({"properties": {"a\"": {"type": "null"}}, "additionalProperties": {"type": "integer"}})",
+                {"{}", R"({"a\"":null,"a":1})", R"({"a\"b":1})"}, {R"({"a\"":1})", R"({"a\u0022":1})"});
+  expect_schema(R"({"type": "object", "propertyNames": {"enum": ["x", "y"]}, "required": ["x"]})",
+                {R"({"x":1,"y":[]})"}, {"{}", R"({"x":1,"z":1})"});
+}
+
+TEST(Schema, Arrays) {
+  expect_schema(R"({"items": {"type": "integer"}, "minItems": 2, "maxItems": 3})", {"[1,2]", "[1, 2, 3]"},
+                {"[]", "[1]", "[1,2,3,4]", "[1,2.5]"});
+  expect_schema(R"({"prefixItems": [{"const": 1}, {"const": 2}], "items": false})", {"[]", "[1]", "[1,2]"},
+                {"[2]", "[1,2,3]"});
+  expect_schema(R"({"prefixItems": [{"const": 1}, {"const": 2}], "maxItems": 1})", {"[1]"}, {"[1,2]"});
+  expect_schema(R"({"maxItems": 0})", {"[]"}, {"[1]"});
+}
+
+TEST(Schema, StringsAreMeasuredAndMatchedOnceDecoded) {
+  expect_schema(R"({"minLength": 2, "maxLength": 2})", {R"("é😀")", R"("\n\ud83d\ude00")"},
+                {R"("é")", R"("abc")"});
+  expect_schema(R"({"pattern": "b\"", "maxLength": 4})", {R"("b\"")", R"("ab\"c")"},
+                {R"("b")", R"("aaab\"")"});
+  expect_schema(R"({"pattern": "^a|z$"})", {R"("ax")", R"("xz")"}, {R"("xa")", R"("zx")"});
+  expect_schema(R"({"format": "date"})", {R"("2024-02-29")", R"("2000-02-29")", R"("1999-12-31")"},
+                {R"("2023-02-29")", R"("1900-02-29")", R"("2024-04-31")", R"("0000-01-01")"});
+  expect_schema(R"({"format": "ipv6"})", {R"("::")", R"("fe80::1")", R"("1:2:3:4:5:6:7:8")"},
+                {R"("1::2::3")", R"("1:2:3:4::5:6:7:8")"});
+}
+
+TEST(Schema, NumbersAreExactlyThoseWithinTheirBounds) {
+  std::mt19937 random(2);
+  const auto number = [&] {
+    return (static_cast<int>(random() % 2400) - 1200) / (random() % 2 == 0 ? 1.0 : 8.0);
+  };
+  for (int round = 0; round < 200; ++round) {
+    const auto [low, high] = std::minmax({number(), number()});
+    const bool whole = round % 2 == 0;
+    const bool open = round % 3 == 0;
+    const int divisor = whole ? 1 + round % 7 : 0;
+    if (high - low < 10) continue;
+    Json schema{{"type", whole ? "integer" : "number"},
+                {open ? "exclusiveMinimum" : "minimum", low},
+                {open ? "exclusiveMaximum" : "maximum", high}};
+    if (whole) schema["multipleOf"] = divisor;
+    Rules rules;
+    const Rule rule = schema_rule(rules, schema);
+    for (const double near : {low, high, 0.0, number(), number()}) {
+      for (double value = near - 2; value <= near + 2; value += 0.125) {
+        const bool within = open ? low < value && value < high : low <= value && value <= high;
+        EXPECT_EQ(rules.matches(rule, fmt::format("{}", value)),
+                  within && (!whole || std::fmod(value, divisor) == 0))
+            << value << " under " << schema.dump();
+      }
+    }
+  }
+  expect_schema(R"({"exclusiveMinimum": 0, "exclusiveMaximum": 1})", {"0.000001", "0.999999"},
+                {"0", "0.0", "-0.1", "1.0", "0.99999999999999999999", "5e0"});
+  expect_schema(R"({"type": "integer", "maximum": 9223372036854775807})", {"9223372036854775807"},
+                {"9223372036854775808"});
+}
+
+TEST(Schema, SubschemasCombine) {
+  expect_schema(R"({"type": ["string", "null"], "enum": ["ab", "abc", 1, null], "maxLength": 2})",
+                {R"("ab")", "null"}, {R"("abc")", "1"});
+  expect_schema(R"({"$defs": {"a b/c": {"properties": {"n": {"minimum": 3}}}},
+                    "allOf": [{"$ref": "#/$defs/a%20b~1c"}, {"properties": {"n": {"maximum": 4}}, "required": ["n"]}]})",
+                {R"({"n":3.5})"}, {"{}", R"({"n":2})", R"({"n":5})"});
+  expect_schema(R"({"type": "integer", "anyOf": [{"maximum": 1}, {"minimum": 8}]})", {"1", "8"},
+                {"4", "0.5"});
+  expect_schema(
+      R"({"oneOf": [{"properties": {"kind": {"const": "a"}}, "required": ["kind"], "type": "object"},
+                              {"properties": {"kind": {"const": "b"}}, "required": ["kind"], "type": "object"},
+                              {"type": "null"}]})",
+      {R"({"kind":"b"})", "null"}, {"{}"});
+  expect_schema(
+      R"({"properties": {"next": {"anyOf": [{"$ref": "#"}, {"type": "null"}]}}, "required": ["next"]})",
+      {R"({"next":{"next":{"next":null}}})"}, {R"({"next":{}})"});
+}
+
+TEST(Schema, RefusesByNameAndPlace) {
+  EXPECT_ERROR(compile(R"({"properties": {"a": {"uniqueItems": true}}})"),
+               "#/properties/a/uniqueItems: 'uniqueItems' is not supported");
+  EXPECT_ERROR(compile(R"({"not": {}})"), "'not' is not supported");
+  EXPECT_ERROR(compile(R"({"oneOf": [{"type": "integer"}, {"minimum": 0}]})"), "'oneOf'");
+  EXPECT_ERROR(compile(R"({"multipleOf": 0.5})"), "'multipleOf'");
+  EXPECT_ERROR(compile(R"({"format": "colour"})"), R"('format' "colour")");
+  EXPECT_ERROR(compile(R"({"items": {"pattern": "(?!a)b"}})"), "#/items/pattern: lookaround");
+  EXPECT_ERROR(compile(R"({"$ref": "other.json"})"), "'$ref'");
+  EXPECT_ERROR(compile(R"({"$ref": "#/$defs/a"})"), "nothing at");
+  EXPECT_ERROR(compile(R"({"$ref": "#"})"), "circle");
+  EXPECT_ERROR(compile(R"({"type": "float"})"), R"(no type "float")");
+  EXPECT_ERROR(compile(R"({"minLength": -1})"), "'minLength'");
+  EXPECT_ERROR(compile(R"({"required": true})"), "'required'");
+  EXPECT_ERROR(compile(R"({"properties": {"a": "string"}})"), "#/properties/a: a schema must be");
+  EXPECT_ERROR(compile(R"({"pattern": "^a{5}$", "maxLength": 4})"), "no value is valid");
+  EXPECT_ERROR(compile(R"({"type": "integer", "minimum": 1.2, "maximum": 1.8})"), "no value is valid");
+  EXPECT_ERROR(compile(R"({"properties": {"a": {"$ref": "#"}}, "required": ["a"]})"), "no finite value");
+}
+
+TEST(Schema, TakesLargeOnesAndRefusesThosePastTheLimits) {
+  compile(R"({"properties": {)" + numbered(R"("p@": {"type": "number", "minimum": @})", 1000) + "}}");
+  compile(R"({"enum": [)" + numbered(R"("value @")", 20'000) + "]}");
+  compile(R"({"pattern": "^[a-z]+@[a-z]+$", "maxLength": 2147483647})");
+  const auto chain = [](const char* definition, int count) {
+    return fmt::format(R"({{"$ref": "#/$defs/0", "$defs": {{{}, "{}": {{}}}}}})", numbered(definition, count),
+                       count);
+  };
+  compile(chain(R"("@": {"prefixItems": [{"$ref": "#/$defs/~"}, {"$ref": "#/$defs/~"}]})", 100));
+
+  EXPECT_ERROR(compile(R"({"properties": {)" + numbered(R"("p@": {})", 1001) + "}}"), "the limit is 1000");
+  EXPECT_ERROR(compile(R"({"enum": [)" + numbered(R"("value @")", 50'000) + "]}"), "512");
+  EXPECT_ERROR(compile(chain(R"("@": {"items": {"$ref": "#/$defs/~"}})", 300)), "256 levels");
+  EXPECT_ERROR(compile(chain(R"("@": {"anyOf": [{"$ref": "#/$defs/~"}, {"$ref": "#/$defs/~"}]})", 60)),
+               "too complex");
+}
+
+}  // namespace
+}  // namespace tonic
