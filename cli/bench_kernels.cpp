@@ -58,7 +58,7 @@ class Workload {
                          std::span(pages_).subspan(i * pages_each, pages_each)});
     }
     const int64_t rows = count * std::ssize(tokens_);
-    batch_ = decoding ? Batch(pool_, rows, count, length) : Batch(pool_, rows);
+    batch_ = decoding ? Batch(pool_, rows, count, length, 1) : Batch(pool_, rows);
     context_ = length;
     return batch_->inputs(rows, count);
   }
@@ -162,8 +162,8 @@ Op decode_attention(Workload& work, const Shape& shape) {
   return Attention{.qkv = work.random(batch.rows(), heads.q_width()),
                    .tiles = batch.tiles,
                    .tile_count = batch.tile_count,
-                   .cache = work.random(batch.page_table.count(), heads.page_elements()),
-                   .page_table = batch.page_table,
+                   .cache = work.random(batch.pages.front().table.count(), heads.page_elements()),
+                   .page_table = batch.pages.front().table,
                    .out = work.output(batch.rows(), heads.q_width()),
                    .heads = heads,
                    .scale = 1 / std::sqrt(static_cast<float>(heads.dim))};

@@ -90,6 +90,7 @@ void run_chat(const ChatCommandOptions& options) {
   require(chat_template.has_value(), "{} has no chat template: use 'tonic generate'", options.model);
   const LoadedModel loaded = load_model(source, options.device, options.context);
   ModelRunner runner(*loaded.model, {.max_sequences = 1});
+  Scheduler scheduler(runner.limits());  // Its prefix cache keeps the earlier turns.
   const int64_t context = runner.limits().context;
 
   const bool on_terminal = isatty(STDIN_FILENO) != 0;
@@ -121,7 +122,7 @@ void run_chat(const ChatCommandOptions& options) {
     }
     const InterruptGuard guard;
     const StreamDecoder decoder(tokenizer, {.skip_special = true});
-    next.add("assistant", print_reply(runner, std::move(request), decoder, &interrupted));
+    next.add("assistant", print_reply(runner, scheduler, std::move(request), decoder, &interrupted));
     conversation = std::move(next);
   }
   if (on_terminal) fmt::print(stderr, "\n");

@@ -3,15 +3,18 @@
 #include <algorithm>
 #include <cstdio>
 
+#include <nlohmann/json.hpp>
+
 #include "core/error.h"
 #include "engine/generate.h"
 #include "engine/model_runner.h"
+#include "grammar/grammar.h"
 #include "model_source.h"
 #include "output.h"
 
 namespace tonic {
 
-std::string print_reply(Runner& runner, Request request, StreamDecoder decoder,
+std::string print_reply(Runner& runner, Scheduler& scheduler, Request request, StreamDecoder decoder,
                         const volatile std::sig_atomic_t* interrupted) {
   std::string reply;
   const auto print = [&](const std::string& text) {
@@ -19,7 +22,7 @@ std::string print_reply(Runner& runner, Request request, StreamDecoder decoder,
     require(std::fflush(stdout) == 0, "cannot write to standard output");
     reply += text;
   };
-  generate(runner, std::move(request), [&](const Update& update) {
+  generate(runner, scheduler, std::move(request), [&](const Update& update) {
     if (update.finish == Finish::stop) return false;
     for (const Token& token : update.tokens) print(decoder.push(token.id));
     return interrupted == nullptr || *interrupted == 0;
@@ -37,12 +40,18 @@ void run_generate(const GenerateOptions& options) {
                   .sampling = options.sampling.sampling(),
                   .stop_tokens = source.eos_ids(tokenizer)};
   const ModelSpec& spec = source.spec();
+  if (!options.json_schema.empty()) {
+    GrammarBuilder builder(Vocabulary::of(tokenizer, spec.vocabulary));
+    const Rule reply = builder.json(read_json(options.json_schema));
+    request.grammar = std::move(builder).build(reply);
+  }
   check(request, {.vocabulary = spec.vocabulary, .context = spec.context});
 
   const int64_t context = std::min(spec.context, std::ssize(request.prompt) + options.max_tokens);
   const LoadedModel loaded = load_model(source, options.device, context);
   ModelRunner runner(*loaded.model, {.max_sequences = 1});
-  print_reply(runner, std::move(request),
+  Scheduler scheduler(runner.limits());
+  print_reply(runner, scheduler, std::move(request),
               StreamDecoder(tokenizer, {.skip_special = true, .continuation = true}));
 }
 

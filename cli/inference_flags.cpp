@@ -44,6 +44,10 @@ void add_sampling_flags(CLI::App& command, SamplingFlags& flags) {
   add_number(command, "--top-p", flags.top_p, "Draw from the likeliest tokens with this much probability", 0,
              1);
   add_number(command, "--top-k", flags.top_k, "Draw from this many of the likeliest tokens", 0);
+  add_number(command, "--min-p", flags.min_p,
+             "Drop tokens with less than this share of the best one's probability", 0, 1);
+  add_number(command, "--repetition-penalty", flags.repetition_penalty,
+             "Above 1, discourages tokens already seen [1]", 0.01, 100);
   command.add_option("--seed", flags.seed, "Make the draws repeatable")->type_name("N");
 }
 
@@ -69,6 +73,13 @@ void add_engine_flags(CLI::App& command, EngineOptions& engine) {
              1, 1 << 30);
   add_number(command, "--gpu-memory-utilization", engine.gpu_memory_utilization,
              "Share of the GPU's free memory to fill [0.9]", 0, 1);
+  const auto set_dtype = [&engine](const std::string& name) { engine.fp8_cache = name != "auto"; };
+  command
+      .add_option_function<std::string>("--kv-cache-dtype", set_dtype,
+                                        "fp8 halves the cache, and changes replies a little [auto]")
+      ->check(CLI::IsMember({"auto", "fp8", "fp8_e4m3"}));
+  command.add_flag("--enable-prefix-caching,!--no-enable-prefix-caching", engine.prefix_cache,
+                   "Reuse what earlier prompts had in common with a new one [on]");
 }
 
 void add_serve(CLI::App& app) {
@@ -95,6 +106,8 @@ void add_generate(CLI::App& app) {
   add_model_argument(command, options->model);
   command.add_option("--prompt", options->prompt, "The text to continue")->required();
   add_number(command, "--max-tokens", options->max_tokens, "Longest continuation [256]");
+  command.add_option("--json-schema", options->json_schema, "Write JSON that is valid under this schema")
+      ->type_name("FILE");
   add_sampling_flags(command, options->sampling);
   add_device_flags(command, options->device);
   command.footer("Example:\n  tonic generate tiny-fp8 --prompt 'Once upon a time' --temperature 0.7");

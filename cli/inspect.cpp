@@ -71,8 +71,9 @@ void print_spec(const ModelSource& source) {
 OpTable plan_serving(const Model& model, int64_t sequences, int64_t length, bool decoding) {
   const int64_t rows = sequences * (decoding ? 1 : length);
   Pool pool(model.backend());
-  const KvCache cache(pool, model, sequences * ceil_div(length, kPageTokens));
-  const Batch batch(pool, rows, sequences, length);
+  const CacheLayout layout(model);
+  const KvCache cache(pool, layout, sequences * layout.groups.most_pages(length, rows));
+  const Batch batch(pool, rows, sequences, length, layout.groups.count());
   const SamplingHead head = SamplingHead::in(pool, model, sequences);
   OpTable table;
   table.count(Executable(model.backend(), serving_program(model, batch.inputs(rows, sequences), cache, head)),
@@ -108,7 +109,7 @@ void run_inspect(const InspectOptions& options) {
 
   print_spec(source);
   print_field("weights in memory", fmt::format("{} in {}", format_bytes(model.bytes()), describe(format)));
-  print_field("KV cache", format_bytes(KvCache::page_bytes(model) / kPageTokens) + " a token");
+  print_field("KV cache", format_bytes(CacheLayout(model).token_bytes()) + " a token");
   print_field("training memory", fmt::format("{} for {} x {} tokens at a time, or {} with recomputation",
                                              format_bytes(keeping.bytes()), options.batch, length,
                                              format_bytes(recomputing.bytes())));

@@ -8,9 +8,10 @@
 namespace tonic {
 namespace {
 
-void describe_capacity(const Model& model, const Limits& limits) {
+void describe_capacity(const Model& model, const ModelRunner& runner) {
+  const Limits& limits = runner.limits();
   fmt::print(stderr, "KV cache: {} tokens in {}, for up to {} sequences of {} tokens\n",
-             limits.pages * kPageTokens, format_bytes(limits.pages * KvCache::page_bytes(model)),
+             limits.pages / limits.groups.count() * kPageTokens, format_bytes(runner.cache_bytes()),
              limits.sequences, limits.context);
   if (limits.context < model.format().context) {
     fmt::print(stderr, "The cache cannot hold the full context of {} tokens\n", model.format().context);
@@ -33,7 +34,7 @@ void run_serve(const ServeOptions& options) {
   HttpServer server(options.host, options.port);
   const LoadedModel loaded = load_model(source, options.device, options.context);
   ModelRunner runner(*loaded.model, options.engine);
-  describe_capacity(*loaded.model, runner.limits());
+  describe_capacity(*loaded.model, runner);
 
   const std::string ready = fmt::format("Serving {} at {}\n", served.name, server.url());
   Api api(server, runner, std::move(served), options.api);

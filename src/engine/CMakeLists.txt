@@ -1,3 +1,4 @@
 tonic_layer(engine
-  SOURCES engine_thread.cpp generate.cpp model_runner.cpp request.cpp scheduler.cpp
-  USES model)
+  SOURCES engine_thread.cpp generate.cpp model_runner.cpp page_pool.cpp prefix_tree.cpp request.cpp scheduler.cpp
+          steering.cpp
+  USES grammar model)

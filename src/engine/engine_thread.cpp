@@ -9,7 +9,10 @@
 namespace tonic {
 
 EngineThread::EngineThread(Runner& runner, Listener listener)
-    : runner_(runner), listener_(std::move(listener)), thread_([this](const std::stop_token& stop) {
+    : runner_(runner),
+      listener_(std::move(listener)),
+      counters_{.total_pages = runner.limits().pages},
+      thread_([this](const std::stop_token& stop) {
         try {
           work(stop);
         } catch (...) {
@@ -45,6 +48,19 @@ std::vector<Update> EngineThread::take_updates() {
   return std::exchange(updates_, {});
 }
 
+EngineCounters EngineThread::counters() const {
+  const std::lock_guard lock(mutex_);
+  EngineCounters counters = counters_;
+  counters.waiting +=
+      std::ranges::count_if(orders_, [](const Order& order) { return order.request.has_value(); });
+  return counters;
+}
+
+void EngineThread::record(const EngineCounters& counters) {
+  const std::lock_guard lock(mutex_);
+  counters_ = counters;
+}
+
 void EngineThread::work(const std::stop_token& stop) {
   Scheduler scheduler(runner_.limits());
   while (!stop.stop_requested()) {
@@ -55,8 +71,12 @@ void EngineThread::work(const std::stop_token& stop) {
         scheduler.cancel(order.id);
       }
     }
-    if (scheduler.idle()) continue;
-    publish(stop, scheduler.advance(runner_.run(scheduler.plan())));
+    const Step* step = scheduler.idle() ? nullptr : &scheduler.plan();
+    record(scheduler.counters());
+    if (step == nullptr) continue;
+    std::vector<Update> updates = scheduler.advance(runner_.run(*step));
+    record(scheduler.counters());
+    publish(stop, std::move(updates));
   }
 }
 

@@ -8,6 +8,7 @@
 #include <thread>
 #include <vector>
 
+#include "engine/counters.h"
 #include "engine/runner.h"
 
 namespace tonic {
@@ -33,6 +34,9 @@ class EngineThread {
   // The engine pauses while many are waiting to be taken.
   std::vector<Update> take_updates();
 
+  // As of the latest step, or later. They already count whatever take_updates() has returned.
+  EngineCounters counters() const;
+
  private:
   struct Order {
     RequestId id;
@@ -42,14 +46,16 @@ class EngineThread {
   void send(Order order);
   std::vector<Order> receive(const std::stop_token& stop, bool wait);
   void publish(const std::stop_token& stop, std::vector<Update> updates);
+  void record(const EngineCounters& counters);
   void work(const std::stop_token& stop);
 
   Runner& runner_;
   Listener listener_;
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::condition_variable_any changed_;
   std::vector<Order> orders_;
   std::vector<Update> updates_;
+  EngineCounters counters_;
   std::jthread thread_;  // Last, so that it ends first.
 };
 

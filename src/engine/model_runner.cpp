@@ -19,9 +19,26 @@ int64_t bucket(int64_t count, int bits) {
   return round_up(count, int64_t{1} << std::max(width - bits, 0));
 }
 
-// All but the pages. A CPU is at full speed on a few hundred tokens, and more would only hold up the decodes.
-Limits step_limits(const Model& model, const EngineOptions& options) {
+bool has_adjust_logits(const Model& model) {
+  const int64_t vocabulary = model.spec().vocabulary;
+  const DType dtype = model.format().activations;
+  Pool never_allocated(model.backend());
+  const LogitAdjustments inputs = LogitAdjustments::in(never_allocated, vocabulary, 1, 1);
+  try {
+    model.backend().prepare(AdjustLogits{Tensor::unplaced(dtype, 1, vocabulary), inputs.controls,
+                                         inputs.edits, inputs.masks,
+                                         Tensor::unplaced(wide_type(dtype), 1, vocabulary)});
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+// All but the pages. A CPU is at full speed on a few hundred tokens, but those take long enough to stall a
+// stream, so it takes fewer while there are any.
+Limits step_limits(const Model& model, const CacheLayout& layout, const EngineOptions& options) {
   constexpr int64_t kScoredTokens = 256;  // In one step. Each takes a row of logits.
+  constexpr int64_t kHostTokensBesideReplies = 64;
   const bool on_host = model.backend().info().is_host;
   const int64_t context = model.format().context;
   const int64_t sequences = options.max_sequences > 0 ? options.max_sequences : on_host ? 64 : 256;
@@ -32,22 +49,25 @@ Limits step_limits(const Model& model, const EngineOptions& options) {
           .context = context,
           .sequences = std::min(sequences, step_tokens),
           .step_tokens = step_tokens,
-          .step_outputs = std::min(std::max(sequences, kScoredTokens), step_tokens)};
+          .step_outputs = std::min(std::max(sequences, kScoredTokens), step_tokens),
+          .prompt_tokens_beside_replies = on_host && options.step_tokens == 0 ? kHostTokensBesideReplies : 0,
+          .groups = layout.groups,
+          .caches_prefixes = options.prefix_cache,
+          .adjusts_logits = has_adjust_logits(model)};
 }
 
 // How many pages the KV cache gets, once `working_bytes` are set aside.
 int64_t cache_pages(const Model& model, const EngineOptions& options, const Limits& limits,
-                    int64_t working_bytes) {
+                    int64_t page_bytes, int64_t working_bytes) {
   constexpr int64_t kHostShare = 4;  // A host has other work to do.
-  const int64_t page_bytes = KvCache::page_bytes(model);
   const int64_t free_bytes = model.backend().free_bytes();
-  const int64_t useful_pages = limits.sequences * ceil_div(limits.context, kPageTokens);
+  const int groups = limits.groups.count();
 
   if (options.cache_tokens > 0) {
-    const int64_t pages = std::min(ceil_div(options.cache_tokens, kPageTokens), useful_pages);
+    const int64_t pages = ceil_div(options.cache_tokens, kPageTokens) * groups;
     const int64_t needed = checked_sum({checked_product({pages, page_bytes}), working_bytes});
     require(needed <= free_bytes, "a KV cache of {} tokens and the activations need {}, but only {} is free",
-            pages * kPageTokens, format_bytes(needed), format_bytes(free_bytes));
+            options.cache_tokens, format_bytes(needed), format_bytes(free_bytes));
     return pages;
   }
 
@@ -55,11 +75,23 @@ int64_t cache_pages(const Model& model, const EngineOptions& options, const Limi
   const int64_t budget = model.backend().info().is_host ? (free_bytes - working_bytes) / kHostShare
                                                         : gpu_share - model.bytes() - working_bytes;
   require(
-      budget >= page_bytes,
+      budget >= page_bytes * groups,
       "no memory is left for a KV cache: {} is free beside the weights, and the activations need {}; lower "
       "--max-num-batched-tokens or, on a GPU, raise --gpu-memory-utilization",
       format_bytes(free_bytes), format_bytes(working_bytes));
-  return std::min(budget / page_bytes, useful_pages);
+  return std::min(budget / page_bytes, limits.sequences * ceil_div(limits.context, kPageTokens) * groups);
+}
+
+int64_t longest_that_fits(const Limits& limits) {
+  const auto fits = [&](int64_t length) {
+    return limits.groups.most_pages(length, limits.step_tokens) <= limits.pages;
+  };
+  int64_t length = 0;
+  for (auto stride = static_cast<int64_t>(std::bit_floor<uint64_t>(limits.context)); stride > 0;
+       stride /= 2) {
+    if (length + stride <= limits.context && fits(length + stride)) length += stride;
+  }
+  return length;
 }
 
 Tensor as_floats(Tensor words) {
@@ -72,22 +104,25 @@ Tensor as_floats(Tensor words) {
 ModelRunner::ModelRunner(const Model& model, const EngineOptions& options)
     : model_(model),
       backend_(model.backend()),
-      limits_(step_limits(model, options)),
+      layout_(model, options.fp8_cache),
+      limits_(step_limits(model, layout_, options)),
       pool_(backend_),
-      batch_(pool_, limits_.step_tokens, limits_.sequences, limits_.context),
+      batch_(pool_, limits_.step_tokens, limits_.sequences, limits_.context, limits_.groups.count()),
       head_inputs_(pool_.add(DType::i32, limits_.step_outputs, kControlWords + 1)),
       head_outputs_(pool_.add(DType::i32, limits_.step_outputs, 2 + 2 * kTop)),
       staging_(head_outputs_.count()) {
   arena_bytes_ = largest_arena();
-  limits_.pages = cache_pages(model, options, limits_, pool_.bytes() + arena_bytes_);
-  limits_.context = std::min(limits_.context, limits_.pages * kPageTokens);
-  cache_.emplace(pool_, model, limits_.pages);
+  limits_.pages = cache_pages(model, options, limits_, layout_.page_bytes(), pool_.bytes() + arena_bytes_);
+  limits_.context = longest_that_fits(limits_);
+  cache_.emplace(pool_, layout_, limits_.pages);
   pool_.allocate();
   arena_ = backend_.allocate(arena_bytes_);
 }
 
 std::vector<Token> ModelRunner::run(const Step& step) {
   latest_ = shape_for(step.rows, std::ssize(step.pieces), std::ssize(step.controls));
+  latest_.adjusts = !step.adjustments.empty();
+  if (latest_.adjusts) upload_adjustments(step, latest_.outputs);
   const Executable& program = program_for(latest_);
   batch_.upload(backend_, step.pieces, latest_.rows);
   if (latest_.outputs > 0) upload_controls(step, latest_.outputs);
@@ -110,13 +145,13 @@ ModelRunner::Shape ModelRunner::shape_for(int64_t rows, int64_t sequences, int64
 }
 
 Executable ModelRunner::build(const Shape& shape, const KvCache& cache) const {
-  return {backend_,
-          serving_program(model_, batch_.inputs(shape.rows, shape.sequences), cache, head(shape.outputs))};
+  return {backend_, serving_program(model_, batch_.inputs(shape.rows, shape.sequences), cache,
+                                    head(shape.outputs), shape.adjusts ? &adjustments_ : nullptr)};
 }
 
 int64_t ModelRunner::largest_arena() const {
   Pool never_allocated(backend_);
-  const KvCache cache(never_allocated, model_, 1);
+  const KvCache cache(never_allocated, layout_, 1);
   const auto arena_for = [&](int64_t rows, int64_t sequences) {
     return build(shape_for(rows, sequences, limits_.step_outputs), cache).arena_bytes();
   };
@@ -174,6 +209,30 @@ void ModelRunner::upload_controls(const Step& step, int64_t outputs) {
     rows[output] = wanted ? step.output_rows[output] : 0;
   }
   backend_.upload_rows(head_inputs_, 0, outputs, staging_.data());
+}
+
+void ModelRunner::reserve_adjustments(int64_t edits) {
+  constexpr int64_t kFewestEdits = 1 << 14;
+  if (adjustment_pool_ && edits <= adjustments_.edits.rows) return;
+  backend_.synchronize();
+  std::erase_if(programs_, [](const auto& entry) { return entry.first.adjusts; });
+  adjustment_pool_ = std::make_unique<Pool>(backend_);
+  adjustments_ = LogitAdjustments::in(*adjustment_pool_, limits_.vocabulary, limits_.step_outputs,
+                                      std::max(2 * edits, kFewestEdits));
+  adjustment_pool_->allocate();
+}
+
+void ModelRunner::upload_adjustments(const Step& step, int64_t outputs) {
+  reserve_adjustments(std::ssize(step.edits));
+  std::vector<LogitControls> padded = step.adjustments;
+  padded.resize(outputs);
+  backend_.upload_rows(adjustments_.controls, 0, outputs, padded.data());
+  if (!step.edits.empty())
+    backend_.upload_rows(adjustments_.edits, 0, std::ssize(step.edits), step.edits.data());
+  if (!step.masks.empty()) {
+    backend_.upload_rows(adjustments_.masks, 0, std::ssize(step.masks) / adjustments_.masks.cols,
+                         step.masks.data());
+  }
 }
 
 std::vector<Token> ModelRunner::download_tokens(const Step& step, int64_t outputs) {

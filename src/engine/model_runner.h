@@ -2,6 +2,7 @@
 
 #include <compare>
 #include <map>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -19,6 +20,9 @@ struct EngineOptions {
 
   // The share of a GPU's free memory to fill, counting the weights. The KV cache takes what is left of it.
   double gpu_memory_utilization = 0.9;
+
+  bool prefix_cache = true;
+  bool fp8_cache = false;
 };
 
 // Runs steps on a model's device. Programs are static, so each step is padded to one of a few shapes, whose
@@ -31,6 +35,8 @@ class ModelRunner final : public Runner {
   const Limits& limits() const override { return limits_; }
   std::vector<Token> run(const Step& step) override;
 
+  int64_t cache_bytes() const { return limits_.pages * layout_.page_bytes(); }
+
   // The program of the latest step. Running it again repeats that step.
   const Executable& latest_program() const { return programs_.at(latest_).executable; }
 
@@ -39,6 +45,7 @@ class ModelRunner final : public Runner {
     int64_t rows;
     int64_t sequences;
     int64_t outputs;
+    bool adjusts = false;
 
     bool decodes() const { return rows == sequences; }
     auto operator<=>(const Shape&) const = default;
@@ -56,10 +63,13 @@ class ModelRunner final : public Runner {
 
   SamplingHead head(int64_t outputs) const;
   void upload_controls(const Step& step, int64_t outputs);
+  void reserve_adjustments(int64_t edits);
+  void upload_adjustments(const Step& step, int64_t outputs);
   std::vector<Token> download_tokens(const Step& step, int64_t outputs);
 
   const Model& model_;
   Backend& backend_;
+  CacheLayout layout_;
   Limits limits_;
 
   Pool pool_;
@@ -68,6 +78,10 @@ class ModelRunner final : public Runner {
   Tensor head_outputs_;
   std::optional<KvCache> cache_;
   std::vector<int32_t> staging_;
+
+  // Made on first use and grown as needed, since the most that penalties could take is far more than they do.
+  std::unique_ptr<Pool> adjustment_pool_;
+  LogitAdjustments adjustments_;
 
   int64_t arena_bytes_ = 0;
   DeviceMemory arena_;

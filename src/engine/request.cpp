@@ -4,9 +4,52 @@
 #include <random>
 
 #include "core/error.h"
-#include "ops/records.h"
+#include "grammar/grammar.h"
 
 namespace tonic {
+namespace {
+
+void require_within(std::string_view name, float value, float lowest, float highest) {
+  require(value >= lowest && value <= highest, "{} must be from {} to {}, not {}", name, lowest, highest,
+          value);
+}
+
+void check_steering(const Request& request, const Limits& limits) {
+  require_within("min_p", request.sampling.min_p, 0, 1);
+  require_within("repetition_penalty", request.sampling.repetition_penalty, 0.01F, 100);
+  require_within("presence_penalty", request.sampling.presence_penalty, -2, 2);
+  require_within("frequency_penalty", request.sampling.frequency_penalty, -2, 2);
+  require(request.min_tokens >= 0 && request.min_tokens <= request.max_tokens,
+          "min_tokens must be from 0 to max_tokens, which is {}, not {}", request.max_tokens,
+          request.min_tokens);
+  require(request.logit_bias.size() <= kMaxLogitBiases, "logit_bias takes up to {} tokens, not {}",
+          kMaxLogitBiases, request.logit_bias.size());
+  for (const auto [token, bias] : request.logit_bias) {
+    require(token >= 0 && token < limits.vocabulary,
+            "logit_bias holds token {}, but the model's ids are 0 to {}", token, limits.vocabulary - 1);
+    require_within("a logit_bias", bias, -100, 100);
+  }
+  require(!request.grammar || request.grammar->vocabulary->size() == limits.vocabulary,
+          "the grammar is for another model's vocabulary");
+  if (const auto setting = steering_setting(request)) {
+    require(limits.adjusts_logits, "{} is not supported on this device, which has no adjust_logits kernel",
+            *setting);
+  }
+}
+
+}  // namespace
+
+std::optional<std::string_view> steering_setting(const Request& request) {
+  const Sampling& sampling = request.sampling;
+  if (request.grammar) return "structured output (a JSON schema, a pattern or a forced tool call)";
+  if (!request.logit_bias.empty()) return "logit_bias";
+  if (request.min_tokens > 0 && !request.stop_tokens.empty()) return "min_tokens";
+  if (sampling.min_p > 0 && sampling.temperature > 0) return "min_p";
+  if (sampling.repetition_penalty != 1) return "repetition_penalty";
+  if (sampling.presence_penalty != 0) return "presence_penalty";
+  if (sampling.frequency_penalty != 0) return "frequency_penalty";
+  return std::nullopt;
+}
 
 void check(const Request& request, const Limits& limits) {
   const int64_t length = std::ssize(request.prompt);
@@ -25,11 +68,12 @@ void check(const Request& request, const Limits& limits) {
   require(request.max_tokens >= 0, "max_tokens cannot be negative");
   require(std::isfinite(sampling.temperature) && sampling.temperature >= 0,
           "temperature must be a number from 0 up, not {}", sampling.temperature);
-  require(sampling.top_p >= 0 && sampling.top_p <= 1, "top_p must be from 0 to 1, not {}", sampling.top_p);
+  require_within("top_p", sampling.top_p, 0, 1);
   require(sampling.top_k >= 0, "top_k cannot be negative");
   require(request.alternatives >= 0 && request.alternatives <= SamplingControls::kMaxTopTokens,
           "a token can have 0 to {} alternatives, not {}", SamplingControls::kMaxTopTokens,
           request.alternatives);
+  check_steering(request, limits);
 }
 
 uint64_t fresh_seed() {

@@ -3,9 +3,16 @@
 // What goes into the engine and what comes out: token ids, never text.
 
 #include <cstdint>
+#include <memory>
+#include <optional>
+#include <string_view>
 #include <vector>
 
+#include "model/cache_groups.h"
+
 namespace tonic {
+
+struct Grammar;
 
 using RequestId = uint64_t;
 
@@ -15,6 +22,21 @@ struct Sampling {
   float temperature = 0;  // Zero takes the likeliest token.
   float top_p = 1;
   int32_t top_k = 0;  // Zero keeps every token.
+  float min_p = 0;    // Drops the tokens with less than this share of the best one's probability.
+
+  // Divides a positive logit, or multiplies a negative one, of each token in the prompt or the reply.
+  float repetition_penalty = 1;
+
+  // Taken from the logit of each token in the reply: once, and for each time that it occurs.
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+};
+
+constexpr size_t kMaxLogitBiases = 1024;
+
+struct LogitBias {
+  int32_t token;
+  float bias;
 };
 
 struct Request {
@@ -25,9 +47,13 @@ struct Request {
 
   bool score_prompt = false;  // Also reports the prompt's tokens, from the second on.
   int32_t alternatives = 0;   // How many of the likeliest tokens to report beside each one.
+
+  std::vector<LogitBias> logit_bias;
+  int64_t min_tokens = 0;  // Before a stop token.
+  std::shared_ptr<const Grammar> grammar;
 };
 
-// Log-probabilities are the model's own, before the temperature.
+// Log-probabilities are the model's own, before the temperature, biases, penalties and grammar.
 struct Candidate {
   int32_t id;
   float logprob;
@@ -46,7 +72,7 @@ struct Token {
 enum class Finish : uint8_t {
   none,
   stop,    // The last token is one of the stop tokens.
-  length,  // Of max_tokens or of the context.
+  length,  // Of max_tokens or of the context. Or the grammar allows no further token.
 };
 
 // What one step gave a request. Each token is reported once, in order.
@@ -54,6 +80,7 @@ struct Update {
   RequestId request;
   std::vector<Token> tokens;
   Finish finish = Finish::none;
+  int64_t cached_tokens = 0;  // How many of the prompt's tokens came from the prefix cache.
 };
 
 // The sizes that an engine is built for, with sequences <= step_outputs <= step_tokens.
@@ -64,7 +91,17 @@ struct Limits {
   int64_t sequences;     // Running at once.
   int64_t step_tokens;   // Computed in one step.
   int64_t step_outputs;  // Rows of logits in one step.
+
+  // Unless zero, keeps a step short while some client is waiting for its next token.
+  int64_t prompt_tokens_beside_replies = 0;
+
+  CacheGroups groups;
+  bool caches_prefixes = true;
+  bool adjusts_logits = true;  // The device has that op.
 };
+
+// The name of a setting of the request that takes AdjustLogits, if it has any.
+std::optional<std::string_view> steering_setting(const Request& request);
 
 // Throws an Error unless the request is safe to hand to kernels and can run to its end.
 void check(const Request& request, const Limits& limits);

@@ -15,6 +15,17 @@ struct Step {
   // For each token wanted: the row that predicts it, and how to choose it.
   std::vector<int32_t> output_rows;
   std::vector<SamplingControls> controls;
+
+  // The inputs of AdjustLogits, with an adjustment for each output. All are empty if no output needs the op.
+  std::vector<LogitControls> adjustments;
+  std::vector<LogitEdit> edits;
+  std::vector<uint32_t> masks;
+
+  // Keeps the memory.
+  void clear() {
+    rows = 0;
+    [](auto&... lists) { (lists.clear(), ...); }(pieces, output_rows, controls, adjustments, edits, masks);
+  }
 };
 
 // Whatever computes steps: ModelRunner, or a stand-in under test.

@@ -10,57 +10,68 @@ void Scheduler::add(RequestId id, Request request) {
   const int64_t length = std::ssize(tokens);
   const int64_t unreported = request.score_prompt ? 1 : length;
   const int64_t end = length + std::min(request.max_tokens, limits_.context - length);
-  waiting_.push_back({id, std::move(request), std::move(tokens), unreported, end});
+  waiting_.push_back({id, std::move(request), std::move(tokens), length, unreported, end});
 }
 
 void Scheduler::cancel(RequestId id) {
   const auto remove_from = [&](auto& sequences) {
     const auto found = std::ranges::find(sequences, id, &Sequence::id);
     if (found == sequences.end()) return false;
-    pages_.release(found->pages);
+    pages_.end(found->lease);
     sequences.erase(found);
     return true;
   };
   if (!remove_from(running_)) remove_from(waiting_);
 }
 
-const Step& Scheduler::plan() {
-  step_.pieces.clear();
-  step_.rows = 0;
-  step_.output_rows.clear();
-  step_.controls.clear();
+EngineCounters Scheduler::counters() const {
+  EngineCounters counters = totals_;
+  counters.running = std::ssize(running_);
+  counters.waiting = std::ssize(waiting_);
+  counters.used_pages = limits_.pages - pages_.available_pages();
+  counters.cached_pages = pages_.cached_pages();
+  counters.total_pages = limits_.pages;
+  return counters;
+}
 
-  make_room();
+const Step& Scheduler::plan() {
+  step_.clear();
+  step_budget_ = limits_.step_tokens;
+  for (Sequence& sequence : running_) sequence.planned_outputs = 0;
   for (size_t next = 0; next < running_.size() || admit(); ++next) {
     if (!plan_piece(running_[next])) break;
   }
+  if (!step_.adjustments.empty()) step_.adjustments.resize(step_.controls.size());
+  ++totals_.steps;
   return step_;
 }
 
-// Gives every running sequence pages for all of its tokens. The oldest always gets them, so all end in turn.
-void Scheduler::make_room() {
-  for (size_t next = 0; next < running_.size();) {
-    if (pages_.grow(running_[next].pages, std::ssize(running_[next].tokens))) {
-      ++next;
-      continue;
-    }
-    Sequence& youngest = running_.back();
-    pages_.release(youngest.pages);
-    youngest.cached = 0;
-    waiting_.push_front(std::move(youngest));
-    running_.pop_back();
-  }
-}
-
-// A page is left for each running sequence that may need one, or the newcomer would be preempted within a few
-// steps.
+// Pages are left for each running sequence that may need more, or the newcomer would be preempted within a
+// few steps.
 bool Scheduler::admit() {
   if (waiting_.empty() || std::ssize(running_) == limits_.sequences) return false;
-  Sequence& first = waiting_.front();
-  const int64_t spare = std::ranges::count_if(running_, [](const Sequence& sequence) {
-    return std::ssize(sequence.pages) * kPageTokens < sequence.end - 1;  // The last token is never cached.
+  const int groups = limits_.groups.count();
+  const int64_t growing = std::ranges::count_if(running_, [&](const Sequence& sequence) {
+    return std::ssize(sequence.lease.pages) / groups * kPageTokens <
+           sequence.end - 1;  // The last is not fed back.
   });
-  if (!pages_.grow(first.pages, std::ssize(first.tokens), spare)) return false;
+
+  // The row that predicts the first token to report must be computed, whatever the cache holds.
+  Sequence& first = waiting_.front();
+  const std::span<const int32_t> reusable = std::span(first.tokens).first(first.unreported - 1);
+  const std::optional<int64_t> cached =
+      pages_.start(first.lease, reusable, std::ssize(first.tokens), growing * groups);
+  if (!cached) return false;
+
+  first.computed = *cached;
+  if (!first.cached_tokens) {
+    first.cached_tokens = cached;
+    totals_.prompt_tokens += first.prompt_length;
+    totals_.cached_prompt_tokens += *cached;
+    if (steering_setting(first.request)) {
+      first.steering = std::make_unique<Steering>(first.request, first.tokens, limits_.vocabulary);
+    }
+  }
   running_.push_back(std::move(first));
   waiting_.pop_front();
   return true;
@@ -68,64 +79,95 @@ bool Scheduler::admit() {
 
 // Adds as much of the sequence as the budgets allow, and says whether they leave room for another.
 bool Scheduler::plan_piece(Sequence& sequence) {
-  const int64_t free_rows = limits_.step_tokens - step_.rows;
   const int64_t free_outputs = limits_.step_outputs - std::ssize(step_.controls);
+  const int64_t length = std::ssize(sequence.tokens);
 
   // The row at position p predicts the token at p + 1.
-  const int64_t begin = sequence.cached;
+  const int64_t begin = sequence.computed;
   const int64_t end =
-      std::min({std::ssize(sequence.tokens), begin + free_rows, sequence.unreported - 1 + free_outputs});
-  sequence.planned_outputs = 0;
+      std::min({length, begin + step_budget_ - step_.rows, sequence.unreported - 1 + free_outputs});
+  if (!make_room(sequence, end)) return false;
   for (int64_t position = sequence.unreported; position <= end && position < sequence.end; ++position) {
-    step_.output_rows.push_back(static_cast<int32_t>(step_.rows + position - 1 - begin));
-    step_.controls.push_back(controls_for(sequence, position));
-    ++sequence.planned_outputs;
+    plan_output(sequence, position, step_.rows + position - 1 - begin);
   }
   step_.pieces.push_back({.tokens = std::span(sequence.tokens).subspan(begin, end - begin),
                           .first_position = static_cast<int32_t>(begin),
-                          .pages = sequence.pages});
+                          .pages = sequence.lease.pages});
   step_.rows += end - begin;
-  sequence.cached = end;
-  return end == std::ssize(sequence.tokens) && end - begin < free_rows &&
-         sequence.planned_outputs < free_outputs;
+  sequence.computed = end;
+
+  // Each layer stores the whole step's keys before it attends, so a later piece of this step can read these.
+  pages_.publish(sequence.lease, std::span(sequence.tokens).first(end));
+
+  const bool is_replying = length > sequence.prompt_length && begin == length - 1;
+  if (is_replying && limits_.prompt_tokens_beside_replies > 0) {
+    step_budget_ = std::min(limits_.step_tokens, step_.rows + limits_.prompt_tokens_beside_replies);
+  }
+  return end == length && step_.rows < step_budget_ && sequence.planned_outputs < free_outputs;
 }
 
-SamplingControls Scheduler::controls_for(const Sequence& sequence, int64_t position) const {
+// Preempts the youngest until the sequence has its pages, or is itself preempted. The oldest always gets
+// them, so all end in turn.
+bool Scheduler::make_room(Sequence& sequence, int64_t length) {
+  while (!pages_.grow(sequence.lease, length)) {
+    const bool is_youngest = &sequence == &running_.back();
+    pages_.end(running_.back().lease);
+    waiting_.push_front(std::move(running_.back()));
+    running_.pop_back();
+    ++totals_.preemptions;
+    if (is_youngest) return false;
+  }
+  return true;
+}
+
+void Scheduler::plan_output(Sequence& sequence, int64_t position, int64_t row) {
   constexpr float kLowestTemperature = 1e-5F;  // Keeps logit / temperature finite.
   const Sampling& sampling = sequence.request.sampling;
   const bool greedy = sampling.temperature < kLowestTemperature || sampling.top_p == 0;
-  return {.seed = sampling.seed,
-          .position = static_cast<int32_t>(position),
-          .forced_token = position < std::ssize(sequence.tokens) ? sequence.tokens[position] : -1,
-          .temperature = greedy ? 0 : sampling.temperature,
-          .top_p = greedy ? 1 : sampling.top_p,
-          .top_k = sampling.top_k < limits_.vocabulary ? sampling.top_k : 0,
-          .top_tokens =
-              static_cast<int32_t>(std::min<int64_t>(sequence.request.alternatives, limits_.vocabulary))};
+  const bool in_prompt = position < sequence.prompt_length;
+  step_.output_rows.push_back(static_cast<int32_t>(row));
+  step_.controls.push_back({.seed = sampling.seed,
+                            .position = static_cast<int32_t>(position),
+                            .forced_token = in_prompt ? sequence.tokens[position] : -1,
+                            .temperature = greedy ? 0 : sampling.temperature,
+                            .top_p = greedy ? 1 : sampling.top_p,
+                            .top_k = sampling.top_k < limits_.vocabulary ? sampling.top_k : 0,
+                            .top_tokens = static_cast<int32_t>(
+                                std::min<int64_t>(sequence.request.alternatives, limits_.vocabulary))});
+  if (sequence.steering && !in_prompt) sequence.steering->add_to(step_);
+  ++sequence.planned_outputs;
 }
 
 std::vector<Update> Scheduler::advance(std::vector<Token> outputs) {
   std::vector<Update> updates;
   auto output = outputs.begin();
   for (Sequence& sequence : running_) {
-    Update update{.request = sequence.id};
+    Update update{.request = sequence.id, .cached_tokens = *sequence.cached_tokens};
     for (const auto last = output + sequence.planned_outputs; output != last; ++output) {
-      update.finish = accept(sequence, *output);
-      update.tokens.push_back(std::move(*output));
+      update.finish = accept(sequence, std::move(*output), update.tokens);
     }
     if (update.finish == Finish::none && sequence.unreported == sequence.end) update.finish = Finish::length;
-    if (update.finish != Finish::none) pages_.release(sequence.pages);
+    if (update.finish == Finish::none) {
+      pages_.slide(sequence.lease, sequence.computed);
+    } else {
+      pages_.end(sequence.lease);
+    }
     if (update.finish != Finish::none || !update.tokens.empty()) updates.push_back(std::move(update));
   }
-  std::erase_if(running_, [](const Sequence& sequence) { return sequence.pages.empty(); });
+  std::erase_if(running_, [](const Sequence& sequence) { return sequence.lease.pages.empty(); });
   return updates;
 }
 
-Finish Scheduler::accept(Sequence& sequence, const Token& token) {
-  const bool in_prompt = sequence.unreported++ < std::ssize(sequence.tokens);
+Finish Scheduler::accept(Sequence& sequence, Token token, std::vector<Token>& reported) {
+  const int32_t id = token.id;
+  const bool in_prompt = sequence.unreported++ < sequence.prompt_length;
+  if (!in_prompt && sequence.steering && !sequence.steering->accept(id)) return Finish::length;
+  reported.push_back(std::move(token));
   if (in_prompt) return Finish::none;
-  sequence.tokens.push_back(token.id);
-  return std::ranges::count(sequence.request.stop_tokens, token.id) > 0 ? Finish::stop : Finish::none;
+
+  sequence.tokens.push_back(id);
+  ++totals_.generated_tokens;
+  return std::ranges::count(sequence.request.stop_tokens, id) > 0 ? Finish::stop : Finish::none;
 }
 
 }  // namespace tonic

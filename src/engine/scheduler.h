@@ -1,10 +1,14 @@
 #pragma once
 
 #include <deque>
+#include <memory>
+#include <optional>
 #include <vector>
 
+#include "engine/counters.h"
 #include "engine/page_pool.h"
 #include "engine/runner.h"
+#include "engine/steering.h"
 
 namespace tonic {
 
@@ -15,9 +19,12 @@ namespace tonic {
 // Requests are served in order of arrival from one budget of tokens a step. A prompt that does not fit takes
 // the rest of the budget, so only the youngest running sequence is ever part-way through its prompt, and the
 // decodes come before it. When pages run out, the youngest gives up its own and is computed again later.
+//
+// It remembers what the pages hold, so no other scheduler may use its runner meanwhile. That also keeps the
+// prefix cache to one set of weights.
 class Scheduler {
  public:
-  explicit Scheduler(const Limits& limits) : limits_(limits), pages_(limits.pages) {}
+  explicit Scheduler(const Limits& limits) : limits_(limits), pages_(limits) {}
 
   // Throws if the request fails check().
   void add(RequestId id, Request request);
@@ -26,7 +33,7 @@ class Scheduler {
   void cancel(RequestId id);
 
   bool idle() const { return running_.empty() && waiting_.empty(); }
-  int64_t free_pages() const { return pages_.free_pages(); }
+  EngineCounters counters() const;
 
   // The next step of a scheduler that is not idle. Nothing may be added or cancelled until advance() has
   // taken its outputs.
@@ -38,26 +45,34 @@ class Scheduler {
     RequestId id;
     Request request;              // Less its prompt, which starts `tokens`.
     std::vector<int32_t> tokens;  // The prompt and the reply so far.
-    int64_t unreported;           // The position of the next token to report.
-    int64_t end;                  // The length at which it ends.
+    int64_t prompt_length;
+    int64_t unreported;  // The position of the next token to report.
+    int64_t end;         // The length at which it ends.
 
-    std::vector<int32_t> pages;
-    int64_t cached = 0;  // How many of the tokens the pages hold.
+    Lease lease;
+    int64_t computed = 0;  // How many of the tokens the pages hold.
+
+    // From when it first runs.
+    std::optional<int64_t> cached_tokens;
+    std::unique_ptr<Steering> steering;
 
     int64_t planned_outputs = 0;
   };
 
-  void make_room();
   bool admit();
   bool plan_piece(Sequence& sequence);
-  SamplingControls controls_for(const Sequence& sequence, int64_t position) const;
-  static Finish accept(Sequence& sequence, const Token& token);
+  bool make_room(Sequence& sequence, int64_t length);
+  void plan_output(Sequence& sequence, int64_t position, int64_t row);
+  Finish accept(Sequence& sequence, Token token, std::vector<Token>& reported);
 
   Limits limits_;
   PagePool pages_;
   std::vector<Sequence> running_;  // Oldest first, and all older than those waiting.
   std::deque<Sequence> waiting_;
+  EngineCounters totals_;
+
   Step step_;
+  int64_t step_budget_ = 0;  // In rows.
 };
 
 }  // namespace tonic

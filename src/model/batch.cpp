@@ -40,22 +40,26 @@ Batch::Batch(Pool& pool, int64_t max_rows, bool learned_positions) : device_(com
   if (learned_positions) device_.position_order = pool.add(DType::i32, max_rows, 1);
 }
 
-Batch::Batch(Pool& pool, int64_t max_rows, int64_t max_sequences, int64_t context)
+Batch::Batch(Pool& pool, int64_t max_rows, int64_t max_sequences, int64_t context, int groups)
     : device_(common_inputs(pool, max_rows)) {
-  device_.slots = pool.add(DType::i32, max_rows, 1);
-  device_.page_table = pool.add(DType::i32, max_sequences, ceil_div(context, kPageTokens));
+  for (int group = 0; group < groups; ++group) {
+    device_.pages.push_back({.slots = pool.add(DType::i32, max_rows, 1),
+                             .table = pool.add(DType::i32, max_sequences, ceil_div(context, kPageTokens))});
+  }
 }
 
 BatchInputs Batch::inputs(int64_t rows, int64_t sequences) const {
-  const int64_t most_tiles = device_.page_table ? std::min(rows, sequences + rows / Tile::kRows) : rows;
-  return {.tokens = device_.tokens.slice(0, rows),
-          .positions = device_.positions.slice(0, rows),
-          .tiles = device_.tiles.slice(0, most_tiles),
-          .tile_count = device_.tile_count,
-          .order = device_.order.slice(0, rows),
-          .position_order = device_.position_order.slice(0, rows),
-          .slots = device_.slots.slice(0, rows),
-          .page_table = device_.page_table.slice(0, sequences)};
+  const int64_t most_tiles = device_.pages.empty() ? rows : std::min(rows, sequences + rows / Tile::kRows);
+  BatchInputs inputs{.tokens = device_.tokens.slice(0, rows),
+                     .positions = device_.positions.slice(0, rows),
+                     .tiles = device_.tiles.slice(0, most_tiles),
+                     .tile_count = device_.tile_count,
+                     .order = device_.order.slice(0, rows),
+                     .position_order = device_.position_order.slice(0, rows)};
+  for (const auto& [slots, table] : device_.pages) {
+    inputs.pages.push_back({slots.slice(0, rows), table.slice(0, sequences)});
+  }
+  return inputs;
 }
 
 void Batch::add_tiles(int32_t first_row, int32_t length, int32_t first_position, int32_t first_page) {
@@ -68,36 +72,44 @@ void Batch::add_tiles(int32_t first_row, int32_t length, int32_t first_position,
   }
 }
 
+void Batch::upload_pages(Backend& backend, std::span<const Piece> pieces, int64_t rows, size_t group) {
+  const auto& [slots, table] = device_.pages[group];
+  require(std::ssize(pieces) <= table.rows, "a batch of {} sequences cannot take {}", table.rows,
+          pieces.size());
+  page_table_.clear();
+  slots_.assign(rows, -1);
+  for (int64_t row = 0; const Piece& piece : pieces) {
+    const size_t first_page = page_table_.size();
+    for (size_t index = group; index < piece.pages.size(); index += device_.pages.size()) {
+      page_table_.push_back(piece.pages[index]);
+    }
+    for (const int64_t end = row + std::ssize(piece.tokens); row < end; ++row) {
+      const int32_t page = page_table_[first_page + positions_[row] / kPageTokens];
+      slots_[row] = page * kPageTokens + positions_[row] % kPageTokens;
+    }
+  }
+  backend.upload_rows(slots, 0, rows, slots_.data());
+  backend.upload(table.view(0, 1, std::ssize(page_table_)), page_table_.data());
+}
+
 void Batch::upload(Backend& backend, std::span<const Piece> pieces, int64_t rows) {
-  const Tensor& page_table = device_.page_table;
+  const size_t groups = device_.pages.size();
   tokens_.clear();
   positions_.clear();
   tiles_.clear();
-  page_table_.clear();
-  for (const Piece& piece : pieces) {
+  for (size_t first_page = 0; const Piece& piece : pieces) {
     const int64_t first_row = std::ssize(tokens_);
     tokens_.insert(tokens_.end(), piece.tokens.begin(), piece.tokens.end());
     positions_.resize(tokens_.size());
     std::iota(positions_.begin() + first_row, positions_.end(), piece.first_position);
-    add_tiles(first_row, std::ssize(piece.tokens), piece.first_position, std::ssize(page_table_));
-    page_table_.insert(page_table_.end(), piece.pages.begin(), piece.pages.end());
+    add_tiles(first_row, std::ssize(piece.tokens), piece.first_position, first_page);
+    if (groups > 0) first_page += piece.pages.size() / groups;
   }
   require(std::ssize(tokens_) <= rows && rows <= device_.rows(), "a batch of {} rows cannot take {} tokens",
           std::min(rows, device_.rows()), tokens_.size());
 
-  if (page_table) {
-    require(std::ssize(pieces) <= page_table.rows, "a batch of {} sequences cannot take {}", page_table.rows,
-            pieces.size());
-    slots_.assign(rows, -1);
-    for (int64_t row = 0; const Piece& piece : pieces) {
-      for (const int64_t end = row + std::ssize(piece.tokens); row < end; ++row) {
-        slots_[row] =
-            piece.pages[positions_[row] / kPageTokens] * kPageTokens + positions_[row] % kPageTokens;
-      }
-    }
-    backend.upload_rows(device_.slots, 0, rows, slots_.data());
-    backend.upload(page_table.view(0, 1, std::ssize(page_table_)), page_table_.data());
-  } else {
+  for (size_t group = 0; group < groups; ++group) upload_pages(backend, pieces, rows, group);
+  if (groups == 0) {
     // Padding takes part in attention, because a gradient of zero would not cancel a NaN left in its rows.
     for (int64_t row = std::ssize(tokens_); row < rows; row += Tile::kRows) {
       add_tiles(row, std::min<int64_t>(Tile::kRows, rows - row), 0, 0);

@@ -43,6 +43,7 @@ class DecoderEmitter {
     const AttentionSpec& spec = spec_.layers[layer].attention;
     const Heads heads = heads_of(spec);
     const Tensor cache = cache_ != nullptr ? cache_->layer(layer) : Tensor{};
+    const PageInputs pages = cache_ != nullptr ? batch_.pages[cache_->group_of(layer)] : PageInputs{};
     const bool has_gradient = model_.format().trainable && !cache;
 
     const Tensor qkv = emit_linear(program_, model_, x, Role::qkv, layer);
@@ -52,7 +53,7 @@ class DecoderEmitter {
                                  .k_gain = model_.values(Role::k_norm, layer),
                                  .positions = batch_.positions,
                                  .rotary = model_.rotary_table(layer),
-                                 .slots = batch_.slots,
+                                 .slots = pages.slots,
                                  .cache = cache,
                                  .out = activations(x.rows, cache ? heads.q_width() : qkv.cols),
                                  .heads = heads,
@@ -63,7 +64,7 @@ class DecoderEmitter {
                                 .tiles = batch_.tiles,
                                 .tile_count = batch_.tile_count,
                                 .cache = cache,
-                                .page_table = batch_.page_table,
+                                .page_table = pages.table,
                                 .out = activations(x.rows, heads.q_width()),
                                 .log_sums = has_gradient ? wide(x.rows, heads.query) : Tensor{},
                                 .heads = heads,

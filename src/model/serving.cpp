@@ -19,8 +19,14 @@ SamplingHead SamplingHead::first(int64_t outputs) const {
           logprobs.slice(0, outputs), top_tokens.slice(0, outputs), top_logprobs.slice(0, outputs)};
 }
 
+LogitAdjustments LogitAdjustments::in(Pool& pool, int64_t vocabulary, int64_t outputs, int64_t edits) {
+  return {.controls = pool.add_records<LogitControls>(outputs),
+          .edits = pool.add_records<LogitEdit>(edits),
+          .masks = pool.add(DType::i32, outputs, ceil_div(vocabulary, 32))};
+}
+
 Program serving_program(const Model& model, const BatchInputs& batch, const KvCache& cache,
-                        const SamplingHead& head) {
+                        const SamplingHead& head, const LogitAdjustments* adjustments) {
   Program program;
   const Tensor hidden = emit_decoder(program, model, batch, &cache);
   const int64_t outputs = head.rows.rows;
@@ -29,7 +35,13 @@ Program serving_program(const Model& model, const BatchInputs& batch, const KvCa
   const Gather chosen = program.emit(Gather{
       .table = hidden, .indices = head.rows, .out = program.temporary(hidden.dtype, outputs, hidden.cols)});
   const Tensor logits = emit_linear(program, model, chosen.out, Role::head);
-  program.emit(Sample{logits, head.controls, head.tokens});
+  Tensor adjusted = logits;
+  if (adjustments != nullptr) {
+    adjusted = program.temporary(wide_type(logits.dtype), outputs, logits.cols);
+    program.emit(AdjustLogits{logits, adjustments->controls.slice(0, outputs), adjustments->edits,
+                              adjustments->masks, adjusted});
+  }
+  program.emit(Sample{adjusted, head.controls, head.tokens});
   const CrossEntropy scored = program.emit(CrossEntropy{.logits = logits,
                                                         .targets = head.tokens,
                                                         .logprobs = head.logprobs,

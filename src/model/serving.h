@@ -25,8 +25,18 @@ struct SamplingHead {
   SamplingHead first(int64_t outputs) const;
 };
 
+// The inputs of AdjustLogits, for up to `outputs` outputs that have up to `edits` edits between them.
+struct LogitAdjustments {
+  Tensor controls;
+  Tensor edits;
+  Tensor masks;
+
+  static LogitAdjustments in(Pool& pool, int64_t vocabulary, int64_t outputs, int64_t edits);
+};
+
 // Extends the cache by the batch. A head with no rows, for the middle of a long prompt, yields nothing else.
+// Adjustments affect which tokens are chosen, and never the log-probabilities.
 Program serving_program(const Model& model, const BatchInputs& batch, const KvCache& cache,
-                        const SamplingHead& head);
+                        const SamplingHead& head, const LogitAdjustments* adjustments = nullptr);
 
 }  // namespace tonic

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <set>
 
 #include <gtest/gtest.h>
 
@@ -10,27 +9,29 @@
 
 namespace tonic {
 
-// A model whose KV cache holds the tokens themselves, and whose output is a hash of all that a row can see
-// through its pages. A page that is shared, stale or missing therefore changes the result.
+// A model whose KV cache holds, for each token, a hash of its sequence so far, and whose output follows from
+// that hash. It checks every slot that a kernel might read, so a page that is stale, missing or another
+// sequence's fails the test.
 class FakeRunner final : public Runner {
  public:
-  explicit FakeRunner(const Limits& limits) : limits_(limits), cache_(limits.pages * kPageTokens, -1) {}
+  explicit FakeRunner(const Limits& limits) : limits_(limits), cache_(limits.pages * kPageTokens) {}
 
   const Limits& limits() const override { return limits_; }
   int64_t rows_computed() const { return rows_computed_; }
 
   std::vector<Token> run(const Step& step) override {
-    expect_within_limits(step);
+    EXPECT_GT(step.rows, 0);
+    EXPECT_LE(step.rows, limits_.step_tokens);
+    EXPECT_LE(std::ssize(step.pieces), limits_.sequences);
+    EXPECT_LE(std::ssize(step.controls), limits_.step_outputs);
     rows_computed_ += step.rows;
+
     std::vector<uint64_t> states;
-    for (const Piece& piece : step.pieces) {
-      uint64_t state = 0;
-      for (int64_t position = 0; position < piece.first_position + std::ssize(piece.tokens); ++position) {
-        int32_t& slot = cache_.at(piece.pages[position / kPageTokens] * kPageTokens + position % kPageTokens);
-        if (position >= piece.first_position) slot = piece.tokens[position - piece.first_position];
-        state = absorb(state, slot);
-        if (position >= piece.first_position) states.push_back(state);
-      }
+    for (const Piece& piece : step.pieces) store(piece, states);
+    for (int64_t rows = 0; const Piece& piece : step.pieces) {
+      rows += std::ssize(piece.tokens);
+      for (int group = 0; group < limits_.groups.count(); ++group)
+        expect_intact(piece, group, states[rows - 1]);
     }
     std::vector<Token> tokens;
     for (size_t i = 0; i < step.controls.size(); ++i) {
@@ -48,22 +49,49 @@ class FakeRunner final : public Runner {
   }
 
  private:
-  void expect_within_limits(const Step& step) const {
-    EXPECT_GT(step.rows, 0);
-    EXPECT_LE(step.rows, limits_.step_tokens);
-    EXPECT_LE(std::ssize(step.pieces), limits_.sequences);
-    EXPECT_LE(std::ssize(step.controls), limits_.step_outputs);
-    std::set<int32_t> pages;
-    for (const Piece& piece : step.pieces) {
-      const int64_t end = piece.first_position + std::ssize(piece.tokens);
-      EXPECT_FALSE(piece.tokens.empty());
-      EXPECT_LE(end, std::min(limits_.context, std::ssize(piece.pages) * kPageTokens));
-      for (const int32_t page : piece.pages) EXPECT_TRUE(pages.insert(page).second) << "page " << page;
+  struct Slot {
+    int group = -1;
+    uint64_t before = 0;
+    uint64_t after = 0;
+  };
+
+  Slot& slot(const Piece& piece, int group, int64_t position) {
+    const int32_t page = piece.pages[position / kPageTokens * limits_.groups.count() + group];
+    return cache_.at(page * kPageTokens + position % kPageTokens);
+  }
+
+  void store(const Piece& piece, std::vector<uint64_t>& states) {
+    int64_t position = piece.first_position;
+    const int64_t end = position + std::ssize(piece.tokens);
+    ASSERT_FALSE(piece.tokens.empty());
+    ASSERT_LE(end, std::min(limits_.context, std::ssize(piece.pages) / limits_.groups.count() * kPageTokens));
+    for (const int32_t page : piece.pages) ASSERT_TRUE(page >= 0 && page < limits_.pages);
+
+    for (uint64_t state = position > 0 ? slot(piece, 0, position - 1).after : 0;
+         const int32_t token : piece.tokens) {
+      states.push_back(absorb(state, token));
+      for (int group = 0; group < limits_.groups.count(); ++group) {
+        slot(piece, group, position) = {group, state, states.back()};
+      }
+      state = states.back();
+      ++position;
+    }
+  }
+
+  void expect_intact(const Piece& piece, int group, uint64_t state) {
+    const int64_t first_seen =
+        group < limits_.groups.full ? 0 : piece.first_position + 1 - limits_.groups.window;
+    const int64_t first_read = std::max<int64_t>(first_seen, 0) / 128 * 128;
+    for (int64_t position = piece.first_position + std::ssize(piece.tokens) - 1; position >= first_read;
+         --position) {
+      const Slot& found = slot(piece, group, position);
+      ASSERT_TRUE(found.group == group && found.after == state) << "group " << group << " at " << position;
+      state = found.before;
     }
   }
 
   Limits limits_;
-  std::vector<int32_t> cache_;
+  std::vector<Slot> cache_;
   int64_t rows_computed_ = 0;
 };
 

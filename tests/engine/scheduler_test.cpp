@@ -18,6 +18,7 @@ constexpr Limits kRoomy{
 struct Outcome {
   std::vector<Token> tokens;
   Finish finish = Finish::none;
+  int64_t cached_tokens = 0;
 };
 
 // What a request must yield, worked out with no scheduler.
@@ -52,6 +53,7 @@ struct Harness {
       EXPECT_EQ(outcome.finish, Finish::none) << "an update after the end";
       outcome.tokens.insert(outcome.tokens.end(), update.tokens.begin(), update.tokens.end());
       outcome.finish = update.finish;
+      outcome.cached_tokens = update.cached_tokens;
     }
     return lengths;
   }
@@ -61,7 +63,7 @@ struct Harness {
       ASSERT_LT(steps, 100'000) << "some request never ends";
       step();
     }
-    EXPECT_EQ(scheduler.free_pages(), runner.limits().pages);
+    EXPECT_EQ(scheduler.counters().used_pages, 0);
   }
 
   void expect_as_alone(RequestId id, const Request& request) {
@@ -70,13 +72,22 @@ struct Harness {
     EXPECT_EQ(outcomes[id].finish, expected.finish) << "request " << id;
   }
 
+  // Returns how much of the prompt came from the cache.
+  int64_t run_alone(const Request& request) {
+    const RequestId id = outcomes.size();
+    scheduler.add(id, request);
+    drain();
+    expect_as_alone(id, request);
+    return outcomes[id].cached_tokens;
+  }
+
   FakeRunner runner;
   Scheduler scheduler;
   std::map<RequestId, Outcome> outcomes;
 };
 
-Request request_of(int64_t length, int64_t max_tokens) {
-  return {.prompt = std::vector<int32_t>(length, 7), .max_tokens = max_tokens};
+Request request_of(int64_t length, int64_t max_tokens, int32_t token = 7) {
+  return {.prompt = std::vector<int32_t>(length, token), .max_tokens = max_tokens};
 }
 
 TEST(Scheduler, AnyLoadGivesEachRequestWhatItGetsAlone) {
@@ -86,10 +97,18 @@ TEST(Scheduler, AnyLoadGivesEachRequestWhatItGetsAlone) {
     const auto between = [&](int64_t low, int64_t high) -> int64_t {
       return low + random() % (high - low + 1);
     };
-    Limits limits{.vocabulary = 40, .context = between(2, 90), .sequences = between(1, 8)};
-    limits.pages = ceil_div(limits.context, kPageTokens) + between(0, 8);
+    const bool slides = seed % 3 == 0;
+    Limits limits{.vocabulary = 40,
+                  .context = slides ? between(200, 500) : between(2, 90),
+                  .sequences = between(1, 8),
+                  .prompt_tokens_beside_replies = between(0, 1) * between(1, 20),
+                  .caches_prefixes = seed % 5 != 0};
+    if (slides)
+      limits.groups = {static_cast<int>(between(0, 1)), static_cast<int>(between(1, 3)), between(2, 150)};
     limits.step_outputs = limits.sequences + between(0, 6);
     limits.step_tokens = limits.step_outputs + between(0, 30);
+    limits.pages =
+        limits.groups.most_pages(limits.context, limits.step_tokens) + between(0, 8) * between(0, 8);
 
     Harness harness(limits);
     std::vector<Request> requests;
@@ -101,6 +120,13 @@ TEST(Scheduler, AnyLoadGivesEachRequestWhatItGetsAlone) {
                       .score_prompt = between(0, 1) == 0};
       request.prompt.resize(between(1, limits.context - (request.max_tokens > 0 ? 1 : 0)));
       for (int32_t& token : request.prompt) token = between(0, limits.vocabulary - 1);
+      if (id > 0 && between(0, 2) > 0) {  // Shares the start of an earlier exchange.
+        const RequestId earlier = between(0, id - 1);
+        std::vector<int32_t> exchange = requests[earlier].prompt;
+        for (const Token& token : harness.outcomes[earlier].tokens) exchange.push_back(token.id);
+        std::copy_n(exchange.begin(), std::min(exchange.size(), request.prompt.size()),
+                    request.prompt.begin());
+      }
       harness.scheduler.add(id, requests.emplace_back(request));
       for (int64_t steps = between(0, 6); steps > 0 && !harness.scheduler.idle(); --steps) harness.step();
       if (between(0, 4) == 0) {
@@ -133,7 +159,10 @@ TEST(Scheduler, ASmallCachePreemptsButEveryRequestEnds) {
   for (RequestId id = 0; id < kRequests; ++id) harness.scheduler.add(id, request(id));
   harness.drain();
   for (RequestId id = 0; id < kRequests; ++id) harness.expect_as_alone(id, request(id));
-  EXPECT_GT(harness.runner.rows_computed(), kRequests * 99) << "nothing was computed twice";
+  const EngineCounters counters = harness.scheduler.counters();
+  EXPECT_GT(counters.preemptions, 0);
+  EXPECT_EQ(counters.prompt_tokens, kRequests * 20);
+  EXPECT_EQ(counters.generated_tokens, kRequests * 80);
 }
 
 TEST(Scheduler, ALongPromptTakesOnlyWhatTheDecodesLeave) {
@@ -141,12 +170,81 @@ TEST(Scheduler, ALongPromptTakesOnlyWhatTheDecodesLeave) {
   harness.scheduler.add(0, request_of(3, 20));
   harness.scheduler.add(1, request_of(2, 20));
   EXPECT_THAT(harness.step(), ElementsAre(3, 2));
-  harness.scheduler.add(2, request_of(30, 20));
+  harness.scheduler.add(2, request_of(30, 20, 8));
   harness.scheduler.add(3, request_of(5, 20));
   EXPECT_THAT(harness.step(), ElementsAre(1, 1, 14));
   EXPECT_THAT(harness.step(), ElementsAre(1, 1, 14));
   EXPECT_THAT(harness.step(), ElementsAre(1, 1, 2, 5));
   EXPECT_THAT(harness.step(), ElementsAre(1, 1, 1, 1));
+}
+
+TEST(Scheduler, StepsAreShortOnlyWhileSomeoneIsWaitingForAToken) {
+  Limits limits = kRoomy;
+  limits.prompt_tokens_beside_replies = 4;
+  Harness harness(limits);
+  harness.scheduler.add(0, request_of(3, 3));
+  harness.scheduler.add(1, request_of(40, 1, 8));
+  EXPECT_THAT(harness.step(), ElementsAre(3, 13));
+  EXPECT_THAT(harness.step(), ElementsAre(1, 4));
+  EXPECT_THAT(harness.step(), ElementsAre(1, 4));
+  EXPECT_THAT(harness.step(), ElementsAre(16));
+}
+
+TEST(Scheduler, CancellingFreesThePagesAtOnce) {
+  Harness harness(kRoomy);
+  for (RequestId id = 0; id < 5; ++id) harness.scheduler.add(id, request_of(2, 60));
+  harness.step();
+  EXPECT_THAT(harness.scheduler.counters(), ::testing::FieldsAre(4, 1, 4, 0, 64, 1, 0, 8, 0, 4));
+  for (RequestId id = 0; id < 5; ++id) harness.scheduler.cancel(id);
+  EXPECT_TRUE(harness.scheduler.idle());
+  EXPECT_EQ(harness.scheduler.counters().used_pages, 0);
+}
+
+TEST(PrefixCache, GivesWholePagesOfPromptsAndReplies) {
+  Harness harness(kRoomy);
+  Request request = request_of(40, 12);
+  EXPECT_EQ(harness.run_alone(request), 0);
+  EXPECT_EQ(harness.run_alone(request), 32);
+  EXPECT_EQ(harness.run_alone(request_of(32, 1)), 16) << "the last token must be computed";
+
+  for (const Token& token : harness.outcomes[0].tokens) request.prompt.push_back(token.id);
+  EXPECT_EQ(harness.run_alone(request), 48);
+  request.prompt[20] = 1;
+  EXPECT_EQ(harness.run_alone(request), 16);
+  request.score_prompt = true;
+  EXPECT_EQ(harness.run_alone(request), 0);
+}
+
+TEST(PrefixCache, RequestsThatArriveTogetherComputeTheirPromptOnce) {
+  Limits limits = kRoomy;
+  limits.step_tokens = 64;
+  Harness harness(limits);
+  for (RequestId id = 0; id < 4; ++id) harness.scheduler.add(id, request_of(33, 5));
+  EXPECT_THAT(harness.step(), ElementsAre(33, 1, 1, 1));
+  EXPECT_EQ(harness.scheduler.counters().used_pages, 2 + 4);
+}
+
+TEST(PrefixCache, LosesTheEndOfTheLeastRecentPromptFirst) {
+  Limits limits = kRoomy;
+  limits.pages = 7;
+  Harness harness(limits);
+  for (const int32_t token : {1, 2, 1, 3, 4}) harness.run_alone(request_of(token == 4 ? 17 : 33, 1, token));
+  EXPECT_EQ(harness.run_alone(request_of(33, 1, 1)), 32);
+  EXPECT_EQ(harness.run_alone(request_of(33, 1, 2)), 16);
+}
+
+TEST(SlidingWindow, ALongSequenceHoldsOnlyItsWindowAndCanBeResumed) {
+  Harness harness({.vocabulary = 50,
+                   .context = 4096,
+                   .pages = 14,
+                   .sequences = 1,
+                   .step_tokens = 32,
+                   .step_outputs = 1,
+                   .groups = {.full = 0, .windowed = 1, .window = 64}});
+  EXPECT_EQ(harness.run_alone(request_of(3000, 5)), 0);
+  EXPECT_EQ(harness.run_alone(request_of(3000, 1000)), 2992);
+  EXPECT_EQ(harness.run_alone(request_of(3000, 5)), 0);
+  EXPECT_EQ(harness.scheduler.counters().preemptions, 0);
 }
 
 TEST(Scheduler, TheContextEndsAReplyAndRefusesAPrompt) {
@@ -168,7 +266,19 @@ TEST(Scheduler, RefusesWhatKernelsMustNotSee) {
   EXPECT_ERROR(scheduler.add(0, {.prompt = {1}, .sampling = {.temperature = NAN}}), "temperature");
   EXPECT_ERROR(scheduler.add(0, {.prompt = {1}, .sampling = {.top_p = 1.5}}), "top_p");
   EXPECT_ERROR(scheduler.add(0, {.prompt = {1}, .alternatives = 21}), "alternatives");
+  EXPECT_ERROR(scheduler.add(0, {.prompt = {1}, .logit_bias = {{50, 1}}}), "logit_bias holds token 50");
+  EXPECT_ERROR(scheduler.add(0, {.prompt = {1}, .logit_bias = {{1, NAN}}}), "logit_bias");
+  EXPECT_ERROR(scheduler.add(0, {.prompt = {1}, .sampling = {.repetition_penalty = 0}}),
+               "repetition_penalty");
   EXPECT_TRUE(scheduler.idle());
+}
+
+TEST(Scheduler, NamesTheSettingThatADeviceLacks) {
+  Limits limits = kRoomy;
+  limits.adjusts_logits = false;
+  check({.prompt = {1}, .sampling = {.temperature = 1, .top_p = 0.5, .top_k = 3}}, limits);
+  EXPECT_ERROR(check({.prompt = {1}, .sampling = {.presence_penalty = 1}}, limits),
+               "presence_penalty is not supported on this device");
 }
 
 }  // namespace

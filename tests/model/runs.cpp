@@ -84,13 +84,14 @@ Scores score(const Model& model, const Documents& documents, const ScoringOption
 std::vector<double> serve(const Model& model, const Documents& documents, int longest_chunk, bool as_graphs) {
   constexpr int64_t kPadding = 1;
   const int64_t sequences = std::ssize(documents) + kPadding;
-  const int64_t pages_each = ceil_div(model.spec().context, kPageTokens);
+  const CacheLayout layout(model);
+  const int64_t pages_each = ceil_div(model.spec().context, kPageTokens) * layout.groups.count();
   const int64_t max_rows = sequences * longest_chunk;
 
   Backend& backend = model.backend();
   Pool pool(backend);
-  Batch batch(pool, max_rows, sequences, model.spec().context);
-  const KvCache cache(pool, model, sequences * pages_each);
+  Batch batch(pool, max_rows, sequences, model.spec().context, layout.groups.count());
+  const KvCache cache(pool, layout, sequences * pages_each);
   const SamplingHead all_outputs = SamplingHead::in(pool, model, max_rows);
   pool.allocate();
   std::vector<int32_t> pages(sequences * pages_each);

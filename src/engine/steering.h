@@ -1,0 +1,41 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "engine/runner.h"
+#include "grammar/matcher.h"
+
+namespace tonic {
+
+// Turns one request's penalties, biases, min_p, min_tokens and grammar into inputs of AdjustLogits, as its
+// reply grows.
+class Steering {
+ public:
+  Steering(const Request& request, std::span<const int32_t> prompt, int64_t vocabulary);
+
+  // For the step's latest output, which chooses the reply's next token.
+  void add_to(Step& step);
+
+  // Takes that token, unless the grammar had none to allow.
+  bool accept(int32_t token);
+
+ private:
+  LogitEdit& edit_of(int32_t token);
+
+  Sampling sampling_;
+  int64_t tokens_before_stop_;
+  std::vector<LogitEdit> stop_bans_;
+  std::vector<LogitEdit> edits_;
+
+  struct History {
+    size_t edit;
+    bool in_reply = false;
+  };
+  std::unordered_map<int32_t, History> histories_;  // By token.
+  std::optional<Matcher> matcher_;
+};
+
+}  // namespace tonic
