@@ -126,16 +126,16 @@ HttpClient::HttpClient(const HubSettings& settings)
   if (const char* certificates = std::getenv("SSL_CERT_FILE")) set(CURLOPT_CAINFO, certificates);
 }
 
-HttpReply HttpClient::head(const std::string& url) { return follow(url, 0, nullptr); }
+HttpReply HttpClient::head(const std::string& url) { return follow(url, "", nullptr); }
 
-HttpReply HttpClient::get(const std::string& url, int64_t offset, const Sink& sink) {
-  return follow(url, offset, &sink);
+HttpReply HttpClient::get(const std::string& url, const std::string& range, const Sink& sink) {
+  return follow(url, range, &sink);
 }
 
-HttpReply HttpClient::follow(std::string url, int64_t offset, const Sink* sink) {
+HttpReply HttpClient::follow(std::string url, const std::string& range, const Sink* sink) {
   constexpr int kMaxRedirects = 10;
   for (int redirects = 0; redirects <= kMaxRedirects; ++redirects) {
-    HttpReply reply = exchange(url, offset, sink);
+    HttpReply reply = exchange(url, range, sink);
     const char* next = nullptr;
     curl().easy_getinfo(handle_.get(), CURLINFO_REDIRECT_URL, &next);
     if (next == nullptr || (sink == nullptr && origin_of(next) != origin_)) return reply;
@@ -145,18 +145,17 @@ HttpReply HttpClient::follow(std::string url, int64_t offset, const Sink* sink) 
 }
 
 // Messages name only the origin: the rest of an address may hold a signature.
-HttpReply HttpClient::exchange(const std::string& url, int64_t offset, const Sink* sink) {
+HttpReply HttpClient::exchange(const std::string& url, const std::string& range, const Sink* sink) {
   const std::string origin = origin_of(url);
   std::string authorization = "Authorization: Bearer " + token_;
   curl_slist headers{authorization.data(), nullptr};
-  const std::string range = fmt::format("{}-", offset);
   Transfer transfer{sink};
 
   const auto set = [&](CURLoption option, auto value) { curl().easy_setopt(handle_.get(), option, value); };
   set(CURLOPT_URL, url.c_str());
   set(sink == nullptr ? CURLOPT_NOBODY : CURLOPT_HTTPGET, 1L);
   set(CURLOPT_HTTPHEADER, origin == origin_ && !token_.empty() ? &headers : nullptr);
-  set(CURLOPT_RANGE, offset > 0 ? range.c_str() : nullptr);
+  set(CURLOPT_RANGE, range.empty() ? nullptr : range.c_str());
   set(CURLOPT_HEADERDATA, &transfer);
   set(CURLOPT_WRITEDATA, &transfer);
   const CURLcode result = curl().easy_perform(handle_.get());

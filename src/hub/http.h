@@ -1,7 +1,6 @@
 #pragma once
 
 #include <chrono>
-#include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
@@ -43,13 +42,14 @@ class HttpClient {
   // it.
   HttpReply head(const std::string& url);
 
-  // Asks for the bytes from `offset` on. Only the body of a 200 or 206 reply reaches `sink`.
-  HttpReply get(const std::string& url, int64_t offset, const Sink& sink);
+  // Asks for a range such as "100-" or "100-199", or for everything if it is empty. Only the body of a 200 or
+  // 206 reply reaches `sink`.
+  HttpReply get(const std::string& url, const std::string& range, const Sink& sink);
 
  private:
   // A null `sink` means HEAD.
-  HttpReply follow(std::string url, int64_t offset, const Sink* sink);
-  HttpReply exchange(const std::string& url, int64_t offset, const Sink* sink);
+  HttpReply follow(std::string url, const std::string& range, const Sink* sink);
+  HttpReply exchange(const std::string& url, const std::string& range, const Sink* sink);
 
   std::string origin_;
   std::string token_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <map>
 #include <set>
 
 #include <nlohmann/json.hpp>
@@ -57,7 +58,7 @@ class Pull {
       return *cached;
     }
     try {
-      RemoteRepo remote(settings_, repo_);
+      RemoteRepo remote(settings_, RepoKind::model, repo_);
       const std::string commit = remote.resolve(revision_, "config.json", /*patient=*/!cached);
       download(remote, commit);
       return cache_.snapshot(commit);
@@ -80,7 +81,13 @@ class Pull {
   }
 
   void download(RemoteRepo& remote, const std::string& commit) const {
-    const std::map<std::string, RepoFile> files = remote.list(commit);
+    // Names and hashes become paths in the cache.
+    std::map<std::string, RepoFile> files;
+    for (const RepoFile& file : remote.list(commit, "", /*recursive=*/false)) {
+      if (file.name.find('/') != std::string::npos || file.name.starts_with('.')) continue;
+      require_usable_hash(file);
+      files[file.name] = file;
+    }
     require(!options_.weights || files.contains(kWeights) || files.contains(kIndex),
             "it has no {}; load it with transformers and call save_pretrained() to convert it", kWeights);
     const auto add = [&](const std::string& name) {

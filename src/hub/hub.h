@@ -15,6 +15,8 @@ namespace tonic {
 struct HubSettings {
   std::string endpoint;
   Path cache;
+  // Where libraries keep files of their own, beside the shared cache.
+  Path assets;
   std::string token;
   bool offline = false;
   // How long a connection may stall.

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 #include <cctype>
-#include <thread>
+#include <condition_variable>
+#include <mutex>
 #include <utility>
 
 #include <nlohmann/json.hpp>
@@ -12,14 +13,18 @@
 namespace tonic {
 namespace {
 
-std::string percent_encode(std::string_view text) {
+constexpr int kFewRetries = 4;
+
+std::string percent_encode(std::string_view text, std::string_view kept = "-._") {
   std::string encoded;
   for (const unsigned char byte : text) {
-    const bool is_safe = std::isalnum(byte) != 0 || byte == '-' || byte == '.' || byte == '_';
+    const bool is_safe = std::isalnum(byte) != 0 || kept.find(static_cast<char>(byte)) != kept.npos;
     encoded += is_safe ? std::string(1, static_cast<char>(byte)) : fmt::format("%{:02X}", byte);
   }
   return encoded;
 }
+
+std::string encode_path(std::string_view path) { return percent_encode(path, "-._/"); }
 
 // The address in `Link: <ADDRESS>; rel="next"`, or nothing.
 std::string next_page(const HttpReply& reply) {
@@ -30,15 +35,11 @@ std::string next_page(const HttpReply& reply) {
   return link.substr(0, link.find('>'));
 }
 
-// Names and hashes become paths in the cache, so they are checked here.
-void add_files(const Json& page, std::map<std::string, RepoFile>& files) try {
+void add_files(const Json& page, std::vector<RepoFile>& files) try {
   for (const Json& entry : page.get_ref<const Json::array_t&>()) {
-    const std::string name = entry.at("path");
-    if (entry.at("type") != "file" || name.find('/') != std::string::npos || name.starts_with('.')) continue;
+    if (entry.at("type") != "file") continue;
     const Json& contents = entry.contains("lfs") && entry["lfs"].is_object() ? entry["lfs"] : entry;
-    const RepoFile file{.name = name, .hash = contents.at("oid"), .size = contents.at("size")};
-    require(is_hex(file.hash, 40) || is_hex(file.hash, 64), "the Hub gives no usable hash for {}", name);
-    files[name] = file;
+    files.push_back({.name = entry.at("path"), .hash = contents.at("oid"), .size = contents.at("size")});
   }
 } catch (const Json::exception& error) {
   fail("the Hub's list of files is malformed: {}", error.what());
@@ -46,13 +47,13 @@ void add_files(const Json& page, std::map<std::string, RepoFile>& files) try {
 
 }  // namespace
 
-RemoteRepo::RemoteRepo(const HubSettings& settings, std::string repo)
-    : settings_(settings), repo_(std::move(repo)), client_(settings) {}
+RemoteRepo::RemoteRepo(const HubSettings& settings, RepoKind kind, std::string repo, std::stop_token stop)
+    : settings_(settings), kind_(kind), repo_(std::move(repo)), stop_(std::move(stop)), client_(settings) {}
 
 std::string RemoteRepo::resolve(const std::string& revision, const std::string& probe, bool patient) {
   HttpReply reply;
   const auto ask = [&] { reply = client_.head(file_url(revision, probe)); };
-  patient ? retry(ask) : ask();
+  patient ? retry(kFewRetries, ask) : ask();
   check(reply, probe);
   std::string commit = reply.header("x-repo-commit");
   // A captive portal answers like this, and the cache should serve then too.
@@ -60,22 +61,27 @@ std::string RemoteRepo::resolve(const std::string& revision, const std::string& 
   return commit;
 }
 
-std::map<std::string, RepoFile> RemoteRepo::list(const std::string& commit) {
+std::vector<RepoFile> RemoteRepo::list(const std::string& revision, const std::string& folder,
+                                       bool recursive) {
   constexpr size_t kMaxPageBytes = 64 << 20;
-  constexpr int kMaxPages = 1000;
-  std::map<std::string, RepoFile> files;
-  std::string url = fmt::format("{}/api/models/{}/tree/{}", settings_.endpoint, repo_, commit);
+  constexpr int kMaxPages = 10000;
+  std::vector<RepoFile> files;
+  std::string url =
+      fmt::format("{}/api/{}/{}/tree/{}", settings_.endpoint,
+                  kind_ == RepoKind::model ? "models" : "datasets", repo_, percent_encode(revision));
+  if (!folder.empty()) url += "/" + encode_path(folder);
+  if (recursive) url += "?recursive=true";
   for (int pages = 0; !url.empty(); ++pages) {
     require(pages < kMaxPages, "the Hub's list of files has more than {} pages", kMaxPages);
     HttpReply reply;
     std::string page;
-    retry([&] {
+    retry(kFewRetries, [&] {
       page.clear();
-      reply = client_.get(url, 0, [&](int /*status*/, std::string_view bytes) {
+      reply = client_.get(url, "", [&](int /*status*/, std::string_view bytes) {
         require(page.append(bytes).size() <= kMaxPageBytes, "the Hub's list of files is too long");
       });
     });
-    check(reply, "list of files");
+    check(reply, folder.empty() ? "list of files" : "folder " + folder);
     add_files(parse_json(page, "the Hub's list of files"), files);
     url = next_page(reply);
   }
@@ -98,42 +104,85 @@ void RemoteRepo::download(const std::string& commit, const RepoFile& file, Parti
       furthest = std::max(furthest, partial.size());
       on_progress(partial.size());
     };
-    check(client_.get(file_url(commit, file.name), partial.size(), store), file.name);
+    const std::string range = partial.size() > 0 ? fmt::format("{}-", partial.size()) : "";
+    check(client_.get(file_url(commit, file.name), range, store), file.name);
     if (partial.size() < file.size) throw TransientError(file.name + " ends early");
   };
-  retry(attempt, furthest);
+  retry(kFewRetries, attempt, furthest);
 }
 
-void RemoteRepo::retry(const std::function<void()>& attempt, const int64_t& progress) const {
-  constexpr int kMaxRetries = 4;
-  constexpr std::chrono::minutes kLongestWait{5};
+std::string RemoteRepo::read(const std::string& commit, const RepoFile& file, int64_t offset, int64_t size) {
+  constexpr int kManyRetries = 16;
+  struct Enough : std::exception {};
+  std::string part;
+  int64_t received = 0;
+  const auto attempt = [&] {
+    if (received == size) return;
+    std::optional<int64_t> unwanted;  // A server that ignores the range starts with the bytes before it.
+    const auto store = [&](int status, std::string_view bytes) {
+      require(!stop_.stop_requested(), "stopped");
+      if (!unwanted) unwanted = status == 200 ? offset + received : 0;
+      const int64_t skipped = std::min(*unwanted, std::ssize(bytes));
+      *unwanted -= skipped;
+      bytes.remove_prefix(skipped);
+      const bool is_too_much = std::ssize(bytes) > size - received;
+      received = std::ssize(part.append(bytes.substr(0, size - received)));
+      if (is_too_much) throw Enough();
+    };
+    const std::string range = fmt::format("{}-{}", offset + received, offset + size - 1);
+    try {
+      check(client_.get(file_url(commit, file.name), range, store), file.name);
+    } catch (const Enough&) {
+      return;
+    }
+    if (received < size) throw TransientError(file.name + " ends early");
+  };
+  retry(kManyRetries, attempt, received);
+  return part;
+}
+
+void RemoteRepo::retry(int max_retries, const std::function<void()>& attempt, const int64_t& progress) const {
+  using std::chrono::seconds;
+  constexpr int kMaxDoublings = 7;
+  constexpr std::chrono::minutes kLongestAskedWait{5};
+  constexpr seconds kNoticeableWait{5};
   for (int failures = 0;; ++failures) {
     const int64_t before = progress;
     try {
       return attempt();
     } catch (const TransientError& error) {
       if (progress != before) failures = 0;
-      if (failures == kMaxRetries || error.wait > kLongestWait) throw;
-      std::this_thread::sleep_for(error.wait + settings_.retry_wait * (1 << failures));
+      if (failures == max_retries || error.wait > kLongestAskedWait) throw;
+      const auto wait = error.wait + settings_.retry_wait * (1 << std::min(failures, kMaxDoublings));
+      if (wait >= kNoticeableWait) {
+        fmt::print(stderr, "{}; trying again in {} s\n", error.what(), wait / seconds(1));
+      }
+      std::mutex unshared;
+      std::unique_lock lock(unshared);
+      std::condition_variable_any().wait_for(lock, stop_, wait, [] { return false; });
+      require(!stop_.stop_requested(), "stopped");
     }
   }
 }
 
+std::string RemoteRepo::repo_url() const {
+  return fmt::format("{}/{}{}", settings_.endpoint, kind_ == RepoKind::model ? "" : "datasets/", repo_);
+}
+
 std::string RemoteRepo::file_url(const std::string& revision, const std::string& name) const {
-  return fmt::format("{}/{}/resolve/{}/{}", settings_.endpoint, repo_, percent_encode(revision),
-                     percent_encode(name));
+  return fmt::format("{}/resolve/{}/{}", repo_url(), percent_encode(revision), encode_path(name));
 }
 
 void RemoteRepo::check(const HttpReply& reply, const std::string& file) const {
   if (reply.status < 400) return;
   const std::string code = reply.header("x-error-code");
   const std::string_view advice = settings_.token.empty() ? "set HF_TOKEN" : "check that HF_TOKEN has access";
-  require(code != "GatedRepo", "it is gated; accept its terms at {}/{} and {}", settings_.endpoint, repo_,
-          advice);
+  require(code != "GatedRepo", "it is gated; accept its terms at {} and {}", repo_url(), advice);
   require(code != "RevisionNotFound", "it has no such branch, tag or commit");
   require(code != "EntryNotFound", "it has no {}", file);
   require(code != "RepoNotFound" && reply.status != 401,
-          "there is no such model on the Hub; if it is private, {}", advice);
+          "there is no such {} on the Hub; if it is private, {}",
+          kind_ == RepoKind::model ? "model" : "data set", advice);
   fail("the Hub answers {} for its {}", reply.status, file);
 }
 

@@ -2,39 +2,49 @@
 
 #include <cstdint>
 #include <functional>
-#include <map>
+#include <stop_token>
 #include <string>
+#include <vector>
 
 #include "hub/http.h"
 #include "hub/repo_cache.h"
 
 namespace tonic {
 
-// One model repo on the Hub. Requests that fail in passing are retried, and refusals are explained.
+enum class RepoKind : uint8_t { model, dataset };
+
+// One repo on the Hub. Requests that fail in passing are retried, and refusals are explained.
 class RemoteRepo {
  public:
-  RemoteRepo(const HubSettings& settings, std::string repo);
+  // `stop` cuts waits and reads short, with an Error.
+  RemoteRepo(const HubSettings& settings, RepoKind kind, std::string repo, std::stop_token stop = {});
 
   // The commit that `revision` means. The Hub tells it with any file, such as `probe`, which also shows
   // whether files may be read at all. Unless `patient`, it tries only once.
   std::string resolve(const std::string& revision, const std::string& probe, bool patient);
 
-  // The files in the top folder, by name.
-  std::map<std::string, RepoFile> list(const std::string& commit);
+  // The files in `folder`, which is empty for the top. Neither their names nor their hashes are checked.
+  std::vector<RepoFile> list(const std::string& revision, const std::string& folder, bool recursive);
 
   // Appends what `partial` lacks, calling on_progress(bytes on disk) as it goes.
   void download(const std::string& commit, const RepoFile& file, PartialFile& partial,
                 const std::function<void(int64_t)>& on_progress);
 
+  // A part of a file. It keeps trying for minutes, since a long job may depend on it.
+  std::string read(const std::string& commit, const RepoFile& file, int64_t offset, int64_t size);
+
  private:
   // Repeats `attempt` after a TransientError. Failures count only while `progress` stays the same.
-  void retry(const std::function<void()>& attempt, const int64_t& progress = 0) const;
+  void retry(int max_retries, const std::function<void()>& attempt, const int64_t& progress = 0) const;
 
+  std::string repo_url() const;
   std::string file_url(const std::string& revision, const std::string& name) const;
   void check(const HttpReply& reply, const std::string& file) const;
 
   HubSettings settings_;
+  RepoKind kind_;
   std::string repo_;
+  std::stop_token stop_;
   HttpClient client_;
 };
 

@@ -47,6 +47,10 @@ bool is_hex(std::string_view text, size_t digits) {
   return text.size() == digits && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
 }
 
+void require_usable_hash(const RepoFile& file) {
+  require(is_hex(file.hash, 40) || is_hex(file.hash, 64), "the Hub gives no usable hash for {}", file.name);
+}
+
 PartialFile::PartialFile(const Path& path) : path_(path), file_(std::fopen(path.c_str(), "ae"), std::fclose) {
   check(file_ != nullptr);
   size_ = static_cast<int64_t>(fs::file_size(path));

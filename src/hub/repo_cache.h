@@ -19,6 +19,9 @@ struct RepoFile {
   int64_t size = 0;
 };
 
+// Throws unless the hash is one of those, and so is safe in a path.
+void require_usable_hash(const RepoFile& file);
+
 // Whether `text` is that many lower-case hex digits.
 bool is_hex(std::string_view text, size_t digits);
 

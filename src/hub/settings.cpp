@@ -27,6 +27,7 @@ HubSettings HubSettings::from_environment() {
 
   const Path home = path_variable("HF_HOME", path_variable("XDG_CACHE_HOME", "~/.cache") / "huggingface");
   settings.cache = path_variable("HF_HUB_CACHE", path_variable("HUGGINGFACE_HUB_CACHE", home / "hub"));
+  settings.assets = path_variable("HF_ASSETS_CACHE", home / "assets");
 
   const Path token_file = path_variable("HF_TOKEN_PATH", home / "token");
   settings.token = variable("HF_TOKEN", variable("HUGGING_FACE_HUB_TOKEN"));
