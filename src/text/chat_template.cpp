@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <limits>
+#include <span>
 
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "text/chat_answers.h"
 #include "text/field.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/interpreter.h"
@@ -40,14 +42,15 @@ Value to_value(const Json& json, char32_t flag) {
 
 // Some templates build a special token from the role, as in "<|" + role + "|>". The standard roles may take
 // part.
-Value messages_value(const Json& messages, char32_t flag) {
+jinja::List message_values(const Json& messages, char32_t flag, bool numbered) {
   constexpr std::u32string_view kRoles[] = {U"system", U"developer", U"user",   U"assistant",
                                             U"tool",   U"function",  U"ipython"};
   require(messages.is_array() && std::ranges::all_of(messages, &Json::is_object),
           "messages should be an array of objects");
   jinja::List list;
   for (const Json& message : messages) {
-    jinja::Dict members = to_value(message, flag).as_dict();
+    const char32_t number = numbered ? jinja::message_flag(std::ssize(list) + 1) : 0;
+    jinja::Dict members = to_value(message, flag | number).as_dict();
     for (auto& [key, value] : members) {
       if (!jinja::equal(key.as_text(), U"role") || !value.is(Value::string)) continue;
       for (const std::u32string_view role : kRoles) {
@@ -72,9 +75,65 @@ std::map<std::string, std::string> configured_templates(const Tokenizer::Files& 
   return named;
 }
 
+// A prompt's text, with the ranges that came from messages.
+struct FlatText {
+  explicit FlatText(jinja::TextView rendered) {
+    for (const char32_t element : rendered) {
+      const int64_t begin = std::ssize(text);
+      append_utf8(text, jinja::code_point(element));
+      if ((element & jinja::kFromMessage) == 0) continue;
+      if (plain.empty() || plain.back().end != begin) plain.push_back({begin, begin});
+      plain.back().end = std::ssize(text);
+    }
+  }
+
+  std::string text;
+  std::vector<TextRange> plain;
+};
+
+// Turns ascending indices of characters into offsets of bytes.
+void to_byte_offsets(std::string_view text, std::span<int64_t> places) {
+  std::string_view rest = text;
+  int64_t characters = 0;
+  for (int64_t& place : places) {
+    for (; characters < place; ++characters) pop_front_char(rest);
+    place = std::ssize(text) - std::ssize(rest);
+  }
+}
+
+Value fixed_date(const jinja::Arguments& arguments) {
+  return jinja::format_time({.tm_mday = 1, .tm_year = 2025 - 1900, .tm_wday = 3}, arguments);
+}
+
 }  // namespace
 
 struct ChatTemplate::Parts {
+  // All but `messages` and `add_generation_prompt`.
+  jinja::Variables variables(const ChatOptions& options, char32_t flag) const {
+    jinja::Variables all = {
+        {"tools", options.tools != nullptr ? to_value(*options.tools, flag) : jinja::None{}}};
+    for (const auto& [name, token] : tokenizer.named_tokens()) all.emplace(name, jinja::from_utf8(token));
+    if (options.variables != nullptr && !options.variables->is_null()) {
+      require(options.variables->is_object(), "the chat template's variables should be an object");
+      for (const auto& [name, value] : options.variables->get_ref<const Json::object_t&>()) {
+        all.emplace(name, to_value(value, flag));
+      }
+    }
+    all.emplace("documents", jinja::None{});
+    return all;
+  }
+
+  jinja::Text render(jinja::List messages, bool add_generation_prompt, jinja::Variables all) const try {
+    const bool for_tools = !all["tools"].is(Value::none) && tool_program;
+    all["messages"] = std::move(messages);
+    all["add_generation_prompt"] = add_generation_prompt;
+    return jinja::render(for_tools ? *tool_program : program, std::move(all));
+  } catch (const jinja::Refusal&) {
+    throw;
+  } catch (const Error& error) {
+    fail("the chat template failed at {}", error.what());
+  }
+
   Tokenizer tokenizer;
   jinja::Block program;
   std::optional<jinja::Block> tool_program;
@@ -97,41 +156,56 @@ std::optional<ChatTemplate> ChatTemplate::of(const Tokenizer& tokenizer) {
 
 ChatPrompt ChatTemplate::apply(const Json& messages, const ChatOptions& options) const {
   const char32_t flag = options.allow_special ? 0 : jinja::kFromMessage;
-  const bool has_tools = options.tools != nullptr && !options.tools->is_null();
-  jinja::Variables variables = {{"messages", messages_value(messages, flag)},
-                                {"tools", has_tools ? to_value(*options.tools, flag) : jinja::None{}},
-                                {"add_generation_prompt", options.add_generation_prompt}};
-  for (const auto& [name, token] : parts_->tokenizer.named_tokens())
-    variables.emplace(name, jinja::from_utf8(token));
-  if (options.variables != nullptr && !options.variables->is_null()) {
-    require(options.variables->is_object(), "the chat template's variables should be an object");
-    for (const auto& [name, value] : options.variables->get_ref<const Json::object_t&>()) {
-      variables.emplace(name, to_value(value, flag));
+  FlatText flat(parts_->render(message_values(messages, flag, /*numbered=*/false),
+                               options.add_generation_prompt, parts_->variables(options, flag)));
+  std::vector<int32_t> ids = parts_->tokenizer.encode(flat.text, {.add_special = false, .plain = flat.plain});
+  return {std::move(flat.text), std::move(ids)};
+}
+
+ChatExample ChatTemplate::example(const Json& messages, const Json* tools) const {
+  require(messages.size() <= jinja::kMaxMessageNumber, "the chat has more than {} messages",
+          jinja::kMaxMessageNumber);
+  const jinja::List list = message_values(messages, jinja::kFromMessage, /*numbered=*/true);
+  jinja::Variables variables = parts_->variables({.tools = tools}, jinja::kFromMessage);
+  variables["strftime_now"] = Value(jinja::Function(fixed_date));
+  const auto render = [&](int count, bool add_generation_prompt) {
+    return parts_->render({list.begin(), list.begin() + count}, add_generation_prompt, variables);
+  };
+  const int count = static_cast<int>(list.size());
+  const jinja::Text whole = render(count, false);
+
+  ChatExample example;
+  std::vector<int64_t> places;
+  for (int index = 0; index < count; ++index) {
+    if (!messages[index].contains("role") || messages[index]["role"] != "assistant") continue;
+    const AnswerPlaces found = find_answer(whole, index + 1, index > 0 ? render(index, true) : jinja::Text(),
+                                           index + 1 < count ? render(index + 1, false) : whole);
+    // An empty message has no text to bound the answer before it.
+    for (auto place = places.rbegin(); place != places.rend() && *place > found.begin; ++place) {
+      *place = found.begin;
+    }
+    places.insert(places.end(), {found.begin, found.message_end, found.closing_end, found.limit});
+    example.answers.push_back({.message = index});
+  }
+
+  const Tokenizer& tokenizer = parts_->tokenizer;
+  const FlatText flat(whole);
+  to_byte_offsets(flat.text, places);
+  example.ids = tokenizer.encode(flat.text, {.add_special = false, .plain = flat.plain, .places = places});
+
+  auto place = places.begin();
+  for (ChatExample::Answer& answer : example.answers) {
+    const AnswerPlaces tokens{*place++, *place++, *place++, *place++};
+    int64_t stop = tokens.message_end;
+    while (stop < tokens.limit && !tokenizer.is_special(example.ids[stop])) ++stop;
+    answer.begin = tokens.begin;
+    answer.end = stop < tokens.limit ? stop + 1 : tokens.closing_end;
+    if (stop == tokens.limit && answer.message + 1 == count && tokenizer.eos_id()) {
+      example.ids.push_back(*tokenizer.eos_id());
+      answer.end = std::ssize(example.ids);
     }
   }
-  variables.emplace("documents", jinja::None{});
-
-  jinja::Text rendered;
-  try {
-    const bool for_tools = has_tools && parts_->tool_program;
-    rendered = jinja::render(for_tools ? *parts_->tool_program : parts_->program, std::move(variables));
-  } catch (const jinja::Refusal&) {
-    throw;
-  } catch (const Error& error) {
-    fail("the chat template failed at {}", error.what());
-  }
-
-  ChatPrompt prompt;
-  std::vector<TextRange> plain;
-  for (const char32_t element : rendered) {
-    const int64_t begin = std::ssize(prompt.text);
-    append_utf8(prompt.text, jinja::code_point(element));
-    if ((element & jinja::kFromMessage) == 0) continue;
-    if (plain.empty() || plain.back().end != begin) plain.push_back({begin, begin});
-    plain.back().end = std::ssize(prompt.text);
-  }
-  prompt.ids = parts_->tokenizer.encode(prompt.text, {.add_special = false, .plain = plain});
-  return prompt;
+  return example;
 }
 
 }  // namespace tonic

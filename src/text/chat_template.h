@@ -26,6 +26,19 @@ struct ChatPrompt {
   std::vector<int32_t> ids;
 };
 
+// A conversation to learn from.
+struct ChatExample {
+  // The tokens [begin, end) that a model writes for a message: all after its prompt, through its end of turn.
+  struct Answer {
+    int64_t message;
+    int64_t begin;
+    int64_t end;
+  };
+
+  std::vector<int32_t> ids;
+  std::vector<Answer> answers;
+};
+
 // A model's Jinja chat template. Copies are cheap, and any number of threads may use one at once.
 class ChatTemplate {
  public:
@@ -36,6 +49,11 @@ class ChatTemplate {
   // `messages` is an array of objects. The template alone writes special tokens, so BOS is never doubled.
   // Throws an Error with the template's own message if it refuses the conversation.
   ChatPrompt apply(const Json& messages, const ChatOptions& options = {}) const;
+
+  // A finished conversation, with an answer for each of the assistant's messages. The template always sees
+  // the same date, so that the result does not change overnight. If it does not end the last answer with a
+  // special token, EOS is added.
+  ChatExample example(const Json& messages, const Json* tools = nullptr) const;
 
  private:
   struct Parts;

@@ -204,12 +204,16 @@ Value strftime_now(const Arguments& arguments) {
   const std::time_t now = std::time(nullptr);
   std::tm local{};
   localtime_r(&now, &local);
-  char text[256];
-  return from_utf8(
-      {text, std::strftime(text, sizeof text, to_utf8(arguments.get(0).as_text()).c_str(), &local)});
+  return format_time(local, arguments);
 }
 
 }  // namespace
+
+Value format_time(const std::tm& time, const Arguments& arguments) {
+  char text[256];
+  return from_utf8(
+      {text, std::strftime(text, sizeof text, to_utf8(arguments.get(0).as_text()).c_str(), &time)});
+}
 
 Value apply_filter(std::string_view name, const Value& input, const Arguments& arguments) {
   static const std::map<std::string_view, Method> kFilters = {

@@ -2,6 +2,7 @@
 
 // Jinja's filters, tests and global functions, with those that transformers adds.
 
+#include <ctime>
 #include <string_view>
 
 #include "core/error.h"
@@ -17,6 +18,9 @@ class Refusal : public Error {
 
 Value apply_filter(std::string_view name, const Value& input, const Arguments& arguments);
 bool apply_test(std::string_view name, const Value& input, const Arguments& arguments);
+
+// What strftime_now() gives at that time.
+Value format_time(const std::tm& time, const Arguments& arguments);
 
 // All but namespace(), which belongs to the interpreter.
 Variables global_functions();

@@ -99,7 +99,7 @@ Value recase(const Value& self, const Arguments& /*arguments*/) {
   for (char32_t& element : text) {
     const auto upper = utf8proc_toupper(static_cast<int32_t>(code_point(element)));
     const auto lower = utf8proc_tolower(static_cast<int32_t>(code_point(element)));
-    element = (element & kFromMessage) | (capital ? upper : lower);
+    element = flags_of(element) | (capital ? upper : lower);
     capital = kCapitals == Capitals::all || (kCapitals == Capitals::each_word && upper == lower);
   }
   return text;

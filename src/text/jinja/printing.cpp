@@ -31,7 +31,7 @@ void append_quoted(Text& out, TextView text, char32_t quote, const Escape& escap
     } else {
       escaped = escape(static_cast<uint32_t>(character));
     }
-    append(out, escaped.empty() ? TextView(&element, 1) : from_utf8(escaped, element & kFromMessage));
+    append(out, escaped.empty() ? TextView(&element, 1) : from_utf8(escaped, flags_of(element)));
   }
   append(out, {&quote, 1});
 }

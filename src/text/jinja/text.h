@@ -1,8 +1,8 @@
 #pragma once
 
-// Strings as Python sees them, a code point an element. Each element also says whether it came from a message
-// or from the template, and keeps that through whatever the template does with it. So compare texts with the
-// functions here, which ignore the flag.
+// Strings as Python sees them, a code point an element. Each element also has flags that say where it came
+// from, and keeps them through whatever the template does with it. So compare texts with the functions here,
+// which ignore the flags.
 
 #include <compare>
 #include <cstddef>
@@ -14,9 +14,17 @@ namespace tonic::jinja {
 using Text = std::u32string;
 using TextView = std::u32string_view;
 
+// Above the code point's 21 bits are ten for the number of a message, and one for any message or tool.
+constexpr int kCodePointBits = 21;
+constexpr int kMaxMessageNumber = 1023;
 constexpr char32_t kFromMessage = 1U << 31;
 
-constexpr char32_t code_point(char32_t element) { return element & ~kFromMessage; }
+constexpr char32_t code_point(char32_t element) { return element & ((1U << kCodePointBits) - 1); }
+constexpr char32_t flags_of(char32_t element) { return element ^ code_point(element); }
+
+// Messages count from one. Zero is for the template's own text, and for messages that were not numbered.
+constexpr char32_t message_flag(int number) { return static_cast<char32_t>(number) << kCodePointBits; }
+constexpr int message_number(char32_t element) { return (element & ~kFromMessage) >> kCodePointBits; }
 
 Text from_utf8(std::string_view bytes, char32_t flag = 0);
 std::string to_utf8(TextView text);
