@@ -4,9 +4,11 @@
 #include <cmath>
 #include <numbers>
 
+#include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "data/examples.h"
 #include "model_source.h"
 #include "output.h"
 #include "train/scorer.h"
@@ -14,11 +16,46 @@
 namespace tonic {
 namespace {
 
+// A model on its device, with what it takes to score windows of up to some length.
+class Judge {
+ public:
+  Judge(const ModelSource& source, const DeviceFlags& device, int64_t window, int64_t tokens)
+      : window_(window),
+        loaded_(load_model(source, device, window)),
+        pool_(*loaded_.backend),
+        scorer_(pool_, *loaded_.model, window, std::max(window, std::min(efficient_rows(), tokens))) {
+    Executable& executable = scorer_.executable();
+    require_memory(*loaded_.backend, pool_.bytes() + executable.arena_bytes(),
+                   fmt::format("scoring windows of {} tokens (see --seq-len)", window));
+    pool_.allocate();
+    arena_ = loaded_.backend->allocate(executable.arena_bytes());
+    executable.bind(arena_.get());
+  }
+
+  int64_t window() const { return window_; }
+  Scorer& scorer() { return scorer_; }
+
+ private:
+  int64_t efficient_rows() const { return loaded_.backend->info().is_host ? 2048 : 16384; }
+
+  int64_t window_;
+  LoadedModel loaded_;
+  Pool pool_;
+  Scorer scorer_;
+  DeviceMemory arena_;
+};
+
 // As doubles, like the server's, so that the two are equal as JSON numbers too.
-void print_logprobs(Document document, std::span<const float> logprobs) {
-  Json::array_t values = {Json()};
-  values.insert(values.end(), logprobs.begin(), logprobs.end());
-  print_json({{"ids", Json::array_t(document.begin(), document.end())}, {"logprobs", std::move(values)}});
+void print_logprobs(std::span<const Example> examples, std::span<const float> logprobs) {
+  for (const Example& example : examples) {
+    const std::span<const float> own = logprobs.first(example.whole().size());
+    logprobs = logprobs.subspan(own.size());
+    Json::array_t values = {Json()};
+    values.insert(values.end(), own.begin(), own.end());
+    Json line = {{"ids", example.ids}, {"logprobs", std::move(values)}};
+    if (example.is_chat) line["trained"] = example.trained_flags();
+    print_json(line);
+  }
 }
 
 void print_score(const Score& score, int64_t text_bytes, bool as_json) {
@@ -43,28 +80,37 @@ void run_eval(const EvalOptions& options) {
   const int64_t context = source.spec().context;
   require(options.seq_len <= context, "--seq-len {} is past the model's context of {}", options.seq_len,
           context);
+  const int64_t max_window = options.seq_len > 0 ? options.seq_len : context;
   const std::optional<Tokenizer> tokenizer = source.tokenizer_if_any();
-  const Corpus corpus =
-      Corpus::load(options.data, tokenizer ? &*tokenizer : nullptr, source.spec().vocabulary);
 
-  const int64_t longest = std::ssize(std::ranges::max(corpus.documents(), {}, &Document::size));
-  const int64_t window = std::min(options.seq_len > 0 ? options.seq_len : context, longest - 1);
-  const auto [backend, model] = load_model(source, options.device, window);
+  std::optional<Judge> judge;
+  Score total;
+  int64_t text_bytes = 0;
+  const auto score = [&](const Source& /*source*/, std::span<const Example> examples) {
+    std::vector<Excerpt> windows;
+    int64_t tokens = 0;
+    int64_t longest = 1;
+    for (const Example& example : examples) {
+      (options.logprobs ? example.whole() : example.trained()).cut(max_window, windows);
+      tokens += example.whole().size();
+      longest = std::max(longest, std::min(example.whole().size(), max_window));
+      text_bytes += example.text_bytes;
+    }
+    // A whole context may take far more memory than the documents need, so it starts small and grows.
+    if (!judge || judge->window() < longest) {
+      judge.emplace(source, options.device, judge ? std::min(2 * longest, max_window) : longest, tokens);
+    }
+    std::vector<float> logprobs;
+    const Score part = judge->scorer().score(windows, &logprobs);
+    total = {total.targets + part.targets, total.nats + part.nats};
+    if (options.logprobs) print_logprobs(examples, logprobs);
+  };
+  for_each_example(options.data, tokenizer ? &*tokenizer : nullptr, source.spec().vocabulary, score,
+                   options.limit > 0 ? options.limit : kEveryExample);
 
-  const int64_t efficient_rows = backend->info().is_host ? 2048 : 16384;
-  Pool pool(*backend);
-  Scorer scorer(pool, *model, window, std::max(window, std::min(efficient_rows, corpus.tokens())));
-  require_memory(*backend, pool.bytes() + scorer.executable().arena_bytes(),
-                 fmt::format("scoring windows of {} tokens (see --seq-len)", window));
-  pool.allocate();
-  const DeviceMemory arena = backend->allocate(scorer.executable().arena_bytes());
-  scorer.executable().bind(arena.get());
-
-  if (options.logprobs) {
-    scorer.score(corpus.documents(), print_logprobs);
-  } else {
-    print_score(scorer.score(corpus.documents()), corpus.text_bytes(), options.json);
-  }
+  require(total.targets > 0, "{} holds no document of two tokens or more, and no chat with an answer",
+          fmt::join(options.data.sources, ", "));
+  if (!options.logprobs) print_score(total, text_bytes, options.json);
 }
 
 }  // namespace tonic

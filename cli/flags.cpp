@@ -14,6 +14,7 @@
 #include "inference_flags.h"
 #include "inspect.h"
 #include "pull.h"
+#include "show_data.h"
 #include "tokenize.h"
 #include "train.h"
 #include "train/settings.h"
@@ -110,14 +111,53 @@ void add_export(CLI::App& app) {
   command.footer("Example:\n  tonic export --checkpoint runs/tiny --output-dir tiny-fp8 --quantize fp8");
 }
 
+// All of add_data_flags() but the mixing.
+void add_source_flags(CLI::App& command, DataSpec& data) {
+  command
+      .add_option("--data", data.sources,
+                  "Text, JSONL or Parquet: a file, a folder, a glob, hf://datasets/OWNER/NAME[/GLOB], "
+                  "oscar[:LANGUAGES], fineweb-edu or c4. May be repeated")
+      ->type_name("SOURCE")
+      ->required()
+      ->allow_extra_args(command.get_option_no_throw("MODEL") == nullptr);
+  command
+      .add_option("--text-field", data.fields, "The field that holds the text, or one for each source [auto]")
+      ->type_name("NAME,...")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  command.add_flag("--skip-bad-records", data.skip_bad_records,
+                   "Report broken records and go on without them");
+  command.add_option("--data-cache", data.cache_gib, "Disk space for what is streamed from the Hub [4]")
+      ->type_name("GIB");
+}
+
+void add_show_data(CLI::App& app) {
+  const auto [command, options] = add_command<ShowDataOptions>(
+      app, "data", "Show documents as a model is trained on them, with the trained tokens marked",
+      run_show_data);
+  add_model_argument(command, options.model);
+  add_data_flags(command, options.data);
+  add_count(command, "--limit", options.limit, "Documents to show of each source [5]");
+  command.add_flag("--all", options.all, "Show every document")->excludes("--limit");
+  add_count(command, "--seq-len", options.seq_len, "Tokens in a row");
+  CLI::Option* rows =
+      command.add_option("--rows", options.rows, "Show a run's first rows instead, none held out")
+          ->check(CLI::Range(int64_t{1}, int64_t{1} << 40).description(""))
+          ->type_name("N")
+          ->needs("--seq-len")
+          ->excludes("--limit", "--all");
+  command.add_option("--seed", options.seed, "The run's seed [0]")->type_name("N");
+  for (const char* flag : {"--seq-len", "--seed", "--weights"}) command.get_option(flag)->needs(rows);
+  command.add_flag("--json", options.json, "Print token ids, a line for each document or row");
+  command.footer("Example:\n  tonic data HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl");
+}
+
 void add_eval(CLI::App& app) {
   const auto [command, options] =
       add_command<EvalOptions>(app, "eval", "Measure a model's loss on some documents", run_eval);
   add_model_argument(command, options.model);
-  command.add_option("--data", options.data, kDataHelp)
-      ->type_name("SOURCE")
-      ->required()
-      ->allow_extra_args(false);
+  add_source_flags(command, options.data);
+  add_count(command, "--limit", options.limit, "Take only this many documents of each source [all]");
   add_count(command, "--seq-len", options.seq_len, "Cut longer documents into windows of this [the context]");
   command.add_flag("--json", options.json, "Print the result as JSON");
   command.add_flag("--logprobs", options.logprobs, "Print each document's ids and log-probabilities instead");
@@ -191,6 +231,14 @@ void add_device_flags(CLI::App& command, DeviceFlags& flags) {
       ->type_name("N");
 }
 
+void add_data_flags(CLI::App& command, DataSpec& data) {
+  add_source_flags(command, data);
+  command.add_option("--weights", data.weights, "Each source's share of the tokens [by their sizes]")
+      ->type_name("W,W,...")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+}
+
 void add_model_argument(CLI::App& command, std::string& model) {
   add_text(command, "MODEL", model, "", "A Hugging Face folder, a Hub id or a training run")->required();
 }
@@ -211,6 +259,7 @@ int run_command_line(int argc, char** argv) {
   add_train(app, status);
   add_export(app);
   add_eval(app);
+  add_show_data(app);
   add_tokenize(app);
   add_inspect(app);
   add_pull(app);

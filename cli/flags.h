@@ -6,6 +6,7 @@
 
 #include <string>
 
+#include "data/data_spec.h"
 #include "device_flags.h"
 
 namespace CLI {
@@ -19,6 +20,9 @@ int run_command_line(int argc, char** argv);
 
 // --device, --dtype and --threads.
 void add_device_flags(CLI::App& command, DeviceFlags& flags);
+
+// --data, and how its sources are read and mixed.
+void add_data_flags(CLI::App& command, DataSpec& data);
 
 // The positional MODEL, for ModelSource::open().
 void add_model_argument(CLI::App& command, std::string& model);

@@ -8,18 +8,9 @@
 #include <vector>
 
 #include "data/corpus.h"
+#include "data/excerpt.h"
 
 namespace tonic {
-
-// Consecutive tokens of one document, each with the token that follows it. An excerpt is a sequence of its
-// own: it starts at position 0 and attends to no other.
-struct Excerpt {
-  std::span<const int32_t> tokens;
-  std::span<const int32_t> targets;
-};
-
-// Excerpts whose lengths add up to the sequence length.
-using Row = std::vector<Excerpt>;
 
 // A document in order, as excerpts of at most `max_length` tokens, for evaluation.
 std::vector<Excerpt> cut_into_excerpts(Document document, int64_t max_length);

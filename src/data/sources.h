@@ -1,24 +1,27 @@
 #pragma once
 
-#include <span>
+// From what the user calls a source to its files.
+
+#include <cstdint>
 #include <string>
 #include <vector>
 
-#include "core/files.h"
+#include "data/data_file.h"
+#include "data/data_spec.h"
 
 namespace tonic {
 
-enum class DataFormat { text, jsonl };
+struct Source {
+  std::string name;
+  std::string field;            // Empty if it is to be found.
+  std::vector<DataFile> files;  // Sorted by path. There is at least one.
+  bool skip_bad_records = false;
 
-struct DataFile {
-  Path path;
-  DataFormat format;
-  // Named by itself, not found in a folder or by a glob.
-  bool named;
+  int64_t bytes() const;
 };
 
-// The files of each source, sorted by path. Hidden files are left out of folders, and several links to a file
-// count once. Throws for a source without files and for a format that cannot be read.
-std::vector<DataFile> list_files(std::span<const std::string> sources);
+// Checks the spec and lists its sources. Folders and globs leave out hidden files and, beside JSONL or
+// Parquet, the likes of README.md. Several links to a file count once.
+std::vector<Source> list_sources(const DataSpec& data);
 
 }  // namespace tonic

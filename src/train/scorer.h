@@ -28,6 +28,10 @@ class Scorer {
   // The caller gives it an arena.
   Executable& executable() { return executable_; }
 
+  // Counts the targets that are trained, and appends a log-probability for each of all to `logprobs`, if
+  // given. No excerpt is longer than a batch.
+  Score score(std::span<const Excerpt> excerpts, std::vector<float>* logprobs = nullptr);
+
   // Visits the documents in order.
   Score score(std::span<const Document> documents, const Visit& visit = {});
 

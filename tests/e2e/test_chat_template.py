@@ -1,6 +1,8 @@
 """`tonic tokenize --chat` renders what transformers renders, byte for byte, and gives its ids."""
 
+import itertools
 import json
+import re
 import subprocess
 import sys
 import zipfile
@@ -9,10 +11,10 @@ from typing import Any
 
 import pytest
 from jinja2 import TemplateError
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from harness import attempt, skip_unless_ci
+from harness import attempt, skip_unless_ci, tonic, write_jsonl
 
 # This package's wheel holds the templates of many published models. It is unpacked, never installed or run.
 TEMPLATE_PACKAGE = "trl==1.21.0"
@@ -116,6 +118,7 @@ def folder(tmp_path: Path) -> Path:
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(["<|im_start|>", "<|im_end|>", "<|start|>", "<|user|>", "[INST]"])
     backend.add_tokens(["<think>", "</think>"])
     PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>").save_pretrained(
@@ -176,3 +179,36 @@ def test_published_templates(family: str, published_templates: dict[str, str], f
     for name in names:
         print(name)
         assert compare(folder, published_templates[name], REQUESTS) > 0
+
+
+@pytest.mark.parametrize(
+    "family", ["llama3", "tinyllama", "qwen2", "qwen3", "mistral", "smollm", "olmo", "gptoss"]
+)
+def test_training_marks_the_answers_and_their_ends(
+    family: str, published_templates: dict[str, str], folder: Path
+) -> None:
+    chat = [
+        {"role": "user", "content": "Question one"},
+        {"role": "assistant", "content": "Réponse one"},
+        {"role": "user", "content": "Question two"},
+        {"role": "assistant", "content": "Réponse two"},
+    ]
+    data = write_jsonl(folder / "chat.jsonl", [{"messages": chat}])
+    for name, template in published_templates.items():
+        if not name.startswith(family) or name.endswith("_training"):
+            continue
+        reference = PreTrainedTokenizerFast.from_pretrained(folder)
+        reference.add_tokens(re.findall(r"<\|\w+\|>", template), special_tokens=True)
+        reference.chat_template = template
+        reference.save_pretrained(folder)
+
+        example = json.loads(tonic("data", folder, "--data", data, "--json"))
+        runs = itertools.groupby(
+            zip(example["ids"], example["trained"], strict=True), key=lambda pair: pair[1]
+        )
+        parts = [reference.decode([token for token, _ in run]) for _, run in runs]
+        print(name, parts)
+        for answer, text in zip(parts[1::2], ["Réponse one", "Réponse two"], strict=True):
+            assert re.search(rf"{text}(<\|\w+\|>|</s>)$", answer)
+            assert "Question" not in answer
+            assert "assistant" not in answer

@@ -1,0 +1,92 @@
+#include "show_data.h"
+
+#include <nlohmann/json.hpp>
+
+#include "data/examples.h"
+#include "data/token_stream.h"
+#include "model_source.h"
+#include "output.h"
+
+namespace tonic {
+namespace {
+
+// A document's control characters must not drive the terminal.
+void append_visibly(std::string& shown, std::string_view text) {
+  for (const char byte : text) {
+    const bool is_control = static_cast<unsigned char>(byte) < ' ' && byte != '\n' && byte != '\t';
+    shown += is_control ? fmt::format("\\x{:02x}", byte) : std::string(1, byte);
+  }
+}
+
+// The text, with ⟦ and ⟧ around what is trained. There is one more id than there are targets.
+std::string marked_text(const Tokenizer& tokenizer, std::span<const int32_t> ids,
+                        std::span<const int32_t> targets) {
+  StreamDecoder decoder(tokenizer);
+  std::string shown;
+  bool is_open = false;
+  for (size_t at = 0; at < ids.size(); ++at) {
+    const bool is_trained = at > 0 && targets[at - 1] != kNoTarget;
+    if (is_trained != is_open) shown += is_trained ? "⟦" : "⟧";
+    is_open = is_trained;
+    append_visibly(shown, decoder.push(ids[at]));
+  }
+  return shown + decoder.finish() + (is_open ? "⟧" : "");
+}
+
+// Of a row, whose excerpts all end with a trained target.
+std::string marked_text(const Tokenizer& tokenizer, Excerpt excerpt) {
+  std::vector<int32_t> ids(excerpt.tokens.begin(), excerpt.tokens.end());
+  ids.push_back(excerpt.targets.back());
+  return marked_text(tokenizer, ids, excerpt.targets);
+}
+
+Json to_json(Excerpt excerpt) {
+  return {{"tokens", Json::array_t(excerpt.tokens.begin(), excerpt.tokens.end())},
+          {"targets", Json::array_t(excerpt.targets.begin(), excerpt.targets.end())}};
+}
+
+void show_documents(const ShowDataOptions& options, const Tokenizer& tokenizer) {
+  const auto show = [&](const Source& source, std::span<const Example> examples) {
+    for (const Example& example : examples) {
+      if (options.json) {
+        print_json({{"ids", example.ids}, {"trained", example.trained_flags()}});
+        continue;
+      }
+      print_line(fmt::format("--- {}: {} tokens, {} trained\n{}",
+                             describe(source.files[example.id.file], example.place), example.ids.size(),
+                             example.trained().trained(),
+                             marked_text(tokenizer, example.ids, example.trained().targets)));
+    }
+  };
+  for_each_example(options.data, &tokenizer, tokenizer.vocab_size(), show,
+                   options.all ? kEveryExample : options.limit);
+}
+
+void show_rows(const ShowDataOptions& options, const Tokenizer& tokenizer) {
+  TokenStream stream(
+      options.data, &tokenizer,
+      {.vocabulary = tokenizer.vocab_size(), .seq_len = options.seq_len, .seed = options.seed});
+  for (const SourceInfo& source : stream.sources()) fmt::print(stderr, "{}\n", source.summary);
+  for (int64_t number = 1; number <= options.rows; ++number) {
+    const OwnedRows next = stream.next(1);
+    Json excerpts = Json::array();
+    for (const Excerpt& excerpt : next.rows[0]) {
+      if (options.json) {
+        excerpts.push_back(to_json(excerpt));
+      } else {
+        print_line(fmt::format("--- row {}: {} tokens, {} trained\n{}", number, excerpt.size(),
+                               excerpt.trained(), marked_text(tokenizer, excerpt)));
+      }
+    }
+    if (options.json) print_json(excerpts);
+  }
+}
+
+}  // namespace
+
+void run_show_data(const ShowDataOptions& options) {
+  const Tokenizer tokenizer = Tokenizer::load(model_folder(options.model, Needs::tokenizer));
+  options.rows > 0 ? show_rows(options, tokenizer) : show_documents(options, tokenizer);
+}
+
+}  // namespace tonic

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "data/data_spec.h"
+
+namespace tonic {
+
+struct ShowDataOptions {
+  std::string model;
+  DataSpec data;
+  int64_t limit = 5;
+  bool all = false;
+  int64_t rows = 0;  // Zero means documents.
+  int64_t seq_len = 0;
+  uint64_t seed = 0;
+  bool json = false;
+};
+
+void run_show_data(const ShowDataOptions& options);
+
+}  // namespace tonic

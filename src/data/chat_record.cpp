@@ -1,0 +1,88 @@
+#include "data/chat_record.h"
+
+#include <algorithm>
+
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "data/data_file.h"
+#include "data/excerpt.h"
+
+namespace tonic {
+namespace {
+
+std::string join_parts(const Json& parts, size_t number) {
+  std::string text;
+  for (const Json& part : parts) {
+    require(part.contains("text") && part["text"].is_string(), "message {} has a part that is not text",
+            number);
+    if (&part != &parts.front()) text += '\n';
+    text += part["text"].get_ref<const std::string&>();
+  }
+  return text;
+}
+
+// Templates expect the arguments as an object, and would quote a string again.
+void unquote_arguments(Json& call) {
+  Json& function = call.contains("function") ? call["function"] : call;
+  if (!function.contains("arguments") || !function["arguments"].is_string()) return;
+  function["arguments"] =
+      parse_json(function["arguments"].get_ref<const std::string&>(), "a call's arguments");
+}
+
+void normalize(Json& message, size_t number) {
+  require(message.contains("role") && message["role"].is_string(), R"(message {} has no "role")", number);
+  message["role"] = lower_case(message["role"]);
+  // Some templates ask only whether the key is there.
+  if (message.contains("tool_calls") && message["tool_calls"].empty()) message.erase("tool_calls");
+  const bool has_calls = message.contains("tool_calls");
+  if (has_calls) std::ranges::for_each(message["tool_calls"], unquote_arguments);
+
+  Json& content = message["content"];
+  if (content.is_array()) content = join_parts(content, number);
+  if (content.is_null() && has_calls) content = "";
+  require(content.is_string(), R"(message {} has no text as its "content")", number);
+}
+
+Json read_chat(std::string_view json) {
+  Json chat = parse_json(json, "the chat");
+  size_t number = 0;
+  for (Json& message : chat["messages"]) normalize(message, ++number);
+  // A table cannot hold schemas of different shapes, so data sets keep them as text.
+  if (Json& tools = chat["tools"]; tools.is_string()) {
+    const std::string text = tools;
+    tools = text.empty() ? Json() : parse_json(text, R"("tools")");
+  }
+  return chat;
+}
+
+}  // namespace
+
+ChatTokens encode_chat(const ChatTemplate& chat, std::string_view json) {
+  const Json record = read_chat(json);
+  const Json& messages = record["messages"];
+  if (messages.empty()) return {};
+  ChatExample example = chat.example(messages, record["tools"].empty() ? nullptr : &record["tools"]);
+
+  std::vector<int32_t> targets(std::max<size_t>(example.ids.size(), 1) - 1, kNoTarget);
+  for (const ChatExample::Answer& answer : example.answers) {
+    const Json& message = messages[answer.message];
+    if (message.contains("weight") && message["weight"] == 0) continue;
+    for (int64_t at = std::max<int64_t>(answer.begin, 1); at < answer.end; ++at)
+      targets[at - 1] = example.ids[at];
+  }
+  return {std::move(example.ids), std::move(targets)};
+}
+
+std::string chat_text(std::string_view json) {
+  std::string text;
+  const Json chat = parse_json(json, "the chat");
+  for (const Json& message : chat["messages"]) {
+    if (message.contains("content") && message["content"].is_string()) {
+      text.append(message["content"].get_ref<const std::string&>()).push_back('\n');
+    }
+  }
+  return text;
+}
+
+}  // namespace tonic

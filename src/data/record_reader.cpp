@@ -1,0 +1,126 @@
+#include "data/record_reader.h"
+
+#include <algorithm>
+
+#include <dlfcn.h>
+
+#include "data/parquet.h"
+#include "text/utf8.h"
+
+namespace tonic {
+namespace {
+
+decltype(&tonic_open_parquet) load_parquet_module() {
+  const Path path = std::filesystem::canonical("/proc/self/exe").parent_path() / TONIC_PARQUET_MODULE;
+  require(std::filesystem::exists(path),
+          "this build cannot read Parquet: it was made without Apache Arrow, or {} has been lost",
+          path.lexically_normal().string());
+  void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (module == nullptr) fail("cannot load the reader of Parquet: {}", dlerror());
+  return reinterpret_cast<decltype(&tonic_open_parquet)>(dlsym(module, "tonic_open_parquet"));
+}
+
+Record read_text_document(std::string_view text, Place& place) {
+  const size_t fault = std::min(text.find('\0'), find_invalid_utf8(text));
+  if (fault == std::string_view::npos) return {.kind = Record::plain, .text = std::string(text)};
+  place.line += std::ranges::count(text.substr(0, fault), '\n');
+  return {.kind = Record::broken, .text = std::string(kNotUtf8)};
+}
+
+}  // namespace
+
+RecordReader::RecordReader(const Source& source, int64_t file, int64_t split_above,
+                           const std::stop_token& stop)
+    : stored_(source.files[file], stop), next_id_{.file = file} {
+  const DataFormat format = stored_.file().format;
+  if (format == DataFormat::parquet) {
+    open_parquet(source.field);
+  } else {
+    splitter_ = split_text(stored_, split_above);
+    if (format == DataFormat::jsonl) layout_ = choose_layout(first_fields(), source.field);
+  }
+}
+
+RecordLayout RecordReader::choose_layout(std::span<const RecordField> fields, const std::string& wanted) const
+    try {
+  return {fields, wanted};
+} catch (const Error& error) {
+  fail("{}: {}", stored_.file().name, error.what());
+}
+
+void RecordReader::open_parquet(const std::string& field) try {
+  static const auto open = load_parquet_module();
+  std::unique_ptr<ParquetSplitter> parquet(
+      open(stored_.file().size, [this](int64_t offset, std::span<char> out) { stored_.read(offset, out); }));
+  const std::vector<RecordField> columns = parquet->columns();
+  layout_ = choose_layout(columns, field);
+  std::vector<std::string> used;
+  for (const RecordField& column : columns) {
+    if (layout_->uses(column.name)) used.push_back(column.name);
+  }
+  parquet->select(used);
+  splitter_ = std::move(parquet);
+} catch (const BadData& error) {
+  damage_ = error.what();
+}
+
+// Broken lines are passed over here, to be met again in their turn.
+std::vector<RecordField> RecordReader::first_fields() {
+  constexpr int kMostTries = 100;
+  start(0);
+  for (auto item = next_item(); item && items_read() <= kMostTries; item = next_item()) {
+    if (auto fields = fields_of(*item); fields && !fields->empty()) return std::move(*fields);
+  }
+  return {};
+}
+
+void RecordReader::start(int64_t part, int64_t items) {
+  next_id_.part = part;
+  next_id_.item = 0;
+  has_ended_ = false;
+  if (splitter_) {
+    damage_.clear();
+    splitter_->start(part);
+  }
+  while (items_read() < items) {
+    require(next_item().has_value(), "{} has fewer records than it had", stored_.file().name);
+  }
+}
+
+std::optional<std::string_view> RecordReader::next_item() {
+  if (has_ended_) return std::nullopt;
+  std::optional<std::string_view> item;
+  try {
+    if (splitter_) item = splitter_->next();
+  } catch (const BadData& error) {
+    damage_ = error.what();
+  }
+  has_ended_ = !item;
+  if (!damage_.empty()) item = damage_;
+  if (item) ++next_id_.item;
+  return item;
+}
+
+std::optional<Record> RecordReader::next() {
+  while (true) {
+    const RecordId id = next_id_;
+    const std::optional<std::string_view> item = next_item();
+    if (!item) return std::nullopt;
+
+    Place place = splitter_ ? splitter_->place() : Place();
+    Record record = has_ended_ ? Record{.kind = Record::broken, .text = damage_}
+                    : layout_  ? layout_->parse(*item)
+                               : read_text_document(*item, place);
+    record.id = id;
+    record.place = place;
+    if (record.kind != Record::blank) return record;
+  }
+}
+
+void refuse_unless_skipped(const Source& source, const Record& broken) {
+  if (source.skip_bad_records) return;
+  fail("{}: {} (--skip-bad-records goes on without it)", describe(source.files[broken.id.file], broken.place),
+       broken.text);
+}
+
+}  // namespace tonic

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <stop_token>
+
+#include "data/record.h"
+#include "data/sources.h"
+
+namespace tonic {
+
+// The records of one of a source's files. Faults in its contents come as broken records, so that one place
+// decides what to do about them.
+class RecordReader {
+ public:
+  // For `split_above`, see split_text().
+  RecordReader(const Source& source, int64_t file, int64_t split_above, const std::stop_token& stop);
+
+  int64_t parts() const { return splitter_ ? splitter_->parts() : 1; }
+
+  // Goes to where items_read() was `items` in that part.
+  void start(int64_t part, int64_t items = 0);
+
+  // The part's next record that is not blank.
+  std::optional<Record> next();
+
+  int64_t items_read() const { return next_id_.item; }
+  double stored_bytes_read() const { return splitter_ ? splitter_->stored_bytes_read() : 0; }
+
+ private:
+  RecordLayout choose_layout(std::span<const RecordField> fields, const std::string& wanted) const;
+  void open_parquet(const std::string& field);
+  std::vector<RecordField> first_fields();
+  std::optional<std::string_view> next_item();
+
+  StoredBytes stored_;
+  std::unique_ptr<Splitter> splitter_;  // Null if the file is damaged from the start.
+  std::optional<RecordLayout> layout_;  // Unless it is a text file.
+  RecordId next_id_;
+  std::string damage_;  // It counts as the part's last item.
+  bool has_ended_ = false;
+};
+
+// Throws, naming the file and the line, unless the source skips bad records.
+void refuse_unless_skipped(const Source& source, const Record& broken);
+
+}  // namespace tonic

@@ -1,0 +1,124 @@
+"""Data sets streamed from a mock Hub are the same data as their files on a disk."""
+
+import base64
+import random
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from data_files import documents, rows, write_records
+from harness import MICRO, refusal, tonic
+from mock_hub import TOKEN, Server, mock_hub
+
+OSCAR = "oscar-corpus/colossal-oscar-1.0"
+
+
+@pytest.fixture(scope="module")
+def datasets(passages: list[str], tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """Folders with the layouts and the fields of OSCAR, FineWeb-Edu and C4."""
+    root = tmp_path_factory.mktemp("datasets")
+    unused = iter(passages)
+
+    def write(name: str, field: str, **others: object) -> None:
+        write_records(root / name, [{field: next(unused), **others} for _ in range(120)])
+
+    for snapshot in ["05-06-23", "2023-23"]:
+        for language, part in [("de", "_part_1"), ("de", "_part_2"), ("en", "_part_1"), ("fr", "")]:
+            folder = f"{OSCAR}/{snapshot}/{language}_meta"
+            metadata = {"identification": {"label": language, "prob": 0.9}, "quality_warnings": None}
+            headers = {"warc-date": "2023"}
+            write(
+                f"{folder}/{language}_meta{part}.jsonl.zst",
+                "content",
+                warc_headers=headers,
+                metadata=metadata,
+            )
+            (root / folder / "checksum.sha256").write_text("0" * 64)
+    (root / OSCAR / "README.md").write_text("# OSCAR")
+    for name in ["sample/10BT/000_00000", "sample/10BT/001_00000", "data/CC-MAIN-2024-10/000_00000"]:
+        write(f"HuggingFaceFW/fineweb-edu/{name}.parquet", "text", id="<urn>", language="en", score=3.5)
+    for name in [
+        "en/c4-train.00000-of-01024",
+        "en/c4-validation.00000-of-00008",
+        "en.noclean/c4-train.00000-of-07168",
+    ]:
+        write(f"allenai/c4/{name}.json.gz", "text", timestamp="2019", url="about:blank")
+    return root
+
+
+@pytest.fixture
+def hub(datasets: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Server]:
+    with mock_hub(datasets) as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        for name in ["HF_HUB_OFFLINE", "HF_ASSETS_CACHE", "HF_TOKEN_PATH", "HUGGING_FACE_HUB_TOKEN"]:
+            monkeypatch.delenv(name, raising=False)
+        yield server
+
+
+def test_oscar_trains_to_the_weights_of_its_local_files(hub: Server, datasets: Path, tmp_path: Path) -> None:
+    def weights(source: object, run: Path) -> bytes:
+        tonic("train", "--config", MICRO, "--data", source, "--steps", 4, "--output-dir", run)
+        return (run / "latest/model.safetensors").read_bytes()
+
+    assert weights("oscar", tmp_path / "streamed") == weights(datasets / OSCAR, tmp_path / "local")
+    assert hub.events["page"] > 2
+    assert hub.events["429"] == hub.store.events["drop"] == 2
+    assert hub.store.events["token"] == 0
+
+
+def test_names_and_addresses_choose_the_right_files(hub: Server, datasets: Path, bf16_export: Path) -> None:
+    for source, local in {
+        "oscar:fr,de": f"{OSCAR}/*/{{de,fr}}_meta",
+        "fineweb-edu": "HuggingFaceFW/fineweb-edu/sample",
+        "c4": "allenai/c4/en/*train*",
+        "c4:en.noclean": "allenai/c4/en.noclean",
+        f"hf://datasets/{OSCAR}": OSCAR,
+        f"hf://datasets/{OSCAR}@main/2023-23/en_meta/": f"{OSCAR}/2023-23/en_meta",
+        "hf://datasets/allenai/c4/en.noclean": "allenai/c4/en.noclean",
+        "hf://datasets/allenai/c4/en/c4-validation.00000-of-00008.json.gz": "allenai/c4/en/*validation*",
+    }.items():
+        assert documents(bf16_export, source) == documents(bf16_export, datasets / local), source
+    scores = [
+        tonic("eval", bf16_export, "--data", source, "--limit", 3)
+        for source in ("c4", datasets / "allenai/c4/en")
+    ]
+    assert scores[0] == scores[1]
+
+
+def test_refusals_say_what_to_do(hub: Server, bf16_export: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    def error(source: str) -> str:
+        return refusal("data", bf16_export, "--data", source)
+
+    assert "no file that matches **/ger_meta" in error("oscar:de,ger")
+    assert "no such data set" in error("hf://datasets/nobody/nothing")
+    monkeypatch.delenv("HF_TOKEN")
+    assert f"accept its terms at {hub.url}/datasets/{OSCAR} and set HF_TOKEN" in error("oscar")
+
+
+def test_a_large_file_streams_through_a_bounded_cache(
+    hub: Server, datasets: Path, bf16_export: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    noise = random.Random(0)
+    records = [
+        {"n": [base64.b64encode(noise.randbytes(9000)).decode()], "text": f"Item {n}"} for n in range(1000)
+    ]
+    local = write_records(datasets / "mock/large/data.jsonl.zst", records)
+    source, expected = "hf://datasets/mock/large", rows(bf16_export, 20, 64, "--data", local)
+
+    def cached_bytes() -> int:
+        return sum(path.stat().st_size for path in (tmp_path / "home").rglob("*") if path.is_file())
+
+    tonic("data", bf16_export, "--data", source, "--limit", 1)
+    assert hub.store.events["bytes"] < local.stat().st_size / 2
+    assert rows(bf16_export, 20, 64, "--data", source, "--data-cache", 0.005) == expected
+    assert 0 < cached_bytes() <= 0.005 * 2**30 < local.stat().st_size
+
+    assert rows(bf16_export, 20, 64, "--data", source) == expected
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    requests = hub.events["request"]
+    assert rows(bf16_export, 20, 64, "--data", source) == expected
+    assert hub.events["request"] == requests
