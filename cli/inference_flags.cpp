@@ -1,10 +1,12 @@
 #include "inference_flags.h"
 
+#include <map>
 #include <memory>
 
 #include <CLI/CLI.hpp>
 
 #include "bench_inference.h"
+#include "bench_serve.h"
 #include "chat.h"
 #include "generate.h"
 #include "serve.h"
@@ -63,6 +65,61 @@ void add_access_flags(CLI::App& command, Access& access) {
                   "A name that a keyless server answers to. May be repeated")
       ->type_name("NAME")
       ->allow_extra_args(false);
+
+  // CLI11 splits vLLM's JSON list, but leaves the quotes.
+  const auto unquote = [](std::string origin) {
+    return CLI::detail::remove_quotes(CLI::detail::trim(origin));
+  };
+  command
+      .add_option("--allowed-origins", access.allowed_origins,
+                  "A site whose pages may call the server. May be repeated")
+      ->type_name("ORIGIN")
+      ->allow_extra_args(true)
+      ->transform(unquote);
+}
+
+void add_chat_format_flags(CLI::App& command, ServeOptions& options) {
+  static const std::map<std::string, CallStyle> kParsers = {
+      {"hermes", CallStyle::qwen}, {"llama3_json", CallStyle::llama}, {"openai", CallStyle::harmony}};
+  const auto set_style = [&options](const std::string& name) { options.text.call_style = kParsers.at(name); };
+  command.add_option("--chat-template", options.chat_template, "Use this template, not the model's")
+      ->type_name("FILE");
+  command
+      .add_option_function<std::string>("--tool-call-parser", set_style,
+                                        "How the model calls tools [as its template does]")
+      ->check(CLI::IsMember(kParsers))
+      ->type_name("NAME");
+  add_special_tokens_flag(command, options.text.allow_special_tokens);
+}
+
+void add_operation_flags(CLI::App& command, ServeOptions& options) {
+  add_number(command, "--max-queue", options.api.max_queue, "Choices running or waiting at once [4096]");
+  const auto set_grace = [&options](int seconds) { options.http.grace = std::chrono::seconds(seconds); };
+  command
+      .add_option_function<int>("--shutdown-timeout", set_grace,
+                                "Seconds that SIGTERM waits for replies [30]")
+      ->check(CLI::Range(0, 86400).description(""))
+      ->type_name("N");
+  command.add_flag_callback(
+      "--disable-log-requests", [&options] { options.api.log_requests = false; },
+      "Log no line for each request");
+  command.add_flag_callback(
+      "--disable-log-stats", [&options] { options.api.log_activity = false; }, "Log no throughput");
+}
+
+// vLLM's names for the dtypes, and those of its flags that ask for what the server does anyway.
+void accept_vllm_flags(CLI::App& command) {
+  constexpr const char* kGroup = "Accepted from vLLM's command lines, and never needed";
+  const std::map<std::string, std::string> dtypes = {{"bfloat16", "bf16"}, {"float32", "f32"}};
+  command.get_option("--dtype")->transform(CLI::Transformer(dtypes).description(""));
+  for (const char* flag :
+       {"--enable-auto-tool-choice", "--enable-chunked-prefill", "--enable-prompt-tokens-details"}) {
+    command.add_flag(flag)->group(kGroup);
+  }
+  command.add_option("--reasoning-parser")
+      ->check(CLI::IsMember({"deepseek_r1", "openai_gptoss", "qwen3"}))
+      ->group(kGroup);
+  command.add_option("--tensor-parallel-size")->check(CLI::IsMember({"1"}))->group(kGroup);
 }
 
 void add_engine_flags(CLI::App& command, EngineOptions& engine) {
@@ -91,11 +148,12 @@ void add_serve(CLI::App& app) {
   add_access_flags(command, options->api.access);
   command.add_option("--served-model-name", options->served_name, "[the folder's name or the Hub id]")
       ->type_name("NAME");
-  add_special_tokens_flag(command, options->allow_special_tokens);
+  add_chat_format_flags(command, *options);
   add_context_flag(command, options->context);
   add_engine_flags(command, options->engine);
-  add_number(command, "--max-queue", options->api.max_queue, "Choices running or waiting at once [4096]");
+  add_operation_flags(command, *options);
   add_device_flags(command, options->device);
+  accept_vllm_flags(command);
   command.footer("Example:\n  tonic serve tiny-fp8 --port 8000");
   command.callback([options] { run_serve(*options); });
 }
@@ -156,6 +214,30 @@ void add_decode_bench(CLI::App& bench) {
   command.callback([options] { run_decode_bench(*options); });
 }
 
+void add_serve_bench(CLI::App& bench) {
+  const auto options = std::make_shared<ServeBenchOptions>();
+  CLI::App& command = *bench.add_subcommand("serve", "Time a server under load");
+  add_model_or_preset_argument(command, options->model, options->arch);
+  CLI::Option* url =
+      command.add_option("--url", options->url, "Load this running server instead of starting one");
+  url->type_name("URL")->excludes("MODEL");
+  command.add_option("--api-key", options->api_key, "That server's key")->type_name("KEY")->needs(url);
+  add_number(command, "--batch,--max-concurrency", options->clients, "Clients [8]", 1, 4096);
+  add_number(command, "--requests,--num-prompts", options->requests, "Requests in all [4 for each client]");
+  add_number(command, "--request-rate", options->request_rate,
+             "Requests a second, at random times [no pauses]", 1e-3);
+  add_number(command, "--seq,--context", options->prompt_tokens, "Tokens in each prompt [128]");
+  add_number(command, "--shared-prefix", options->shared_tokens, "How many of them all prompts share [0]", 0);
+  add_number(command, "--max-tokens", options->reply_tokens, "Tokens in each reply [64]");
+  command.add_flag("--json", options->json, "Print the result as JSON");
+  add_engine_flags(command, options->engine);
+  add_device_flags(command, options->device);
+  command.footer(
+      "Examples:\n  tonic bench serve llama-8b --batch 64 --seq 512\n  tonic bench serve --url "
+      "http://127.0.0.1:8000 --request-rate 5");
+  command.callback([options] { run_serve_bench(*options); });
+}
+
 }  // namespace
 
 void add_inference_commands(CLI::App& app, CLI::App& bench) {
@@ -164,6 +246,7 @@ void add_inference_commands(CLI::App& app, CLI::App& bench) {
   add_chat(app);
   add_prefill_bench(bench);
   add_decode_bench(bench);
+  add_serve_bench(bench);
 }
 
 }  // namespace tonic

@@ -4,7 +4,7 @@
 
 namespace tonic {
 
-// serve, generate and chat, and bench's prefill and decode.
+// serve, generate and chat, and bench's prefill, decode and serve.
 void add_inference_commands(CLI::App& app, CLI::App& bench);
 
 }  // namespace tonic

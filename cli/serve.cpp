@@ -18,29 +18,34 @@ void describe_capacity(const Model& model, const ModelRunner& runner) {
   }
 }
 
+Tokenizer load_tokenizer(const ModelSource& source, const std::string& chat_template) {
+  Tokenizer tokenizer = source.tokenizer();
+  if (chat_template.empty()) return tokenizer;
+  Tokenizer::Files files = tokenizer.files();
+  files["chat_template.jinja"] = read_text(chat_template);
+  return Tokenizer(std::move(files));
+}
+
 }  // namespace
 
 void run_serve(const ServeOptions& options) {
   check_exposure(options.api.access, options.host);
   const ModelSource source = ModelSource::open(options.model);
-  const Tokenizer tokenizer = source.tokenizer();
-  ServedModel served{.name = options.served_name.empty() ? source.name() : options.served_name,
-                     .tokenizer = tokenizer,
-                     .chat_template = ChatTemplate::of(tokenizer),
-                     .eos_ids = source.eos_ids(tokenizer),
-                     .allow_special_tokens = options.allow_special_tokens};
+  const Tokenizer tokenizer = load_tokenizer(source, options.chat_template);
+  const ServedModel served(options.served_name.empty() ? source.name() : options.served_name, tokenizer,
+                           source.eos_ids(tokenizer), options.text);
 
   // A port that is taken is reported before the weights are read. Early clients wait in the backlog.
-  HttpServer server(options.host, options.port);
+  HttpServer server(options.host, options.port, options.http);
+  allow_many_files();
   const LoadedModel loaded = load_model(source, options.device, options.context);
   ModelRunner runner(*loaded.model, options.engine);
   describe_capacity(*loaded.model, runner);
 
-  const std::string ready = fmt::format("Serving {} at {}\n", served.name, server.url());
-  Api api(server, runner, std::move(served), options.api);
+  Api api(server, runner, served, options.api);
   std::signal(SIGPIPE, SIG_IGN);
   server.stop_on_signals();
-  std::fputs(ready.c_str(), stderr);
+  fmt::print(stderr, "Serving {} at {}\n", served.name, server.url());
   server.run(api);
 }
 

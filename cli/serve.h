@@ -14,10 +14,12 @@ struct ServeOptions {
   std::string host = "127.0.0.1";
   int port = 8000;
   std::string served_name;
-  bool allow_special_tokens = false;
+  std::string chat_template;  // A file to use in place of the model's own.
+  TextOptions text;
   int64_t context = 0;
   EngineOptions engine;
-  ApiOptions api;
+  HttpLimits http;
+  ApiOptions api{.log_requests = true, .log_activity = true};
 };
 
 // Serves until SIGINT or SIGTERM.

@@ -1,7 +1,17 @@
 find_package(Boost 1.81 REQUIRED CONFIG GLOBAL)
 
 tonic_layer(server
-  SOURCES access.cpp api.cpp api_error.cpp choice.cpp completion.cpp http.cpp job.cpp parameters.cpp schema.cpp
-          stop_filter.cpp
-  USES engine text
+  SOURCES access.cpp answer_format.cpp api.cpp api_client.cpp api_error.cpp call_reader.cpp choice.cpp completion.cpp
+          conversation.cpp harmony_parser.cpp http.cpp job.cpp log.cpp metrics.cpp page.cpp parameters.cpp
+          reply_grammar.cpp routes.cpp schema.cpp served_model.cpp settings.cpp stop_filter.cpp tag_parser.cpp
+          tokenization.cpp tools.cpp
+  USES engine grammar text
   PRIVATE Boost::headers)
+
+# The chat page's files become string literals.
+foreach(file index.html chat.css chat.js)
+  file(READ page/${file} ${file})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS page/${file})
+endforeach()
+configure_file(page/page_files.h.in page_files.h @ONLY)
+target_include_directories(tonic_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

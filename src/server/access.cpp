@@ -39,6 +39,12 @@ bool carries_key(std::string_view authorization, std::string_view key) {
   return difference == 0;
 }
 
+bool is_guest(const Access& access, const std::string& origin) {
+  return !origin.empty() && std::ranges::any_of(access.allowed_origins, [&](const std::string& allowed) {
+    return allowed == "*" || same_letters(allowed, origin);
+  });
+}
+
 }  // namespace
 
 void check_exposure(const Access& access, const std::string& host) {
@@ -51,14 +57,17 @@ void check_exposure(const Access& access, const std::string& host) {
           host);
 }
 
-std::optional<ApiError> objection_to(const Access& access, const HttpRequest& request) {
+std::optional<ApiError> objection_to(const Access& access, const HttpRequest& request, Guard guard) {
+  if (guard == Guard::none) return std::nullopt;
+
   // A browser sends any page's POST without asking, but names the page's origin.
   if (!request.origin.empty() && !same_letters(request.origin, "http://" + request.host) &&
-      !same_letters(request.origin, "https://" + request.host)) {
-    return ApiError(403, "cross-origin requests are not allowed");
+      !same_letters(request.origin, "https://" + request.host) && !is_guest(access, request.origin)) {
+    return ApiError(403,
+                    "requests from this origin are not allowed: start the server with --allowed-origins");
   }
   if (access.api_key) {
-    if (carries_key(request.authorization, *access.api_key)) return std::nullopt;
+    if (guard == Guard::origin || carries_key(request.authorization, *access.api_key)) return std::nullopt;
     return ApiError(401, "the API key is missing or wrong: send 'Authorization: Bearer KEY'", {},
                     "invalid_api_key");
   }
@@ -74,6 +83,14 @@ std::optional<ApiError> objection_to(const Access& access, const HttpRequest& re
                   fmt::format("the server does not answer to the name '{}': start it with --allowed-host "
                               "or --api-key",
                               name));
+}
+
+HttpHeaders cross_origin_headers(const Access& access, const HttpRequest& request) {
+  if (!is_guest(access, request.origin)) return {};
+  HttpHeaders headers = {{"Access-Control-Allow-Origin", request.origin}, {"Vary", "Origin"}};
+  if (request.method == "OPTIONS")
+    headers.emplace_back("Access-Control-Allow-Headers", request.requested_headers);
+  return headers;
 }
 
 }  // namespace tonic

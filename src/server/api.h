@@ -2,11 +2,12 @@
 
 #include <memory>
 #include <unordered_map>
+#include <variant>
 
 #include "engine/engine_thread.h"
-#include "server/access.h"
 #include "server/completion.h"
-#include "server/http.h"
+#include "server/metrics.h"
+#include "server/routes.h"
 
 namespace tonic {
 
@@ -20,18 +21,29 @@ struct ApiOptions {
 
   // Of all the bodies that are waiting to be parsed and tokenized.
   int64_t max_unparsed_bytes = 256 << 20;
+
+  bool log_requests = false;
+  bool log_activity = false;
 };
+
+// What a POST comes to once it has been read: work for the engine, or a reply, which may be a refusal.
+using ParsedRequest = std::variant<Completion, HttpResponse>;
+ParsedRequest parse_request(Resource resource, std::string_view body, const ServedModel& model,
+                            const Limits& limits);
 
 // OpenAI's API over an engine. A request is parsed and tokenized on a worker, generated on the engine's
 // thread and answered on the server's, which alone touches what changes here.
 class Api final : public HttpService {
  public:
-  // The server and the runner outlive this. If the engine fails, HttpServer::run() throws its error.
-  Api(HttpServer& server, Runner& runner, ServedModel model, ApiOptions options);
+  // The server, the runner and the model outlive this. If the engine fails, HttpServer::run() throws its
+  // error.
+  Api(HttpServer& server, Runner& runner, const ServedModel& model, ApiOptions options);
 
   std::optional<HttpResponse> screen(const HttpRequest& request) override;
-  void handle(HttpRequest request, std::shared_ptr<HttpReply> reply) override;
+  void handle(HttpRequest request, std::shared_ptr<Responder> reply) override;
   HttpResponse refusal(int status, std::string message) override;
+  HttpHeaders headers_for(const HttpRequest& request) override;
+  void record(const HttpRequest& request, int status, Seconds duration) override;
 
  private:
   struct RunningChoice {
@@ -39,11 +51,13 @@ class Api final : public HttpService {
     int64_t index;
   };
 
-  HttpResponse describe_models() const;
-  void prepare(Endpoint endpoint, std::string body, std::shared_ptr<HttpReply> reply);
-  void start(Completion completion, const std::shared_ptr<HttpReply>& reply);
+  HttpResponse get(const HttpRoute& route, std::string_view path) const;
+  Json describe_model() const;
+
+  void prepare(Resource resource, std::string body, std::shared_ptr<Responder> reply);
+  void start(Completion completion, const std::shared_ptr<Responder>& reply, Clock::time_point arrival);
   void deliver(Update update);
-  void cancel(RequestId id);
+  bool cancel(RequestId id);
 
   // On the engine's thread.
   void on_updates();
@@ -51,10 +65,11 @@ class Api final : public HttpService {
 
   HttpServer& server_;
   const Limits limits_;
-  const ServedModel model_;
+  const ServedModel& model_;
   const ApiOptions options_;
   const int64_t started_;
 
+  Metrics metrics_;
   int64_t unparsed_bytes_ = 0;
   std::unordered_map<RequestId, RunningChoice> running_;
   RequestId next_id_ = 0;

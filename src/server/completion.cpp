@@ -1,7 +1,6 @@
 #include "server/completion.h"
 
 #include <algorithm>
-#include <array>
 #include <limits>
 #include <span>
 
@@ -10,7 +9,9 @@
 #include "core/random.h"
 #include "ops/records.h"
 #include "server/api_error.h"
-#include "server/parameters.h"
+#include "server/conversation.h"
+#include "server/reply_grammar.h"
+#include "server/settings.h"
 
 namespace tonic {
 namespace {
@@ -25,25 +26,6 @@ constexpr int64_t kMaxAlternatives = SamplingControls::kMaxTopTokens;
 // Several parameters take one item or a list of them.
 std::span<const Json> one_or_many(const Json& value) {
   return value.is_array() ? std::span(value.get_ref<const Json::array_t&>()) : std::span(&value, 1);
-}
-
-void check_model_name(Parameters& parameters, const ServedModel& model) {
-  const Json* name = parameters.find("model");
-  if (name == nullptr || *name == model.name) return;
-  if (!name->is_string()) refuse_parameter("model", "must be a string");
-  throw ApiError(404, fmt::format("there is no model {}: this server has '{}'", name->dump(), model.name),
-                 "model", "model_not_found");
-}
-
-Sampling read_sampling(Parameters& parameters) {
-  constexpr double kMaxTemperature = 100;
-  const Json* seed = parameters.find("seed");
-  if (seed != nullptr && !seed->is_number_integer()) refuse_parameter("seed", "must be a 64-bit integer");
-  const int64_t top_k = parameters.integer("top_k", -1, kMaxCount).value_or(0);
-  return {.seed = seed != nullptr ? seed->get<uint64_t>() : fresh_seed(),
-          .temperature = static_cast<float>(parameters.number("temperature", 0, kMaxTemperature).value_or(1)),
-          .top_p = static_cast<float>(parameters.number("top_p", 0, 1).value_or(1)),
-          .top_k = static_cast<int32_t>(std::max<int64_t>(top_k, 0))};
 }
 
 std::vector<std::string> read_stops(Parameters& parameters) {
@@ -62,30 +44,38 @@ std::vector<std::string> read_stops(Parameters& parameters) {
   return stops;
 }
 
-bool read_stream_usage(Parameters& parameters) {
-  const Json* value = parameters.find("stream_options");
-  if (value == nullptr) return false;
-  if (!value->is_object()) refuse_parameter("stream_options", "must be an object");
-  return Parameters(*value).flag("include_usage");
+void read_reply_options(Parameters& parameters, Completion& completion) {
+  completion.choices_per_prompt = parameters.integer("n", 1, kMaxChoicesPerPrompt).value_or(1);
+  if (const Json* best_of = parameters.find("best_of");
+      best_of && *best_of != completion.choices_per_prompt) {
+    refuse_parameter("best_of", "is not supported, except as equal to 'n'");
+  }
+  completion.stops = read_stops(parameters);
+  completion.keep_stop = parameters.flag("include_stop_str_in_output");
+  completion.skip_special = parameters.flag("skip_special_tokens", true);
+  completion.return_token_ids = parameters.flag("return_token_ids");
+  completion.tokens_as_ids = parameters.flag("return_tokens_as_token_ids");
+
+  completion.stream = parameters.flag("stream");
+  if (auto options = parameters.object("stream_options")) {
+    completion.stream_usage = options->flag("include_usage");
+    completion.running_usage = completion.stream_usage && options->flag("continuous_usage_stats");
+  }
+  completion.prompt_alternatives = parameters.integer("prompt_logprobs", 0, kMaxAlternatives);
+  if (completion.prompt_alternatives && completion.stream)
+    refuse_parameter("prompt_logprobs", "cannot be streamed");
 }
 
-Prompt read_prompt(const Json& value, bool echo, const Tokenizer& tokenizer, const Limits& limits) {
+Prompt read_prompt(const Json& value, bool echo, bool add_special, const Tokenizer& tokenizer,
+                   const Limits& limits) {
   if (value.is_string()) {
     const auto& text = value.get_ref<const std::string&>();
-    return {tokenizer.encode(text), echo ? text : ""};
+    return {tokenizer.encode(text, {.add_special = add_special}), echo ? text : ""};
   }
   if (!value.is_array()) {
     refuse_parameter("prompt", "must be a string, a list of token ids, or a list of either");
   }
-  Prompt prompt;
-  for (const Json& id : value) {
-    if (!is_integer_within(id, 0, limits.vocabulary - 1)) {
-      refuse_parameter("prompt", fmt::format("holds {}, but the model's token ids are 0 to {}",
-                                             id.is_number() ? id.dump() : "a value that is no number",
-                                             limits.vocabulary - 1));
-    }
-    prompt.ids.push_back(id.get<int32_t>());
-  }
+  Prompt prompt{read_token_ids(value.get_ref<const Json::array_t&>(), "prompt", limits.vocabulary)};
   if (echo) prompt.echo = tokenizer.decode(prompt.ids);
   return prompt;
 }
@@ -96,11 +86,13 @@ void read_text_request(Parameters& parameters, const ServedModel& model, const L
   const bool echo = parameters.flag("echo");
   const std::optional<int64_t> alternatives = parameters.integer("logprobs", 0, kMaxAlternatives);
   completion.logprobs = alternatives.has_value();
-  completion.settings.alternatives = static_cast<int32_t>(alternatives.value_or(0));
-  completion.settings.score_prompt = echo && completion.logprobs;
+  completion.alternatives = static_cast<int32_t>(alternatives.value_or(0));
+  completion.echo_logprobs = echo && completion.logprobs;
   completion.settings.max_tokens =
       parameters.integer("max_tokens", echo ? 0 : 1, kMaxCount).value_or(kDefaultMaxTokens);
 
+  const std::optional<AnswerFormat> format = read_answer_format(parameters);
+  const bool add_special = parameters.flag("add_special_tokens", true);
   const Json* value = parameters.find("prompt");
   parameters.refuse_the_rest();
   if (value == nullptr) refuse_parameter("prompt", "is required");
@@ -110,65 +102,66 @@ void read_text_request(Parameters& parameters, const ServedModel& model, const L
     refuse_parameter("prompt", fmt::format("and 'n' ask for more than {} choices", kMaxChoices));
   }
   for (const Json& prompt : prompts) {
-    completion.prompts.push_back(read_prompt(prompt, echo, model.tokenizer, limits));
+    completion.prompts.push_back(read_prompt(prompt, echo, add_special, model.tokenizer, limits));
   }
+  if (format) completion.settings.grammar = text_grammar(*format, model, limits);
 }
 
-// Templates expect a string, so text parts are joined, by a new line as in vLLM.
-std::string read_content(const Json& content, size_t message) {
-  if (content.is_string()) return content;
-  const std::string name = fmt::format("messages[{}].content", message);
-  if (!content.is_array()) refuse_parameter(name, "must be a string or a list of text parts");
-  std::string text;
-  for (const char* separator = ""; const Json& part : content) {
-    const bool is_text = part.contains("type") && part.at("type") == "text";
-    if (!is_text || !part.contains("text") || !part.at("text").is_string()) {
-      refuse_parameter(name, R"(may hold only parts like {"type": "text", "text": "..."})");
-    }
-    text += std::exchange(separator, "\n");
-    text += part.at("text").get_ref<const std::string&>();
-  }
-  return text;
+// A template may open the reasoning for the model, or close it to turn it off.
+Reasoning reasoning_after(std::string_view prompt) {
+  prompt = prompt.substr(0, prompt.find_last_not_of(" \n") + 1);
+  if (prompt.ends_with(kThinkBegin)) return Reasoning::begun;
+  return prompt.ends_with(kThinkEnd) ? Reasoning::over : Reasoning::possible;
 }
 
-Json read_messages(const Json* value) {
-  static constexpr std::array kRoles = {"system", "developer", "user", "assistant", "tool"};
-  if (value == nullptr || !value->is_array() || value->empty()) {
-    refuse_parameter("messages", "must be a list of at least one message");
+// Any model can be forced to call a tool, in Llama's style if it has none of its own.
+ReplyForm reply_form(const ToolOffer& offer, const ChatPrompt& prompt, const TemplateTraits& traits) {
+  if (!offer.callable.empty() && !offer.forced && !(traits.shows_tools && traits.call_style)) {
+    refuse_parameter(
+        "tools", fmt::format("needs a 'tool_choice' that forces a call, since this model's chat template {}",
+                             traits.shows_tools ? "writes calls in an unknown format" : "leaves tools out"));
   }
-  Json messages = *value;
-  for (size_t index = 0; index < messages.size(); ++index) {
-    Json& message = messages[index];
-    const auto is_its_role = [&](const char* role) { return message.at("role") == role; };
-    if (!message.contains("role") || !std::ranges::any_of(kRoles, is_its_role)) {
-      refuse_parameter(fmt::format("messages[{}].role", index),
-                       "must be system, developer, user, assistant or tool");
-    }
-    const bool may_be_silent = is_its_role("assistant");
-    Json& content = message["content"];
-    content = may_be_silent && content.is_null() ? "" : read_content(content, index);
-  }
-  return messages;
+  ReplyForm form{.style = traits.call_style.value_or(CallStyle::llama),
+                 .reasoning = reasoning_after(prompt.text),
+                 .parallel_calls = offer.parallel};
+  for (const Tool& tool : offer.callable) form.tools.push_back(tool.name);
+  return form;
 }
 
-void read_chat_request(Parameters& parameters, const ServedModel& model, Completion& completion) {
+void read_chat_request(Parameters& parameters, const ServedModel& model, const Limits& limits,
+                       Completion& completion) {
   completion.logprobs = parameters.flag("logprobs");
-  completion.settings.alternatives =
+  completion.alternatives =
       static_cast<int32_t>(parameters.integer("top_logprobs", 0, kMaxAlternatives).value_or(0));
-  if (completion.settings.alternatives > 0 && !completion.logprobs) {
+  if (completion.alternatives > 0 && !completion.logprobs) {
     refuse_parameter("top_logprobs", "needs 'logprobs' to be true");
   }
   const int64_t max_tokens = parameters.integer("max_tokens", 1, kMaxCount).value_or(kMaxCount);
   completion.settings.max_tokens =
       parameters.integer("max_completion_tokens", 1, kMaxCount).value_or(max_tokens);
 
-  const Json* messages = parameters.find("messages");
-  parameters.refuse_the_rest();
-  require(model.chat_template.has_value(), "the model '{}' has no chat template: use /v1/completions",
-          model.name);
+  const std::optional<AnswerFormat> format = read_answer_format(parameters);
+  const ToolOffer offer = read_tool_offer(parameters);
   ChatPrompt prompt =
-      model.chat_template->apply(read_messages(messages), {.allow_special = model.allow_special_tokens});
+      render_conversation(parameters, offer.callable.empty() ? nullptr : parameters.find("tools"), model);
+  parameters.refuse_the_rest();
+  completion.form = reply_form(offer, prompt, model.traits);
+  completion.settings.grammar = chat_grammar(format, offer, *completion.form, model, limits);
   completion.prompts.push_back({std::move(prompt.ids)});
+}
+
+void check_prompts(const Completion& completion, const Limits& limits) {
+  for (int64_t choice = 0; choice < completion.choices(); choice += completion.choices_per_prompt) {
+    const Request request = completion.request_for(choice);
+    try {
+      check(request, limits);
+    } catch (const Error& error) {
+      const bool too_long = std::ssize(request.prompt) >= limits.context;
+      if (!too_long && !request.prompt.empty()) throw;
+      throw ApiError(400, error.what(), completion.endpoint == Endpoint::chat ? "messages" : "prompt",
+                     too_long ? "context_length_exceeded" : "");
+    }
+  }
 }
 
 }  // namespace
@@ -182,36 +175,27 @@ Request Completion::request_for(int64_t choice) const {
   return request;
 }
 
+void check_model_name(const std::optional<std::string>& name, const ServedModel& model) {
+  if (!name || *name == model.name) return;
+  throw ApiError(404, fmt::format("there is no model '{}': this server has '{}'", *name, model.name), "model",
+                 "model_not_found");
+}
+
 Completion parse_completion(Endpoint endpoint, std::string_view body, const ServedModel& model,
                             const Limits& limits) {
   const Json object = parse_json(body, "the request's body");
   Parameters parameters(object);
-  check_model_name(parameters, model);
+  check_model_name(parameters.text("model"), model);
 
-  Completion completion{.endpoint = endpoint};
-  completion.choices_per_prompt = parameters.integer("n", 1, kMaxChoicesPerPrompt).value_or(1);
-  completion.settings.sampling = read_sampling(parameters);
-  if (!parameters.flag("ignore_eos")) completion.settings.stop_tokens = model.eos_ids;
-  completion.stops = read_stops(parameters);
-  completion.stream = parameters.flag("stream");
-  completion.stream_usage = read_stream_usage(parameters);
-  completion.return_token_ids = parameters.flag("return_token_ids");
-  completion.tokens_as_ids = parameters.flag("return_tokens_as_token_ids");
-  if (endpoint == Endpoint::chat) {
-    read_chat_request(parameters, model, completion);
-  } else {
-    read_text_request(parameters, model, limits, completion);
-  }
+  Completion completion{.endpoint = endpoint, .settings = read_settings(parameters, model, limits)};
+  read_reply_options(parameters, completion);
+  (endpoint == Endpoint::chat ? read_chat_request : read_text_request)(parameters, model, limits, completion);
 
-  for (int64_t choice = 0; choice < completion.choices(); choice += completion.choices_per_prompt) {
-    const Request request = completion.request_for(choice);
-    try {
-      check(request, limits);
-    } catch (const Error& error) {
-      throw ApiError(400, error.what(), endpoint == Endpoint::chat ? "messages" : "prompt",
-                     std::ssize(request.prompt) >= limits.context ? "context_length_exceeded" : "");
-    }
-  }
+  Request& settings = completion.settings;
+  settings.score_prompt = completion.echo_logprobs || completion.prompt_alternatives;
+  settings.alternatives = std::max(completion.alternatives, completion.prompt_alternatives.value_or(0));
+  if (settings.min_tokens > settings.max_tokens) refuse_parameter("min_tokens", "is more than 'max_tokens'");
+  check_prompts(completion, limits);
   return completion;
 }
 

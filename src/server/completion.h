@@ -8,18 +8,9 @@
 #include <vector>
 
 #include "engine/request.h"
-#include "text/chat_template.h"
-#include "text/tokenizer.h"
+#include "server/served_model.h"
 
 namespace tonic {
-
-struct ServedModel {
-  std::string name;
-  Tokenizer tokenizer;
-  std::optional<ChatTemplate> chat_template;
-  std::vector<int32_t> eos_ids;
-  bool allow_special_tokens = false;  // In chat messages.
-};
 
 enum class Endpoint : uint8_t { text, chat };
 
@@ -32,12 +23,20 @@ struct Completion {
   Endpoint endpoint;
   std::vector<Prompt> prompts;
   int64_t choices_per_prompt = 1;
-  Request settings;  // All but the prompt.
+  Request settings;               // All but the prompt.
+  std::optional<ReplyForm> form;  // Of a chat's replies.
+
   std::vector<std::string> stops;
+  bool keep_stop = false;
+  bool skip_special = true;
 
   bool stream = false;
   bool stream_usage = false;
+  bool running_usage = false;  // In every event.
   bool logprobs = false;
+  bool echo_logprobs = false;                  // The log-probabilities begin with the prompt's.
+  std::optional<int32_t> prompt_alternatives;  // For prompt_logprobs, which is vLLM's way to ask for those.
+  int32_t alternatives = 0;
   bool return_token_ids = false;
   bool tokens_as_ids = false;
 
@@ -45,6 +44,9 @@ struct Completion {
   const Prompt& prompt_of(int64_t choice) const { return prompts[choice / choices_per_prompt]; }
   Request request_for(int64_t choice) const;
 };
+
+// Refuses a request for any other model.
+void check_model_name(const std::optional<std::string>& name, const ServedModel& model);
 
 // Throws an Error, often an ApiError, for whatever the client got wrong. Every request of the result passes
 // check().

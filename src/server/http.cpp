@@ -4,7 +4,6 @@
 #include <csignal>
 #include <sstream>
 
-#include <boost/asio/as_tuple.hpp>
 #include <boost/asio/co_spawn.hpp>
 #include <boost/asio/detached.hpp>
 #include <boost/asio/experimental/awaitable_operators.hpp>
@@ -13,12 +12,12 @@
 #include <boost/asio/steady_timer.hpp>
 #include <boost/asio/thread_pool.hpp>
 #include <boost/beast/core/flat_buffer.hpp>
-#include <boost/beast/core/tcp_stream.hpp>
 #include <boost/beast/http.hpp>
 #include <sys/resource.h>
 
 #include "core/error.h"
 #include "core/sizes.h"
+#include "server/outbox.h"
 
 namespace tonic {
 namespace {
@@ -28,178 +27,140 @@ namespace beast = boost::beast;
 namespace http = beast::http;
 using asio::awaitable;
 using asio::ip::tcp;
+using namespace asio::experimental::awaitable_operators;
 using ErrorCode = boost::system::error_code;
 using Parser = http::request_parser<http::string_body>;
 
-// Makes an operation return its error instead of throwing it: clients leave all the time.
-constexpr auto kTry = asio::as_tuple(asio::use_awaitable);
+HttpRequest request_of(const http::request_header<>& header) {
+  const std::string target(header.target());
+  return {.method = std::string(header.method_string()),
+          .path = target.substr(0, target.find('?')),
+          .host = std::string(header[http::field::host]),
+          .origin = std::string(header[http::field::origin]),
+          .authorization = std::string(header[http::field::authorization]),
+          .requested_headers = std::string(header[http::field::access_control_request_headers])};
+}
 
-// What a request allows its reply.
-struct Terms {
-  bool keep_alive = false;
-  bool chunked = false;
-  bool with_body = true;
-};
-
-// Collects a reply's bytes until its connection can take them.
-class Outbox final : public HttpReply {
+// Counts the requests under way, so that the server can stop when they are over, and the memory that those
+// still arriving may take.
+class Traffic {
  public:
-  Outbox(const asio::any_io_executor& executor, Terms terms)
-      : terms_(terms), bell_(executor, asio::steady_timer::time_point::max()) {}
+  class Ticket {
+   public:
+    Ticket(Traffic& traffic, int64_t body_bytes) : traffic_(traffic), body_bytes_(body_bytes) {
+      ++traffic_.requests_;
+      traffic_.arriving_bytes_ += body_bytes_;
+    }
+    Ticket(const Ticket&) = delete;
+    ~Ticket() {
+      arrived();
+      --traffic_.requests_;
+      traffic_.notify_if_drained();
+    }
 
-  void send(HttpResponse response) override {
-    response.headers.emplace_back("Content-Length", std::to_string(response.body.size()));
-    push_head(response);
-    if (terms_.with_body) push(response.body);
-    complete();
-  }
+    void arrived() { traffic_.arriving_bytes_ -= std::exchange(body_bytes_, 0); }
 
-  // Without chunks, only closing the connection can mark the end.
-  void begin(HttpResponse head) override {
-    if (terms_.chunked) head.headers.emplace_back("Transfer-Encoding", "chunked");
-    terms_.keep_alive &= terms_.chunked;
-    push_head(head);
-  }
+   private:
+    Traffic& traffic_;
+    int64_t body_bytes_;
+  };
 
-  void write(std::string_view data) override {
-    if (data.empty()) return;
-    if (terms_.chunked) push(fmt::format("{:x}\r\n", data.size()));
-    push(data);
-    if (terms_.chunked) push("\r\n");
-  }
+  int64_t arriving_bytes() const { return arriving_bytes_; }
+  bool draining() const { return on_drained_ != nullptr; }
 
-  void end() override {
-    if (terms_.chunked) push("0\r\n\r\n");
-    complete();
-  }
-
-  bool abandoned() const override { return abandoned_; }
-  void on_abandoned(std::function<void()> callback) override { on_abandoned_ = std::move(callback); }
-
-  void abandon() {
-    abandoned_ = true;
-    if (const auto callback = std::exchange(on_abandoned_, nullptr)) callback();
-  }
-
-  bool keep_alive() const { return terms_.keep_alive; }
-
-  // Waits for more bytes. Returns none once the reply is complete.
-  awaitable<std::string> take() {
-    while (pending_.empty() && !complete_) co_await bell_.async_wait(kTry);
-    co_return std::exchange(pending_, {});
+  void drain(std::function<void()> on_drained) {
+    on_drained_ = std::move(on_drained);
+    notify_if_drained();
   }
 
  private:
-  void push_head(const HttpResponse& response) {
-    http::response_header<> head;
-    head.result(response.status);
-    head.set(http::field::content_type, response.content_type);
-    head.set(http::field::connection, terms_.keep_alive ? "keep-alive" : "close");
-    head.set("X-Content-Type-Options", "nosniff");
-    for (const auto& [name, value] : response.headers) head.set(name, value);
-    std::ostringstream text;
-    text << head;
-    push(text.str());
+  void notify_if_drained() const {
+    if (draining() && requests_ == 0) on_drained_();
   }
 
-  void push(std::string_view bytes) {
-    if (!abandoned_) pending_ += bytes;
-    bell_.cancel();
-  }
-
-  void complete() {
-    complete_ = true;
-    on_abandoned_ = nullptr;
-    bell_.cancel();
-  }
-
-  Terms terms_;
-  asio::steady_timer bell_;  // Never expires: cancelling it wakes take().
-  std::string pending_;
-  bool complete_ = false;
-  bool abandoned_ = false;
-  std::function<void()> on_abandoned_;
+  int64_t requests_ = 0;
+  int64_t arriving_bytes_ = 0;
+  std::function<void()> on_drained_;
 };
 
 class Connection {
  public:
-  Connection(tcp::socket socket, HttpService& service, const HttpLimits& limits)
-      : stream_(std::move(socket)),
+  Connection(tcp::socket socket, HttpService& service, const HttpLimits& limits, Traffic& traffic)
+      : socket_(std::move(socket)),
+        deadline_(socket_.get_executor()),
         buffer_(2 * (limits.header_bytes + limits.body_bytes)),
         service_(service),
-        limits_(limits) {}
+        limits_(limits),
+        traffic_(traffic) {}
 
-  awaitable<void> serve() {
-    for (bool open = true; open;) open = co_await serve_request();
-  }
+  awaitable<void> serve() { co_await (serve_requests() || enforce_deadline()); }
 
-  // Answers and closes. Closing with input unread would reset the connection and could destroy the answer,
-  // so the input is drained for a while.
-  awaitable<void> refuse(HttpResponse response, bool with_body = true) {
-    Outbox outbox(stream_.get_executor(), {.with_body = with_body});
-    outbox.send(std::move(response));
-    if (!co_await transmit(outbox)) co_return;
-
-    ErrorCode error;
-    stream_.socket().shutdown(tcp::socket::shutdown_send, error);
-    stream_.expires_after(std::min<std::chrono::milliseconds>(limits_.patience, std::chrono::seconds(5)));
-    buffer_.clear();
-    while (!error) error = std::get<0>(co_await stream_.async_read_some(buffer_.prepare(kDrainBytes), kTry));
+  awaitable<void> turn_away(HttpResponse response) {
+    const HttpRequest unread;  // Named, since GCC 12 destroys a braced temporary in a co_await twice.
+    co_await (refuse(unread, std::move(response), Clock::now()) || enforce_deadline());
   }
 
  private:
-  static constexpr size_t kDrainBytes = 16 << 10;
+  enum class Wait : uint8_t { for_input, for_room };
+
+  static constexpr size_t kDiscardBytes = 16 << 10;
+
+  awaitable<void> serve_requests() {
+    for (bool open = true; open;) open = co_await serve_request();
+  }
 
   // Returns whether the connection can take another.
   awaitable<bool> serve_request() {
-    using namespace asio::experimental::awaitable_operators;
     Parser parser;
-    std::optional<HttpRequest> request = co_await receive(parser);
-    if (!request) co_return false;
-
-    const Terms terms{.keep_alive = parser.keep_alive(),
-                      .chunked = parser.get().version() >= 11,
-                      .with_body = request->method != "HEAD"};
-    const auto outbox = std::make_shared<Outbox>(stream_.get_executor(), terms);
-    service_.handle(std::move(*request), outbox);
-    const auto first_to_end = co_await (transmit(*outbox) || watch_for_departure());
-    const bool delivered = first_to_end.index() == 0 && std::get<0>(first_to_end);
-    if (!delivered) outbox->abandon();
-    co_return delivered && outbox->keep_alive();
-  }
-
-  // Returns nothing if the client has left or has been refused.
-  awaitable<std::optional<HttpRequest>> receive(Parser& parser) {
     parser.header_limit(limits_.header_bytes);
     parser.body_limit(limits_.body_bytes);
-    stream_.expires_after(limits_.patience);
-    ErrorCode error = std::get<0>(co_await http::async_read_header(stream_, buffer_, parser, kTry));
+    allow(Wait::for_input, limits_.patience);
+    const ErrorCode error = std::get<0>(co_await http::async_read_header(socket_, buffer_, parser, kTry));
+    if (!parser.got_some()) co_return false;
 
-    auto& message = parser.get();
-    const std::string target(message.target());
-    HttpRequest request{.method = std::string(message.method_string()),
-                        .path = target.substr(0, target.find('?')),
-                        .host = std::string(message[http::field::host]),
-                        .origin = std::string(message[http::field::origin]),
-                        .authorization = std::string(message[http::field::authorization])};
-    std::optional<HttpResponse> refusal = error ? explain(error) : service_.screen(request);
-
-    if (!error && !refusal) {
-      if (beast::iequals(message[http::field::expect], "100-continue")) {
-        co_await write("HTTP/1.1 100 Continue\r\n\r\n");
-      }
-      stream_.expires_after(limits_.patience);
-      error = std::get<0>(co_await http::async_read(stream_, buffer_, parser, kTry));
-      if (error) refusal = explain(error);
+    const Clock::time_point start = Clock::now();
+    const HttpRequest request = request_of(parser.get());
+    std::optional<HttpResponse> refusal = error ? explain(error) : screen(request, body_bound(parser));
+    if (!refusal) {
+      Traffic::Ticket ticket(traffic_, body_bound(parser));
+      refusal = co_await receive_body(parser);
+      ticket.arrived();
+      if (!refusal) co_return co_await answer(request, parser, start);
     }
-    if (refusal) co_await refuse(std::move(*refusal), request.method != "HEAD");
-    if (refusal || error) co_return std::nullopt;
-    request.body = std::move(message.body());
-    co_return request;
+    co_await refuse(request, std::move(*refusal), start);
+    co_return false;
   }
 
-  // Nothing where there is nobody left to tell.
-  std::optional<HttpResponse> explain(const ErrorCode& error) const {
+  int64_t body_bound(const Parser& parser) const {
+    return parser.chunked() ? limits_.body_bytes : parser.content_length().value_or(0);
+  }
+
+  // A small body always gets in, so that a few slow uploads cannot shut everyone out.
+  std::optional<HttpResponse> screen(const HttpRequest& request, int64_t body_bytes) {
+    if (traffic_.draining()) return service_.refusal(503, "the server is shutting down");
+    if (body_bytes > limits_.small_body_bytes &&
+        traffic_.arriving_bytes() + body_bytes > limits_.arriving_bytes) {
+      return service_.refusal(503, "too many large requests are arriving at once");
+    }
+    return service_.screen(request);
+  }
+
+  // Returns a refusal, if there is cause for one.
+  awaitable<std::optional<HttpResponse>> receive_body(Parser& parser) {
+    if (beast::iequals(parser.get()[http::field::expect], "100-continue")) {
+      co_await write("HTTP/1.1 100 Continue\r\n\r\n");
+    }
+    allow(Wait::for_input, limits_.patience);
+    const ErrorCode error = std::get<0>(co_await http::async_read(socket_, buffer_, parser, kTry));
+    if (error) co_return explain(error);
+    co_return std::nullopt;
+  }
+
+  HttpResponse explain(const ErrorCode& error) const {
+    if (timed_out_) {
+      return service_.refusal(
+          408, fmt::format("the request took over {} s to arrive", Seconds(limits_.patience).count()));
+    }
     if (error == http::error::body_limit) {
       return service_.refusal(413, "the request's body is larger than " + format_bytes(limits_.body_bytes));
     }
@@ -207,14 +168,48 @@ class Connection {
       return service_.refusal(431,
                               "the request's header is larger than " + format_bytes(limits_.header_bytes));
     }
-    const bool malformed = error.category() == make_error_code(http::error::bad_method).category() &&
-                           error != http::error::end_of_stream && error != http::error::partial_message;
-    if (malformed) return service_.refusal(400, "the request is not valid HTTP: " + error.message());
-    return std::nullopt;
+    return service_.refusal(400, "the request is not valid HTTP: " + error.message());
+  }
+
+  // Returns whether the connection can take another request.
+  awaitable<bool> answer(const HttpRequest& head, Parser& parser, Clock::time_point start) {
+    Terms terms{.keep_alive = parser.keep_alive(),
+                .chunked = parser.get().version() >= 11,
+                .with_body = head.method != "HEAD",
+                .headers = service_.headers_for(head)};
+    const auto outbox = std::make_shared<Outbox>(socket_.get_executor(), std::move(terms));
+    HttpRequest request = head;
+    request.body = std::move(parser.get().body());
+    service_.handle(std::move(request), outbox);
+
+    const auto first_to_end = co_await (transmit(*outbox) || watch_for_departure());
+    const bool delivered = first_to_end.index() == 0 && std::get<0>(first_to_end);
+    if (!delivered) outbox->abandon();
+    service_.record(head, delivered ? outbox->status() : HttpService::kAbandoned, Clock::now() - start);
+    co_return delivered && outbox->keep_alive();
+  }
+
+  // Answers and closes. Closing with input unread would reset the connection and could destroy the answer,
+  // so the input is discarded for a while.
+  awaitable<void> refuse(HttpRequest request, HttpResponse response, Clock::time_point start) {
+    service_.record(request, response.status, Clock::now() - start);
+    Outbox outbox(socket_.get_executor(),
+                  {.with_body = request.method != "HEAD", .headers = service_.headers_for(request)});
+    outbox.send(std::move(response));
+    if (!co_await transmit(outbox)) co_return;
+
+    ErrorCode error;
+    socket_.shutdown(tcp::socket::shutdown_send, error);
+    allow(Wait::for_input, std::min<std::chrono::milliseconds>(limits_.patience, std::chrono::seconds(5)));
+    buffer_.clear();
+    while (!error && !timed_out_) {
+      error = std::get<0>(co_await socket_.async_read_some(buffer_.prepare(kDiscardBytes), kTry));
+    }
   }
 
   awaitable<bool> transmit(Outbox& outbox) {
     while (true) {
+      allow_any_time();
       const std::string bytes = co_await outbox.take();
       if (bytes.empty()) co_return true;
       if (!co_await write(bytes)) co_return false;
@@ -223,8 +218,8 @@ class Connection {
 
   awaitable<bool> write(std::string_view bytes) {
     while (!bytes.empty()) {
-      stream_.expires_after(limits_.patience);
-      const auto [error, count] = co_await stream_.async_write_some(asio::buffer(bytes), kTry);
+      allow(Wait::for_room, limits_.patience);
+      const auto [error, count] = co_await socket_.async_write_some(asio::buffer(bytes), kTry);
       if (error) co_return false;
       bytes.remove_prefix(count);
     }
@@ -235,19 +230,49 @@ class Connection {
   // start of the next request.
   awaitable<void> watch_for_departure() {
     while (std::cmp_less_equal(buffer_.size(), limits_.header_bytes + limits_.body_bytes)) {
-      const auto [error, count] = co_await stream_.socket().async_read_some(buffer_.prepare(512), kTry);
+      const auto [error, count] = co_await socket_.async_read_some(buffer_.prepare(512), kTry);
       buffer_.commit(count);
       if (error) co_return;
     }
   }
 
-  beast::tcp_stream stream_;
+  void allow(Wait wait, std::chrono::milliseconds time) {
+    wait_ = wait;
+    due_ = Clock::now() + time;
+    if (due_ < deadline_.expiry()) deadline_.cancel();
+  }
+
+  void allow_any_time() { due_ = Clock::time_point::max(); }
+
+  // The timer follows `due_` lazily, since every event of a stream moves it. A client that is slow to send
+  // loses only its own half of the socket, and can still be told why.
+  awaitable<void> enforce_deadline() {
+    while (true) {
+      if (Clock::now() >= due_) {
+        ErrorCode ignored;
+        socket_.shutdown(
+            wait_ == Wait::for_input ? tcp::socket::shutdown_receive : tcp::socket::shutdown_both, ignored);
+        timed_out_ = true;
+        allow_any_time();
+      }
+      deadline_.expires_at(std::min(due_, Clock::now() + limits_.patience));
+      co_await deadline_.async_wait(kTry);
+    }
+  }
+
+  tcp::socket socket_;
+  asio::steady_timer deadline_;
+  Clock::time_point due_ = Clock::time_point::max();
+  Wait wait_ = Wait::for_input;
+  bool timed_out_ = false;
   beast::flat_buffer buffer_;
   HttpService& service_;
   const HttpLimits& limits_;
+  Traffic& traffic_;
 };
 
-// Each connection is a file, and the usual soft limit is 1,024.
+}  // namespace
+
 void allow_many_files() {
   rlimit files{};
   getrlimit(RLIMIT_NOFILE, &files);
@@ -255,20 +280,21 @@ void allow_many_files() {
   setrlimit(RLIMIT_NOFILE, &files);
 }
 
-}  // namespace
-
 struct HttpServer::State {
   HttpLimits limits;
   int64_t connections = 0;
+  Traffic traffic;  // Outlives the context, whose end ends the connections.
   asio::io_context context{1};
   tcp::acceptor acceptor{context};
   asio::signal_set signals{context};
+  asio::steady_timer grace{context};
   asio::thread_pool workers{2};
 
   awaitable<void> accept(HttpService& service) {
     asio::steady_timer pause(context);
     while (true) {
       auto [error, socket] = co_await acceptor.async_accept(kTry);
+      if (traffic.draining()) co_return;
       if (error) {  // Out of files, most likely, until some client leaves.
         pause.expires_after(std::chrono::milliseconds(50));
         co_await pause.async_wait(kTry);
@@ -281,15 +307,32 @@ struct HttpServer::State {
     }
   }
 
-  awaitable<void> converse(tcp::socket socket, HttpService& service) const {
-    Connection connection(std::move(socket), service, limits);
+  awaitable<void> converse(tcp::socket socket, HttpService& service) {
+    Connection connection(std::move(socket), service, limits, traffic);
     if (connections <= limits.connections) {
       co_await connection.serve();
     } else {
       HttpResponse full =
           service.refusal(503, fmt::format("the server has its limit of {} connections", limits.connections));
-      co_await connection.refuse(std::move(full));
+      co_await connection.turn_away(std::move(full));
     }
+  }
+
+  awaitable<void> repeat(std::chrono::milliseconds interval, std::function<void()> task) {
+    asio::steady_timer timer(context);
+    while (true) {
+      timer.expires_after(interval);
+      co_await timer.async_wait(kTry);
+      task();
+    }
+  }
+
+  void drain() {
+    if (traffic.draining()) return;
+    traffic.drain([this] { context.stop(); });
+    acceptor.close();
+    grace.expires_after(limits.grace);
+    grace.async_wait([this](const ErrorCode& /*error*/) { context.stop(); });
   }
 };
 
@@ -304,7 +347,6 @@ HttpServer::HttpServer(const std::string& host, int port, const HttpLimits& limi
   } catch (const boost::system::system_error& failure) {
     fail("cannot listen on {} port {}: {}", host, port, failure.code().message());
   }
-  allow_many_files();
 }
 
 HttpServer::~HttpServer() = default;
@@ -320,7 +362,15 @@ std::string HttpServer::url() const {
 void HttpServer::stop_on_signals() {
   state_->signals.add(SIGINT);
   state_->signals.add(SIGTERM);
-  state_->signals.async_wait([this](const ErrorCode& /*error*/, int /*signal*/) { stop(); });
+  state_->signals.async_wait([this](const ErrorCode& /*error*/, int signal) {
+    if (signal == SIGINT) return stop();
+    state_->drain();
+    state_->signals.async_wait([this](const ErrorCode& /*error*/, int /*signal*/) { stop(); });
+  });
+}
+
+void HttpServer::every(std::chrono::milliseconds interval, std::function<void()> task) {
+  asio::co_spawn(state_->context, state_->repeat(interval, std::move(task)), asio::detached);
 }
 
 void HttpServer::run(HttpService& service) {
@@ -340,6 +390,10 @@ void HttpServer::run(HttpService& service) {
 }
 
 void HttpServer::stop() { state_->context.stop(); }
+
+void HttpServer::drain() {
+  post([this] { state_->drain(); });
+}
 
 void HttpServer::post(std::function<void()> task) { asio::post(state_->context, std::move(task)); }
 

@@ -14,13 +14,24 @@
 
 namespace tonic {
 
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+using HttpHeaders = std::vector<std::pair<std::string, std::string>>;
+
 struct HttpLimits {
   int64_t header_bytes = 16 << 10;
   int64_t body_bytes = 16 << 20;
   int64_t connections = 8192;
 
+  // Of all the bodies on their way in. Small ones are exempt.
+  int64_t arriving_bytes = 1 << 30;
+  int64_t small_body_bytes = 64 << 10;
+
   // How long a client may take to send a header, to send a body, or to accept more of a reply.
   std::chrono::milliseconds patience = std::chrono::seconds(60);
+
+  // How long drain() waits for the requests under way.
+  std::chrono::milliseconds grace = std::chrono::seconds(30);
 };
 
 // A header that is absent is empty.
@@ -30,6 +41,7 @@ struct HttpRequest {
   std::string host;
   std::string origin;
   std::string authorization;
+  std::string requested_headers;  // Access-Control-Request-Headers.
   std::string body;
 };
 
@@ -37,14 +49,14 @@ struct HttpResponse {
   int status = 200;
   std::string content_type;
   std::string body;
-  std::vector<std::pair<std::string, std::string>> headers;
+  HttpHeaders headers;
 };
 
 // The answer to one request: either send(), or begin(), any number of write() and end(). For the server's
 // thread alone. Nothing here blocks, and all of it is harmless once the client has left.
-class HttpReply {
+class Responder {
  public:
-  virtual ~HttpReply() = default;
+  virtual ~Responder() = default;
 
   virtual void send(HttpResponse response) = 0;
 
@@ -61,16 +73,28 @@ class HttpReply {
 // Called on the server's thread.
 class HttpService {
  public:
+  // What record() is told of a client that left before its reply was complete, as in nginx.
+  static constexpr int kAbandoned = 499;
+
   virtual ~HttpService() = default;
 
-  // Sees a request before its body is read, and may turn it away.
+  // Sees a request before its body is read, and may answer it at once, which closes the connection.
   virtual std::optional<HttpResponse> screen(const HttpRequest& request) = 0;
 
-  virtual void handle(HttpRequest request, std::shared_ptr<HttpReply> reply) = 0;
+  virtual void handle(HttpRequest request, std::shared_ptr<Responder> reply) = 0;
 
   // Words a refusal of the server's own, such as of a body that is too large.
   virtual HttpResponse refusal(int status, std::string message) = 0;
+
+  // Headers for whichever reply the request gets.
+  virtual HttpHeaders headers_for(const HttpRequest& request) = 0;
+
+  // Called once for each request, when it is over. The body is not there.
+  virtual void record(const HttpRequest& request, int status, Seconds duration) = 0;
 };
+
+// Raises the process's limit on open files, which counts connections and is usually 1,024, as far as it goes.
+void allow_many_files();
 
 class HttpServer {
  public:
@@ -81,14 +105,18 @@ class HttpServer {
   int port() const;
   std::string url() const;
 
-  // From now on, SIGINT and SIGTERM stop the server instead of the process.
+  // From now on, SIGTERM drains the server, and SIGINT or a second signal stops it.
   void stop_on_signals();
+
+  // Runs the task on the server's thread, over and over. Called before run().
+  void every(std::chrono::milliseconds interval, std::function<void()> task);
 
   // Serves until stopped, once. An exception from a posted task ends it too, and is passed on.
   void run(HttpService& service);
 
-  // Any thread may call these three.
+  // Any thread may call the rest.
   void stop();
+  void drain();                              // Takes no more requests, and stops once none is under way.
   void post(std::function<void()> task);     // Runs it on the server's thread.
   void offload(std::function<void()> task);  // Runs it on another, where slow work holds up no connection.
 

@@ -6,7 +6,8 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
-#include "text/utf8.h"
+#include "core/random.h"
+#include "server/tokenization.h"
 
 namespace tonic {
 namespace {
@@ -15,9 +16,17 @@ namespace {
 // which OpenAI writes -9999.
 double logprob_number(float logprob) { return std::isfinite(logprob) ? logprob : -9999; }
 
-Json finish_reason(Finish finish) {
-  if (finish == Finish::none) return nullptr;
-  return finish == Finish::stop ? "stop" : "length";
+Json finish_reason(const Delta& delta) {
+  if (delta.finish == Finish::none) return nullptr;
+  if (delta.finish == Finish::length) return "length";
+  return delta.has_called ? "tool_calls" : "stop";
+}
+
+Json describe(const Usage& usage) {
+  return {{"prompt_tokens", usage.prompt_tokens},
+          {"completion_tokens", usage.completion_tokens},
+          {"total_tokens", usage.prompt_tokens + usage.completion_tokens},
+          {"prompt_tokens_details", {{"cached_tokens", usage.cached_tokens}}}};
 }
 
 std::string as_event(const Json& value) { return "data: " + value.dump() + "\n\n"; }
@@ -29,34 +38,37 @@ ReplySchema::ReplySchema(const Completion& completion, const ServedModel& model)
       model_(model),
       chat_(completion.endpoint == Endpoint::chat),
       id_(fmt::format("{}-{:016x}{:016x}", chat_ ? "chatcmpl" : "cmpl", fresh_seed(), fresh_seed())),
+      call_seed_(fresh_seed()),
       created_(std::time(nullptr)) {}
 
-std::string ReplySchema::whole(std::span<const Choice> choices, int64_t generated_tokens) const {
+std::string ReplySchema::whole(std::span<const Choice> choices, const Usage& usage) const {
   Json list = Json::array();
   for (int64_t index = 0; index < std::ssize(choices); ++index) {
     list.push_back(choice(index, choices[index].delta(), true));
   }
   Json reply = envelope(std::move(list));
-  reply["usage"] = usage(generated_tokens);
+  reply["usage"] = describe(usage);
   if (chat_ && completion_.return_token_ids) reply["prompt_token_ids"] = completion_.prompt_of(0).ids;
+  if (chat_ && completion_.prompt_alternatives)
+    reply["prompt_logprobs"] = prompt_logprobs(choices.front().delta());
   return reply.dump();
 }
 
-std::string ReplySchema::event(int64_t index, const Delta& delta, bool first) const {
+std::string ReplySchema::event(int64_t index, const Delta& delta, bool first, const Usage& usage) const {
   Json list = Json::array();
   list.push_back(choice(index, delta, first));
   Json chunk = envelope(std::move(list));
-  if (completion_.stream_usage) chunk["usage"] = nullptr;
+  if (completion_.stream_usage) chunk["usage"] = completion_.running_usage ? describe(usage) : Json();
   if (chat_ && completion_.return_token_ids && first)
     chunk["prompt_token_ids"] = completion_.prompt_of(0).ids;
   return as_event(chunk);
 }
 
-std::string ReplySchema::last_events(int64_t generated_tokens) const {
+std::string ReplySchema::last_events(const Usage& usage) const {
   std::string done = "data: [DONE]\n\n";
   if (!completion_.stream_usage) return done;
   Json chunk = envelope(Json::array());
-  chunk["usage"] = usage(generated_tokens);
+  chunk["usage"] = describe(usage);
   return as_event(chunk) + done;
 }
 
@@ -72,13 +84,12 @@ Json ReplySchema::envelope(Json choices) const {
 Json ReplySchema::choice(int64_t index, const Delta& delta, bool first) const {
   Json choice = {{"index", index}};
   if (chat_) {
-    Json& message = choice[completion_.stream ? "delta" : "message"];
-    if (first) message["role"] = "assistant";
-    message["content"] = delta.text;
+    choice[completion_.stream ? "delta" : "message"] = message(index, delta.message, first);
   } else {
-    choice["text"] = delta.text;
+    choice["text"] = delta.message.content;
+    if (completion_.prompt_alternatives) choice["prompt_logprobs"] = prompt_logprobs(delta);
   }
-  choice["finish_reason"] = finish_reason(delta.finish);
+  choice["finish_reason"] = finish_reason(delta);
   if (completion_.return_token_ids) {
     if (!chat_ && first) choice["prompt_token_ids"] = completion_.prompt_of(index).ids;
     choice["token_ids"] = delta.generated;
@@ -88,12 +99,43 @@ Json ReplySchema::choice(int64_t index, const Delta& delta, bool first) const {
   return choice;
 }
 
-Json ReplySchema::usage(int64_t generated_tokens) const {
-  int64_t prompt_tokens = 0;
-  for (const Prompt& prompt : completion_.prompts) prompt_tokens += std::ssize(prompt.ids);
-  return {{"prompt_tokens", prompt_tokens},
-          {"completion_tokens", generated_tokens},
-          {"total_tokens", prompt_tokens + generated_tokens}};
+// Clients know the reasoning by two names, vLLM's earlier and its later one.
+Json ReplySchema::message(int64_t index, const Message& message, bool first) const {
+  Json fields;
+  if (first) fields["role"] = "assistant";
+  const bool says_something_else = !message.calls.empty() || !message.reasoning.empty();
+  fields["content"] = message.content.empty() && says_something_else ? Json() : Json(message.content);
+  if (!message.reasoning.empty()) {
+    fields["reasoning_content"] = message.reasoning;
+    fields["reasoning"] = message.reasoning;
+  }
+  for (const CallPiece& piece : message.calls) {
+    Json call;
+    if (completion_.stream) call["index"] = piece.index;
+    if (!piece.name.empty()) {
+      call["id"] = fmt::format("call_{:016x}", Random(call_seed_).fork(index).bits(piece.index));
+      call["type"] = "function";
+      call["function"]["name"] = piece.name;
+    }
+    call["function"]["arguments"] = piece.arguments;
+    fields["tool_calls"].push_back(std::move(call));
+  }
+  return fields;
+}
+
+// A token's rank is known only if it is among the alternatives.
+Json ReplySchema::prompt_logprobs(const Delta& delta) const {
+  Json::array_t positions(1);
+  for (const Token& token : delta.prompt_tokens) {
+    Json& candidates = positions.emplace_back();
+    const auto add = [&](int32_t id, float logprob, const Json& rank) {
+      candidates[std::to_string(id)] = {
+          {"logprob", logprob_number(logprob)}, {"rank", rank}, {"decoded_token", spelling(id)}};
+    };
+    add(token.id, token.logprob, nullptr);
+    for (int rank = 0; const Candidate& other : token.alternatives) add(other.id, other.logprob, ++rank);
+  }
+  return positions;
 }
 
 Json ReplySchema::text_logprobs(const Delta& delta) const {
@@ -138,15 +180,8 @@ Json ReplySchema::chat_token(int32_t id, float logprob) const {
           {"bytes", std::vector<uint8_t>(bytes.begin(), bytes.end())}};
 }
 
-// Spellings are keys, so those that are no text must still differ: part of a character is written as OpenAI
-// writes it, and an id that the tokenizer lacks as vLLM writes any id on request.
 std::string ReplySchema::spelling(int32_t id) const {
-  const std::string_view bytes = model_.tokenizer.token_bytes(id);
-  if (completion_.tokens_as_ids || bytes.empty()) return fmt::format("token_id:{}", id);
-  if (find_invalid_utf8(bytes) == std::string_view::npos) return std::string(bytes);
-  std::string escaped = "bytes:";
-  for (const char byte : bytes) escaped += fmt::format("\\x{:02x}", static_cast<uint8_t>(byte));
-  return escaped;
+  return completion_.tokens_as_ids ? fmt::format("token_id:{}", id) : spell_token(model_.tokenizer, id);
 }
 
 }  // namespace tonic

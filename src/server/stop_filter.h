@@ -11,7 +11,8 @@ namespace tonic {
 class StopFilter {
  public:
   // None of the strings is empty, and they outlive the filter.
-  explicit StopFilter(std::span<const std::string> stops) : stops_(stops) {}
+  explicit StopFilter(std::span<const std::string> stops, bool keep_stop = false)
+      : stops_(stops), keep_stop_(keep_stop) {}
 
   // Returns the text that is now certain.
   std::string push(std::string_view text);
@@ -22,9 +23,8 @@ class StopFilter {
   bool stopped() const { return stopped_; }
 
  private:
-  bool begins_a_stop(std::string_view text) const;
-
   std::span<const std::string> stops_;
+  bool keep_stop_;
   std::string held_;
   bool stopped_ = false;
 };

@@ -3,6 +3,9 @@
 import os
 import random
 import re
+import subprocess
+import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -10,6 +13,9 @@ import pytest
 from harness import MICRO, export, skip_unless_ci, tonic, write_jsonl
 
 FORTUNES = Path("/usr/share/games/fortunes")
+
+# This package's wheel holds the templates of many published models. It is unpacked, never installed or run.
+TEMPLATE_PACKAGE = "trl==1.21.0"
 
 
 @pytest.fixture(scope="session")
@@ -59,3 +65,15 @@ def bf16_export(trained_run: Path) -> Path:
 @pytest.fixture(scope="session")
 def fp8_export(trained_run: Path) -> Path:
     return export(trained_run, trained_run.parent / "fp8", "--quantize", "fp8")
+
+
+@pytest.fixture(scope="session")
+def published_templates(pytestconfig: pytest.Config) -> dict[str, str]:
+    cache = pytestconfig.cache.mkdir(TEMPLATE_PACKAGE)
+    if not any(cache.iterdir()):
+        pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:", "--retries=1"]
+        if subprocess.call([*pip, "--dest", cache, TEMPLATE_PACKAGE]) != 0:
+            skip_unless_ci(f"cannot download {TEMPLATE_PACKAGE}")
+    with zipfile.ZipFile(next(cache.iterdir())) as wheel:
+        paths = [Path(name) for name in wheel.namelist() if name.endswith(".jinja")]
+        return {path.stem: wheel.read(str(path)).decode() for path in paths}

@@ -3,9 +3,10 @@
 import json
 import re
 import subprocess
+import time
 import urllib.error
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,15 +21,26 @@ DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 class Server:
     url: str
     process: subprocess.Popen[str]
+    log: str = ""  # What it wrote after "Serving", once it has ended.
 
-    def call(self, path: str, body: object = None, **headers: str) -> tuple[int, Any]:
-        """The status and the JSON of a POST, or of a GET if there is no body."""
+    @property
+    def port(self) -> int:
+        return int(self.url.rsplit(":", 1)[1])
+
+    def open(self, path: str, body: object = None, method: str | None = None, **headers: str) -> Any:
+        """The response, whatever its status, to a POST, or to a GET if there is no body."""
         data = None if body is None else json.dumps(body).encode()
         try:
-            with DIRECT.open(urllib.request.Request(self.url + path, data, headers), timeout=600) as reply:
-                return reply.status, json.load(reply)
+            return DIRECT.open(
+                urllib.request.Request(self.url + path, data, headers, method=method), timeout=600
+            )
         except urllib.error.HTTPError as refusal:
-            return refusal.code, json.load(refusal)
+            return refusal
+
+    def call(self, path: str, body: object = None, **headers: str) -> tuple[int, Any]:
+        """The status and the JSON of a response."""
+        with self.open(path, body, **headers) as reply:
+            return reply.status, json.load(reply)
 
     def complete(self, **body: object) -> Any:
         """The first choice of a completion that must succeed."""
@@ -36,10 +48,27 @@ class Server:
         assert status == 200, reply
         return reply["choices"][0]
 
+    def metric(self, name: str) -> float:
+        """The sum over all labels."""
+        with self.open("/metrics") as reply:
+            values = re.findall(rf"^{name}{{.*}} (\S+)$", reply.read().decode(), re.MULTILINE)
+        assert values, name
+        return sum(map(float, values))
+
+
+def wait_until(condition: Callable[[], object]) -> None:
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
 
 @contextmanager
 def serving(model: Path, *flags: object) -> Iterator[Server]:
-    """Also checks that the server lives to the end, and then exits cleanly on SIGTERM."""
+    """Also checks that the server lives to the end, and then exits cleanly on SIGTERM.
+
+    Nobody reads its log meanwhile, which must not hold it up.
+    """
     arguments = command("serve", model, "--port", 0, *flags)
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
         try:
@@ -49,9 +78,10 @@ def serving(model: Path, *flags: object) -> Iterator[Server]:
                 line = process.stderr.readline()
                 assert line, log
                 log += line
-            yield Server(ready[1], process)
+            server = Server(ready[1], process)
+            yield server
             process.terminate()
-            assert process.wait(timeout=60) == 0, process.stderr.read()
-            assert process.stderr.read() == "", "requests must leave nothing in the log"
+            server.log = process.communicate(timeout=60)[1]
+            assert process.returncode == 0, server.log
         finally:
             process.kill()

@@ -1,8 +1,6 @@
 """`tonic serve` through the official client."""
 
 import json
-import shutil
-import signal
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,14 +8,9 @@ from typing import Any
 
 import pytest
 
-from harness import refusal, skip_unless_ci, tonic
+from clients import client_of, openai
+from harness import refusal, tonic
 from serving import Server, serving
-
-try:
-    import openai
-    from openai.types.chat import ChatCompletion, ChatCompletionChunk
-except ImportError:
-    openai = None  # type: ignore[assignment]
 
 # The client deprecates /v1/completions.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -25,13 +18,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 MODEL = "fp8"
 CONTEXT = 64
 QUESTION: Any = [{"role": "user", "content": "Name a river."}]
-
-
-def client_of(server: Server, key: str = "unused") -> Any:
-    if openai is None:
-        skip_unless_ci("needs the openai package")
-    direct = openai.DefaultHttpxClient(trust_env=False)
-    return openai.OpenAI(base_url=server.url + "/v1", api_key=key, max_retries=0, http_client=direct)
 
 
 @pytest.fixture(scope="module")
@@ -45,27 +31,36 @@ def client(server: Server) -> Any:
     return client_of(server)
 
 
+@pytest.fixture(scope="module")
+def lenient(server: Server) -> Any:
+    """For streamed and echoed completions, where the client's types lack nulls that OpenAI sends too."""
+    return client_of(server, strict=False)
+
+
 def complete(client: Any, prompt: object = "The meaning of life is", **options: Any) -> Any:
     extra = {"ignore_eos": True, **options.pop("extra_body", {})}
     return client.completions.create(model=MODEL, prompt=prompt, extra_body=extra, **options)
 
 
 def chat(client: Any, messages: object = QUESTION, **options: Any) -> Any:
-    extra = {"ignore_eos": True, "return_token_ids": True}
+    extra = {"ignore_eos": True, "return_token_ids": True, **options.pop("extra_body", {})}
     return client.chat.completions.create(model=MODEL, messages=messages, extra_body=extra, **options)
 
 
 def test_health_and_models(server: Server, client: Any) -> None:
     assert server.call("/health")[0] == 200
     assert [(model.id, model.max_model_len) for model in client.models.list()] == [(MODEL, CONTEXT)]
+    assert client.models.retrieve(MODEL).id == MODEL
+    with pytest.raises(openai.NotFoundError, match="no model 'owner/other'"):
+        client.models.retrieve("owner/other")
     with pytest.raises(openai.NotFoundError, match="this server has 'fp8'"):
         client.completions.create(model="other", prompt="Hello")
 
 
-def test_a_completion_streamed_and_not(client: Any) -> None:
+def test_a_completion_streamed_and_not(lenient: Any) -> None:
     options = {"max_tokens": 20, "seed": 1, "logprobs": 2, "echo": True}
-    whole = complete(client, **options)
-    *chunks, last = complete(client, stream=True, stream_options={"include_usage": True}, **options)
+    whole = complete(lenient, **options)
+    *chunks, last = complete(lenient, stream=True, stream_options={"include_usage": True}, **options)
 
     choice = whole.choices[0]
     parts = [chunk.choices[0] for chunk in chunks]
@@ -81,8 +76,8 @@ def test_a_completion_streamed_and_not(client: Any) -> None:
 
 def test_a_chat_streamed_and_not(client: Any) -> None:
     options = {"max_completion_tokens": 12, "seed": 2, "logprobs": True, "top_logprobs": 3}
-    whole = ChatCompletion.model_validate(chat(client, **options).to_dict())
-    chunks = [ChatCompletionChunk.model_validate(c.to_dict()) for c in chat(client, stream=True, **options)]
+    whole = chat(client, **options)
+    chunks = list(chat(client, stream=True, **options))
 
     choice: Any = whole.choices[0]
     parts: Any = [chunk.choices[0] for chunk in chunks]
@@ -118,6 +113,24 @@ def test_sampling_controls(client: Any) -> None:
     assert best.token_logprobs == [max(top.values()) for top in best.top_logprobs]
 
 
+def test_penalties_bias_and_min_p(server: Server) -> None:
+    def ids(**options: object) -> Any:
+        settings = {"temperature": 0, "max_tokens": 30, "ignore_eos": True, "return_token_ids": True}
+        return server.complete(prompt="The", **{**settings, **options})["token_ids"]
+
+    greedy = ids()
+    assert len(set(greedy)) < len(greedy)
+    for penalty in ("presence_penalty", "frequency_penalty", "repetition_penalty"):
+        assert len(set(ids(**{penalty: 2}))) > len(set(greedy)), penalty
+    assert ids(logit_bias={"77": 100}) == [77] * 30
+    assert greedy[0] not in ids(logit_bias={str(greedy[0]): -100})
+    assert ids(temperature=1, min_p=1, max_tokens=3) == greedy[:3] != ids(temperature=1, seed=1, max_tokens=3)
+
+    first_stop = greedy.index(greedy[2]) + 1
+    assert ids(stop_token_ids=[greedy[2]]) == greedy[:first_stop]
+    assert len(ids(stop_token_ids=[greedy[2]], min_tokens=8)) >= 8
+
+
 def test_batched_prompts_and_n(client: Any, fp8_export: Path) -> None:
     texts = ["Never trust a", "All things"]
     ids = [json.loads(tonic("tokenize", fp8_export, stdin=text)) for text in texts]
@@ -134,12 +147,50 @@ def test_a_stop_string(client: Any) -> None:
     stop = text[20:27]
     stopped = complete(client, max_tokens=40, seed=4, stop=["no such text", stop]).choices[0]
     assert (stopped.text, stopped.finish_reason) == (text[: text.index(stop)], "stop")
+    kept = complete(client, max_tokens=40, seed=4, stop=stop, extra_body={"include_stop_str_in_output": True})
+    assert kept.choices[0].text == stopped.text + stop
+
+
+def test_special_tokens_are_shown_on_request(server: Server) -> None:
+    (start,) = server.call("/tokenize", {"prompt": "<|im_start|>"})[1]["tokens"]
+    options = {"prompt": "Hi", "max_tokens": 1, "logit_bias": {start: 100}}
+    assert server.complete(**options)["text"] == ""
+    assert server.complete(**options, skip_special_tokens=False)["text"] == "<|im_start|>"
+
+
+def test_tokenize_and_detokenize(server: Server, client: Any, fp8_export: Path) -> None:
+    text = "Café 🌊 au lait"
+    ids = json.loads(tonic("tokenize", fp8_export, stdin=text))
+    reply = {"count": len(ids), "max_model_len": CONTEXT, "tokens": ids, "token_strs": None}
+    assert server.call("/tokenize", {"model": MODEL, "prompt": text}) == (200, reply)
+    assert server.call("/detokenize", {"tokens": ids}) == (200, {"prompt": text})
+    assert server.call("/detokenize", {"tokens": [1000]})[1]["error"]["param"] == "tokens"
+
+    _, reply = server.call("/tokenize", {"messages": QUESTION, "return_token_strs": True})
+    assert reply["tokens"] == chat(client, max_tokens=1).prompt_token_ids
+    assert "Name a river." in "".join(reply["token_strs"])
+
+
+def test_usage_counts_the_cached_prefix(client: Any) -> None:
+    prompt = list(range(300, 340))
+    cold, warm = (complete(client, prompt, seed=1) for _ in range(2))
+    assert [reply.usage.prompt_tokens_details.cached_tokens for reply in (cold, warm)] == [0, 32]
+    assert cold.choices == warm.choices
+
+
+def test_prompt_logprobs_as_vllm_gives_them(server: Server, client: Any) -> None:
+    reply = chat(client, max_tokens=1, logprobs=True, extra_body={"prompt_logprobs": 2})
+    ids, (first, *rest) = reply.prompt_token_ids, reply.prompt_logprobs
+    echoed = server.complete(prompt=ids, echo=True, logprobs=0, max_tokens=0)["logprobs"]["token_logprobs"]
+    assert [first] + [entry[str(id)]["logprob"] for id, entry in zip(ids[1:], rest, strict=True)] == echoed
+    assert all({1, 2} <= {other["rank"] for other in entry.values()} for entry in rest)
+    assert [entry.top_logprobs for entry in reply.choices[0].logprobs.content] == [[]]
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1])
-def test_every_prompt_token_is_scored(client: Any, max_tokens: int) -> None:
+def test_every_prompt_token_is_scored(lenient: Any, max_tokens: int) -> None:
     prompt = "Café au lait, then tea."
-    reply = complete(client, prompt, echo=True, logprobs=1, max_tokens=max_tokens, temperature=0)
+    reply = complete(lenient, prompt, echo=True, logprobs=1, max_tokens=max_tokens, temperature=0)
     logprobs = reply.choices[0].logprobs
     assert len(logprobs.tokens) == reply.usage.prompt_tokens + max_tokens
     assert logprobs.token_logprobs[0] is None
@@ -154,13 +205,13 @@ def test_every_prompt_token_is_scored(client: Any, max_tokens: int) -> None:
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_the_end_of_the_context(client: Any, stream: bool) -> None:
-    reply = complete(client, [5] * (CONTEXT - 1), max_tokens=10, stream=stream)
+def test_the_end_of_the_context(lenient: Any, stream: bool) -> None:
+    reply = complete(lenient, [5] * (CONTEXT - 1), max_tokens=10, stream=stream)
     replies = list(reply) if stream else [reply]
     assert [part.choices[0].finish_reason for part in replies] == ["length"]
     for length in (CONTEXT, CONTEXT + 1):
         with pytest.raises(openai.BadRequestError, match=f"{length} tokens.* {CONTEXT}") as refused:
-            complete(client, [5] * length, stream=stream)
+            complete(lenient, [5] * length, stream=stream)
         assert refused.value.code == "context_length_exceeded"
 
 
@@ -170,17 +221,16 @@ def test_a_message_stays_text(client: Any, fp8_export: Path) -> None:
     parts = [{"role": "user", "content": [{"type": "text", "text": "Name a river."}]}]
     assert chat(client, spelled, max_tokens=1).prompt_token_ids.count(end_of_turn) == 1
     assert chat(client, parts, max_tokens=1).prompt_token_ids == chat(client, max_tokens=1).prompt_token_ids
-    with serving(fp8_export, "--allow-special-tokens") as lenient:
-        assert chat(client_of(lenient), spelled, max_tokens=1).prompt_token_ids.count(end_of_turn) == 2
+    with serving(fp8_export, "--allow-special-tokens") as permissive:
+        assert chat(client_of(permissive), spelled, max_tokens=1).prompt_token_ids.count(end_of_turn) == 2
 
 
 def test_a_template_may_refuse_a_conversation(fp8_export: Path, tmp_path: Path) -> None:
-    model = shutil.copytree(fp8_export, tmp_path / MODEL)
-    (model / "chat_template.jinja").write_text(
+    (tmp_path / "strict.jinja").write_text(
         "{% if messages | length > 1 %}{{ raise_exception('Roles must alternate') }}{% endif %}"
         "{{ messages[0].content }}"
     )
-    with serving(model) as server:
+    with serving(fp8_export, "--chat-template", tmp_path / "strict.jinja") as server:
         client = client_of(server)
         with pytest.raises(openai.BadRequestError, match="Roles must alternate"):
             chat(client, QUESTION * 2)
@@ -190,16 +240,20 @@ def test_a_template_may_refuse_a_conversation(fp8_export: Path, tmp_path: Path) 
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("frequency_penalty", 0.5),
-        ("presence_penalty", -1),
-        ("repetition_penalty", 1.1),
-        ("logit_bias", {"5": 10}),
-        ("min_p", 0.1),
+        ("frequency_penalty", 2.5),
+        ("repetition_penalty", 0),
+        ("logit_bias", {"1000": 1}),
+        ("logit_bias", {"5x": 1}),
+        ("logit_bias", {"5": 101}),
+        ("min_p", 1.1),
         ("best_of", 2),
         ("suffix", "end"),
+        ("use_beam_search", True),
+        ("reasoning_effort", "high"),
         ("tools", [{"type": "function", "function": {"name": "f"}}]),
         ("tool_choice", "required"),
-        ("response_format", {"type": "json_object"}),
+        ("response_format", "json"),
+        ("guided_regex", "("),
         ("max_tokns", 5),
         ("max_tokens", 0),
         ("max_tokens", 2**64 - 1),
@@ -257,28 +311,9 @@ def test_bad_messages(server: Server, messages: object) -> None:
     assert reply["error"]["param"].startswith("messages")
 
 
-def test_the_defaults_keep_others_out(server: Server) -> None:
-    assert server.url.startswith("http://127.0.0.1:")
-    assert server.call("/v1/models", Host="other.example")[0] == 403
-    assert server.call("/v1/completions", {"prompt": "Hi"}, Origin="https://other.example")[0] == 403
-
-
-def test_the_key_guards_all_but_the_health_check(fp8_export: Path) -> None:
-    with serving(fp8_export, "--api-key", "sesame", "--served-model-name", "mine") as server:
-        assert server.call("/health")[0] == 200
-        assert {server.call(path)[0] for path in ("/v1/models", "/v1/completions", "/other")} == {401}
-        assert [model.id for model in client_of(server, "sesame").models.list()] == ["mine"]
-        with pytest.raises(openai.AuthenticationError):
-            client_of(server, "wrong").models.list()
-
-
-def test_ctrl_c_is_a_clean_exit(fp8_export: Path) -> None:
-    with serving(fp8_export) as server:
-        server.process.send_signal(signal.SIGINT)
-        assert server.process.wait(timeout=60) == 0
-
-
 def test_start_up_errors(server: Server, fp8_export: Path) -> None:
-    assert "already in use" in refusal("serve", fp8_export, "--port", server.url.rsplit(":", 1)[1])
+    assert "already in use" in refusal("serve", fp8_export, "--port", server.port)
     assert "context of 512" in refusal("serve", fp8_export, "--port", 0, "--max-model-len", 513)
     assert "--max-num-seqs" in refusal("serve", fp8_export, "--port", 0, "--max-num-seqs", 0)
+    assert "--tensor-parallel-size" in refusal("serve", fp8_export, "--port", 0, "--tensor-parallel-size", 2)
+    assert "no-such.jinja" in refusal("serve", fp8_export, "--port", 0, "--chat-template", "no-such.jinja")

@@ -16,5 +16,6 @@ function(tonic_fuzzer name layer)
 endfunction()
 
 tonic_fuzzer(chat_template text)
+tonic_fuzzer(request server)
 tonic_fuzzer(safetensors checkpoint)
 tonic_fuzzer(tokenizer text)

@@ -1,1 +1,1 @@
-tonic_test(server SOURCES access_test.cpp api_test.cpp stop_filter_test.cpp USES server)
+tonic_test(server SOURCES access_test.cpp api_test.cpp reply_parser_test.cpp stop_filter_test.cpp USES server)

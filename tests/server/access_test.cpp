@@ -5,8 +5,8 @@
 namespace tonic {
 namespace {
 
-int status_of(const Access& access, const HttpRequest& request) {
-  const std::optional<ApiError> objection = objection_to(access, request);
+int status_of(const Access& access, const HttpRequest& request, Guard guard = Guard::key) {
+  const std::optional<ApiError> objection = objection_to(access, request, guard);
   return objection ? objection->status : 200;
 }
 
@@ -46,6 +46,18 @@ TEST(Access, OtherOriginsAreRefused) {
   for (const char* origin : {"http://localhost:3000", "https://other.example", "null"}) {
     EXPECT_EQ(status_of({}, {.host = "localhost:8000", .origin = origin}), 403) << origin;
   }
+}
+
+TEST(Access, AnAllowedOriginStillNeedsTheKey) {
+  const Access access{.api_key = "sesame", .allowed_origins = {"https://app.example"}};
+  const HttpRequest guest{.host = "localhost", .origin = "https://app.example"};
+  EXPECT_EQ(status_of(access, guest), 401);
+  EXPECT_EQ(status_of(access, guest, Guard::origin), 200);
+  EXPECT_FALSE(cross_origin_headers(access, guest).empty());
+
+  const HttpRequest stranger{.origin = "https://app.example.org", .authorization = "Bearer sesame"};
+  EXPECT_EQ(status_of(access, stranger), 403);
+  EXPECT_TRUE(cross_origin_headers(access, stranger).empty());
 }
 
 }  // namespace

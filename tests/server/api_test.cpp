@@ -72,12 +72,23 @@ class TestServer {
       : runner_(std::move(script)),
         server_("localhost", 0, limits),
         port_(server_.port()),
-        api_(server_, runner_, {name, byte_tokenizer(), {}, {*byte_tokenizer().eos_id()}}, options),
+        model_(name, byte_tokenizer(), {*byte_tokenizer().eos_id()}),
+        api_(server_, runner_, model_, options),
         running_(std::async(std::launch::async, [this] { server_.run(api_); })) {}
   ~TestServer() { server_.stop(); }
 
   int port() const { return port_; }
   const ScriptedRunner& runner() const { return runner_; }
+
+  // Returns once the server has begun to.
+  void drain() {
+    server_.drain();
+    const auto begun = std::make_shared<std::promise<void>>();
+    std::future<void> news = begun->get_future();
+    server_.post([begun] { begun->set_value(); });
+    news.wait();
+  }
+
   void wait() { running_.get(); }
 
   std::string exchange(std::string_view request) const {
@@ -114,6 +125,7 @@ class TestServer {
   ScriptedRunner runner_;
   HttpServer server_;
   int port_;
+  ServedModel model_;
   Api api_;
   std::future<void> running_;
 };
@@ -206,6 +218,52 @@ TEST(Api, StopsWithStreamsOpen) {
   EXPECT_THAT(client.read_to_end(), Not(HasSubstr("[DONE]")));
 }
 
+TEST(Api, DrainingFinishesWhatIsUnderWayAndTakesNothingNew) {
+  TestServer server(script("a"));
+  Client idle(server.port());
+  Client arriving(server.port());
+  const std::string body = R"({"prompt": "?", "max_tokens": 50, "stream": true})";
+  arriving.send(fmt::format(
+      "POST /v1/completions HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: {}\r\n\r\n", body.size()));
+  arriving.read_until("100 Continue");
+
+  server.drain();
+  idle.send("GET /health HTTP/1.1\r\n\r\n");
+  EXPECT_THAT(idle.read_until("}"), StartsWith("HTTP/1.1 503"));
+  arriving.send(body);
+  arriving.read_until("[DONE]");
+  server.wait();
+}
+
+TEST(Api, DrainingGivesUpAfterItsGrace) {
+  TestServer server(script("a"), {.grace = 200ms});
+  Client client(server.port());
+  client.send(post(kEndlessStream));
+  client.read_until("data: ");
+  server.drain();
+  server.wait();
+}
+
+// Keeps all of the server's threads busy at once, which is what ThreadSanitizer needs to see.
+TEST(Api, ACrowdOfClientsDoesNotMixUpReplies) {
+  const TestServer server(script("abc"));
+  const auto be_a_client = [&](int first_turn) {
+    for (int turn = first_turn; turn < first_turn + 4; ++turn) {
+      if (turn % 4 == 0) {
+        Client(server.port()).send(post(kEndlessStream));
+      } else if (turn % 4 == 1) {
+        EXPECT_EQ(server.complete(R"("max_tokens": 4, "guided_regex": ".*")"), ending("abca", "length"));
+      } else if (turn % 4 == 2) {
+        EXPECT_THAT(server.exchange(post("{")), StartsWith("HTTP/1.1 400"));
+      } else {
+        EXPECT_THAT(server.exchange("GET /metrics HTTP/1.0\r\n\r\n"), HasSubstr("waiting"));
+      }
+    }
+  };
+  std::vector<std::jthread> clients(16);
+  for (int turn = 0; std::jthread & client : clients) client = std::jthread(be_a_client, turn++);
+}
+
 TEST(Http, RefusesWhatIsTooLargeOrMalformed) {
   const TestServer server(script("a"), {.header_bytes = 1000, .body_bytes = 2000});
   const std::string padding(3000, ' ');
@@ -224,8 +282,23 @@ TEST(Http, RefusesWhatIsTooLargeOrMalformed) {
 
 TEST(Http, DropsAClientThatStalls) {
   const TestServer server(script("a"), {.patience = 50ms});
-  EXPECT_EQ(server.exchange("GET /health HT"), "");
-  EXPECT_EQ(server.exchange("POST /v1/completions HTTP/1.1\r\nContent-Length: 9\r\n\r\n{"), "");
+  EXPECT_EQ(server.exchange(""), "");
+  EXPECT_THAT(server.exchange("GET /health HT"), StartsWith("HTTP/1.1 408"));
+  EXPECT_THAT(server.exchange("POST /v1/completions HTTP/1.1\r\nContent-Length: 9\r\n\r\n{"),
+              StartsWith("HTTP/1.1 408"));
+}
+
+TEST(Http, SlowUploadsKeepOutOnlyOtherLargeBodies) {
+  const TestServer server(script("a"), {.arriving_bytes = 1000, .small_body_bytes = 100});
+  const std::string large = post(R"({"prompt": "?", "max_tokens": 1})" + std::string(100, ' '));
+  Client slow(server.port());
+  slow.send("POST /v1/completions HTTP/1.0\r\nExpect: 100-continue\r\nContent-Length: 1000\r\n\r\n");
+  slow.read_until("100 Continue");
+  EXPECT_THAT(server.exchange(large), StartsWith("HTTP/1.1 503"));
+  EXPECT_EQ(server.complete(R"("max_tokens": 2)"), ending("aa", "length"));
+  slow.send(std::string(1000, ' '));
+  slow.read_to_end();
+  EXPECT_THAT(server.exchange(large), StartsWith("HTTP/1.1 200"));
 }
 
 TEST(Http, RefusesConnectionsPastTheLimit) {

@@ -1,0 +1,83 @@
+#pragma once
+
+// Sorts a reply's text, as it comes, into reasoning, content and tool calls. The result does not depend on
+// how the text is cut into pieces.
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace tonic {
+
+// How a model writes its calls. All but harmony may first reason between <think> and </think>.
+enum class CallStyle : uint8_t {
+  qwen,     // <tool_call>{"name": NAME, "arguments": {...}}</tool_call>, anywhere in the answer
+  llama,    // {"name": NAME, "parameters": {...}}, in place of an answer
+  harmony,  // <|channel|>commentary to=functions.NAME<|message|>{...}, with reasoning on its own channel
+};
+
+constexpr std::string_view kThinkBegin = "<think>";
+constexpr std::string_view kThinkEnd = "</think>";
+constexpr std::string_view kCallBegin = "<tool_call>";
+constexpr std::string_view kCallEnd = "</tool_call>";
+
+// What the prompt's last words say about reasoning.
+enum class Reasoning : uint8_t { possible, begun, over };
+
+// What one request's replies may hold.
+struct ReplyForm {
+  CallStyle style;
+  Reasoning reasoning = Reasoning::possible;
+  std::vector<std::string> tools;  // A call to anything else is mere text.
+  bool parallel_calls = true;
+};
+
+struct CallPiece {
+  int64_t index;
+  std::string name;  // Only in a call's first piece.
+  std::string arguments;
+
+  bool operator==(const CallPiece&) const = default;
+};
+
+// An assistant's message, or a stretch of one.
+struct Message {
+  std::string reasoning;
+  std::string content;
+  std::vector<CallPiece> calls;
+
+  void add_arguments(int64_t call, std::string_view text) {
+    if (calls.empty() || calls.back().index != call) calls.push_back({call});
+    calls.back().arguments += text;
+  }
+
+  bool operator==(const Message&) const = default;
+};
+
+// Each function appends to `message` whatever has become certain.
+class ReplyParser {
+ public:
+  virtual ~ReplyParser() = default;
+
+  virtual void push(std::string_view text, Message& message) = 0;
+
+  // Returns whether the special token has a meaning here. If not, it is the caller's to drop or to push.
+  virtual bool push_special(std::string_view token, Message& message) = 0;
+
+  virtual void finish(Message& message) = 0;
+
+  // Whether the reply must end, since its one call has.
+  virtual bool over() const = 0;
+};
+
+// The form outlives the parser.
+std::unique_ptr<ReplyParser> make_tag_parser(const ReplyForm& form);
+std::unique_ptr<ReplyParser> make_harmony_parser(const ReplyForm& form);
+
+inline std::unique_ptr<ReplyParser> make_parser(const ReplyForm& form) {
+  return form.style == CallStyle::harmony ? make_harmony_parser(form) : make_tag_parser(form);
+}
+
+}  // namespace tonic

@@ -1,0 +1,45 @@
+#include "server/routes.h"
+
+#include <algorithm>
+#include <charconv>
+
+namespace tonic {
+namespace {
+
+constexpr HttpRoute kRoutes[] = {
+    {Resource::completions, "POST", "/v1/completions"},
+    {Resource::chat_completions, "POST", "/v1/chat/completions"},
+    {Resource::tokenize, "POST", "/tokenize"},
+    {Resource::detokenize, "POST", "/detokenize"},
+    {Resource::models, "GET", "/v1/models"},
+    {Resource::model, "GET", "/v1/models/*"},
+    {Resource::health, "GET", "/health", Guard::none, true},
+    {Resource::metrics, "GET", "/metrics", Guard::key, true},
+    {Resource::page, "GET", "/", Guard::origin},
+    {Resource::page_style, "GET", "/chat.css", Guard::origin},
+    {Resource::page_script, "GET", "/chat.js", Guard::origin},
+    {Resource::nothing, "", "*"},
+};
+
+}  // namespace
+
+const HttpRoute& route_of(std::string_view path) {
+  return *std::ranges::find_if(kRoutes, [&](const HttpRoute& route) {
+    return route.path.ends_with('*') ? path.starts_with(route.path.substr(0, route.path.size() - 1))
+                                     : path == route.path;
+  });
+}
+
+std::string wildcard_of(const HttpRoute& route, std::string_view path) {
+  std::string decoded;
+  for (path.remove_prefix(route.path.size() - 1); !path.empty();) {
+    uint8_t byte = 0;
+    const bool escaped = path.size() >= 3 && path.front() == '%' &&
+                         std::from_chars(path.data() + 1, path.data() + 3, byte, 16).ptr == path.data() + 3;
+    decoded += escaped ? static_cast<char>(byte) : path.front();
+    path.remove_prefix(escaped ? 3 : 1);
+  }
+  return decoded;
+}
+
+}  // namespace tonic

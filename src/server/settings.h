@@ -1,0 +1,13 @@
+#pragma once
+
+#include "engine/request.h"
+#include "server/parameters.h"
+#include "server/served_model.h"
+
+namespace tonic {
+
+// Reads how tokens are chosen and which of them end a reply: the part of the engine's request that both
+// completion endpoints spell alike.
+Request read_settings(Parameters& parameters, const ServedModel& model, const Limits& limits);
+
+}  // namespace tonic

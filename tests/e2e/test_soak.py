@@ -1,0 +1,132 @@
+"""256 clients against a KV cache that is far too small. TONIC_FULL=1 keeps it up for ten minutes."""
+
+import asyncio
+import json
+import os
+import random
+import re
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from serving import Server, serving, wait_until
+
+SECONDS = 600 if os.environ.get("TONIC_FULL") else 3
+CLIENTS = 256
+CACHE_TOKENS = 512
+MALFORMED = [
+    b"nonsense\r\n\r\n",
+    b"POST /v1/completions HTTP/1.0\r\nContent-Length: 99999999999\r\n\r\n",
+    b"POST /v1/completions HTTP/1.0\r\nContent-Length: 2\r\n\r\n{\xff",
+    b"POST /v1/completions HTTP/1.0\r\nContent-Length: 999\r\n\r\n" + b"[" * 999,
+]
+
+
+def encode(path: str, body: object) -> bytes:
+    text = json.dumps(body)
+    return f"POST {path} HTTP/1.0\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode()
+
+
+def make_request(rng: random.Random, passages: list[str]) -> bytes:
+    """Many share a prefix, and each of the engine's features is in some."""
+    text = passages[rng.randrange(4)][:60] + rng.choice(passages)[: rng.randrange(1, 100)]
+    body = {"seed": rng.randrange(1000), "max_tokens": rng.randrange(1, 60), "stream": rng.random() < 0.5}
+    body |= rng.choice(
+        [
+            {},
+            {"n": 2},
+            {"stop": ["the", ". "]},
+            {"presence_penalty": 1, "min_p": 0.05},
+            {"guided_regex": "[a-z ]{5,80}"},
+        ]
+    )
+    if rng.random() < 0.5:
+        return encode("/v1/completions", {**body, "prompt": text, "logprobs": 1, "echo": rng.random() < 0.3})
+    return encode(
+        "/v1/chat/completions", {**body, "messages": [{"role": "user", "content": text}], "logprobs": True}
+    )
+
+
+def substance(response: bytes) -> Any:
+    """Each choice's text, log-probabilities and ending, however the load has cut them into events."""
+    head, body = response.split(b"\r\n\r\n", 1)
+    assert head.startswith(b"HTTP/1.1 200"), response
+    if b"event-stream" not in head:
+        return json.loads(body)["choices"]
+    *events, done, _ = body.split(b"\n\n")
+    assert done == b"data: [DONE]"
+    choices: dict[int, tuple[str, list[Any], Any]] = {}
+    for event in events:
+        (part,) = json.loads(event.removeprefix(b"data: "))["choices"]
+        text, logprobs, _ = choices.get(part["index"], ("", [], None))
+        text += part["text"] if "text" in part else part["delta"]["content"]
+        logprobs += part["logprobs"].get("content", part["logprobs"].get("token_logprobs"))
+        choices[part["index"]] = (text, logprobs, part["finish_reason"])
+    return choices
+
+
+async def exchange(server: Server, request: bytes, patience: float | None = None) -> bytes | None:
+    """The whole response, or None if the client has lost patience and left."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
+    try:
+        writer.write(request)
+        return await asyncio.wait_for(reader.read(), patience)
+    except TimeoutError:
+        return None
+    finally:
+        writer.close()
+
+
+def resident_mib(server: Server) -> float:
+    return (
+        int(re.findall(r"VmRSS:\s+(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[0]) / 1024
+    )
+
+
+async def soak(server: Server, requests: list[bytes]) -> tuple[Counter[str], list[float]]:
+    alone = {request: substance(await exchange(server, request)) for request in requests}
+    outcomes: Counter[str] = Counter()
+    end = time.monotonic() + SECONDS
+
+    async def be_a_client(rng: random.Random) -> None:
+        typical_wait = 0.5  # So that clients leave from the queue, from a running reply, and as it ends.
+        while time.monotonic() < end:
+            request, luck, start = rng.choice(requests), rng.random(), time.monotonic()
+            if luck < 0.1:
+                assert (await exchange(server, rng.choice(MALFORMED))).startswith(b"HTTP/1.1 4")
+                outcomes["malformed"] += 1
+            elif response := await exchange(
+                server, request, rng.uniform(0, 1.2 * typical_wait) if luck < 0.35 else 120
+            ):
+                assert substance(response) == alone[request]
+                typical_wait = time.monotonic() - start
+                outcomes["finished"] += 1
+            else:
+                assert luck < 0.35, "a request has hung"
+                outcomes["dropped"] += 1
+
+    async def watch_memory() -> list[float]:
+        sizes = []
+        for _ in range(10):
+            await asyncio.sleep(SECONDS / 10)
+            sizes.append(resident_mib(server))
+        return sizes
+
+    sizes, *_ = await asyncio.gather(watch_memory(), *(be_a_client(random.Random(i)) for i in range(CLIENTS)))
+    return outcomes, sizes
+
+
+def test_soak(fp8_export: Path, passages: list[str]) -> None:
+    rng = random.Random(0)
+    requests = [make_request(rng, passages) for _ in range(max(40, SECONDS))]
+    with serving(fp8_export, "--kv-cache-tokens", CACHE_TOKENS, "--max-num-batched-tokens", 64) as server:
+        outcomes, sizes = asyncio.run(soak(server, requests))
+        wait_until(lambda: server.metric("tonic:kv_cache_used_pages") == 0)
+        assert server.metric("vllm:num_requests_running") + server.metric("vllm:num_requests_waiting") == 0
+        preemptions = server.metric("vllm:num_preemptions_total")
+    print(
+        f"{dict(outcomes)}, {preemptions:.0f} preemptions, resident MiB {[round(size, 1) for size in sizes]}"
+    )
+    assert min(outcomes["finished"], outcomes["dropped"], outcomes["malformed"], preemptions) > 0
+    assert sizes[-1] - sizes[4] < 8

@@ -1,0 +1,71 @@
+// The input is a request's body, which goes to every route that takes one, for a model of each call style. If
+// it is accepted, its bytes then stand in for the tokens of a reply.
+
+#include <cstdlib>
+
+#include <nlohmann/json.hpp>
+
+#include "server/api.h"
+#include "server/schema.h"
+#include "text/bpe_trainer.h"
+
+namespace tonic {
+namespace {
+
+constexpr const char* kMarkup[] = {"<|start|>",  "<|channel|>", "<|message|>", "<|end|>",     "<|call|>",
+                                   "<|return|>", "<think>",     "</think>",    "<tool_call>", "</tool_call>"};
+
+constexpr Limits kLimits{.vocabulary = kMinTrainedVocab + std::size(kMarkup),
+                         .context = 4096,
+                         .pages = 256,
+                         .sequences = 1,
+                         .step_tokens = 64,
+                         .step_outputs = 64};
+
+Tokenizer make_tokenizer() {
+  Tokenizer::Files files = train_bpe({}, kMinTrainedVocab).files();
+  Json tokenizer = parse_json(files["tokenizer.json"], "tokenizer.json");
+  for (int64_t id = kMinTrainedVocab; const char* token : kMarkup) {
+    Json added = tokenizer["added_tokens"].back();
+    added.update({{"id", id++}, {"content", token}});
+    tokenizer["added_tokens"].push_back(std::move(added));
+  }
+  files["tokenizer.json"] = tokenizer.dump();
+  files["chat_template.jinja"] = "{{ tools | tojson }}{{ messages | tojson }}{{ reasoning_effort }}";
+  return Tokenizer(std::move(files));
+}
+
+// Digits stand for the markup.
+void write_reply(const Completion& completion, const ServedModel& model, std::string_view bytes) {
+  Update update{.finish = Finish::length};
+  for (const uint8_t byte : bytes) {
+    update.tokens.push_back({byte >= '0' && byte <= '9' ? int32_t{kMinTrainedVocab} + byte - '0' : byte});
+  }
+  Choice choice(completion, 0, model.tokenizer);
+  choice.accept(std::move(update));
+  ReplySchema(completion, model).whole({&choice, 1}, {});
+}
+
+void try_everywhere(std::string_view body) {
+  static const Tokenizer tokenizer = make_tokenizer();
+  static const ServedModel models[] = {{"m", tokenizer, {256}, {.call_style = CallStyle::qwen}},
+                                       {"m", tokenizer, {256}, {.call_style = CallStyle::llama}},
+                                       {"m", tokenizer, {256}, {.call_style = CallStyle::harmony}}};
+  const auto attempt = [&](Resource resource, const ServedModel& model) {
+    const ParsedRequest parsed = parse_request(resource, body, model, kLimits);
+    if (const auto* completion = std::get_if<Completion>(&parsed))
+      return write_reply(*completion, model, body);
+    if (std::get<HttpResponse>(parsed).status >= 500) std::abort();
+  };
+  for (const Resource resource : {Resource::completions, Resource::tokenize, Resource::detokenize})
+    attempt(resource, models[0]);
+  for (const ServedModel& model : models) attempt(Resource::chat_completions, model);
+}
+
+}  // namespace
+}  // namespace tonic
+
+extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
+  tonic::try_everywhere({data, size});
+  return 0;
+}

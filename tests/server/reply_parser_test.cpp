@@ -1,0 +1,165 @@
+#include "server/reply_parser.h"
+
+#include <ostream>
+
+#include <gtest/gtest.h>
+
+#include "core/random.h"
+
+namespace tonic {
+
+void PrintTo(const Message& message, std::ostream* out) {
+  *out << "reasoning [" << message.reasoning << "] content [" << message.content << "]";
+  for (const auto& [index, name, arguments] : message.calls) *out << " " << index << ":" << name << arguments;
+}
+
+namespace {
+
+const ReplyForm kPlain{.style = CallStyle::qwen};
+const ReplyForm kQwen{.style = CallStyle::qwen, .tools = {"f", "g"}};
+const ReplyForm kLlama{.style = CallStyle::llama, .tools = {"f", "g"}};
+const ReplyForm kHarmony{.style = CallStyle::harmony, .tools = {"f", "g"}};
+
+// Pushes pieces of up to `longest` bytes. What is written <|so|> is a special token.
+Message parse_in_pieces(const ReplyForm& form, std::string_view text, size_t longest) {
+  const auto parser = make_parser(form);
+  Message message;
+  for (uint64_t piece = 0; !text.empty() && !parser->over(); ++piece) {
+    const bool special = text.starts_with("<|");
+    const size_t size =
+        special ? text.find("|>") + 2
+                : std::min({1 + Random(longest).below(piece, longest), text.find("<|"), text.size()});
+    if (special) {
+      parser->push_special(text.substr(0, size), message);
+    } else {
+      parser->push(text.substr(0, size), message);
+    }
+    text.remove_prefix(size);
+  }
+  parser->finish(message);
+  return message;
+}
+
+// However the text is cut, the message must be the same.
+Message parse(const ReplyForm& form, std::string_view text) {
+  const Message whole = parse_in_pieces(form, text, 1 << 30);
+  for (const size_t longest : {1, 2, 5, 13}) EXPECT_EQ(parse_in_pieces(form, text, longest), whole) << text;
+  return whole;
+}
+
+TEST(ReplyParser, PlainTextIsLeftAlone) {
+  for (const char* text :
+       {"", "\n", " a <think>b</think> \n", "<thin", R"(<tool_call>{"name": "f"}</tool_call>)"}) {
+    EXPECT_EQ(parse(kPlain, text), (Message{.content = text}));
+  }
+}
+
+TEST(ReplyParser, ReasoningIsKeptApart) {
+  EXPECT_EQ(parse(kPlain, "<think>\na < b\n\nc\n</think>\n\nd\n"), (Message{"a < b\n\nc", "d\n"}));
+  EXPECT_EQ(parse(kPlain, "<think>\n\n</think>\n\nd"), (Message{"", "d"}));
+  EXPECT_EQ(parse(kPlain, "<think>cut</thi"), (Message{"cut</thi"}));
+  EXPECT_EQ(parse({.style = CallStyle::qwen, .reasoning = Reasoning::begun}, "a</think>b"),
+            (Message{"a", "b"}));
+  EXPECT_EQ(parse(kQwen, R"(<think><tool_call>{"name": "f"}</think>)"),
+            (Message{R"(<tool_call>{"name": "f"})"}));
+}
+
+TEST(ReplyParser, QwenCalls) {
+  EXPECT_EQ(parse(kQwen, R"(On it.
+<tool_call>
+{"name": "f", "arguments": {"a": "}\"</tool_call>", "b": [{}]}}
+</tool_call>
+<tool_call>
+{"arguments": {"c": 1}, "name": "g"}
+</tool_call><tool_call>{"name": "f"}</tool_call><tool_call>{"name": "g", "arguments": "{\"d\": 2}"}</tool_call>)"),
+            (Message{.content = "On it.",
+                     .calls = {{0, "f", R"({"a": "}\"</tool_call>", "b": [{}]})"},
+                               {1, "g", R"({"c":1})"},
+                               {2, "f", "{}"},
+                               {3, "g", R"({"d": 2})"}}}));
+}
+
+TEST(ReplyParser, ACallThatLacksItsEndStillCounts) {
+  EXPECT_EQ(parse(kQwen, R"(<tool_call>{"name": "f", "arguments": {}</tool_call>Done.)"),
+            (Message{.content = "Done.", .calls = {{0, "f", "{}"}}}));
+  EXPECT_EQ(parse(kQwen, R"(<tool_call>{"name": "f", "arguments": {"a": "cu)"),
+            (Message{.calls = {{0, "f", R"({"a": "cu)"}}}));
+}
+
+TEST(ReplyParser, WhatIsNoCallIsNotLost) {
+  for (const char* text :
+       {"Write\n<tool_call> tags.", R"(<tool_call>{"name": "h", "arguments": {}}</tool_call>)",
+        "<tool_call>{oops}</tool_call>", R"(<tool_call>{"name": "f", "argu)"}) {
+    EXPECT_EQ(parse(kQwen, text), (Message{.content = text}));
+  }
+  for (const char* text :
+       {R"({"name": "Ada", "parameters": {"a": 1}} is she)", R"(Try {"name": "f"})", "{", "{]"}) {
+    EXPECT_EQ(parse(kLlama, text), (Message{.content = text}));
+  }
+}
+
+TEST(ReplyParser, LlamaCalls) {
+  EXPECT_EQ(
+      parse(
+          kLlama,
+          R"(<|python_tag|>{"type": "function", "name": "f", "parameters": {"a": 1}}; {"name": "g", "parameters": {}})"),
+      (Message{.calls = {{0, "f", R"({"a": 1})"}, {1, "g", "{}"}}}));
+}
+
+TEST(ReplyParser, ArgumentsArePassedOnAsTheyCome) {
+  const auto parser = make_parser(kQwen);
+  Message message;
+  parser->push(R"(<tool_call>{"name": "f", "arguments": {"a)", message);
+  EXPECT_EQ(std::exchange(message, {}), (Message{.calls = {{0, "f", R"({"a)"}}}));
+  parser->push(R"(": 1}})", message);
+  EXPECT_EQ(message, (Message{.calls = {{0, "", R"(": 1})"}}}));
+}
+
+TEST(ReplyParser, OneCallEndsAReplyThatMayHaveNoMore) {
+  const ReplyForm form{.style = CallStyle::llama, .tools = {"f"}, .parallel_calls = false};
+  EXPECT_EQ(parse(form, R"({"name": "f"}{"name": "f"})"), (Message{.calls = {{0, "f", "{}"}}}));
+}
+
+TEST(ReplyParser, HarmonyChannels) {
+  const std::string thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant";
+  EXPECT_EQ(parse(kHarmony, thought + "<|channel|>final<|message|>to=functions.f<|return|>"),
+            (Message{"Hm.", "to=functions.f"}));
+  EXPECT_EQ(parse(kHarmony, thought + thought + "<|channel|>fin"), (Message{"Hm.\nHm."}));
+  EXPECT_EQ(parse(kHarmony, "no markup"), (Message{.content = "no markup"}));
+  for (const char* header :
+       {"<|channel|>commentary to=functions.g <|constrain|>json", " to=functions.g<|channel|>commentary json",
+        "<|channel|>analysis to=functions.g<|constrain|>json"}) {
+    EXPECT_EQ(parse(kHarmony, thought + "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant" +
+                                  header + R"(<|message|>{"a": 1}<|call|>)"),
+              (Message{"Hm.", "Wait.", {{0, "g", R"({"a": 1})"}}}));
+  }
+}
+
+TEST(ReplyParser, AnyJumbleOfMarkupReadsAlikeHoweverItIsCut) {
+  constexpr std::string_view kParts[] = {"<think>",
+                                         "</think>",
+                                         "<tool_call>",
+                                         "</tool_call>",
+                                         "\n",
+                                         " ",
+                                         "<",
+                                         "{",
+                                         "}",
+                                         "\"",
+                                         "\\",
+                                         "x",
+                                         R"({"name": "f", "arguments": {)",
+                                         R"({"name": "g"})",
+                                         "<|channel|>",
+                                         "<|message|>",
+                                         "<|end|>",
+                                         "analysis"};
+  for (uint64_t seed = 0; seed < 300; ++seed) {
+    std::string text;
+    for (int i = 0; i < 12; ++i) text += kParts[Random(seed).below(i, std::size(kParts))];
+    for (const ReplyForm* form : {&kQwen, &kLlama, &kHarmony}) parse(*form, text);
+  }
+}
+
+}  // namespace
+}  // namespace tonic
