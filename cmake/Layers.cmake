@@ -1,10 +1,15 @@
-# tonic_layer(NAME SOURCES file... [USES layer...] [PUBLIC library...] [PRIVATE library...])
+# tonic_layer(NAME [SHARED] SOURCES file... [USES layer...] [PUBLIC library...] [PRIVATE library...])
 #
 # Declares the static library tonic_NAME. USES is all that its files may include from other layers, directly or
-# through them: tools/check_layers.py holds the sources to it.
+# through them: tools/check_layers.py holds the sources to it. A SHARED layer hides what it uses.
 function(tonic_layer name)
-  cmake_parse_arguments(LAYER "" "" "SOURCES;USES;PUBLIC;PRIVATE" ${ARGN})
+  cmake_parse_arguments(LAYER "SHARED" "" "SOURCES;USES;PUBLIC;PRIVATE" ${ARGN})
   list(TRANSFORM LAYER_USES PREPEND tonic_)
+  if(LAYER_SHARED)
+    add_library(tonic_${name} SHARED ${LAYER_SOURCES})
+    target_link_libraries(tonic_${name} PRIVATE ${LAYER_USES})
+    return()
+  endif()
   add_library(tonic_${name} STATIC ${LAYER_SOURCES})
   target_include_directories(tonic_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(tonic_${name} PUBLIC ${LAYER_USES} ${LAYER_PUBLIC} PRIVATE ${LAYER_PRIVATE})

@@ -35,7 +35,7 @@ def main() -> None:
     faults = []
     for source in sorted(path for path in SOURCES.rglob("*") if path.suffix in {".h", ".cpp", ".cuh", ".cu"}):
         text, layer = source.read_text(), layer_of(source)
-        for header in re.findall(r'#include "(.+)"', text):
+        for header in re.findall(r'#include "(?!tonic/)(.+)"', text):
             if not (SOURCES / header).exists() or layer_of(SOURCES / header) not in reachable(layer, uses):
                 faults.append(f"{source}: layer {layer} may not include {header}")
         if VENDOR_HEADER.search(text) and source.parent.name not in VENDOR_FOLDERS:

@@ -16,42 +16,38 @@ TONIC_INLINE T* ups_of(const Tensor& gate_up, const Tensor& up, int64_t row) {
 template <class T>
 void run(const Glu& op, Job& job) {
   job.for_each_row(op.out.rows, op.out.cols, [&](int64_t t, int) {
-    const auto [slope, limit, shift] = op.shape;
-    const int64_t width = op.out.cols;
+    const GluShape shape = op.shape;
     const T* gates = row_of<T>(op.gate_up, t);
     const T* ups = ups_of<T>(op.gate_up, op.up, t);
     T* out = row_of<T>(op.out, t);
-    for (int64_t i = 0; i < width; i += kLanes) {
-      const int64_t count = width - i;
-      const Floats gate = min(splat(limit), load(gates + i, count));
-      const Floats up = clamp(load(ups + i, count), limit);
-      store(out + i, gate * sigmoid(gate * slope) * (up + shift), count);
-    }
+    for_each_vector(op.out.cols, [=](int64_t i, int64_t count) {
+      const Floats gate = min(splat(shape.limit), load(gates + i, count));
+      const Floats up = clamp(load(ups + i, count), shape.limit);
+      store(out + i, gate * sigmoid(gate * shape.slope) * (up + shape.shift), count);
+    });
   });
 }
 
 template <class T>
 void run(const GluGrad& op, Job& job) {
   job.for_each_row(op.d_out.rows, op.d_out.cols, [&](int64_t t, int) {
-    const auto [slope, limit, shift] = op.shape;
-    const int64_t width = op.d_out.cols;
+    const GluShape shape = op.shape;
     const T* d_out = row_of<T>(op.d_out, t);
     const T* gates = row_of<T>(op.gate_up, t);
     const T* ups = ups_of<T>(op.gate_up, op.up, t);
     T* d_gates = row_of<T>(op.d_gate_up, t);
     T* d_ups = ups_of<T>(op.d_gate_up, op.d_up, t);
-    for (int64_t i = 0; i < width; i += kLanes) {
-      const int64_t count = width - i;
+    for_each_vector(op.d_out.cols, [=](int64_t i, int64_t count) {
       const Floats raw_gate = load(gates + i, count);
       const Floats raw_up = load(ups + i, count);
-      const Floats gate = min(splat(limit), raw_gate);
-      const Floats up = clamp(raw_up, limit);
-      const Floats open = sigmoid(gate * slope);
+      const Floats gate = min(splat(shape.limit), raw_gate);
+      const Floats up = clamp(raw_up, shape.limit);
+      const Floats open = sigmoid(gate * shape.slope);
       const Floats passed = load(d_out + i, count) * open;
-      const Floats d_gate = passed * (up + shift) * mul_add(gate * slope, 1.0F - open, splat(1));
+      const Floats d_gate = passed * (up + shape.shift) * mul_add(gate * shape.slope, 1.0F - open, splat(1));
       store(d_gates + i, gate == raw_gate ? d_gate : Floats{}, count);
       store(d_ups + i, up == raw_up ? passed * gate : Floats{}, count);
-    }
+    });
   });
 }
 

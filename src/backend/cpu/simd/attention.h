@@ -116,8 +116,9 @@ struct AttentionTask {
   View<float> mixed;  // [query][dim]: the weighted sum of the values.
   RunningSoftmax* softmaxes;
   StagedKeys<E> staged;
-  View<float> scores;  // [query of a band][key]
-  View<E> weights;     // Likewise.
+  View<float> scores;       // [query of a band][key]
+  View<E> weights;          // Likewise.
+  View<float> block_mixed;  // [query of a band][dim]: summed apart, so that a long context loses little.
 
   Sight sight{sequence, op.causal, op.window};
 
@@ -169,15 +170,19 @@ struct AttentionTask {
             kPanelWidth);
 
     score(queries.from(first_query, 0), count, block.begin, seen);
+    float shrinks[kTileRows];
     for (int i = 0; i < count; ++i) {
       const int query = first_query + i;
-      const float shrink =
+      shrinks[i] =
           softmaxes[query].absorb(scores[i], seen, visible_to(query, block), mask, scale, weights[i]);
-      if (shrink == 1) continue;
-      float* sums = mixed[query];
-      for (int64_t j = 0; j < dim; j += kLanes) store(sums + j, load(sums + j) * shrink);
     }
-    mix(count, block.begin, seen, mixed.from(first_query, 0));
+    mix(count, block.begin, seen);
+    for (int i = 0; i < count; ++i) {
+      float* sums = mixed[first_query + i];
+      const float* fresh = block_mixed[i];
+      for (int64_t j = 0; j < dim; j += kLanes)
+        store(sums + j, mul_add(load(sums + j), splat(shrinks[i]), load(fresh + j)));
+    }
   }
 
   void score(View<E> band, int count, int64_t block, Range range) const {
@@ -195,11 +200,11 @@ struct AttentionTask {
     }
   }
 
-  void mix(int count, int64_t block, Range range, View<float> sums) const {
+  void mix(int count, int64_t block, Range range) const {
     const int64_t dim = op.heads.dim;
     if (!streams()) {
       multiply(weights.from(0, range.begin), right_from(staged.values, range.begin, 0),
-               {count, dim, range.size()}, sums, Start::from_sums);
+               {count, dim, range.size()}, block_mixed, Start::from_zero);
     } else if constexpr (kIsPaged) {
       for (int64_t key = range.begin; key < range.end; key += kPageTokens) {
         const int64_t depth = std::min<int64_t>(kPageTokens, range.end - key);
@@ -207,7 +212,8 @@ struct AttentionTask {
         if (const int64_t ahead = block + key + kBlock; ahead < tokens.begin) {
           prefetch(source.page_with(ahead).keys.data, kPageTokens * dim);
         }
-        multiply(weights.from(0, key), staged.values, {count, dim, depth}, sums, Start::from_sums);
+        multiply(weights.from(0, key), staged.values, {count, dim, depth}, block_mixed,
+                 key == range.begin ? Start::from_zero : Start::from_sums);
       }
     }
   }
@@ -242,6 +248,7 @@ void run_attention(const AnyOp& op, Job& job, const KeysOf& keys_of) {
   const auto values = right_scratch<E>(job, kBlock, dim);
   const auto scores = job.per_worker<float>(kTileRows, kBlock);
   const auto weights = job.per_worker<E>(kTileRows, kBlock);
+  const auto block_mixed = job.per_worker<float>(kTileRows, dim);
   Share* shares = job.shared<Share>(1, Shares<AnyOp>{op}.most()).data;
   if (job.is_rehearsal()) return;
 
@@ -268,7 +275,8 @@ void run_attention(const AnyOp& op, Job& job, const KeysOf& keys_of) {
         .softmaxes = softmaxes[worker].data,
         .staged = {keys[worker], values[worker]},
         .scores = scores[worker],
-        .weights = weights[worker]}
+        .weights = weights[worker],
+        .block_mixed = block_mixed[worker]}
         .run();
   });
 }

@@ -150,7 +150,7 @@ struct AttentionGradTask {
 
     if (seen.size() <= 0 || !own.holds(query_block.begin)) return;
     multiply(d_scores.from(band.begin, seen.begin), right_from(keys.by_row, seen.begin, 0),
-             {band.size(), dim, seen.size()}, d_queries.from(band.begin, 0), Start::from_sums);
+             {band.size(), dim, seen.size()}, d_queries.from(band.begin, 0), Start::apart);
   }
 
   // sums += transpose(by_query) x factor
@@ -167,7 +167,7 @@ struct AttentionGradTask {
       const View<E> right = right_from(factor, watchers.begin, 0);
       multiply(Left<E>{right_from(by_query, watchers.begin, key).data, kStep, by_query.stride},
                Right<E>{right.data, right.stride}, {band.size(), op.heads.dim, watchers.size()},
-               sums.from(band.begin - own.begin, 0), Start::from_sums);
+               sums.from(band.begin - own.begin, 0), Start::apart);
     }
   }
 

@@ -27,12 +27,13 @@ struct Product {
   RightFactor right;
   Extent extent;
   Finish finish;
+  Start later_chunks = Start::from_sums;  // As when streamed. A gradient, which never is, may sum them apart.
 
   bool is_streamed() const { return kCanStream && extent.rows <= kMaxStreamedRows; }
 };
 
 template <class LeftFactor, class RightFactor, class Finish>
-Product(LeftFactor, RightFactor, Extent, Finish) -> Product<LeftFactor, RightFactor, Finish>;
+Product(LeftFactor, RightFactor, Extent, Finish, Start = {}) -> Product<LeftFactor, RightFactor, Finish>;
 
 // The largest blocks that keep the threads evenly busy on some products of one size. Smaller ones stage their
 // factors more often.
@@ -92,13 +93,14 @@ struct BlockTask {
         const Part part = strip_at(col, k);
         const Part next = col + kStripWidth < cols ? strip_at(col + kStripWidth, k) : strip_at(0, k + kChunk);
         product.right.stage_right(part, strip);
-        multiply_strip(part, next.depth > 0 ? product.right.prefetcher(next) : Prefetcher());
+        multiply_strip(part, k == 0 ? Start::from_zero : product.later_chunks,
+                       next.depth > 0 ? product.right.prefetcher(next) : Prefetcher());
       }
     }
   }
 
   // Fetches the next strip meanwhile.
-  TONIC_OUT_OF_LINE void multiply_strip(const Part& part, Prefetcher next) const {
+  TONIC_OUT_OF_LINE void multiply_strip(const Part& part, Start start, Prefetcher next) const {
     const View<float> strip_sums = sums.from(0, part.first_line - first_col);
     const int64_t lines_per_tile = ceil_div(next.lines() * kTileRows, rows);
     for (int64_t row = 0; row < rows; row += kTileRows) {
@@ -108,8 +110,7 @@ struct BlockTask {
         prefetch(strip_sums[below], kStripWidth);
       }
       multiply(Left<E>{chunk[row], chunk.stride}, Right<E>{strip.data, strip.stride},
-               {end - row, part.lines, part.depth}, strip_sums.from(row, 0),
-               part.first_depth == 0 ? Start::from_zero : Start::from_sums);
+               {end - row, part.lines, part.depth}, strip_sums.from(row, 0), start);
     }
   }
 };

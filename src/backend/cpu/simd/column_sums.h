@@ -5,7 +5,8 @@
 namespace tonic::cpu::TONIC_ISA {
 
 // Sums over all rows, such as a gain's gradient. The rows are cut into shares by their number alone; each
-// share is summed in order by one task, and then the shares are added in order.
+// share is summed in order by one task, and then the shares are added in order. Fewer rows never take more
+// scratch.
 class ColumnSums {
  public:
   ColumnSums(Job& job, int64_t rows, int64_t width)
@@ -13,7 +14,7 @@ class ColumnSums {
         rows_(rows),
         share_rows_(std::max(kMinShareRows, ceil_div(rows, kMaxShares))),
         shares_(ceil_div(rows, share_rows_)),
-        sums_(job.shared<float>(shares_, width)) {}
+        sums_(job.shared<float>(std::min(kMaxShares, ceil_div(rows, kMinShareRows)), width)) {}
 
   // Calls visit(row, sums, worker) for each row, to add that row's terms to `sums`.
   template <class Visit>
@@ -25,13 +26,17 @@ class ColumnSums {
     });
   }
 
-  // Adds the sums from `first_column` on to a gradient, unless it is absent.
-  void add_into(const Tensor& gradient, int64_t first_column = 0) const {
-    job_.for_each_run(gradient.cols, [&](int64_t first, int64_t count) {
-      for (int64_t share = 0; share < shares_; ++share) {
-        add_to(gradient.data<float>() + first, sums_[share] + first_column + first, count);
-      }
+  // Adds `width` of the sums, from `first_column` on, to a gradient.
+  void add_into(float* gradient, int64_t width, int64_t first_column = 0) const {
+    job_.for_each_run(width, [&](int64_t first, int64_t count) {
+      for (int64_t share = 0; share < shares_; ++share)
+        add_to(gradient + first, sums_[share] + first_column + first, count);
     });
+  }
+
+  // The gradient may be absent.
+  void add_into(const Tensor& gradient, int64_t first_column = 0) const {
+    if (!job_.is_rehearsal()) add_into(gradient.data<float>(), gradient.cols, first_column);
   }
 
  private:

@@ -21,6 +21,9 @@
 
 #define TONIC_INLINE inline __attribute__((always_inline))
 
+// For a loop over a lambda, which is inlined into it however often it is called.
+#define TONIC_LOOP inline __attribute__((always_inline, flatten))
+
 // For a long loop with many callers, which would only take time to compile again and again.
 #define TONIC_OUT_OF_LINE __attribute__((noinline))
 
@@ -64,6 +67,7 @@ constexpr float kFp8Share = 0x1p-8F;
 
 // Each set defines:
 //   mul_add(a, b, c)                  a * b + c, fused if the set can
+//   max(a, b), min(a, b)              b if either is NaN
 //   sqrt(x)
 //   zero_extend(halves), truncate(words)
 //   widen_f16(halves), narrow_f16(x)
@@ -85,6 +89,8 @@ TONIC_INLINE __m256i fp8_as_halves(const Fp8* pairs, int member) {
 #if defined(__AVX512BW__)
 
 TONIC_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+TONIC_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+TONIC_INLINE Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 TONIC_INLINE Floats sqrt(Floats x) { return _mm512_sqrt_ps(x); }
 TONIC_INLINE Words zero_extend(HalfWords halves) { return Words(_mm512_cvtepu16_epi32(__m256i(halves))); }
 TONIC_INLINE HalfWords truncate(Words words) { return HalfWords(_mm512_cvtepi32_epi16(__m512i(words))); }
@@ -109,6 +115,8 @@ TONIC_INLINE Floats widen_fp8(const Fp8* pairs, int member, int /*vector*/) {
 #elif defined(__AVX2__)
 
 TONIC_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+TONIC_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+TONIC_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 TONIC_INLINE Floats sqrt(Floats x) { return _mm256_sqrt_ps(x); }
 TONIC_INLINE Words zero_extend(HalfWords halves) { return Words(_mm256_cvtepu16_epi32(__m128i(halves))); }
 TONIC_INLINE Floats widen_f16(HalfWords halves) { return _mm256_cvtph_ps(__m128i(halves)); }
@@ -155,6 +163,8 @@ TONIC_INLINE Floats widen_fp8(const Fp8* pairs, int member, int vector) {
 #else
 
 TONIC_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
+TONIC_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+TONIC_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
 TONIC_INLINE Words zero_extend(HalfWords halves) { return __builtin_convertvector(halves, Words); }
 TONIC_INLINE HalfWords truncate(Words words) { return __builtin_convertvector(words, HalfWords); }
 

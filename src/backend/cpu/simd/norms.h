@@ -14,7 +14,7 @@ template <class T>
 class RowNorm {
  public:
   // A null `gain` is all ones.
-  RowNorm(const T* x, int64_t width, const T* gain, float eps, bool centered)
+  TONIC_INLINE RowNorm(const T* x, int64_t width, const T* gain, float eps, bool centered)
       : x_(x), width_(width), gain_(gain), centered_(centered) {
     if (centered) mean_ = mean_of([&](int64_t i, int64_t count) { return load(x + i, count); });
     const float variance = mean_of([&](int64_t i, int64_t count) {
@@ -27,11 +27,11 @@ class RowNorm {
   // `bias` may be null.
   template <class Out>
   TONIC_INLINE void apply(const T* bias, Out* out) const {
-    for (int64_t i = 0; i < width_; i += kLanes) {
-      const int64_t count = width_ - i;
+    for_each_vector(width_, [&](int64_t i, int64_t count) {
+      prefetch_below(x_ + i, width_);
       const Floats scaled = with_gain(standardised(i, count), i, count);
       store(out + i, bias != nullptr ? scaled + load(bias + i, count) : scaled, count);
-    }
+    });
   }
 
   // Writes d_x, plus an `addend` that may be null, and adds to d_gain.
@@ -42,16 +42,17 @@ class RowNorm {
     };
     const float along_ones = centered_ ? mean_of(d_standardised) : 0;
     const float along_x = mean_of([&](int64_t i, int64_t count) {
+      prefetch_below(x_ + i, width_);
       const Floats term = load(d_out + i, count) * standardised(i, count);
       store(d_gain + i, load(d_gain + i, count) + term, count);
       return with_gain(term, i, count);
     });
-    for (int64_t i = 0; i < width_; i += kLanes) {
-      const int64_t count = width_ - i;
+    for_each_vector(width_, [&](int64_t i, int64_t count) {
+      prefetch_below(d_out + i, width_);
       const Floats gradient =
           (d_standardised(i, count) - along_ones - standardised(i, count) * along_x) * factor_;
       store(d_x + i, addend != nullptr ? gradient + load(addend + i, count) : gradient, count);
-    }
+    });
   }
 
  private:

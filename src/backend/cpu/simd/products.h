@@ -3,6 +3,7 @@
 // Linear and its gradients. A dense layer is a mixture of one expert.
 
 #include "backend/cpu/simd/blocking.h"
+#include "backend/cpu/simd/column_sums.h"
 #include "ops/op.h"
 
 namespace tonic::cpu::TONIC_ISA {
@@ -100,7 +101,7 @@ void run(const LinearInputGrad& op, Job& job) {
     };
     return Product{RowMajorFactor<T, Depth::along_rows>{experts.rows_of<T>(op.d_out, expert)},
                    RowMajorFactor<T, Depth::down_columns>{experts.matrix_of<T>(op.weight, expert)},
-                   Extent{experts.rows(expert), op.d_x.cols, op.d_out.cols}, finish};
+                   Extent{experts.rows(expert), op.d_x.cols, op.d_out.cols}, finish, Start::apart};
   });
 }
 
@@ -119,26 +120,23 @@ void run(const LinearWeightGrad& op, Job& job) {
     };
     return Product{RowMajorFactor<T, Depth::down_columns>{experts.rows_of<T>(op.d_out, expert)},
                    RowMajorFactor<T, Depth::down_columns>{experts.rows_of<T>(op.x, expert)},
-                   Extent{op.d_out.cols, op.x.cols, experts.rows(expert)}, finish};
+                   Extent{op.d_out.cols, op.x.cols, experts.rows(expert)}, finish, Start::apart};
   });
 }
 
-// A task sums some columns of one expert's rows, in order.
 template <class T>
 void run(const BiasGrad& op, Job& job) {
-  constexpr int64_t kTaskCols = 64;
   const Experts experts{op.offsets, op.d_out.rows};
-  const int64_t across = ceil_div(op.d_out.cols, kTaskCols);
-  job.for_each(experts.count() * across, [&](int64_t task, int) {
-    const int64_t expert = task / across;
-    const int64_t col = task % across * kTaskCols;
-    const int64_t width = std::min(kTaskCols, op.d_out.cols - col);
-    const View<T> d_out = experts.rows_of<T>(op.d_out, expert);
-    const int64_t rows = experts.rows(expert);
-    float sums[kTaskCols] = {};
-    for (int64_t row = 0; row < rows; ++row) add_to(sums, d_out[row] + col, width);
-    add_to(op.d_bias.data<float>() + expert * op.d_out.cols + col, sums, width);
-  });
+  const int64_t width = op.d_out.cols;
+  for (int64_t expert = 0; expert < experts.count(); ++expert) {
+    job.in_stage([&] {
+      const ColumnSums sums(job, job.is_rehearsal() ? op.d_out.rows : experts.rows(expert), width);
+      if (job.is_rehearsal()) return;
+      const View<T> d_out = experts.rows_of<T>(op.d_out, expert);
+      sums.for_each_row([&](int64_t row, float* share, int) { add_to(share, d_out[row], width); });
+      sums.add_into(op.d_bias.data<float>() + expert * width, width);
+    });
+  }
 }
 
 }  // namespace tonic::cpu::TONIC_ISA

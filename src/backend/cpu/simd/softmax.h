@@ -18,12 +18,12 @@ struct RowWeights {
 
   template <class T>
   RowWeights(const T* x, int64_t width, float* scratch) : weights(scratch), width(width) {
-    Floats peaks = splat(kNoPeak);
-    for (int64_t i = 0; i < width; i += kLanes) {
-      peaks = max(first_lanes(load(x + i, width - i), width - i, kNoPeak), peaks);
-    }
-    const Floats shift = splat(peak = max_of(peaks));
-    sum = sum_over(width, [=](int64_t i, int64_t count) {
+    const auto padded = [=](int64_t i, int64_t count) {
+      return first_lanes(load(x + i, count), count, kNoPeak);
+    };
+    peak = max_of(reduce(0, width, splat(kNoPeak), padded, [](Floats a, Floats b) { return max(a, b); }));
+    sum = sum_over(width, [=, shift = splat(peak)](int64_t i, int64_t count) {
+      prefetch_below(x + i, width);
       const Floats weight = first_lanes(exp(load(x + i, count) - shift), count);
       store(scratch + i, weight);
       return weight;
@@ -32,9 +32,9 @@ struct RowWeights {
 
   template <class T>
   void write(float factor, T* out) const {
-    const RowWeights own = *this;  // Which no store can alias.
-    for (int64_t i = 0; i < own.width; i += kLanes)
-      store(out + i, load(own.weights + i) * factor, own.width - i);
+    for_each_vector(width, [=, row = weights](int64_t i, int64_t count) {
+      store(out + i, load(row + i) * factor, count);
+    });
   }
 };
 
@@ -55,9 +55,11 @@ void run(const SoftmaxGrad& op, Job& job) {
     const T* out = row_of<T>(op.out, t);
     T* d_x = row_of<T>(op.d_x, t);
     const float mean = dot(d_out, out, width);
-    for (int64_t i = 0; i < width; i += kLanes) {
-      store(d_x + i, (load(d_out + i, width - i) - mean) * load(out + i, width - i), width - i);
-    }
+    for_each_vector(width, [=](int64_t i, int64_t count) {
+      prefetch_below(d_out + i, width);
+      prefetch_below(out + i, width);
+      store(d_x + i, (load(d_out + i, count) - mean) * load(out + i, count), count);
+    });
   });
 }
 

@@ -66,7 +66,9 @@ struct Extent {
   int64_t depth;
 };
 
-enum class Start : uint8_t { from_zero, from_sums };
+// `apart` sums the product from zero and then adds it, which loses less over a long depth. The bits then
+// depend on where the depth is cut.
+enum class Start : uint8_t { from_zero, from_sums, apart };
 
 template <class E, class W>
 constexpr int kStepsInGroup = kGroupDepth<W> / kGroupDepth<E>;
@@ -124,7 +126,7 @@ void multiply_tile(const Left<E>& left, const Right<W>& right, int64_t groups, V
   for (int i = 0; i < Rows * kVectors; ++i) {
     const int row = i / kVectors;
     const int v = i % kVectors;
-    tile[row][v] = start == Start::from_zero ? Floats{} : load(sums[row] + v * kLanes);
+    tile[row][v] = start == Start::from_sums ? load(sums[row] + v * kLanes) : Floats{};
   }
 
   const E* column = left.data;
@@ -152,7 +154,9 @@ void multiply_tile(const Left<E>& left, const Right<W>& right, int64_t groups, V
 
 #pragma GCC unroll 24
   for (int i = 0; i < Rows * kVectors; ++i) {
-    store(sums[i / kVectors] + i % kVectors * kLanes, tile[i / kVectors][i % kVectors]);
+    float* target = sums[i / kVectors] + i % kVectors * kLanes;
+    const Floats sum = tile[i / kVectors][i % kVectors];
+    store(target, start == Start::apart ? load(target) + sum : sum);
   }
 }
 

@@ -5,7 +5,8 @@
 //   for (int64_t i = 0; i < width; i += kLanes) store(out + i, f(load(x + i, width - i)), width - i);
 //
 // where the count says how many elements are left. A short last vector is padded with zeros and goes through
-// the same arithmetic as the others.
+// the same arithmetic as the others. Where a loop is all that a kernel does, for_each_vector spares it the
+// test of the count.
 
 #include <cstring>
 #include <limits>
@@ -35,10 +36,6 @@ TONIC_INLINE Floats splat(float value) { return value - Floats{}; }
 
 // Below any score, yet finite: the largest of none at all.
 constexpr float kNoPeak = std::numeric_limits<float>::lowest();
-
-// If either is NaN, these give the second.
-TONIC_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
-TONIC_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
 
 // x within +-limit. A NaN stays.
 TONIC_INLINE Floats clamp(Floats x, float limit) { return min(splat(limit), max(splat(-limit), x)); }
@@ -124,6 +121,20 @@ TONIC_INLINE void prefetch(const T* source, int64_t count) {
   for (int64_t i = 0; i < count; i += kCacheLine / sizeof(T)) __builtin_prefetch(source + i);
 }
 
+// Asks for the same place in the next row, so that memory is busy during the passes that do not need it.
+template <class T>
+TONIC_INLINE void prefetch_below(const T* element, int64_t width) {
+  __builtin_prefetch(element + width, /*rw=*/0, /*locality=*/2);
+}
+
+// Calls visit(i, count) for each vector of a row.
+template <class Visit>
+TONIC_LOOP void for_each_vector(int64_t width, const Visit& visit) {
+  int64_t i = 0;
+  for (; i + kLanes <= width; i += kLanes) visit(i, kLanes);
+  if (i < width) visit(i, width - i);
+}
+
 // target[i] = source[i], converted.
 template <class From, class To>
 TONIC_INLINE void copy(const From* source, int64_t width, To* target) {
@@ -141,9 +152,9 @@ TONIC_INLINE void add(const T* a, const T* b, int64_t width, T* out) {
 // target[i] += source[i]
 template <class T>
 TONIC_INLINE void add_to(float* target, const T* source, int64_t width) {
-  for (int64_t i = 0; i < width; i += kLanes) {
-    store(target + i, load(target + i, width - i) + load(source + i, width - i), width - i);
-  }
+  for_each_vector(width, [=](int64_t i, int64_t count) {
+    store(target + i, load(target + i, count) + load(source + i, count), count);
+  });
 }
 
 // Lane i of the result is lane pick(i) of a followed by b.
@@ -172,6 +183,20 @@ TONIC_INLINE float max_of(Floats x) {
   return fold(x, [](Floats a, Floats b) { return max(a, b); });
 }
 
+// Combines term(i, count) over elements `first` up to `end` of a row, in two chains that run side by side.
+template <class Term, class Combine>
+TONIC_LOOP Floats reduce(int64_t first, int64_t end, Floats identity, const Term& term,
+                         const Combine& combine) {
+  Floats even = identity;
+  Floats odd = identity;
+  for (; first + 2 * kLanes <= end; first += 2 * kLanes) {
+    even = combine(term(first, kLanes), even);
+    odd = combine(term(first + kLanes, kLanes), odd);
+  }
+  for (; first < end; first += kLanes) even = combine(term(first, end - first), even);
+  return combine(even, odd);
+}
+
 // The sum of term(i, count) over a row, whose lanes past `count` are zero. It adds in two levels, so that a
 // long row does not lose its small terms.
 template <class Term>
@@ -179,9 +204,8 @@ TONIC_INLINE float sum_over(int64_t width, const Term& term) {
   constexpr int64_t kRun = 64 * kLanes;
   Floats total{};
   for (int64_t first = 0; first < width; first += kRun) {
-    Floats run{};
-    for (int64_t i = first; i < std::min(width, first + kRun); i += kLanes) run += term(i, width - i);
-    total += run;
+    total += reduce(first, std::min(width, first + kRun), Floats{}, term,
+                    [](Floats a, Floats b) { return a + b; });
   }
   return sum_of(total);
 }

@@ -1,0 +1,1 @@
+tonic_test(api SOURCES api_test.cpp USES kernels)
