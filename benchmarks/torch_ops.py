@@ -37,7 +37,7 @@ def attention(shape: tuple[int, ...], causal: bool) -> Case:
         )
 
     name = "causal attention" if causal else "attention"
-    return Case(name, [shape] * 3, lambda *qkv: tonic_ops.flash_attention(*qkv, causal=causal), theirs)
+    return Case(name, [shape] * 3, lambda q, k, v: tonic_ops.flash_attention(q, k, v, causal), theirs)
 
 
 def row_cases(rows: int, width: int) -> Iterator[Case]:
