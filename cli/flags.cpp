@@ -147,7 +147,9 @@ void add_show_data(CLI::App& app) {
           ->needs("--seq-len")
           ->excludes("--limit", "--all");
   command.add_option("--seed", options.seed, "The run's seed [0]")->type_name("N");
-  for (const char* flag : {"--seq-len", "--seed", "--weights"}) command.get_option(flag)->needs(rows);
+  command.add_flag("--time", options.time, "Print how fast the rows come, and not the rows");
+  for (const char* flag : {"--seq-len", "--seed", "--weights", "--time"})
+    command.get_option(flag)->needs(rows);
   command.add_flag("--json", options.json, "Print token ids, a line for each document or row");
   command.footer("Example:\n  tonic data HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl");
 }

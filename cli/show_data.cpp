@@ -1,7 +1,11 @@
 #include "show_data.h"
 
+#include <chrono>
+#include <cmath>
+
 #include <nlohmann/json.hpp>
 
+#include "core/sizes.h"
 #include "data/examples.h"
 #include "data/token_stream.h"
 #include "model_source.h"
@@ -62,11 +66,24 @@ void show_documents(const ShowDataOptions& options, const Tokenizer& tokenizer) 
                    options.all ? kEveryExample : options.limit);
 }
 
+void time_rows(const ShowDataOptions& options, TokenStream& stream) {
+  const auto start = std::chrono::steady_clock::now();
+  for (int64_t row = 0; row < options.rows; ++row) stream.next(1);
+  const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
+  int64_t tokens = 0;
+  for (const SourceInfo& source : stream.sources()) tokens += source.tokens_served;
+  const double rate = tokens / took.count();
+  if (options.json) return print_json({{"tokens", tokens}, {"tokens_s", std::round(rate)}});
+  print_line(fmt::format("{} tokens in {:.1f} s: {} a second", format_count(tokens), took.count(),
+                         format_count(rate)));
+}
+
 void show_rows(const ShowDataOptions& options, const Tokenizer& tokenizer) {
   TokenStream stream(
       options.data, &tokenizer,
       {.vocabulary = tokenizer.vocab_size(), .seq_len = options.seq_len, .seed = options.seed});
   for (const SourceInfo& source : stream.sources()) fmt::print(stderr, "{}\n", source.summary);
+  if (options.time) return time_rows(options, stream);
   for (int64_t number = 1; number <= options.rows; ++number) {
     const OwnedRows next = stream.next(1);
     Json excerpts = Json::array();

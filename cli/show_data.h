@@ -15,6 +15,7 @@ struct ShowDataOptions {
   int64_t rows = 0;  // Zero means documents.
   int64_t seq_len = 0;
   uint64_t seed = 0;
+  bool time = false;
   bool json = false;
 };
 

@@ -56,9 +56,19 @@ Json read_chat(std::string_view json) {
   return chat;
 }
 
+// A template that knows no tools drops calls without a word, which would teach the model to say nothing.
+void require_calls_written(const Json& message, const std::string& answer) {
+  for (const Json& call : message["tool_calls"]) {
+    const Json& function = call.contains("function") ? call["function"] : call;
+    require(function.contains("name") && function["name"].is_string(), R"(a tool call has no "name")");
+    require(answer.find(function["name"].get_ref<const std::string&>()) != std::string::npos,
+            "the model's chat template does not write the call of {}", function["name"].dump());
+  }
+}
+
 }  // namespace
 
-ChatTokens encode_chat(const ChatTemplate& chat, std::string_view json) {
+ChatTokens encode_chat(const ChatTemplate& chat, const Tokenizer& tokenizer, std::string_view json) {
   const Json record = read_chat(json);
   const Json& messages = record["messages"];
   if (messages.empty()) return {};
@@ -68,6 +78,10 @@ ChatTokens encode_chat(const ChatTemplate& chat, std::string_view json) {
   for (const ChatExample::Answer& answer : example.answers) {
     const Json& message = messages[answer.message];
     if (message.contains("weight") && message["weight"] == 0) continue;
+    if (message.contains("tool_calls")) {
+      require_calls_written(
+          message, tokenizer.decode(std::span(example.ids).subspan(answer.begin, answer.end - answer.begin)));
+    }
     for (int64_t at = std::max<int64_t>(answer.begin, 1); at < answer.end; ++at)
       targets[at - 1] = example.ids[at];
   }

@@ -17,7 +17,7 @@ struct ChatTokens {
 // Takes a chat record's JSON through the template. The assistant's messages are trained, unless their
 // `weight` is 0. Messages may be written as for the OpenAI API, with content in parts and arguments as
 // strings.
-ChatTokens encode_chat(const ChatTemplate& chat, std::string_view json);
+ChatTokens encode_chat(const ChatTemplate& chat, const Tokenizer& tokenizer, std::string_view json);
 
 // All that is said in a chat record, a line a message.
 std::string chat_text(std::string_view json);

@@ -101,7 +101,7 @@ Example Encoder::encode(const Record& record) const {
     example.ids.shrink_to_fit();
     example.text_bytes = std::ssize(record.text);
   } else if (example.is_chat) {
-    ChatTokens chat = encode_chat(*chat_, record.text);
+    ChatTokens chat = encode_chat(*chat_, *tokenizer_, record.text);
     example.ids = std::move(chat.ids);
     example.targets = std::move(chat.targets);
     example.text_bytes = count_text_bytes(*tokenizer_, example.targets);

@@ -191,6 +191,18 @@ TEST_F(Reading, ATemplateWithoutAnEndOfTurnStillTeachesToStop) {
   EXPECT_THAT(read(write_two_turns()), ElementsAre("Hi\né?\n$"));
 }
 
+TEST_F(Reading, ToolCallsAreTrainedOrRefusedButNeverDropped) {
+  const std::string path = write(
+      "calls.jsonl",
+      R"({"tools": "[{\"name\": \"add\"}]", "messages": [{"role": "user", "content": "Q"}, {"role": "assistant",)"
+      R"( "content": null, "tool_calls": [{"function": {"name": "add", "arguments": "{\"a\":1}"}}]}]})");
+  EXPECT_ERROR(read(path), R"(line 1: the model's chat template does not write the call of "add")");
+  use_template(
+      "{{ tools[0].name }}{% for m in messages %}{{ m.content }}"
+      "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}<|im_end|>{% endfor %}");
+  EXPECT_THAT(read(path), ElementsAre(R"({"name": "add", "arguments": {"a": 1}}$)"));
+}
+
 TEST_F(Reading, AChatNeedsATemplateThatAcceptsIt) {
   use_template("{{ raise_exception('roles must alternate') }}");
   EXPECT_ERROR(read(write_two_turns()), "chat.jsonl, line 1: roles must alternate");
