@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Shows that the memory and the start of training do not grow with the data, and how fast tokens come.
 
-For each size, it writes a corpus of the paragraphs of some text, trains a few steps on it, and then streams all of it.
+For each size, it writes a corpus from some text, trains one step on it, and then streams all of it.
 """
 
 import argparse
@@ -34,7 +34,11 @@ def write_corpus(path: Path, paragraphs: list[str], megabytes: int) -> None:
             for _ in range(megabytes):
                 writer.write_table(table)
         return
-    record = (lambda text: text + "\n<|endoftext|>") if ".txt" in path.suffixes else (lambda text: json.dumps({"text": text}))
+    record = (
+        (lambda text: text + "\n<|endoftext|>")
+        if ".txt" in path.suffixes
+        else (lambda text: json.dumps({"text": text}))
+    )
     data = "".join(record(text) + "\n" for text in texts).encode()
     if path.suffix == ".gz":
         data = gzip.compress(data)
@@ -46,7 +50,7 @@ def write_corpus(path: Path, paragraphs: list[str], megabytes: int) -> None:
 
 
 def measure(*command: object) -> tuple[str, float, float, int]:
-    """Its output, wall seconds, CPU seconds and peak MiB. GNU time forks it, so our own memory does not count."""
+    """Its output, wall seconds, CPU seconds and peak MiB, from GNU time."""
     start = time.monotonic()
     timed = ["/usr/bin/time", "--format=%U %S %M", *map(str, command)]
     result = subprocess.run(timed, capture_output=True, text=True, check=True)
@@ -58,7 +62,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, nargs="+", help="files of paragraphs, or of fortunes")
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
-    parser.add_argument("--format", default="jsonl", help="txt or jsonl, with .gz or .zst or neither; or parquet")
+    parser.add_argument(
+        "--format", default="jsonl", help="txt or jsonl, with .gz or .zst or neither; or parquet"
+    )
     parser.add_argument("--megabytes", type=int, nargs="+", default=[200, 2000])
     arguments = parser.parse_args()
     tonic = os.environ.get("TONIC_BIN", ROOT / "build/bin/tonic")
@@ -68,12 +74,29 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             data = Path(folder, f"corpus.{arguments.format}")
             write_corpus(data, paragraphs, megabytes)
-            train = [tonic, "train", "--config", ROOT / "configs/micro.yaml", "--tokenizer", arguments.tokenizer]
+            train = [
+                tonic,
+                "train",
+                "--config",
+                ROOT / "configs/micro.yaml",
+                "--tokenizer",
+                arguments.tokenizer,
+            ]
             train += ["--data", data, "--steps", 1, "--held-out", 0, "--output-dir", Path(folder, "run")]
             _, one_step_seconds, _, train_peak = measure(*train)
 
             rows = megabytes * 1_000_000 // BYTES_A_TOKEN // SEQ_LEN
-            stream = [tonic, "data", arguments.tokenizer, "--data", data, "--rows", rows, "--seq-len", SEQ_LEN]
+            stream = [
+                tonic,
+                "data",
+                arguments.tokenizer,
+                "--data",
+                data,
+                "--rows",
+                rows,
+                "--seq-len",
+                SEQ_LEN,
+            ]
             output, _, cpu_seconds, stream_peak = measure(*stream, "--time", "--json")
             streamed = json.loads(output)
             figures = {

@@ -32,7 +32,9 @@ void unquote_arguments(Json& call) {
 
 void normalize(Json& message, size_t number) {
   require(message.contains("role") && message["role"].is_string(), R"(message {} has no "role")", number);
-  message["role"] = lower_case(message["role"]);
+  std::string role = lower_case(message["role"]);
+  std::erase(role, ' ');
+  message["role"] = role;
   // Some templates ask only whether the key is there.
   if (message.contains("tool_calls") && message["tool_calls"].empty()) message.erase("tool_calls");
   const bool has_calls = message.contains("tool_calls");

@@ -1,6 +1,7 @@
 #include "data/cursor.h"
 
 #include <algorithm>
+#include <future>
 #include <utility>
 
 #include "data/permutation.h"
@@ -8,8 +9,10 @@
 namespace tonic {
 namespace {
 
-constexpr size_t kOpenFiles = 8;
 constexpr int64_t kTurnsInAWindow = 64;
+
+// Each takes megabytes of buffers, so a job of many sources, whose windows are small, opens fewer of each.
+size_t most_open_files(int64_t window_bytes) { return std::clamp<int64_t>(window_bytes >> 19, 2, 8); }
 
 }  // namespace
 
@@ -24,11 +27,14 @@ RecordWindow Cursor::read(const CursorPosition& from) {
   const std::vector<int64_t> files = permutation(std::ssize(source_.files), random_.fork(from.epoch));
   RecordWindow window{.end = {.epoch = from.epoch, .files_begun = from.files_begun}};
   CursorPosition& end = window.end;
-  for (int64_t room = window_bytes_;;) {
-    while (lanes_.size() < kOpenFiles && end.files_begun < std::ssize(files)) {
+  const auto fill_lanes = [&] {
+    while (lanes_.size() < most_open_files(window_bytes_) && end.files_begun < std::ssize(files)) {
       lanes_.push_back({.at = {.file = files[end.files_begun++]}});
     }
-    if (lanes_.empty() || room <= 0) break;
+  };
+  fill_lanes();
+  open_together(from.epoch);
+  for (int64_t room = window_bytes_; room > 0 && !lanes_.empty(); fill_lanes()) {
     Lane lane = std::move(lanes_.front());
     lanes_.pop_front();
     if (take_turn(lane, from.epoch, room, window)) lanes_.push_back(std::move(lane));
@@ -41,13 +47,24 @@ RecordWindow Cursor::read(const CursorPosition& from) {
   return window;
 }
 
-bool Cursor::take_turn(Lane& lane, int64_t epoch, int64_t& room, RecordWindow& window) const {
-  if (!lane.reader) {
-    lane.reader = std::make_unique<RecordReader>(source_, lane.at.file, window_bytes_, stop_);
-    lane.parts = permutation(lane.reader->parts(), random_.fork(epoch).fork(lane.at.file));
-    if (lane.at.parts_done >= std::ssize(lane.parts)) return false;
-    lane.reader->start(lane.parts[lane.at.parts_done], lane.at.items);
+void Cursor::open(Lane& lane, int64_t epoch) const {
+  lane.reader = std::make_unique<RecordReader>(source_, lane.at.file, window_bytes_, stop_);
+  lane.parts = permutation(lane.reader->parts(), random_.fork(epoch).fork(lane.at.file));
+  if (lane.has_more()) lane.reader->start(lane.parts[lane.at.parts_done], lane.at.items);
+}
+
+// Opening a file waits for the network, or unpacks much of it to find its place.
+void Cursor::open_together(int64_t epoch) {
+  std::vector<std::future<void>> openings;
+  for (Lane& lane : lanes_) {
+    if (!lane.reader) openings.push_back(std::async(std::launch::async, [&] { open(lane, epoch); }));
   }
+  for (std::future<void>& opening : openings) opening.get();
+}
+
+bool Cursor::take_turn(Lane& lane, int64_t epoch, int64_t& room, RecordWindow& window) const {
+  if (!lane.reader) open(lane, epoch);
+  if (!lane.has_more()) return false;
   RecordReader& reader = *lane.reader;
   window.stored_bytes -= reader.stored_bytes_read();
   for (const int64_t last = room - window_bytes_ / kTurnsInAWindow; room >= last;) {
@@ -57,7 +74,8 @@ bool Cursor::take_turn(Lane& lane, int64_t epoch, int64_t& room, RecordWindow& w
       continue;
     }
     window.stored_bytes += reader.stored_bytes_read();
-    if (++lane.at.parts_done == std::ssize(lane.parts)) return false;
+    ++lane.at.parts_done;
+    if (!lane.has_more()) return false;
     reader.start(lane.parts[lane.at.parts_done]);
   }
   window.stored_bytes += reader.stored_bytes_read();

@@ -48,9 +48,14 @@ class Cursor {
  private:
   struct Lane {
     CursorPosition::OpenFile at;
-    std::unique_ptr<RecordReader> reader;  // Null until its first turn.
-    std::vector<int64_t> parts;
+    std::unique_ptr<RecordReader> reader;  // Null until it is opened.
+    std::vector<int64_t> parts;            // In this epoch's order.
+
+    bool has_more() const { return at.parts_done < std::ssize(parts); }
   };
+
+  void open(Lane& lane, int64_t epoch) const;
+  void open_together(int64_t epoch);
 
   // Adds records to the window, counting their bytes off `room`. Returns whether the file has more.
   bool take_turn(Lane& lane, int64_t epoch, int64_t& room, RecordWindow& window) const;

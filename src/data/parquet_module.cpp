@@ -145,9 +145,13 @@ void write_value(const arrow::Array& array, int64_t index, std::string& json) {
   }
 }
 
-bool holds_strings(const arrow::DataType& type) {
+bool could_be_document(const arrow::DataType& type) {
   if (type.id() == arrow::Type::DICTIONARY) {
-    return holds_strings(*static_cast<const arrow::DictionaryType&>(type).value_type());
+    return could_be_document(*static_cast<const arrow::DictionaryType&>(type).value_type());
+  }
+  if (arrow::is_list(type.id())) {
+    const arrow::Type::type item = type.field(0)->type()->id();
+    return item == arrow::Type::STRUCT || arrow::is_integer(item);
   }
   return arrow::is_string(type.id()) || type.id() == arrow::Type::STRING_VIEW;
 }
@@ -181,7 +185,7 @@ class ArrowSplitter final : public ParquetSplitter {
   std::vector<RecordField> columns() const override {
     std::vector<RecordField> all;
     for (const auto& column : file_->manifest().schema_fields) {
-      all.push_back({column.field->name(), holds_strings(*column.field->type())});
+      all.push_back({column.field->name(), could_be_document(*column.field->type())});
     }
     return all;
   }

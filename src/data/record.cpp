@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <optional>
 
 #include <fmt/format.h>
 #include <simdjson.h>
@@ -74,23 +75,28 @@ Record read_document(dom::object record, dom::element value, const std::string& 
                               tools ? simdjson::minify(*tools) : "null")};
 }
 
+bool is_identifier(const std::string& name) {
+  const std::string folded = lower_case(name);
+  return folded == "id" || folded == "uuid" || folded == "url" || folded.ends_with("_id");
+}
+
 }  // namespace
 
 RecordLayout::RecordLayout(std::span<const RecordField> fields, const std::string& wanted)
     : names_(wanted.empty() ? std::vector<std::string>{"input_ids", "messages", "text"}
                             : std::vector{wanted}) {
   std::vector<std::string> quoted;
-  std::vector<std::string> strings;
+  std::vector<std::string> candidates;
   for (const RecordField& field : fields) {
     if (lower_case(field.name) != "tools" && uses(field.name)) return;
     quoted.push_back(fmt::format("{:?}", field.name));
-    if (field.is_string) strings.push_back(field.name);
+    if (field.could_be_document && !is_identifier(field.name)) candidates.push_back(field.name);
   }
   if (fields.empty()) return;
   require(wanted.empty(), R"(--text-field is "{}", but the fields are {})", wanted, fmt::join(quoted, ", "));
-  require(strings.size() == 1, "cannot tell which of the fields {} is the text; name it with --text-field",
+  require(candidates.size() == 1, "cannot tell which of the fields {} is the text; name it with --text-field",
           fmt::join(quoted, ", "));
-  names_.back() = strings[0];
+  names_.back() = candidates[0];
 }
 
 bool RecordLayout::uses(const std::string& name) const {
@@ -107,12 +113,16 @@ Record RecordLayout::parse(std::string_view json) const {
   return broken(fmt::format(R"(the record has no "{}")", names_.back()));
 }
 
-std::optional<std::vector<RecordField>> fields_of(std::string_view json) {
+void note_fields(std::string_view json, std::vector<RecordField>& fields) {
+  constexpr size_t kMostFields = 200;
   dom::object record;
-  if (parse_line(json).get(record) != simdjson::SUCCESS) return std::nullopt;
-  std::vector<RecordField> fields;
-  for (const auto [name, value] : record) fields.push_back({std::string(name), value.is_string()});
-  return fields;
+  if (parse_line(json).get(record) != simdjson::SUCCESS) return;
+  for (const auto [name, value] : record) {
+    if (fields.size() == kMostFields) return;
+    auto field = std::ranges::find(fields, name, &RecordField::name);
+    if (field == fields.end()) field = fields.insert(field, {std::string(name)});
+    field->could_be_document |= value.is_string() || value.at(0).is_object() || value.at(0).is_uint64();
+  }
 }
 
 }  // namespace tonic

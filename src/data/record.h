@@ -2,7 +2,6 @@
 
 #include <compare>
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -41,15 +40,15 @@ struct Record {
 // A member of a JSON object, or a column.
 struct RecordField {
   std::string name;
-  bool is_string = false;
+  bool could_be_document = false;  // It is a string, or a list of objects or of whole numbers.
 };
 
 // Which fields of a file's records hold their documents.
 class RecordLayout {
  public:
-  // From the fields of the file's first record. Unless `wanted` names one, a record's document is its
-  // `input_ids`, else its `messages`, else its `text` or the only field that is a string. Throws if there is
-  // no telling.
+  // From the fields of the file's first records. Unless `wanted` names one, a record's document is its
+  // `input_ids`, else its `messages`, else its `text` or the only field that could be. Throws if there is no
+  // telling.
   RecordLayout(std::span<const RecordField> fields, const std::string& wanted);
 
   bool uses(const std::string& name) const;
@@ -60,7 +59,7 @@ class RecordLayout {
   std::vector<std::string> names_;  // The first that a record has counts.
 };
 
-// Nothing, if it is not a JSON object.
-std::optional<std::vector<RecordField>> fields_of(std::string_view json);
+// Adds to `fields` what a record shows of them, if it is a JSON object.
+void note_fields(std::string_view json, std::vector<RecordField>& fields);
 
 }  // namespace tonic

@@ -66,12 +66,11 @@ void RecordReader::open_parquet(const std::string& field) try {
 
 // Broken lines are passed over here, to be met again in their turn.
 std::vector<RecordField> RecordReader::first_fields() {
-  constexpr int kMostTries = 100;
-  start(0);
-  for (auto item = next_item(); item && items_read() <= kMostTries; item = next_item()) {
-    if (auto fields = fields_of(*item); fields && !fields->empty()) return std::move(*fields);
-  }
-  return {};
+  constexpr int kSampledRecords = 16;
+  std::vector<RecordField> fields;
+  for (start(0); items_read() < kSampledRecords && !has_ended_;)
+    note_fields(next_item().value_or(""), fields);
+  return fields;
 }
 
 void RecordReader::start(int64_t part, int64_t items) {

@@ -79,7 +79,7 @@ class TextSplitter final : public Splitter {
     buffer_.erase(0, std::exchange(used_, 0));
     const size_t before = buffer_.size();
     if (!stream_->append_to(buffer_)) return false;
-    if (!is_jsonl_) unify_line_ends(before);
+    if (after_return_ || buffer_.find('\r', before) != kNowhere) unify_line_ends(before);
     return true;
   }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <future>
 #include <numeric>
 
 #include <nlohmann/json.hpp>
@@ -104,6 +105,23 @@ struct TokenStream::Parts {
       : sources(list_sources(data)), encoder(tokenizer, vocabulary) {}
   ~Parts() { stop.request_stop(); }
 
+  // All at once, since each may wait for the network.
+  void survey(const StreamOptions& options) {
+    const auto start = [&](size_t index) {
+      return std::make_unique<SourceStream>(sources[index], encoder,
+                                            share_of(options, index, std::ssize(sources)), stop.get_token());
+    };
+    std::vector<std::future<std::unique_ptr<SourceStream>>> started(sources.size());
+    try {
+      for (size_t index = 0; index < sources.size(); ++index)
+        started[index] = std::async(std::launch::async, start, index);
+      for (auto& stream : started) streams.push_back(stream.get());
+    } catch (...) {
+      stop.request_stop();
+      throw;
+    }
+  }
+
   // The source that is furthest behind its share. So none is ever more than about a row from it.
   size_t most_due() const {
     const auto due_at = [&](const SourceInfo& info) {
@@ -127,14 +145,12 @@ TokenStream::TokenStream(const DataSpec& data, const Tokenizer* tokenizer, const
   require(options.seq_len > 0, "cannot pack rows of {} tokens", options.seq_len);
   Parts& parts = *parts_;
   parts.seq_len = options.seq_len;
+  parts.survey(options);
+
   std::vector<double> weights = data.weights;
-  for (size_t index = 0; index < parts.sources.size(); ++index) {
-    const auto& stream = parts.streams.emplace_back(std::make_unique<SourceStream>(
-        parts.sources[index], parts.encoder, share_of(options, index, std::ssize(parts.sources)),
-        parts.stop.get_token()));
+  for (const auto& stream : parts.streams) {
     if (data.weights.empty()) weights.push_back(stream->survey().scale * stream->survey().tokens);
   }
-
   const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
   for (size_t index = 0; index < parts.sources.size(); ++index) {
     const Source& source = parts.sources[index];

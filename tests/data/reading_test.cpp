@@ -60,6 +60,10 @@ TEST_F(Reading, ARecordHoldsTextOrIds) {
 TEST_F(Reading, TheTextFieldIsFoundOrAskedFor) {
   EXPECT_THAT(read(write("a.jsonl", R"({"n": 1, "story": "once", "meta": {"a": "b"}})")),
               ElementsAre("once$"));
+  EXPECT_THAT(read(write("ids.jsonl", R"({"id": "7", "body": "b", "tags": ["t"]})")), ElementsAre("b$"));
+  EXPECT_ERROR(read(write("turns.jsonl", R"({"topic": "t", "turns": [{"role": "user"}]})")), "cannot tell");
+  EXPECT_ERROR(read(write("first.jsonl", "{\"title\": \"t\"}\n{\"text\": \"a\"}")),
+               "line 1: the record has no");
   const std::string two = write("two.jsonl", R"({"q": "x", "a": "y", "n": 1})");
   EXPECT_ERROR(
       read(two),
@@ -77,6 +81,7 @@ TEST_F(Reading, OrdinaryVariationsGiveTheSameTokens) {
        "a\rb\r<|endoftext|>\r\xEF\xBB\xBF"
        "c"},
       {"C.JSONL", "\xEF\xBB\xBF\r\n{\"text\": \"a\\nb\"}\r\n\r\n {\"text\":\"c\"}"},
+      {"mac.ndjson", "{\"text\": \"a\\nb\"}\r{\"text\": \"c\"}\r"},
       {"joined.json.gz",
        "{\"Text\": \"\\u0061\\nb\", \"id\": \"1\"}\t\n\xEF\xBB\xBF{\"id\": \"2\", \"TEXT\":\"c\"}\n"},
   };
