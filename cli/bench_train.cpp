@@ -11,8 +11,8 @@
 #include "model_work.h"
 #include "op_table.h"
 #include "output.h"
+#include "train/fitting.h"
 #include "train/progress.h"
-#include "train/trainer.h"
 
 namespace tonic {
 namespace {
@@ -39,21 +39,22 @@ Settings bench_settings(const BenchTrainOptions& options, const ModelSpec& spec,
 }
 
 double median_step_seconds(Trainer& trainer, const Settings& settings, int64_t warm_up_steps) {
-  std::vector<int32_t> tokens(settings.batch_size * (settings.seq_len + 1));
+  std::vector<int32_t> tokens(settings.step_tokens() + 1);
   const Random random(0);
   for (size_t i = 0; i < tokens.size(); ++i) tokens[i] = random.below(i, trainer.model().spec().vocabulary);
-  std::vector<Document> documents;
-  for (int64_t row = 0; row < settings.batch_size; ++row) {
-    documents.push_back(Document(tokens).subspan(row * (settings.seq_len + 1), settings.seq_len + 1));
+  const Excerpt text{std::span(tokens).first(tokens.size() - 1), std::span(tokens).subspan(1)};
+  std::vector<Row> rows(settings.batch_size);
+  for (int64_t first = 0; Row & row : rows) {
+    row = {text.slice(first, settings.seq_len)};
+    first += settings.seq_len;
   }
-  Packer packer(documents, settings.batch_size, settings.seq_len, 0);
 
   std::vector<double> seconds;
-  trainer.stage(packer.batch(0));
+  trainer.stage(rows);
   for (int64_t step = 1; step <= warm_up_steps + settings.steps; ++step) {
     const auto start = std::chrono::steady_clock::now();
     trainer.launch(adam_controls(settings, step, step));
-    trainer.stage(packer.batch(step));
+    trainer.stage(rows);
     const StepResult result = trainer.collect();
     if (step > warm_up_steps) seconds.push_back(Seconds(std::chrono::steady_clock::now() - start).count());
     require(std::isfinite(result.gradient_norm), "the gradient of step {} is not finite", step);
@@ -70,10 +71,10 @@ void run_bench_train(const BenchTrainOptions& options) {
   const std::unique_ptr<Backend> backend = open_device(options.device);
   const bool on_host = backend->info().is_host;
   const Settings settings = bench_settings(options, source.spec(), on_host);
-  const std::unique_ptr<Trainer> trainer = fit_trainer(*backend, source.spec(), dtype, settings);
+  const std::unique_ptr<Trainer> trainer = fit_trainer(*backend, source.spec(), {dtype}, settings);
   trainer->allocate();
   trainer->optimizer().load_weights(source.checkpoint() != nullptr ? source.checkpoint()->rows()
-                                                                   : initial_weights(source.spec(), 0));
+                                                                   : initial_weights(trainer->model(), 0));
 
   const double seconds = median_step_seconds(*trainer, settings, on_host ? 2 : 5);
   const double tokens_s = settings.step_tokens() / seconds;

@@ -23,7 +23,7 @@ class Judge {
       : window_(window),
         loaded_(load_model(source, device, window)),
         pool_(*loaded_.backend),
-        scorer_(pool_, *loaded_.model, window, std::max(window, std::min(efficient_rows(), tokens))) {
+        scorer_(pool_, *loaded_.model, std::max(window, std::min(efficient_rows(), tokens))) {
     Executable& executable = scorer_.executable();
     require_memory(*loaded_.backend, pool_.bytes() + executable.arena_bytes(),
                    fmt::format("scoring windows of {} tokens (see --seq-len)", window));

@@ -35,9 +35,8 @@ constexpr const char* kExamples = R"(Examples:
 constexpr const char* kTrainExamples = R"(Running the same command again resumes the run. Examples:
   tonic train --config tiny --data stories.txt --output-dir runs/tiny
   tonic train --config small --arch llama --data 'corpus/*.jsonl' --steps 2000 --output-dir runs/small
-  tonic train --model runs/small --data notes/ --lr 1e-4 --output-dir runs/notes)";
-
-constexpr const char* kDataHelp = "Text or JSONL: a file, a folder or a glob. May be repeated";
+  tonic train --model runs/small --data notes/ --lr 1e-4 --output-dir runs/notes
+  tonic train --model HuggingFaceTB/SmolLM2-135M-Instruct --lora 16 --data chats.jsonl --output-dir runs/chat)";
 
 // Declares a subcommand that calls run(options), and returns both, so that flags can be bound to the options.
 template <class Options, class Run>
@@ -66,12 +65,6 @@ void add_count(CLI::App& command, const char* flag, int64_t& value, const char* 
   command.add_option(flag, value, help)->check(range)->type_name("N");
 }
 
-// A flag that other trainers have. It is refused for what it is, not as a misspelling.
-void add_unsupported(CLI::App& command, const char* flag, const char* advice) {
-  const auto refuse = [=](const std::string& /*value*/) { fail("{} is not supported: {}", flag, advice); };
-  command.add_option_function<std::string>(flag, refuse)->group("");
-}
-
 void add_train(CLI::App& app, int& status) {
   const auto [command, options] =
       add_command<TrainOptions>(app, "train", "Train a model from scratch, or fine-tune one",
@@ -82,9 +75,10 @@ void add_train(CLI::App& app, int& status) {
                                "A family, such as llama, olmo2 or mixtral [the preset's]");
   CLI::Option* tokenizer = add_text(command, "--tokenizer", options.tokenizer, "MODEL",
                                     "Use this model's tokenizer [train one on the data]");
-  add_text(command, "--model", options.model, "MODEL", "Fine-tune all of this model's weights")
+  add_text(command, "--model", options.model, "MODEL",
+           "Fine-tune this model: all its weights, or adapters with --lora")
       ->excludes(config, arch, tokenizer);
-  command.add_option("--data", options.data, kDataHelp)->type_name("SOURCE")->required();
+  add_data_flags(command, options.data);
   add_text(command, "--output-dir", options.output_dir, "RUN", "The run's folder")->required();
   add_device_flags(command, options.device);
   for (const Setting& setting : all_settings()) {
@@ -93,18 +87,20 @@ void add_train(CLI::App& app, int& status) {
     };
     const auto* choice = std::get_if<Setting::Choice>(&setting.value);
     command.add_option_function<std::string>(setting.flag(), note, std::string(setting.help))
-        ->type_name(choice != nullptr ? std::string(choice->choices) : "N")
+        ->type_name(choice == nullptr         ? "N"
+                    : choice->choices.empty() ? "TEXT"
+                                              : std::string(choice->choices))
         ->group("Settings");
   }
-  add_unsupported(command, "--lora", "without it, --model trains all the weights");
-  add_unsupported(command, "--weights", "without it, each source counts in proportion to its size");
   command.footer(kTrainExamples);
 }
 
 void add_export(CLI::App& app) {
   const auto [command, options] = add_command<ExportOptions>(
       app, "export", "Write a model in bf16 or FP8, for Tonic, transformers and vLLM", run_export);
-  add_text(command, "--checkpoint", options.checkpoint, "MODEL", "A training run or a model")->required();
+  add_text(command, "--checkpoint", options.checkpoint, "MODEL",
+           "A training run, a model, or an adapter to merge into its base")
+      ->required();
   add_text(command, "--output-dir", options.output_dir, "DIR", "A new or empty folder")->required();
   add_choice(command, "--quantize", options.quantize, {"fp8"},
              "Store projections in FP8, with a scale a row");

@@ -7,7 +7,7 @@
 #include "model_source.h"
 #include "op_table.h"
 #include "output.h"
-#include "train/trainer.h"
+#include "train/fitting.h"
 
 namespace tonic {
 namespace {
@@ -101,8 +101,9 @@ void run_inspect(const InspectOptions& options) {
 
   const std::unique_ptr<Backend> backend = open_device(options.device);
   const Model model(*backend, spec, format);
-  const Trainer keeping(*backend, spec, trained, {options.batch, length, options.batch, Recompute::none});
-  const Trainer recomputing(*backend, spec, trained, {options.batch, length, options.batch, Recompute::full});
+  const Trainer keeping(*backend, spec, {trained}, {options.batch, length, options.batch, Recompute::none});
+  const Trainer recomputing(*backend, spec, {trained},
+                            {options.batch, length, options.batch, Recompute::full});
   const OpTable ops = options.pass == "train"
                           ? plan_training(keeping)
                           : plan_serving(model, options.batch, length, options.pass == "decode");

@@ -24,12 +24,28 @@ TrainingJob job_from_scratch(const TrainOptions& options) {
   return job;
 }
 
-TrainingJob fine_tuning_job(const ModelSource& source) {
-  const Recipe recipe = fine_tuning_recipe(source.config());
+TrainingJob fine_tuning_job(const TrainOptions& options) {
+  const ModelSource source = ModelSource::open(options.model);
+  const Recipe recipe = fine_tuning_recipe(source.config(), options.settings.contains("lora"));
+  const bool is_local = exists(Path(options.model));
   return {.model = recipe.model,
           .settings = recipe.settings,
-          .base = source.checkpoint(),
+          .base = source.shared_checkpoint(),
+          .base_name = is_local ? canonical(source.checkpoint()->folder()).string() : options.model,
           .tokenizer = source.tokenizer_if_any()};
+}
+
+void print_outcome(const TrainingOutcome& outcome, const Path& folder) {
+  const RunState& state = outcome.state;
+  print_line(fmt::format("Trained {} steps: {}", state.step, (folder / "latest").string()));
+  if (state.held_out_loss) {
+    print_line(fmt::format("Held-out loss {:.3f} nats, against a unigram entropy of {:.3f}",
+                           *state.held_out_loss, outcome.unigram_entropy));
+  }
+  if (state.best_step > 0 && state.best_step < state.step) {
+    print_line(fmt::format("It was lowest, at {:.3f}, after step {}: {}", state.best_loss, state.best_step,
+                           (folder / "best").string()));
+  }
 }
 
 }  // namespace
@@ -38,12 +54,10 @@ int run_train(const TrainOptions& options) {
   require(!options.config.empty() || !options.model.empty(),
           "train needs --config to start from scratch, or --model to fine-tune");
   require(!options.output_dir.empty(), "--output-dir is empty");
-  std::optional<ModelSource> base;
-  if (!options.model.empty()) base = ModelSource::open(options.model);
 
-  TrainingJob job = base ? fine_tuning_job(*base) : job_from_scratch(options);
+  TrainingJob job = options.model.empty() ? job_from_scratch(options) : fine_tuning_job(options);
   job.dtype = training_dtype(options.device);
-  job.sources = options.data;
+  job.data = options.data;
   job.folder = options.output_dir;
   for (const Setting& setting : all_settings()) {
     const auto text = options.settings.find(setting.name);
@@ -54,15 +68,10 @@ int run_train(const TrainOptions& options) {
   const TrainingOutcome outcome = run_training(*backend, std::move(job));
   if (outcome.stop_signal != 0) {
     fmt::print(stderr, "Stopped and saved after step {}. The same command resumes the run.\n",
-               outcome.steps_done);
+               outcome.state.step);
     return 128 + outcome.stop_signal;
   }
-  print_line(fmt::format("Trained {} steps: {}", outcome.steps_done,
-                         (Path(options.output_dir) / "latest").string()));
-  if (outcome.held_out_loss) {
-    print_line(fmt::format("Held-out loss {:.3f} nats, against a unigram entropy of {:.3f}",
-                           *outcome.held_out_loss, outcome.unigram_entropy));
-  }
+  print_outcome(outcome, options.output_dir);
   return 0;
 }
 

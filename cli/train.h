@@ -2,8 +2,8 @@
 
 #include <map>
 #include <string>
-#include <vector>
 
+#include "data/data_spec.h"
 #include "device_flags.h"
 
 namespace tonic {
@@ -13,7 +13,7 @@ struct TrainOptions {
   std::string arch;
   std::string tokenizer;
   std::string model;
-  std::vector<std::string> data;
+  DataSpec data;
   std::string output_dir;
 
   // The text of each setting's flag that was given, by the setting's name.

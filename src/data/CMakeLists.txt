@@ -3,8 +3,8 @@ find_package(simdjson REQUIRED GLOBAL)
 find_library(ZSTD_LIBRARY zstd REQUIRED)
 
 tonic_layer(data
-  SOURCES byte_stream.cpp chat_record.cpp corpus.cpp cursor.cpp data_file.cpp examples.cpp excerpt.cpp
-          fingerprint.cpp glob.cpp known_datasets.cpp packer.cpp packing.cpp record.cpp record_reader.cpp
+  SOURCES byte_stream.cpp chat_record.cpp cursor.cpp data_file.cpp examples.cpp excerpt.cpp
+          fingerprint.cpp glob.cpp known_datasets.cpp packing.cpp record.cpp record_reader.cpp
           source_stream.cpp sources.cpp splitter.cpp token_stream.cpp train_tokenizer.cpp
   USES hub text
   PRIVATE ZLIB::ZLIB simdjson::simdjson ${ZSTD_LIBRARY} ${CMAKE_DL_LIBS})

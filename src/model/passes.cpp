@@ -22,7 +22,8 @@ void emit_loss(Program& program, const Model& model, const Tensor& hidden, const
     program.emit(CrossEntropy{.logits = logits,
                               .targets = head.targets.slice(first, rows),
                               .gradient_scale = gradient_scale,
-                              .logprobs = head.logprobs.slice(first, rows)});
+                              .logprobs = head.logprobs.slice(first, rows),
+                              .z_loss = head.z_loss});
     after_chunk(first, x, logits);
   }
 }

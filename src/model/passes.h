@@ -20,6 +20,9 @@ struct LossHead {
   // Optional i32 [1, experts], for a batch that is only part of a step: the routes to each expert over the
   // whole step, which the balancing loss then uses in place of this batch's.
   Tensor route_counts;
+
+  // The weight of each target's squared log-sum-exp in what is differentiated.
+  float z_loss = 0;
 };
 
 Program scoring_program(const Model& model, const BatchInputs& batch, const LossHead& head);

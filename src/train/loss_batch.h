@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "data/packer.h"
+#include "data/excerpt.h"
 #include "model/passes.h"
 
 namespace tonic {

@@ -5,88 +5,152 @@
 namespace tonic {
 namespace {
 
-// Each part of a flat tensor starts on a line of this many floats, which is as aligned as an allocation. What
-// lies between parts stays zero.
+// Each gradient starts on a line of this many floats, which is as aligned as an allocation. What lies between
+// gradients stays zero.
 constexpr int64_t kLine = Backend::kAlignment / sizeof(float);
 
-int64_t lines_of(const Parameter& parameter) { return ceil_div(parameter.count(), kLine); }
+// A LoRA B is followed by at least a row of zeros, for keep_diagonal().
+int64_t lines_of(const TrainedTensor& tensor) {
+  return ceil_div((tensor.rows + (tensor.kind == TrainedTensor::lora_b ? 1 : 0)) * tensor.cols, kLine);
+}
 
-Tensor add_flat(Pool& pool, const ParameterTable& table) {
+Tensor add_flat(Pool& pool, const Model& model) {
   int64_t lines = 0;
-  for (const Parameter& parameter : table) lines += lines_of(parameter);
+  for (const TrainedTensor& tensor : model.trained()) lines += lines_of(tensor);
   return pool.add(DType::f32, lines, kLine);
 }
 
-std::vector<Tensor> parts_of(const Tensor& flat, const ParameterTable& table) {
-  std::vector<Tensor> parts;
-  int64_t line = 0;
-  for (const Parameter& parameter : table) {
-    parts.push_back(flat.view(line * kLine, parameter.rows, parameter.cols));
-    line += lines_of(parameter);
+// Cuts each row of a B into one cell for each block, and lists the cells and one more past their end. Those
+// on the diagonal stand for themselves, and all others for that last one.
+std::vector<int32_t> diagonal_cells(const std::vector<int64_t>& blocks, int64_t cells) {
+  std::vector<int32_t> indices(cells, static_cast<int32_t>(cells - 1));
+  for (int64_t block = 0, row = 0; block < std::ssize(blocks); ++block) {
+    for (const int64_t end = row + blocks[block]; row < end; ++row) {
+      const int64_t cell = row * std::ssize(blocks) + block;
+      indices[cell] = static_cast<int32_t>(cell);
+    }
   }
-  return parts;
+  return indices;
 }
-
-bool weights_are_masters(const Model& model) { return model.format().activations == DType::f32; }
 
 }  // namespace
 
-Optimizer::Optimizer(Pool& pool, Model& model)
+Optimizer::Optimizer(Pool& pool, Model& model, std::optional<float> muon_momentum)
     : model_(model),
-      controls_(pool.add_records<AdamControls>(1)),
-      all_gradients_(add_flat(pool, model.parameters())) {
-  const ParameterTable& table = model.parameters();
-  gradients_ = parts_of(all_gradients_, table);
-  firsts_ = parts_of(add_flat(pool, table), table);
-  seconds_ = parts_of(add_flat(pool, table), table);
-  if (weights_are_masters(model)) {
-    for (int index = 0; index < table.size(); ++index) masters_.push_back(model.weight(index).values);
-  } else {
-    masters_ = parts_of(add_flat(pool, table), table);
+      muon_momentum_(muon_momentum),
+      controls_(pool.add_records<AdamControls>(2)),
+      all_gradients_(add_flat(pool, model)) {
+  for (int64_t line = 0; const TrainedTensor& tensor : model.trained()) {
+    gradients_.push_back(all_gradients_.view(line * kLine, tensor.rows, tensor.cols));
+    line += lines_of(tensor);
+
+    const auto add = [&] { return pool.add(DType::f32, tensor.rows, tensor.cols); };
+    const Tensor& weight = model.values(tensor);
+    const bool is_master = weight.dtype == DType::f32;
+    const bool by_muon = muon_momentum && tensor.kind == TrainedTensor::whole &&
+                         model.parameters()[tensor.parameter].kind == ParameterKind::projection;
+    const int64_t blocks = tensor.kind == TrainedTensor::lora_b ? tensor.cols / model.format().lora->rank : 1;
+    states_.push_back(
+        {.master = is_master ? weight : add(),
+         .rounded = is_master ? Tensor{} : weight,
+         .first = add(),
+         .second = by_muon ? Tensor{} : add(),
+         .diagonal = blocks > 1 ? pool.add(DType::i32, tensor.rows * blocks + 1, 1) : Tensor{}});
   }
 }
 
 Program Optimizer::update_program(const Tensor& gradient_norm) const {
   Program program;
+  for (int index = 0; index < std::ssize(states_); ++index) {
+    if (states_[index].diagonal) keep_diagonal(program, index);
+  }
   program.emit(GradientNorm{all_gradients_, gradient_norm});
-  for (int index = 0; index < model_.parameters().size(); ++index) {
-    program.emit(AdamW{.controls = controls_,
+  for (int index = 0; index < std::ssize(states_); ++index) {
+    const State& state = states_[index];
+    if (!state.second) {
+      emit_muon(program, index, gradient_norm);
+      continue;
+    }
+    program.emit(AdamW{.controls = controls_.slice(0, 1),
                        .gradient_norm = gradient_norm,
                        .gradient = gradients_[index],
-                       .first = firsts_[index],
-                       .second = seconds_[index],
-                       .master = masters_[index],
-                       .weight = weights_are_masters(model_) ? Tensor{} : model_.weight(index).values,
-                       .decays = model_.parameters()[index].decays});
+                       .first = state.first,
+                       .second = state.second,
+                       .master = state.master,
+                       .weight = state.rounded,
+                       .decays = model_.parameters()[model_.trained()[index].parameter].decays});
   }
   return program;
 }
 
-void Optimizer::set_controls(const AdamControls& controls) { model_.backend().upload(controls_, &controls); }
+// Zeroes a B's gradient off its diagonal blocks, where B therefore stays zero. A gather cannot work in place,
+// so it goes there and back.
+void Optimizer::keep_diagonal(Program& program, int index) const {
+  const Tensor& indices = states_[index].diagonal;
+  const Tensor cells = all_gradients_.view(gradients_[index].offset / size_of(DType::f32), indices.rows,
+                                           model_.format().lora->rank);
+  const Gather kept =
+      program.emit(Gather{.table = cells, .indices = indices, .out = program.temporary_like(cells)});
+  program.emit(Gather{.table = kept.out, .indices = indices, .out = cells});
+}
+
+// Muon orthogonalises each matrix as the model defines it, not the stack that a fused parameter is.
+void Optimizer::emit_muon(Program& program, int index, const Tensor& gradient_norm) const {
+  const Parameter& parameter = model_.parameters()[model_.trained()[index].parameter];
+  const State& state = states_[index];
+  for (int64_t first = 0; first < parameter.rows;) {
+    for (const int64_t rows : parameter.segments) {
+      program.emit(Muon{.controls = controls_.slice(1, 1),
+                        .gradient_norm = gradient_norm,
+                        .gradient = gradients_[index].slice(first, rows),
+                        .momentum = state.first.slice(first, rows),
+                        .master = state.master.slice(first, rows),
+                        .weight = state.rounded.slice(first, rows),
+                        .decays = parameter.decays});
+      first += rows;
+    }
+  }
+}
+
+void Optimizer::set_controls(const AdamControls& controls) {
+  AdamControls both[] = {controls, controls};
+  both[1].beta1 = muon_momentum_.value_or(0);
+  model_.backend().upload(controls_, both);
+}
 
 void Optimizer::load_weights(const RowReader& read_rows) {
-  for (int index = 0; index < model_.parameters().size(); ++index) {
-    const Tensor& master = masters_[index];
-    for_each_row_block(master.rows, master.cols, [&](int64_t first, int64_t rows, float* values) {
+  Backend& backend = model_.backend();
+  std::vector<Bf16> rounded;
+  for (int index = 0; index < std::ssize(states_); ++index) {
+    const State& state = states_[index];
+    const int64_t cols = state.master.cols;
+    for_each_row_block(state.master.rows, cols, [&](int64_t first, int64_t rows, float* values) {
       read_rows(index, first, rows, values);
-      model_.load_rows(index, first, rows, values, DType::f32);
-      if (!weights_are_masters(model_)) model_.backend().upload_rows(master, first, rows, values);
+      backend.upload_rows(state.master, first, rows, values);
+      if (!state.rounded) return;
+      rounded.resize(rows * cols);
+      convert(values, DType::f32, rounded.data(), DType::bf16, rows * cols);
+      backend.upload_rows(state.rounded, first, rows, rounded.data());
     });
+    if (!state.diagonal) continue;
+    const Parameter& parameter = model_.parameters()[model_.trained()[index].parameter];
+    backend.upload(state.diagonal,
+                   diagonal_cells(model_.format().lora->blocks(parameter), state.diagonal.rows).data());
   }
 }
 
 RowReader Optimizer::masters() const {
-  return [this](int parameter, int64_t first_row, int64_t rows, float* values) {
-    model_.backend().download(masters_[parameter].slice(first_row, rows), values);
+  return [this](int index, int64_t first_row, int64_t rows, float* values) {
+    model_.backend().download(states_[index].master.slice(first_row, rows), values);
   };
 }
 
 template <class Visit>
 void Optimizer::for_each_moment(const Visit& visit) const {
-  for (int index = 0; index < model_.parameters().size(); ++index) {
-    const std::string name = model_.parameters()[index].name();
-    visit(name + ".first", firsts_[index]);
-    visit(name + ".second", seconds_[index]);
+  for (int index = 0; index < std::ssize(states_); ++index) {
+    const std::string& name = model_.trained()[index].name;
+    visit(name + ".first", states_[index].first);
+    if (states_[index].second) visit(name + ".second", states_[index].second);
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -10,11 +11,13 @@
 
 namespace tonic {
 
-// AdamW's state on the device: for each parameter a gradient, two moments and a master, all f32. An f32
-// model's weights are their own masters; a bf16 model's are always the masters, rounded.
+// The optimizer's state on the device: for each of the model's trained() tensors a gradient, moments and a
+// master, all f32. An f32 model's weights are their own masters; a bf16 model's are always the masters,
+// rounded.
 class Optimizer {
  public:
-  Optimizer(Pool& pool, Model& model);
+  // With a momentum, Muon updates the layers' projections. AdamW updates everything else.
+  Optimizer(Pool& pool, Model& model, std::optional<float> muon_momentum = {});
 
   std::span<const Tensor> gradients() const { return gradients_; }
 
@@ -22,7 +25,7 @@ class Optimizer {
   Program update_program(const Tensor& gradient_norm) const;
   void set_controls(const AdamControls& controls);
 
-  // Sets the masters, and the model's weights from them.
+  // Sets the masters, and the model's weights from them. It comes before the first update.
   void load_weights(const RowReader& read_rows);
   RowReader masters() const;
 
@@ -30,17 +33,27 @@ class Optimizer {
   void load_moments(const Path& file);
 
  private:
+  struct State {
+    Tensor master;
+    Tensor rounded;  // The model's weight, unless that is the master.
+    Tensor first;
+    Tensor second;    // Muon has none.
+    Tensor diagonal;  // For a LoRA B of several blocks: see keep_diagonal().
+  };
+
+  void keep_diagonal(Program& program, int index) const;
+  void emit_muon(Program& program, int index, const Tensor& gradient_norm) const;
+
   // Calls visit(name, tensor) on each moment, in the order of their file.
   template <class Visit>
   void for_each_moment(const Visit& visit) const;
 
   Model& model_;
-  Tensor controls_;
+  std::optional<float> muon_momentum_;
+  Tensor controls_;       // AdamW's record, then Muon's.
   Tensor all_gradients_;  // Each of gradients_ is a part of it, so that one op takes the norm.
   std::vector<Tensor> gradients_;
-  std::vector<Tensor> firsts_;
-  std::vector<Tensor> seconds_;
-  std::vector<Tensor> masters_;
+  std::vector<State> states_;
 };
 
 }  // namespace tonic

@@ -34,7 +34,7 @@ const std::map<std::string_view, Defaults> kPresetDefaults = {
     {"gpt-oss-20b", {150'000, 256, 4096, 3e-4}},
 };
 
-constexpr Defaults kFineTuningDefaults = {10'000, 8, 1024, 3e-5};
+constexpr Defaults kFineTuningDefaults = {10'000, Settings::kAutomatic, 1024, 3e-5};
 
 Recipe recipe_of(const ModelConfig& model, const Defaults& defaults) {
   return {.model = model,
@@ -162,6 +162,14 @@ Recipe read_recipe(const std::string& config, const std::string& arch) {
   return read_yaml_recipe(config, arch);
 }
 
-Recipe fine_tuning_recipe(const ModelConfig& model) { return recipe_of(model, kFineTuningDefaults); }
+Recipe fine_tuning_recipe(const ModelConfig& model, bool with_lora) {
+  Recipe recipe = recipe_of(model, kFineTuningDefaults);
+  recipe.settings.fewest_steps = 40;
+  if (with_lora) {
+    recipe.settings.lr *= 10;
+    recipe.settings.weight_decay = 0;
+  }
+  return recipe;
+}
 
 }  // namespace tonic

@@ -21,6 +21,6 @@ struct Recipe {
 Recipe read_recipe(const std::string& config, const std::string& arch);
 
 // For weights that have been trained already.
-Recipe fine_tuning_recipe(const ModelConfig& model);
+Recipe fine_tuning_recipe(const ModelConfig& model, bool with_lora);
 
 }  // namespace tonic

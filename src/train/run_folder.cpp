@@ -5,6 +5,7 @@
 #include <system_error>
 
 #include <fcntl.h>
+#include <fmt/format.h>
 #include <nlohmann/json.hpp>
 #include <sys/file.h>
 #include <unistd.h>
@@ -18,8 +19,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kRunFile = "run.json";
-constexpr const char* kMetricsFile = "metrics.jsonl";
 constexpr std::string_view kStepPrefix = "step-";
+constexpr size_t kMostDifferences = 4;  // In one message.
 
 bool is_checkpoint(const Path& path) {
   const std::string name = path.filename();
@@ -72,67 +73,61 @@ void RunFolder::require_same(const Json& definition) const {
   const Json run = read_versioned(path_ / kRunFile);
   const auto stored = run.find("definition");
   require(stored != run.end() && stored->is_object(), "{} has no definition", (path_ / kRunFile).string());
+  std::vector<std::string> differences;
   for (const auto& [key, value] : definition.items()) {
     const Json earlier = stored->contains(key) ? stored->at(key) : Json();
-    require(earlier == value,
-            "{} holds a different run, whose {} is {} and not {}: repeat its command to resume it, or choose "
-            "another --output-dir",
-            path_.string(), key, earlier.dump(), value.dump());
+    if (earlier != value)
+      differences.push_back(fmt::format("{} is {} and not {}", key, earlier.dump(), value.dump()));
   }
+  differences.resize(std::min(differences.size(), kMostDifferences));
+  require(
+      differences.empty(),
+      "{} holds a different run, whose {}: repeat its command to resume it, or choose another --output-dir",
+      path_.string(), fmt::join(differences, ", whose "));
 }
 
-void RunFolder::begin(const Json& definition, const Json& facts, int64_t step) {
-  require_same(definition);
+void RunFolder::begin(const Json& definition, const Json& facts) {
   for (const Path& entry : entries_of(path_)) {
     if (StagedFolder::is_staging_path(entry)) remove_all(entry);
   }
-  if (const Path file = path_ / kRunFile; !exists(file)) {
-    Json run = {{"version", kVersion}, {"definition", definition}};
-    run.update(facts);
-    write_json(StagedFolder::staging_path(file), run);
-    rename_durably(StagedFolder::staging_path(file), file);
-  }
-  if (const auto newest = newest_checkpoint()) link_latest(*newest);
-  open_metrics(step);
+  if (exists(path_ / kRunFile)) return;
+  Json run = {{"version", kVersion}, {"definition", definition}};
+  run.update(facts);
+  replace_file(path_ / kRunFile, run.dump(2) + '\n');
 }
 
-// Steps that followed the checkpoint will be taken again, so their lines go.
-void RunFolder::open_metrics(int64_t steps) {
-  const Path file = path_ / kMetricsFile;
-  if (exists(file)) {
-    const std::string text = read_text(file);
-    size_t kept = 0;
-    for (; steps > 0 && text.find('\n', kept) != std::string::npos; --steps) kept = text.find('\n', kept) + 1;
-    resize_file(file, kept);
-  }
-  metrics_.open(file, std::ios::app);
+Path RunFolder::checkpoint_at(int64_t step) const {
+  return path_ / fmt::format("{}{:06}", kStepPrefix, step);
 }
 
-void RunFolder::append_metrics(const Json& line) {
-  if (metrics_ << line.dump() + '\n' << std::flush) return;
-  const int cause = errno;
-  fail("cannot write {}: {}", (path_ / kMetricsFile).string(), std::generic_category().message(cause));
-}
-
-void RunFolder::save(int64_t step, int64_t keep, const std::function<void(const Path&)>& write) {
-  const Path checkpoint = path_ / fmt::format("{}{:06}", kStepPrefix, step);
-  StagedFolder staged(checkpoint);
+void RunFolder::save(int64_t step, const std::function<void(const Path&)>& write) {
+  StagedFolder staged(checkpoint_at(step));
   write(staged.path());
   staged.commit();
-  link_latest(checkpoint);
+}
 
+void RunFolder::update_links(int64_t best_step) {
+  if (const auto newest = newest_checkpoint()) link("latest", *newest);
+  if (exists(checkpoint_at(best_step))) link("best", checkpoint_at(best_step));
+}
+
+void RunFolder::prune(int64_t keep, int64_t best_step) {
   const std::vector<Path> all = checkpoints();
   for (int64_t i = 0; i < std::ssize(all) - keep; ++i) {
+    if (all[i].filename() == checkpoint_at(best_step).filename()) continue;
     const Path hidden = StagedFolder::staging_path(all[i]);  // Half a checkpoint must not keep its name.
     rename_durably(all[i], hidden);
     remove_all(hidden);
   }
 }
 
-void RunFolder::link_latest(const Path& checkpoint) const {
-  const Path latest = path_ / "latest";
-  create_directory_symlink(checkpoint.filename(), StagedFolder::staging_path(latest));
-  rename_durably(StagedFolder::staging_path(latest), latest);
+void RunFolder::link(const char* name, const Path& checkpoint) const {
+  const Path target = path_ / name;
+  // A copy of the run that followed its links has folders in their place.
+  require(!exists(target) || is_symlink(target), "{} should be a link to a checkpoint: remove it",
+          target.string());
+  create_directory_symlink(checkpoint.filename(), StagedFolder::staging_path(target));
+  rename_durably(StagedFolder::staging_path(target), target);
 }
 
 Json read_versioned(const Path& file) {

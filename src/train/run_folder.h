@@ -3,11 +3,12 @@
 // A training run's folder:
 //
 //   run.json        what defines the run
-//   metrics.jsonl   a line for each step
 //   step-000500/    a checkpoint
 //   latest          a link to the newest checkpoint
+//   best            a link to the one with the lowest held-out loss
+//
+// RunLog writes the rest.
 
-#include <fstream>
 #include <functional>
 #include <optional>
 #include <vector>
@@ -18,7 +19,7 @@ namespace tonic {
 
 class RunFolder {
  public:
-  static constexpr int kVersion = 1;
+  static constexpr int kVersion = 2;
 
   // Creates the folder if need be, and locks it against other processes. Refuses one that holds other files.
   explicit RunFolder(Path path);
@@ -31,15 +32,18 @@ class RunFolder {
   // Throws if the folder holds a run whose definition differs in any of these fields.
   void require_same(const Json& definition) const;
 
-  // Makes this the folder of the run so defined, as it stood after `step`. `facts` are stored beside the
-  // definition. Nothing is written or removed before this call.
-  void begin(const Json& definition, const Json& facts, int64_t step);
+  // Makes this the folder of the run so defined. `facts` are stored beside the definition. Nothing is written
+  // or removed before this call.
+  void begin(const Json& definition, const Json& facts);
 
-  void append_metrics(const Json& line);
+  // Has `write` fill a new checkpoint.
+  void save(int64_t step, const std::function<void(const Path&)>& write);
 
-  // Has `write` fill a new checkpoint and makes that the latest. Only then are all but the newest `keep`
-  // removed.
-  void save(int64_t step, int64_t keep, const std::function<void(const Path&)>& write);
+  // Points `latest` and `best` at their checkpoints. A kill may have come between a save and this.
+  void update_links(int64_t best_step);
+
+  // Removes all checkpoints but the best and the newest `keep`.
+  void prune(int64_t keep, int64_t best_step);
 
  private:
   // Holds a folder's advisory lock, which ends with the process however that ends.
@@ -54,13 +58,12 @@ class RunFolder {
   };
 
   std::vector<Path> checkpoints() const;  // Oldest first.
-  void link_latest(const Path& checkpoint) const;
-  void open_metrics(int64_t steps);
+  Path checkpoint_at(int64_t step) const;
+  void link(const char* name, const Path& checkpoint) const;
 
   Path path_;
   bool is_new_;
   Lock lock_;
-  std::ofstream metrics_;
 };
 
 // Reads a file of a run, and refuses one of another version.

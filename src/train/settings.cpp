@@ -12,6 +12,7 @@
 #include "core/error.h"
 #include "core/sizes.h"
 #include "spec/model_spec.h"
+#include "text/utf8.h"
 
 namespace tonic {
 namespace {
@@ -29,34 +30,53 @@ constexpr Setting kSettings[] = {
     {"steps", defines_run, Integer{&Settings::steps, 1, kMaxSteps},
      "Optimizer steps [four passes over the data, within the preset's budget]"},
     {"batch_size", defines_run, Integer{&Settings::batch_size, 1, kMaxBatch},
-     "Sequences in a step [the preset's]"},
+     "Sequences in a step [the preset's; with --model 8, or fewer for little data]"},
     {"seq_len", defines_run, Integer{&Settings::seq_len, 1, ModelSpec::kMaxExtent},
      "Tokens in a sequence [the preset's]"},
     {"lr", defines_run, Real{&Settings::lr, 0, 100}, "Peak learning rate [the preset's]"},
+    {"schedule", defines_run, Choice{&Settings::schedule, "cosine|wsd"},
+     "After the warm-up: a cosine decay, or a stable rate and then a linear decay [cosine]"},
     {"warmup_steps", defines_run, Integer{&Settings::warmup_steps, 0, kMaxSteps},
      "Steps of linear warm-up [a tenth of all, at most 2000]"},
+    {"decay_share", defines_run, Real{&Settings::decay_share, 0, 1},
+     "Share of the steps over which wsd decays [0.2]"},
     {"final_lr_ratio", defines_run, Real{&Settings::final_lr_ratio, 0, 1},
-     "Share of the peak rate at which the cosine decay ends [0.1]"},
+     "Share of the peak rate at which the decay ends [0.1]"},
     {"weight_decay", defines_run, Real{&Settings::weight_decay, 0, 100},
-     "Weight decay, on all but norms and the embedding [0.1]"},
+     "Weight decay, on all but norms and the embedding [0.1, or 0 with --lora]"},
     {"beta1", defines_run, Real{&Settings::beta1, 0, 0.999999}, "Decay of Adam's first moment [0.9]"},
     {"beta2", defines_run, Real{&Settings::beta2, 0, 0.999999}, "Decay of Adam's second moment [0.95]"},
     {"adam_eps", defines_run, Real{&Settings::adam_eps, 1e-30, 1}, "Adam's epsilon [1e-8]"},
     {"clip", defines_run, Real{&Settings::clip, 0, 1e30}, "Largest gradient norm; 0 turns clipping off [1]"},
     {"seed", defines_run, Integer{&Settings::seed, 0, kMaxSeed},
      "Seed of the initial weights and the order of the data [0]"},
-    {"optimizer", defines_run, Choice{&Settings::optimizer, "adamw"}, "The optimizer [adamw]"},
+    {"optimizer", defines_run, Choice{&Settings::optimizer, "adamw|muon"},
+     "Muon updates the layers' matrices, and leaves the rest to AdamW [adamw]"},
+    {"muon_momentum", defines_run, Real{&Settings::muon_momentum, 0, 0.999999}, "Muon's momentum [0.95]"},
+    {"z_loss", defines_run, Real{&Settings::z_loss, 0, 1},
+     "Weight of the squared log-sum-exp of the logits, such as 1e-4 [0]"},
+    {"lora", defines_run, Integer{&Settings::lora, 1, 1024},
+     "With --model, train adapters of this rank and leave the weights alone"},
+    {"lora_alpha", defines_run, Real{&Settings::lora_alpha, 1e-3, 1e6},
+     "Adapters are scaled by this over the rank [twice the rank]"},
     {"held_out", defines_run, Real{&Settings::held_out, 0, 0.5},
      "Largest share of the data to set aside for the held-out loss [0.02]"},
     {"micro_batch", may_change, Integer{&Settings::micro_batch, 1, kMaxBatch},
      "Sequences in one forward and backward pass [as many as fit]"},
     {"recompute", may_change, Choice{&Settings::recompute, "auto|none|full"},
      "Recompute each layer in the backward pass, to save memory [auto: only if needed]"},
+    {"max_memory", may_change, Real{&Settings::max_memory, 1e-3, 1e6},
+     "GiB of the device's memory to use at most [nearly all that is free]"},
     {"eval_every", may_change, Integer{&Settings::eval_every, 1, kMaxSteps},
-     "Steps between held-out losses [a quarter of all, at most 500]"},
+     "Steps between held-out losses and samples [an eighth of all, from 10 to 1000]"},
+    {"sample_tokens", may_change, Integer{&Settings::sample_tokens, 0, 1024},
+     "Tokens in a sample; 0 turns samples off [48]"},
+    {"sample_prompt", may_change, Choice{&Settings::sample_prompt, ""},
+     "Text for the samples to continue, or to answer in a chat [openings from the data]"},
     {"save_every", may_change, Integer{&Settings::save_every, 1, kMaxSteps},
      "Steps between checkpoints [every ten minutes]"},
-    {"keep", may_change, Integer{&Settings::keep, 1, kMaxSteps}, "Checkpoints to keep [2]"},
+    {"keep", may_change, Integer{&Settings::keep, 1, kMaxSteps},
+     "Newest checkpoints to keep, beside the best [2]"},
 };
 
 template <class T>
@@ -70,6 +90,8 @@ T parse(const Setting::Number<T>& number, std::string_view text, std::string_vie
 }
 
 std::string parse(const Choice& choice, std::string_view text, std::string_view origin) {
+  require(find_invalid_utf8(text) == std::string_view::npos, "{} is not UTF-8", origin);
+  if (choice.choices.empty()) return std::string(text);
   const bool listed =
       fmt::format("|{}|", choice.choices).find(fmt::format("|{}|", text)) != std::string::npos;
   require(listed && text.find('|') == std::string_view::npos, "{}: \"{}\" is not supported, only {}", origin,
@@ -79,10 +101,14 @@ std::string parse(const Choice& choice, std::string_view text, std::string_view 
 
 double learning_rate(const Settings& settings, int64_t step) {
   if (step <= settings.warmup_steps) return settings.lr * step / settings.warmup_steps;
-  const double progress =
-      static_cast<double>(step - settings.warmup_steps) / (settings.steps - settings.warmup_steps);
-  return settings.lr *
-         std::lerp(settings.final_lr_ratio, 1.0, (1 + std::cos(std::numbers::pi * progress)) / 2);
+  const bool is_cosine = settings.schedule == "cosine";
+  const int64_t decay_steps =
+      is_cosine ? settings.steps : std::llround(settings.decay_share * settings.steps);
+  const int64_t last_at_peak = std::max(settings.warmup_steps, settings.steps - decay_steps);
+  if (step <= last_at_peak) return settings.lr;
+  const double progress = static_cast<double>(step - last_at_peak) / (settings.steps - last_at_peak);
+  const double height = is_cosine ? (1 + std::cos(std::numbers::pi * progress)) / 2 : 1 - progress;
+  return settings.lr * std::lerp(settings.final_lr_ratio, 1.0, height);
 }
 
 }  // namespace
@@ -109,17 +135,18 @@ Json defining_settings(const Settings& settings) {
   return values;
 }
 
-void settle_schedule(Settings& settings, int64_t targets_per_epoch) {
+void settle_schedule(Settings& settings, int64_t rows_per_epoch) {
   // Text that is seen up to four times teaches about as much as new text would.
   constexpr int64_t kEpochs = 4;
-  constexpr int64_t kFewestSteps = 100;
   const auto settle = [](int64_t& count, int64_t value) {
     if (count == Settings::kAutomatic) count = value;
   };
-  settle(settings.steps, std::clamp(ceil_div(kEpochs * targets_per_epoch, settings.step_tokens()),
-                                    kFewestSteps, settings.step_budget));
+  // A small file is learned in many small steps, not in a few large ones.
+  settle(settings.batch_size, std::clamp<int64_t>(rows_per_epoch / 25, 1, 8));
+  settle(settings.steps, std::clamp(ceil_div(kEpochs * rows_per_epoch, settings.batch_size),
+                                    settings.fewest_steps, settings.step_budget));
   settle(settings.warmup_steps, std::min<int64_t>(ceil_div(settings.steps, 10), 2000));
-  settle(settings.eval_every, std::min<int64_t>(ceil_div(settings.steps, 4), 500));
+  settle(settings.eval_every, std::clamp<int64_t>(ceil_div(settings.steps, 8), 10, 1000));
 }
 
 AdamControls adam_controls(const Settings& settings, int64_t step, int64_t update) {

@@ -21,7 +21,9 @@ struct Settings {
   int64_t batch_size = 0;
   int64_t seq_len = 0;
   double lr = 0;
+  std::string schedule = "cosine";
   int64_t warmup_steps = kAutomatic;
+  double decay_share = 0.2;
   double final_lr_ratio = 0.1;
   double weight_decay = 0.1;
   double beta1 = 0.9;
@@ -30,15 +32,23 @@ struct Settings {
   double clip = 1;
   int64_t seed = 0;
   std::string optimizer = "adamw";
+  double muon_momentum = 0.95;
+  double z_loss = 0;
+  int64_t lora = 0;
+  double lora_alpha = kAutomatic;
   double held_out = 0.02;
 
   int64_t micro_batch = kAutomatic;
   std::string recompute = "auto";
+  double max_memory = 0;
   int64_t eval_every = kAutomatic;
+  int64_t sample_tokens = 48;
+  std::string sample_prompt;
   int64_t save_every = kAutomatic;
   int64_t keep = 2;
 
-  // Automatic `steps` never exceed this.
+  // The bounds of automatic `steps`.
+  int64_t fewest_steps = 100;
   int64_t step_budget = 0;
 
   int64_t step_tokens() const { return batch_size * seq_len; }
@@ -57,7 +67,7 @@ struct Setting {
 
   struct Choice {
     std::string Settings::*field;
-    std::string_view choices;  // "auto|none|full"
+    std::string_view choices;  // "auto|none|full". Empty for any text.
   };
 
   std::string_view name;
@@ -76,11 +86,10 @@ std::span<const Setting> all_settings();
 // The settings that define a run, by name.
 Json defining_settings(const Settings& settings);
 
-// Gives the automatic counts of steps their values, for data with this many targets.
-void settle_schedule(Settings& settings, int64_t targets_per_epoch);
+// Gives the automatic counts their values, for data that fills this many sequences.
+void settle_schedule(Settings& settings, int64_t rows_per_epoch);
 
-// Linear warm-up, then cosine decay to the last step. `step` counts from one, and so does `update`, which
-// leaves out the steps that were skipped.
+// `step` counts from one, and so does `update`, which leaves out the steps that were skipped.
 AdamControls adam_controls(const Settings& settings, int64_t step, int64_t update);
 
 }  // namespace tonic

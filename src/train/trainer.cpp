@@ -13,41 +13,50 @@ int64_t scoring_rows(const StepPlan& plan) {
   return std::clamp<int64_t>(8192, plan.seq_len, plan.pass_tokens());
 }
 
-// Past this, a larger micro-batch costs memory and gains no speed.
-int64_t most_pass_tokens(const Backend& backend) { return backend.info().is_host ? 4096 : 131072; }
-
-// The smallest micro-batch that takes no more passes than `limit` does.
-int64_t balanced(int64_t batch_size, int64_t limit) {
-  return ceil_div(batch_size, ceil_div(batch_size, limit));
-}
-
-// Weights, masters, gradients and two moments.
-int64_t state_bytes(const ModelSpec& spec, DType dtype) {
-  return checked_product({ParameterTable(spec).count(), dtype == DType::f32 ? 16 : 18});
+// Samples may run on past the end of a short training sequence.
+int64_t context_of(const ModelSpec& spec, const StepPlan& plan) {
+  return std::min(spec.context, std::max<int64_t>(plan.seq_len, 2048));
 }
 
 }  // namespace
 
-Trainer::Trainer(Backend& backend, const ModelSpec& spec, DType dtype, const StepPlan& plan)
+Trainer::Trainer(Backend& backend, const ModelSpec& spec, const Method& method, const StepPlan& plan)
     : backend_(backend),
       plan_(plan),
-      model_(backend, spec, {.activations = dtype, .trainable = true, .context = plan.seq_len}),
+      model_(backend, spec,
+             {.activations = method.dtype,
+              .trainable = true,
+              .context = context_of(spec, plan),
+              .lora = method.lora}),
       pool_(backend),
-      optimizer_(pool_, model_),
+      optimizer_(pool_, model_, method.muon_momentum),
       batch_(pool_, model_, plan.pass_tokens()),
+      head_(loss_head(method.z_loss)),
       loss_scale_(pool_.add(DType::f32, 1, 1)),
       results_(pool_.add(DType::f32, batch_.rows() + 1, 1)),
+      counting_pass_(backend,
+                     head_.route_counts ? route_counting_program(model_, batch_.inputs(), head_) : Program()),
       gradient_pass_(backend, gradient_pass_program()),
       update_(backend, optimizer_.update_program(results_.slice(batch_.rows(), 1))),
-      scorer_(pool_, model_, plan.seq_len, scoring_rows(plan)),
-      arena_bytes_(std::max(
-          {gradient_pass_.arena_bytes(), update_.arena_bytes(), scorer_.executable().arena_bytes()})) {}
+      scorer_(pool_, model_, scoring_rows(plan)),
+      arena_bytes_(std::max({counting_pass_.arena_bytes(), gradient_pass_.arena_bytes(),
+                             update_.arena_bytes(), scorer_.executable().arena_bytes()})) {}
+
+LossHead Trainer::loss_head(float z_loss) {
+  LossHead head = batch_.head();
+  head.z_loss = z_loss;
+  if (plan_.passes() > 1 && balances_experts(model_)) {
+    const Parameter& routed = *std::ranges::find_if(model_.parameters(), &Parameter::routed);
+    head.route_counts = pool_.add(DType::i32, 1, routed.experts);
+  }
+  return head;
+}
 
 Program Trainer::gradient_pass_program() const {
-  Program program = gradient_program(model_, batch_.inputs(), batch_.head(), loss_scale_,
-                                     optimizer_.gradients(), plan_.recompute);
+  Program program =
+      gradient_program(model_, batch_.inputs(), head_, loss_scale_, optimizer_.gradients(), plan_.recompute);
   const Tensor sums = results_.slice(0, batch_.rows());
-  program.emit(Add{sums, batch_.head().logprobs, sums});
+  program.emit(Add{sums, head_.logprobs, sums});
   return program;
 }
 
@@ -56,6 +65,7 @@ void Trainer::allocate() {
   pool_.allocate();
   arena_ = backend_.allocate(arena_bytes_);
   scorer_.executable().bind(arena_.get());
+  counting_pass_.bind(arena_.get());
   for (Executable* executable : {&gradient_pass_, &update_}) {
     executable->bind(arena_.get());
     executable->capture();
@@ -67,7 +77,7 @@ void Trainer::stage(std::vector<Row> rows) {
   staged_ = std::move(rows);
   staged_targets_ = 0;
   for (const Row& row : staged_) {
-    for (const Excerpt& excerpt : row) staged_targets_ += std::ssize(excerpt.targets);
+    for (const Excerpt& excerpt : row) staged_targets_ += excerpt.trained();
   }
   require(staged_targets_ > 0, "a training step needs at least one target");
   const float scale = 1 / static_cast<float>(staged_targets_);
@@ -82,6 +92,14 @@ void Trainer::upload_micro_batch(int64_t first_row) {
     excerpts_.insert(excerpts_.end(), staged_[row].begin(), staged_[row].end());
   }
   batch_.upload(excerpts_);
+  uploaded_row_ = first_row;
+}
+
+void Trainer::run_on_each_micro_batch(const Executable& pass) {
+  for (int64_t first_row = 0; first_row < std::ssize(staged_); first_row += plan_.micro_batch) {
+    if (first_row != uploaded_row_) upload_micro_batch(first_row);
+    pass.run();
+  }
 }
 
 void Trainer::launch(const AdamControls& controls) {
@@ -89,10 +107,11 @@ void Trainer::launch(const AdamControls& controls) {
   std::ranges::fill(host_results_, 0.0F);
   backend_.upload(results_, host_results_.data());
   optimizer_.set_controls(controls);
-  for (int64_t first_row = 0; first_row < std::ssize(staged_); first_row += plan_.micro_batch) {
-    if (first_row > 0) upload_micro_batch(first_row);
-    gradient_pass_.run();
+  if (head_.route_counts) {
+    backend_.upload(head_.route_counts, std::vector<int32_t>(head_.route_counts.cols).data());
+    run_on_each_micro_batch(counting_pass_);
   }
+  run_on_each_micro_batch(gradient_pass_);
   update_.run();
 }
 
@@ -104,60 +123,11 @@ StepResult Trainer::collect() {
           .gradient_norm = host_results_.back()};
 }
 
-void require_step_size(int64_t sequences, int64_t seq_len) {
-  constexpr int64_t kMaxTokens = int64_t{1} << 27;
-  require(sequences * seq_len <= kMaxTokens, "{} sequences of {} are over the limit of {} tokens a step",
-          sequences, seq_len, kMaxTokens);
-}
-
-std::unique_ptr<Trainer> fit_trainer(Backend& backend, const ModelSpec& spec, DType dtype,
-                                     const Settings& settings, int64_t micro_batch_hint) {
-  require(settings.seq_len <= spec.context, "a sequence length of {} is past the model's context of {}",
-          settings.seq_len, spec.context);
-  require_step_size(settings.batch_size, settings.seq_len);
-
-  // The rest is left for the data, the libraries and whatever else is running.
-  const int64_t available = backend.free_bytes() / 100 * (backend.info().is_host ? 85 : 95);
-  require(state_bytes(spec, dtype) <= available,
-          "training {} parameters needs {} of memory for the weights and the optimizer alone, but the {} "
-          "device has {} to "
-          "spare: choose a smaller model",
-          format_count(ParameterTable(spec).count()), format_bytes(state_bytes(spec, dtype)),
-          backend.info().kind, format_bytes(available));
-
-  const bool is_fixed = settings.micro_batch != Settings::kAutomatic;
-  int64_t largest = balanced(settings.batch_size, ceil_div(most_pass_tokens(backend), settings.seq_len));
-  if (is_fixed || micro_batch_hint > 0) {
-    largest = std::min(is_fixed ? settings.micro_batch : micro_batch_hint, settings.batch_size);
-  }
-
-  std::unique_ptr<Trainer> trainer;
-  for (const Recompute recompute : {Recompute::none, Recompute::full}) {
-    if (settings.recompute == (recompute == Recompute::none ? "full" : "none")) continue;
-    StepPlan plan{settings.batch_size, settings.seq_len, largest, recompute};
-    while (true) {
-      trainer = std::make_unique<Trainer>(backend, spec, dtype, plan);
-      const int64_t excess = trainer->bytes() - available;
-      if (excess <= 0) return trainer;
-      if (is_fixed || plan.micro_batch == 1) break;
-
-      // Activations shrink in proportion at best, so no micro-batch in between can fit.
-      const int64_t fewer = ceil_div(excess, ceil_div(trainer->activation_bytes(), plan.micro_batch));
-      plan.micro_batch = balanced(plan.batch_size, std::max<int64_t>(plan.micro_batch - fewer, 1));
-    }
-  }
-  fail("training on {} x {} tokens at a time needs {} of memory, but the {} device has {} to spare: {}",
-       trainer->plan().micro_batch, settings.seq_len, format_bytes(trainer->bytes()), backend.info().kind,
-       format_bytes(available),
-       is_fixed                       ? "lower --micro-batch"
-       : settings.recompute == "none" ? "allow --recompute, or shorten the sequences"
-                                      : "shorten the sequences, or choose a smaller model");
-}
-
-RowReader initial_weights(const ModelSpec& spec, uint64_t seed) {
-  return [table = ParameterTable(spec), seed](int index, int64_t first_row, int64_t rows, float* values) {
+RowReader initial_weights(const Model& model, uint64_t seed) {
+  return [&model, seed](int index, int64_t first_row, int64_t rows, float* values) {
+    const TrainedTensor& tensor = model.trained()[index];
     for (int64_t row = 0; row < rows; ++row) {
-      initial_row(table[index], seed, first_row + row, values + row * table[index].cols);
+      initial_row(model.parameters(), tensor, seed, first_row + row, values + row * tensor.cols);
     }
   };
 }

@@ -1,13 +1,20 @@
 #pragma once
 
-#include <memory>
+#include <optional>
 #include <vector>
 
 #include "train/optimizer.h"
 #include "train/scorer.h"
-#include "train/settings.h"
 
 namespace tonic {
+
+// What is trained, and how.
+struct Method {
+  DType dtype = DType::bf16;
+  std::optional<LoraSpec> lora;
+  std::optional<float> muon_momentum;  // Without it, AdamW alone.
+  float z_loss = 0;
+};
 
 // How the sequences of an optimizer step go through the device.
 struct StepPlan {
@@ -29,10 +36,11 @@ struct StepResult {
 // A model, its optimizer and their programs. Constructing one allocates no device memory.
 class Trainer {
  public:
-  Trainer(Backend& backend, const ModelSpec& spec, DType dtype, const StepPlan& plan);
+  Trainer(Backend& backend, const ModelSpec& spec, const Method& method, const StepPlan& plan);
 
   const StepPlan& plan() const { return plan_; }
   const Model& model() const { return model_; }
+  Model& model() { return model_; }
   Optimizer& optimizer() { return optimizer_; }
   Scorer& scorer() { return scorer_; }
   const Executable& gradient_pass() const { return gradient_pass_; }
@@ -41,7 +49,7 @@ class Trainer {
   int64_t activation_bytes() const { return arena_bytes_; }
   int64_t bytes() const { return checked_sum({model_.bytes(), pool_.bytes(), arena_bytes_}); }
 
-  // The optimizer's load_weights() comes next.
+  // The optimizer's load_weights() comes next, and with LoRA the model's own weights.
   void allocate();
 
   // A step is stage(), launch() and collect(), of which only the last waits for the device. Staging the next
@@ -54,8 +62,10 @@ class Trainer {
   StepResult collect();
 
  private:
+  LossHead loss_head(float z_loss);
   Program gradient_pass_program() const;
   void upload_micro_batch(int64_t first_row);
+  void run_on_each_micro_batch(const Executable& pass);
 
   Backend& backend_;
   StepPlan plan_;
@@ -63,12 +73,16 @@ class Trainer {
   Pool pool_;
   Optimizer optimizer_;
   LossBatch batch_;
+  LossHead head_;
   Tensor loss_scale_;
 
   // Each row's log-probability summed over the micro-batches, then the gradient norm: all that a step
   // downloads.
   Tensor results_;
 
+  // The balancing loss weighs each expert by its share of the whole step's routes. Where a step has several
+  // micro-batches, a forward pass over them all counts those first. Otherwise it is empty.
+  Executable counting_pass_;
   Executable gradient_pass_;
   Executable update_;
   Scorer scorer_;
@@ -78,19 +92,12 @@ class Trainer {
   std::vector<Row> staged_;
   std::vector<Excerpt> excerpts_;
   std::vector<float> host_results_;
+  int64_t uploaded_row_ = 0;  // The first of the micro-batch that the device has.
   int64_t staged_targets_ = 0;
   int64_t launched_targets_ = 0;
 };
 
-// Refuses a step so large that even planning it would take long.
-void require_step_size(int64_t sequences, int64_t seq_len);
-
-// The trainer that takes the fewest passes a step and fits the device's free memory, not yet allocated. Only
-// settings that are automatic are chosen, and the micro-batch no larger than `micro_batch_hint`, if positive.
-std::unique_ptr<Trainer> fit_trainer(Backend& backend, const ModelSpec& spec, DType dtype,
-                                     const Settings& settings, int64_t micro_batch_hint = 0);
-
-// A spec's initial weights.
-RowReader initial_weights(const ModelSpec& spec, uint64_t seed);
+// The initial value of each of a model's trained() tensors.
+RowReader initial_weights(const Model& model, uint64_t seed);
 
 }  // namespace tonic

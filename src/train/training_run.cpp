@@ -2,17 +2,19 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ctime>
+#include <numeric>
 
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
-#include "checkpoint/staged_folder.h"
-#include "checkpoint/write_model.h"
 #include "core/error.h"
-#include "train/progress.h"
+#include "text/utf8.h"
+#include "train/fitting.h"
+#include "train/monitor.h"
 #include "train/run_folder.h"
+#include "train/run_log.h"
 #include "train/stop_signals.h"
-#include "train/trainer.h"
 
 namespace tonic {
 namespace {
@@ -22,76 +24,47 @@ using Clock = std::chrono::steady_clock;
 constexpr int64_t kMaxSkipsInARow = 10;
 constexpr auto kAutomaticSaveInterval = std::chrono::minutes(10);
 
-// Within a checkpoint. They have a folder of their own, because some loaders take every *.safetensors at the
-// top for weights.
-constexpr const char* kStateFile = "training/state.json";
-constexpr const char* kMomentsFile = "training/optimizer.safetensors";
-
-// With the weights and the moments, all that a run needs to go on: the order of the data follows from the
-// step.
-struct RunState {
-  int64_t step = 0;
-  int64_t skipped = 0;
-  int64_t micro_batch = 0;
-  std::optional<double> held_out_loss;
-
-  static RunState read(const Path& checkpoint) {
-    constexpr int64_t kLimit = int64_t{1} << 32;
-    const Path file = checkpoint / kStateFile;
-    const Json json = read_versioned(file);
-    ConfigReader fields(json, file.string());
-    RunState state{.step = fields.size("step", kLimit),
-                   .skipped = fields.size("skipped", kLimit, 0),
-                   .micro_batch = fields.size("micro_batch", kLimit)};
-    if (fields.has("held_out_loss")) state.held_out_loss = fields.number("held_out_loss");
-    return state;
-  }
-
-  void write(const Path& checkpoint) const {
-    Json json = {{"version", RunFolder::kVersion}, {"step", step}, {"micro_batch", micro_batch}};
-    if (skipped > 0) json["skipped"] = skipped;
-    if (held_out_loss) json["held_out_loss"] = *held_out_loss;
-    write_json(checkpoint / kStateFile, json);
-  }
+// A step's rows, and the stream as it stood after them. The stream itself runs a step ahead.
+struct StepData {
+  OwnedRows rows;
+  std::string position;
+  std::vector<int64_t> source_tokens;
+  int64_t tokens = 0;
+  Seconds wait{};
 };
 
-// Enough to read the loss to a few hundredths, and little beside the cost of training. A corpus that cannot
-// spare one sequence is trained on whole.
-int64_t held_out_targets(const Settings& settings, const Corpus& corpus) {
-  const auto share = static_cast<int64_t>(settings.held_out * static_cast<double>(corpus.tokens()));
-  return share < settings.seq_len ? 0 : std::min(share, std::max<int64_t>(16384, 4 * settings.step_tokens()));
-}
+// A file's name need not be UTF-8.
+std::string as_utf8(std::string name) { return take_complete_utf8(name); }
 
-void adopt_special_tokens(ModelConfig& model, const Tokenizer& tokenizer) {
-  model.bos_id = tokenizer.bos_id();
-  for (const std::optional<int32_t> id : {tokenizer.eos_id(), tokenizer.find_token("<|im_end|>")}) {
-    if (id && std::ranges::count(model.eos_ids, *id) == 0) model.eos_ids.push_back(*id);
-  }
-}
-
-// The part of a run's definition that is known before its data is read.
-Json model_definition(const TrainingJob& job) {
-  Json definition = model_fields(job.model);
-  definition["dtype"] = name_of(job.dtype);
-  definition["initial_weights"] = job.base != nullptr ? job.base->fingerprint() : "random";
-  definition["tokenizer"] = job.base != nullptr || job.tokenizer ? "given" : "trained";
-  return definition;
-}
+double rounded(double value, double scale) { return std::round(value * scale) / scale; }
 
 class TrainingRun {
  public:
-  // Checks the job, cheapest checks first, and reads its data.
+  // Checks the job, cheapest checks first, and opens its data.
   TrainingRun(Backend& backend, TrainingJob job)
-      : job_(std::move(job)), folder_(job_.folder), resumed_from_(folder_.newest_checkpoint()) {
-    Json definition = model_definition(job_);
+      : backend_(backend),
+        job_(std::move(job)),
+        method_(job_.method()),
+        folder_(job_.folder),
+        resumed_from_(folder_.newest_checkpoint()) {
+    Json definition = job_.model_definition();
     folder_.require_same(definition);
     if (resumed_from_) state_ = RunState::read(*resumed_from_);
-    trainer_ = fit_trainer(backend, job_.model.spec, job_.dtype, settings_, state_.micro_batch);
+    fit(std::max<int64_t>(settings_.batch_size, 1));  // An automatic size awaits the data.
 
-    read_data();
-    definition["data_fingerprint"] = corpus_->fingerprint();
+    open_data();
+    settle_schedule(settings_, stream_->rows_per_epoch());
+    if (settings_.batch_size != trainer_->plan().batch_size) fit(settings_.batch_size);
+    if (method_.lora) settings_.lora_alpha = method_.lora->alpha;
     definition.update(defining_settings(settings_));
-    folder_.begin(definition, {{"unigram_entropy", unigram_entropy_}}, state_.step);
+    definition["data_fingerprint"] = stream_->fingerprint();
+    folder_.require_same(definition);
+    if (resumed_from_) stream_->seek(parse_json(state_.data_position, resumed_from_->string()));
+    monitor_.emplace(job_, *stream_, *trainer_);
+
+    folder_.begin(definition, {{"unigram_entropy", stream_->unigram_entropy()}});
+    folder_.update_links(state_.best_step);
+    log_.emplace(job_.folder, outline(definition), state_.step);
     progress_.emplace(settings_.steps);
   }
 
@@ -99,79 +72,97 @@ class TrainingRun {
     int stop_signal = 0;
     if (state_.step < settings_.steps) {
       announce();
-      load_weights();
-      stop_signal = take_steps();
+      try {
+        stop_signal = take_steps();
+      } catch (const Error& error) {
+        report_failure(error);
+        throw;
+      }
     } else {
       progress_->note(fmt::format("{} has taken all of its {} steps", job_.folder.string(), settings_.steps));
     }
-    return {state_.step, stop_signal, unigram_entropy_, state_.held_out_loss};
+    log_->write_report(stop_signal != 0 ? RunStatus::stopped : RunStatus::finished);
+    return {state_, stop_signal, stream_->unigram_entropy()};
   }
 
  private:
-  void read_data() {
-    const int64_t vocabulary = job_.model.spec.vocabulary;
-    if (job_.base == nullptr) {
-      if (!job_.tokenizer) {
-        job_.tokenizer =
-            resumed_from_ ? Tokenizer::load(*resumed_from_) : train_tokenizer(job_.sources, vocabulary);
-      }
-      adopt_special_tokens(job_.model, *job_.tokenizer);
-    }
-    corpus_ = Corpus::load(job_.sources, job_.tokenizer ? &*job_.tokenizer : nullptr, vocabulary);
+  void fit(int64_t batch_size) {
+    Settings settings = settings_;
+    settings.batch_size = batch_size;
+    trainer_ = fit_trainer(backend_, job_.model.spec, method_, settings, state_.micro_batch);
+  }
 
-    Split split = hold_out(corpus_->documents(), held_out_targets(settings_, *corpus_));
-    held_out_ = std::move(split.held_out);
-    unigram_entropy_ = unigram_entropy(split.train, vocabulary);
-    packer_.emplace(std::move(split.train), settings_.batch_size, settings_.seq_len, settings_.seed);
-    settle_schedule(settings_, packer_->targets_per_epoch());
+  void open_data() {
+    const int64_t vocabulary = job_.model.spec.vocabulary;
+    if (job_.base == nullptr && !job_.tokenizer) {
+      job_.tokenizer =
+          resumed_from_ ? Tokenizer::load(*resumed_from_) : train_tokenizer(job_.data, vocabulary);
+    }
+    // Enough is held out to read the loss to a few hundredths, and little beside the cost of training.
+    stream_.emplace(job_.data, job_.tokenizer ? &*job_.tokenizer : nullptr,
+                    StreamOptions{.vocabulary = vocabulary,
+                                  .seq_len = settings_.seq_len,
+                                  .seed = static_cast<uint64_t>(settings_.seed),
+                                  .held_out_share = settings_.held_out,
+                                  .held_out_targets = std::max<int64_t>(16384, 4 * settings_.step_tokens())});
+    job_.adopt_stop_tokens(stream_->has_chats());
+  }
+
+  std::string describe_model() const {
+    const Model& model = trainer_->model();
+    std::string text = fmt::format("{} with {} parameters, in {}", job_.model.family->name(),
+                                   format_count(model.parameters().count()), name_of(job_.dtype));
+    if (!method_.lora) return text;
+    return fmt::format("{}; LoRA of rank {} trains {} more", text, settings_.lora,
+                       format_count(method_.lora->count(model.parameters())));
+  }
+
+  RunOutline outline(const Json& definition) const {
+    RunOutline outline{as_utf8(canonical(job_.folder).filename()), describe_model(), settings_.steps};
+    for (const SourceInfo& source : stream_->sources())
+      outline.sources.push_back({as_utf8(source.name), source.weight});
+    for (const auto& [name, value] : definition.items()) {
+      if (value.is_null()) continue;
+      outline.settings.emplace_back(name, value.is_string() ? value.get<std::string>() : value.dump());
+    }
+    return outline;
   }
 
   void announce() {
     const StepPlan& plan = trainer_->plan();
-    const double epochs =
-        static_cast<double>(settings_.steps * settings_.step_tokens()) / packer_->targets_per_epoch();
-    progress_->note(fmt::format("Model: {} with {} parameters, in {}", job_.model.family->name(),
-                                format_count(trainer_->model().parameters().count()), name_of(job_.dtype)));
-    progress_->note(fmt::format("Data: {} tokens in {} documents; unigram entropy {:.3f} nats{}",
-                                format_count(corpus_->tokens()), corpus_->documents().size(),
-                                unigram_entropy_, held_out_.empty() ? "; none held out" : ""));
+    const double epochs = static_cast<double>(settings_.steps * plan.batch_size) / stream_->rows_per_epoch();
+    progress_->note("Model: " + describe_model());
+    for (const SourceInfo& source : stream_->sources()) progress_->note("Data: " + source.summary);
     progress_->note(fmt::format(
         "Plan: {} steps of {} x {} tokens ({:.1f} epochs); micro-batch {}{}; {} of memory", settings_.steps,
         plan.batch_size, plan.seq_len, epochs, plan.micro_batch,
         plan.recompute == Recompute::full ? " with recomputation" : "", format_bytes(trainer_->bytes())));
+    progress_->note("Report: " + (job_.folder / "report.html").string());
     if (!job_.model.noise_fields.empty()) {
       progress_->note(
           fmt::format("Training without the model's {}", fmt::join(job_.model.noise_fields, ", ")));
     }
     if (!resumed_from_) return;
     progress_->note(fmt::format("Resuming after step {}, from {}", state_.step, resumed_from_->string()));
-    if (state_.micro_batch != plan.micro_batch) {
-      progress_->note(
-          fmt::format("The micro-batch was {}, so sums will round differently", state_.micro_batch));
+    if (state_.micro_batch != plan.micro_batch || state_.device != backend_.info().kind) {
+      progress_->note(fmt::format("The micro-batch was {} and the device {}, so sums will round differently",
+                                  state_.micro_batch, state_.device));
     }
-  }
-
-  void load_weights() {
-    trainer_->allocate();
-    Optimizer& optimizer = trainer_->optimizer();
-    if (resumed_from_) {
-      const Checkpoint checkpoint(*resumed_from_);
-      require(checkpoint.config().spec == job_.model.spec, "{} does not hold this run's model",
-              resumed_from_->string());
-      optimizer.load_weights(checkpoint.rows());
-      optimizer.load_moments(*resumed_from_ / kMomentsFile);
-    } else {
-      optimizer.load_weights(job_.base != nullptr ? job_.base->rows()
-                                                  : initial_weights(job_.model.spec, settings_.seed));
-    }
-    state_.micro_batch = trainer_->plan().micro_batch;
   }
 
   // Returns the signal that cut the steps short, or zero.
   int take_steps() {
+    log_->write_report(RunStatus::training);
+    trainer_->allocate();
+    load_training(resumed_from_, job_, *trainer_);
+    if (!method_.lora) job_.base.reset();  // Its files need no longer be mapped.
+    state_.device = backend_.info().kind;
+    state_.micro_batch = trainer_->plan().micro_batch;
+    stage_next();
+    monitor_->offer_prompts(staged_.rows.rows);
+
     const StopSignals signals;
     auto last_save = Clock::now();
-    trainer_->stage(packer_->batch(state_.step));
     while (true) {
       take_step();
       const int stop_signal = signals.received();
@@ -179,13 +170,29 @@ class TrainingRun {
       const bool save_is_due = settings_.save_every == Settings::kAutomatic
                                    ? Clock::now() - last_save >= kAutomaticSaveInterval
                                    : state_.step % settings_.save_every == 0;
-      if (is_last || save_is_due || stop_signal != 0) {
+
+      // While steps are being skipped, a save would only push out the checkpoints from before the trouble.
+      const bool must_save = is_last || stop_signal != 0 || data_error_ || state_.best_step == state_.step;
+      if (must_save || (save_is_due && skips_in_a_row_ == 0)) {
         save();
         last_save = Clock::now();
       }
       if (is_last) return 0;
       if (stop_signal != 0) return stop_signal;
+      if (data_error_) fail("{} (the run is saved after step {})", *data_error_, state_.step);
     }
+  }
+
+  void stage_next() {
+    const auto start = Clock::now();
+    staged_ = {stream_->next(settings_.batch_size)};
+    staged_.wait = Clock::now() - start;
+    staged_.position = stream_->position().dump();
+    for (const SourceInfo& source : stream_->sources()) staged_.source_tokens.push_back(source.tokens_served);
+    for (const Row& row : staged_.rows.rows) {
+      for (const Excerpt& excerpt : row) staged_.tokens += excerpt.size();
+    }
+    trainer_->stage(staged_.rows.rows);
   }
 
   void take_step() {
@@ -193,80 +200,86 @@ class TrainingRun {
     const int64_t step = ++state_.step;
     const AdamControls controls = adam_controls(settings_, step, step - state_.skipped);
     trainer_->launch(controls);
-    if (step < settings_.steps) trainer_->stage(packer_->batch(step));
+    const StepData data = std::move(staged_);
+    try {
+      if (step < settings_.steps) stage_next();
+    } catch (const Error& error) {
+      data_error_ = error.what();  // The step that is under way is still good.
+    }
     const StepResult result = trainer_->collect();
     const Seconds took = Clock::now() - start;
 
-    Json metrics = {{"step", step},
-                    {"loss", result.loss},
-                    {"lr", controls.learning_rate},
-                    {"grad_norm", result.gradient_norm},
-                    {"tokens", step * settings_.step_tokens()},
-                    {"tokens_s", std::round(result.targets / took.count() * 100) / 100}};
-    if (std::isfinite(result.gradient_norm)) {
-      skips_in_a_row_ = 0;
-    } else {
-      ++state_.skipped;
-      ++skips_in_a_row_;
-      metrics["skipped"] = true;
+    state_.data_position = data.position;
+    StepRecord record{.step = step,
+                      .loss = result.loss,
+                      .lr = controls.learning_rate,
+                      .grad_norm = result.gradient_norm,
+                      .skipped = !std::isfinite(result.gradient_norm),
+                      .tokens = std::reduce(data.source_tokens.begin(), data.source_tokens.end()),
+                      .source_tokens = data.source_tokens,
+                      .tokens_s = rounded(data.tokens / took.count(), 1e2),
+                      .data_wait_s = rounded(data.wait.count(), 1e6),
+                      .time = std::time(nullptr)};
+    state_.skipped += record.skipped ? 1 : 0;
+    skips_in_a_row_ = record.skipped ? skips_in_a_row_ + 1 : 0;
+    if (record.skipped)
       progress_->note(fmt::format("step {}: skipped, because its gradient is not finite", step));
-    }
-    progress_->update(step, result.loss, result.targets, took);
+    progress_->update(step, result.loss, data.tokens, took);
 
-    if (!held_out_.empty() && (step % settings_.eval_every == 0 || step == settings_.steps)) {
-      state_.held_out_loss = trainer_->scorer().score(held_out_).loss();
-      metrics["held_out_loss"] = *state_.held_out_loss;
-      progress_->note(fmt::format("step {}: held-out loss {:.3f}", step, *state_.held_out_loss));
-    }
-    folder_.append_metrics(metrics);
+    if (step % settings_.eval_every == 0 || step == settings_.steps) evaluate(record);
+    log_->append(record);
     require(
         skips_in_a_row_ < std::min(kMaxSkipsInARow, settings_.steps),
         "the gradient was not finite in {} steps in a row, up to step {}: start a new run with a lower --lr",
         skips_in_a_row_, step);
   }
 
-  void save() {
-    folder_.save(state_.step, settings_.keep, [&](const Path& checkpoint) {
-      write_model(checkpoint, job_.model, WeightFormat::f32, trainer_->optimizer().masters());
-      if (job_.tokenizer) job_.tokenizer->save(checkpoint);
-      create_folder((checkpoint / kStateFile).parent_path());
-      trainer_->optimizer().save_moments(checkpoint / kMomentsFile);
-      state_.write(checkpoint);
-    });
+  void evaluate(StepRecord& record) {
+    monitor_->evaluate(record, *progress_);
+    state_.held_out_loss = record.held_out_loss;
+    if (!record.held_out_loss || !std::isfinite(*record.held_out_loss)) return;
+    if (state_.best_step > 0 && *record.held_out_loss >= state_.best_loss) return;
+    state_.best_step = record.step;
+    state_.best_loss = *record.held_out_loss;
   }
 
+  void save() {
+    folder_.save(state_.step,
+                 [&](const Path& checkpoint) { save_training(checkpoint, job_, *trainer_, state_); });
+    folder_.update_links(state_.best_step);
+    folder_.prune(settings_.keep, state_.best_step);
+  }
+
+  void report_failure(const Error& error) {
+    try {
+      log_->write_report(RunStatus::failed, as_utf8(error.what()));
+    } catch (const Error& second) {
+      progress_->note(second.what());  // The disk may be what failed.
+    }
+  }
+
+  Backend& backend_;
   TrainingJob job_;
   Settings& settings_ = job_.settings;
+  Method method_;
   RunFolder folder_;
   std::optional<Path> resumed_from_;
   RunState state_;
-  int64_t skips_in_a_row_ = 0;
   std::unique_ptr<Trainer> trainer_;
-  std::optional<Corpus> corpus_;
-  std::vector<Document> held_out_;
-  double unigram_entropy_ = 0;
-  std::optional<Packer> packer_;
+  std::optional<TokenStream> stream_;
+  std::optional<Monitor> monitor_;
+  std::optional<RunLog> log_;
   std::optional<Progress> progress_;
+
+  StepData staged_;
+  std::optional<std::string> data_error_;
+  int64_t skips_in_a_row_ = 0;
 };
 
 }  // namespace
 
 TrainingOutcome run_training(Backend& backend, TrainingJob job) {
   return TrainingRun(backend, std::move(job)).run();
-}
-
-double unigram_entropy(std::span<const Document> documents, int64_t vocabulary) {
-  std::vector<int64_t> counts(vocabulary);
-  double total = 0;
-  for (const Document& document : documents) {
-    for (const int32_t target : document.subspan(1)) ++counts[target];
-    total += static_cast<double>(document.size() - 1);
-  }
-  double entropy = 0;
-  for (const int64_t count : counts) {
-    if (count > 0) entropy -= count / total * std::log(count / total);
-  }
-  return entropy;
 }
 
 }  // namespace tonic

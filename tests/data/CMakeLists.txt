@@ -1,2 +1,2 @@
-tonic_test(data SOURCES packer_test.cpp reading_test.cpp token_stream_test.cpp USES data)
+tonic_test(data SOURCES reading_test.cpp token_stream_test.cpp USES data)
 target_link_libraries(data_test PRIVATE ZLIB::ZLIB)

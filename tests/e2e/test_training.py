@@ -1,9 +1,12 @@
 """Training runs: that they learn, and that they survive being stopped."""
 
+import html
 import json
 import math
 import os
 import pty
+import random
+import re
 import resource
 import signal
 import subprocess
@@ -14,8 +17,9 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from harness import MICRO, attempt, command, metrics, parse_lines, refusal, tonic, write_jsonl
+from harness import DEVICE, MICRO, attempt, command, metrics, parse_lines, refusal, tonic, write_jsonl
 
 STEPS = 40
 
@@ -61,12 +65,16 @@ def contents(folder: Path) -> dict[Path, bytes]:
     return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
+def untimed(run: Path) -> list[dict[str, Any]]:
+    return [line | dict.fromkeys(["tokens_s", "data_wait_s", "time"]) for line in metrics(run)]
+
+
 def assert_resumes_exactly(data: Path, run: Path, unbroken: Path, *flags: object) -> None:
     result = attempt(*short_run(data, run, *flags))
     assert result.returncode == 0, result.stderr
     assert "Resuming after step" in result.stderr
     assert contents(run / "latest") == contents(unbroken / "latest")
-    assert [line["loss"] for line in metrics(run)] == [line["loss"] for line in metrics(unbroken)]
+    assert untimed(run) == untimed(unbroken)
     assert not list(run.glob(".*"))
 
 
@@ -126,7 +134,7 @@ def test_it_learns_to_stop(tmp_path: Path) -> None:
         tmp_path / "answers.jsonl", ({"text": f"Colour {i}: {w}"} for i, w in enumerate(words))
     )
     run = tmp_path / "run"
-    tonic("train", "--config", MICRO, "--data", data, "--output-dir", run, "--steps", 60, "--seq-len", 32)
+    tonic("train", "--config", MICRO, "--data", data, "--output-dir", run, "--seq-len", 32)
 
     eos = json.loads((run / "latest/generation_config.json").read_text())["eos_token_id"]
     for line in parse_lines(tonic("eval", run, "--data", data, "--logprobs")):
@@ -152,15 +160,79 @@ def test_a_signal_saves_first(
     assert_resumes_exactly(unseen_english, tmp_path, unbroken, "--threads", 1, "--recompute", "full")
 
 
-def test_a_kill_during_a_save(unseen_english: Path, unbroken: Path, tmp_path: Path) -> None:
-    def saving_again() -> bool:
-        return (tmp_path / "latest").exists() and any(tmp_path.glob(".step-*/model.safetensors"))
+METHODS = {"adamw": (), "lora": ("--lora", 4)}
+if DEVICE == "cpu":
+    METHODS["muon"] = ("--optimizer", "muon", "--schedule", "wsd", "--z-loss", 1e-4)
 
-    with frozen_when(short_run(unseen_english, tmp_path, "--save-every", 4), saving_again) as process:
+
+@pytest.mark.parametrize("method", METHODS)
+def test_ten_kills_change_no_bit(
+    method: str, passages: list[str], unseen_english: Path, bf16_export: Path, tmp_path: Path
+) -> None:
+    """Every other kill waits for a save. The second source is so small that it goes through many epochs."""
+    few = write_jsonl(tmp_path / "few.jsonl", ({"text": text} for text in passages[300:310]))
+    start = ("--model", bf16_export) if method == "lora" else ("--config", MICRO)
+
+    def arguments(run: Path) -> tuple[object, ...]:
+        return (
+            *("train", *start, "--data", unseen_english, "--data", few, "--weights", "1,1"),
+            *("--steps", 100, "--batch-size", 2, "--seq-len", 64, "--save-every", 7, "--output-dir", run),
+            *METHODS[method],
+        )
+
+    unbroken, run = tmp_path / "unbroken", tmp_path / "run"
+    tonic(*arguments(unbroken))
+    log = run / "metrics.jsonl"
+    chance = random.Random(method)
+    for kill, step in enumerate(sorted(chance.sample(range(60), 10))):
+        stale = set(run.glob(".step-*/*"))
+        delays = iter(range(chance.randrange(20)))
+
+        def is_time(kill: int = kill, step: int = step, stale: Any = stale, delays: Any = delays) -> bool:
+            if not log.exists() or log.read_bytes().count(b"\n") < step:
+                return False
+            return bool(set(run.glob(".step-*/*")) - stale) if kill % 2 else next(delays, None) is None
+
+        with frozen_when(arguments(run), is_time) as process:
+            process.kill()
+
+    assert "Resuming after step" in attempt(*arguments(run)).stderr
+    for link in ("latest", "best"):
+        assert contents(run / link) == contents(unbroken / link)
+    assert untimed(run) == untimed(unbroken)
+    assert sorted(os.listdir(run)) == sorted(os.listdir(unbroken))
+
+
+def test_the_best_checkpoint_outlives_newer_ones(passages: list[str], tmp_path: Path) -> None:
+    """The text is so short that the model soon knows it by heart, and does worse on what is held out."""
+    data = write_jsonl(tmp_path / "few.jsonl", ({"text": text[:200]} for text in passages[:30]))
+    run = tmp_path / "run"
+    said = tonic(
+        *("train", "--config", MICRO, "--data", data, "--output-dir", run, "--held-out", 0.3),
+        *("--steps", 120, "--seq-len", 32, "--eval-every", 10, "--save-every", 40, "--keep", 1),
+    )
+    best = min(metrics(run), key=lambda line: line.get("held_out_loss", math.inf))["step"]
+    assert best < 80
+    assert f"after step {best}: {run}/best" in said
+    assert (run / "best").resolve().name == f"step-{best:06}"
+    assert sorted(path.name for path in run.glob("step-*")) == [f"step-{best:06}", "step-000120"]
+
+
+def test_the_memory_estimate(unseen_english: Path, bf16_export: Path, tmp_path: Path) -> None:
+    config, run = tmp_path / "wide.yaml", tmp_path / "run"
+    config.write_text(json.dumps({"preset": "tiny", "model": {"vocab_size": 160_000}}))
+    arguments = (
+        *("train", "--config", config, "--tokenizer", bf16_export, "--data", unseen_english),
+        *("--output-dir", run, "--batch-size", 1, "--device", "cpu"),
+    )
+    log = run / "metrics.jsonl"
+    with frozen_when(arguments, lambda: log.exists() and log.stat().st_size > 0) as process:
+        peak = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{process.pid}/status").read_text())
         process.kill()
-    assert saving_again()
-    assert_resumes_exactly(unseen_english, tmp_path, unbroken, "--save-every", 4)
-    assert sorted(path.name for path in tmp_path.glob("step-*")) == ["step-000036", "step-000040"]
+        estimate = re.search(r"([\d.]+) MiB of memory", process.communicate()[1])
+    assert peak
+    assert estimate
+    assert float(estimate[1]) == pytest.approx(int(peak[1]) / 1024, rel=0.05)
 
 
 def test_a_failed_save_keeps_the_old_checkpoint(unseen_english: Path, unbroken: Path, tmp_path: Path) -> None:
@@ -201,7 +273,41 @@ def test_a_diverging_run_stops(unseen_english: Path, tmp_path: Path) -> None:
     assert result.returncode == 1
     assert "not finite in 10 steps in a row" in result.stderr
     assert all(line["skipped"] for line in metrics(tmp_path)[-10:])
+    assert "not finite in 10 steps in a row" in (tmp_path / "report.html").read_text()
     assert not (tmp_path / "latest").exists()
+
+
+def test_tensorboard_shows_each_step_once(unseen_english: Path, english: Path, tmp_path: Path) -> None:
+    """The steps between a checkpoint and a kill are taken twice."""
+    arguments = short_run(unseen_english, tmp_path, "--data", english, "--weights", "1,1", "--eval-every", 20)
+    log = tmp_path / "metrics.jsonl"
+    with frozen_when(arguments, lambda: log.exists() and log.read_bytes().count(b"\n") > 22) as process:
+        process.kill()
+    tonic(*arguments)
+
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    lines = metrics(tmp_path)
+    for key in ("loss", "lr", "grad_norm"):
+        assert [event.step for event in events.Scalars(f"train/{key}")] == list(range(1, STEPS + 1))
+        assert [event.value for event in events.Scalars(f"train/{key}")] == pytest.approx(
+            [line[key] for line in lines]
+        )
+    last = lines[-1]
+    assert events.Scalars("held_out/loss")[-1].value == pytest.approx(sum(last["source_losses"]) / 2)
+    assert events.Scalars(f"held_out/2: {english}")[-1].value == pytest.approx(last["source_losses"][1])
+    [shown] = events.Tensors("samples/2")[-1].tensor_proto.string_val
+    assert shown.decode().split() == "".join(last["samples"][1].values()).split()
+
+
+def test_samples_change_nothing_and_stay_text(unseen_english: Path, unbroken: Path, tmp_path: Path) -> None:
+    prompt = "</pre><script>alert('&')</script>"
+    tonic(*short_run(unseen_english, tmp_path, "--sample-prompt", prompt, "--sample-tokens", 5))
+    assert contents(tmp_path / "latest") == contents(unbroken / "latest")
+    assert [sample["prompt"] for sample in metrics(tmp_path)[-1]["samples"]] == [prompt]
+    page = (tmp_path / "report.html").read_text()
+    assert "<script" not in page
+    assert prompt in html.unescape(page)
+    assert f"<b>Finished</b> at step {STEPS} of {STEPS}" in page
 
 
 def test_progress_is_a_bar_only_on_a_terminal(unseen_english: Path, tmp_path: Path) -> None:

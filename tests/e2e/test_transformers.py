@@ -56,6 +56,49 @@ def test_twenty_adamw_steps(family: str, tied: bool, tmp_path: Path) -> None:
         assert oracle.relative_error(trained[name], weight) < 1e-3, name
 
 
+def test_muon_with_z_loss_and_a_stable_schedule(tmp_path: Path) -> None:
+    """Only the CPU has these ops. PyTorch orthogonalises in bf16, which bounds the agreement."""
+    rates, z_loss = [1e-3, 2e-3, 2e-3, 2e-3, 1.1e-3, 2e-4], 0.05
+    documents = oracle.random_documents([49] * 3)
+    model = oracle.random_model()
+    model.save_pretrained(tmp_path / "model")
+    initial = {name: weight.clone() for name, weight in model.state_dict().items()}
+    tonic(
+        *("train", "--model", tmp_path / "model", "--data", write_ids(tmp_path / "ids.jsonl", documents)),
+        *("--output-dir", tmp_path / "run", "--dtype", "f32", "--device", "cpu", "--optimizer", "muon"),
+        *("--z-loss", z_loss, "--schedule", "wsd", "--steps", 6, "--warmup-steps", 2, "--decay-share", 0.3),
+        *("--lr", 2e-3, "--batch-size", 3, "--seq-len", 48),
+    )
+
+    weights = dict(model.named_parameters())
+    others = [
+        {"params": [weight], "weight_decay": 0.1 if "lm_head" in name else 0.0}
+        for name, weight in weights.items()
+        if "_proj" not in name
+    ]
+    optimizers = [
+        torch.optim.Muon(
+            [weights[name] for name in weights if "_proj" in name], adjust_lr_fn="match_rms_adamw"
+        ),
+        torch.optim.AdamW(others, betas=(0.9, 0.95)),
+    ]
+    for rate, line in zip(rates, metrics(tmp_path / "run"), strict=True):
+        loss = -oracle.logprobs(model, documents).mean()
+        (loss + z_loss * oracle.logits(model, documents).logsumexp(1).square().mean()).backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = rate
+            optimizer.step()
+            optimizer.zero_grad()
+        assert (line["lr"], line["loss"]) == pytest.approx((rate, loss.item()), rel=2e-3)
+        assert line["grad_norm"] == pytest.approx(norm.item(), rel=1e-4 if line["step"] == 1 else 1e-2)
+
+    trained = oracle.load(tmp_path / "run/latest").state_dict()
+    for name, weight in model.state_dict().items():
+        assert oracle.relative_error(trained[name] - initial[name], weight - initial[name]) < 0.03, name
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_sharded_half_precision(dtype: Any, tmp_path: Path) -> None:
     oracle.random_model().to(dtype).save_pretrained(tmp_path / "model", max_shard_size="200KB")

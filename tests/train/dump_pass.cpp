@@ -12,6 +12,7 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/write_model.h"
 #include "core/error.h"
+#include "data/examples.h"
 #include "model/decoder.h"
 #include "program/executable.h"
 #include "train/loss_batch.h"
@@ -91,12 +92,13 @@ std::vector<float> paged_logits(const Job& job, int64_t chunk) {
   const ModelSpec& spec = job.checkpoint.config().spec;
   const int64_t sequences = std::ssize(job.excerpts);
   const int64_t rows = sequences * chunk;
-  const int64_t pages_each = ceil_div(spec.context, kPageTokens);
   Model model(job.backend, spec,
               {.activations = DType::f32, .mxfp4_experts = job.checkpoint.has_mxfp4_experts()});
+  const CacheLayout layout(model);
+  const int64_t pages_each = ceil_div(spec.context, kPageTokens) * layout.groups.count();
   Pool pool(job.backend);
-  Batch batch(pool, rows, sequences, spec.context);
-  const KvCache cache(pool, model, sequences * pages_each);
+  Batch batch(pool, rows, sequences, spec.context, layout.groups.count());
+  const KvCache cache(pool, layout, sequences * pages_each);
   const Tensor logits = pool.add(DType::f32, rows, spec.vocabulary);
   model.allocate();
   pool.allocate();
@@ -129,12 +131,16 @@ std::vector<float> paged_logits(const Job& job, int64_t chunk) {
 void dump_pass(const std::string& device, const Path& folder, const std::string& data, const Path& output) {
   const Checkpoint checkpoint(folder);
   const int64_t vocabulary = checkpoint.config().spec.vocabulary;
-  const Corpus corpus = Corpus::load({&data, 1}, nullptr, vocabulary);
+  std::vector<Example> documents;
+  for_each_example({.sources = {data}}, nullptr, vocabulary,
+                   [&](const Source&, std::span<const Example> some) {
+                     documents.insert(documents.end(), some.begin(), some.end());
+                   });
   const std::unique_ptr<Backend> backend = open_backend(device, 1);
   Job job{*backend, checkpoint};
-  for (const Document& document : corpus.documents()) {
-    job.excerpts.push_back({document.first(document.size() - 1), document.subspan(1)});
-    job.targets += std::ssize(document) - 1;
+  for (const Example& document : documents) {
+    job.excerpts.push_back(document.whole());
+    job.targets += document.whole().size();
   }
 
   const Shape shape = {job.targets, vocabulary};

@@ -79,7 +79,7 @@ TEST(Recipe, BadYamlIsRefusedByName) {
       {"preset: tiny\ntraining:\n  lr: nan", "run.yaml:3: lr must be a number"},
       {"preset: tiny\ntraining:\n  lr:", "lr must have one plain value"},
       {"preset: tiny\ntraining:\n  steps: 1,000", "steps must be a whole number"},
-      {"preset: tiny\ntraining:\n  optimizer: muon", "\"muon\" is not supported"},
+      {"preset: tiny\ntraining:\n  optimizer: sgd", "\"sgd\" is not supported"},
       {"preset: tiny\nmodel:\n  hidden: 64", "no field \"hidden\""},
       {"preset: tiny\nmodel:\n  hidden_size: 100", "not a multiple of num_attention_heads"},
       {"preset: tiny\nmodel:\n  num_key_value_heads: 3", "cannot be shared evenly"},
@@ -97,14 +97,39 @@ TEST(Schedule, WarmsUpThenDecaysToTheFinalRatio) {
   EXPECT_FLOAT_EQ(rate(110), 0.1F);
 }
 
+TEST(Schedule, WsdHoldsThePeakAndThenFallsInALine) {
+  Settings settings = {.steps = 100, .lr = 1, .schedule = "wsd", .warmup_steps = 10, .final_lr_ratio = 0};
+  const auto rate = [&](int64_t step) { return adam_controls(settings, step, step).learning_rate; };
+  EXPECT_FLOAT_EQ(rate(5), 0.5F);
+  EXPECT_FLOAT_EQ(rate(11), 1);
+  EXPECT_FLOAT_EQ(rate(80), 1);
+  EXPECT_FLOAT_EQ(rate(85), 0.75F);
+  EXPECT_FLOAT_EQ(rate(100), 0);
+  settings.decay_share = 0;
+  EXPECT_FLOAT_EQ(rate(100), 1);
+  settings.decay_share = 1;
+  EXPECT_FLOAT_EQ(rate(55), 0.5F);
+}
+
+TEST(Schedule, FineTuningOnLittleDataTakesSmallSteps) {
+  const auto settled = [](int64_t rows) {
+    Settings settings = fine_tuning_recipe(read_recipe("tiny", "").model, false).settings;
+    settle_schedule(settings, rows);
+    return std::pair(settings.batch_size, settings.steps);
+  };
+  EXPECT_THAT(settled(2), ::testing::Pair(1, 40));
+  EXPECT_THAT(settled(100), ::testing::Pair(4, 100));
+  EXPECT_THAT(settled(1000), ::testing::Pair(8, 500));
+}
+
 TEST(Schedule, AutomaticStepsFollowTheDataWithinTheBudget) {
-  const auto steps_for = [](int64_t targets, int64_t steps = Settings::kAutomatic) {
+  const auto steps_for = [](int64_t rows, int64_t steps = Settings::kAutomatic) {
     Settings settings = {.steps = steps, .batch_size = 2, .seq_len = 50, .step_budget = 1000};
-    settle_schedule(settings, targets);
+    settle_schedule(settings, rows);
     return settings.steps;
   };
   EXPECT_EQ(steps_for(10), 100);
-  EXPECT_EQ(steps_for(10'000), 400);
+  EXPECT_EQ(steps_for(200), 400);
   EXPECT_EQ(steps_for(1'000'000), 1000);
   EXPECT_EQ(steps_for(10, 5000), 5000);
 }

@@ -1,0 +1,147 @@
+#include "train/fitting.h"
+
+#include <algorithm>
+#include <bit>
+
+#include <fmt/format.h>
+
+#include "core/error.h"
+
+namespace tonic {
+namespace {
+
+// Past this, a larger micro-batch costs memory and gains no speed.
+int64_t most_pass_tokens(const Backend& backend) { return backend.info().is_host ? 4096 : 131072; }
+
+// The smallest micro-batch that takes no more passes than `limit` does.
+int64_t balanced(int64_t batch_size, int64_t limit) {
+  return ceil_div(batch_size, ceil_div(batch_size, limit));
+}
+
+// The rest of the free memory is left for the data, the samples and whatever else is running.
+int64_t budget_of(const Backend& backend, const Settings& settings) {
+  const int64_t spare = backend.free_bytes() / 100 * (backend.info().is_host ? 85 : 95);
+  return settings.max_memory > 0 ? std::min(spare, static_cast<int64_t>(settings.max_memory * 0x1p30))
+                                 : spare;
+}
+
+// What no plan can save: the weights and, for those that are trained, masters, gradients and moments.
+int64_t state_bytes(Backend& backend, const ModelSpec& spec, const Method& method) {
+  Model model(backend, spec,
+              {.activations = method.dtype, .trainable = true, .context = 1, .lora = method.lora});
+  Pool pool(backend);
+  const Optimizer optimizer(pool, model, method.muon_momentum);
+  return checked_sum({model.bytes(), pool.bytes()});
+}
+
+class Fitter {
+ public:
+  Fitter(Backend& backend, const ModelSpec& spec, int64_t budget)
+      : backend_(backend), spec_(spec), budget_(budget) {}
+
+  bool fits(const Trainer& trainer) const { return trainer.bytes() <= budget_; }
+
+  // The fastest trainer that fits, or else the smallest that the settings allow.
+  std::unique_ptr<Trainer> best(const Method& method, const Settings& settings, int64_t hint = 0) const {
+    const bool is_fixed = settings.micro_batch != Settings::kAutomatic;
+    int64_t largest = balanced(settings.batch_size, ceil_div(most_pass_tokens(backend_), settings.seq_len));
+    if (is_fixed || hint > 0) largest = std::min(is_fixed ? settings.micro_batch : hint, settings.batch_size);
+
+    std::unique_ptr<Trainer> trainer;
+    for (const Recompute recompute : {Recompute::none, Recompute::full}) {
+      if (settings.recompute == (recompute == Recompute::none ? "full" : "none")) continue;
+      StepPlan plan{settings.batch_size, settings.seq_len, largest, recompute};
+      while (true) {
+        trainer = std::make_unique<Trainer>(backend_, spec_, method, plan);
+        if (fits(*trainer)) return trainer;
+        if (is_fixed || plan.micro_batch == 1) break;
+
+        // Activations shrink in proportion at best, so no micro-batch in between can fit.
+        const int64_t fewer =
+            ceil_div(trainer->bytes() - budget_, ceil_div(trainer->activation_bytes(), plan.micro_batch));
+        plan.micro_batch = balanced(plan.batch_size, std::max<int64_t>(plan.micro_batch - fewer, 1));
+      }
+    }
+    return trainer;
+  }
+
+  // The mildest change of flags with which the job would fit. Each has been planned, not guessed.
+  std::string advice(Method method, Settings settings) const {
+    constexpr int64_t kShortestSequence = 64;
+    constexpr int64_t kUsualRank = 8;
+    const Settings asked = settings;
+    settings.micro_batch = Settings::kAutomatic;
+    settings.recompute = "auto";
+    if (const auto plan = longest_plan(method, settings, kShortestSequence)) {
+      return fmt::format("it would fit with {}", fmt::join(flags_for(*plan, asked), " "));
+    }
+    const int64_t state = state_bytes(backend_, spec_, method);
+    const bool may_lower_rank = !method.lora || method.lora->rank > kUsualRank;
+    method = {.dtype = method.dtype, .lora = LoraSpec{kUsualRank, 1}};
+    const auto plan = may_lower_rank ? longest_plan(method, settings, kShortestSequence) : std::nullopt;
+
+    const auto parameters = static_cast<double>(ParameterTable(spec_).count());
+    std::string text = fmt::format("a model of up to about {} parameters would fit",
+                                   format_count(0.8 * parameters * std::min(1.0, 1.0 * budget_ / state)));
+    if (!plan) return text;
+    std::vector<std::string> flags = flags_for(*plan, asked);
+    flags.insert(flags.begin(), fmt::format("--lora {}", kUsualRank));
+    return fmt::format("{}, and so would fine-tuning this one with {}", text, fmt::join(flags, " "));
+  }
+
+ private:
+  std::optional<StepPlan> longest_plan(const Method& method, Settings settings, int64_t shortest) const {
+    if (state_bytes(backend_, spec_, method) > budget_) return std::nullopt;
+    while (true) {
+      if (const auto trainer = best(method, settings); fits(*trainer)) return trainer->plan();
+      if (settings.seq_len <= shortest) return std::nullopt;
+      settings.seq_len = static_cast<int64_t>(std::bit_floor<uint64_t>(settings.seq_len - 1));
+    }
+  }
+
+  static std::vector<std::string> flags_for(const StepPlan& plan, const Settings& asked) {
+    std::vector<std::string> flags;
+    if (plan.seq_len != asked.seq_len) flags.push_back(fmt::format("--seq-len {}", plan.seq_len));
+    if (asked.micro_batch > plan.micro_batch)
+      flags.push_back(fmt::format("--micro-batch {}", plan.micro_batch));
+    if (asked.recompute == "none" && plan.recompute == Recompute::full)
+      flags.emplace_back("--recompute full");
+    return flags;
+  }
+
+  Backend& backend_;
+  const ModelSpec& spec_;
+  int64_t budget_;
+};
+
+}  // namespace
+
+void require_step_size(int64_t sequences, int64_t seq_len) {
+  constexpr int64_t kMaxTokens = int64_t{1} << 27;
+  require(sequences * seq_len <= kMaxTokens, "{} sequences of {} are over the limit of {} tokens a step",
+          sequences, seq_len, kMaxTokens);
+}
+
+std::unique_ptr<Trainer> fit_trainer(Backend& backend, const ModelSpec& spec, const Method& method,
+                                     const Settings& settings, int64_t micro_batch_hint) {
+  require(settings.seq_len <= spec.context, "a sequence length of {} is past the model's context of {}",
+          settings.seq_len, spec.context);
+  require_step_size(settings.batch_size, settings.seq_len);
+
+  const int64_t budget = budget_of(backend, settings);
+  const Fitter fitter(backend, spec, budget);
+  const int64_t state = state_bytes(backend, spec, method);
+  std::string need =
+      fmt::format("training {} parameters needs {} of memory for the weights and the optimizer alone",
+                  format_count(ParameterTable(spec).count()), format_bytes(state));
+  if (state <= budget) {
+    std::unique_ptr<Trainer> trainer = fitter.best(method, settings, micro_batch_hint);
+    if (fitter.fits(*trainer)) return trainer;
+    need = fmt::format("training on {} x {} tokens at a time needs {} of memory", trainer->plan().micro_batch,
+                       settings.seq_len, format_bytes(trainer->bytes()));
+  }
+  fail("{}, but the {} device has {} to spare: {}", need, backend.info().kind, format_bytes(budget),
+       fitter.advice(method, settings));
+}
+
+}  // namespace tonic

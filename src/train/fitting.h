@@ -1,0 +1,21 @@
+#pragma once
+
+// Choosing how a step goes through the device, before anything is allocated.
+
+#include <memory>
+
+#include "train/settings.h"
+#include "train/trainer.h"
+
+namespace tonic {
+
+// Refuses a step so large that even planning it would take long.
+void require_step_size(int64_t sequences, int64_t seq_len);
+
+// The trainer that takes the fewest passes a step and fits the device's free memory, not yet allocated. Only
+// settings that are automatic are chosen, and the micro-batch no larger than `micro_batch_hint`, if positive.
+// If nothing fits, the error says what would.
+std::unique_ptr<Trainer> fit_trainer(Backend& backend, const ModelSpec& spec, const Method& method,
+                                     const Settings& settings, int64_t micro_batch_hint = 0);
+
+}  // namespace tonic

@@ -1,0 +1,80 @@
+#include "train/run_state.h"
+
+#include <nlohmann/json.hpp>
+
+#include "checkpoint/staged_folder.h"
+#include "checkpoint/write_model.h"
+#include "core/error.h"
+#include "train/run_folder.h"
+
+namespace tonic {
+namespace {
+
+constexpr const char* kStateFile = "training/state.json";
+constexpr const char* kMomentsFile = "training/optimizer.safetensors";
+
+void write_state(const Path& file, const RunState& state) {
+  Json json = {{"version", RunFolder::kVersion},
+               {"step", state.step},
+               {"device", state.device},
+               {"micro_batch", state.micro_batch},
+               {"data", parse_json(state.data_position, "the data's position")}};
+  if (state.skipped > 0) json["skipped"] = state.skipped;
+  if (state.held_out_loss) json["held_out_loss"] = *state.held_out_loss;
+  if (state.best_step > 0) json.update({{"best_step", state.best_step}, {"best_loss", state.best_loss}});
+  write_json(file, json);
+}
+
+}  // namespace
+
+RunState RunState::read(const Path& checkpoint) {
+  constexpr int64_t kLimit = int64_t{1} << 32;
+  const Path file = checkpoint / kStateFile;
+  const Json json = read_versioned(file);
+  ConfigReader fields(json, file.string());
+  require(fields.has("data"), "{} has no position in the data", file.string());
+  RunState state{.step = fields.size("step", kLimit),
+                 .skipped = fields.size("skipped", kLimit, 0),
+                 .data_position = json["data"].dump(),
+                 .device = fields.text("device"),
+                 .micro_batch = fields.size("micro_batch", kLimit),
+                 .best_step = fields.size("best_step", kLimit, 0),
+                 .best_loss = fields.number("best_loss", 0)};
+  if (fields.has("held_out_loss")) state.held_out_loss = fields.number("held_out_loss");
+  return state;
+}
+
+void save_training(const Path& checkpoint, const TrainingJob& job, Trainer& trainer, const RunState& state) {
+  const RowReader masters = trainer.optimizer().masters();
+  if (const std::optional<LoraSpec>& lora = trainer.model().format().lora) {
+    write_adapter(checkpoint, job.model, *lora, {job.base_name, job.base->fingerprint()}, masters);
+  } else {
+    write_model(checkpoint, job.model, WeightFormat::f32, masters);
+  }
+  if (job.tokenizer) job.tokenizer->save(checkpoint);
+  create_folder((checkpoint / kStateFile).parent_path());
+  trainer.optimizer().save_moments(checkpoint / kMomentsFile);
+  write_state(checkpoint / kStateFile, state);
+}
+
+void load_training(const std::optional<Path>& checkpoint, const TrainingJob& job, Trainer& trainer) {
+  Optimizer& optimizer = trainer.optimizer();
+  const std::optional<LoraSpec>& lora = trainer.model().format().lora;
+  if (lora) job.base->load_into(trainer.model());
+  if (!checkpoint) {
+    const bool is_random = lora || job.base == nullptr;
+    optimizer.load_weights(is_random ? initial_weights(trainer.model(), job.settings.seed)
+                                     : job.base->rows());
+    return;
+  }
+  if (lora) {
+    optimizer.load_weights(Adapter(*checkpoint).rows(job.model, *lora));
+  } else {
+    const Checkpoint saved(*checkpoint);
+    require(saved.config().spec == job.model.spec, "{} does not hold this run's model", checkpoint->string());
+    optimizer.load_weights(saved.rows());
+  }
+  optimizer.load_moments(*checkpoint / kMomentsFile);
+}
+
+}  // namespace tonic

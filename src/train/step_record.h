@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace tonic {
+
+struct TextSample {
+  std::string prompt;
+  std::string text;
+};
+
+// What is known of a step: a line of metrics.jsonl. JSON has no NaN, so what is not finite is written as
+// null.
+struct StepRecord {
+  int64_t step = 0;
+  double loss = 0;
+  double lr = 0;
+  double grad_norm = 0;
+  bool skipped = false;
+  int64_t tokens = 0;                  // Up to and including this step,
+  std::vector<int64_t> source_tokens;  // and of those, each source's.
+  double tokens_s = 0;
+  double data_wait_s = 0;
+  int64_t time = 0;  // Seconds since 1970.
+
+  // Only at an evaluation.
+  std::optional<double> held_out_loss;
+  std::vector<double> source_losses;  // NaN for a source that holds nothing out.
+  std::vector<TextSample> samples;
+
+  std::string line() const;
+
+  // Nothing, unless it is a whole line of this form.
+  static std::optional<StepRecord> parse(std::string_view line);
+};
+
+}  // namespace tonic
