@@ -14,6 +14,11 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
                     "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict>")
 
+# GCC takes the sources of a unity build for headers, in which a private type is a mistake.
+if(CMAKE_UNITY_BUILD)
+  add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>")
+endif()
+
 if(TONIC_SANITIZE)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${TONIC_SANITIZE};-fno-sanitize-recover=all>")
   add_link_options(-fsanitize=${TONIC_SANITIZE})

@@ -15,8 +15,6 @@
 extern "C" {
 #endif
 
-// NOLINTBEGIN(performance-enum-size): C99 cannot choose an enum's size.
-
 typedef enum tonic_status {
   TONIC_OK = 0,
   TONIC_NEEDS_WORKSPACE = 1,  // Nothing ran. See tonic_call.
@@ -33,8 +31,6 @@ typedef enum tonic_dtype {
 } tonic_dtype;
 
 typedef enum tonic_device_kind { TONIC_CPU = 0, TONIC_CUDA = 1 } tonic_device_kind;
-
-// NOLINTEND(performance-enum-size)
 
 #define TONIC_MAX_RANK 4
 

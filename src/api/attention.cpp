@@ -8,7 +8,6 @@
 namespace tonic::api {
 namespace {
 
-constexpr int64_t kAny = Operand::kAny;
 constexpr int kHeadAxes = 2;
 
 // A tonic_attention_args, checked.

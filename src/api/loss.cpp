@@ -6,8 +6,6 @@
 namespace tonic::api {
 namespace {
 
-constexpr int64_t kAny = Operand::kAny;
-
 // How many logits exist at a time. Each chunk reads the weight again, and adds to its gradient again.
 constexpr int64_t kChunkLogits = int64_t{1} << 25;
 

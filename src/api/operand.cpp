@@ -14,7 +14,7 @@ constexpr DType kDTypes[] = {DType::f32, DType::f16, DType::bf16, DType::i32, DT
 std::string describe(DType dtype, const Operand::Sizes& sizes) {
   std::string axes;
   for (const int64_t size : sizes)
-    axes += (axes.empty() ? "" : ", ") + (size == Operand::kAny ? "any" : std::to_string(size));
+    axes += (axes.empty() ? "" : ", ") + (size == kAny ? "any" : std::to_string(size));
   return fmt::format("{}[{}]", name_of(dtype), axes);
 }
 

@@ -11,11 +11,13 @@
 
 namespace tonic::api {
 
+// As a wanted size, it matches any.
+constexpr int64_t kAny = -1;
+
 // A caller's view, checked to be sound, with the name that errors give it.
 class Operand {
  public:
   using Sizes = std::vector<int64_t>;
-  static constexpr int64_t kAny = -1;
 
   Operand(std::string_view name, const tonic_view& view);
 

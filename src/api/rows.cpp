@@ -6,8 +6,6 @@
 namespace tonic::api {
 namespace {
 
-constexpr int64_t kAny = Operand::kAny;
-
 // Checks a kernel's first operand, and calls describe(call, first) unless it is empty.
 template <class Describe>
 tonic_status run_on_rows(std::string_view name, tonic_call* where, std::string_view first_name,

@@ -6,8 +6,6 @@
 namespace tonic {
 namespace {
 
-constexpr float kEps = 1e-5F;
-
 void qkv_prepare(Rig& rig, Heads heads, int64_t rows) {
   constexpr int64_t kContext = 50;
   const int64_t width = heads.qkv_width();

@@ -12,6 +12,8 @@
 
 namespace tonic {
 
+constexpr float kEps = 1e-5F;
+
 struct OpCase {
   std::string name;
   std::function<void(Rig&)> build;

@@ -5,8 +5,6 @@
 namespace tonic {
 namespace {
 
-constexpr float kEps = 1e-5F;
-
 void gather(Rig& rig, int64_t tokens, int64_t width) {
   constexpr int64_t kTableRows = 71;
   std::vector<int32_t> ids;  // Half are one id, as a common word would be.
