@@ -81,6 +81,13 @@ class GroupReader {
 
   TONIC_INLINE void move_to(int64_t group) {
     group_ = right_.data + group * right_.group_stride;
+    if constexpr (sizeof(W) == 1) {
+      // Widening fills the processor's window with arithmetic, which leaves too few loads in flight.
+      constexpr int64_t kBytesAhead = 2048;
+#pragma GCC unroll 4
+      for (int panel = 0; panel < Panels; ++panel)
+        __builtin_prefetch(group_ + panel * right_.panel_stride + kBytesAhead);
+    }
     if constexpr (Right<W>::kIsMxfp4) {
       if (group % Right<W>::kGroupsInBlock != 0) return;
 #pragma GCC unroll 8
