@@ -81,7 +81,8 @@ class Job {
   // Calls visit(row, worker) for each row, in tasks that are large enough to be worth handing out.
   template <class Visit>
   void for_each_row(int64_t rows, int64_t cols, const Visit& visit) {
-    const int64_t task_rows = ceil_div(kTaskElements, cols);
+    constexpr int64_t kTasksPerThread = 8;  // Long runs of memory are fetched ahead better.
+    const int64_t task_rows = std::max(ceil_div(kTaskElements, cols), rows / (kTasksPerThread * threads()));
     for_each(ceil_div(rows, task_rows), [&](int64_t task, int worker) {
       const int64_t end = std::min(rows, (task + 1) * task_rows);
       for (int64_t row = task * task_rows; row < end; ++row) visit(row, worker);

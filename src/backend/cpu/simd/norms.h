@@ -28,7 +28,6 @@ class RowNorm {
   template <class Out>
   TONIC_INLINE void apply(const T* bias, Out* out) const {
     for_each_vector(width_, [&](int64_t i, int64_t count) {
-      prefetch_below(x_ + i, width_);
       const Floats scaled = with_gain(standardised(i, count), i, count);
       store(out + i, bias != nullptr ? scaled + load(bias + i, count) : scaled, count);
     });
@@ -42,13 +41,11 @@ class RowNorm {
     };
     const float along_ones = centered_ ? mean_of(d_standardised) : 0;
     const float along_x = mean_of([&](int64_t i, int64_t count) {
-      prefetch_below(x_ + i, width_);
       const Floats term = load(d_out + i, count) * standardised(i, count);
       store(d_gain + i, load(d_gain + i, count) + term, count);
       return with_gain(term, i, count);
     });
     for_each_vector(width_, [&](int64_t i, int64_t count) {
-      prefetch_below(d_out + i, width_);
       const Floats gradient =
           (d_standardised(i, count) - along_ones - standardised(i, count) * along_x) * factor_;
       store(d_x + i, addend != nullptr ? gradient + load(addend + i, count) : gradient, count);

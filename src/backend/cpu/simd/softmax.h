@@ -23,7 +23,6 @@ struct RowWeights {
     };
     peak = max_of(reduce(0, width, splat(kNoPeak), padded, [](Floats a, Floats b) { return max(a, b); }));
     sum = sum_over(width, [=, shift = splat(peak)](int64_t i, int64_t count) {
-      prefetch_below(x + i, width);
       const Floats weight = first_lanes(exp(load(x + i, count) - shift), count);
       store(scratch + i, weight);
       return weight;
@@ -56,8 +55,6 @@ void run(const SoftmaxGrad& op, Job& job) {
     T* d_x = row_of<T>(op.d_x, t);
     const float mean = dot(d_out, out, width);
     for_each_vector(width, [=](int64_t i, int64_t count) {
-      prefetch_below(d_out + i, width);
-      prefetch_below(out + i, width);
       store(d_x + i, (load(d_out + i, count) - mean) * load(out + i, count), count);
     });
   });

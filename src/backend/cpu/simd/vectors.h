@@ -121,12 +121,6 @@ TONIC_INLINE void prefetch(const T* source, int64_t count) {
   for (int64_t i = 0; i < count; i += kCacheLine / sizeof(T)) __builtin_prefetch(source + i);
 }
 
-// Asks for the same place in the next row, so that memory is busy during the passes that do not need it.
-template <class T>
-TONIC_INLINE void prefetch_below(const T* element, int64_t width) {
-  __builtin_prefetch(element + width, /*rw=*/0, /*locality=*/2);
-}
-
 // Calls visit(i, count) for each vector of a row.
 template <class Visit>
 TONIC_LOOP void for_each_vector(int64_t width, const Visit& visit) {
