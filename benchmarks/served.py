@@ -1,0 +1,26 @@
+"""Starts `tonic serve` for the scripts beside it."""
+
+import re
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+TONIC = Path(__file__).resolve().parent.parent / "build/bin/tonic"
+
+
+@contextmanager
+def served(model: str, *flags: str) -> Iterator[str]:
+    """Gives the server's URL, on a free port of loopback."""
+    command = [str(TONIC), "serve", model, "--port", "0", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            log = ""
+            for line in server.stderr or []:
+                log += line
+                if ready := re.match(r"Serving .* at (\S+)$", line):
+                    yield ready[1]
+                    return
+            raise SystemExit(log)
+        finally:
+            server.terminate()
