@@ -1,7 +1,6 @@
 #include "server/completion.h"
 
 #include <algorithm>
-#include <limits>
 #include <span>
 
 #include <nlohmann/json.hpp>
@@ -20,7 +19,6 @@ constexpr int64_t kMaxChoicesPerPrompt = 128;
 constexpr int64_t kMaxChoices = 2048;
 constexpr size_t kMaxStops = 64;
 constexpr size_t kMaxStopBytes = 256;
-constexpr int64_t kMaxCount = std::numeric_limits<int32_t>::max();
 constexpr int64_t kMaxAlternatives = SamplingControls::kMaxTopTokens;
 
 // Several parameters take one item or a list of them.
@@ -42,6 +40,11 @@ std::vector<std::string> read_stops(Parameters& parameters) {
     if (!text.empty()) stops.push_back(text);
   }
   return stops;
+}
+
+int64_t read_max_tokens(Parameters& parameters, int64_t lowest, int64_t if_absent) {
+  const int64_t by_old_name = parameters.integer("max_tokens", lowest, kMaxCount).value_or(if_absent);
+  return parameters.integer("max_completion_tokens", lowest, kMaxCount).value_or(by_old_name);
 }
 
 void read_reply_options(Parameters& parameters, Completion& completion) {
@@ -88,8 +91,7 @@ void read_text_request(Parameters& parameters, const ServedModel& model, const L
   completion.logprobs = alternatives.has_value();
   completion.alternatives = static_cast<int32_t>(alternatives.value_or(0));
   completion.echo_logprobs = echo && completion.logprobs;
-  completion.settings.max_tokens =
-      parameters.integer("max_tokens", echo ? 0 : 1, kMaxCount).value_or(kDefaultMaxTokens);
+  completion.settings.max_tokens = read_max_tokens(parameters, echo ? 0 : 1, kDefaultMaxTokens);
 
   const std::optional<AnswerFormat> format = read_answer_format(parameters);
   const bool add_special = parameters.flag("add_special_tokens", true);
@@ -136,9 +138,7 @@ void read_chat_request(Parameters& parameters, const ServedModel& model, const L
   if (completion.alternatives > 0 && !completion.logprobs) {
     refuse_parameter("top_logprobs", "needs 'logprobs' to be true");
   }
-  const int64_t max_tokens = parameters.integer("max_tokens", 1, kMaxCount).value_or(kMaxCount);
-  completion.settings.max_tokens =
-      parameters.integer("max_completion_tokens", 1, kMaxCount).value_or(max_tokens);
+  completion.settings.max_tokens = read_max_tokens(parameters, 1, kMaxCount);
 
   const std::optional<AnswerFormat> format = read_answer_format(parameters);
   const ToolOffer offer = read_tool_offer(parameters);
@@ -176,7 +176,7 @@ Request Completion::request_for(int64_t choice) const {
 }
 
 void check_model_name(const std::optional<std::string>& name, const ServedModel& model) {
-  if (!name || *name == model.name) return;
+  if (!name || name->empty() || *name == model.name) return;
   throw ApiError(404, fmt::format("there is no model '{}': this server has '{}'", *name, model.name), "model",
                  "model_not_found");
 }

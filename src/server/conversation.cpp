@@ -59,6 +59,9 @@ Json::array_t read_calls(Parameters& message) {
 
 void add_assistant_fields(Parameters& given, const TemplateTraits& traits, Json& message) {
   const bool harmony = traits.call_style == CallStyle::harmony;
+  for (const char* field : {"function_call", "audio"}) {
+    if (given.find(field) != nullptr) given.refuse(field, "is not supported");
+  }
   Json::array_t calls = read_calls(given);
   if (harmony && calls.size() > 1) given.refuse("tool_calls", "may hold only one call with this model");
 

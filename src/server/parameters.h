@@ -11,6 +11,9 @@
 
 namespace tonic {
 
+// The bound of a count that has no other.
+constexpr int64_t kMaxCount = INT32_MAX;
+
 // The members of a request's JSON object, or of an object within it. It notes which have been read, so that
 // none is ignored in silence. A null counts as absent, and every error is an ApiError that names the
 // parameter.

@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "grammar/vocabulary.h"
+#include "text/utf8.h"
 
 namespace tonic {
 namespace {
@@ -65,6 +66,8 @@ ServedModel::ServedModel(std::string served_name, Tokenizer model_tokenizer,
       traits(chat_template ? probe(*chat_template) : TemplateTraits{}),
       eos_ids(std::move(model_eos_ids)),
       allow_special_tokens(options.allow_special_tokens) {
+  require(find_invalid_utf8(name) == std::string::npos,
+          "the model's name is not UTF-8: set --served-model-name");
   if (options.call_style) traits.call_style = options.call_style;
   if (traits.call_style != CallStyle::harmony) return;
 

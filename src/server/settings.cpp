@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <charconv>
-#include <limits>
 
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
@@ -10,7 +9,6 @@
 namespace tonic {
 namespace {
 
-constexpr int64_t kMaxCount = std::numeric_limits<int32_t>::max();
 constexpr size_t kMaxStopTokens = 64;
 
 Sampling read_sampling(Parameters& parameters) {

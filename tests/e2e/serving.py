@@ -56,6 +56,12 @@ class Server:
         return sum(map(float, values))
 
 
+def raw_post(path: str, body: object) -> bytes:
+    """A request whose response has no chunks, and ends with the connection."""
+    text = json.dumps(body)
+    return f"POST {path} HTTP/1.0\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode()
+
+
 def wait_until(condition: Callable[[], object]) -> None:
     deadline = time.monotonic() + 60
     while not condition():

@@ -13,16 +13,17 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from clients import client_of, openai
 from harness import refusal, tonic
-from serving import Server, serving, wait_until
+from serving import Server, raw_post, serving, wait_until
 
 LONG = {"prompt": "Once", "max_tokens": 500, "ignore_eos": True, "stream": True}
 
 
-def post(server: Server, body: object) -> socket.socket:
-    """A connection on which a completion has been asked for."""
-    text = json.dumps(body)
-    connection = socket.create_connection(("127.0.0.1", server.port), timeout=60)
-    connection.sendall(f"POST /v1/completions HTTP/1.0\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode())
+def connect(server: Server) -> socket.socket:
+    return socket.create_connection(("127.0.0.1", server.port), timeout=60)
+
+
+def post(connection: socket.socket, body: object) -> socket.socket:
+    connection.sendall(raw_post("/v1/completions", body))
     return connection
 
 
@@ -102,7 +103,10 @@ def test_the_log_holds_nothing_that_a_client_sent(fp8_export: Path) -> None:
 
 
 def test_sigterm_lets_replies_finish(fp8_export: Path) -> None:
-    with serving(fp8_export, "--max-num-seqs", 1) as server, post(server, {**LONG, "n": 2}) as connection:
+    with (
+        serving(fp8_export, "--max-num-seqs", 1) as server,
+        post(connect(server), {**LONG, "n": 2}) as connection,
+    ):
         stream = connection.makefile("rb")
         assert b"200" in stream.readline()
         server.process.terminate()
@@ -112,7 +116,10 @@ def test_sigterm_lets_replies_finish(fp8_export: Path) -> None:
 
 
 def test_ctrl_c_does_not_wait(fp8_export: Path) -> None:
-    with serving(fp8_export, "--max-num-seqs", 1) as server, post(server, {**LONG, "n": 128}) as connection:
+    with (
+        serving(fp8_export, "--max-num-seqs", 1) as server,
+        post(connect(server), {**LONG, "n": 128}) as connection,
+    ):
         stream = connection.makefile("rb")
         assert b"200" in stream.readline()
         server.process.send_signal(signal.SIGINT)
@@ -126,7 +133,9 @@ def test_a_thousand_streams_at_once(fp8_export: Path) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with serving(fp8_export, "--max-num-seqs", 1000, "--kv-cache-tokens", 512_000) as server:
         with ExitStack() as stack:
-            connections = [stack.enter_context(post(server, LONG)) for _ in range(1000)]
+            connections = [stack.enter_context(connect(server)) for _ in range(1000)]
+            for connection in connections:
+                post(connection, LONG)
             for connection in connections:
                 with connection.makefile("rb") as stream:
                     assert any(line.startswith(b"data: {") for line in stream)

@@ -301,6 +301,7 @@ def test_a_bad_prompt(server: Server, prompt: object) -> None:
         [],
         ["Hi"],
         [{"role": "user"}],
+        [{"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}],
         [{"role": "narrator", "content": "Hi"}],
         [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}],
     ],

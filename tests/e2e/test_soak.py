@@ -10,22 +10,18 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from serving import Server, serving, wait_until
+from serving import Server, raw_post, serving, wait_until
 
 SECONDS = 600 if os.environ.get("TONIC_FULL") else 3
 CLIENTS = 256
-CACHE_TOKENS = 512
+CACHE_TOKENS = 256
 MALFORMED = [
     b"nonsense\r\n\r\n",
     b"POST /v1/completions HTTP/1.0\r\nContent-Length: 99999999999\r\n\r\n",
     b"POST /v1/completions HTTP/1.0\r\nContent-Length: 2\r\n\r\n{\xff",
     b"POST /v1/completions HTTP/1.0\r\nContent-Length: 999\r\n\r\n" + b"[" * 999,
+    raw_post("/v1/completions", {"prompt": [1] * (CACHE_TOKENS + 1)}),
 ]
-
-
-def encode(path: str, body: object) -> bytes:
-    text = json.dumps(body)
-    return f"POST {path} HTTP/1.0\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode()
 
 
 def make_request(rng: random.Random, passages: list[str]) -> bytes:
@@ -42,8 +38,10 @@ def make_request(rng: random.Random, passages: list[str]) -> bytes:
         ]
     )
     if rng.random() < 0.5:
-        return encode("/v1/completions", {**body, "prompt": text, "logprobs": 1, "echo": rng.random() < 0.3})
-    return encode(
+        return raw_post(
+            "/v1/completions", {**body, "prompt": text, "logprobs": 1, "echo": rng.random() < 0.3}
+        )
+    return raw_post(
         "/v1/chat/completions", {**body, "messages": [{"role": "user", "content": text}], "logprobs": True}
     )
 
