@@ -83,7 +83,7 @@ def main() -> None:
                 arguments.tokenizer,
             ]
             train += ["--data", data, "--steps", 1, "--held-out", 0, "--output-dir", Path(folder, "run")]
-            _, one_step_seconds, _, train_peak = measure(*train)
+            _, one_step_seconds, one_step_cpu_seconds, train_peak = measure(*train)
 
             rows = megabytes * 1_000_000 // BYTES_A_TOKEN // SEQ_LEN
             stream = [
@@ -102,6 +102,7 @@ def main() -> None:
             figures = {
                 "megabytes": megabytes,
                 "one_step_run_s": round(one_step_seconds, 1),
+                "one_step_run_cpu_s": round(one_step_cpu_seconds, 1),
                 "train_peak_mib": train_peak,
                 "stream_peak_mib": stream_peak,
                 "tokens_s": streamed["tokens_s"],

@@ -35,11 +35,11 @@ void HubDataset::list(const std::string& revision, const std::string& folder) {
 
   // A gated data set shows its README to anyone, so access is tried on a file of data.
   RemoteRepo remote(settings_, RepoKind::dataset, repo_);
-  const auto resolve = [&](bool patient) {
-    return remote.resolve(revision, std::ranges::max(files_, {}, &RepoFile::size).name, patient);
+  const auto resolve = [&] {
+    return remote.resolve(revision, std::ranges::max(files_, {}, &RepoFile::size).name, /*patient=*/true);
   };
   try {
-    if (!files_.empty() && resolve(/*patient=*/false) == commit_) return;
+    if (!files_.empty() && resolve() == commit_) return;
   } catch (const TransientError&) {
     return;
   } catch (const Error&) {
@@ -47,7 +47,7 @@ void HubDataset::list(const std::string& revision, const std::string& folder) {
   }
   files_ = remote.list(revision, folder, /*recursive=*/true);
   require(!files_.empty(), "it has no files");
-  commit_ = resolve(/*patient=*/true);
+  commit_ = resolve();
   std::ranges::for_each(files_, require_usable_hash);
   cache_.add(name, listing());
 }

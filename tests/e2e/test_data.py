@@ -113,3 +113,10 @@ def test_a_chat_is_scored_on_its_answers(extension: str, bf16_export: Path, tmp_
     assert "assistant\n⟦The Nile.<|im_end|>⟧\n<|im_start|>user\nThe Nile." in tonic(
         "data", bf16_export, "--data", data
     )
+
+
+def test_eval_makes_room_for_a_later_source_of_longer_documents(bf16_export: Path, tmp_path: Path) -> None:
+    short = write_records(tmp_path / "short.jsonl", [{"input_ids": [1, 2, 3]}])
+    long = write_records(tmp_path / "long.jsonl", [{"input_ids": list(range(700))}])
+    apart = [tonic("eval", bf16_export, "--data", data, "--logprobs") for data in (short, long)]
+    assert tonic("eval", bf16_export, "--data", short, "--data", long, "--logprobs") == "".join(apart)

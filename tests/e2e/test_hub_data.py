@@ -1,14 +1,16 @@
 """Data sets streamed from a mock Hub are the same data as their files on a disk."""
 
 import base64
+import gzip
 import random
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
 
 from data_files import documents, rows, write_records
-from harness import MICRO, refusal, tonic
+from harness import MICRO, attempt, metrics, refusal, tonic
 from mock_hub import TOKEN, Server, mock_hub
 
 OSCAR = "oscar-corpus/colossal-oscar-1.0"
@@ -122,3 +124,45 @@ def test_a_large_file_streams_through_a_bounded_cache(
     requests = hub.events["request"]
     assert rows(bf16_export, 20, 64, "--data", source) == expected
     assert hub.events["request"] == requests
+
+
+def test_a_run_that_meets_a_broken_record_saves_and_resumes_exactly(
+    hub: Server, datasets: Path, bf16_export: Path, tmp_path: Path
+) -> None:
+    """Records this short fill a window with few tokens, so the run soon reaches the second."""
+    lines = [f'{{"input_ids": [{n % 251}, {n % 241}]}}\n' for n in range(140_000)]
+    lines[130_000] = '{"input_ids": [1,\n'
+    local = datasets / "mock/broken/data.jsonl.gz"
+    local.parent.mkdir(parents=True)
+    local.write_bytes(gzip.compress("".join(lines).encode(), 1))
+    config = tmp_path / "speck.yaml"
+    config.write_text("preset: tiny\nmodel: {hidden_size: 32, intermediate_size: 32, num_hidden_layers: 1}\n")
+    flags = [
+        "--config",
+        config,
+        "--tokenizer",
+        bf16_export,
+        "--batch-size",
+        64,
+        "--seq-len",
+        128,
+        "--steps",
+        18,
+    ]
+    streamed = ["train", *flags, "--data", "hf://datasets/mock/broken", "--output-dir", tmp_path / "streamed"]
+
+    stopped = attempt(*streamed)
+    assert stopped.returncode == 1
+    assert "hf://datasets/mock/broken/data.jsonl.gz, line 130001: the record is not valid" in stopped.stderr
+    assert 0 < len(metrics(tmp_path / "streamed")) < 18
+
+    shutil.rmtree(tmp_path / "home")
+    hub.commit = "b" * 40
+    assert "Resuming" in attempt(*streamed, "--skip-bad-records").stderr
+    tonic("train", *flags, "--data", local, "--skip-bad-records", "--output-dir", tmp_path / "local")
+    weights = [(tmp_path / run / "latest/model.safetensors").read_bytes() for run in ("streamed", "local")]
+    assert weights[0] == weights[1]
+
+    local.write_bytes(gzip.compress("".join(lines[1:]).encode(), 1))
+    hub.commit = "c" * 40
+    assert "data_fingerprint" in refusal(*streamed, "--skip-bad-records")
