@@ -41,9 +41,8 @@ void run_generate(const GenerateOptions& options) {
                   .stop_tokens = source.eos_ids(tokenizer)};
   const ModelSpec& spec = source.spec();
   if (!options.json_schema.empty()) {
-    GrammarBuilder builder(Vocabulary::of(tokenizer, spec.vocabulary));
-    const Rule reply = builder.json(read_json(options.json_schema));
-    request.grammar = std::move(builder).build(reply);
+    request.grammar =
+        grammar_of_schema(Vocabulary::of(tokenizer, spec.vocabulary), read_json(options.json_schema));
   }
   check(request, {.vocabulary = spec.vocabulary, .context = spec.context});
 

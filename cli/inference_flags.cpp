@@ -6,6 +6,7 @@
 #include <CLI/CLI.hpp>
 
 #include "bench_inference.h"
+#include "bench_masks.h"
 #include "bench_serve.h"
 #include "chat.h"
 #include "generate.h"
@@ -204,6 +205,18 @@ void add_prefill_bench(CLI::App& bench) {
   command.callback([options] { run_prefill_bench(*options); });
 }
 
+void add_mask_bench(CLI::App& bench) {
+  const auto options = std::make_shared<MaskBenchOptions>();
+  CLI::App& command = *bench.add_subcommand("masks", "Time the token masks of a JSON schema");
+  add_model_argument(command, options->model);
+  command.add_option("--json-schema", options->json_schema, "A schema with examples to follow")
+      ->type_name("FILE")
+      ->required();
+  command.add_flag("--json", options->json, "Print the result as JSON");
+  command.footer("Example:\n  tonic bench masks tiny-fp8 --json-schema benchmarks/order.schema.json");
+  command.callback([options] { run_mask_bench(*options); });
+}
+
 void add_decode_bench(CLI::App& bench) {
   const auto options = std::make_shared<InferenceBenchOptions>();
   CLI::App& command = *bench.add_subcommand("decode", "Time a decode step");
@@ -247,6 +260,7 @@ void add_inference_commands(CLI::App& app, CLI::App& bench) {
   add_prefill_bench(bench);
   add_decode_bench(bench);
   add_serve_bench(bench);
+  add_mask_bench(bench);
 }
 
 }  // namespace tonic

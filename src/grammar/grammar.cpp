@@ -52,9 +52,20 @@ Rule GrammarBuilder::anything_but(int32_t id) {
 std::shared_ptr<const Grammar> GrammarBuilder::build(Rule reply) && {
   require(reply != Rule::none, "the pattern or the choices allow no reply");
   require(rules_.recursion_ends(), "no finite value is valid under a schema that contains itself");
+  rules_.forget_derivatives();
+  require(rules_.own_size() <= kMaxRules,
+          "the schema or pattern is too large: it takes {} rules, and the limit is {}", rules_.own_size(),
+          kMaxRules);
   const Rule plain_character = in_utf8(rules_, plain_characters());
   return std::make_shared<const Grammar>(
       Grammar{std::move(vocabulary_), std::move(rules_), reply, plain_character});
+}
+
+std::shared_ptr<const Grammar> grammar_of_schema(std::shared_ptr<const Vocabulary> vocabulary,
+                                                 const Json& schema) {
+  GrammarBuilder builder(std::move(vocabulary));
+  const Rule reply = builder.json(schema);
+  return std::move(builder).build(reply);
 }
 
 }  // namespace tonic

@@ -16,6 +16,9 @@ struct Grammar {
   Rules rules;
   Rule reply;
   Rule plain_character;  // One of plain_characters().
+
+  // Roughly, without the vocabulary.
+  int64_t bytes() const { return 128 * rules.own_size(); }
 };
 
 // Composes a grammar. Whatever is malformed, unsupported or too large throws an Error, after which the
@@ -23,6 +26,7 @@ struct Grammar {
 class GrammarBuilder {
  public:
   static constexpr int64_t kMaxBytes = 512 << 10;  // Of all schemas, patterns and texts together.
+  static constexpr int64_t kMaxRules = 256 << 10;  // Names and constants take up to one for each byte.
 
   explicit GrammarBuilder(std::shared_ptr<const Vocabulary> vocabulary);
 
@@ -53,5 +57,9 @@ class GrammarBuilder {
   Rules rules_;
   int64_t bytes_ = 0;
 };
+
+// Replies that are one JSON value.
+std::shared_ptr<const Grammar> grammar_of_schema(std::shared_ptr<const Vocabulary> vocabulary,
+                                                 const Json& schema);
 
 }  // namespace tonic

@@ -9,8 +9,11 @@
 namespace tonic {
 namespace {
 
-constexpr int64_t kStepsForAToken = 1'000'000;
-constexpr int64_t kMemoryEntries = 1 << 16;  // Past this many, what has been worked out is forgotten.
+// Steps that a token leaves unused are saved for later ones, up to a point.
+constexpr int64_t kStepsForAToken = 100'000;
+constexpr int64_t kMostSavedSteps = 2'000'000;
+
+constexpr int64_t kMemoryEntries = 1 << 17;  // Past this many, what has been worked out is forgotten.
 constexpr int64_t kEntriesInAState = 8;
 
 }  // namespace
@@ -20,7 +23,8 @@ Matcher::Matcher(std::shared_ptr<const Grammar> grammar, std::vector<int32_t> st
       vocabulary_(grammar_->vocabulary.get()),
       stop_tokens_(std::move(stop_tokens)),
       rules_(Rules::on_top_of(grammar_->rules)),
-      rule_(grammar_->reply) {
+      rule_(grammar_->reply),
+      saved_steps_(kMostSavedSteps) {
   std::erase_if(stop_tokens_, [&](int32_t id) { return id < 0 || id >= vocabulary_->size(); });
   for (int byte = 0; byte < kFirstToken; ++byte) {
     if (rules_.boundaries().contains(byte)) classes_.push_back(byte);
@@ -77,8 +81,9 @@ bool Matcher::accept(int32_t token) {
 const TokenMask& Matcher::allowed() {
   if (mask_rule_ == rule_) return mask_;
   try {
-    rules_.allow_steps(kStepsForAToken);
+    rules_.allow_steps(std::min(saved_steps_ + kStepsForAToken, kMostSavedSteps));
     find_allowed();
+    saved_steps_ = rules_.steps_left();
   } catch (const Error&) {
     rule_ = Rule::none;
     mask_ = vocabulary_->plain_tokens_up_to(0);

@@ -56,6 +56,7 @@ class Matcher {
   std::vector<int32_t> stop_tokens_;
   Rules rules_;
   Rule rule_;  // What the rest of the reply must match.
+  int64_t saved_steps_;
   int64_t size_limit_ = 0;
 
   // Bytes that no rule tells apart form a class, and share a column of the table.

@@ -128,6 +128,31 @@ Rule Rules::choice(const std::vector<Rule>& options) {
   return rule;
 }
 
+// Common starts are factored out, so that a byte costs the same however many texts there are.
+Rule Rules::one_of_texts(std::vector<std::string> texts) {
+  std::ranges::sort(texts);
+  return trie_of(texts, 0);
+}
+
+// For what follows the first `depth` bytes, which the texts share.
+Rule Rules::trie_of(std::span<const std::string> sorted, size_t depth) {
+  std::vector<Rule> options;
+  for (auto first = sorted.begin(); first != sorted.end();) {
+    if (first->size() == depth) {
+      options.push_back(Rule::empty);
+      ++first;
+      continue;
+    }
+    const auto end =
+        std::find_if(first, sorted.end(), [&](const auto& other) { return other[depth] != (*first)[depth]; });
+    const size_t shared = std::ranges::mismatch(*first, end[-1]).in1 - first->begin();
+    options.push_back(sequence(text(std::string_view(*first).substr(depth, shared - depth)),
+                               trie_of({first, end}, shared)));
+    first = end;
+  }
+  return choice(options);
+}
+
 Rule Rules::repeat(Rule rule, int32_t least, int32_t most) {
   if (least > most) return Rule::none;
   if (most == 0 || rule == Rule::empty) return Rule::empty;
@@ -288,6 +313,11 @@ Rule Rules::derive_choice(Rule rule, Symbol symbol) {
 bool Rules::matches(Rule rule, std::string_view bytes) {
   for (const uint8_t byte : bytes) rule = derive(rule, byte);
   return is_complete(rule);
+}
+
+void Rules::forget_derivatives() {
+  derivatives_ = decltype(derivatives_)();
+  hopeless_ = decltype(hopeless_)();
 }
 
 Rule Rules::keep_only(Rule rule) {

@@ -10,6 +10,8 @@
 #include <cstdint>
 #include <limits>
 #include <set>
+#include <span>
+#include <string>
 #include <string_view>
 #include <unordered_map>
 #include <unordered_set>
@@ -17,9 +19,10 @@
 
 namespace tonic {
 
-enum class Rule : int32_t {
-  none,   // Matches nothing.
-  empty,  // Matches the empty text.
+// A rule's number in its table, where these two always come first.
+enum class Rule : int32_t {  // NOLINT(performance-enum-size)
+  none,                      // Matches nothing.
+  empty,                     // Matches the empty text.
 };
 
 // A byte, or kFirstToken plus the id of a token that is taken whole.
@@ -41,6 +44,7 @@ class Rules {
   Rule sequence(Rule first, Rule second);
   Rule sequence(const std::vector<Rule>& parts);
   Rule choice(const std::vector<Rule>& options);
+  Rule one_of_texts(std::vector<std::string> texts);
   Rule repeat(Rule rule, int32_t least = 0, int32_t most = kUnbounded);
   Rule optional(Rule rule) { return repeat(rule, 0, 1); }
 
@@ -69,11 +73,15 @@ class Rules {
   // Building and deriving cost steps, and throw an Error once they run out. The table is then of no use.
   void allow_steps(int64_t steps) { steps_left_ = steps; }
   void spend(int64_t steps);
+  int64_t steps_left() const { return steps_left_; }
 
   // How much a table holds on top of its base, and a way to drop all of that but one rule, which it
   // renumbers.
   int64_t own_size() const { return std::ssize(entries_) + std::ssize(derivatives_) + std::ssize(hopeless_); }
   Rule keep_only(Rule rule);
+
+  // Drops what only saved work.
+  void forget_derivatives();
 
  private:
   enum class Kind : uint8_t {
@@ -127,6 +135,7 @@ class Rules {
   Entry describe(const Node& node) const;
   Rule find(const Node& node) const;
   Rule intern(const Node& node);
+  Rule trie_of(std::span<const std::string> sorted, size_t depth);
   Rule combine(const Node& node);
   bool is_satisfiable(const Node& combination);
 

@@ -1,9 +1,10 @@
 #include "grammar/schema.h"
 
 #include <algorithm>
+#include <ctime>
 #include <map>
 #include <numeric>
-#include <set>
+#include <utility>
 
 #include <nlohmann/json.hpp>
 
@@ -17,7 +18,13 @@ namespace {
 
 constexpr int kMaxDepth = 256;  // Counting the schemas that $ref leads into.
 constexpr size_t kMaxProperties = 1000;
-constexpr int64_t kStepsForAPart = 16;
+constexpr int64_t kStepsForASubschema = 16;
+
+int64_t thread_microseconds() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return time.tv_sec * 1'000'000 + time.tv_nsec / 1000;
+}
 
 // A schema that says nothing of its type but has `properties`, say, is after an object.
 JsonTypes types_to_write(const Constraints& constraints) {
@@ -53,6 +60,7 @@ class SchemaCompiler {
 
   // A schema that is met again while it is being compiled contains itself, and gets a declared rule.
   Rule value(const Constraints& constraints) {
+    charge();
     const auto [known, is_new] = compiled_.try_emplace(constraints.parts());
     std::optional<Rule>& rule = known->second;
     if (is_new) {
@@ -67,7 +75,7 @@ class SchemaCompiler {
 
  private:
   Rule settle(const Constraints& constraints) {
-    charge_for(constraints);
+    charge();
     require(++depth_ <= kMaxDepth, "the schema nests more than {} levels", kMaxDepth);
     Rule rule = Rule::none;
     if (constraints.has_alternatives()) {
@@ -81,13 +89,11 @@ class SchemaCompiler {
     return rule;
   }
 
-  // Reading a subschema takes time in proportion to its keywords and their lists.
-  void charge_for(const Constraints& constraints) {
-    rules_.spend(kStepsForAPart);
-    for (const Json* part : constraints.parts()) {
-      rules_.spend(kStepsForAPart);
-      for (const Json& value : *part) rules_.spend(static_cast<int64_t>(value.size()));
-    }
+  // The cost of looking things up in a schema has too many terms to count, so it is measured: a step for each
+  // microsecond of this thread's time.
+  void charge() {
+    const int64_t before = std::exchange(charged_until_, thread_microseconds());
+    rules_.spend(kStepsForASubschema + charged_until_ - before);
   }
 
   Rule alternatives(Constraints constraints) {
@@ -111,13 +117,12 @@ class SchemaCompiler {
 
   // Whether it is plain that nothing we write for `written` is valid under `other`.
   bool rules_out(const Constraints& written, const Constraints& other, bool look_inside = true) {
-    charge_for(written);
-    charge_for(other);
+    charge();
     const auto ours = written.listed_values();
     const auto theirs = other.listed_values();
     if (ours) {
       return std::ranges::none_of(*ours, [&](const Json* value) {
-        rules_.spend(theirs ? std::ssize(*theirs) : 0);
+        if (theirs) rules_.spend(std::ssize(*theirs) / 8);
         const auto may_equal = [&](const Json* listed) {
           return value->is_structured() || *listed == *value;
         };
@@ -132,12 +137,10 @@ class SchemaCompiler {
 
     const std::vector<std::string_view> names = written.property_names();
     const auto clashes = [&](std::string_view name) {
-      rules_.spend(std::ssize(names));
       return (written.is_required(name) || other.is_required(name)) &&
              rules_out(written.of_property(name), other.of_property(name), false);
     };
     const auto is_missing = [&](std::string_view name) {
-      rules_.spend(std::ssize(names));
       return other.is_required(name) && std::ranges::count(names, name) == 0;
     };
     return std::ranges::any_of(names, clashes) || (is_settled && !writes_other_properties(written) &&
@@ -149,15 +152,15 @@ class SchemaCompiler {
     for (const Json* value : values) types |= type_of(*value);
     const Rule described = of_types(constraints, types & constraints.described_types());
 
-    std::vector<Rule> options;
+    std::vector<std::string> texts;
     for (const Json* value : values) {
       const std::string text = value->dump();
       const JsonTypes type = type_of(*value);
       if ((type & constraints.allowed_types()) == 0) continue;
       if ((type & constraints.described_types()) != 0 && !rules_.matches(described, text)) continue;
-      options.push_back(rules_.text(text));
+      texts.push_back(text);
     }
-    return rules_.choice(options);
+    return rules_.one_of_texts(std::move(texts));
   }
 
   Rule of_types(const Constraints& constraints, JsonTypes types) {
@@ -253,6 +256,7 @@ class SchemaCompiler {
   JsonSyntax syntax_;
   std::map<std::vector<const Json*>, std::optional<Rule>> compiled_;
   int depth_ = 0;
+  int64_t charged_until_ = thread_microseconds();
 };
 
 }  // namespace

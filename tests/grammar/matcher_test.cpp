@@ -31,9 +31,7 @@ std::shared_ptr<const Vocabulary> vocabulary() {
 }
 
 std::shared_ptr<const Grammar> grammar_of(const char* schema) {
-  GrammarBuilder builder(vocabulary());
-  const Rule rule = builder.json(parse_json(schema, "schema"));
-  return std::move(builder).build(rule);
+  return grammar_of_schema(vocabulary(), parse_json(schema, "schema"));
 }
 
 std::vector<int32_t> allowed_ids(Matcher& matcher) {

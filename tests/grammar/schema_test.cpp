@@ -32,9 +32,8 @@ void expect_regex(const char* pattern, Texts allowed, Texts refused) {
 }
 
 void compile(const std::string& schema) {
-  GrammarBuilder builder(std::make_shared<Vocabulary>(std::vector<std::string>{"a"}));
-  const Rule rule = builder.json(parse_json(schema, "schema"));
-  std::move(builder).build(rule);
+  grammar_of_schema(std::make_shared<Vocabulary>(std::vector<std::string>{"a"}),
+                    parse_json(schema, "schema"));
 }
 
 // `count` items joined by commas. In the item, @ stands for its number and ~ for the next.
@@ -166,6 +165,8 @@ TEST(Schema, NumbersAreExactlyThoseWithinTheirBounds) {
 }
 
 TEST(Schema, SubschemasCombine) {
+  expect_schema(R"({"enum": [12, 1, 123, 14, 1, "1"]})", {"1", "12", "123", "14", R"("1")"},
+                {"", "13", "124"});
   expect_schema(R"({"type": ["string", "null"], "enum": ["ab", "abc", 1, null], "maxLength": 2})",
                 {R"("ab")", "null"}, {R"("abc")", "1"});
   expect_schema(R"({"$defs": {"a b/c": {"properties": {"n": {"minimum": 3}}}},
