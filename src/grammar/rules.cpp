@@ -10,7 +10,7 @@
 namespace tonic {
 namespace {
 
-constexpr int kMaxDepth = 2048;  // Of nested derivatives, which use the stack.
+constexpr int kMaxDerivativeDepth = 2048;  // Of nested derivatives, which use the stack.
 
 uint64_t pack(auto high, auto low) { return static_cast<uint64_t>(high) << 32 | static_cast<uint32_t>(low); }
 
@@ -252,7 +252,7 @@ Rule Rules::derive(Rule rule, Symbol symbol) {
   if (const auto known = derivatives_.find(pack(rule, symbol)); known != derivatives_.end())
     return known->second;
 
-  require(++depth_ <= kMaxDepth, "the schema or pattern is nested too deeply");
+  require(++depth_ <= kMaxDerivativeDepth, "the schema or pattern is nested too deeply");
   const Rule derivative = derive_anew(rule, symbol);
   --depth_;
   derivatives_.emplace(pack(rule, symbol), derivative);

@@ -16,7 +16,7 @@
 namespace tonic {
 namespace {
 
-constexpr int kMaxDepth = 256;  // Counting the schemas that $ref leads into.
+constexpr int kMaxSchemaDepth = 256;  // Counting the schemas that $ref leads into.
 constexpr size_t kMaxProperties = 1000;
 constexpr int64_t kStepsForASubschema = 16;
 
@@ -76,7 +76,7 @@ class SchemaCompiler {
  private:
   Rule settle(const Constraints& constraints) {
     charge();
-    require(++depth_ <= kMaxDepth, "the schema nests more than {} levels", kMaxDepth);
+    require(++depth_ <= kMaxSchemaDepth, "the schema nests more than {} levels", kMaxSchemaDepth);
     Rule rule = Rule::none;
     if (constraints.has_alternatives()) {
       rule = alternatives(constraints);

@@ -34,6 +34,7 @@ class FakeRunner final : public Runner {
         expect_intact(piece, group, states[rows - 1]);
     }
     std::vector<Token> tokens;
+    tokens.reserve(step.controls.size());
     for (size_t i = 0; i < step.controls.size(); ++i) {
       tokens.push_back(choose(states.at(step.output_rows[i]), step.controls[i]));
     }

@@ -1,9 +1,8 @@
 #include "grammar/matcher.h"
 
-#include <random>
-
 #include <nlohmann/json.hpp>
 
+#include "core/random.h"
 #include "support/expect_error.h"
 
 namespace tonic {
@@ -22,7 +21,7 @@ std::shared_ptr<const Vocabulary> vocabulary() {
     const std::string text =
         R"({"name": "Zoë 中文😀 and a rather long run of plain words", "tags": ["a\n", "b@c.de"],)"
         "\n  \"next\": {\"size\": -12.50, \"ok\":true}, \"x\": [null, 305]}";
-    std::mt19937 random(0);
+    auto random = [draws = 0]() mutable { return Random(0).bits(draws++); };
     for (int i = 0; i < 500; ++i)
       tokens.push_back(text.substr(random() % text.size(), 1 + random() % (i % 8 == 0 ? 32 : 6)));
     return std::make_shared<const Vocabulary>(tokens);
@@ -48,7 +47,7 @@ bool accept_text(Matcher& matcher, std::string_view text) {
 }
 
 TEST(Matcher, AllowsWhatTryingEveryTokenWouldAndNeverRunsOut) {
-  std::mt19937 random(3);
+  auto random = [draws = 0]() mutable { return Random(3).bits(draws++); };
   for (
       const char* schema : {
           "{}",

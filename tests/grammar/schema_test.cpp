@@ -1,9 +1,8 @@
 #include "grammar/schema.h"
 
-#include <random>
-
 #include <nlohmann/json.hpp>
 
+#include "core/random.h"
 #include "grammar/grammar.h"
 #include "grammar/regex.h"
 #include "support/expect_error.h"
@@ -59,7 +58,7 @@ TEST(Regex, MatchesAsECMAScriptDoes) {
 }
 
 TEST(Regex, ARangeOfCharactersHoldsItsEndsAndNothingBeyond) {
-  std::mt19937 random(1);
+  auto random = [draws = 0]() mutable { return Random(1).bits(draws++); };
   for (int round = 0; round < 300; ++round) {
     const auto character = [&] {
       return static_cast<char32_t>(1 + random() % (kLastCharacter >> random() % 14));
@@ -133,7 +132,7 @@ TEST(Schema, StringsAreMeasuredAndMatchedOnceDecoded) {
 }
 
 TEST(Schema, NumbersAreExactlyThoseWithinTheirBounds) {
-  std::mt19937 random(2);
+  auto random = [draws = 0]() mutable { return Random(2).bits(draws++); };
   const auto number = [&] {
     return (static_cast<int>(random() % 2400) - 1200) / (random() % 2 == 0 ? 1.0 : 8.0);
   };
@@ -150,7 +149,8 @@ TEST(Schema, NumbersAreExactlyThoseWithinTheirBounds) {
     Rules rules;
     const Rule rule = schema_rule(rules, schema);
     for (const double near : {low, high, 0.0, number(), number()}) {
-      for (double value = near - 2; value <= near + 2; value += 0.125) {
+      for (int eighths = -16; eighths <= 16; ++eighths) {
+        const double value = near + eighths / 8.0;
         const bool within = open ? low < value && value < high : low <= value && value <= high;
         EXPECT_EQ(rules.matches(rule, fmt::format("{}", value)),
                   within && (!whole || std::fmod(value, divisor) == 0))
