@@ -1,7 +1,6 @@
 #include "eval.h"
 
 #include <algorithm>
-#include <cmath>
 #include <numbers>
 
 #include <fmt/format.h>
@@ -58,25 +57,23 @@ void print_logprobs(std::span<const Example> examples, std::span<const float> lo
   }
 }
 
-void print_score(const Score& score, int64_t text_bytes, bool as_json) {
-  const double perplexity = std::exp(score.loss());
-  const double bits_per_byte = score.nats / std::numbers::ln2 / static_cast<double>(text_bytes);
+void print_evaluation(const Evaluation& result, bool as_json) {
+  const double bits_per_byte = result.nats / std::numbers::ln2 / static_cast<double>(result.text_bytes);
   if (as_json) {
-    print_json({{"tokens", score.targets},
-                {"loss", score.loss()},
-                {"perplexity", perplexity},
-                {"bits_per_byte", text_bytes > 0 ? Json(bits_per_byte) : Json()}});
+    print_json({{"tokens", result.tokens},
+                {"loss", result.loss()},
+                {"perplexity", result.perplexity()},
+                {"bits_per_byte", result.text_bytes > 0 ? Json(bits_per_byte) : Json()}});
     return;
   }
-  print_line(fmt::format("tokens         {}\nloss           {:.4f}\nperplexity     {:.3f}", score.targets,
-                         score.loss(), perplexity));
-  if (text_bytes > 0) print_line(fmt::format("bits per byte  {:.4f}", bits_per_byte));
+  print_line(fmt::format("tokens         {}\nloss           {:.4f}\nperplexity     {:.3f}", result.tokens,
+                         result.loss(), result.perplexity()));
+  if (result.text_bytes > 0) print_line(fmt::format("bits per byte  {:.4f}", bits_per_byte));
 }
 
 }  // namespace
 
-void run_eval(const EvalOptions& options) {
-  const ModelSource source = ModelSource::open(options.model);
+Evaluation evaluate(const ModelSource& source, const EvalOptions& options) {
   const int64_t context = source.spec().context;
   require(options.seq_len <= context, "--seq-len {} is past the model's context of {}", options.seq_len,
           context);
@@ -110,7 +107,12 @@ void run_eval(const EvalOptions& options) {
 
   require(total.targets > 0, "{} holds no document of two tokens or more, and no chat with an answer",
           fmt::join(options.data.sources, ", "));
-  if (!options.logprobs) print_score(total, text_bytes, options.json);
+  return {.tokens = total.targets, .nats = total.nats, .text_bytes = text_bytes};
+}
+
+void run_eval(const EvalOptions& options) {
+  const Evaluation result = evaluate(ModelSource::open(options.model), options);
+  if (!options.logprobs) print_evaluation(result, options.json);
 }
 
 }  // namespace tonic

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <cmath>
 #include <string>
 
 #include "data/data_spec.h"
 #include "device_flags.h"
 
 namespace tonic {
+
+class ModelSource;
 
 struct EvalOptions {
   std::string model;
@@ -16,6 +19,18 @@ struct EvalOptions {
   bool logprobs = false;
   DeviceFlags device;
 };
+
+struct Evaluation {
+  int64_t tokens = 0;
+  double nats = 0;
+  int64_t text_bytes = 0;  // Zero without a tokenizer.
+
+  double loss() const { return nats / static_cast<double>(tokens); }
+  double perplexity() const { return std::exp(loss()); }
+};
+
+// Scores `source`, which stands for the options' model. It prints only their log-probabilities, if asked to.
+Evaluation evaluate(const ModelSource& source, const EvalOptions& options);
 
 void run_eval(const EvalOptions& options);
 

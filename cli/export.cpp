@@ -1,38 +1,95 @@
 #include "export.h"
 
 #include "checkpoint/staged_folder.h"
-#include "checkpoint/write_model.h"
 #include "core/error.h"
 #include "core/sizes.h"
+#include "model_card.h"
 #include "model_source.h"
 #include "output.h"
 
 namespace tonic {
+namespace {
+
+struct Target {
+  WeightFormat format;
+  std::string_view name;
+  std::string_view detail;
+  std::string_view misfit;  // Why a projection may stay in bf16.
+};
+
+Target target_of(const std::string& quantize) {
+  if (quantize == "fp8")
+    return {WeightFormat::fp8, "FP8", "FP8 with a scale for each row", "no FP8 format holds their layout"};
+  if (quantize.empty()) return {WeightFormat::bf16, "bf16", "bf16"};
+  return {WeightFormat::fp8_block, "block FP8", "FP8 with a scale for each block of 128 x 128",
+          "blocks of 128 x 128 do not divide them"};
+}
+
+// Refuses an FP8 export that would hold no FP8, and returns the share of the projections that stay in bf16.
+double check_quantizable(const ModelSource& source, const Target& target) {
+  const ModelConfig& config = source.config();
+  require(target.format != WeightFormat::fp8 || !source.checkpoint()->is_fp8(), "{} is in FP8 already",
+          source.name());
+  require(
+      fp8_share(config, WeightFormat::fp8) > 0,
+      "no FP8 format holds a {} model for other programs: export it in bf16, and run that with --dtype fp8",
+      config.family->name());
+  const double share = fp8_share(config, target.format);
+  require(share > 0, "blocks of 128 x 128 divide none of the projections of {}: use --quantize fp8",
+          source.name());
+  return 1 - share;
+}
+
+int64_t weight_bytes(const Path& folder) {
+  int64_t bytes = 0;
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+    if (entry.path().extension() == ".safetensors") bytes += static_cast<int64_t>(entry.file_size());
+  }
+  return bytes;
+}
+
+void print_comparison(int64_t bytes_before, int64_t bytes_after, const ExportScores& scores) {
+  print_line(fmt::format("{:12}{:>12}{:>12}", "", "before", "after"));
+  print_line(fmt::format(
+      "{:12}{:>12}{:>12}  {:+.1f}%", "size", format_bytes(bytes_before), format_bytes(bytes_after),
+      100.0 * static_cast<double>(bytes_after - bytes_before) / static_cast<double>(bytes_before)));
+  print_line(fmt::format("{:12}{:12.3f}{:12.3f}  {:+.2f}% on {} tokens", "perplexity",
+                         scores.before.perplexity(), scores.after.perplexity(), scores.percent_change(),
+                         scores.after.tokens));
+}
+
+}  // namespace
 
 void run_export(const ExportOptions& options) {
   require(!options.output_dir.empty(), "--output-dir is empty");
   const ModelSource source = ModelSource::open(options.checkpoint);
-  const bool fp8 = options.quantize == "fp8";
-  require(!(fp8 && source.checkpoint()->is_fp8()), "{} is in FP8 already", options.checkpoint);
-  const double share = fp8_share(source.config());
-  require(
-      !fp8 || share > 0,
-      "no FP8 format holds a {} model for other programs: export it in bf16, and run that with --dtype fp8",
-      source.config().family->name());
+  const Target target = target_of(options.quantize);
+  const double unquantized = target.format == WeightFormat::bf16 ? 0 : check_quantizable(source, target);
   const std::optional<Tokenizer> tokenizer = source.tokenizer_if_any();
+  ModelSummary summary = summarize_folder(options.checkpoint, source.folder());
+  summary.is_adapter = false;
+  summary.description = describe(source.config(), target.detail);
+
+  const int64_t bytes_before = weight_bytes(source.checkpoint()->folder());
 
   StagedFolder output(options.output_dir);
-  write_model(output.path(), source.config(), fp8 ? WeightFormat::fp8 : WeightFormat::bf16,
-              source.checkpoint()->rows());
+  // First, so that a fault in the data shows before the long write.
+  if (const std::vector<std::string>& data = options.scoring.data.sources; !data.empty())
+    summary.scores = {.sources = data, .before = evaluate(source, options.scoring)};
+  write_model(output.path(), source.config(), target.format, source.checkpoint()->rows(),
+              options.shard_bytes);
   if (tokenizer) tokenizer->save(output.path());
-  const auto bytes = static_cast<int64_t>(file_size(output.path() / "model.safetensors"));
+  if (summary.scores) summary.scores->after = evaluate(ModelSource::open(output.path()), options.scoring);
+  write_file(output.path() / "README.md", model_card(summary));
+  const int64_t bytes = weight_bytes(output.path());
   output.commit();
-  if (fp8 && share < 1) {
-    fmt::print(stderr, "{:.0f}% of the projections stay in bf16, since no FP8 format holds their layout.\n",
-               100 * (1 - share));
-  }
-  print_line(fmt::format("Exported {} of {} weights: {}", format_bytes(bytes), fp8 ? "FP8" : "bf16",
-                         options.output_dir));
+
+  if (unquantized > 0)
+    fmt::print(stderr, "{:.0f}% of the projections stay in bf16, since {}.\n", 100 * unquantized,
+               target.misfit);
+  print_line(
+      fmt::format("Exported {} of {} weights: {}", format_bytes(bytes), target.name, options.output_dir));
+  if (summary.scores) print_comparison(bytes_before, bytes, *summary.scores);
 }
 
 }  // namespace tonic

@@ -14,6 +14,7 @@
 #include "inference_flags.h"
 #include "inspect.h"
 #include "pull.h"
+#include "push.h"
 #include "show_data.h"
 #include "tokenize.h"
 #include "train.h"
@@ -95,18 +96,6 @@ void add_train(CLI::App& app, int& status) {
   command.footer(kTrainExamples);
 }
 
-void add_export(CLI::App& app) {
-  const auto [command, options] = add_command<ExportOptions>(
-      app, "export", "Write a model in bf16 or FP8, for Tonic, transformers and vLLM", run_export);
-  add_text(command, "--checkpoint", options.checkpoint, "MODEL",
-           "A training run, a model, or an adapter to merge into its base")
-      ->required();
-  add_text(command, "--output-dir", options.output_dir, "DIR", "A new or empty folder")->required();
-  add_choice(command, "--quantize", options.quantize, {"fp8"},
-             "Store projections in FP8, with a scale a row");
-  command.footer("Example:\n  tonic export --checkpoint runs/tiny --output-dir tiny-fp8 --quantize fp8");
-}
-
 // All of add_data_flags() but the mixing.
 void add_source_flags(CLI::App& command, DataSpec& data) {
   command
@@ -125,6 +114,36 @@ void add_source_flags(CLI::App& command, DataSpec& data) {
                    "Report broken records and go on without them");
   command.add_option("--data-cache", data.cache_gib, "Disk space for what is streamed from the Hub [4]")
       ->type_name("GIB");
+}
+
+void add_export(CLI::App& app) {
+  const auto [command, options] = add_command<ExportOptions>(
+      app, "export", "Write a model in bf16 or FP8, for Tonic, transformers and vLLM", run_export);
+  add_text(command, "--checkpoint", options.checkpoint, "MODEL",
+           "A training run, a model, or an adapter to merge into its base")
+      ->required();
+  add_text(command, "--output-dir", options.output_dir, "DIR", "A new or empty folder")->required();
+  add_choice(command, "--quantize", options.quantize, {"fp8", "fp8-block"},
+             "Store projections in FP8, with a scale for each row or for each block of 128 x 128");
+  command
+      .add_option("--max-shard-size", options.shard_bytes, "Split larger weights into files of this [5GB]")
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+      ->check(CLI::Range(uint64_t{1}, uint64_t{1} << 50).description(""))
+      ->type_name("SIZE");
+
+  add_source_flags(command, options.scoring.data);
+  command.get_option("--data")->required(false)->description(
+      "Report the perplexity on this, before and after. As in `tonic eval`");
+  add_count(command, "--limit", options.scoring.limit, "Take only this many documents of each source [all]");
+  add_count(command, "--seq-len", options.scoring.seq_len,
+            "Cut longer documents into windows of this [the context]");
+  add_device_flags(command, options.scoring.device);
+  command.remove_option(command.get_option("--dtype"));
+  for (const char* flag : {"--text-field", "--skip-bad-records", "--data-cache", "--limit", "--seq-len"})
+    command.get_option(flag)->needs("--data");
+  command.footer(
+      "Examples:\n  tonic export --checkpoint runs/tiny --output-dir tiny-bf16\n"
+      "  tonic export --checkpoint runs/tiny --output-dir tiny-fp8 --quantize fp8 --data held-out.jsonl");
 }
 
 void add_show_data(CLI::App& app) {
@@ -191,6 +210,21 @@ void add_pull(CLI::App& app) {
       app, "pull", "Download a model from the Hugging Face Hub and print its folder", run_pull);
   add_text(command, "REPO", options.repo, "", "OWNER/NAME or OWNER/NAME@REVISION")->required();
   command.footer("Example:\n  tonic pull HuggingFaceTB/SmolLM2-135M-Instruct");
+}
+
+void add_push(CLI::App& app) {
+  const auto [command, options] = add_command<PushCommandOptions>(
+      app, "push", "Upload a model, an adapter or the built kernels to the Hugging Face Hub", run_push);
+  add_text(command, "DIR", options.folder, "",
+           "A model's or an adapter's folder, a training run, or build/hf-kernels")
+      ->required();
+  add_text(command, "REPO", options.repo, "", "OWNER/NAME or OWNER/NAME@BRANCH, which is created if need be")
+      ->required();
+  command.add_flag("--public", options.is_public, "Create a public repository, or push to one");
+  add_text(command, "--message", options.message, "TEXT", "The commit's title");
+  command.add_flag("--dry-run", options.dry_run,
+                   "List the files and show the model card, with no request to the Hub");
+  command.footer("HF_TOKEN must allow writing. Example:\n  tonic push tiny-fp8 my-name/tiny-fp8");
 }
 
 void add_bench_kernels(CLI::App& bench) {
@@ -261,6 +295,7 @@ int run_command_line(int argc, char** argv) {
   add_tokenize(app);
   add_inspect(app);
   add_pull(app);
+  add_push(app);
   CLI::App& bench = *app.add_subcommand("bench", "Measure speed")->require_subcommand(1);
   add_bench_kernels(bench);
   add_bench_train(bench);

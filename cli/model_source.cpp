@@ -64,6 +64,7 @@ ModelSource ModelSource::open(const std::string& model) {
   ModelSource source;
   source.checkpoint_ = std::make_shared<const Checkpoint>(
       adapter ? base_folder(*adapter, Needs::everything) : folder, adapter);
+  source.folder_ = folder;
   source.tokenizer_folder_ = has_tokenizer(folder) ? folder : source.checkpoint_->folder();
   source.config_ = source.checkpoint_->config();
   source.name_ = exists(Path(model)) ? folder_name(model) : model;

@@ -30,6 +30,8 @@ class ModelSource {
 
   // The folder's name, the Hub id or the preset.
   const std::string& name() const { return name_; }
+  // A model's or an adapter's own, as model_folder() gives it.
+  const Path& folder() const { return folder_; }
   const ModelConfig& config() const { return config_; }
   const ModelSpec& spec() const { return config_.spec; }
 
@@ -51,6 +53,7 @@ class ModelSource {
  private:
   std::string name_;
   ModelConfig config_;
+  Path folder_;
   Path tokenizer_folder_;
   std::shared_ptr<const Checkpoint> checkpoint_;
 };

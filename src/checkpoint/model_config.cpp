@@ -34,17 +34,6 @@ Json token_id_fields(const ModelConfig& config) {
   return fields;
 }
 
-// The linear modules that FP8 leaves alone.
-std::vector<std::string> unquantized_modules(const ModelConfig& config) {
-  std::vector<std::string> modules = {"lm_head"};
-  for (const Parameter& parameter : ParameterTable(config.spec)) {
-    if (parameter.role != Role::router || parameter.kind == ParameterKind::bias) continue;
-    const std::string tensor = config.family->saved_as().parts(parameter, config.spec).front().name;
-    modules.push_back(tensor.substr(0, tensor.rfind('.')));
-  }
-  return modules;
-}
-
 }  // namespace
 
 ModelConfig read_model_fields(const Family& family, ConfigReader& fields) {
@@ -94,13 +83,15 @@ void read_generation_config(const Path& folder, ModelConfig& config) {
   }
 }
 
-void write_model_config(const Path& folder, const ModelConfig& config, WeightFormat format) {
+void write_model_config(const Path& folder, const ModelConfig& config, WeightFormat format,
+                        std::span<const std::string> unquantized_modules) {
   Json fields = {{"architectures", Json::array({config.family->saved_as().architecture()})}};
   fields.update(model_fields(config));
   fields.update(token_id_fields(config));
   fields["torch_dtype"] = format == WeightFormat::f32 ? "float32" : "bfloat16";
-  if (format == WeightFormat::fp8)
-    fields["quantization_config"] = fp8_quantization(unquantized_modules(config));
+  if (format == WeightFormat::fp8) fields["quantization_config"] = fp8_row_quantization(unquantized_modules);
+  if (format == WeightFormat::fp8_block)
+    fields["quantization_config"] = fp8_block_quantization(unquantized_modules);
   write_json(folder / "config.json", fields);
   write_generation_config(folder, config);
 }

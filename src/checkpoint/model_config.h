@@ -12,8 +12,9 @@
 
 namespace tonic {
 
-// How a folder stores its weights. In fp8, projections have one scale a row, and the rest is bf16.
-enum class WeightFormat : uint8_t { f32, bf16, fp8 };
+// How a folder stores its weights. Projections in fp8 have one scale a row, and in fp8_block one for each
+// kFp8Block. In both, the rest is bf16.
+enum class WeightFormat : uint8_t { f32, bf16, fp8, fp8_block };
 
 struct ModelConfig {
   const Family* family = nullptr;
@@ -41,7 +42,8 @@ ModelConfig read_model_fields(const Family& family, ConfigReader& fields);
 Json model_fields(const ModelConfig& config);
 
 ModelConfig read_model_config(const Path& folder);
-void write_model_config(const Path& folder, const ModelConfig& config, WeightFormat format);
+void write_model_config(const Path& folder, const ModelConfig& config, WeightFormat format,
+                        std::span<const std::string> unquantized_modules);
 
 // The part of those two that is generation_config.json, which an adapter has too. It need not exist.
 void read_generation_config(const Path& folder, ModelConfig& config);

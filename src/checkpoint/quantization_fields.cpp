@@ -57,7 +57,7 @@ std::optional<ScaleBlock> read_quantization(ConfigReader quantization) {
   return read_block(quantization, "weight_block_size");
 }
 
-Json fp8_quantization(std::span<const std::string> ignored_modules) {
+Json fp8_row_quantization(std::span<const std::string> ignored_modules) {
   const Json group = {{"targets", Json::array({"Linear"})},
                       {"weights", fp8_scheme("channel", false)},
                       {"input_activations", fp8_scheme("token", true)}};
@@ -66,6 +66,13 @@ Json fp8_quantization(std::span<const std::string> ignored_modules) {
           {"quantization_status", "compressed"},
           {"ignore", Json::array_t(ignored_modules.begin(), ignored_modules.end())},
           {"config_groups", {{"group_0", group}}}};
+}
+
+Json fp8_block_quantization(std::span<const std::string> ignored_modules) {
+  return {{"quant_method", "fp8"},
+          {"activation_scheme", "dynamic"},
+          {"weight_block_size", {kFp8Block.rows, kFp8Block.cols}},
+          {"modules_to_not_convert", Json::array_t(ignored_modules.begin(), ignored_modules.end())}};
 }
 
 }  // namespace tonic

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include <nlohmann/json.hpp>
+
 #include "checkpoint/safetensors.h"
 #include "core/error.h"
 #include "core/host.h"
@@ -16,42 +18,111 @@ struct Output {
   TensorEntry entry;
   int parameter;
   StoredPart part;
+  ScaleBlock block;  // What is encoded together. It is a row unless FP8 has blocks.
   bool holds_scales = false;
+
+  int64_t bytes() const {
+    return (holds_scales ? entry.shape[0] * entry.shape[1] : part.rows * part.cols) * size_of(entry.dtype);
+  }
 };
 
+// vLLM fuses the parts of a parameter, so they must all be stored alike.
+bool is_quantized(const Parameter& parameter, std::span<const StoredPart> parts, WeightFormat format) {
+  const auto fits = [&](const StoredPart& part) {
+    const bool has_whole_blocks = part.rows % kFp8Block.rows == 0 && part.cols % kFp8Block.cols == 0;
+    return part.is_plain() &&
+           (format == WeightFormat::fp8 || (format == WeightFormat::fp8_block && has_whole_blocks));
+  };
+  return parameter.kind == ParameterKind::projection && std::ranges::all_of(parts, fits);
+}
+
 std::vector<Output> plan_outputs(const ModelConfig& config, WeightFormat format) {
+  const bool in_blocks = format == WeightFormat::fp8_block;
   std::vector<Output> outputs;
   const ParameterTable table(config.spec);
   for (int index = 0; index < table.size(); ++index) {
-    for (const StoredPart& part : config.family->saved_as().parts(table[index], config.spec)) {
-      if (format == WeightFormat::fp8 && table[index].kind == ParameterKind::projection && part.is_plain()) {
-        outputs.push_back({{part.name, DType::fp8, part.shape}, index, part});
-        outputs.push_back({{part.name + "_scale", DType::f32, {part.rows, 1}}, index, part, true});
-      } else {
-        outputs.push_back(
-            {{part.name, format == WeightFormat::f32 ? DType::f32 : DType::bf16, part.shape}, index, part});
-      }
+    const std::vector<StoredPart> parts = config.family->saved_as().parts(table[index], config.spec);
+    const bool quantized = is_quantized(table[index], parts, format);
+    require(quantized || !in_blocks || !table[index].routed || table[index].kind != ParameterKind::projection,
+            "FP8 blocks of {} x {} cannot hold the experts in {}", kFp8Block.rows, kFp8Block.cols,
+            parts[0].name);
+    const DType dtype = quantized ? DType::fp8 : format == WeightFormat::f32 ? DType::f32 : DType::bf16;
+    for (const StoredPart& part : parts) {
+      const ScaleBlock block = quantized && in_blocks ? kFp8Block : ScaleBlock{1, part.cols};
+      outputs.push_back({{part.name, dtype, part.shape}, index, part, block});
+      if (!quantized) continue;
+      const TensorEntry scales{part.name + (in_blocks ? "_scale_inv" : "_scale"),
+                               DType::f32,
+                               {part.rows / block.rows, part.cols / block.cols}};
+      outputs.push_back({scales, index, part, block, true});
     }
   }
-  // With the widest types first, every tensor is aligned to its own, whatever the shapes.
-  std::ranges::stable_sort(outputs, std::greater{},
-                           [](const Output& output) { return size_of(output.entry.dtype); });
   return outputs;
 }
 
-void encode_line(const Output& output, int64_t line, const float* values, int64_t width, std::byte* stored) {
-  float abs_max = 0;
-  for (int64_t i = 0; i < width; ++i) {
-    if (!std::isfinite(values[i]))
-      fail("tensor {} holds {} at element {}", output.part.name, values[i], line * width + i);
-    abs_max = std::max(abs_max, std::abs(values[i]));
+// The linear modules that an FP8 folder leaves alone, as its configuration must list them.
+std::vector<std::string> unquantized_modules(const ModelConfig& config, std::span<const Output> outputs) {
+  const ParameterTable table(config.spec);
+  std::vector<std::string> modules = {"lm_head"};
+  for (const Output& output : outputs) {
+    const Parameter& parameter = table[output.parameter];
+    const bool is_router = parameter.role == Role::router && parameter.kind != ParameterKind::bias;
+    const bool is_linear = is_router || (parameter.kind == ParameterKind::projection && !parameter.routed);
+    if (is_linear && output.entry.dtype == DType::bf16)
+      modules.push_back(output.part.name.substr(0, output.part.name.rfind('.')));
   }
-  if (output.holds_scales) {
-    *reinterpret_cast<float*>(stored) = fp8_scale(abs_max);
-  } else if (output.entry.dtype == DType::fp8) {
-    quantize_row(values, reinterpret_cast<Fp8*>(stored), width);
-  } else {
-    convert(values, DType::f32, stored, output.entry.dtype, width);
+  return modules;
+}
+
+std::vector<std::vector<Output>> plan_shards(std::span<const Output> outputs, int64_t shard_bytes) {
+  std::vector<std::vector<Output>> shards(1);
+  int64_t filled = 0;
+  for (size_t at = 0; at < outputs.size(); ++at) {
+    const Output& output = outputs[at];
+    if (!output.holds_scales) {
+      const int64_t bytes = output.bytes() + (output.entry.dtype == DType::fp8 ? outputs[at + 1].bytes() : 0);
+      if (filled > 0 && bytes > shard_bytes - filled) {
+        shards.emplace_back();
+        filled = 0;
+      }
+      filled += bytes;
+    }
+    shards.back().push_back(output);
+  }
+  // With the widest types first, every tensor is aligned to its own, whatever the shapes.
+  for (std::vector<Output>& shard : shards) {
+    std::ranges::stable_sort(shard, std::greater{},
+                             [](const Output& output) { return size_of(output.entry.dtype); });
+  }
+  return shards;
+}
+
+// Encodes one block's height of a matrix, whose first element is the tensor's `first`.
+void encode_band(const Output& output, int64_t first, const float* values, std::byte* stored) {
+  const int64_t height = output.block.rows;
+  const int64_t width = output.block.cols;
+  const int64_t cols = output.part.cols;
+  for (int64_t i = 0; i < height * cols; ++i) {
+    if (!std::isfinite(values[i]))
+      fail("tensor {} holds {} at element {}", output.part.name, values[i], first + i);
+  }
+  if (!output.holds_scales && output.entry.dtype != DType::fp8) {
+    return convert(values, DType::f32, stored, output.entry.dtype, height * cols);
+  }
+  for (int64_t left = 0; left < cols; left += width) {
+    const auto for_each_element = [&](const auto& visit) {
+      for (int64_t row = 0; row < height; ++row) {
+        for (int64_t col = left; col < left + width; ++col) visit(row * cols + col);
+      }
+    };
+    float abs_max = 0;
+    for_each_element([&](int64_t i) { abs_max = std::max(abs_max, std::abs(values[i])); });
+    const float scale = fp8_scale(abs_max);
+    if (output.holds_scales) {
+      reinterpret_cast<float*>(stored)[left / width] = scale;
+    } else {
+      for_each_element([&](int64_t i) { reinterpret_cast<Fp8*>(stored)[i] = Fp8(values[i] / scale); });
+    }
   }
 }
 
@@ -66,10 +137,12 @@ class WeightWriter {
       for (int64_t matrix = 0; matrix < part.matrices; ++matrix) write_rearranged(output, matrix);
       return;
     }
-    for_each_row_block(part.rows, part.cols, [&](int64_t first, int64_t rows, float* values) {
-      read_rows_(output.parameter, part.first_row + first, rows, values);
-      write_lines(output, first, rows, part.cols, values);
-    });
+    const int64_t height = output.block.rows;
+    for_each_row_block(
+        part.rows / height, height * part.cols, [&](int64_t first, int64_t bands, float* values) {
+          read_rows_(output.parameter, part.first_row + first * height, bands * height, values);
+          write_bands(output, first, bands, values);
+        });
   }
 
   void finish() { file_.finish(); }
@@ -89,16 +162,17 @@ class WeightWriter {
         for (int64_t col = 0; col < part.cols; ++col) target[col * across] = values[row * part.cols + col];
       }
     });
-    write_lines(output, top, height, part.cols, arranged.data());
+    write_bands(output, top, height, arranged.data());
   }
 
   // Encodes and appends floats that are in the file's order.
-  void write_lines(const Output& output, int64_t first_line, int64_t lines, int64_t width,
-                   const float* values) {
-    const int64_t line_bytes = (output.holds_scales ? 1 : width) * size_of(output.entry.dtype);
-    stored_.resize(lines * line_bytes);
-    threads_.for_each(lines, [&](int64_t line, int /*worker*/) {
-      encode_line(output, first_line + line, values + line * width, width, &stored_[line * line_bytes]);
+  void write_bands(const Output& output, int64_t first_band, int64_t bands, const float* values) {
+    const int64_t elements = output.block.rows * output.part.cols;
+    const int64_t band_bytes = output.bytes() / (output.part.rows / output.block.rows);
+    stored_.resize(bands * band_bytes);
+    threads_.for_each(bands, [&](int64_t band, int /*worker*/) {
+      encode_band(output, (first_band + band) * elements, values + band * elements,
+                  &stored_[band * band_bytes]);
     });
     file_.write(stored_.data(), std::ssize(stored_));
   }
@@ -109,25 +183,49 @@ class WeightWriter {
   std::vector<std::byte> stored_;
 };
 
+void write_shard(const Path& file, std::span<const Output> outputs, const RowReader& read_rows) {
+  std::vector<TensorEntry> entries(outputs.size());
+  std::ranges::transform(outputs, entries.begin(), &Output::entry);
+  WeightWriter writer(file, entries, read_rows);
+  for (const Output& output : outputs) writer.write(output);
+  writer.finish();
+}
+
+void write_shards(const Path& folder, std::span<const std::vector<Output>> shards,
+                  const RowReader& read_rows) {
+  Json::object_t files;
+  int64_t bytes = 0;
+  for (size_t index = 0; index < shards.size(); ++index) {
+    const std::string name = fmt::format("model-{:05}-of-{:05}.safetensors", index + 1, shards.size());
+    write_shard(folder / name, shards[index], read_rows);
+    for (const Output& output : shards[index]) {
+      files.emplace_back(output.entry.name, name);
+      bytes += output.bytes();
+    }
+  }
+  write_json(folder / "model.safetensors.index.json",
+             {{"metadata", {{"total_size", bytes}}}, {"weight_map", files}});
+}
+
 }  // namespace
 
 void write_model(const Path& folder, const ModelConfig& config, WeightFormat format,
-                 const RowReader& read_rows) {
+                 const RowReader& read_rows, int64_t shard_bytes) {
   const std::vector<Output> outputs = plan_outputs(config, format);
-  std::vector<TensorEntry> entries(outputs.size());
-  std::ranges::transform(outputs, entries.begin(), &Output::entry);
-
-  WeightWriter writer(folder / "model.safetensors", entries, read_rows);
-  for (const Output& output : outputs) writer.write(output);
-  writer.finish();
-  write_model_config(folder, config, format);
+  const std::vector<std::vector<Output>> shards = plan_shards(outputs, shard_bytes);
+  if (shards.size() == 1) {
+    write_shard(folder / "model.safetensors", shards.front(), read_rows);
+  } else {
+    write_shards(folder, shards, read_rows);
+  }
+  write_model_config(folder, config, format, unquantized_modules(config, outputs));
 }
 
-double fp8_share(const ModelConfig& config) {
+double fp8_share(const ModelConfig& config, WeightFormat format) {
   const ParameterTable table(config.spec);
   int64_t quantized = 0;
   int64_t all = 0;
-  for (const Output& output : plan_outputs(config, WeightFormat::fp8)) {
+  for (const Output& output : plan_outputs(config, format)) {
     if (output.holds_scales || table[output.parameter].kind != ParameterKind::projection) continue;
     all += output.part.rows * output.part.cols;
     if (output.entry.dtype == DType::fp8) quantized += output.part.rows * output.part.cols;

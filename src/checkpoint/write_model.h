@@ -5,13 +5,17 @@
 
 namespace tonic {
 
-// Writes the configuration and model.safetensors into an existing folder. Throws, naming the tensor, at a
-// weight that is not finite.
-void write_model(const Path& folder, const ModelConfig& config, WeightFormat format,
-                 const RowReader& read_rows);
+constexpr int64_t kDefaultShardBytes = 5'000'000'000;
 
-// The share of the projections' weights that an FP8 folder holds in FP8. Other programs load FP8 only for
-// plain [outputs, inputs] matrices, so those that a family stores otherwise stay in bf16.
-double fp8_share(const ModelConfig& config);
+// Writes the configuration and the weights into an existing folder: model.safetensors, or shards and their
+// index if the tensors take more than `shard_bytes`. A tensor is never split, nor parted from its scales.
+// Throws, naming the tensor, at a weight that is not finite.
+void write_model(const Path& folder, const ModelConfig& config, WeightFormat format,
+                 const RowReader& read_rows, int64_t shard_bytes = kDefaultShardBytes);
+
+// The share of the projections' weights that a folder in this format holds in FP8. Other programs load FP8
+// only for plain [outputs, inputs] matrices, and blocks only where they divide them, so the rest stay in
+// bf16.
+double fp8_share(const ModelConfig& config, WeightFormat format);
 
 }  // namespace tonic

@@ -4,6 +4,7 @@
 #include <cctype>
 #include <cstdlib>
 #include <exception>
+#include <vector>
 
 #include <curl/curl.h>
 #include <dlfcn.h>
@@ -11,12 +12,12 @@
 namespace tonic {
 namespace {
 
-// libcurl brings some thirty other libraries with it, so it is loaded by the first download, not by every
+// libcurl brings some thirty other libraries with it, so it is loaded by the first request, not by every
 // command.
 class Curl {
   static void* open_library() {
     void* library = dlopen("libcurl.so.4", RTLD_NOW);
-    if (library == nullptr) fail("downloading needs libcurl: {}", dlerror());
+    if (library == nullptr) fail("the Hub needs libcurl: {}", dlerror());
     return library;
   }
 
@@ -67,6 +68,7 @@ std::string origin_of(const std::string& url) {
 // What libcurl's callbacks share with the caller. An exception waits here until libcurl has returned.
 struct Transfer {
   const HttpClient::Sink* sink;
+  const HttpUpload* upload;
   HttpReply reply;
   std::exception_ptr error;
 
@@ -85,11 +87,26 @@ struct Transfer {
 
   static size_t on_body(char* data, size_t /*one*/, size_t size, Transfer* transfer) try {
     const int status = transfer->reply.status;
-    if (status == 200 || status == 206) (*transfer->sink)(status, {data, size});
+    if (transfer->upload != nullptr) {
+      constexpr size_t kMaxReplyBytes = 64 << 20;
+      require(transfer->reply.body.append(data, size).size() <= kMaxReplyBytes,
+              "the Hub's reply is too long");
+    } else if (status == 200 || status == 206) {
+      (*transfer->sink)(status, {data, size});
+    }
     return size;
   } catch (...) {
     transfer->error = std::current_exception();
     return 0;
+  }
+
+  static int on_progress(Transfer* transfer, curl_off_t /*to_receive*/, curl_off_t /*received*/,
+                         curl_off_t /*to_send*/, curl_off_t sent) try {
+    transfer->upload->progress(sent);
+    return 0;
+  } catch (...) {
+    transfer->error = std::current_exception();
+    return 1;
   }
 };
 
@@ -123,6 +140,7 @@ HttpClient::HttpClient(const HubSettings& settings)
   set(CURLOPT_BUFFERSIZE, 1L << 19);
   set(CURLOPT_HEADERFUNCTION, Transfer::on_header);
   set(CURLOPT_WRITEFUNCTION, Transfer::on_body);
+  set(CURLOPT_XFERINFOFUNCTION, Transfer::on_progress);
   if (const char* certificates = std::getenv("SSL_CERT_FILE")) set(CURLOPT_CAINFO, certificates);
 }
 
@@ -131,6 +149,8 @@ HttpReply HttpClient::head(const std::string& url) { return follow(url, "", null
 HttpReply HttpClient::get(const std::string& url, const std::string& range, const Sink& sink) {
   return follow(url, range, &sink);
 }
+
+HttpReply HttpClient::send(const HttpUpload& upload) { return exchange(upload.url, "", nullptr, &upload); }
 
 HttpReply HttpClient::follow(std::string url, const std::string& range, const Sink* sink) {
   constexpr int kMaxRedirects = 10;
@@ -145,16 +165,33 @@ HttpReply HttpClient::follow(std::string url, const std::string& range, const Si
 }
 
 // Messages name only the origin: the rest of an address may hold a signature.
-HttpReply HttpClient::exchange(const std::string& url, const std::string& range, const Sink* sink) {
+HttpReply HttpClient::exchange(const std::string& url, const std::string& range, const Sink* sink,
+                               const HttpUpload* upload) {
   const std::string origin = origin_of(url);
-  std::string authorization = "Authorization: Bearer " + token_;
-  curl_slist headers{authorization.data(), nullptr};
-  Transfer transfer{sink};
+  std::vector<std::string> lines;
+  if (origin == origin_ && !token_.empty() && (upload == nullptr || upload->authorized))
+    lines.push_back("Authorization: Bearer " + token_);
+  // libcurl leaves out a header that has no value.
+  if (upload != nullptr)
+    lines.insert(lines.end(),
+                 {"Content-Type: " + upload->content_type, "Accept: " + upload->accept, "Expect:"});
+  std::vector<curl_slist> headers(lines.size());
+  for (size_t i = 0; i < lines.size(); ++i)
+    headers[i] = {lines[i].data(), i + 1 < lines.size() ? &headers[i + 1] : nullptr};
+  Transfer transfer{sink, upload};
 
   const auto set = [&](CURLoption option, auto value) { curl().easy_setopt(handle_.get(), option, value); };
   set(CURLOPT_URL, url.c_str());
-  set(sink == nullptr ? CURLOPT_NOBODY : CURLOPT_HTTPGET, 1L);
-  set(CURLOPT_HTTPHEADER, origin == origin_ && !token_.empty() ? &headers : nullptr);
+  set(CURLOPT_NOBODY, static_cast<long>(sink == nullptr && upload == nullptr));
+  if (sink != nullptr) set(CURLOPT_HTTPGET, 1L);
+  if (upload != nullptr) {
+    set(CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(upload->body.size()));
+    set(CURLOPT_POSTFIELDS, upload->body.empty() ? "" : upload->body.data());
+  }
+  set(CURLOPT_CUSTOMREQUEST, upload != nullptr ? upload->method : nullptr);
+  set(CURLOPT_NOPROGRESS, static_cast<long>(upload == nullptr || !upload->progress));
+  set(CURLOPT_XFERINFODATA, &transfer);
+  set(CURLOPT_HTTPHEADER, headers.empty() ? nullptr : headers.data());
   set(CURLOPT_RANGE, range.empty() ? nullptr : range.c_str());
   set(CURLOPT_HEADERDATA, &transfer);
   set(CURLOPT_WRITEDATA, &transfer);

@@ -24,13 +24,26 @@ class TransientError : public Error {
 struct HttpReply {
   int status = 0;
   std::map<std::string, std::string> headers;  // by lower-case name
+  std::string body;                            // Only after send().
 
   // Empty if absent.
   std::string header(const std::string& name) const;
 };
 
+struct HttpUpload {
+  const char* method = "POST";
+  std::string url;
+  std::string content_type;  // This header and the next are left out if empty.
+  std::string accept;
+  std::string_view body;
+  // False for a signed address, which gets no token even on the endpoint's origin.
+  bool authorized = true;
+  // Called with the bytes sent so far.
+  std::function<void(int64_t)> progress;
+};
+
 // A libcurl connection that follows redirects itself, so that the token goes to the endpoint's scheme, host
-// and port and nowhere else. Both requests throw TransientError where a retry might help, and return other
+// and port and nowhere else. All requests throw TransientError where a retry might help, and return other
 // statuses.
 class HttpClient {
  public:
@@ -46,10 +59,14 @@ class HttpClient {
   // 206 reply reaches `sink`.
   HttpReply get(const std::string& url, const std::string& range, const Sink& sink);
 
+  // Follows no redirect.
+  HttpReply send(const HttpUpload& upload);
+
  private:
   // A null `sink` means HEAD.
   HttpReply follow(std::string url, const std::string& range, const Sink* sink);
-  HttpReply exchange(const std::string& url, const std::string& range, const Sink* sink);
+  HttpReply exchange(const std::string& url, const std::string& range, const Sink* sink,
+                     const HttpUpload* upload = nullptr);
 
   std::string origin_;
   std::string token_;

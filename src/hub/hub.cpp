@@ -17,8 +17,10 @@ namespace fs = std::filesystem;
 
 constexpr const char* kSmallFiles[] = {
     "config.json",           "generation_config.json",  "tokenizer.json",
-    "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"};
+    "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
+    "adapter_config.json",   "adapter_base.json"};
 constexpr const char* kWeights = "model.safetensors";
+constexpr const char* kAdapterWeights = "adapter_model.safetensors";
 constexpr const char* kIndex = "model.safetensors.index.json";
 
 // Names with slashes between them, none of which can climb out of a folder.
@@ -34,6 +36,7 @@ bool is_plain_path(std::string_view path) {
 
 // The files that hold the weights, as far as `folder` can tell.
 std::set<std::string> weight_files(const Path& folder) {
+  if (!fs::exists(folder / "config.json")) return {kAdapterWeights};
   if (!fs::exists(folder / kIndex)) return {kWeights};
   const Json index = read_json(folder / kIndex);
   require(index.contains("weight_map") && std::ranges::all_of(index["weight_map"], &Json::is_string),
@@ -74,9 +77,9 @@ class Pull {
     if (!commit) return std::nullopt;
     const Path folder = cache_.snapshot(*commit);
     const auto has = [&](const std::string& name) { return fs::exists(folder / name); };
-    const bool usable = options_.weights
-                            ? has("config.json") && std::ranges::all_of(weight_files(folder), has)
-                            : has("config.json") || has("tokenizer.json");
+    const bool has_config = has("config.json") || has("adapter_config.json");
+    const bool usable = options_.weights ? has_config && std::ranges::all_of(weight_files(folder), has)
+                                         : has_config || has("tokenizer.json");
     return usable ? std::optional(folder) : std::nullopt;
   }
 
@@ -88,7 +91,9 @@ class Pull {
       require_usable_hash(file);
       files[file.name] = file;
     }
-    require(!options_.weights || files.contains(kWeights) || files.contains(kIndex),
+    require(files.contains("config.json") || files.contains("adapter_config.json"), "it has no config.json");
+    require(!options_.weights || files.contains(kWeights) || files.contains(kIndex) ||
+                files.contains(kAdapterWeights),
             "it has no {}; load it with transformers and call save_pretrained() to convert it", kWeights);
     const auto add = [&](const std::string& name) {
       require(files.contains(name), "it has no {}", name);

@@ -28,6 +28,14 @@ struct HubSettings {
   static HubSettings from_environment();
 };
 
+enum class RepoKind : uint8_t { model, dataset, kernel };
+
+// As the Hub's API spells it.
+constexpr std::string_view name_of(RepoKind kind) {
+  constexpr std::string_view kNames[] = {"model", "dataset", "kernel"};
+  return kNames[static_cast<int>(kind)];
+}
+
 struct PullOptions {
   // False leaves out the weights, for a caller that wants only the tokenizer or the config.
   bool weights = true;
@@ -38,8 +46,8 @@ struct PullOptions {
 // Whether `name` has the form OWNER/NAME or OWNER/NAME@REVISION.
 bool is_repo_id(std::string_view name);
 
-// Brings the repo's config, tokenizer and safetensors files into the cache and returns their folder. If the
-// Hub cannot be reached, a copy that is already there serves.
+// Brings a model's or an adapter's config, tokenizer and safetensors files into the cache and returns their
+// folder. If the Hub cannot be reached, a copy that is already there serves.
 Path pull_model(std::string_view repo_id, const PullOptions& options = {},
                 const HubSettings& settings = HubSettings::from_environment());
 

@@ -54,8 +54,8 @@ std::string RemoteRepo::resolve(const std::string& revision, const std::string& 
   HttpReply reply;
   const auto ask = [&] { reply = client_.head(file_url(revision, probe)); };
   patient ? retry(kFewRetries, ask) : ask();
-  check(reply, probe);
   std::string commit = reply.header("x-repo-commit");
+  if (commit.empty() || reply.header("x-error-code") != "EntryNotFound") check(reply, probe);
   // A captive portal answers like this, and the cache should serve then too.
   if (!is_hex(commit, 40)) throw TransientError(settings_.endpoint + " does not answer as the Hub does");
   return commit;
@@ -66,9 +66,7 @@ std::vector<RepoFile> RemoteRepo::list(const std::string& revision, const std::s
   constexpr size_t kMaxPageBytes = 64 << 20;
   constexpr int kMaxPages = 10000;
   std::vector<RepoFile> files;
-  std::string url =
-      fmt::format("{}/api/{}/{}/tree/{}", settings_.endpoint,
-                  kind_ == RepoKind::model ? "models" : "datasets", repo_, percent_encode(revision));
+  std::string url = api_url("tree", revision);
   if (!folder.empty()) url += "/" + encode_path(folder);
   if (recursive) url += "?recursive=true";
   for (int pages = 0; !url.empty(); ++pages) {
@@ -166,7 +164,16 @@ void RemoteRepo::retry(int max_retries, const std::function<void()>& attempt, co
 }
 
 std::string RemoteRepo::repo_url() const {
-  return fmt::format("{}/{}{}", settings_.endpoint, kind_ == RepoKind::model ? "" : "datasets/", repo_);
+  if (kind_ == RepoKind::model) return fmt::format("{}/{}", settings_.endpoint, repo_);
+  return fmt::format("{}/{}s/{}", settings_.endpoint, name_of(kind_), repo_);
+}
+
+std::string RemoteRepo::api_url() const {
+  return fmt::format("{}/api/{}s/{}", settings_.endpoint, name_of(kind_), repo_);
+}
+
+std::string RemoteRepo::api_url(std::string_view action, const std::string& revision) const {
+  return fmt::format("{}/{}/{}", api_url(), action, percent_encode(revision));
 }
 
 std::string RemoteRepo::file_url(const std::string& revision, const std::string& name) const {
@@ -182,7 +189,7 @@ void RemoteRepo::check(const HttpReply& reply, const std::string& file) const {
   require(code != "EntryNotFound", "it has no {}", file);
   require(code != "RepoNotFound" && reply.status != 401,
           "there is no such {} on the Hub; if it is private, {}",
-          kind_ == RepoKind::model ? "model" : "data set", advice);
+          kind_ == RepoKind::dataset ? "data set" : name_of(kind_), advice);
   fail("the Hub answers {} for its {}", reply.status, file);
 }
 

@@ -11,16 +11,14 @@
 
 namespace tonic {
 
-enum class RepoKind : uint8_t { model, dataset };
-
 // One repo on the Hub. Requests that fail in passing are retried, and refusals are explained.
 class RemoteRepo {
  public:
   // `stop` cuts waits and reads short, with an Error.
   RemoteRepo(const HubSettings& settings, RepoKind kind, std::string repo, std::stop_token stop = {});
 
-  // The commit that `revision` means. The Hub tells it with any file, such as `probe`, which also shows
-  // whether files may be read at all. Unless `patient`, it tries only once.
+  // The commit that `revision` means. The Hub tells it with any file, such as `probe`, even one that is not
+  // there. That also shows whether files may be read at all. Unless `patient`, it tries only once.
   std::string resolve(const std::string& revision, const std::string& probe, bool patient);
 
   // The files in `folder`, which is empty for the top. Neither their names nor their hashes are checked.
@@ -33,19 +31,25 @@ class RemoteRepo {
   // A part of a file. It keeps trying for minutes, since a long job may depend on it.
   std::string read(const std::string& commit, const RepoFile& file, int64_t offset, int64_t size);
 
- private:
+ protected:
   // Repeats `attempt` after a TransientError. Failures count only while `progress` stays the same.
   void retry(int max_retries, const std::function<void()>& attempt, const int64_t& progress = 0) const;
 
   std::string repo_url() const;
-  std::string file_url(const std::string& revision, const std::string& name) const;
-  void check(const HttpReply& reply, const std::string& file) const;
+
+  // The repo's address in the API, or that of an action such as "tree" on a revision.
+  std::string api_url() const;
+  std::string api_url(std::string_view action, const std::string& revision) const;
 
   HubSettings settings_;
   RepoKind kind_;
   std::string repo_;
   std::stop_token stop_;
   HttpClient client_;
+
+ private:
+  std::string file_url(const std::string& revision, const std::string& name) const;
+  void check(const HttpReply& reply, const std::string& file) const;
 };
 
 }  // namespace tonic

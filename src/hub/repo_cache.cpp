@@ -15,21 +15,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-bool has_hash(const Path& path, const std::string& hash) {
-  const MappedFile file(path);
-  const bool is_git_blob = hash.size() == 40;
-  const std::shared_ptr<EVP_MD_CTX> context(EVP_MD_CTX_new(), EVP_MD_CTX_free);
-  EVP_DigestInit(context.get(), is_git_blob ? EVP_sha1() : EVP_sha256());
-  const std::string header = is_git_blob ? fmt::format("blob {}{}", file.bytes().size(), '\0') : "";
-  for (const std::string_view part : {std::string_view(header), file.bytes()}) {
-    EVP_DigestUpdate(context.get(), part.data(), part.size());
-  }
-  unsigned char digest[EVP_MAX_MD_SIZE];
-  unsigned int size = 0;
-  EVP_DigestFinal(context.get(), digest, &size);
-  return fmt::format("{:02x}", fmt::join(digest, digest + size, "")) == hash;
-}
-
 // Held until the returned file closes.
 std::shared_ptr<FILE> lock(const Path& path) {
   fs::create_directories(path.parent_path());
@@ -42,6 +27,20 @@ std::shared_ptr<FILE> lock(const Path& path) {
 }
 
 }  // namespace
+
+std::string hash_of(std::string_view contents, HashKind kind) {
+  const bool is_git_blob = kind == HashKind::git_blob;
+  const std::shared_ptr<EVP_MD_CTX> context(EVP_MD_CTX_new(), EVP_MD_CTX_free);
+  EVP_DigestInit(context.get(), is_git_blob ? EVP_sha1() : EVP_sha256());
+  const std::string header = is_git_blob ? fmt::format("blob {}{}", contents.size(), '\0') : "";
+  for (const std::string_view part : {std::string_view(header), contents}) {
+    EVP_DigestUpdate(context.get(), part.data(), part.size());
+  }
+  unsigned char digest[EVP_MAX_MD_SIZE];
+  unsigned int size = 0;
+  EVP_DigestFinal(context.get(), digest, &size);
+  return fmt::format("{:02x}", fmt::join(digest, digest + size, ""));
+}
 
 bool is_hex(std::string_view text, size_t digits) {
   return text.size() == digits && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
@@ -106,7 +105,7 @@ void RepoCache::add(const std::string& commit, const RepoFile& file,
     PartialFile partial(aside);
     complete(partial);
     partial.sync();
-    if (has_hash(aside, file.hash)) {
+    if (hash_of(MappedFile(aside).bytes(), kind_of(file.hash)) == file.hash) {
       fs::rename(aside, blob);
     } else {
       fs::remove(aside);

@@ -19,6 +19,15 @@ struct RepoFile {
   int64_t size = 0;
 };
 
+enum class HashKind : uint8_t { git_blob, sha256 };
+
+std::string hash_of(std::string_view contents, HashKind kind);
+
+// Which of the two a hash is, by its length.
+inline HashKind kind_of(std::string_view hash) {
+  return hash.size() == 40 ? HashKind::git_blob : HashKind::sha256;
+}
+
 // Throws unless the hash is one of those, and so is safe in a path.
 void require_usable_hash(const RepoFile& file);
 

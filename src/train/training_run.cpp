@@ -62,7 +62,7 @@ class TrainingRun {
     if (resumed_from_) stream_->seek(parse_json(state_.data_position, resumed_from_->string()));
     monitor_.emplace(job_, *stream_, *trainer_);
 
-    folder_.begin(definition, {{"unigram_entropy", stream_->unigram_entropy()}});
+    folder_.begin(definition, facts());
     folder_.update_links(state_.best_step);
     log_.emplace(job_.folder, outline(definition), state_.step);
     progress_.emplace(settings_.steps);
@@ -115,6 +115,14 @@ class TrainingRun {
     if (!method_.lora) return text;
     return fmt::format("{}; LoRA of rank {} trains {} more", text, settings_.lora,
                        format_count(method_.lora->count(model.parameters())));
+  }
+
+  // What run.json tells beside the definition. A model card is written from it.
+  Json facts() const {
+    Json facts = {{"unigram_entropy", stream_->unigram_entropy()}, {"base", as_utf8(job_.base_name)}};
+    for (const SourceInfo& source : stream_->sources())
+      facts["sources"].push_back({{"name", as_utf8(source.name)}, {"weight", source.weight}});
+    return facts;
   }
 
   RunOutline outline(const Json& definition) const {

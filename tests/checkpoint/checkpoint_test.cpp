@@ -161,7 +161,7 @@ TEST_F(CheckpointTest, EveryFormatRoundTripsWithinItsPrecision) {
       const Checkpoint checkpoint(folder_.path());
       EXPECT_EQ(checkpoint.config().spec, config.spec);
       EXPECT_EQ(checkpoint.config().eos_ids, config.eos_ids);
-      EXPECT_EQ(checkpoint.is_fp8(), format == WeightFormat::fp8 && fp8_share(config) == 1);
+      EXPECT_EQ(checkpoint.is_fp8(), format == WeightFormat::fp8 && fp8_share(config, format) == 1);
       for (int index = 0; index < ParameterTable(config.spec).size(); ++index) {
         for (int64_t i = 0; const float value : read_parameter(index)) {
           const float expected = weight_at(index, i++);
