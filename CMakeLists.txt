@@ -21,6 +21,7 @@ foreach(layer spec backend/ref backend/gpu backend model checkpoint text grammar
   add_subdirectory(src/${layer})
 endforeach()
 add_subdirectory(cli)
+include(cmake/Packaging.cmake)
 
 if(TONIC_TESTS)
   enable_testing()
