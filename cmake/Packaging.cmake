@@ -1,6 +1,8 @@
 # What `cmake --install` lays out, and the .deb and .tar.gz that CPack makes of it. The tree works wherever it is
 # put: libraries whose versions differ between distributions travel in lib/tonic.
 
+include(GNUInstallDirs)
+
 set(private_libraries lib/tonic)
 set_target_properties(tonic PROPERTIES INSTALL_RPATH $ORIGIN/../${private_libraries})
 set_target_properties(tonic_kernels PROPERTIES INSTALL_RPATH $ORIGIN/tonic)
@@ -9,7 +11,7 @@ set_target_properties(tonic tonic_kernels PROPERTIES BUILD_WITH_INSTALL_RPATH ON
 
 # The host's libcurl is loaded later, and needs the host's own OpenSSL, zlib and zstd.
 install(TARGETS tonic RUNTIME_DEPENDENCY_SET needed)
-install(RUNTIME_DEPENDENCY_SET needed LIBRARY DESTINATION ${private_libraries}
+install(RUNTIME_DEPENDENCY_SET needed DESTINATION ${private_libraries}
         PRE_EXCLUDE_REGEXES "^ld-linux" "^lib(c|m|dl|rt|pthread|gcc_s|stdc\\+\\+|crypto|z|zstd|pcre2-8)\\.so")
 
 install(PROGRAMS tools/pipeline.sh TYPE BIN RENAME tonic-pipeline)
@@ -19,7 +21,7 @@ install(DIRECTORY docs TYPE DOC)
 
 # The terms of what is bundled or compiled in.
 set(licenses ${CMAKE_INSTALL_DOCDIR}/licenses)
-foreach(library libboost1.81 libcli11 libfmt libsimdjson libutf8proc libyaml-cpp nlohmann-json3)
+foreach(library libcli11 libfmt libsimdjson libutf8proc libyaml-cpp nlohmann-json3)
   install(FILES /usr/share/doc/${library}-dev/copyright DESTINATION ${licenses} RENAME ${library} OPTIONAL)
 endforeach()
 if(TONIC_PYARROW)

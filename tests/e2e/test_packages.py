@@ -35,7 +35,7 @@ def test_a_package_trains_exports_and_serves(
     if kind == "deb":
         run("dpkg-deb", "--extract", package, prefix)
         assert not re.search("fmt|simdjson|yaml", run("dpkg-deb", "--field", package, "Depends"))
-        prefix /= "usr"
+        (prefix,) = prefix.iterdir()
     else:
         run("tar", "--extract", "--file", package, "--directory", prefix, "--strip-components=1")
 
