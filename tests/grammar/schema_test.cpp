@@ -205,7 +205,8 @@ TEST(Schema, RefusesByNameAndPlace) {
 }
 
 TEST(Schema, TakesLargeOnesAndRefusesThosePastTheLimits) {
-  compile(R"({"properties": {)" + numbered(R"("p@": {"type": "number", "minimum": @})", 1000) + "}}");
+  compile(fmt::format(R"({{"properties": {{{}}}, "required": [{}]}})",
+                      numbered(R"("p@": {"type": "string"})", 1000), numbered(R"("p@")", 1000)));
   compile(R"({"enum": [)" + numbered(R"("value @")", 20'000) + "]}");
   compile(R"({"pattern": "^[a-z]+@[a-z]+$", "maxLength": 2147483647})");
   const auto chain = [](const char* definition, int count) {
