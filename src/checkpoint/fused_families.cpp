@@ -10,8 +10,6 @@
 namespace tonic {
 namespace {
 
-constexpr int64_t kMaxExtent = ModelSpec::kMaxExtent;
-
 // `names` has {} where a layer's number goes.
 std::vector<std::string> module_named(const std::map<Role, std::string_view>& names,
                                       const Parameter& parameter) {
@@ -31,21 +29,22 @@ struct Gpt2 final : Family {
     config.support_only("scale_attn_by_inverse_layer_idx", "false");
     config.support_only("add_cross_attention", "false");
 
-    const int64_t hidden = config.size("n_embd", kMaxExtent);
-    const int64_t heads = config.size("n_head", kMaxExtent);
+    const int64_t hidden = config.size("n_embd", ModelSpec::kMaxExtent);
+    const int64_t heads = config.size("n_head", ModelSpec::kMaxExtent);
     require(hidden % heads == 0, "{}: n_embd {} is not a multiple of n_head {}", config.origin(), hidden,
             heads);
-    const LayerSpec layer{.attention = {.heads = heads,
-                                        .kv_heads = heads,
-                                        .head_dim = hidden / heads,
-                                        .qkv_bias = true,
-                                        .out_bias = true},
-                          .feed_forward = {.intermediate = config.size("n_inner", kMaxExtent, 4 * hidden),
-                                           .activation = Activation::gelu_tanh,
-                                           .bias = true}};
-    return {.vocabulary = config.size("vocab_size", kMaxExtent),
+    const LayerSpec layer{
+        .attention = {.heads = heads,
+                      .kv_heads = heads,
+                      .head_dim = hidden / heads,
+                      .qkv_bias = true,
+                      .out_bias = true},
+        .feed_forward = {.intermediate = config.size("n_inner", ModelSpec::kMaxExtent, 4 * hidden),
+                         .activation = Activation::gelu_tanh,
+                         .bias = true}};
+    return {.vocabulary = config.size("vocab_size", ModelSpec::kMaxExtent),
             .hidden = hidden,
-            .context = config.size("n_positions", kMaxExtent, 1024),
+            .context = config.size("n_positions", ModelSpec::kMaxExtent, 1024),
             .norm_eps = config.number("layer_norm_epsilon", 1e-5),
             .tied_head = config.flag("tie_word_embeddings", true),
             .layers = std::vector(config.size("n_layer", ModelSpec::kMaxLayers), layer),
@@ -88,13 +87,13 @@ struct TinyLlamaV2 final : Family {
   const Family& saved_as() const override { return find_family("llama", name()); }
 
   ModelSpec read_spec(ConfigReader& config) const override {
-    const Json fields = {{"vocab_size", config.size("vocab_size", kMaxExtent, 1000)},
-                         {"hidden_size", config.size("hidden_dim", kMaxExtent, 256)},
+    const Json fields = {{"vocab_size", config.size("vocab_size", ModelSpec::kMaxExtent, 1000)},
+                         {"hidden_size", config.size("hidden_dim", ModelSpec::kMaxExtent, 256)},
                          {"num_hidden_layers", config.size("n_layers", ModelSpec::kMaxLayers, 4)},
-                         {"num_attention_heads", config.size("n_heads", kMaxExtent, 8)},
-                         {"num_key_value_heads", config.size("n_kv_heads", kMaxExtent, 4)},
-                         {"intermediate_size", config.size("intermediate_dim", kMaxExtent, 512)},
-                         {"max_position_embeddings", config.size("max_seq_len", kMaxExtent, 128)},
+                         {"num_attention_heads", config.size("n_heads", ModelSpec::kMaxExtent, 8)},
+                         {"num_key_value_heads", config.size("n_kv_heads", ModelSpec::kMaxExtent, 4)},
+                         {"intermediate_size", config.size("intermediate_dim", ModelSpec::kMaxExtent, 512)},
+                         {"max_position_embeddings", config.size("max_seq_len", ModelSpec::kMaxExtent, 128)},
                          {"rope_theta", config.number("rope_theta", 10000)},
                          {"rms_norm_eps", config.number("norm_eps", 1e-6)},
                          {"tie_word_embeddings", true}};

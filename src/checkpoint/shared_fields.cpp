@@ -8,15 +8,13 @@
 namespace tonic {
 namespace {
 
-constexpr int64_t kMaxExtent = ModelSpec::kMaxExtent;
-
 AttentionSpec read_heads(ConfigReader& config, int64_t hidden, std::optional<int64_t> head_dim) {
-  const int64_t heads = config.size("num_attention_heads", kMaxExtent);
+  const int64_t heads = config.size("num_attention_heads", ModelSpec::kMaxExtent);
   require(head_dim || config.has("head_dim") || hidden % heads == 0,
           "{}: hidden_size {} is not a multiple of num_attention_heads {}", config.origin(), hidden, heads);
   return {.heads = heads,
-          .kv_heads = config.size("num_key_value_heads", kMaxExtent, heads),
-          .head_dim = config.size("head_dim", kMaxExtent, head_dim.value_or(hidden / heads))};
+          .kv_heads = config.size("num_key_value_heads", ModelSpec::kMaxExtent, heads),
+          .head_dim = config.size("head_dim", ModelSpec::kMaxExtent, head_dim.value_or(hidden / heads))};
 }
 
 std::optional<int32_t> read_padding_token(ConfigReader& config, int64_t vocabulary,
@@ -31,15 +29,15 @@ std::optional<int32_t> read_padding_token(ConfigReader& config, int64_t vocabula
 }  // namespace
 
 ModelSpec read_decoder(ConfigReader& config, const FamilyDefaults& defaults, bool with_rotary) {
-  ModelSpec spec{.vocabulary = config.size("vocab_size", kMaxExtent),
-                 .hidden = config.size("hidden_size", kMaxExtent),
-                 .context = config.size("max_position_embeddings", kMaxExtent, 2048),
+  ModelSpec spec{.vocabulary = config.size("vocab_size", ModelSpec::kMaxExtent),
+                 .hidden = config.size("hidden_size", ModelSpec::kMaxExtent),
+                 .context = config.size("max_position_embeddings", ModelSpec::kMaxExtent, 2048),
                  .tied_head = config.flag("tie_word_embeddings", false)};
   if (defaults.norm_eps) spec.norm_eps = config.number("rms_norm_eps", defaults.norm_eps);
   spec.padding_token = read_padding_token(config, spec.vocabulary, defaults.padding_token);
 
   LayerSpec layer{.attention = read_heads(config, spec.hidden, defaults.head_dim),
-                  .feed_forward = {.intermediate = config.size("intermediate_size", kMaxExtent)}};
+                  .feed_forward = {.intermediate = config.size("intermediate_size", ModelSpec::kMaxExtent)}};
   if (with_rotary) layer.attention.rotary = read_rotary(config, defaults.theta, spec.context);
   config.support_only("hidden_act", R"("silu", "swish")");
   config.text("hidden_act", "silu");
@@ -68,7 +66,7 @@ void set_window(ConfigReader& config, ModelSpec& spec, int64_t window) {
 
 int64_t read_window(ConfigReader& config, int64_t fallback) {
   const int64_t window =
-      config.size("sliding_window", kMaxExtent, config.is_absent("sliding_window") ? fallback : 0);
+      config.size("sliding_window", ModelSpec::kMaxExtent, config.is_absent("sliding_window") ? fallback : 0);
   if (window == 0) config.notes()["sliding_window"] = nullptr;
   return window;
 }

@@ -98,13 +98,16 @@ class TrainingRun {
       job_.tokenizer =
           resumed_from_ ? Tokenizer::load(*resumed_from_) : train_tokenizer(job_.data, vocabulary);
     }
-    // Enough is held out to read the loss to a few hundredths, and little beside the cost of training.
-    stream_.emplace(job_.data, job_.tokenizer ? &*job_.tokenizer : nullptr,
-                    StreamOptions{.vocabulary = vocabulary,
-                                  .seq_len = settings_.seq_len,
-                                  .seed = static_cast<uint64_t>(settings_.seed),
-                                  .held_out_share = settings_.held_out,
-                                  .held_out_targets = std::max<int64_t>(16384, 4 * settings_.step_tokens())});
+    // Enough is held out to read the loss to a few hundredths, and little beside the cost of training. In
+    // fine-tuning the batch size may follow from the data, so it has no say.
+    const int64_t sequences = 4 * (job_.base != nullptr ? 1 : settings_.batch_size);
+    stream_.emplace(
+        job_.data, job_.tokenizer ? &*job_.tokenizer : nullptr,
+        StreamOptions{.vocabulary = vocabulary,
+                      .seq_len = settings_.seq_len,
+                      .seed = static_cast<uint64_t>(settings_.seed),
+                      .held_out_share = settings_.held_out,
+                      .held_out_targets = std::max<int64_t>(16384, sequences * settings_.seq_len)});
     job_.adopt_stop_tokens(stream_->has_chats());
   }
 

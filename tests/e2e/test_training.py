@@ -249,6 +249,28 @@ def test_a_failed_save_keeps_the_old_checkpoint(unseen_english: Path, unbroken: 
     assert_resumes_exactly(unseen_english, tmp_path, unbroken)
 
 
+def test_a_broken_record_far_into_the_data_saves_first(bf16_export: Path, tmp_path: Path) -> None:
+    """With sixteen sources, each is read a mebibyte at a time."""
+    chance = random.Random(0)
+    records = [{"input_ids": chance.choices(range(900), k=513)} for _ in range(700)]
+    long, short = (
+        write_jsonl(tmp_path / "long.jsonl", records),
+        write_jsonl(tmp_path / "s.jsonl", records[:1]),
+    )
+    long.write_text(long.read_text() + "{broken\n")
+    config, run = tmp_path / "narrow.yaml", tmp_path / "run"
+    model = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config.write_text(json.dumps({"preset": "tiny", "model": model}))
+    result = attempt(
+        *("train", "--config", config, "--tokenizer", bf16_export, "--data", long, *[short] * 15),
+        *("--output-dir", run, "--seq-len", 32, "--batch-size", 64, "--held-out", 0),
+    )
+    steps = len(metrics(run))
+    assert result.returncode == 1
+    assert re.search(rf"long.jsonl:701.*saved after step {steps}\)", result.stderr)
+    assert (run / "latest").resolve().name == f"step-{steps:06}"
+
+
 def test_two_processes_cannot_share_a_run(unseen_english: Path, tmp_path: Path) -> None:
     with frozen_when(short_run(unseen_english, tmp_path), (tmp_path / "run.json").exists):
         assert "another process is training" in refusal(*short_run(unseen_english, tmp_path))
