@@ -32,6 +32,7 @@ TrainingJob fine_tuning_job(const TrainOptions& options) {
           .settings = recipe.settings,
           .base = source.shared_checkpoint(),
           .base_name = is_local ? canonical(source.checkpoint()->folder()).string() : options.model,
+          .base_fingerprint = source.checkpoint()->fingerprint(),
           .tokenizer = source.tokenizer_if_any()};
 }
 

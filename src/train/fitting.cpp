@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <fstream>
 
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include "core/error.h"
 
@@ -142,6 +144,13 @@ std::unique_ptr<Trainer> fit_trainer(Backend& backend, const ModelSpec& spec, co
   }
   fail("{}, but the {} device has {} to spare: {}", need, backend.info().kind, format_bytes(budget),
        fitter.advice(method, settings));
+}
+
+int64_t expected_peak_bytes(const Trainer& trainer) {
+  int64_t pages = 0;
+  int64_t resident_pages = 0;
+  if (trainer.model().backend().info().is_host) std::ifstream("/proc/self/statm") >> pages >> resident_pages;
+  return trainer.bytes() + resident_pages * sysconf(_SC_PAGESIZE);
 }
 
 }  // namespace tonic

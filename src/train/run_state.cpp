@@ -47,7 +47,7 @@ RunState RunState::read(const Path& checkpoint) {
 void save_training(const Path& checkpoint, const TrainingJob& job, Trainer& trainer, const RunState& state) {
   const RowReader masters = trainer.optimizer().masters();
   if (const std::optional<LoraSpec>& lora = trainer.model().format().lora) {
-    write_adapter(checkpoint, job.model, *lora, {job.base_name, job.base->fingerprint()}, masters);
+    write_adapter(checkpoint, job.model, *lora, {job.base_name, job.base_fingerprint}, masters);
   } else {
     write_model(checkpoint, job.model, WeightFormat::f32, masters);
   }

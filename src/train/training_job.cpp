@@ -50,7 +50,7 @@ Method TrainingJob::method() const {
 Json TrainingJob::model_definition() const {
   Json definition = model_fields(model);
   definition["dtype"] = name_of(dtype);
-  definition["initial_weights"] = base != nullptr ? base->fingerprint() : "random";
+  definition["initial_weights"] = base != nullptr ? base_fingerprint : "random";
   definition["tokenizer"] = base != nullptr || tokenizer ? "given" : "trained";
   return definition;
 }

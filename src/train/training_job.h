@@ -17,10 +17,12 @@ struct TrainingJob {
   Settings settings;
   DType dtype = DType::bf16;
 
-  // The weights to start from, and the folder or Hub id by which an adapter names them. Without them, weights
-  // start at random.
+  // The weights to start from, until they have been loaded. Without them, weights start at random.
   std::shared_ptr<const Checkpoint> base;
+
+  // How an adapter knows them: by their folder or Hub id, and by Checkpoint::fingerprint().
   std::string base_name;
+  std::string base_fingerprint;
 
   // With neither this nor a base, a tokenizer is trained on the data.
   std::optional<Tokenizer> tokenizer;

@@ -144,10 +144,11 @@ class TrainingRun {
     const double epochs = static_cast<double>(settings_.steps * plan.batch_size) / stream_->rows_per_epoch();
     progress_->note("Model: " + describe_model());
     for (const SourceInfo& source : stream_->sources()) progress_->note("Data: " + source.summary);
-    progress_->note(fmt::format(
-        "Plan: {} steps of {} x {} tokens ({:.1f} epochs); micro-batch {}{}; {} of memory", settings_.steps,
-        plan.batch_size, plan.seq_len, epochs, plan.micro_batch,
-        plan.recompute == Recompute::full ? " with recomputation" : "", format_bytes(trainer_->bytes())));
+    progress_->note(
+        fmt::format("Plan: {} steps of {} x {} tokens ({:.1f} epochs); micro-batch {}{}; {} of memory",
+                    settings_.steps, plan.batch_size, plan.seq_len, epochs, plan.micro_batch,
+                    plan.recompute == Recompute::full ? " with recomputation" : "",
+                    format_bytes(expected_peak_bytes(*trainer_))));
     progress_->note("Report: " + (job_.folder / "report.html").string());
     if (!job_.model.noise_fields.empty()) {
       progress_->note(
@@ -166,7 +167,7 @@ class TrainingRun {
     log_->write_report(RunStatus::training);
     trainer_->allocate();
     load_training(resumed_from_, job_, *trainer_);
-    if (!method_.lora) job_.base.reset();  // Its files need no longer be mapped.
+    job_.base.reset();  // Its files need no longer be mapped.
     state_.device = backend_.info().kind;
     state_.micro_batch = trainer_->plan().micro_batch;
     stage_next();

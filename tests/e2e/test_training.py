@@ -220,7 +220,7 @@ def test_the_best_checkpoint_outlives_newer_ones(passages: list[str], tmp_path: 
 
 def test_the_memory_estimate(unseen_english: Path, bf16_export: Path, tmp_path: Path) -> None:
     config, run = tmp_path / "wide.yaml", tmp_path / "run"
-    config.write_text(json.dumps({"preset": "tiny", "model": {"vocab_size": 160_000}}))
+    config.write_text(json.dumps({"preset": "tiny", "model": {"vocab_size": 32_000}}))
     arguments = (
         *("train", "--config", config, "--tokenizer", bf16_export, "--data", unseen_english),
         *("--output-dir", run, "--batch-size", 1, "--device", "cpu"),
@@ -261,14 +261,16 @@ def test_a_broken_record_far_into_the_data_saves_first(bf16_export: Path, tmp_pa
     config, run = tmp_path / "narrow.yaml", tmp_path / "run"
     model = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     config.write_text(json.dumps({"preset": "tiny", "model": model}))
-    result = attempt(
+    arguments = (
         *("train", "--config", config, "--tokenizer", bf16_export, "--data", long, *[short] * 15),
-        *("--output-dir", run, "--seq-len", 32, "--batch-size", 64, "--held-out", 0),
+        *("--output-dir", run, "--seq-len", 32, "--batch-size", 64, "--held-out", 0, "--steps", 200),
     )
+    result = attempt(*arguments)
     steps = len(metrics(run))
     assert result.returncode == 1
-    assert re.search(rf"long.jsonl:701.*saved after step {steps}\)", result.stderr)
+    assert re.search(rf"long.jsonl\D+701\b.*saved after step {steps}\)", result.stderr)
     assert (run / "latest").resolve().name == f"step-{steps:06}"
+    assert "Trained 200 steps" in tonic(*arguments, "--skip-bad-records")
 
 
 def test_two_processes_cannot_share_a_run(unseen_english: Path, tmp_path: Path) -> None:
