@@ -68,7 +68,7 @@ struct Axis {
 
 std::string label(double value) {
   if (value >= 1e6 && value < 1e9) return fmt::format("{:.4g}M", value / 1e6);
-  if (value >= 1e4 && value < 1e6) return fmt::format("{:.4g}k", value / 1e3);
+  if (value >= 1e3 && value < 1e6) return fmt::format("{:.4g}k", value / 1e3);
   return fmt::format("{:.4g}", value);
 }
 

@@ -23,7 +23,7 @@ struct Defaults {
 };
 
 // `tiny` is for a minute or two on a laptop. The other budgets come to about twenty tokens a parameter.
-const std::map<std::string_view, Defaults> kPresetDefaults = {
+constexpr std::pair<std::string_view, Defaults> kPresetDefaults[] = {
     {"tiny", {600, 4, 256, 2e-3}},
     {"small", {38'000, 64, 1024, 8e-4}},
     {"medium", {100'000, 128, 2048, 4e-4}},
@@ -33,6 +33,13 @@ const std::map<std::string_view, Defaults> kPresetDefaults = {
     {"llama-8b", {150'000, 256, 4096, 3e-4}},
     {"gpt-oss-20b", {150'000, 256, 4096, 3e-4}},
 };
+
+const Defaults& defaults_of(std::string_view preset) {
+  for (const auto& [name, defaults] : kPresetDefaults) {
+    if (name == preset) return defaults;
+  }
+  fail("the preset {} has no training settings", preset);
+}
 
 constexpr Defaults kFineTuningDefaults = {10'000, Settings::kAutomatic, 1024, 3e-5};
 
@@ -146,7 +153,7 @@ Recipe read_yaml_recipe(const std::string& file, const std::string& arch) {
 
   Json overrides = Json::object();
   for (const auto& [key, entry] : section("model")) overrides[key] = typed_value(entry, file);
-  Recipe recipe = recipe_of(preset_config(preset, family, &overrides, file), kPresetDefaults.at(preset));
+  Recipe recipe = recipe_of(preset_config(preset, family, &overrides, file), defaults_of(preset));
   recipe.fixed_vocabulary = overrides.contains("vocab_size");
   assign_settings(section("training"), recipe.settings);
   return recipe;
@@ -156,7 +163,7 @@ Recipe read_yaml_recipe(const std::string& file, const std::string& arch) {
 
 Recipe read_recipe(const std::string& config, const std::string& arch) {
   if (is_preset(config)) {
-    return recipe_of(preset_config(config, chosen_family(config, arch)), kPresetDefaults.at(config));
+    return recipe_of(preset_config(config, chosen_family(config, arch)), defaults_of(config));
   }
   require(exists(Path(config)), "{} is neither a file nor a preset ({})", config, preset_names());
   return read_yaml_recipe(config, arch);

@@ -14,7 +14,7 @@ namespace {
 using ::testing::HasSubstr;
 using ::testing::Not;
 
-const RunOutline kOutline = {.name = "<run>", .steps = 1'000'000, .sources = {{"a & b", 1}}};
+RunOutline outline() { return {.name = "<run>", .steps = 1'000'000, .sources = {{"a & b", 1}}}; }
 
 StepRecord record_at(int64_t step) { return {.step = step, .loss = 1.0 / step, .tokens = step}; }
 
@@ -45,7 +45,7 @@ TEST(Chart, DrawsValuesOfAnySize) {
 }
 
 TEST(Report, StaysSmallAndEscapesNames) {
-  Report report(kOutline);
+  Report report(outline());
   for (int64_t step = 1; step <= 200'000; ++step) report.add(record_at(step));
   const std::string html = report.html(RunStatus::training);
   EXPECT_LT(html.size(), 50'000);
@@ -59,7 +59,7 @@ TEST(RunLog, GoesOnFromAStepWhateverACrashLeft) {
   const std::string kept = record_at(1).line() + std::string(9, '\0') + "\n" + record_at(4).line();
   for (const std::string& tail : {record_at(5).line(), record_at(5).line().substr(0, 20)}) {
     write_file(file, kept + tail);
-    RunLog(folder.path(), kOutline, 4).append(record_at(5));
+    RunLog(folder.path(), outline(), 4).append(record_at(5));
     EXPECT_EQ(read_text(file), kept + record_at(5).line());
   }
 }

@@ -15,18 +15,22 @@ namespace {
 using ::testing::FloatNear;
 using ::testing::Pointwise;
 
-const ModelSpec kSpec = {
-    .vocabulary = 61,
-    .hidden = 24,
-    .context = 512,
-    .layers = std::vector(6, LayerSpec{.attention = {.heads = 4, .kv_heads = 2, .head_dim = 6},
-                                       .feed_forward = {.intermediate = 40}})};
+ModelSpec small_spec() {
+  return {.vocabulary = 61,
+          .hidden = 24,
+          .context = 512,
+          .layers = std::vector(6, LayerSpec{.attention = {.heads = 4, .kv_heads = 2, .head_dim = 6},
+                                             .feed_forward = {.intermediate = 40}})};
+}
 
-const Settings kSettings = {.steps = 10, .batch_size = 2, .seq_len = 90, .lr = 0.01, .warmup_steps = 0};
+Settings short_schedule() {
+  return {.steps = 10, .batch_size = 2, .seq_len = 90, .lr = 0.01, .warmup_steps = 0};
+}
 
 std::vector<int32_t> random_tokens(int64_t count, uint64_t seed) {
   std::vector<int32_t> tokens(count);
-  for (int64_t i = 0; i < count; ++i) tokens[i] = Random(seed).below(i, kSpec.vocabulary);
+  const int64_t vocabulary = small_spec().vocabulary;
+  for (int64_t i = 0; i < count; ++i) tokens[i] = Random(seed).below(i, vocabulary);
   return tokens;
 }
 
@@ -53,7 +57,8 @@ const LoraSpec kLora = {.rank = 3, .alpha = 6};
 class TrainerTest : public ::testing::Test {
  protected:
   std::unique_ptr<Trainer> ready(const Method& method, int64_t micro_batch,
-                                 Recompute recompute = Recompute::none, const ModelSpec& spec = kSpec) {
+                                 Recompute recompute = Recompute::none,
+                                 const ModelSpec& spec = small_spec()) {
     auto trainer =
         std::make_unique<Trainer>(*backend_, spec, method, StepPlan{2, 90, micro_batch, recompute});
     trainer->allocate();
@@ -62,7 +67,7 @@ class TrainerTest : public ::testing::Test {
     return trainer;
   }
 
-  StepResult step(Trainer& trainer, const AdamControls& controls = adam_controls(kSettings, 1, 1)) {
+  StepResult step(Trainer& trainer, const AdamControls& controls = adam_controls(short_schedule(), 1, 1)) {
     trainer.stage({row_of(short_), row_of(long_)});
     trainer.launch(controls);
     return trainer.collect();
@@ -75,11 +80,11 @@ class TrainerTest : public ::testing::Test {
 
 TEST_F(TrainerTest, AccumulationDividesOnceByAllTargets) {
   // With an epsilon far above the gradients, the update is proportional to them.
-  AdamControls controls = adam_controls(kSettings, 1, 1);
+  AdamControls controls = adam_controls(short_schedule(), 1, 1);
   controls.eps = controls.learning_rate = 1;
 
   // With experts, the two rows use them differently, which the balancing loss must not take row by row.
-  for (const ModelSpec& spec : {kSpec, with_experts(kSpec)}) {
+  for (const ModelSpec& spec : {small_spec(), with_experts(small_spec())}) {
     const auto whole = ready({DType::f32}, 2, Recompute::none, spec);
     const auto halves = ready({DType::f32}, 1, Recompute::none, spec);
     for (int i = 0; i < 2; ++i) {
@@ -102,7 +107,7 @@ TEST_F(TrainerTest, UntrainedTargetsCountForNothing) {
   std::fill(targets.begin() + 30, targets.end(), kNoTarget);
   const double mean = trainer->scorer().score(row_of(std::span(long_).first(31))).loss();
   trainer->stage({Row{{std::span(long_).first(90), targets}}});
-  trainer->launch(adam_controls(kSettings, 1, 1));
+  trainer->launch(adam_controls(short_schedule(), 1, 1));
   const StepResult result = trainer->collect();
   EXPECT_EQ(result.targets, 30);
   EXPECT_NEAR(result.loss, mean, 1e-6);
@@ -111,7 +116,7 @@ TEST_F(TrainerTest, UntrainedTargetsCountForNothing) {
 TEST_F(TrainerTest, RecomputationChangesNoBit) {
   for (const Method& method :
        {Method{}, Method{.lora = kLora}, Method{.muon_momentum = 0.95F, .z_loss = 0.1F}}) {
-    for (const ModelSpec& spec : {kSpec, with_experts(kSpec)}) {
+    for (const ModelSpec& spec : {small_spec(), with_experts(small_spec())}) {
       const auto keeping = ready(method, 1, Recompute::none, spec);
       const auto recomputing = ready(method, 1, Recompute::full, spec);
       const std::vector<float> initial = masters_of(*keeping);
@@ -127,7 +132,7 @@ TEST_F(TrainerTest, StagingAheadChangesNothing) {
   const auto eager = ready({}, 1);
   const StepResult expected = step(*plain);
   eager->stage({row_of(short_), row_of(long_)});
-  eager->launch(adam_controls(kSettings, 1, 1));
+  eager->launch(adam_controls(short_schedule(), 1, 1));
   eager->stage({row_of(short_)});
   const StepResult result = eager->collect();
   EXPECT_EQ(result.loss, expected.loss);
@@ -185,7 +190,7 @@ TEST(FitTrainer, GivesUpBatchThenActivationsAsMemoryShrinks) {
   for (int64_t bytes = 64 << 20; refusal.empty(); bytes = bytes / 10 * 9) {
     SmallDevice device(bytes);
     try {
-      const auto trainer = fit_trainer(device, kSpec, {}, settings);
+      const auto trainer = fit_trainer(device, small_spec(), {}, settings);
       EXPECT_LE(trainer->bytes(), bytes);
       const std::pair plan(trainer->plan().recompute, trainer->plan().micro_batch);
       if (plans.empty() || plans.back() != plan) plans.push_back(plan);
@@ -201,19 +206,19 @@ TEST(FitTrainer, GivesUpBatchThenActivationsAsMemoryShrinks) {
 
 TEST(FitTrainer, KeepsToWhatWasAskedFor) {
   SmallDevice device(4 << 20);
-  EXPECT_ERROR(fit_trainer(device, kSpec, {},
+  EXPECT_ERROR(fit_trainer(device, small_spec(), {},
                            {.batch_size = 8, .seq_len = 512, .micro_batch = 8, .recompute = "none"}),
                "it would fit with --micro-batch 1");
-  EXPECT_ERROR(fit_trainer(device, kSpec, {}, {.batch_size = 8, .seq_len = 513}), "context of 512");
+  EXPECT_ERROR(fit_trainer(device, small_spec(), {}, {.batch_size = 8, .seq_len = 513}), "context of 512");
   const auto trainer =
-      fit_trainer(device, kSpec, {}, {.batch_size = 8, .seq_len = 16, .recompute = "full"}, 3);
+      fit_trainer(device, small_spec(), {}, {.batch_size = 8, .seq_len = 16, .recompute = "full"}, 3);
   EXPECT_EQ(trainer->plan().recompute, Recompute::full);
   EXPECT_EQ(trainer->plan().micro_batch, 3);
 }
 
 TEST(FitTrainer, SaysWhatWouldFit) {
   SmallDevice device(int64_t{1} << 40);
-  ModelSpec spec = kSpec;
+  ModelSpec spec = small_spec();
   spec.vocabulary = 20'000;
   const auto bytes_for = [&](const Method& method, int64_t seq_len) {
     return Trainer(device, spec, method, {1, seq_len, 1, Recompute::full}).bytes();
