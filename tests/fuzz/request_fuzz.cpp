@@ -5,9 +5,12 @@
 
 #include <nlohmann/json.hpp>
 
+#include "core/random.h"
 #include "server/api.h"
 #include "server/schema.h"
 #include "text/bpe_trainer.h"
+
+extern "C" size_t LLVMFuzzerMutate(char* data, size_t size, size_t max_size);
 
 namespace tonic {
 namespace {
@@ -62,8 +65,52 @@ void try_everywhere(std::string_view body) {
   for (const ServedModel& model : models) attempt(Resource::chat_completions, model);
 }
 
+void collect(Json& value, std::vector<Json*>& nodes) {
+  nodes.push_back(&value);
+  if (!value.is_structured()) return;
+  for (Json& child : value) collect(child, nodes);
+}
+
+// Most changes to the bytes would end at the JSON parser. This changes one value, or adds one.
+std::string with_another_value(std::string_view body, Random random) {
+  static const Json kOddValues = parse_json(
+      R"([null, true, false, 0, 1, -1, 0.5, 1e300, 2147483648, 18446744073709551615, "", "auto", "required",
+          [], {}, [[]], [""], {"$ref": "#"}])",
+      "the odd values");
+  Json request = parse_json(body, "the body");
+  std::vector<Json*> nodes;
+  collect(request, nodes);
+  Json& target = *nodes[random.below(0, nodes.size())];
+  const Json& other = *nodes[random.below(1, nodes.size())];
+  Json value = random.below(2, 2) == 0 ? other : kOddValues[random.below(3, kOddValues.size())];
+
+  std::string text = target.is_string() ? target.get<std::string>() : "type";
+  const size_t size = text.size();
+  text.resize(size + 32);
+  text.resize(LLVMFuzzerMutate(text.data(), size, text.size()));
+  if (random.below(4, 2) == 0 || !(target.is_string() || target.is_structured())) {
+    target = std::move(value);
+  } else if (target.is_string()) {
+    target = text;
+  } else if (target.is_array()) {
+    target.push_back(std::move(value));
+  } else {
+    target[text] = std::move(value);
+  }
+  return request.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
 }  // namespace
 }  // namespace tonic
+
+extern "C" size_t LLVMFuzzerCustomMutator(char* data, size_t size, size_t max_size, unsigned seed) {
+  if (seed % 4 == 0) return LLVMFuzzerMutate(data, size, max_size);
+  try {
+    return tonic::with_another_value({data, size}, tonic::Random(seed)).copy(data, max_size);
+  } catch (const tonic::Error&) {
+    return LLVMFuzzerMutate(data, size, max_size);
+  }
+}
 
 extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   tonic::try_everywhere({data, size});
