@@ -13,11 +13,13 @@ EngineThread::EngineThread(Runner& runner, Listener listener)
       listener_(std::move(listener)),
       counters_{.total_pages = runner.limits().pages},
       thread_([this](const std::stop_token& stop) {
+        std::exception_ptr failure;  // Handed over whole: this thread keeps no reference to it.
         try {
           work(stop);
         } catch (...) {
-          listener_.on_failure(std::current_exception());
+          failure = std::current_exception();
         }
+        if (failure) listener_.on_failure(std::move(failure));
       }) {}
 
 void EngineThread::send(Order order) {
