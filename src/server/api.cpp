@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "grammar/grammar.h"
 #include "server/job.h"
 #include "server/log.h"
 #include "server/page.h"
@@ -143,6 +144,10 @@ void Api::start(Completion completion, const std::shared_ptr<Responder>& reply, 
                                     running_.size(), options_.max_queue, choices)));
     return;
   }
+  if (completion.settings.grammar && !admit(completion.settings.grammar)) {
+    reply->send(refusal(503, "the schemas of the requests in the queue take up too much memory"));
+    return;
+  }
 
   const auto job = std::make_shared<Job>(std::move(completion), model_, reply, metrics_, arrival);
   const RequestId first = next_id_;
@@ -153,6 +158,17 @@ void Api::start(Completion completion, const std::shared_ptr<Responder>& reply, 
   reply->on_abandoned([this, first, end = next_id_] {
     for (RequestId id = first; id < end; ++id) metrics_.cancelled_choices += cancel(id) ? 1 : 0;
   });
+}
+
+// Counts the grammar for as long as it lives, unless there is no room for it beside the others.
+bool Api::admit(const std::shared_ptr<const Grammar>& grammar) {
+  std::erase_if(grammars_, [](const HeldGrammar& held) { return held.grammar.expired(); });
+  const int64_t bytes = grammar->bytes();
+  int64_t total = bytes;
+  for (const HeldGrammar& held : grammars_) total += held.bytes;
+  if (total > options_.max_grammar_bytes && !grammars_.empty()) return false;
+  grammars_.push_back({grammar, bytes});
+  return true;
 }
 
 void Api::on_updates() {

@@ -22,6 +22,9 @@ struct ApiOptions {
   // Of all the bodies that are waiting to be parsed and tokenized.
   int64_t max_unparsed_bytes = 256 << 20;
 
+  // Of the grammars of all the requests that are running or waiting.
+  int64_t max_grammar_bytes = 1 << 30;
+
   bool log_requests = false;
   bool log_activity = false;
 };
@@ -51,11 +54,17 @@ class Api final : public HttpService {
     int64_t index;
   };
 
+  struct HeldGrammar {
+    std::weak_ptr<const Grammar> grammar;
+    int64_t bytes;
+  };
+
   HttpResponse get(const HttpRoute& route, std::string_view path) const;
   Json describe_model() const;
 
   void prepare(Resource resource, std::string body, std::shared_ptr<Responder> reply);
   void start(Completion completion, const std::shared_ptr<Responder>& reply, Clock::time_point arrival);
+  bool admit(const std::shared_ptr<const Grammar>& grammar);
   void deliver(Update update);
   bool cancel(RequestId id);
 
@@ -72,6 +81,7 @@ class Api final : public HttpService {
   Metrics metrics_;
   int64_t unparsed_bytes_ = 0;
   std::unordered_map<RequestId, RunningChoice> running_;
+  std::vector<HeldGrammar> grammars_;
   RequestId next_id_ = 0;
   EngineThread engine_;
 };

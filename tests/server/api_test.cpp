@@ -193,6 +193,19 @@ TEST(Api, AFullQueueRefusesAtOnce) {
   EXPECT_THAT(server.exchange(post(R"({"prompt": "?", "n": 3})")), StartsWith("HTTP/1.1 400"));
 }
 
+TEST(Api, GrammarsShareABudget) {
+  const TestServer server(script("a"), {}, {.max_grammar_bytes = 1});
+  const std::string guided = post(R"({"prompt": "?", "max_tokens": 1, "guided_regex": "a+"})");
+  {
+    Client first(server.port());
+    first.send(post(R"({"prompt": "?", "max_tokens": 16000000, "stream": true, "guided_regex": "a+"})"));
+    first.read_until("data: ");
+    EXPECT_THAT(server.exchange(guided), StartsWith("HTTP/1.1 503"));
+  }
+  EXPECT_EQ(server.complete(R"("max_tokens": 2)"), ending("aa", "length"));  // So the first has ended.
+  EXPECT_THAT(server.exchange(guided), StartsWith("HTTP/1.1 200"));
+}
+
 TEST(Api, AClientThatStopsReadingIsCancelled) {
   const std::string name_in_each_event(8000, 'x');  // Soon fills the socket.
   const TestServer server(script("a"), {.patience = 500ms}, {}, name_in_each_event);
