@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
@@ -34,6 +35,11 @@ void normalize(Json& message, size_t number) {
   require(message.contains("role") && message["role"].is_string(), R"(message {} has no "role")", number);
   std::string role = lower_case(message["role"]);
   std::erase(role, ' ');
+  // Most templates write any role, so an answer under another name would silently go untrained.
+  constexpr std::string_view kRoles[] = {"system", "developer", "user",    "assistant",
+                                         "tool",   "ipython",   "function"};
+  require(std::ranges::count(kRoles, role) > 0, "message {} has the role {}, which is none of {}", number,
+          message["role"].dump(), fmt::join(kRoles, ", "));
   message["role"] = role;
   // Some templates ask only whether the key is there.
   if (message.contains("tool_calls") && message["tool_calls"].empty()) message.erase("tool_calls");

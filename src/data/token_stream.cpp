@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <future>
+#include <limits>
 #include <numeric>
 
 #include <nlohmann/json.hpp>
@@ -173,6 +174,15 @@ int64_t TokenStream::rows_per_epoch() const {
   double rows = 0;
   for (const auto& stream : parts_->streams) rows += stream->survey().scale * stream->survey().rows;
   return std::llround(rows);
+}
+
+int64_t TokenStream::most_row_tokens() const {
+  int64_t most = 0;
+  for (const auto& stream : parts_->streams) {
+    most = std::max(
+        most, stream->survey().is_whole ? stream->survey().tokens : std::numeric_limits<int32_t>::max());
+  }
+  return most;
 }
 
 double TokenStream::unigram_entropy() const {

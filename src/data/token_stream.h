@@ -59,6 +59,9 @@ class TokenStream {
   // The rows that hold all the data once. For a source larger than its window, this is an estimate.
   int64_t rows_per_epoch() const;
 
+  // No row can hold more tokens than this, even where sequences may be longer.
+  int64_t most_row_tokens() const;
+
   // Of the targets in the first windows, in nats: the loss of a model that knows only how common tokens are.
   double unigram_entropy() const;
 

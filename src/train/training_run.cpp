@@ -50,11 +50,14 @@ class TrainingRun {
     Json definition = job_.model_definition();
     folder_.require_same(definition);
     if (resumed_from_) state_ = RunState::read(*resumed_from_);
-    fit(std::max<int64_t>(settings_.batch_size, 1));  // An automatic size awaits the data.
+    fit(std::max<int64_t>(settings_.batch_size, 1), settings_.seq_len);  // An automatic size awaits the data.
 
     open_data();
     settle_schedule(settings_, stream_->rows_per_epoch());
-    if (settings_.batch_size != trainer_->plan().batch_size) fit(settings_.batch_size);
+    // A handful of chats would otherwise be mostly padding.
+    const int64_t row_tokens = std::min(settings_.seq_len, round_up(stream_->most_row_tokens(), Tile::kRows));
+    if (settings_.batch_size != trainer_->plan().batch_size || row_tokens < settings_.seq_len)
+      fit(settings_.batch_size, row_tokens);
     if (method_.lora) settings_.lora_alpha = method_.lora->alpha;
     definition.update(defining_settings(settings_));
     definition["data_fingerprint"] = stream_->fingerprint();
@@ -86,8 +89,9 @@ class TrainingRun {
   }
 
  private:
-  void fit(int64_t batch_size) {
+  void fit(int64_t batch_size, int64_t seq_len) {
     Settings settings = settings_;
+    settings.seq_len = seq_len;
     settings.batch_size = batch_size;
     trainer_ = fit_trainer(backend_, job_.model.spec, method_, settings, state_.micro_batch);
   }

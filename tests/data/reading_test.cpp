@@ -153,6 +153,8 @@ TEST_F(Reading, BadLinesAreNamedOrSkipped) {
       {R"({"text": 5})", R"("text" should be a string)"},
       {R"({"messages": "hi"})", R"("messages" should be an array)"},
       {R"({"messages": [{"from": "gpt"}]})", R"(message 1 has no "role")"},
+      {R"({"messages": [{"role": "gpt", "content": "A"}]})",
+       R"(message 1 has the role "gpt", which is none of)"},
       {R"({"messages": [{"role": "user"}]})", R"(message 1 has no text)"},
       {R"({"input_ids": [1, -1]})", R"(item 2 of "input_ids")"},
       {R"({"input_ids": [1, 300]})", "token id 300 is outside the model's vocabulary of 300"},
