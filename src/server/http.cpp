@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <csignal>
 #include <sstream>
+#include <tuple>
 
 #include <boost/asio/co_spawn.hpp>
 #include <boost/asio/detached.hpp>
@@ -199,7 +200,7 @@ class Connection {
     if (!co_await transmit(outbox)) co_return;
 
     ErrorCode error;
-    socket_.shutdown(tcp::socket::shutdown_send, error);
+    std::ignore = socket_.shutdown(tcp::socket::shutdown_send, error);
     allow(Wait::for_input, std::min<std::chrono::milliseconds>(limits_.patience, std::chrono::seconds(5)));
     buffer_.clear();
     while (!error && !timed_out_) {
@@ -250,7 +251,7 @@ class Connection {
     while (true) {
       if (Clock::now() >= due_) {
         ErrorCode ignored;
-        socket_.shutdown(
+        std::ignore = socket_.shutdown(
             wait_ == Wait::for_input ? tcp::socket::shutdown_receive : tcp::socket::shutdown_both, ignored);
         timed_out_ = true;
         allow_any_time();
@@ -300,7 +301,7 @@ struct HttpServer::State {
         co_await pause.async_wait(kTry);
         continue;
       }
-      socket.set_option(tcp::no_delay(true), error);
+      std::ignore = socket.set_option(tcp::no_delay(true), error);
       ++connections;
       asio::co_spawn(context, converse(std::move(socket), service),
                      [this](const std::exception_ptr& /*ends_only_this_connection*/) { --connections; });

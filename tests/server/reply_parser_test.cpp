@@ -15,10 +15,13 @@ void PrintTo(const Message& message, std::ostream* out) {
 
 namespace {
 
-const ReplyForm kPlain{.style = CallStyle::qwen};
-const ReplyForm kQwen{.style = CallStyle::qwen, .tools = {"f", "g"}};
-const ReplyForm kLlama{.style = CallStyle::llama, .tools = {"f", "g"}};
-const ReplyForm kHarmony{.style = CallStyle::harmony, .tools = {"f", "g"}};
+class ReplyParserTest : public ::testing::Test {
+ protected:
+  const ReplyForm plain{.style = CallStyle::qwen};
+  const ReplyForm qwen{.style = CallStyle::qwen, .tools = {"f", "g"}};
+  const ReplyForm llama{.style = CallStyle::llama, .tools = {"f", "g"}};
+  const ReplyForm harmony{.style = CallStyle::harmony, .tools = {"f", "g"}};
+};
 
 // Pushes pieces of up to `longest` bytes. What is written <|so|> is a special token.
 Message parse_in_pieces(const ReplyForm& form, std::string_view text, size_t longest) {
@@ -47,25 +50,25 @@ Message parse(const ReplyForm& form, std::string_view text) {
   return whole;
 }
 
-TEST(ReplyParser, PlainTextIsLeftAlone) {
+TEST_F(ReplyParserTest, PlainTextIsLeftAlone) {
   for (const char* text :
        {"", "\n", " a <think>b</think> \n", "<thin", R"(<tool_call>{"name": "f"}</tool_call>)"}) {
-    EXPECT_EQ(parse(kPlain, text), (Message{.content = text}));
+    EXPECT_EQ(parse(plain, text), (Message{.content = text}));
   }
 }
 
-TEST(ReplyParser, ReasoningIsKeptApart) {
-  EXPECT_EQ(parse(kPlain, "<think>\na < b\n\nc\n</think>\n\nd\n"), (Message{"a < b\n\nc", "d\n"}));
-  EXPECT_EQ(parse(kPlain, "<think>\n\n</think>\n\nd"), (Message{"", "d"}));
-  EXPECT_EQ(parse(kPlain, "<think>cut</thi"), (Message{"cut</thi"}));
+TEST_F(ReplyParserTest, ReasoningIsKeptApart) {
+  EXPECT_EQ(parse(plain, "<think>\na < b\n\nc\n</think>\n\nd\n"), (Message{"a < b\n\nc", "d\n"}));
+  EXPECT_EQ(parse(plain, "<think>\n\n</think>\n\nd"), (Message{"", "d"}));
+  EXPECT_EQ(parse(plain, "<think>cut</thi"), (Message{"cut</thi"}));
   EXPECT_EQ(parse({.style = CallStyle::qwen, .reasoning = Reasoning::begun}, "a</think>b"),
             (Message{"a", "b"}));
-  EXPECT_EQ(parse(kQwen, R"(<think><tool_call>{"name": "f"}</think>)"),
+  EXPECT_EQ(parse(qwen, R"(<think><tool_call>{"name": "f"}</think>)"),
             (Message{R"(<tool_call>{"name": "f"})"}));
 }
 
-TEST(ReplyParser, QwenCalls) {
-  EXPECT_EQ(parse(kQwen, R"(On it.
+TEST_F(ReplyParserTest, QwenCalls) {
+  EXPECT_EQ(parse(qwen, R"(On it.
 <tool_call>
 {"name": "f", "arguments": {"a": "}\"</tool_call>", "b": [{}]}}
 </tool_call>
@@ -79,35 +82,35 @@ TEST(ReplyParser, QwenCalls) {
                                {3, "g", R"({"d": 2})"}}}));
 }
 
-TEST(ReplyParser, ACallThatLacksItsEndStillCounts) {
-  EXPECT_EQ(parse(kQwen, R"(<tool_call>{"name": "f", "arguments": {}</tool_call>Done.)"),
+TEST_F(ReplyParserTest, ACallThatLacksItsEndStillCounts) {
+  EXPECT_EQ(parse(qwen, R"(<tool_call>{"name": "f", "arguments": {}</tool_call>Done.)"),
             (Message{.content = "Done.", .calls = {{0, "f", "{}"}}}));
-  EXPECT_EQ(parse(kQwen, R"(<tool_call>{"name": "f", "arguments": {"a": "cu)"),
+  EXPECT_EQ(parse(qwen, R"(<tool_call>{"name": "f", "arguments": {"a": "cu)"),
             (Message{.calls = {{0, "f", R"({"a": "cu)"}}}));
 }
 
-TEST(ReplyParser, WhatIsNoCallIsNotLost) {
+TEST_F(ReplyParserTest, WhatIsNoCallIsNotLost) {
   for (const char* text :
        {"Write\n<tool_call> tags.", R"(<tool_call>{"name": "h", "arguments": {}}</tool_call>)",
         "<tool_call>{oops}</tool_call>", R"(<tool_call>{"name": "f", "argu)"}) {
-    EXPECT_EQ(parse(kQwen, text), (Message{.content = text}));
+    EXPECT_EQ(parse(qwen, text), (Message{.content = text}));
   }
   for (const char* text :
        {R"({"name": "Ada", "parameters": {"a": 1}} is she)", R"(Try {"name": "f"})", "{", "{]"}) {
-    EXPECT_EQ(parse(kLlama, text), (Message{.content = text}));
+    EXPECT_EQ(parse(llama, text), (Message{.content = text}));
   }
 }
 
-TEST(ReplyParser, LlamaCalls) {
+TEST_F(ReplyParserTest, LlamaCalls) {
   EXPECT_EQ(
       parse(
-          kLlama,
+          llama,
           R"(<|python_tag|>{"type": "function", "name": "f", "parameters": {"a": 1}}; {"name": "g", "parameters": {}})"),
       (Message{.calls = {{0, "f", R"({"a": 1})"}, {1, "g", "{}"}}}));
 }
 
-TEST(ReplyParser, ArgumentsArePassedOnAsTheyCome) {
-  const auto parser = make_parser(kQwen);
+TEST_F(ReplyParserTest, ArgumentsArePassedOnAsTheyCome) {
+  const auto parser = make_parser(qwen);
   Message message;
   parser->push(R"(<tool_call>{"name": "f", "arguments": {"a)", message);
   EXPECT_EQ(std::exchange(message, {}), (Message{.calls = {{0, "f", R"({"a)"}}}));
@@ -115,27 +118,27 @@ TEST(ReplyParser, ArgumentsArePassedOnAsTheyCome) {
   EXPECT_EQ(message, (Message{.calls = {{0, "", R"(": 1})"}}}));
 }
 
-TEST(ReplyParser, OneCallEndsAReplyThatMayHaveNoMore) {
+TEST_F(ReplyParserTest, OneCallEndsAReplyThatMayHaveNoMore) {
   const ReplyForm form{.style = CallStyle::llama, .tools = {"f"}, .parallel_calls = false};
   EXPECT_EQ(parse(form, R"({"name": "f"}{"name": "f"})"), (Message{.calls = {{0, "f", "{}"}}}));
 }
 
-TEST(ReplyParser, HarmonyChannels) {
+TEST_F(ReplyParserTest, HarmonyChannels) {
   const std::string thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant";
-  EXPECT_EQ(parse(kHarmony, thought + "<|channel|>final<|message|>to=functions.f<|return|>"),
+  EXPECT_EQ(parse(harmony, thought + "<|channel|>final<|message|>to=functions.f<|return|>"),
             (Message{"Hm.", "to=functions.f"}));
-  EXPECT_EQ(parse(kHarmony, thought + thought + "<|channel|>fin"), (Message{"Hm.\nHm."}));
-  EXPECT_EQ(parse(kHarmony, "no markup"), (Message{.content = "no markup"}));
+  EXPECT_EQ(parse(harmony, thought + thought + "<|channel|>fin"), (Message{"Hm.\nHm."}));
+  EXPECT_EQ(parse(harmony, "no markup"), (Message{.content = "no markup"}));
   for (const char* header :
        {"<|channel|>commentary to=functions.g <|constrain|>json", " to=functions.g<|channel|>commentary json",
         "<|channel|>analysis to=functions.g<|constrain|>json"}) {
-    EXPECT_EQ(parse(kHarmony, thought + "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant" +
-                                  header + R"(<|message|>{"a": 1}<|call|>)"),
+    EXPECT_EQ(parse(harmony, thought + "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant" +
+                                 header + R"(<|message|>{"a": 1}<|call|>)"),
               (Message{"Hm.", "Wait.", {{0, "g", R"({"a": 1})"}}}));
   }
 }
 
-TEST(ReplyParser, AnyJumbleOfMarkupReadsAlikeHoweverItIsCut) {
+TEST_F(ReplyParserTest, AnyJumbleOfMarkupReadsAlikeHoweverItIsCut) {
   constexpr std::string_view kParts[] = {"<think>",
                                          "</think>",
                                          "<tool_call>",
@@ -157,7 +160,7 @@ TEST(ReplyParser, AnyJumbleOfMarkupReadsAlikeHoweverItIsCut) {
   for (uint64_t seed = 0; seed < 300; ++seed) {
     std::string text;
     for (int i = 0; i < 12; ++i) text += kParts[Random(seed).below(i, std::size(kParts))];
-    for (const ReplyForm* form : {&kQwen, &kLlama, &kHarmony}) parse(*form, text);
+    for (const ReplyForm* form : {&qwen, &llama, &harmony}) parse(*form, text);
   }
 }
 

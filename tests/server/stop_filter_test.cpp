@@ -1,9 +1,10 @@
 #include "server/stop_filter.h"
 
-#include <random>
 #include <vector>
 
 #include <gtest/gtest.h>
+
+#include "core/random.h"
 
 namespace tonic {
 namespace {
@@ -24,7 +25,7 @@ TEST(StopFilter, HoldsBackOnlyWhatMayBeginAStop) {
 }
 
 TEST(StopFilter, PassesTheTextBeforeTheStopHoweverItIsCut) {
-  std::mt19937 random(1);
+  auto random = [draws = 0]() mutable { return Random(1).bits(draws++); };
   const auto word = [&](size_t least, size_t most) {
     std::string text(least + random() % (most - least + 1), ' ');
     for (char& letter : text) letter = "ab"[random() % 2];
