@@ -79,26 +79,26 @@ typedef struct tonic_attention_args {
   bool causal;
 } tonic_attention_args;
 
-tonic_status tonic_flash_attention(tonic_call* call, const tonic_attention_args* args);
+tonic_status tonic_flash_attention(tonic_call* where, const tonic_attention_args* args);
 
 // `args` are those of the forward call, with its results. d_sinks is optional.
-tonic_status tonic_flash_attention_grad(tonic_call* call, const tonic_attention_args* args, tonic_view d_out,
+tonic_status tonic_flash_attention_grad(tonic_call* where, const tonic_attention_args* args, tonic_view d_out,
                                         tonic_view d_q, tonic_view d_k, tonic_view d_v, tonic_view d_sinks);
 
 // Along the last axis, as are the norms. A row that is all minus infinity gives zeros.
-tonic_status tonic_softmax(tonic_call* call, tonic_view x, tonic_view out);
-tonic_status tonic_softmax_grad(tonic_call* call, tonic_view d_out, tonic_view out, tonic_view d_x);
+tonic_status tonic_softmax(tonic_call* where, tonic_view x, tonic_view out);
+tonic_status tonic_softmax_grad(tonic_call* where, tonic_view d_out, tonic_view out, tonic_view d_x);
 
 // An RMS norm, or if `centered` a layer norm. weight and bias are optional, and d_weight comes with weight.
-tonic_status tonic_norm(tonic_call* call, tonic_view x, tonic_view weight, tonic_view bias, float eps,
+tonic_status tonic_norm(tonic_call* where, tonic_view x, tonic_view weight, tonic_view bias, float eps,
                         bool centered, tonic_view out);
-tonic_status tonic_norm_grad(tonic_call* call, tonic_view d_out, tonic_view x, tonic_view weight, float eps,
+tonic_status tonic_norm_grad(tonic_call* where, tonic_view d_out, tonic_view x, tonic_view weight, float eps,
                              bool centered, tonic_view d_x, tonic_view d_weight, tonic_view d_bias);
 
 // Rotates x [batch, length, heads, dim]. cos and sin are f32 [length, dim / 2] or [batch, length, dim / 2],
 // or with i32 positions [batch, length], a table [any, dim / 2] that those index. Element i pairs with i +
 // dim / 2, or if `interleaved` with its neighbour. The gradient is the inverse rotation.
-tonic_status tonic_rope(tonic_call* call, tonic_view x, tonic_view cos, tonic_view sin, tonic_view positions,
+tonic_status tonic_rope(tonic_call* where, tonic_view x, tonic_view cos, tonic_view sin, tonic_view positions,
                         bool interleaved, bool inverse, tonic_view out);
 
 // With g = min(gate, limit):  g * sigmoid(slope * g) * (clamp(up, -limit, limit) + shift)
@@ -108,9 +108,9 @@ typedef struct tonic_glu_shape {
   float shift;
 } tonic_glu_shape;
 
-tonic_status tonic_swiglu(tonic_call* call, tonic_view gate, tonic_view up, tonic_glu_shape shape,
+tonic_status tonic_swiglu(tonic_call* where, tonic_view gate, tonic_view up, tonic_glu_shape shape,
                           tonic_view out);
-tonic_status tonic_swiglu_grad(tonic_call* call, tonic_view d_out, tonic_view gate, tonic_view up,
+tonic_status tonic_swiglu_grad(tonic_call* where, tonic_view d_out, tonic_view gate, tonic_view up,
                                tonic_glu_shape shape, tonic_view d_gate, tonic_view d_up);
 
 // logprobs[t] = ln softmax(weight x[t])[targets[t]], or zero if the target is negative. x is [tokens, width],
@@ -118,9 +118,9 @@ tonic_status tonic_swiglu_grad(tonic_call* call, tonic_view d_out, tonic_view ga
 // time.
 //
 // d_x and d_weight are optional. They are gradients of -sum(logprobs) * gradient_scale, which is f32 [1].
-tonic_status tonic_linear_cross_entropy(tonic_call* call, tonic_view x, tonic_view weight, tonic_view targets,
-                                        tonic_view logprobs, tonic_view gradient_scale, tonic_view d_x,
-                                        tonic_view d_weight);
+tonic_status tonic_linear_cross_entropy(tonic_call* where, tonic_view x, tonic_view weight,
+                                        tonic_view targets, tonic_view logprobs, tonic_view gradient_scale,
+                                        tonic_view d_x, tonic_view d_weight);
 
 #ifdef __cplusplus
 }

@@ -9,8 +9,6 @@
 namespace tonic {
 namespace {
 
-constexpr size_t kNowhere = std::string::npos;
-
 // Innermost braces first, so that they may nest.
 std::vector<Path> expand_braces(const std::string& pattern) {
   constexpr size_t kMaxAlternatives = 4096;
@@ -19,8 +17,8 @@ std::vector<Path> expand_braces(const std::string& pattern) {
     const std::string text = std::move(waiting.back());
     waiting.pop_back();
     const size_t close = text.find('}');
-    const size_t open = close == kNowhere ? kNowhere : text.rfind('{', close);
-    if (open == kNowhere) expanded.emplace_back(text);
+    const size_t open = close == std::string::npos ? std::string::npos : text.rfind('{', close);
+    if (open == std::string::npos) expanded.emplace_back(text);
     for (size_t at = open; at < close;) {
       const size_t end = text.find_first_of(",}", at + 1);
       waiting.push_back(text.substr(0, open) + text.substr(at + 1, end - at - 1) + text.substr(close + 1));
@@ -60,7 +58,7 @@ Glob::Glob(const Path& pattern) {
   Path rest;
   for (const Path& name : pattern) {
     if (name.empty()) continue;
-    (rest.empty() && name.native().find_first_of("*?[{") == kNowhere ? root_ : rest) /= name;
+    (rest.empty() && name.native().find_first_of("*?[{") == std::string::npos ? root_ : rest) /= name;
   }
   alternatives_ = expand_braces(rest);
 }

@@ -1,4 +1,4 @@
-"""Published weights and shapes, against transformers. TONIC_FULL=1 runs the long form of the greedy replies."""
+"""Published weights and shapes, against transformers. TONIC_FULL=1 runs longer greedy replies."""
 
 import math
 import os

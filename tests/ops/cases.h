@@ -20,7 +20,7 @@ struct OpCase {
 };
 
 struct OpCases : std::vector<OpCase> {
-  void add(const char* name, const std::string& shape, auto build, auto... arguments) {
+  void add(const char* name, const std::string& shape, auto build, const auto&... arguments) {
     push_back({fmt::format("{}_{}", name, shape), [=](Rig& rig) { build(rig, arguments...); }});
   }
 };

@@ -9,8 +9,8 @@ namespace tonic {
 namespace {
 
 TEST(MemoryPlan, AChainNeedsOnlyTwoBuffers) {
-  std::vector<Lifetime> chain;
-  for (size_t op = 0; op < 20; ++op) chain.push_back({1024, op, op + 1});
+  std::vector<Lifetime> chain(20);
+  for (size_t op = 0; op < chain.size(); ++op) chain[op] = {1024, op, op + 1};
   EXPECT_EQ(plan_memory(chain).bytes, 2048);
 }
 

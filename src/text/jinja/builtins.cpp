@@ -69,7 +69,7 @@ Value map(const Value& input, const Arguments& arguments) {
   return {std::move(items), Flavor::generator};
 }
 
-Value join(const Value& input, const Arguments& arguments) {
+Value join_items(const Value& input, const Arguments& arguments) {
   List items = input.items();
   for (Value& item : items) item = to_string(attribute_at(item, arguments.get(1, "attribute")));
   return call_method("join", to_string(arguments.get(0, "d")), {{Value(std::move(items))}});
@@ -225,7 +225,7 @@ Value apply_filter(std::string_view name, const Value& input, const Arguments& a
       {"indent", indent},
       {"int", to_integer},
       {"items", items},
-      {"join", join},
+      {"join", join_items},
       {"last", end_item<-1>},
       {"length", length},
       {"map", map},

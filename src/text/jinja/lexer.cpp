@@ -6,12 +6,12 @@
 #include <cstdint>
 
 #include "core/error.h"
+#include "text/jinja/text.h"
 #include "text/utf8.h"
 
 namespace tonic::jinja {
 namespace {
 
-constexpr size_t kNowhere = std::string_view::npos;
 constexpr std::string_view kSpaces = " \t\n\v\f";
 constexpr std::string_view kDigits = "0123456789";
 

@@ -9,8 +9,6 @@
 namespace tonic::jinja {
 namespace {
 
-constexpr size_t kNowhere = TextView::npos;
-
 template <bool kFront, bool kBack>
 Value strip(const Value& self, const Arguments& arguments) {
   const Value characters = arguments.get(0, "chars", None{});

@@ -14,6 +14,8 @@ namespace tonic::jinja {
 using Text = std::u32string;
 using TextView = std::u32string_view;
 
+constexpr size_t kNowhere = TextView::npos;
+
 // Above the code point's 21 bits are ten for the number of a message, and one for any message or tool.
 constexpr int kCodePointBits = 21;
 constexpr int kMaxMessageNumber = 1023;

@@ -59,20 +59,20 @@ void run_linear(const Linear& op, Job& job) {
                      finish_for(expert)};
     });
   };
-  const auto row_major = [&](int64_t expert) {
-    return RowMajorFactor<T, Depth::along_rows>{experts.matrix_of<T>(op.weight, expert)};
-  };
 
-  if constexpr (std::is_same_v<T, F16>) {
-    multiply_by(row_major);
-  } else if (op.weight.packed) {
+  if constexpr (!std::is_same_v<W, F16>) {
+    if (op.weight.packed) {
+      return multiply_by([&](int64_t expert) {
+        const View<W> panels = panels_of<W>(op.weight, expert);
+        return PackedFactor<W>{{panels.data, kGroupElements<W>, panels.stride,
+                                panels_of<uint8_t>(op.weight_exponents, expert).data}};
+      });
+    }
+  }
+  if constexpr (std::is_same_v<W, T>) {
     multiply_by([&](int64_t expert) {
-      const View<W> panels = panels_of<W>(op.weight, expert);
-      return PackedFactor<W>{{panels.data, kGroupElements<W>, panels.stride,
-                              panels_of<uint8_t>(op.weight_exponents, expert).data}};
+      return RowMajorFactor<T, Depth::along_rows>{experts.matrix_of<T>(op.weight, expert)};
     });
-  } else if constexpr (std::is_same_v<W, T>) {
-    multiply_by(row_major);
   } else {
     multiply_by([&](int64_t expert) {
       return UnpackedQuantizedFactor<W>{experts.matrix_of<W>(op.weight, expert),

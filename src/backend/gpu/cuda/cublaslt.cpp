@@ -12,7 +12,7 @@ namespace {
 
 constexpr uint64_t kWorkspaceBytes = 64 << 20;
 
-void require_success(cublasStatus_t status) {
+void require_cublas(cublasStatus_t status) {
   require(status == CUBLAS_STATUS_SUCCESS, "cuBLASLt failed with status {}", static_cast<int>(status));
 }
 
@@ -55,12 +55,12 @@ struct CublasLt::Library {
 
   cublasLtHandle_t handle = nullptr;
 
-  Library() { require_success(Create(&handle)); }
+  Library() { require_cublas(Create(&handle)); }
   Library(const Library&) = delete;
   ~Library() { Destroy(handle); }
 
   void set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute, auto value) const {
-    require_success(MatmulDescSetAttribute(operation, attribute, &value, sizeof value));
+    require_cublas(MatmulDescSetAttribute(operation, attribute, &value, sizeof value));
   }
 
   // address_of(tensor) gives the bias or a vector of scales.
@@ -86,7 +86,7 @@ CublasLt::CublasLt(const Device& device) : device_(device), library_(std::make_s
 std::shared_ptr<const CublasLt::Plan> CublasLt::plan_for(const Product& product) const {
   const Library& lt = *library_;
   const auto plan = std::make_shared<Plan>();
-  require_success(
+  require_cublas(
       lt.MatmulDescInit_internal(&plan->operation, sizeof plan->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
   lt.set(&plan->operation, CUBLASLT_MATMUL_DESC_TRANSA, product.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
   lt.set(&plan->operation, CUBLASLT_MATMUL_DESC_TRANSB, product.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
@@ -102,14 +102,14 @@ std::shared_ptr<const CublasLt::Plan> CublasLt::plan_for(const Product& product)
   for (const auto& [layout, tensor] :
        {std::pair{&plan->a, product.a}, {&plan->b, product.b}, {&plan->out, product.out}}) {
     const cudaDataType type = type_of(tensor);
-    require_success(
+    require_cublas(
         lt.MatrixLayoutInit_internal(layout, sizeof *layout, type, tensor.cols, tensor.rows, tensor.cols));
   }
 
   cublasLtMatmulPreferenceOpaque_t preference;
-  require_success(lt.MatmulPreferenceInit_internal(&preference, sizeof preference));
+  require_cublas(lt.MatmulPreferenceInit_internal(&preference, sizeof preference));
   const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
-    require_success(lt.MatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof value));
+    require_cublas(lt.MatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof value));
   };
   prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceBytes);
   prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
@@ -126,8 +126,8 @@ std::shared_ptr<const CublasLt::Plan> CublasLt::plan_for(const Product& product)
                             &preference, choices.size(), choices.data(), &found);
   for (int i = 0; i < found; ++i) {
     int32_t splits = 0;
-    require_success(lt.MatmulAlgoConfigGetAttribute(&choices[i].algo, CUBLASLT_ALGO_CONFIG_SPLITK_NUM,
-                                                    &splits, sizeof splits, nullptr));
+    require_cublas(lt.MatmulAlgoConfigGetAttribute(&choices[i].algo, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &splits,
+                                                   sizeof splits, nullptr));
     if (product.in_order && splits != 1) continue;
     plan->choice = choices[i];
     return plan;
@@ -151,10 +151,10 @@ std::optional<Kernel> CublasLt::prepare(const Product& product) {
     const float alpha = 1;
     const float beta = product.addend ? 1 : 0;
     const Tensor& addend = product.addend ? product.addend : product.out;
-    require_success(lt->Matmul(lt->handle, &plan->operation, &alpha, product.b.data(), &plan->b,
-                               product.a.data(), &plan->a, &beta, addend.data(), &plan->out,
-                               product.out.data(), &plan->out, &plan->choice.algo, workspace,
-                               plan->choice.workspaceSize, stream));
+    require_cublas(lt->Matmul(lt->handle, &plan->operation, &alpha, product.b.data(), &plan->b,
+                              product.a.data(), &plan->a, &beta, addend.data(), &plan->out,
+                              product.out.data(), &plan->out, &plan->choice.algo, workspace,
+                              plan->choice.workspaceSize, stream));
   };
   return Kernel{"cublaslt", launch, static_cast<int64_t>(plan->choice.workspaceSize)};
 }
