@@ -51,6 +51,7 @@ class Shape:
 
 
 SHAPES = {
+    "smollm2-135m": Shape(576, 30, 9, 3, 1536, 49152),
     "small": Shape(768, 12, 12, 12, 2048, 50304),
     "llama-1b": Shape(2048, 16, 32, 8, 8192, 128256),
 }

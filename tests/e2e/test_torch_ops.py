@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import os
 import re
 import subprocess
 import sys
@@ -24,7 +25,8 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def ops(tmp_path_factory):
     target = tmp_path_factory.mktemp("site")
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", target]
-    subprocess.run([*pip, ROOT / "bindings/torch"], check=True)
+    same_compiler = {"CXX": "c++"} | os.environ  # As in the build, so that ccache has the objects.
+    subprocess.run([*pip, ROOT / "bindings/torch"], check=True, env=same_compiler)
     sys.path.insert(0, str(target))
     return importlib.import_module("tonic_ops")
 
