@@ -108,12 +108,15 @@ def test_sampling_controls(client: Any) -> None:
 
     assert text(seed=-5) == text(seed=-5) != text(seed=6)
     assert text() != text()
-    assert text(temperature=0) == text(top_p=1e-6) == text(temperature=1e-30)
-    best = complete(client, logprobs=1, extra_body={"top_k": 1}).choices[0].logprobs
-    assert best.token_logprobs == [max(top.values()) for top in best.top_logprobs]
+    assert text(temperature=0) == text(temperature=1e-30)
+
+    # Tokens can tie for the lead, and a cut keeps them all, so these need not give the greedy text.
+    for cut in ({"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1}):
+        best = complete(client, logprobs=1, max_tokens=30, extra_body=cut).choices[0].logprobs
+        assert best.token_logprobs == [max(top.values()) for top in best.top_logprobs]
 
 
-def test_penalties_bias_and_min_p(server: Server) -> None:
+def test_penalties_and_bias(server: Server) -> None:
     def ids(**options: object) -> Any:
         settings = {"temperature": 0, "max_tokens": 30, "ignore_eos": True, "return_token_ids": True}
         return server.complete(prompt="The", **{**settings, **options})["token_ids"]
@@ -124,7 +127,6 @@ def test_penalties_bias_and_min_p(server: Server) -> None:
         assert len(set(ids(**{penalty: 2}))) > len(set(greedy)), penalty
     assert ids(logit_bias={"77": 100}) == [77] * 30
     assert greedy[0] not in ids(logit_bias={str(greedy[0]): -100})
-    assert ids(temperature=1, min_p=1, max_tokens=3) == greedy[:3] != ids(temperature=1, seed=1, max_tokens=3)
 
     first_stop = greedy.index(greedy[2]) + 1
     assert ids(stop_token_ids=[greedy[2]]) == greedy[:first_stop]
