@@ -17,7 +17,10 @@ from serving import serving
 
 FULL = bool(os.environ.get("TONIC_FULL"))
 PROMPTS, REPLY_TOKENS = (20, 64) if FULL else (3, 12)
-SCORED_PASSAGES = 100  # Fewer would not average out the rounding of GPT-2's logits, which lie near -100.
+
+# GPT-2's logits lie near -100, where rounding to bf16 moves a log-probability by 0.2. It takes this much text
+# for the mean's standard error to be a quarter of the tolerance.
+SCORED_PASSAGES = {"gpt2": 600, "llama": 100}
 
 
 @pytest.fixture(scope="module", params=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
@@ -57,13 +60,13 @@ def test_greedy_replies_in_f32(published: tuple[Path, Any], passages: list[str])
 
 def test_perplexity_in_bf16(published: tuple[Path, Any], passages: list[str], tmp_path: Path) -> None:
     folder, model = published
-    data = write_jsonl(
-        tmp_path / "text.jsonl", ({"text": text[:2000]} for text in passages[:SCORED_PASSAGES])
-    )
+    texts = sorted((text[:2000] for text in passages[: SCORED_PASSAGES[model.config.model_type]]), key=len)
+    data = write_jsonl(tmp_path / "text.jsonl", ({"text": text} for text in texts))
     lines = parse_lines(tonic("eval", folder, "--data", data, "--logprobs", "--dtype", "bf16"))
     ours = torch.tensor([value for line in lines for value in line["logprobs"][1:]])
     with torch.no_grad():
-        theirs = oracle.logprobs(model, [line["ids"] for line in lines])
+        ids = [line["ids"] for line in lines]
+        theirs = torch.cat([oracle.logprobs(model, ids[at : at + 5]) for at in range(0, len(ids), 5)])
     print(f"perplexity {(-ours.mean()).exp():.3f}, and {(-theirs.mean()).exp():.3f} from transformers in f32")
     assert abs((ours - theirs).mean()) < math.log(1.005)
 
