@@ -9,6 +9,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "core/error.h"
+#include "data/sources.h"
 #include "hub/hub.h"
 #include "text/utf8.h"
 #include "train/run_folder.h"
@@ -17,12 +18,10 @@
 namespace tonic {
 namespace {
 
-constexpr std::string_view kHubData = "hf://datasets/";
-
 // A name as code, which Markdown and HTML leave alone.
 std::string as_code(const std::string& name) {
   const Path path = Path(name).lexically_normal();
-  std::string text = name.starts_with(kHubData)
+  std::string text = name.starts_with(kHubPrefix)
                          ? name
                          : (path.has_filename() ? path : path.parent_path()).filename().string();
   std::ranges::replace_if(
@@ -62,7 +61,7 @@ std::string front_matter(const ModelSummary& summary) {
   if (is_repo_id(summary.base)) text += fmt::format("base_model: {}\n", repo_of(summary.base));
   std::set<std::string> datasets;
   for (const auto& source : summary.training.value_or(TrainingSummary()).sources) {
-    if (source.name.starts_with(kHubData)) datasets.insert(repo_of(source.name.substr(kHubData.size())));
+    if (source.name.starts_with(kHubPrefix)) datasets.insert(repo_of(source.name.substr(kHubPrefix.size())));
   }
   if (!datasets.empty()) text += fmt::format("datasets: [{}]\n", fmt::join(datasets, ", "));
   return text + "---\n";
@@ -101,7 +100,7 @@ std::string describe(const ModelConfig& config, std::string_view weights) {
 }
 
 ModelSummary summarize_folder(const std::string& model, const Path& folder) {
-  ModelSummary summary{.is_adapter = Adapter::is_in(folder) && !exists(folder / "config.json")};
+  ModelSummary summary{.is_adapter = Adapter::is_in(folder)};
   if (!exists(Path(model))) summary.base = model;
   if (summary.is_adapter) {
     summary.base = Adapter(folder).base().name;

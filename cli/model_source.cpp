@@ -37,9 +37,6 @@ Path own_folder(const std::string& model, Needs needs) {
   return canonical(folder / "latest");
 }
 
-// A folder with a model of its own is that model, whatever else it holds.
-bool is_adapter(const Path& folder) { return Adapter::is_in(folder) && !exists(folder / "config.json"); }
-
 Path base_folder(const Adapter& adapter, Needs needs) {
   try {
     return own_folder(adapter.base().name, needs);
@@ -54,13 +51,13 @@ bool has_tokenizer(const Path& folder) { return exists(folder / "tokenizer.json"
 
 Path model_folder(const std::string& model, Needs needs) {
   const Path folder = own_folder(model, needs);
-  const bool borrows = needs == Needs::tokenizer && is_adapter(folder) && !has_tokenizer(folder);
+  const bool borrows = needs == Needs::tokenizer && Adapter::is_in(folder) && !has_tokenizer(folder);
   return borrows ? base_folder(Adapter(folder), needs) : folder;
 }
 
 ModelSource ModelSource::open(const std::string& model) {
   const Path folder = own_folder(model, Needs::everything);
-  const auto adapter = is_adapter(folder) ? std::make_shared<const Adapter>(folder) : nullptr;
+  const auto adapter = Adapter::is_in(folder) ? std::make_shared<const Adapter>(folder) : nullptr;
   ModelSource source;
   source.checkpoint_ = std::make_shared<const Checkpoint>(
       adapter ? base_folder(*adapter, Needs::everything) : folder, adapter);

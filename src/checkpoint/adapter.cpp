@@ -92,7 +92,10 @@ void write_options(const Path& folder, const ModelConfig& config, const LoraSpec
 
 }  // namespace
 
-bool Adapter::is_in(const Path& folder) { return exists(folder / kConfigFile); }
+// A folder with a model of its own is that model, whatever else it holds.
+bool Adapter::is_in(const Path& folder) {
+  return exists(folder / kConfigFile) && !exists(folder / "config.json");
+}
 
 Adapter::Adapter(Path folder) : folder_(std::move(folder)), files_(folder_ / kWeightsFile) {
   const Json options = read_json(folder_ / kConfigFile);

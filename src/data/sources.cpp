@@ -17,8 +17,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view kHubPrefix = "hf://datasets/";
-
 // What a published data set keeps beside its records.
 bool is_housekeeping(const Path& path) {
   constexpr const char* kPatterns[] = {"readme*",  "licen[cs]e*", "checksum*", "dataset_info*.json",

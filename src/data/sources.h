@@ -4,12 +4,15 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "data/data_file.h"
 #include "data/data_spec.h"
 
 namespace tonic {
+
+constexpr std::string_view kHubPrefix = "hf://datasets/";
 
 struct Source {
   std::string name;

@@ -1,7 +1,6 @@
 #include "grammar/constraints.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <map>
 #include <set>
@@ -10,6 +9,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "text/percent.h"
 
 namespace tonic {
 namespace {
@@ -77,19 +77,6 @@ std::optional<std::string> path_to(const Json& target, const Json& from) {
     if (const auto rest = path_to(target, item.value())) return "/" + item.key() + *rest;
   }
   return std::nullopt;
-}
-
-std::string percent_decoded(std::string_view text) {
-  std::string decoded;
-  for (size_t index = 0; index < text.size(); ++index) {
-    uint8_t byte = 0;
-    const char* const digits = text.data() + index + 1;
-    const bool is_escape = text[index] == '%' && index + 2 < text.size() &&
-                           std::from_chars(digits, digits + 2, byte, 16).ptr == digits + 2;
-    decoded += is_escape ? static_cast<char>(byte) : text[index];
-    if (is_escape) index += 2;
-  }
-  return decoded;
 }
 
 }  // namespace

@@ -292,7 +292,8 @@ class ShapeChecker {
   }
 
   void operator()(const Rope& op) const {
-    (*this)(Softmax{op.x, op.out});
+    activations("x", op.x);
+    like("out", op.out, op.x);
     shape("cos", op.cos, wide_type(op.x.dtype), op.cos.rows, op.cos.cols);
     like("sin", op.sin, op.cos);
     if (op.x.cols % (2 * op.cos.cols) != 0) reject("x", op.x, "whole heads, each twice as wide as cos");

@@ -1,7 +1,8 @@
 #include "server/routes.h"
 
 #include <algorithm>
-#include <charconv>
+
+#include "text/percent.h"
 
 namespace tonic {
 namespace {
@@ -31,15 +32,7 @@ const HttpRoute& route_of(std::string_view path) {
 }
 
 std::string wildcard_of(const HttpRoute& route, std::string_view path) {
-  std::string decoded;
-  for (path.remove_prefix(route.path.size() - 1); !path.empty();) {
-    uint8_t byte = 0;
-    const bool escaped = path.size() >= 3 && path.front() == '%' &&
-                         std::from_chars(path.data() + 1, path.data() + 3, byte, 16).ptr == path.data() + 3;
-    decoded += escaped ? static_cast<char>(byte) : path.front();
-    path.remove_prefix(escaped ? 3 : 1);
-  }
-  return decoded;
+  return percent_decoded(path.substr(route.path.size() - 1));
 }
 
 }  // namespace tonic

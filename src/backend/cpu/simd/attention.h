@@ -134,8 +134,7 @@ struct AttentionTask {
     const Range keys = sight.keys_of(tokens);
     for (int64_t first = keys.aligned(kBlock).begin; first < keys.end; first += kBlock) {
       const Range block = keys.block_at(first);
-      const BlockMask mask{op.key_mask != nullptr ? op.key_mask + sequence.key_row + first : nullptr,
-                           block.size()};
+      const BlockMask mask(op.key_mask, sequence, block);
       if (!streams()) source.stage_block(first, keys.in_block(block).aligned(kPageTokens), dim, staged);
       mask.clear(staged.values, dim);
       const Range watchers = sight.queries_of(block).in_block(tokens);

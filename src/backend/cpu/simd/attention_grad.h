@@ -73,8 +73,7 @@ struct AttentionGradTask {
     clear(d_queries, query_block.size());
     for (int64_t first = met.aligned(kBlock).begin; first < met.end; first += kBlock) {
       const Range key_block = seen.block_at(first);
-      const BlockMask mask{op.key_mask != nullptr ? op.key_mask + sequence.key_row + first : nullptr,
-                           key_block.size()};
+      const BlockMask mask(op.key_mask, sequence, key_block);
       stage_keys(key_block, mask);
       for (int64_t band = 0; band < query_block.size(); band += kTileRows) {
         differentiate(head, query_block, {band, std::min(band + kTileRows, query_block.size())}, key_block,

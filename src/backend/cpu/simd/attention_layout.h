@@ -159,8 +159,11 @@ struct AttentionOperands : Qkv<T> {
 // A block's key mask, if there is one. What a hidden key holds must reach no sum, so it is replaced and never
 // merely weighted by zero.
 struct BlockMask {
-  const uint8_t* kept = nullptr;
-  int64_t keys = 0;
+  const uint8_t* kept;
+  int64_t keys;
+
+  BlockMask(const uint8_t* key_mask, const Sequence& sequence, Range block)
+      : kept(key_mask != nullptr ? key_mask + sequence.key_row + block.begin : nullptr), keys(block.size()) {}
 
   TONIC_INLINE Floats apply(Floats x, int64_t first_key, float filler) const {
     if (kept == nullptr) [[likely]]
