@@ -51,9 +51,9 @@ class Ops : public DeviceTest<OpCase> {
 };
 
 TEST_P(Ops, AgreeWithTheReferenceAndRepeatExactly) {
-  const bool is_host_only = is_named(
-      std::get<OpCase>(GetParam()),
-      {"relayout", "softmax", "rope", "glu_apart", "attend", "muon", "z_loss", "adjust_logits", "fp8_cache"});
+  const bool is_host_only =
+      is_named(std::get<OpCase>(GetParam()),
+               {"relayout", "softmax", "rope", "glu_apart", "attend", "muon", "adjust_logits", "fp8_cache"});
   if (!backend().info().is_host && (is_host_only || dtype() == DType::f16)) {
     EXPECT_ERROR(run_on(backend(), dtype()), "the CUDA back end has no");
     return;

@@ -33,7 +33,7 @@ __device__ __forceinline__ void stream_row(const T* row, int width, Visit visit)
 template <class T, int N>
 __global__ void __launch_bounds__(kMaxThreads, 2)
     cross_entropy(Matrix<T> logits, const int32_t* targets, const float* gradient_scale, float* logprobs,
-                  float* log_sums) {
+                  float* log_sums, float z_loss) {
   begin_kernel();
   T* row = logits[blockIdx.x];
   const int target = targets[blockIdx.x];
@@ -50,15 +50,15 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   const float row_largest = block_reduce(largest, Max{}, -FLT_MAX);
   const float row_sum = block_reduce(sum * __expf(largest - row_largest), Sum{});
 
+  const float log_sum = row_largest + logf(row_sum);
   if (threadIdx.x == 0) {
-    const float log_sum = row_largest + logf(row_sum);
     logprobs[blockIdx.x] = target < 0 ? 0 : target_logit - log_sum;
     if (log_sums != nullptr) log_sums[blockIdx.x] = log_sum;
   }
   if (gradient_scale == nullptr) return;
 
   const float scale = target < 0 ? 0 : *gradient_scale;
-  const float factor = scale / row_sum;
+  const float factor = scale * fmaf(2 * z_loss, log_sum, 1) / row_sum;
   stream_row<N>(row, logits.cols, [&](int column, const Floats<N>& x) {
     store(row + column, each<N>([&](int i) {
             return fmaf(__expf(x[i] - row_largest), factor, column + i == target ? -scale : 0);
@@ -69,9 +69,9 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 }  // namespace
 
 Kernel prepare(const Device& device, const CrossEntropy& op) {
-  return for_packing(op.logits.dtype, op.logits.cols, [&]<class T, int N>(Packing<T, N>) {
+  return for_packing<Dtypes::library>(op.logits.dtype, op.logits.cols, [&]<class T, int N>(Packing<T, N>) {
     return bind_kernel("cross_entropy", device, cross_entropy<T, N>, {blocks(op.logits.rows), kMaxThreads},
-                       op.logits, op.targets, op.gradient_scale, op.logprobs, op.log_sums);
+                       op.logits, op.targets, op.gradient_scale, op.logprobs, op.log_sums, op.z_loss);
   });
 }
 

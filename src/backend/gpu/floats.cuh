@@ -84,10 +84,26 @@ __device__ __forceinline__ float add_dot(float sum, const Floats<N>& a, const Fl
   return sum;
 }
 
+// Two floats, rounded to a 16-bit T in the halves of one word.
+template <class T>
+__device__ __forceinline__ uint32_t pack_pair(float low, float high) {
+  return std::is_same_v<T, F16> ? pack_f16(low, high) : pack_bf16(low, high);
+}
+
+// The low (0) or high (1) half of such a word.
+template <class T>
+__device__ __forceinline__ float half_of_pair(uint32_t word, int half) {
+  if constexpr (std::is_same_v<T, F16>) {
+    return static_cast<float>(std::bit_cast<F16>(static_cast<uint16_t>(word >> 16 * half)));
+  } else {
+    return __uint_as_float(half == 0 ? word << 16 : word & 0xffff0000U);
+  }
+}
+
 // N elements as they lie in memory. The alignment lets the compiler move them 16 bytes at a time.
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Stored {
-  static constexpr bool kPairs = std::is_same_v<T, Bf16> && N % 2 == 0;
+  static constexpr bool kPairs = sizeof(T) == 2 && N % 2 == 0;
   std::conditional_t<kPairs, uint32_t[(N + 1) / 2], T[N]> items;
 
   Stored() = default;
@@ -96,7 +112,7 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Stored {
 #pragma unroll
     for (int i = 0; i < N; i += kPairs ? 2 : 1) {
       if constexpr (kPairs) {
-        items[i / 2] = pack_bf16(x[i], x[i + 1]);
+        items[i / 2] = pack_pair<T>(x[i], x[i + 1]);
       } else {
         items[i] = static_cast<T>(x[i]);
       }
@@ -105,9 +121,7 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Stored {
 
   __device__ Floats<N> widened() const {
     if constexpr (kPairs) {
-      return each<N>([&](int i) {
-        return __uint_as_float(i % 2 == 0 ? items[i / 2] << 16 : items[i / 2] & 0xffff0000U);
-      });
+      return each<N>([&](int i) { return half_of_pair<T>(items[i / 2], i % 2); });
     } else {
       return each<N>([&](int i) { return static_cast<float>(items[i]); });
     }

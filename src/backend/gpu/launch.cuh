@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "backend/gpu/platform.cuh"
+#include "core/floats.h"
 #include "core/sizes.h"
 #include "ops/backend.h"
 
@@ -74,8 +75,14 @@ inline Kernel in_turn(int64_t workspace_bytes, std::vector<Kernel> kernels) {
   return {std::move(name), launch, workspace_bytes};
 }
 
-template <class Build>
+// The dtypes that a kernel is compiled for. A model runs in bf16 or f32, and the kernel library adds f16.
+enum class Dtypes { model, library };
+
+template <Dtypes kDtypes = Dtypes::model, class Build>
 Kernel for_dtype(DType dtype, const Build& build) {
+  if constexpr (kDtypes == Dtypes::library) {
+    if (dtype == DType::f16) return build(F16{});
+  }
   return dtype == DType::bf16 ? build(Bf16{}) : build(float{});
 }
 
@@ -84,10 +91,12 @@ struct Packing {};
 
 // Calls build(Packing<T, N>), where a thread should move N elements at once: 16 bytes if `width` allows it,
 // and otherwise one. The choice depends on the width alone, as any order of summation must.
-template <class Build>
+template <Dtypes kDtypes = Dtypes::model, class Build>
 Kernel for_packing(DType dtype, int64_t width, const Build& build) {
-  if (dtype == DType::bf16) return width % 8 == 0 ? build(Packing<Bf16, 8>{}) : build(Packing<Bf16, 1>{});
-  return width % 4 == 0 ? build(Packing<float, 4>{}) : build(Packing<float, 1>{});
+  return for_dtype<kDtypes>(dtype, [&]<class T>(T) {
+    constexpr int N = 16 / sizeof(T);
+    return width % N == 0 ? build(Packing<T, N>{}) : build(Packing<T, 1>{});
+  });
 }
 
 }  // namespace tonic::gpu

@@ -44,7 +44,6 @@ bool suits_cublas(const Linear& op) {
 // What an op asks for that its GPU kernels would ignore, if anything.
 std::string_view lack_for(const auto& op) {
   if constexpr (requires { op.cache; }) return op.cache.dtype == DType::fp8 ? "FP8 KV cache" : "";
-  if constexpr (requires { op.z_loss; }) return op.z_loss != 0 ? "z-loss" : "";
   if constexpr (requires { op.up; }) return op.up ? "form with the gate apart" : "";
   return "";
 }
@@ -90,7 +89,7 @@ class CudaBackend final : public Backend {
 
   Kernel prepare(const Op& op) override {
     for_each_operand(op, [&](const Tensor& tensor) {
-      require(tensor.dtype != DType::f64 && tensor.dtype != DType::f16,
+      require(tensor.dtype != DType::f64 && (tensor.dtype != DType::f16 || name_of(op).starts_with("attend")),
               "{}: the CUDA back end has no {} kernels", name_of(op), name_of(tensor.dtype));
     });
     const std::string_view lack = std::visit([](const auto& typed) { return lack_for(typed); }, op);

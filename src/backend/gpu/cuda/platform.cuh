@@ -24,6 +24,12 @@ __device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
   return word;
 }
 
+__device__ __forceinline__ uint32_t pack_f16(float low, float high) {
+  uint32_t word;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
