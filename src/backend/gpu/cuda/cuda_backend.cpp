@@ -2,15 +2,12 @@
 
 #include "backend/gpu/cuda/cublaslt.h"
 #include "backend/gpu/cuda/matrix_kernels.h"
-#include "backend/gpu/cuda/status.h"
+#include "backend/gpu/gpu_backend.h"
 #include "backend/gpu/kernels.h"
 #include "core/error.h"
-#include "core/sizes.h"
 
 namespace tonic::gpu {
 namespace {
-
-using Stream = std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)>;
 
 cudaDeviceProp hopper_properties() {
   require(cuda_device_present(), "there is no NVIDIA GPU with a driver for CUDA {}", CUDART_VERSION / 1000);
@@ -21,12 +18,6 @@ cudaDeviceProp hopper_properties() {
       "the CUDA back end needs a Hopper GPU (compute capability 9.0), but the {} has {}.{}; use --device cpu",
       properties.name, properties.major, properties.minor);
   return properties;
-}
-
-Stream new_stream() {
-  cudaStream_t stream = nullptr;
-  require_success(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
-  return {stream, cudaStreamDestroy};
 }
 
 bool suits_mma(const auto& attention) {
@@ -48,44 +39,12 @@ std::string_view lack_for(const auto& op) {
   return "";
 }
 
-class CudaBackend final : public Backend {
+class CudaBackend final : public GpuBackend {
  public:
   explicit CudaBackend(const cudaDeviceProp& properties)
-      : info_{.kind = "cuda", .description = properties.name, .fp8_products = true},
-        stream_(new_stream()),
-        device_{stream_.get(), properties.multiProcessorCount},
+      : GpuBackend({.kind = "cuda", .description = properties.name, .fp8_products = true},
+                   properties.multiProcessorCount),
         cublas_(device_) {}
-
-  const DeviceInfo& info() const override { return info_; }
-
-  int64_t free_bytes() const override {
-    size_t free = 0;
-    size_t total = 0;
-    require_success(cudaMemGetInfo(&free, &total), "measure free memory");
-    return static_cast<int64_t>(free);
-  }
-
-  DeviceMemory allocate(int64_t bytes) override {
-    void* address = nullptr;
-    require_success(cudaMalloc(&address, bytes), ("allocate " + format_bytes(bytes)).c_str());
-    DeviceMemory memory(static_cast<std::byte*>(address), cudaFree);
-    require_success(cudaMemsetAsync(address, 0, bytes, stream_.get()), "clear memory");
-    return memory;
-  }
-
-  // From pageable memory, the copy returns once the source has been read.
-  void upload_rows(const Tensor& target, int64_t first_row, int64_t rows, const void* source) override {
-    require_success(cudaMemcpyAsync(target.data() + first_row * target.row_bytes(), source,
-                                    rows * target.row_bytes(), cudaMemcpyHostToDevice, stream_.get()),
-                    "copy to the GPU");
-  }
-
-  void download(const Tensor& source, void* target) override {
-    require_success(
-        cudaMemcpyAsync(target, source.data(), source.bytes(), cudaMemcpyDeviceToHost, stream_.get()),
-        "copy from the GPU");
-    synchronize();
-  }
 
   Kernel prepare(const Op& op) override {
     for_each_operand(op, [&](const Tensor& tensor) {
@@ -96,22 +55,6 @@ class CudaBackend final : public Backend {
     require(lack.empty(), "{}: the CUDA back end has no {}; use --device cpu", name_of(op), lack);
     return std::visit([this](const auto& typed) { return choose(typed); }, op);
   }
-
-  std::function<void()> capture(std::function<void()> launches) override {
-    require_success(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeThreadLocal), "begin a graph");
-    launches();
-    cudaGraph_t recorded = nullptr;
-    require_success(cudaStreamEndCapture(stream_.get(), &recorded), "end a graph");
-    cudaGraphExec_t instance = nullptr;
-    const cudaError_t status = cudaGraphInstantiate(&instance, recorded);
-    cudaGraphDestroy(recorded);
-    require_success(status, "instantiate a graph");
-    return [graph = std::shared_ptr<CUgraphExec_st>(instance, cudaGraphExecDestroy), stream = stream_.get()] {
-      require_success(cudaGraphLaunch(graph.get(), stream), "launch a graph");
-    };
-  }
-
-  void synchronize() override { require_success(cudaStreamSynchronize(stream_.get()), "finish its work"); }
 
  private:
   template <class TypedOp>
@@ -168,9 +111,6 @@ class CudaBackend final : public Backend {
     return kernel ? *kernel : gpu::prepare(device_, op);
   }
 
-  DeviceInfo info_;
-  Stream stream_;
-  Device device_;
   CublasLt cublas_;
 };
 

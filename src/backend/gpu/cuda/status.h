@@ -2,6 +2,8 @@
 
 #include <cuda_runtime_api.h>
 
+#define GPU_API(name) cuda##name
+
 namespace tonic::gpu {
 
 // Throws an Error of the form "CUDA could not ACTION: cause".

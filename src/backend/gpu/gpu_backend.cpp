@@ -1,0 +1,68 @@
+#include "backend/gpu/gpu_backend.h"
+
+#include "core/sizes.h"
+
+namespace tonic::gpu {
+namespace {
+
+GPU_API(Stream_t) new_stream() {
+  GPU_API(Stream_t) stream = nullptr;
+  require_success(GPU_API(StreamCreateWithFlags)(&stream, GPU_API(StreamNonBlocking)), "create a stream");
+  return stream;
+}
+
+}  // namespace
+
+GpuBackend::GpuBackend(DeviceInfo info, int multiprocessors)
+    : info_(std::move(info)),
+      stream_(new_stream(), GPU_API(StreamDestroy)),
+      device_{stream_.get(), multiprocessors} {}
+
+int64_t GpuBackend::free_bytes() const {
+  size_t free = 0;
+  size_t total = 0;
+  require_success(GPU_API(MemGetInfo)(&free, &total), "measure free memory");
+  return static_cast<int64_t>(free);
+}
+
+DeviceMemory GpuBackend::allocate(int64_t bytes) {
+  void* address = nullptr;
+  require_success(GPU_API(Malloc)(&address, bytes), ("allocate " + format_bytes(bytes)).c_str());
+  DeviceMemory memory(static_cast<std::byte*>(address), GPU_API(Free));
+  require_success(GPU_API(MemsetAsync)(address, 0, bytes, stream_.get()), "clear memory");
+  return memory;
+}
+
+// From pageable memory, the copy returns once the source has been read.
+void GpuBackend::upload_rows(const Tensor& target, int64_t first_row, int64_t rows, const void* source) {
+  require_success(GPU_API(MemcpyAsync)(target.data() + first_row * target.row_bytes(), source,
+                                       rows * target.row_bytes(), GPU_API(MemcpyHostToDevice), stream_.get()),
+                  "copy to the GPU");
+}
+
+void GpuBackend::download(const Tensor& source, void* target) {
+  require_success(
+      GPU_API(MemcpyAsync)(target, source.data(), source.bytes(), GPU_API(MemcpyDeviceToHost), stream_.get()),
+      "copy from the GPU");
+  synchronize();
+}
+
+std::function<void()> GpuBackend::capture(std::function<void()> launches) {
+  require_success(GPU_API(StreamBeginCapture)(stream_.get(), GPU_API(StreamCaptureModeThreadLocal)),
+                  "begin a graph");
+  launches();
+  GPU_API(Graph_t) recorded = nullptr;
+  require_success(GPU_API(StreamEndCapture)(stream_.get(), &recorded), "end a graph");
+  const std::shared_ptr<void> recording(recorded, GPU_API(GraphDestroy));
+  GPU_API(GraphExec_t) instance = nullptr;
+  require_success(GPU_API(GraphInstantiateWithFlags)(&instance, recorded, 0), "instantiate a graph");
+  return [instance, owner = std::shared_ptr<void>(instance, GPU_API(GraphExecDestroy)), stream = stream_] {
+    require_success(GPU_API(GraphLaunch)(instance, stream.get()), "launch a graph");
+  };
+}
+
+void GpuBackend::synchronize() {
+  require_success(GPU_API(StreamSynchronize)(stream_.get()), "finish its work");
+}
+
+}  // namespace tonic::gpu

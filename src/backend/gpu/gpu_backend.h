@@ -1,0 +1,31 @@
+#pragma once
+
+#include <type_traits>
+
+#include "backend/gpu/device.h"
+#include "backend/gpu/runtime.h"
+#include "ops/backend.h"
+
+namespace tonic::gpu {
+
+// What a back end does alike on either vendor's GPU: memory, copies and graphs, all on one stream. The
+// vendor's own class chooses the kernels.
+class GpuBackend : public Backend {
+ public:
+  const DeviceInfo& info() const override { return info_; }
+  int64_t free_bytes() const override;
+  DeviceMemory allocate(int64_t bytes) override;
+  void upload_rows(const Tensor& target, int64_t first_row, int64_t rows, const void* source) override;
+  void download(const Tensor& source, void* target) override;
+  std::function<void()> capture(std::function<void()> launches) override;
+  void synchronize() override;
+
+ protected:
+  GpuBackend(DeviceInfo info, int multiprocessors);
+
+  DeviceInfo info_;
+  std::shared_ptr<std::remove_pointer_t<GPU_API(Stream_t)>> stream_;
+  Device device_;
+};
+
+}  // namespace tonic::gpu

@@ -1,0 +1,10 @@
+#pragma once
+
+// The vendor's runtime, for host code that serves both. HIP's calls are CUDA's under another prefix, so
+// GPU_API(Malloc) is cudaMalloc or hipMalloc. The vendor's header also supplies require_success().
+
+#ifdef TONIC_HIP
+#include "backend/gpu/hip/runtime.h"
+#else
+#include "backend/gpu/cuda/status.h"
+#endif
