@@ -8,8 +8,8 @@
 namespace tonic::gpu {
 
 // Starts filling rows from address(row). Rows from `count` on and columns from `width` on become zero.
-template <int kThreads, int kRows, int kDim, class Address>
-__device__ __forceinline__ void copy_rows(SharedRow<kDim> (&rows)[kRows], int count, int width,
+template <int kThreads, int kRows, int kDim, class T, class Address>
+__device__ __forceinline__ void copy_rows(SharedRow<kDim, T> (&rows)[kRows], int count, int width,
                                           Address address) {
   constexpr int kThreadsInRow = kDim / 8;
   const int column = threadIdx.x % kThreadsInRow * 8;
@@ -40,18 +40,29 @@ __device__ __forceinline__ void pipeline(int first, int end, Load load, Consume 
   }
 }
 
+// How mma.sync spells the types of its two operands.
+template <class T>
+struct OperandTypes {
+  static constexpr char kText[] = "bf16.bf16";
+};
+
+template <>
+struct OperandTypes<F16> {
+  static constexpr char kText[] = "f16.f16";
+};
+
 // The 16 x 16 block of `sums` at (16 m, 16 n) += a b, where b is two 16 x 8 fragments.
-template <class Sums>
+template <class T = Bf16, class Sums>
 __device__ __forceinline__ void add_block(Sums& sums, int m, int n, const uint32_t (&a)[4],
                                           const uint32_t (&b)[4]) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     float* top = &sums.values[2 * m][4 * n + 2 * half];
     float* bottom = &sums.values[2 * m + 1][4 * n + 2 * half];
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-        "{%0,%1,%2,%3};"
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.%10.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(top[0]), "+f"(top[1]), "+f"(bottom[0]), "+f"(bottom[1])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * half]), "r"(b[2 * half + 1]));
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * half]), "r"(b[2 * half + 1]),
+          "C"(OperandTypes<T>::kText));
   }
 }
 
@@ -69,14 +80,14 @@ __device__ __forceinline__ void load_transposed_fragments(uint32_t (&out)[4], co
 }
 
 // In the two products, rows(j, column) is the shared address of eight elements of row j.
-template <int kDim>
-__device__ __forceinline__ auto rows_from(const SharedRow<kDim>* first) {
+template <int kDim, class T>
+__device__ __forceinline__ auto rows_from(const SharedRow<kDim, T>* first) {
   return [first](int row, int column) { return first[row].values + column; };
 }
 
-template <int kDim>
-__device__ __forceinline__ Fragments<16, kDim> load_left(const SharedRow<kDim>* rows) {
-  Fragments<16, kDim> left;
+template <int kDim, class T>
+__device__ __forceinline__ Fragments<16, kDim, T> load_left(const SharedRow<kDim, T>* rows) {
+  Fragments<16, kDim, T> left;
 #pragma unroll
   for (int k = 0; k < kDim / 16; ++k)
     load_fragments(left.words[0][k], rows[lane_index() % 16].values + 16 * k + lane_index() / 16 * 8);
@@ -84,8 +95,8 @@ __device__ __forceinline__ Fragments<16, kDim> load_left(const SharedRow<kDim>* 
 }
 
 // result[i][j] = left[i] . rows[j]
-template <int kCols, int kDim, class Rows>
-__device__ __forceinline__ WarpTile<16, kCols> dot_rows(const Fragments<16, kDim>& left, Rows rows) {
+template <int kCols, int kDim, class T, class Rows>
+__device__ __forceinline__ WarpTile<16, kCols> dot_rows(const Fragments<16, kDim, T>& left, Rows rows) {
   const int lane = lane_index();
   WarpTile<16, kCols> result{};
 #pragma unroll
@@ -94,25 +105,25 @@ __device__ __forceinline__ WarpTile<16, kCols> dot_rows(const Fragments<16, kDim
     for (int n = 0; n < kCols / 16; ++n) {
       uint32_t right[4];
       load_fragments(right, rows(16 * n + lane / 16 * 8 + lane % 8, 16 * k + lane / 8 % 2 * 8));
-      add_block(result, 0, n, left.words[0][k], right);
+      add_block<T>(result, 0, n, left.words[0][k], right);
     }
   }
   return result;
 }
 
-// sums[i] += the sum over j of bf16(weights[i][j]) * rows[j]
-template <int kWidth, int kCols, class Rows>
+// sums[i] += the sum over j of T(weights[i][j]) * rows[j]
+template <class T = Bf16, int kWidth, int kCols, class Rows>
 __device__ __forceinline__ void mix_rows(WarpTile<16, kWidth>& sums, const WarpTile<16, kCols>& weights,
                                          Rows rows) {
   const int lane = lane_index();
-  const Fragments left(weights);
+  const Fragments<16, kCols, T> left(weights);
 #pragma unroll
   for (int k = 0; k < kCols / 16; ++k) {
 #pragma unroll
     for (int n = 0; n < kWidth / 16; ++n) {
       uint32_t right[4];
       load_transposed_fragments(right, rows(16 * k + lane % 16, 16 * n + lane / 16 * 8));
-      add_block(sums, 0, n, left.words[0][k], right);
+      add_block<T>(sums, 0, n, left.words[0][k], right);
     }
   }
 }

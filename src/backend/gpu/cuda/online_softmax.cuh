@@ -85,10 +85,17 @@ class OnlineSoftmax {
 #pragma unroll
     for (int i = 0; i < kMyRows; ++i) {
       const float shift = -largest_[i] * exponent_scale_;
-      sums_[i] *= decay_[i];
+      float* weights = scores.values[i];
 #pragma unroll
-      for (float& score : scores.values[i])
-        sums_[i] += score = fast_exp2(fmaf(score, exponent_scale_, shift));
+      for (float& score : scores.values[i]) score = fast_exp2(fmaf(score, exponent_scale_, shift));
+      float even = weights[0];
+      float odd = weights[1];
+#pragma unroll
+      for (int j = 2; j < Scores::kMyCols; j += 2) {
+        even += weights[j];
+        odd += weights[j + 1];
+      }
+      sums_[i] = fmaf(sums_[i], decay_[i], even + odd);
     }
   }
 

@@ -30,8 +30,8 @@ struct WarpTile {
   }
 };
 
-// A WarpTile rounded to bf16, as the left operand of a product: four words for each 16 x 16 block.
-template <int kRows, int kCols>
+// A WarpTile rounded to 16 bits, as the left operand of a product: four words for each 16 x 16 block.
+template <int kRows, int kCols, class T = Bf16>
 struct Fragments {
   uint32_t words[kRows / 16][kCols / 16][4];
 
@@ -42,22 +42,23 @@ struct Fragments {
     for (int i = 0; i < kRows / 8; ++i) {
 #pragma unroll
       for (int j = 0; j < kCols / 8; ++j) {
-        words[i / 2][j / 2][j % 2 * 2 + i % 2] = pack_bf16(tile.values[i][2 * j], tile.values[i][2 * j + 1]);
+        words[i / 2][j / 2][j % 2 * 2 + i % 2] =
+            pack_pair<T>(tile.values[i][2 * j], tile.values[i][2 * j + 1]);
       }
     }
   }
 };
 
 // A row in shared memory. The 16 bytes of padding put eight consecutive rows in different banks.
-template <int kCols>
+template <int kCols, class T = Bf16>
 struct alignas(16) SharedRow {
-  Bf16 values[kCols + 8];
+  T values[kCols + 8];
 };
 
 // Writes the first `count` rows and `width` columns to address(row), by way of shared rows that are this
 // warp's own, so that each store is 16 bytes.
-template <int kRows, int kCols, int kStaged, class Address>
-__device__ __forceinline__ void store_rows(const WarpTile<kRows, kCols>& tile, SharedRow<kStaged>* staging,
+template <int kRows, int kCols, int kStaged, class T, class Address>
+__device__ __forceinline__ void store_rows(const WarpTile<kRows, kCols>& tile, SharedRow<kStaged, T>* staging,
                                            int count, int width, Address address) {
   constexpr int kLanesInRow = kStaged / 8;
   const int column = lane_index() % kLanesInRow * 8;

@@ -30,8 +30,8 @@ __device__ __forceinline__ void pin(WarpTile<16, kCols>& tile) {
   tile.for_each([](float& value, int, int) { asm volatile("" : "+f"(value)::"memory"); });
 }
 
-template <int kCols>
-__device__ __forceinline__ void pin(Fragments<16, kCols>& fragments) {
+template <int kCols, class T>
+__device__ __forceinline__ void pin(Fragments<16, kCols, T>& fragments) {
 #pragma unroll
   for (auto& block : fragments.words[0])
     asm volatile("" : "+r"(block[0]), "+r"(block[1]), "+r"(block[2]), "+r"(block[3])::"memory");
@@ -98,22 +98,25 @@ class Descriptor {
 #define TONIC_WGMMA(cols, types, operands, ...)                                                      \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #cols types " {" TONIC_NAMES_##cols "}, " operands ";" \
                : TONIC_SUMS_##cols(0) : __VA_ARGS__)
+#define TONIC_WGMMA_HALVES(cols, ...)                                                      \
+  if constexpr (std::is_same_v<T, F16>) TONIC_WGMMA(cols, "k16.f32.f16.f16", __VA_ARGS__); \
+  else TONIC_WGMMA(cols, "k16.f32.bf16.bf16", __VA_ARGS__)
 #define TONIC_DOT_STEP(cols, operands, across)                                                            \
-  if constexpr (kCols == cols && std::is_same_v<T, Bf16>) {                                               \
-    TONIC_WGMMA(cols, "k16.f32.bf16.bf16", operands ", 1, 1, " across, "l"(a.bits()), "l"(b.bits()),      \
-                "n"(int{kKeep}), "n"(int{kAcrossA}), "n"(int{kAcrossB}));                                 \
+  if constexpr (kCols == cols && sizeof(T) == 2) {                                                        \
+    TONIC_WGMMA_HALVES(cols, operands ", 1, 1, " across, "l"(a.bits()), "l"(b.bits()), "n"(int{kKeep}),   \
+                       "n"(int{kAcrossA}), "n"(int{kAcrossB}));                                           \
   } else if constexpr (kCols == cols) {                                                                   \
     TONIC_WGMMA(cols, "k32.f32.e4m3.e4m3", operands ", 1, 1", "l"(a.bits()), "l"(b.bits()),               \
                 "n"(int{kKeep}));                                                                         \
   }
 #define TONIC_MIX_STEP(cols, operands)                                                               \
   if constexpr (kCols == cols) {                                                                     \
-    TONIC_WGMMA(cols, "k16.f32.bf16.bf16", operands ", 1, 1, 1, 1",                                  \
-                "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(rows.bits())); \
+    TONIC_WGMMA_HALVES(cols, operands ", 1, 1, 1, 1", "r"(weights[0]), "r"(weights[1]),              \
+                       "r"(weights[2]), "r"(weights[3]), "l"(rows.bits()));                          \
   }
 // clang-format on
 
-// sums[i][j] = a[i] . b[j] over one step, added to what is there if kKeep. A bf16 operand's lines may run
+// sums[i][j] = a[i] . b[j] over one step, added to what is there if kKeep. A 16-bit operand's lines may run
 // across the rows in memory instead of along them.
 template <class T, bool kKeep, bool kAcrossA = false, bool kAcrossB = false, int kCols>
 __device__ __forceinline__ void start_dot_step(WarpTile<16, kCols>& sums, Descriptor a, Descriptor b) {
@@ -133,14 +136,14 @@ __device__ __forceinline__ void start_dot_box(WarpTile<16, kCols>& sums, Descrip
 }
 
 // sums[i] += the sum over 16 rows of weights[i][j] * rows[j]
-template <int kCols>
+template <class T, int kCols>
 __device__ __forceinline__ void start_mix_step(WarpTile<16, kCols>& sums, const uint32_t (&weights)[4],
                                                Descriptor rows) {
   TONIC_MIX_STEP(64, "{%32, %33, %34, %35}, %36")
   TONIC_MIX_STEP(128, "{%64, %65, %66, %67}, %68")
 }
 
-// A bf16 matrix in shared memory, as boxes side by side.
+// A matrix of 16-bit elements in shared memory, as boxes side by side.
 template <int kRows, int kCols>
 struct alignas(kBoxAlignment) BoxTile {
   static constexpr int kBoxes = kCols * sizeof(Bf16) / kBoxBytes;
@@ -165,25 +168,27 @@ struct alignas(kBoxAlignment) BoxTile {
 };
 
 // result[i][j] = a[first_row + i] . b[j]
-template <int kRows, int kCols, int kDim>
+template <class T = Bf16, int kRows, int kCols, int kDim>
 __device__ __forceinline__ void start_dot_rows(WarpTile<16, kCols>& result, const BoxTile<kRows, kDim>& a,
                                                int first_row, const BoxTile<kCols, kDim>& b) {
   const Descriptor left(a.boxes[0][first_row]);
   const Descriptor right(b.boxes);
-  start_dot_box<Bf16, false>(result, left, right);
+  start_dot_box<T, false>(result, left, right);
 #pragma unroll
   for (int box = 1; box < b.kBoxes; ++box) {
-    start_dot_box<Bf16, true>(result, left + box * sizeof a.boxes[0], right + box * sizeof b.boxes[0]);
+    start_dot_box<T, true>(result, left + box * sizeof a.boxes[0], right + box * sizeof b.boxes[0]);
   }
 }
 
 // sums[i] += the sum over j of weights[i][j] * rows[j]
-template <int kCols, int kDim>
-__device__ __forceinline__ void start_mix_rows(WarpTile<16, kDim>& sums, const Fragments<16, kCols>& weights,
+template <int kCols, int kDim, class T>
+__device__ __forceinline__ void start_mix_rows(WarpTile<16, kDim>& sums,
+                                               const Fragments<16, kCols, T>& weights,
                                                const BoxTile<kCols, kDim>& rows) {
   const Descriptor right(rows.boxes, sizeof rows.boxes[0]);
 #pragma unroll
-  for (int k = 0; k < kCols / 16; ++k) start_mix_step(sums, weights.words[0][k], right + 16 * k * kBoxBytes);
+  for (int k = 0; k < kCols / 16; ++k)
+    start_mix_step<T>(sums, weights.words[0][k], right + 16 * k * kBoxBytes);
 }
 
 }  // namespace tonic::gpu
