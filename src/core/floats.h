@@ -37,6 +37,9 @@ struct F16 {
 
   // Rounds to nearest, ties to even.
   TONIC_PORTABLE explicit F16(float value) {
+#ifdef __CUDA_ARCH__
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+#else
     const auto wide = std::bit_cast<uint32_t>(value);
     const uint32_t magnitude = wide & 0x7fffffffU;
     uint32_t code = magnitude > 0x7f800000U ? 0x7e00 : 0x7c00;
@@ -47,14 +50,21 @@ struct F16 {
       code = ((magnitude + 0xfffU + ((magnitude >> 13) & 1U)) >> 13) - ((127 - 15) << 10);
     }
     bits = static_cast<uint16_t>(code | ((wide >> 16) & 0x8000U));
+#endif
   }
 
   TONIC_PORTABLE explicit operator float() const {
+#ifdef __CUDA_ARCH__
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+#else
     const uint32_t code = bits & 0x7fffU;
     float magnitude = std::bit_cast<float>((code + ((127 - 15) << 10)) << 13);
     if (code < 0x400U) magnitude = static_cast<float>(code) * 0x1p-24F;
     if (code >= 0x7c00U) magnitude = std::bit_cast<float>((code << 13) | 0x7f800000U);
     return (bits & 0x8000U) != 0 ? -magnitude : magnitude;
+#endif
   }
 };
 

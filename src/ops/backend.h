@@ -62,6 +62,9 @@ class Backend {
   // A function that repeats the given launches as cheaply as the device allows. It does not run them.
   virtual std::function<void()> capture(std::function<void()> launches) { return launches; }
 
+  // Kernels that are prepared from now on join another program's queue, among kernels that are not ours.
+  virtual void borrow_stream(void* /*stream*/) {}
+
   virtual void synchronize() {}
 };
 

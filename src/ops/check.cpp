@@ -195,6 +195,7 @@ class ShapeChecker {
       shape("gain", op.gain, op.x.dtype, 1, op.x.cols);
       gradient("d_gain", op.d_gain, op.gain);
     }
+    if (op.d_bias) shape("d_bias", op.d_bias, wide_type(op.x.dtype), 1, op.x.cols);
   }
 
   void operator()(const LinearInputGrad& op) const {
@@ -251,8 +252,8 @@ class ShapeChecker {
 
   void operator()(const GluGrad& op) const {
     (*this)(Glu{op.gate_up, op.d_out, op.shape, op.up});
-    like("d_gate_up", op.d_gate_up, op.gate_up);
-    if (op.up || op.d_up) like("d_up", op.d_up, op.up);
+    shape("d_gate_up", op.d_gate_up, op.d_out.dtype, op.d_out.rows, (op.d_up ? 1 : 2) * op.d_out.cols);
+    if (op.d_up) like("d_up", op.d_up, op.d_out);
   }
 
   void operator()(const GradientNorm& op) const {
@@ -292,39 +293,49 @@ class ShapeChecker {
   }
 
   void operator()(const Rope& op) const {
-    activations("x", op.x);
-    like("out", op.out, op.x);
-    shape("cos", op.cos, wide_type(op.x.dtype), op.cos.rows, op.cos.cols);
+    activations("out", op.out);
+    shape("cos", op.cos, wide_type(op.out.dtype), op.cos.rows, op.cos.cols);
     like("sin", op.sin, op.cos);
-    if (op.x.cols % (2 * op.cos.cols) != 0) reject("x", op.x, "whole heads, each twice as wide as cos");
-    if (op.positions) column("positions", op.positions, DType::i32, op.x.rows);
+    const int64_t dim = 2 * op.cos.cols;
+    if (op.out.cols % dim != 0) reject("out", op.out, "whole heads, each twice as wide as cos");
+    laid_out("x", op.x, op.x_layout, op.out.dtype, op.out.rows, op.out.cols, dim);
+    if (op.positions) column("positions", op.positions, DType::i32, op.out.rows);
   }
 
   void operator()(const Attend& op) const {
     groups(op.heads);
     activations("q", op.q);
-    shape("q", op.q, op.q.dtype, op.q.rows, op.heads.q_width());
-    shape("k", op.k, op.q.dtype, op.starts ? op.q.rows : op.k.rows, op.heads.kv_width());
-    like("v", op.v, op.k);
-    like("out", op.out, op.q);
-    shape("log_sums", op.log_sums, wide_type(op.q.dtype), op.q.rows, op.heads.query);
-    if (op.key_mask) column("key_mask", op.key_mask, DType::u8, op.k.rows);
+    const DType dtype = op.q.dtype;
+    const int64_t keys = op.starts ? op.queries() : op.keys();
+    shape("out", op.out, dtype, op.queries(), op.heads.q_width());
+    laid_out("q", op.q, op.q_layout, dtype, op.queries(), op.heads.q_width(), op.heads.dim);
+    laid_out("k", op.k, op.k_layout, dtype, keys, op.heads.kv_width(), op.heads.dim);
+    laid_out("v", op.v, op.v_layout, dtype, keys, op.heads.kv_width(), op.heads.dim);
+    shape("log_sums", op.log_sums, wide_type(dtype), op.queries(), op.heads.query);
+    if (op.key_mask) column("key_mask", op.key_mask, DType::u8, keys);
     if (op.sinks) shape("sinks", op.sinks, op.q.dtype, 1, op.heads.query);
     if (op.starts) column("starts", op.starts, DType::i32, op.sequences + 1);
-    require(op.sequences > 0 && (op.starts || std::gcd(op.q.rows, op.k.rows) % op.sequences == 0),
-            "{}: {} queries and {} keys do not make {} sequences", op_name_, op.q.rows, op.k.rows,
+    require(op.sequences > 0 && (op.starts || std::gcd(op.queries(), keys) % op.sequences == 0),
+            "{}: {} queries and {} keys do not make {} sequences", op_name_, op.queries(), keys,
             op.sequences);
   }
 
   void operator()(const AttendGrad& op) const {
     (*this)(op.forward);
     like("d_out", op.d_out, op.forward.out);
-    like("d_q", op.d_q, op.forward.q);
-    like("d_k", op.d_k, op.forward.k);
-    like("d_v", op.d_v, op.forward.v);
+    like("d_q", op.d_q, op.forward.out);
+    shape("d_k", op.d_k, op.d_q.dtype, op.forward.keys(), op.forward.heads.kv_width());
+    like("d_v", op.d_v, op.d_k);
   }
 
  private:
+  void laid_out(std::string_view name, const Tensor& tensor, const HeadLayout& layout, DType dtype,
+                int64_t rows, int64_t width, int64_t dim) const {
+    if (!layout) return shape(name, tensor, dtype, rows, width);
+    if (rows % layout.length != 0) reject(name, tensor, "whole sequences");
+    shape(name, tensor, dtype, 1, layout.offset(rows - 1, width / dim - 1) + dim);
+  }
+
   using Name = std::string_view;
 
   [[noreturn]] void reject(Name name, const Tensor& tensor, std::string_view wanted) const {

@@ -84,6 +84,8 @@ struct Linear {
   // u8 [outputs, inputs / kMxBlock] makes the weight MXFP4, as u8 [outputs, inputs / 2]. Only with offsets.
   Tensor weight_exponents;
 
+  bool any_order = false;  // Outside the numerics contract: a row's bits may depend on the batch.
+
   auto operands() {
     return std::tie(x, x_scales, weight, weight_scales, out, bias, offsets, weight_exponents);
   }
@@ -158,7 +160,8 @@ struct Gelu {
 // log_sums[t] = ln sum exp(logits[t]);  logprobs[t] = logits[t, targets[t]] - log_sums[t]
 //
 // With a gradient_scale, each row of logits is then replaced by the gradient of
-// (z_loss * log_sum^2 - logprob) * scale. A row whose target is negative gives zero for both.
+// (z_loss * log_sum^2 - logprob) * scale. A row whose target is negative gives zero for both. On a GPU, one
+// whose target is too large gives NaN.
 struct CrossEntropy {
   static constexpr std::string_view kName = "cross_entropy";
   Tensor logits;

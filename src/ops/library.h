@@ -12,6 +12,20 @@
 
 namespace tonic {
 
+// Where the heads of a [sequences, length, heads, dim] operand lie, if not in that order. Its Tensor is then
+// one row that spans them all. Strides are in elements, and a head's elements are consecutive.
+struct HeadLayout {
+  int64_t length = 0;  // Zero for the usual matrix of tokens.
+  int64_t sequence = 0;
+  int64_t token = 0;
+  int64_t head = 0;
+
+  TONIC_PORTABLE explicit operator bool() const { return length > 0; }
+  TONIC_PORTABLE int64_t offset(int64_t row, int64_t head_index) const {
+    return row / length * sequence + row % length * token + head_index * head;
+  }
+};
+
 // target[i . target_strides] = source[i . source_strides], for each index i within `extents`. Both tensors
 // are one row that spans all of their elements.
 struct Relayout {
@@ -45,7 +59,7 @@ struct SoftmaxGrad {
 };
 
 // Rotates each head of row t by the angles in row positions[t] of the tables, or without positions in row
-// t % their height. Its gradient is the inverse rotation.
+// t % their height. Its gradient is the inverse rotation. On a GPU, a position outside the tables gives NaN.
 struct Rope {
   static constexpr std::string_view kName = "rope";
   Tensor x;
@@ -55,6 +69,7 @@ struct Rope {
   Tensor out;
   bool interleaved = false;  // Element 2i pairs with 2i + 1, instead of i with i + head_dim / 2.
   bool inverse = false;
+  HeadLayout x_layout;  // Optional. On a GPU, its strides are multiples of 16 bytes.
 
   auto operands() { return std::tie(x, cos, sin, positions, out); }
 };
@@ -77,6 +92,15 @@ struct Attend {
   bool causal = false;
   int32_t window = 0;  // Unless zero, a query sees only keys that are nearer than this.
 
+  // Optional, and only on a GPU. Their strides are positive multiples of 16 bytes. With `starts`, their
+  // length is that of the whole batch.
+  HeadLayout q_layout;
+  HeadLayout k_layout;
+  HeadLayout v_layout;
+
+  int64_t queries() const { return out.rows; }
+  int64_t keys() const { return k_layout ? (starts ? 1 : sequences) * k_layout.length : k.rows; }
+
   auto operands() { return std::tie(q, k, v, starts, key_mask, sinks, out, log_sums); }
 };
 
@@ -85,7 +109,7 @@ struct AttendGrad {
   static constexpr std::string_view kName = "attend_grad";
   Tensor d_out;
   Attend forward;
-  Tensor d_q;
+  Tensor d_q;  // These three are matrices of tokens, whatever the forward op's layouts.
   Tensor d_k;
   Tensor d_v;
 

@@ -3,6 +3,7 @@
 // The op table: everything that a back end may be asked for.
 
 #include <string_view>
+#include <type_traits>
 #include <variant>
 
 #include "ops/forward.h"
@@ -23,6 +24,15 @@ using Op = std::variant<
     SinkGrad, GluGrad, GeluGrad, GradientNorm, AdamW, Muon,
     // ops/library.h
     Relayout, Softmax, SoftmaxGrad, Rope, Attend, AttendGrad>;
+
+template <class TypedOp, class... Listed>
+constexpr bool kIsOneOf = (std::is_same_v<TypedOp, Listed> || ...);
+
+// The ops that the kernel library emits, which alone take f16.
+template <class TypedOp>
+concept LibraryOp =
+    kIsOneOf<TypedOp, Relayout, Attend, AttendGrad, SinkGrad, Softmax, SoftmaxGrad, Norm, NormGrad, BiasGrad,
+             Rope, Glu, GluGrad, Linear, LinearInputGrad, LinearWeightGrad, CrossEntropy>;
 
 inline std::string_view name_of(const Op& op) {
   return std::visit([](const auto& typed) { return typed.kName; }, op);

@@ -37,8 +37,9 @@ struct NormGrad {
   Tensor d_gain;
   float eps;
   bool centered = false;
+  Tensor d_bias;  // Optional.
 
-  auto operands() { return std::tie(d_out, x, gain, addend, d_x, d_gain); }
+  auto operands() { return std::tie(d_out, x, gain, addend, d_x, d_gain, d_bias); }
 };
 
 // d_x = d_out weight + addend
@@ -64,7 +65,7 @@ struct LinearWeightGrad {
   auto operands() { return std::tie(d_out, x, d_weight, offsets); }
 };
 
-// d_bias += the sum of d_out's rows, for a Linear or a Norm.
+// d_bias += the sum of d_out's rows.
 struct BiasGrad {
   static constexpr std::string_view kName = "bias_grad";
   Tensor d_out;
@@ -131,8 +132,8 @@ struct GluGrad {
   Tensor gate_up;
   Tensor d_gate_up;
   GluShape shape;
-  Tensor up;  // Optional, as in Glu, with d_up.
-  Tensor d_up;
+  Tensor up;    // Optional, as in Glu.
+  Tensor d_up;  // Likewise, whether or not `up` is apart.
 
   auto operands() { return std::tie(d_out, gate_up, d_gate_up, up, d_up); }
 };

@@ -38,8 +38,8 @@ class BackwardRules {
                                              .d_x = out_.temporary_like(op.x),
                                              .d_gain = of_gain(op.gain),
                                              .eps = op.eps,
-                                             .centered = op.centered});
-    if (is_trained(op.bias)) out_.emit(BiasGrad{grad.d_out, of(op.bias)});
+                                             .centered = op.centered,
+                                             .d_bias = is_trained(op.bias) ? of(op.bias) : Tensor{}});
     contribute(op.x, grad.d_x);
     if (op.add_before) contribute(op.add_before, grad.d_x);
     if (op.add_after) contribute(op.add_after, grad.d_out);

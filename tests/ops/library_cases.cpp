@@ -26,6 +26,16 @@ void softmax(Rig& rig, int64_t rows, int64_t width) {
                        rig.output("d_x", rows, width)});
 }
 
+// [sequences, heads, length, dim] with a gap after each head's tokens, or else every third head of a token.
+HeadLayout layout_of(int64_t length, int64_t heads, int64_t dim, bool heads_first) {
+  if (heads_first) return {length, heads * (length + 1) * dim, dim, (length + 1) * dim};
+  return {length, length * 3 * heads * dim, 3 * heads * dim, 3 * dim};
+}
+
+Tensor laid_out(Rig& rig, const HeadLayout& layout, int64_t rows, int64_t heads, int64_t dim) {
+  return rig.activations(1, layout.offset(rows - 1, heads - 1) + dim);
+}
+
 void rope(Rig& rig, int64_t rows, int64_t dim) {
   constexpr int64_t kPositions = 11;
   for (const bool interleaved : {false, true}) {
@@ -35,6 +45,14 @@ void rope(Rig& rig, int64_t rows, int64_t dim) {
                     rig.floats(rig.wide(), kPositions, dim / 2), positions, rig.output("out", rows, 3 * dim),
                     interleaved, /*inverse=*/!positions});
     }
+    if (dim % 8 != 0) continue;
+    const HeadLayout layout = layout_of(rows, 3, dim, /*heads_first=*/interleaved);
+    rig.emit(Rope{.x = laid_out(rig, layout, 2 * rows, 3, dim),
+                  .cos = rig.floats(rig.wide(), rows, dim / 2),
+                  .sin = rig.floats(rig.wide(), rows, dim / 2),
+                  .out = rig.output("strided", 2 * rows, 3 * dim),
+                  .interleaved = interleaved,
+                  .x_layout = layout});
   }
 }
 
@@ -45,6 +63,10 @@ void glu_apart(Rig& rig, int64_t rows, int64_t width) {
                               rig.activations(rows, width)});
   rig.emit(GluGrad{rig.activations(rows, width), op.gate_up, rig.output("d_gate", rows, width), op.shape,
                    op.up, rig.output("d_up", rows, width)});
+  rig.emit(GluGrad{.d_out = rig.activations(rows, width),
+                   .gate_up = rig.activations(rows, 2 * width),
+                   .d_gate_up = rig.output("d_gate of both", rows, width),
+                   .d_up = rig.output("d_up of both", rows, width)});
 }
 
 struct AttendShape {
@@ -53,6 +75,7 @@ struct AttendShape {
   int64_t queries;
   int64_t keys;
   std::vector<double> starts;
+  bool strided = false;
 };
 
 // Hidden keys are NaN, and with a mask or more queries than keys some queries see nothing.
@@ -69,6 +92,12 @@ void attend(Rig& rig, const AttendShape& shape, bool causal, int window, bool ma
             .causal = causal,
             .window = window};
   if (!shape.starts.empty()) op.starts = rig.given(DType::i32, shape.sequences + 1, shape.starts);
+  if (shape.strided) {
+    op.q_layout = layout_of(shape.queries / shape.sequences, heads.query, heads.dim, /*heads_first=*/true);
+    op.k_layout = layout_of(shape.keys / shape.sequences, heads.kv, heads.dim, /*heads_first=*/false);
+    op.q = laid_out(rig, op.q_layout, shape.queries, heads.query, heads.dim);
+    op.k = laid_out(rig, op.k_layout, shape.keys, heads.kv, heads.dim);
+  }
   if (window > 100) op.sinks = rig.activations(1, heads.query, 2, 1);
   if (masked) {
     std::vector<double> kept = rig.random_ids(shape.keys, 3);
@@ -100,6 +129,10 @@ void add_library_cases(OpCases& cases) {
     cases.add("softmax", shape, softmax, rows, width - 1);
     cases.add("rope", shape, rope, rows, width);
     cases.add("glu_apart", shape, glu_apart, rows, width);
+  }
+  for (const int32_t dim : {24, 64}) {
+    cases.add("strided_attend", std::to_string(dim), attend, AttendShape{{4, 2, dim}, 2, 260, 300, {}, true},
+              true, 0, false);
   }
   for (const AttendShape& shape : {AttendShape{{4, 2, 16}, 2, 126, 530},
                                    {{2, 1, 33}, 1, 301, 65},

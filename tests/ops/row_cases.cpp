@@ -56,10 +56,9 @@ void layer_norm(Rig& rig, int64_t rows, int64_t width) {
     const auto accumulator = [&](const char* name) {
       return rig.expect(name, rig.floats(rig.wide(), 1, width), 0);
     };
-    const NormGrad grad = rig.emit(NormGrad{
-        rig.activations(rows, width), x, op.gain, rig.activations(rows, width),
-        rig.output("d_x", rows, width), bare ? Tensor{} : accumulator("d_gain"), kEps, /*centered=*/true});
-    rig.emit(BiasGrad{grad.d_out, accumulator("d_bias")});
+    rig.emit(NormGrad{rig.activations(rows, width), x, op.gain, rig.activations(rows, width),
+                      rig.output("d_x", rows, width), bare ? Tensor{} : accumulator("d_gain"), kEps,
+                      /*centered=*/true, accumulator("d_bias")});
   }
 }
 

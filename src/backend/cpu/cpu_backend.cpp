@@ -40,7 +40,7 @@ DType activations_of(const Op& op) {
   for_each_operand(op, [&](const Tensor& tensor) {
     if (dtype == DType::i32 && tensor.dtype != DType::u8) dtype = tensor.dtype;
   });
-  const bool takes_f16 = std::visit([]<class Typed>(const Typed&) { return cpu::LibraryOp<Typed>; }, op);
+  const bool takes_f16 = std::visit([]<class Typed>(const Typed&) { return LibraryOp<Typed>; }, op);
   require(dtype == DType::bf16 || dtype == DType::f32 || dtype == DType::i32 ||
               (dtype == DType::f16 && takes_f16),
           "{}: the CPU has no kernel for {} activations", name_of(op), name_of(dtype));
@@ -55,6 +55,10 @@ void check_packing(const Linear& op) {
     require(!part || (part.packed == op.weight.packed && (!part.packed || part.matrices == experts)),
             "linear: {} must be packed like the weight, and then as {} matrices", part.describe(), experts);
   }
+}
+
+void check_layouts(const Attend& op) {
+  require(!op.q_layout && !op.k_layout && !op.v_layout, "attend: the CPU has no kernel for strided heads");
 }
 
 class CpuBackend final : public HostBackend {
@@ -80,6 +84,8 @@ class CpuBackend final : public HostBackend {
   Kernel prepare(const Op& op) override {
     const DType activations = activations_of(op);
     if (const auto* linear = std::get_if<Linear>(&op)) check_packing(*linear);
+    if (const auto* attend = std::get_if<Attend>(&op)) check_layouts(*attend);
+    if (const auto* gradient = std::get_if<AttendGrad>(&op)) check_layouts(gradient->forward);
     cpu::Job rehearsal = cpu::Job::rehearsal(pool_);
     build_.run_op(op, activations, rehearsal);
     const auto launch = [this, op, activations](std::byte* workspace) {

@@ -26,15 +26,6 @@ void run(const CountRoutes& op, Job& job);
 template <class TypedOp>
 concept ScalarOp = requires(const TypedOp& op, Job& job) { scalar::run(op, job); };
 
-template <class TypedOp, class... Listed>
-constexpr bool kIsOneOf = (std::is_same_v<TypedOp, Listed> || ...);
-
-// The ops that the kernel library emits, which alone take f16.
-template <class TypedOp>
-concept LibraryOp =
-    kIsOneOf<TypedOp, Relayout, Attend, AttendGrad, SinkGrad, Softmax, SoftmaxGrad, Norm, NormGrad, BiasGrad,
-             Rope, Glu, GluGrad, Linear, LinearInputGrad, LinearWeightGrad, CrossEntropy>;
-
 // Runs any op that the back end accepts. simd/kernels.cpp is compiled once into each namespace below.
 using RunOp = void(const Op& op, DType activations, Job& job);
 

@@ -118,7 +118,8 @@ Kernel prepare(const Device& device, const NormGrad& op) {
                         {blocks(partials.rows), threads}, op.d_out, op.x, op.gain, op.addend, op.d_x,
                         Workspace{}, op.eps)};
         if (op.d_gain) kernels.push_back(add_partials(device, partials, op.d_gain));
-        return in_turn(partials.bytes(), kernels);
+        if (op.d_bias) kernels.push_back(prepare(device, BiasGrad{op.d_out, op.d_bias}));
+        return in_turn(std::max(partials.bytes(), kernels.back().workspace_bytes), kernels);
       });
 }
 

@@ -111,8 +111,8 @@ inline Matrix gain_of(const auto& op) {
 
 // A Glu's ups for one row of gate_up or of its gradient, beside the same for `up`.
 template <class AnyMatrix>
-auto ups_of(const auto& op, AnyMatrix& gate_up, AnyMatrix& up, int64_t row) {
-  return op.up ? up[row] : gate_up[row].subspan(op.gate_up.cols / 2);
+auto ups_of(AnyMatrix& gate_up, AnyMatrix& up, int64_t row) {
+  return up.all().empty() ? gate_up[row].subspan(gate_up[row].size() / 2) : up[row];
 }
 
 // A QkvPrepare's input after its norms.

@@ -156,7 +156,7 @@ void run(const Glu& op) {
   for (int64_t t = 0; t < op.out.rows; ++t) {
     for (int64_t i = 0; i < op.out.cols; ++i) {
       const double gate = std::min<double>(gate_up[t][i], op.shape.limit);
-      const double up = std::clamp<double>(ups_of(op, gate_up, ups, t)[i], -op.shape.limit, op.shape.limit);
+      const double up = std::clamp<double>(ups_of(gate_up, ups, t)[i], -op.shape.limit, op.shape.limit);
       out[t][i] = gate * sigmoid(op.shape.slope * gate) * (up + op.shape.shift);
     }
   }

@@ -7,15 +7,15 @@ namespace {
 
 // Calls visit(row, head, keys) for each query of each head, with the rows of the keys that it sees.
 void for_each_query_head(const Attend& op, const auto& visit) {
-  const auto start = [&](int64_t sequence, const Tensor& rows) -> int64_t {
-    return op.starts ? op.starts.data<int32_t>()[sequence] : rows.rows / op.sequences * sequence;
+  const auto start = [&](int64_t sequence, int64_t rows) -> int64_t {
+    return op.starts ? op.starts.data<int32_t>()[sequence] : rows / op.sequences * sequence;
   };
   for (int64_t sequence = 0; sequence < op.sequences; ++sequence) {
-    const int64_t query_end = start(sequence + 1, op.q);
-    const int64_t key_end = start(sequence + 1, op.k);
-    for (int64_t row = start(sequence, op.q); row < query_end; ++row) {
+    const int64_t query_end = start(sequence + 1, op.queries());
+    const int64_t key_end = start(sequence + 1, op.keys());
+    for (int64_t row = start(sequence, op.queries()); row < query_end; ++row) {
       std::vector<int64_t> keys;
-      for (int64_t key = start(sequence, op.k); key < key_end; ++key) {
+      for (int64_t key = start(sequence, op.keys()); key < key_end; ++key) {
         const int64_t age = (key_end - key) - (query_end - row);
         const bool hidden = (op.causal && age < 0) || (op.window > 0 && std::abs(age) >= op.window) ||
                             (op.key_mask && op.key_mask.data<uint8_t>()[key] == 0);
@@ -30,6 +30,25 @@ void for_each_query_head(const Attend& op, const auto& visit) {
 template <class Row>
 Row key_of(Row row, const Heads& heads, int head) {
   return query_of(row, heads, head / heads.group());
+}
+
+// An operand's heads, as a matrix of tokens.
+Matrix dense_heads(const Tensor& operand, const HeadLayout& layout, int64_t rows, int64_t width,
+                   int64_t dim) {
+  Matrix given(operand);
+  if (!layout) return given;
+  Matrix heads(rows, width);
+  for (int64_t t = 0; t < rows; ++t) {
+    for (int64_t i = 0; i < width; ++i) heads[t][i] = given[0][layout.offset(t, i / dim) + i % dim];
+  }
+  return heads;
+}
+
+std::array<Matrix, 3> dense_qkv(const Attend& op) {
+  const Heads& heads = op.heads;
+  return {dense_heads(op.q, op.q_layout, op.queries(), heads.q_width(), heads.dim),
+          dense_heads(op.k, op.k_layout, op.keys(), heads.kv_width(), heads.dim),
+          dense_heads(op.v, op.v_layout, op.keys(), heads.kv_width(), heads.dim)};
 }
 
 }  // namespace
@@ -71,10 +90,10 @@ void run(const Rope& op) {
   const Matrix cosines(op.cos);
   const Matrix sines(op.sin);
   const int64_t half = op.cos.cols;
-  Matrix x(op.x);
-  for (int64_t t = 0; t < op.x.rows; ++t) {
+  Matrix x = dense_heads(op.x, op.x_layout, op.out.rows, op.out.cols, 2 * half);
+  for (int64_t t = 0; t < op.out.rows; ++t) {
     const int64_t position = op.positions ? op.positions.data<int32_t>()[t] : t % op.cos.rows;
-    for (int64_t pair = 0; pair < op.x.cols / 2; ++pair) {
+    for (int64_t pair = 0; pair < op.out.cols / 2; ++pair) {
       const int64_t low = op.interleaved ? 2 * pair : pair + pair / half * half;
       const int64_t high = low + (op.interleaved ? 1 : half);
       const double cos = cosines[position][pair % half];
@@ -87,9 +106,7 @@ void run(const Rope& op) {
 }
 
 void run(const Attend& op) {
-  const Matrix q(op.q);
-  const Matrix k(op.k);
-  const Matrix v(op.v);
+  const auto [q, k, v] = dense_qkv(op);
   const Matrix sinks(op.sinks);
   Matrix out(op.out.rows, op.out.cols);
   Matrix log_sums(op.out.rows, op.heads.query);
@@ -113,9 +130,7 @@ void run(const Attend& op) {
 void run(const AttendGrad& op) {
   const Attend& forward = op.forward;
   const Heads& heads = forward.heads;
-  const Matrix q(forward.q);
-  const Matrix k(forward.k);
-  const Matrix v(forward.v);
+  const auto [q, k, v] = dense_qkv(forward);
   const Matrix out(forward.out);
   const Matrix log_sums(forward.log_sums);
   const Matrix d_out(op.d_out);

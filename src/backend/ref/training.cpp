@@ -69,6 +69,7 @@ void run(const NormGrad& op) {
   if (op.addend) add_scaled(gradient.all(), Matrix(op.addend).all());
   gradient.store(op.d_x);
   d_gain.store(op.d_gain);
+  if (op.d_bias) run(BiasGrad{op.d_out, op.d_bias});
 }
 
 void run(const LinearInputGrad& op) {
@@ -195,18 +196,18 @@ void run(const GluGrad& op) {
   const Matrix d_out(op.d_out);
   const Matrix gate_up(op.gate_up);
   const Matrix ups(op.up);
-  Matrix d_gate_up(op.gate_up.rows, op.gate_up.cols);
-  Matrix d_ups(op.up.rows, op.up.cols);
+  Matrix d_gate_up(op.d_gate_up.rows, op.d_gate_up.cols);
+  Matrix d_ups(op.d_up.rows, op.d_up.cols);
   for (int64_t t = 0; t < op.d_out.rows; ++t) {
     for (int64_t i = 0; i < op.d_out.cols; ++i) {
       const auto [slope, limit, shift] = op.shape;
-      const double raw_up = ups_of(op, gate_up, ups, t)[i];
+      const double raw_up = ups_of(gate_up, ups, t)[i];
       const double gate = std::min<double>(gate_up[t][i], limit);
       const double up = std::clamp<double>(raw_up, -limit, limit);
       const double open = sigmoid(slope * gate);
       if (gate == gate_up[t][i])
         d_gate_up[t][i] = d_out[t][i] * (up + shift) * open * (1 + slope * gate * (1 - open));
-      if (up == raw_up) ups_of(op, d_gate_up, d_ups, t)[i] = d_out[t][i] * gate * open;
+      if (up == raw_up) ups_of(d_gate_up, d_ups, t)[i] = d_out[t][i] * gate * open;
     }
   }
   d_gate_up.store(op.d_gate_up);

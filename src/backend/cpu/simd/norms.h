@@ -88,12 +88,15 @@ void run(const Norm& op, Job& job) {
 
 template <class T>
 void run(const NormGrad& op, Job& job) {
-  const ColumnSums d_gain(job, op.x.rows, op.x.cols);
-  d_gain.for_each_row([&](int64_t t, float* sums, int) {
-    RowNorm<T>(row_of<T>(op.x, t), op.x.cols, op.gain.data<T>(), op.eps, op.centered)
+  const int64_t width = op.x.cols;
+  const ColumnSums column_sums(job, op.x.rows, op.d_bias ? 2 * width : width);
+  column_sums.for_each_row([&](int64_t t, float* sums, int) {
+    RowNorm<T>(row_of<T>(op.x, t), width, op.gain.data<T>(), op.eps, op.centered)
         .differentiate(row_of<T>(op.d_out, t), row_of<T>(op.addend, t), row_of<T>(op.d_x, t), sums);
+    if (op.d_bias) add_to(sums + width, row_of<T>(op.d_out, t), width);
   });
-  d_gain.add_into(op.d_gain);
+  column_sums.add_into(op.d_gain);
+  column_sums.add_into(op.d_bias, width);
 }
 
 }  // namespace tonic::cpu::TONIC_ISA

@@ -56,12 +56,15 @@ void rotate_interleaved(const T* x, int64_t width, Angles angles, T* out) {
 
 template <class T>
 void run(const Rope& op, Job& job) {
-  job.for_each_row(op.x.rows, op.x.cols, [&](int64_t t, int) {
+  job.for_each_row(op.out.rows, op.out.cols, [&](int64_t t, int) {
     const int64_t position = op.positions ? op.positions.data<int32_t>()[t] : t % op.cos.rows;
     const Angles angles{row_of<float>(op.cos, position), row_of<float>(op.sin, position), op.cos.cols,
                         op.inverse ? -1.0F : 1.0F};
-    (op.interleaved ? rotate_interleaved<T> : rotate<T, T>)(row_of<T>(op.x, t), op.x.cols, angles,
-                                                            row_of<T>(op.out, t));
+    const auto turn = op.interleaved ? rotate_interleaved<T> : rotate<T, T>;
+    if (!op.x_layout) return turn(row_of<T>(op.x, t), op.out.cols, angles, row_of<T>(op.out, t));
+    const int64_t dim = 2 * op.cos.cols;
+    for (int64_t head = 0; head < op.out.cols / dim; ++head)
+      turn(op.x.data<T>() + op.x_layout.offset(t, head), dim, angles, row_of<T>(op.out, t) + head * dim);
   });
 }
 

@@ -34,6 +34,10 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+__device__ __forceinline__ void prefetch(const void* address, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
+
 // Programmatic dependent launch. Every kernel waits, so waiting for the last one waits for them all.
 __device__ __forceinline__ void wait_for_earlier_kernels() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -54,7 +58,7 @@ template <class... Parameters>
 void enqueue(const Device& device, void (*kernel)(Parameters...), dim3 blocks, int threads, int shared_bytes,
              Parameters... arguments) {
   cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  overlap.val.programmaticStreamSerializationAllowed = device.overlaps;
   const cudaLaunchConfig_t config{.gridDim = blocks,
                                   .blockDim = dim3(threads),
                                   .dynamicSmemBytes = static_cast<size_t>(shared_bytes),
