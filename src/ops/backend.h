@@ -18,6 +18,12 @@ struct DeviceInfo {
   // FP8 weights are multiplied by activations quantized to FP8. Otherwise they are widened, and the
   // activations stay as they are. A device does one or the other, for any number of rows.
   bool fp8_products = false;
+
+  // A dense LinearWeightGrad can add to a bf16 gradient as it stands.
+  bool bf16_weight_gradients = false;
+
+  // The device memory that the driver and its libraries take for a process, beside what it allocates.
+  int64_t runtime_bytes = 0;
 };
 
 // An op bound to the code that will run it.

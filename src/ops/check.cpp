@@ -208,7 +208,9 @@ class ShapeChecker {
   void operator()(const LinearWeightGrad& op) const {
     activations("d_out", op.d_out);
     shape("x", op.x, op.d_out.dtype, op.d_out.rows, op.x.cols);
-    shape("d_weight", op.d_weight, wide_type(op.x.dtype), experts_in(op.offsets) * op.d_out.cols, op.x.cols);
+    const bool is_narrow = op.d_weight.dtype == op.x.dtype && !op.offsets;
+    shape("d_weight", op.d_weight, is_narrow ? op.x.dtype : wide_type(op.x.dtype),
+          experts_in(op.offsets) * op.d_out.cols, op.x.cols);
   }
 
   void operator()(const BiasGrad& op) const {
@@ -256,20 +258,61 @@ class ShapeChecker {
     if (op.d_up) like("d_up", op.d_up, op.d_out);
   }
 
+  void operator()(const Convert& op) const {
+    state("x", op.x);
+    state("out", op.out);
+    shape("out", op.out, op.out.dtype, op.x.rows, op.x.cols);
+  }
+
   void operator()(const GradientNorm& op) const {
-    gradient("x", op.x, op.x);
-    column("out", op.out, op.x.dtype, 1);
+    state("x", op.x);
+    column("out", op.out, wide_type(op.x.dtype), 1);
   }
 
   void operator()(const AdamW& op) const {
-    optimizer(op);
-    like("first", op.first, op.gradient);
-    like("second", op.second, op.gradient);
+    descent(op);
+    like("gradient", op.gradient, op.master);
+    like("first", op.first, op.master);
+    like("second", op.second, op.master);
   }
 
-  void operator()(const Muon& op) const {
-    optimizer(op);
+  void operator()(const MuonDirection& op) const {
+    optimizer(op, "gradient", op.gradient);
     like("momentum", op.momentum, op.gradient);
+    direction(op.direction, op.gradient);
+  }
+
+  void operator()(const Orthogonalise& op) const {
+    state("x", op.x);
+    if (op.matrices < 1 || op.x.rows % op.matrices != 0)
+      reject("x", op.x, fmt::format("{} matrices of equal height", op.matrices));
+  }
+
+  void operator()(const MuonUpdate& op) const {
+    descent(op);
+    direction(op.direction, op.master);
+  }
+
+  void operator()(const Cast& op) const {
+    activations("x", op.x);
+    if (op.x.rows % kFp8Side != 0 || op.x.cols % ((op.glu ? 2 : 1) * kFp8Side) != 0)
+      reject("x", op.x, fmt::format("made of squares of side {}", kFp8Side));
+    if (op.d_gated) shape("d_gated", op.d_gated, op.x.dtype, op.x.rows, op.x.cols / 2);
+    if (op.d_gated && !op.glu) reject("d_gated", op.d_gated, "absent without a glu");
+    if (op.out || !op.transposed) shape("out", op.out, DType::fp8, op.x.rows, op.width());
+    if (op.transposed) shape("transposed", op.transposed, DType::fp8, op.width(), op.x.rows);
+    column("scale", op.scale, DType::f32, 1);
+    like("guess", op.guess, op.scale);
+  }
+
+  void operator()(const Fp8Product& op) const {
+    activations("out", op.out);
+    shape("a", op.a, DType::fp8, op.out.rows, op.a.cols);
+    shape("b", op.b, DType::fp8, op.out.cols, op.a.cols);
+    column("a_scale", op.a_scale, DType::f32, 1);
+    like("b_scale", op.b_scale, op.a_scale);
+    if (op.bias) column("bias", op.bias, op.out.dtype, op.out.cols);
+    if (op.addend) like("addend", op.addend, op.out);
   }
 
   void operator()(const Relayout& op) const {
@@ -421,12 +464,26 @@ class ShapeChecker {
     shape("cache", op.cache, dtype, op.cache.rows, op.heads.page_elements());
   }
 
-  void optimizer(const auto& op) const {
+  void state(Name name, const Tensor& tensor) const {
+    shape(name, tensor, tensor.dtype == DType::bf16 ? DType::bf16 : wide_type(tensor.dtype), tensor.rows,
+          tensor.cols);
+  }
+
+  void optimizer(const auto& op, Name name, const Tensor& first_state) const {
+    state(name, first_state);
     records<AdamControls>("controls", op.controls, 1);
-    gradient("gradient", op.gradient, op.master);
-    column("gradient_norm", op.gradient_norm, op.gradient.dtype, 1);
-    like("master", op.master, op.gradient);
+    column("gradient_norm", op.gradient_norm, wide_type(first_state.dtype), 1);
+  }
+
+  // What the ops that change a master share.
+  void descent(const auto& op) const {
+    optimizer(op, "master", op.master);
     if (op.weight) shape("weight", op.weight, DType::bf16, op.master.rows, op.master.cols);
+  }
+
+  void direction(const Tensor& tensor, const Tensor& its_state) const {
+    const DType dtype = tensor.dtype == DType::bf16 ? DType::bf16 : its_state.dtype;
+    shape("direction", tensor, dtype, its_state.rows, its_state.cols);
   }
 
   std::string_view op_name_;

@@ -63,11 +63,16 @@ struct CostRules {
   }
   void operator()(const AdamW& op) const { cost.bytes += 4 * bytes_of(op.master); }
 
-  void operator()(const Muon& op) const {
-    const auto [side, length] = std::minmax(op.master.rows, op.master.cols);
-    cost.bytes += 3 * bytes_of(op.master);
-    cost.flops = Muon::kIterations * 2.0 * side * side * (2 * length + side);
+  void operator()(const MuonDirection& op) const { cost.bytes += bytes_of(op.gradient, op.momentum); }
+  void operator()(const MuonUpdate& op) const { cost.bytes += bytes_of(op.master); }
+
+  void operator()(const Orthogonalise& op) const {
+    const auto [side, length] = std::minmax({op.rows(), op.x.cols});
+    cost.bytes += bytes_of(op.x);
+    cost.flops = Orthogonalise::kIterations * 2.0 * op.matrices * side * side * (2 * length + side);
   }
+
+  void operator()(const Fp8Product& op) const { cost.flops = product_flops(op.out, op.a.cols); }
 };
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include <variant>
 
 #include "ops/forward.h"
+#include "ops/fp8_training.h"
 #include "ops/library.h"
 #include "ops/routing.h"
 #include "ops/training.h"
@@ -21,7 +22,9 @@ using Op = std::variant<
     Route, SortRoutes, Dispatch, Combine, CombineGrad, RouteGrad, CountRoutes, BalanceGrad,
     // ops/training.h
     GatherGrad, NormGrad, LinearInputGrad, LinearWeightGrad, BiasGrad, QkvPrepareGrad, AttentionGrad,
-    SinkGrad, GluGrad, GeluGrad, GradientNorm, AdamW, Muon,
+    SinkGrad, GluGrad, GeluGrad, Convert, GradientNorm, AdamW, MuonDirection, Orthogonalise, MuonUpdate,
+    // ops/fp8_training.h
+    Cast, Fp8Product,
     // ops/library.h
     Relayout, Softmax, SoftmaxGrad, Rope, Attend, AttendGrad>;
 

@@ -67,9 +67,10 @@ struct AdamControls {
   float beta2;
   float eps;
   float weight_decay;
-  float first_correction;   // 1 - beta1^step, counting steps from one.
-  float second_correction;  // 1 - beta2^step.
-  float max_gradient_norm;  // Infinity turns clipping off.
+  float first_correction;      // 1 - beta1^step, counting steps from one.
+  float second_correction;     // 1 - beta2^step.
+  float max_gradient_norm;     // Infinity turns clipping off.
+  uint32_t rounding_seed = 0;  // For state in bf16. Each step has its own.
 };
 
 // With g = min(gate, limit):  g * sigmoid(slope * g) * (clamp(up, -limit, limit) + shift)

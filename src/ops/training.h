@@ -59,8 +59,8 @@ struct LinearWeightGrad {
   static constexpr std::string_view kName = "linear_weight_grad";
   Tensor d_out;
   Tensor x;
-  Tensor d_weight;
-  Tensor offsets;  // Optional, as in Linear.
+  Tensor d_weight;  // Without offsets it may be bf16: see DeviceInfo::bf16_weight_gradients.
+  Tensor offsets;   // Optional, as in Linear.
 
   auto operands() { return std::tie(d_out, x, d_weight, offsets); }
 };
@@ -147,7 +147,16 @@ struct GeluGrad {
   auto operands() { return std::tie(d_out, x, d_x); }
 };
 
-// out = sqrt(sum(x^2)), over every element of a wide tensor.
+// out = x, rounded to nearest. Each of them is wide or bf16.
+struct Convert {
+  static constexpr std::string_view kName = "convert";
+  Tensor x;
+  Tensor out;
+
+  auto operands() { return std::tie(x, out); }
+};
+
+// out = sqrt(sum(x^2)), over every element of a wide or bf16 tensor.
 struct GradientNorm {
   static constexpr std::string_view kName = "gradient_norm";
   Tensor x;
@@ -163,45 +172,74 @@ struct GradientNorm {
 //            - learning_rate * (first / first_correction) / (sqrt(second / second_correction) + eps)
 //
 // It leaves the gradient zero. When gradient_norm is not finite, that is all it does.
+//
+// An optimizer's state is all wide or all bf16. In bf16, element i is stored by the StochasticRounding of
+// controls.rounding_seed and first_draw + i.
 struct AdamW {
   static constexpr std::string_view kName = "adamw";
   Tensor controls;  // One AdamControls record.
   Tensor gradient_norm;
-  Tensor gradient;  // Wide, as are the next three.
+  Tensor gradient;
   Tensor first;
   Tensor second;
   Tensor master;
-  Tensor weight;  // Optional: receives the master, rounded to bf16.
+  Tensor weight;  // Optional: receives a wide master, rounded to bf16.
   bool decays;
+  int64_t first_draw = 0;
 
   auto operands() { return std::tie(controls, gradient_norm, gradient, first, second, master, weight); }
 };
 
-// One step of Muon on one matrix, as PyTorch defines it with Nesterov momentum and "match_rms_adamw". With g
-// clipped as in AdamW:
-//   momentum = beta1 * momentum + (1 - beta1) * g
-//   x = beta1 * momentum + (1 - beta1) * g, divided by its Frobenius norm or by kMinNorm if that is larger
-//   kIterations times:  x = kLinear * x + (kCubic * a + kQuintic * a a) x,  where a = x transpose(x)
-//   master = master * (1 - learning_rate * weight_decay) - learning_rate * kRms * sqrt(longer side) * x
+// One step of Muon, as PyTorch defines it with Nesterov momentum and "match_rms_adamw", is the next three
+// ops. Only the middle one looks at whole matrices, and it takes many at once. The others treat the gradient,
+// its norm and bf16 state as AdamW does.
 //
-// With a weight, x and the products are rounded to bf16. It treats the gradient as AdamW does.
-struct Muon {
-  static constexpr std::string_view kName = "muon";
+//   momentum  = beta1 * momentum + (1 - beta1) * g
+//   direction = beta1 * momentum + (1 - beta1) * g, or zero when gradient_norm is not finite
+struct MuonDirection {
+  static constexpr std::string_view kName = "muon_direction";
+  Tensor controls;  // One AdamControls record.
+  Tensor gradient_norm;
+  Tensor gradient;
+  Tensor momentum;
+  Tensor direction;  // In the weights' dtype.
+  int64_t first_draw = 0;
+
+  auto operands() { return std::tie(direction, controls, gradient_norm, gradient, momentum); }
+};
+
+// Drives the singular values of each matrix in a stack towards one, in place:
+//   x /= its Frobenius norm, or kMinNorm if that is larger
+//   kIterations times:  x = kLinear * x + (kCubic * a + kQuintic * a a) x,  where a = x transpose(x)
+// x, a and the bracket are rounded to x's dtype.
+struct Orthogonalise {
+  static constexpr std::string_view kName = "orthogonalise";
   static constexpr int kIterations = 5;
   static constexpr float kLinear = 3.4445F;
   static constexpr float kCubic = -4.775F;
   static constexpr float kQuintic = 2.0315F;
   static constexpr float kMinNorm = 1e-7F;
-  static constexpr float kRms = 0.2F;
-  Tensor controls;  // One AdamControls record.
-  Tensor gradient_norm;
-  Tensor gradient;  // Wide, as are the next two.
-  Tensor momentum;
-  Tensor master;
-  Tensor weight;  // Optional: receives the master, rounded to bf16.
-  bool decays;
+  Tensor x;
+  int64_t matrices = 1;
 
-  auto operands() { return std::tie(controls, gradient_norm, gradient, momentum, master, weight); }
+  int64_t rows() const { return x.rows / matrices; }
+
+  auto operands() { return std::tie(x); }
+};
+
+// master = master * (1 - learning_rate * weight_decay) - learning_rate * scale * direction
+struct MuonUpdate {
+  static constexpr std::string_view kName = "muon_update";
+  Tensor controls;
+  Tensor gradient_norm;
+  Tensor direction;
+  Tensor master;
+  Tensor weight;  // Optional, as in AdamW.
+  float scale;
+  bool decays;
+  int64_t first_draw = 0;
+
+  auto operands() { return std::tie(direction, controls, gradient_norm, master, weight); }
 };
 
 }  // namespace tonic

@@ -67,10 +67,7 @@ Program Optimizer::update_program(const Tensor& gradient_norm) const {
   program.emit(GradientNorm{all_gradients_, gradient_norm});
   for (int index = 0; index < std::ssize(states_); ++index) {
     const State& state = states_[index];
-    if (!state.second) {
-      emit_muon(program, index, gradient_norm);
-      continue;
-    }
+    if (!state.second) continue;
     program.emit(AdamW{.controls = controls_.slice(0, 1),
                        .gradient_norm = gradient_norm,
                        .gradient = gradients_[index],
@@ -80,6 +77,7 @@ Program Optimizer::update_program(const Tensor& gradient_norm) const {
                        .weight = state.rounded,
                        .decays = model_.parameters()[model_.trained()[index].parameter].decays});
   }
+  emit_muon(program, muon_matrices(), controls_.slice(1, 1), gradient_norm);
   return program;
 }
 
@@ -95,21 +93,23 @@ void Optimizer::keep_diagonal(Program& program, int index) const {
 }
 
 // Muon orthogonalises each matrix as the model defines it, not the stack that a fused parameter is.
-void Optimizer::emit_muon(Program& program, int index, const Tensor& gradient_norm) const {
-  const Parameter& parameter = model_.parameters()[model_.trained()[index].parameter];
-  const State& state = states_[index];
-  for (int64_t first = 0; first < parameter.rows;) {
-    for (const int64_t rows : parameter.segments) {
-      program.emit(Muon{.controls = controls_.slice(1, 1),
-                        .gradient_norm = gradient_norm,
-                        .gradient = gradients_[index].slice(first, rows),
-                        .momentum = state.first.slice(first, rows),
-                        .master = state.master.slice(first, rows),
-                        .weight = state.rounded.slice(first, rows),
-                        .decays = parameter.decays});
-      first += rows;
+std::vector<MuonMatrix> Optimizer::muon_matrices() const {
+  std::vector<MuonMatrix> matrices;
+  for (int index = 0; index < std::ssize(states_); ++index) {
+    const Parameter& parameter = model_.parameters()[model_.trained()[index].parameter];
+    const State& state = states_[index];
+    for (int64_t first = 0; !state.second && first < parameter.rows;) {
+      for (const int64_t rows : parameter.segments) {
+        matrices.push_back({.gradient = gradients_[index].slice(first, rows),
+                            .momentum = state.first.slice(first, rows),
+                            .master = state.master.slice(first, rows),
+                            .weight = state.rounded.slice(first, rows),
+                            .decays = parameter.decays});
+        first += rows;
+      }
     }
   }
+  return matrices;
 }
 
 void Optimizer::set_controls(const AdamControls& controls) {

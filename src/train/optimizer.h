@@ -8,6 +8,7 @@
 #include "core/files.h"
 #include "model/model.h"
 #include "program/program.h"
+#include "train/muon.h"
 
 namespace tonic {
 
@@ -42,7 +43,7 @@ class Optimizer {
   };
 
   void keep_diagonal(Program& program, int index) const;
-  void emit_muon(Program& program, int index, const Tensor& gradient_norm) const;
+  std::vector<MuonMatrix> muon_matrices() const;
 
   // Calls visit(name, tensor) on each moment, in the order of their file.
   template <class Visit>

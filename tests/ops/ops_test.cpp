@@ -52,8 +52,9 @@ class Ops : public DeviceTest<OpCase> {
 
 TEST_P(Ops, AgreeWithTheReferenceAndRepeatExactly) {
   const bool is_host_only =
-      is_named(std::get<OpCase>(GetParam()), {"relayout", "softmax", "rope", "glu_apart", "attend",
-                                              "strided_attend", "muon", "adjust_logits", "fp8_cache"});
+      is_named(std::get<OpCase>(GetParam()),
+               {"relayout", "softmax", "rope", "glu_apart", "attend", "strided_attend", "muon", "optimizer",
+                "narrow_optimizer", "convert", "adjust_logits", "fp8_cache"});
   if (!backend().info().is_host && (is_host_only || dtype() == DType::f16)) {
     EXPECT_ERROR(run_on(backend(), dtype()), "the CUDA back end has no");
     return;

@@ -141,39 +141,48 @@ void top_tokens(Rig& rig, int64_t vocabulary) {
                      rig.expect("logprobs", rig.floats(rig.wide(), 3, kMost), 0)});
 }
 
-void optimizer(Rig& rig, int64_t rows, int64_t cols) {
-  const auto state = [&](const char* name, double mean) {
-    return rig.expect(name, rig.floats(rig.wide(), rows, cols, 0.1, mean), 0);
+// Stochastic rounding may go to the farther neighbour, which counts as two roundings.
+Tensor optimizer_state(Rig& rig, bool is_narrow, const char* name, int64_t rows, int64_t cols,
+                       double mean = 0) {
+  return is_narrow ? rig.expect(name, rig.activations(rows, cols, 0.1, mean), 2)
+                   : rig.expect(name, rig.floats(rig.wide(), rows, cols, 0.1, mean), 0);
+}
+
+Tensor rounded_weight(Rig& rig, bool is_narrow, int64_t rows, int64_t cols) {
+  if (is_narrow || rig.precision() != DType::bf16) return {};
+  return rig.expect("weight", rig.floats(DType::bf16, rows, cols), 1);
+}
+
+void optimizer(Rig& rig, int64_t rows, int64_t cols, bool is_narrow) {
+  const auto state = [&](const char* name, double mean = 0) {
+    return optimizer_state(rig, is_narrow, name, rows, cols, mean);
   };
   const Tensor controls = rig.records<AdamControls>({{0.1F, 0.9F, 0.95F, 1e-3F, 0.2F, 0.19F, 0.0975F, 1}});
   const Tensor norm = rig.expect("norm", rig.poisoned(rig.wide(), 1, 1), 0);
-  rig.emit(GradientNorm{rig.floats(rig.wide(), rows, cols), norm});
+  rig.emit(GradientNorm{is_narrow ? rig.activations(rows, cols) : rig.floats(rig.wide(), rows, cols), norm});
   const Tensor unclipped = rig.given(rig.wide(), 1, {0.5});
   const Tensor not_finite = rig.given(rig.wide(), 1, {std::numeric_limits<double>::quiet_NaN()});
   for (bool decays = false; const Tensor& gradient_norm : {norm, unclipped, not_finite}) {
     decays = !decays;
-    const Tensor weight = rig.precision() == DType::bf16
-                              ? rig.expect("weight", rig.floats(DType::bf16, rows, cols), 1)
-                              : Tensor{};
-    rig.emit(AdamW{controls, gradient_norm, state("gradient", 0), state("first", 0), state("second", 1),
-                   state("master", 0), weight, decays});
+    rig.emit(AdamW{controls, gradient_norm, state("gradient"), state("first"), state("second", 1),
+                   state("master"), rounded_weight(rig, is_narrow, rows, cols), decays});
+    rig.emit(MuonDirection{controls, gradient_norm, state("gradient"), state("momentum"),
+                           rig.output("direction", rows, cols)});
+    rig.emit(MuonUpdate{controls, gradient_norm, rig.activations(rows, cols), state("master"),
+                        rounded_weight(rig, is_narrow, rows, cols), 1.5F, decays});
   }
 }
 
-void muon(Rig& rig, int64_t rows, int64_t cols) {
-  const auto state = [&](const char* name, int roundings) {
-    return rig.expect(name, rig.floats(rig.wide(), rows, cols, 0.1), roundings);
-  };
-  const Tensor controls = rig.records<AdamControls>(
-      {{.learning_rate = 0.5F, .beta1 = 0.9F, .weight_decay = 0.2F, .max_gradient_norm = 1}});
-  constexpr int kRoundings = 1 + 3 * Muon::kIterations;
-  for (const double norm : {0.5, 3.0, std::numeric_limits<double>::infinity()}) {
-    const Tensor weight = rig.precision() == DType::bf16
-                              ? rig.expect("weight", rig.floats(DType::bf16, rows, cols), kRoundings + 1)
-                              : Tensor{};
-    rig.emit(Muon{controls, rig.given(rig.wide(), 1, {norm}), state("gradient", 0), state("momentum", 0),
-                  state("master", kRoundings), weight, norm > 1});
-  }
+void conversion(Rig& rig, int64_t rows, int64_t cols) {
+  rig.emit(
+      Convert{rig.activations(rows, cols), rig.expect_exactly("wide", rig.poisoned(rig.wide(), rows, cols))});
+  rig.emit(Convert{rig.floats(rig.wide(), rows, cols), rig.output("narrow", rows, cols)});
+}
+
+void orthogonalise(Rig& rig, int64_t matrices, int64_t rows, int64_t cols) {
+  constexpr int kRoundings = 1 + 3 * Orthogonalise::kIterations;
+  rig.emit(Orthogonalise{rig.expect("x", rig.activations(matrices * rows, cols), kRoundings), matrices});
+  rig.emit(Orthogonalise{rig.expect_exactly("zeros", rig.activations(rows, cols, 0))});
 }
 
 }  // namespace
@@ -187,10 +196,13 @@ void add_row_cases(OpCases& cases) {
     cases.add("layer_norm", shape, layer_norm, rows, width);
     cases.add("activation", shape, activation, rows, width);
     cases.add("cross_entropy", shape, cross_entropy, rows, width);
-    cases.add("optimizer", shape, optimizer, rows, width);
+    cases.add("optimizer", shape, optimizer, rows, width, false);
+    cases.add("narrow_optimizer", shape, optimizer, rows, width, true);
+    cases.add("convert", shape, conversion, rows, width);
   }
-  for (const auto& [rows, cols] : {std::pair{8, 64}, {37, 101}, {130, 35}}) {
-    cases.add("muon", fmt::format("{}x{}", rows, cols), muon, rows, cols);
+  for (const auto& [matrices, rows, cols] :
+       {std::tuple{1, 8, 64}, {3, 37, 101}, {2, 130, 35}, {4, 192, 64}}) {
+    cases.add("muon", fmt::format("{}x{}x{}", matrices, rows, cols), orthogonalise, matrices, rows, cols);
   }
   cases.add("z_loss", "37x101", z_loss, 37, 101);
   cases.add("norm", "2500x40", norm, 2500, 40);

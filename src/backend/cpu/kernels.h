@@ -21,6 +21,10 @@ void run(const BalanceGrad& op, Job& job);
 void run(const SortRoutes& op, Job& job);
 void run(const CountRoutes& op, Job& job);
 
+// These refuse.
+void run(const Cast& op, Job& job);
+void run(const Fp8Product& op, Job& job);
+
 }  // namespace scalar
 
 template <class TypedOp>

@@ -2,6 +2,7 @@
 #include <optional>
 
 #include "backend/ref/definitions.h"
+#include "ops/stochastic_rounding.h"
 
 namespace tonic::ref {
 namespace {
@@ -26,12 +27,19 @@ std::optional<Matrix> take_gradient(const auto& op, const AdamControls& controls
   return gradient;
 }
 
+void store_state(const auto& op, Matrix values, const Tensor& target, StochasticRounding::Part part) {
+  const Random draws(op.controls.template data<AdamControls>()->rounding_seed);
+  for (int64_t i = 0; target.dtype == DType::bf16 && i < target.count(); ++i)
+    values.all()[i] = StochasticRounding(draws, op.first_draw + i)(static_cast<float>(values.all()[i]), part);
+  values.store(target);
+}
+
 void descend(const auto& op, const AdamControls& controls, ConstValues step) {
   const double rate = controls.learning_rate;
   Matrix master(op.master);
   if (op.decays) add_scaled(master.all(), master.all(), -rate * controls.weight_decay);
   add_scaled(master.all(), step, -rate);
-  master.store(op.master);
+  store_state(op, master, op.master, StochasticRounding::master);
   master.store(op.weight);
 }
 
@@ -214,6 +222,8 @@ void run(const GluGrad& op) {
   d_ups.store(op.d_up);
 }
 
+void run(const Convert& op) { Matrix(op.x).store(op.out); }
+
 void run(const GradientNorm& op) {
   const Matrix x(op.x);
   Matrix norm(1, 1);
@@ -235,35 +245,49 @@ void run(const AdamW& op) {
     step->all()[i] =
         m / controls.first_correction / (std::sqrt(v / controls.second_correction) + controls.eps);
   }
-  first.store(op.first);
-  second.store(op.second);
+  store_state(op, first, op.first, StochasticRounding::first);
+  store_state(op, second, op.second, StochasticRounding::second);
   descend(op, controls, step->all());
 }
 
-void run(const Muon& op) {
+void run(const MuonDirection& op) {
   const AdamControls& controls = *op.controls.data<AdamControls>();
-  std::optional<Matrix> step = take_gradient(op, controls);
-  if (!step) return;
+  std::optional<Matrix> direction = take_gradient(op, controls);
+  if (!direction) return Matrix(op.direction.rows, op.direction.cols).store(op.direction);
 
-  const Values x = step->all();
+  const Values x = direction->all();
   Matrix momentum(op.momentum);
   for (size_t i = 0; i < x.size(); ++i) {
     momentum.all()[i] = std::lerp(x[i], momentum.all()[i], controls.beta1);
     x[i] = std::lerp(x[i], momentum.all()[i], controls.beta1);
   }
-  momentum.store(op.momentum);
+  store_state(op, momentum, op.momentum, StochasticRounding::first);
+  direction->store(op.direction);
+}
 
-  const auto scale = [&](double factor) { add_scaled(x, x, factor - 1); };
-  scale(1 / std::max<double>(std::sqrt(dot(x, x)), Muon::kMinNorm));
-  for (int i = 0; i < Muon::kIterations; ++i) {
-    const Matrix cubic = through_gram(*step, *step, op.master.rows, op.master.cols);
-    const Matrix quintic = through_gram(*step, cubic, op.master.rows, op.master.cols);
-    scale(Muon::kLinear);
-    add_scaled(x, cubic.all(), Muon::kCubic);
-    add_scaled(x, quintic.all(), Muon::kQuintic);
+void run(const Orthogonalise& op) {
+  for (int64_t first = 0; first < op.x.rows; first += op.rows()) {
+    const Tensor stored = op.x.slice(first, op.rows());
+    Matrix matrix(stored);
+    const Values x = matrix.all();
+    const auto scale = [&](double factor) { add_scaled(x, x, factor - 1); };
+    scale(1 / std::max<double>(std::sqrt(dot(x, x)), Orthogonalise::kMinNorm));
+    for (int i = 0; i < Orthogonalise::kIterations; ++i) {
+      const Matrix cubic = through_gram(matrix, matrix, stored.rows, stored.cols);
+      const Matrix quintic = through_gram(matrix, cubic, stored.rows, stored.cols);
+      scale(Orthogonalise::kLinear);
+      add_scaled(x, cubic.all(), Orthogonalise::kCubic);
+      add_scaled(x, quintic.all(), Orthogonalise::kQuintic);
+    }
+    matrix.store(stored);
   }
-  scale(Muon::kRms * std::sqrt(std::max(op.master.rows, op.master.cols)));
-  descend(op, controls, x);
+}
+
+void run(const MuonUpdate& op) {
+  if (!std::isfinite(Matrix(op.gradient_norm)[0][0])) return;
+  Matrix step(op.direction);
+  for (double& value : step.all()) value *= op.scale;
+  descend(op, *op.controls.data<AdamControls>(), step.all());
 }
 
 }  // namespace tonic::ref

@@ -42,68 +42,83 @@ View<T> orthogonalise(View<T> x, int64_t rows, int64_t cols, Job& job) {
   const int64_t side = std::min(rows, cols);
   View<T> next = job.shared<T>(rows, cols);
   const Blend<T> gram{job.shared<T>(side, side), 1};
-  const Blend<T> polynomial{job.shared<T>(side, side), Muon::kQuintic, gram.out, Muon::kCubic};
-  for (int i = 0; i < Muon::kIterations; ++i) {
+  const Blend<T> polynomial{job.shared<T>(side, side), Orthogonalise::kQuintic, gram.out,
+                            Orthogonalise::kCubic};
+  for (int i = 0; i < Orthogonalise::kIterations; ++i) {
     const bool is_wide = rows == side;
     is_wide ? gram.template of<kAlong, kAlong>(x, x, {side, side, cols}, job)
             : gram.template of<kDown, kDown>(x, x, {side, side, rows}, job);
     polynomial.template of<kAlong, kDown>(gram.out, gram.out, {side, side, side}, job);
-    Blend<T>{next, 1, x, Muon::kLinear}.template of<kAlong, kDown>(
+    Blend<T>{next, 1, x, Orthogonalise::kLinear}.template of<kAlong, kDown>(
         is_wide ? polynomial.out : x, is_wide ? x : polynomial.out, {rows, cols, side}, job);
     std::swap(x, next);
   }
   return x;
 }
 
-// T is the type in which the step is orthogonalised.
 template <class T>
-void run_muon(const Muon& op, Job& job) {
-  const int64_t rows = op.master.rows;
-  const int64_t cols = op.master.cols;
-  const auto clear_gradient = [&](int64_t row) {
-    std::memset(row_of<float>(op.gradient, row), 0, cols * sizeof(float));
-  };
-  if (!job.is_rehearsal() && Descent(op).is_skipped) {
-    return job.for_each_row(rows, cols, [&](int64_t row, int) { clear_gradient(row); });
+void run(const Orthogonalise& op, Job& job) {
+  const int64_t rows = op.rows();
+  const int64_t cols = op.x.cols;
+  for (int64_t first = 0; first < op.x.rows; first += rows) {
+    job.in_stage([&] {
+      const float shrink = 1 / std::max(length_of<T>(op.x, first, rows, job), Orthogonalise::kMinNorm);
+      const View<T> x = job.shared<T>(rows, cols);
+      job.for_each_row(rows, cols, [&](int64_t row, int) {
+        const T* source = row_of<T>(op.x, first + row);
+        for (int64_t i = 0; i < cols; i += kLanes)
+          store(x[row] + i, load(source + i, cols - i) * shrink, cols - i);
+      });
+      const View<T> result = orthogonalise(x, rows, cols, job);
+      job.for_each_row(rows, cols,
+                       [&](int64_t row, int) { copy(result[row], cols, row_of<T>(op.x, first + row)); });
+    });
   }
+}
 
-  // The gradient's memory holds the direction until its length is known.
-  job.for_each_run(op.master.count(), [&](int64_t start, int64_t length) {
+template <class T, class State>
+void run_muon(const MuonDirection& op, Job& job) {
+  job.for_each_run(op.gradient.count(), [&](int64_t start, int64_t length) {
     const Descent controls(op);
-    float* gradient = op.gradient.data<float>() + start;
-    float* momentum = op.momentum.data<float>() + start;
-    for (int64_t i = 0; i < length; i += kLanes) {
-      const Floats fresh = load(gradient + i, length - i) * controls.clip * (1 - controls.beta1);
-      const Floats average = mul_add(load(momentum + i, length - i), splat(controls.beta1), fresh);
-      store(momentum + i, average, length - i);
-      store(gradient + i, mul_add(average, splat(controls.beta1), fresh), length - i);
+    State* gradient = op.gradient.data<State>();
+    State* momentum = op.momentum.data<State>();
+    T* direction = op.direction.data<T>();
+    if (controls.is_skipped) std::memset(direction + start, 0, length * sizeof(T));
+    for (int64_t i = start; i < start + length && !controls.is_skipped; i += kLanes) {
+      const int64_t count = start + length - i;
+      const Floats fresh = load(gradient + i, count) * controls.clip * (1 - controls.beta1);
+      const Floats average = mul_add(load(momentum + i, count), splat(controls.beta1), fresh);
+      controls.store_state(momentum, i, average, count, StochasticRounding::first);
+      store(direction + i, mul_add(average, splat(controls.beta1), fresh), count);
     }
-  });
-  const float shrink = 1 / std::max(length_of(op.gradient, job), Muon::kMinNorm);
-  const View<T> direction = job.shared<T>(rows, cols);
-  job.for_each_row(rows, cols, [&](int64_t row, int) {
-    const float* source = row_of<float>(op.gradient, row);
-    for (int64_t i = 0; i < cols; i += kLanes) store(direction[row] + i, load(source + i, cols - i) * shrink);
-    clear_gradient(row);
-  });
-
-  const View<T> step = orthogonalise(direction, rows, cols, job);
-  job.for_each_row(rows, cols, [&](int64_t row, int) {
-    const Descent controls(op);
-    const float rate = controls.learning_rate * Muon::kRms * sqrtf(std::max(rows, cols));
-    float* master = row_of<float>(op.master, row);
-    for (int64_t i = 0; i < cols; i += kLanes) {
-      store(master + i,
-            mul_add(load(master + i, cols - i), splat(controls.kept), load(step[row] + i, cols - i) * -rate),
-            cols - i);
-    }
-    if (op.weight) copy(master, cols, row_of<Bf16>(op.weight, row));
+    std::memset(gradient + start, 0, length * sizeof(State));
   });
 }
 
-template <class>
-void run(const Muon& op, Job& job) {
-  op.weight ? run_muon<Bf16>(op, job) : run_muon<float>(op, job);
+template <class T, class State>
+void run_muon(const MuonUpdate& op, Job& job) {
+  job.for_each_run(op.master.count(), [&](int64_t start, int64_t length) {
+    const Descent controls(op);
+    const float rate = controls.learning_rate * op.scale;
+    State* master = op.master.data<State>();
+    for (int64_t i = start; i < start + length && !controls.is_skipped; i += kLanes) {
+      const int64_t count = start + length - i;
+      const Floats updated = mul_add(load(master + i, count), splat(controls.kept(op.decays)),
+                                     load(op.direction.data<T>() + i, count) * -rate);
+      controls.store_state(master, i, updated, count, StochasticRounding::master);
+      if (op.weight) store(op.weight.data<Bf16>() + i, updated, count);
+    }
+  });
+}
+
+template <class T>
+void run(const MuonDirection& op, Job& job) {
+  op.momentum.dtype == DType::f32 ? run_muon<T, float>(op, job) : run_muon<T, T>(op, job);
+}
+
+template <class T>
+void run(const MuonUpdate& op, Job& job) {
+  op.master.dtype == DType::f32 ? run_muon<T, float>(op, job) : run_muon<T, T>(op, job);
 }
 
 }  // namespace tonic::cpu::TONIC_ISA
