@@ -16,13 +16,17 @@ std::string matrix(const Tensor& tensor) { return fmt::format("{}x{}", tensor.ro
 struct ShapeOf {
   std::string operator()(auto op) const { return matrix(std::get<0>(op.operands())); }
   std::string operator()(const Gather& op) const { return matrix(op.out); }
-  std::string operator()(const Linear& op) const { return product(op.out, op.x); }
-  std::string operator()(const LinearInputGrad& op) const { return product(op.d_out, op.d_x); }
-  std::string operator()(const LinearWeightGrad& op) const { return product(op.d_out, op.x); }
+  std::string operator()(const Linear& op) const { return product(op.x.rows, op.outputs(), op.x); }
+  std::string operator()(const LinearInputGrad& op) const {
+    return product(op.d_out.rows, op.d_out.cols, op.weight);
+  }
+  std::string operator()(const LinearWeightGrad& op) const {
+    return product(op.d_out.rows, op.d_out.cols, op.x);
+  }
   std::string operator()(const AdamW& op) const { return matrix(op.master); }
 
-  static std::string product(const Tensor& outputs, const Tensor& inputs) {
-    return fmt::format("{}x{}", matrix(outputs), inputs.cols);
+  static std::string product(int64_t tokens, int64_t outputs, const Tensor& inputs) {
+    return fmt::format("{}x{}x{}", tokens, outputs, inputs.cols);
   }
 };
 

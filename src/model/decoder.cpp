@@ -6,6 +6,25 @@
 namespace tonic {
 namespace {
 
+// A role's product, still without its outputs. Emits whatever prepares its input.
+Linear begin_linear(Program& program, const Model& model, const Tensor& x, Role role, int layer,
+                    const Tensor& offsets) {
+  const Weight& weight = model.weight(role, layer);
+  Linear linear{.x = x,
+                .weight = weight.values,
+                .weight_scales = weight.scales,
+                .bias = model.bias(role, layer),
+                .offsets = offsets,
+                .weight_exponents = weight.exponents};
+  if (weight.scales && model.backend().info().fp8_products) {
+    const Quantize quantized = program.emit(
+        Quantize{x, program.temporary(DType::fp8, x.rows, x.cols), program.temporary(DType::f32, x.rows, 1)});
+    linear.x = quantized.out;
+    linear.x_scales = quantized.scales;
+  }
+  return linear;
+}
+
 class DecoderEmitter {
  public:
   DecoderEmitter(Program& program, const Model& model, const BatchInputs& batch, const KvCache* cache)
@@ -44,7 +63,6 @@ class DecoderEmitter {
     const Heads heads = heads_of(spec);
     const Tensor cache = cache_ != nullptr ? cache_->layer(layer) : Tensor{};
     const PageInputs pages = cache_ != nullptr ? batch_.pages[cache_->group_of(layer)] : PageInputs{};
-    const bool has_gradient = model_.format().trainable && !cache;
 
     const Tensor qkv = emit_linear(program_, model_, x, Role::qkv, layer);
     const QkvPrepare prepared =
@@ -66,7 +84,7 @@ class DecoderEmitter {
                                 .cache = cache,
                                 .page_table = pages.table,
                                 .out = activations(x.rows, heads.q_width()),
-                                .log_sums = has_gradient ? wide(x.rows, heads.query) : Tensor{},
+                                .log_sums = has_gradient() ? wide(x.rows, heads.query) : Tensor{},
                                 .heads = heads,
                                 .scale = static_cast<float>(1 / std::sqrt(spec.head_dim)),
                                 .window = static_cast<int32_t>(spec.window),
@@ -91,18 +109,31 @@ class DecoderEmitter {
 
   // One dense feed-forward network, or with offsets one for each expert.
   Tensor perceptron(int layer, const Tensor& x, const Tensor& offsets) {
+    return emit_linear(program_, model_, activated(layer, x, offsets), Role::down, layer, offsets);
+  }
+
+  Tensor activated(int layer, const Tensor& x, const Tensor& offsets) {
     const FeedForwardSpec& spec = spec_.layers[layer].feed_forward;
-    const Tensor widened = emit_linear(program_, model_, x, Role::gate_up, layer, offsets);
-    const Tensor activated = activations(x.rows, spec.intermediate);
-    if (spec.activation == Activation::swiglu) {
-      const auto [slope, limit, shift] = spec.swiglu;
-      program_.emit(Glu{widened,
-                        activated,
-                        {static_cast<float>(slope), static_cast<float>(limit), static_cast<float>(shift)}});
-    } else {
-      program_.emit(Gelu{widened, activated});
+    const auto [slope, limit, shift] = spec.swiglu;
+    const GluShape glu{static_cast<float>(slope), static_cast<float>(limit), static_cast<float>(shift)};
+    if (spec.activation == Activation::swiglu && takes_epilogue(Role::gate_up, layer)) {
+      Linear linear = begin_linear(program_, model_, x, Role::gate_up, layer, offsets);
+      if (has_gradient()) linear.out = activations(x.rows, 2 * spec.intermediate);
+      linear.gated = activations(x.rows, spec.intermediate);
+      linear.glu = glu;
+      return program_.emit(linear).gated;
     }
-    return emit_linear(program_, model_, activated, Role::down, layer, offsets);
+    const Tensor widened = emit_linear(program_, model_, x, Role::gate_up, layer, offsets);
+    const Tensor out = activations(x.rows, spec.intermediate);
+    return spec.activation == Activation::swiglu ? program_.emit(Glu{widened, out, glu}).out
+                                                 : program_.emit(Gelu{widened, out}).out;
+  }
+
+  bool has_gradient() const { return model_.format().trainable && cache_ == nullptr; }
+
+  // An adapter's share is added after the product, which leaves no place for an epilogue.
+  bool takes_epilogue(Role role, int layer) const {
+    return model_.backend().info().fused_products && !model_.weight(role, layer).lora;
   }
 
   Tensor look_up(Role table, const Tensor& indices, const Tensor& order, int32_t frozen_row) {
@@ -177,18 +208,7 @@ Tensor emit_linear(Program& program, const Model& model, const Tensor& x, Role r
                    const Tensor& offsets) {
   const Weight& weight = model.weight(role, layer);
   const Tensor adaptation = weight.lora ? emit_lora(program, *weight.lora, x) : Tensor{};
-  Linear linear{.x = x,
-                .weight = weight.values,
-                .weight_scales = weight.scales,
-                .bias = model.bias(role, layer),
-                .offsets = offsets,
-                .weight_exponents = weight.exponents};
-  if (weight.scales && model.backend().info().fp8_products) {
-    const Quantize quantized = program.emit(
-        Quantize{x, program.temporary(DType::fp8, x.rows, x.cols), program.temporary(DType::f32, x.rows, 1)});
-    linear.x = quantized.out;
-    linear.x_scales = quantized.scales;
-  }
+  Linear linear = begin_linear(program, model, x, role, layer, offsets);
   linear.out = program.temporary(x.dtype, x.rows, weight.values.rows / (offsets ? offsets.rows - 1 : 1));
   program.emit(linear);
   return adaptation ? program.emit(Add{linear.out, adaptation, program.temporary_like(adaptation)}).out

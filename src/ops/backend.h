@@ -24,6 +24,9 @@ struct DeviceInfo {
 
   // The device memory that the driver and its libraries take for a process, beside what it allocates.
   int64_t runtime_bytes = 0;
+
+  // Products' epilogues are worth emitting. Every back end accepts them.
+  bool fused_products = false;
 };
 
 // An op bound to the code that will run it.

@@ -46,11 +46,15 @@ class ShapeChecker {
   }
 
   void operator()(const Linear& op) const {
-    activations("out", op.out);
-    const int64_t outputs = experts_in(op.offsets) * op.out.cols;
-    shape("x", op.x, op.x_scales ? DType::fp8 : op.out.dtype, op.out.rows, op.x.cols);
-    if (op.x_scales) column("x_scales", op.x_scales, DType::f32, op.out.rows);
-    if (op.bias) column("bias", op.bias, op.out.dtype, outputs);
+    const Tensor& result = op.result();
+    activations(op.gated ? "gated" : "out", result);
+    if (op.out) shape("out", op.out, result.dtype, result.rows, op.outputs());
+    if (op.addend && op.gated) reject("addend", op.addend, "absent beside gated");
+    if (op.addend) like("addend", op.addend, op.out);
+    const int64_t outputs = experts_in(op.offsets) * op.outputs();
+    shape("x", op.x, op.x_scales ? DType::fp8 : result.dtype, result.rows, op.x.cols);
+    if (op.x_scales) column("x_scales", op.x_scales, DType::f32, result.rows);
+    if (op.bias) column("bias", op.bias, result.dtype, outputs);
     if (op.weight_exponents) {
       if (!op.offsets || op.x_scales || op.x.cols % kMxBlock != 0)
         reject("x", op.x, "routed, in whole MXFP4 blocks");
@@ -61,7 +65,7 @@ class ShapeChecker {
       shape("weight", op.weight, DType::fp8, outputs, op.x.cols, /*may_be_packed=*/true);
       column("weight_scales", op.weight_scales, DType::f32, outputs);
     } else {
-      shape("weight", op.weight, op.out.dtype, outputs, op.x.cols, /*may_be_packed=*/true);
+      shape("weight", op.weight, result.dtype, outputs, op.x.cols, /*may_be_packed=*/true);
     }
   }
 
@@ -201,7 +205,10 @@ class ShapeChecker {
   void operator()(const LinearInputGrad& op) const {
     activations("d_out", op.d_out);
     shape("weight", op.weight, op.d_out.dtype, experts_in(op.offsets) * op.d_out.cols, op.weight.cols);
-    shape("d_x", op.d_x, op.d_out.dtype, op.d_out.rows, op.weight.cols);
+    shape("d_x", op.d_x, op.d_out.dtype, op.d_out.rows, (op.gate_up ? 2 : 1) * op.weight.cols);
+    if (op.gate_up || op.gated) like("gate_up", op.gate_up, op.d_x);
+    if (op.gated) shape("gated", op.gated, op.d_x.dtype, op.d_x.rows, op.weight.cols);
+    if (op.addend && op.gate_up) reject("addend", op.addend, "absent beside gate_up");
     if (op.addend) like("addend", op.addend, op.d_x);
   }
 

@@ -24,7 +24,7 @@ struct CostRules {
 
   void operator()(const Gather& op) const { cost.bytes = 2 * bytes_of(op.out); }
   void operator()(const Linear& op) const {
-    cost.flops = product_flops(op.out, op.x.cols);
+    cost.flops = product_flops(op.x, op.outputs());
     if (!op.offsets) return;
     const double idle_share = std::max(0.0, 1 - static_cast<double>(op.x.rows) / (op.offsets.rows - 1));
     cost.bytes -= idle_share * bytes_of(op.weight, op.weight_scales, op.weight_exponents, op.bias);
@@ -50,10 +50,10 @@ struct CostRules {
     cost.bytes = bytes_of(op.d_out) + 2.0 * op.d_out.rows * op.d_table.row_bytes();
   }
 
-  void operator()(const LinearInputGrad& op) const { cost.flops = product_flops(op.d_x, op.d_out.cols); }
+  void operator()(const LinearInputGrad& op) const { cost.flops = product_flops(op.d_out, op.weight.cols); }
 
   void operator()(const LinearWeightGrad& op) const {
-    cost.bytes += bytes_of(op.d_weight);
+    cost.bytes += op.overwrites ? 0 : bytes_of(op.d_weight);
     cost.flops = product_flops(op.d_out, op.x.cols);
   }
 

@@ -86,8 +86,16 @@ struct Linear {
 
   bool any_order = false;  // Outside the numerics contract: a row's bits may depend on the batch.
 
+  // At most one epilogue, which starts from the rounded result: see ops/unfused.h.
+  Tensor addend;  // Optional: out = round(result) + addend, where out may be the addend.
+  Tensor gated;   // Optional: receives Glu of the result, which need then have no `out`.
+  GluShape glu;
+
+  const Tensor& result() const { return gated ? gated : out; }
+  int64_t outputs() const { return gated ? 2 * gated.cols : out.cols; }  // Of each expert.
+
   auto operands() {
-    return std::tie(x, x_scales, weight, weight_scales, out, bias, offsets, weight_exponents);
+    return std::tie(x, x_scales, weight, weight_scales, out, bias, offsets, weight_exponents, addend, gated);
   }
 };
 

@@ -51,7 +51,13 @@ struct LinearInputGrad {
   Tensor d_x;
   Tensor offsets;  // Optional, as in Linear.
 
-  auto operands() { return std::tie(d_out, weight, addend, d_x, offsets); }
+  // Optional, in place of an addend, where x was Glu of it: d_x is then the gradient of gate_up, through
+  // GluGrad of the rounded product. `gated` receives x again, so that the forward pass need not keep it.
+  Tensor gate_up;
+  Tensor gated;  // Optional.
+  GluShape glu;
+
+  auto operands() { return std::tie(d_out, weight, addend, d_x, offsets, gate_up, gated); }
 };
 
 // d_weight += transpose(d_out) x
@@ -59,8 +65,9 @@ struct LinearWeightGrad {
   static constexpr std::string_view kName = "linear_weight_grad";
   Tensor d_out;
   Tensor x;
-  Tensor d_weight;  // Without offsets it may be bf16: see DeviceInfo::bf16_weight_gradients.
-  Tensor offsets;   // Optional, as in Linear.
+  Tensor d_weight;          // Without offsets it may be bf16: see DeviceInfo::bf16_weight_gradients.
+  Tensor offsets;           // Optional, as in Linear.
+  bool overwrites = false;  // As if d_weight had been zero.
 
   auto operands() { return std::tie(d_out, x, d_weight, offsets); }
 };

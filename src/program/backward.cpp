@@ -19,6 +19,15 @@ class BackwardRules {
     if (Tensor gradient = take(value)) gradients_[copy.storage.get()] = std::move(gradient);
   }
 
+  // Appends the rules of a segment's ops, from the last to the first.
+  void differentiate(const std::vector<Op>& ops) {
+    for (const Op& op : ops) {
+      const auto* product = std::get_if<Linear>(&op);
+      if (product != nullptr && product->gated) gatings_[product->gated.storage.get()] = *product;
+    }
+    for (size_t i = ops.size(); i-- > 0;) std::visit(*this, ops[i]);
+  }
+
   void operator()(const Gather& op) {
     if (is_trained(op.table))
       out_.emit(GatherGrad{of(op.out), op.indices, op.order, of(op.table), op.frozen_row});
@@ -46,12 +55,12 @@ class BackwardRules {
   }
 
   void operator()(const Linear& op) {
+    if (gradients_.contains(op.gated.storage.get())) (*this)(Glu{op.out, op.gated, op.glu});
     const Tensor d_out = of(op.out);
-    if (is_trained(op.weight)) out_.emit(LinearWeightGrad{d_out, op.x, of(op.weight), op.offsets});
+    if (op.addend) contribute(op.addend, d_out);
+    const Tensor x = differentiate_input(op, d_out);
+    if (is_trained(op.weight)) out_.emit(LinearWeightGrad{d_out, x, of(op.weight), op.offsets});
     if (is_trained(op.bias)) out_.emit(BiasGrad{d_out, of(op.bias), op.offsets});
-    contribute(
-        op.x,
-        out_.emit(LinearInputGrad{d_out, op.weight, take(op.x), out_.temporary_like(op.x), op.offsets}).d_x);
   }
 
   void operator()(const QkvPrepare& op) {
@@ -121,6 +130,26 @@ class BackwardRules {
   void operator()(const auto& op) { fail("{} has no backward rule", op.kName); }
 
  private:
+  // Returns x for the weight's gradient. One that came from a SwiGLU epilogue is made again in passing.
+  Tensor differentiate_input(const Linear& op, const Tensor& d_out) {
+    const auto found = gatings_.find(op.x.storage.get());
+    if (found == gatings_.end()) {
+      const LinearInputGrad grad{d_out, op.weight, take(op.x), out_.temporary_like(op.x), op.offsets};
+      contribute(op.x, out_.emit(grad).d_x);
+      return op.x;
+    }
+    const Linear& gating = found->second;
+    const LinearInputGrad grad{.d_out = d_out,
+                               .weight = op.weight,
+                               .d_x = out_.temporary_like(gating.out),
+                               .offsets = op.offsets,
+                               .gate_up = gating.out,
+                               .gated = is_trained(op.weight) ? out_.temporary_like(op.x) : Tensor{},
+                               .glu = gating.glu};
+    contribute(gating.out, out_.emit(grad).d_x);
+    return grad.gated;
+  }
+
   Tensor of(const Tensor& value) const {
     if (!value) return {};
     const auto found = gradients_.find(value.storage.get());
@@ -149,6 +178,7 @@ class BackwardRules {
 
   Program& out_;
   Gradients gradients_;
+  std::unordered_map<const Storage*, Linear> gatings_;  // By their `gated`.
 };
 
 // How many of a segment's ops have to run again. No rule reads the result of a product or a sum, except as
@@ -159,7 +189,7 @@ size_t ops_to_replay(const std::vector<Op>& ops) {
   for (; count > 0; --count) {
     const auto* sum = std::get_if<Add>(&ops[count - 1]);
     const auto* product = std::get_if<Linear>(&ops[count - 1]);
-    if (sum == nullptr && product == nullptr) break;
+    if (sum == nullptr && (product == nullptr || product->gated)) break;
     if (std::ranges::count(factors, (sum != nullptr ? sum->out : product->out).storage.get()) > 0) break;
     if (product != nullptr) factors.push_back(product->x.storage.get());
   }
@@ -193,7 +223,7 @@ void append_backward(Program& program, Gradients gradients, Recompute recompute)
     const size_t begin = segment == 0 ? 0 : ends[segment - 1];
     std::vector<Op> ops(program.ops().begin() + begin, program.ops().begin() + ends[segment]);
     if (recompute == Recompute::full) replay(program, ops, begin, rules);
-    for (; !ops.empty(); ops.pop_back()) std::visit(rules, ops.back());
+    rules.differentiate(ops);
   }
 }
 

@@ -37,6 +37,36 @@ void linear(Rig& rig, const Shape& shape) {
   rig.emit(BiasGrad{d_out, rig.expect("d_bias", rig.floats(rig.wide(), shape.weight_rows(), 1), 0), offsets});
 }
 
+void linear_epilogues(Rig& rig, const Shape& shape) {
+  const auto& [rows, outputs, inputs, _] = shape;
+  const GluShape glu = rows % 2 == 0 ? GluShape{} : GluShape{1.702F, 2, 1};
+  const Tensor offsets = shape.offsets_in(rig);
+  const Tensor x = rig.activations(rows, inputs);
+  const Tensor weight = rig.weight(shape.weight_rows(), inputs, kRowMajor);
+  rig.emit(Linear{.x = x,
+                  .weight = weight,
+                  .out = rig.output("sum", rows, outputs, 2),
+                  .offsets = offsets,
+                  .addend = rig.activations(rows, outputs)});
+  rig.emit(Linear{.x = x,
+                  .weight = rig.weight(2 * shape.weight_rows(), inputs, kRowMajor),
+                  .out = rig.output("gate_up", rows, 2 * outputs),
+                  .bias = rig.activations(2 * shape.weight_rows(), 1),
+                  .offsets = offsets,
+                  .gated = rig.output("gated", rows, outputs, 3),
+                  .glu = glu});
+  const Tensor d_out = rig.activations(rows, outputs);
+  rig.emit(LinearInputGrad{.d_out = d_out,
+                           .weight = weight,
+                           .d_x = rig.output("d_gate_up", rows, 2 * inputs, 2),
+                           .offsets = offsets,
+                           .gate_up = rig.activations(rows, 2 * inputs),
+                           .gated = rig.output("gated again", rows, inputs),
+                           .glu = glu});
+  const Tensor d_weight = rig.expect("d_weight", rig.poisoned(rig.wide(), shape.weight_rows(), inputs), 0);
+  rig.emit(LinearWeightGrad{d_out, x, d_weight, offsets, /*overwrites=*/true});
+}
+
 void fp8_linear(Rig& rig, const Shape& shape) {
   const auto& [rows, outputs, inputs, _] = shape;
   Linear op{.x = rig.activations(rows, inputs),
@@ -91,6 +121,7 @@ void add_product_cases(OpCases& cases) {
     const std::string name = fmt::format("{}x{}x{}{}", shape.rows, shape.outputs, shape.inputs,
                                          shape.offsets.empty() ? "" : "_routed");
     cases.add("linear", name, linear, shape);
+    cases.add("linear_epilogues", name, linear_epilogues, shape);
     cases.add("fp8_linear", name, fp8_linear, shape);
     if (!shape.offsets.empty() && shape.inputs % kMxBlock == 0)
       cases.add("mxfp4_linear", name, mxfp4_linear, shape);

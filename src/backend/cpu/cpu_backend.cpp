@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/host.h"
 #include "ops/host_backend.h"
+#include "ops/unfused.h"
 
 namespace tonic {
 namespace {
@@ -82,6 +83,7 @@ class CpuBackend final : public HostBackend {
   }
 
   Kernel prepare(const Op& op) override {
+    if (has_epilogue(op)) return prepare_unfused(*this, op);
     const DType activations = activations_of(op);
     if (const auto* linear = std::get_if<Linear>(&op)) check_packing(*linear);
     if (const auto* attend = std::get_if<Attend>(&op)) check_layouts(*attend);

@@ -3,6 +3,7 @@
 #include "backend/gpu/floats.cuh"
 #include "backend/gpu/kernels.h"
 #include "backend/gpu/launch.cuh"
+#include "backend/gpu/swiglu.cuh"
 
 namespace tonic::gpu {
 namespace {
@@ -22,11 +23,6 @@ __device__ __forceinline__ void at_my_run(unsigned width, Visit visit) {
   if (column < width) visit(blockIdx.x / blocks_in_row, column);
 }
 
-template <int N>
-__device__ __forceinline__ Floats<N> sigmoid(const Floats<N>& x) {
-  return each<N>([&](int i) { return __fdividef(1, 1 + __expf(-x[i])); });
-}
-
 template <class T, int N>
 __global__ void add(Matrix<T> a, Matrix<T> b, Matrix<T> out) {
   begin_kernel();
@@ -35,30 +31,12 @@ __global__ void add(Matrix<T> a, Matrix<T> b, Matrix<T> out) {
   });
 }
 
-// SwiGLU's terms for one run.
-template <int N>
-struct Gated {
-  Floats<N> raw_gate;
-  Floats<N> raw_up;
-  Floats<N> gate;
-  Floats<N> up;
-  Floats<N> open;
-
-  template <class T>
-  __device__ Gated(const T* gate_up, int width, const GluShape& shape)
-      : raw_gate(load<N>(gate_up)),
-        raw_up(load<N>(gate_up + width)),
-        gate(each<N>([&](int i) { return raw_gate[i] > shape.limit ? shape.limit : raw_gate[i]; })),
-        up(clamped(raw_up, shape.limit) + shape.shift),
-        open(sigmoid(gate * shape.slope)) {}
-};
-
 template <class T, int N>
 __global__ void swiglu(Matrix<T> gate_up, Matrix<T> out, GluShape shape) {
   begin_kernel();
   at_my_run<N>(out.cols, [&](int row, int column) {
-    const Gated<N> x(gate_up[row] + column, out.cols, shape);
-    store(out[row] + column, x.gate * x.open * x.up);
+    const Gated<N> x(load<N>(gate_up[row] + column), load<N>(gate_up[row] + out.cols + column), shape);
+    store(out[row] + column, x.value());
   });
 }
 
@@ -67,13 +45,9 @@ __global__ void swiglu_grad(Matrix<T> d_out, Matrix<T> gate_up, Matrix<T> d_gate
   begin_kernel();
   at_my_run<N>(d_out.cols, [&](int row, int column) {
     const Floats<N> gradient = load<N>(d_out[row] + column);
-    const Gated<N> x(gate_up[row] + column, d_out.cols, shape);
-    const Floats<N> slope = each<N>([&](int i) {
-      return x.raw_gate[i] > shape.limit ? 0 : x.open[i] * fmaf(shape.slope * x.gate[i], 1 - x.open[i], 1);
-    });
-    store(d_gate_up[row] + column, gradient * x.up * slope);
-    store(d_gate_up[row] + d_out.cols + column,
-          through_clamp(gradient * x.gate * x.open, x.raw_up, shape.limit));
+    const Gated<N> x(load<N>(gate_up[row] + column), load<N>(gate_up[row] + d_out.cols + column), shape);
+    store(d_gate_up[row] + column, x.d_gate(gradient));
+    store(d_gate_up[row] + d_out.cols + column, x.d_up(gradient));
   });
 }
 

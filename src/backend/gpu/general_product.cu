@@ -108,7 +108,8 @@ __global__ void input_grad(Matrix<T> d_out, Matrix<T> weight, Matrix<T> addend, 
 }
 
 template <class T>
-__global__ void weight_grad(Matrix<T> d_out, Matrix<T> x, const int32_t* offsets, Matrix<float> d_weight) {
+__global__ void weight_grad(Matrix<T> d_out, Matrix<T> x, const int32_t* offsets, Matrix<float> d_weight,
+                            bool overwrites) {
   begin_kernel();
   const RowRun run = rows_of_expert(offsets, blockIdx.y, x.rows);
   const int64_t input_tiles = ceil_div(x.cols, kTile);
@@ -120,7 +121,8 @@ __global__ void weight_grad(Matrix<T> d_out, Matrix<T> x, const int32_t* offsets
             [&](int i, int k) { return d_out[run.first + k][first_output + i]; }),
       lines(x.cols - first_input, false, [&](int j, int k) { return x[run.first + k][first_input + j]; }),
       run.count, [&](int i, int j, float sum) {
-        d_weight[run.expert * d_out.cols + first_output + i][first_input + j] += sum;
+        float& total = d_weight[run.expert * d_out.cols + first_output + i][first_input + j];
+        total = overwrites ? sum : total + sum;
       });
 }
 
@@ -155,7 +157,7 @@ Kernel prepare(const Device& device, const LinearWeightGrad& op) {
   return for_dtype(op.x.dtype, [&]<class T>(T) {
     return bind_kernel("general_product", device, weight_grad<T>,
                        {blocks(tiles, op.d_weight.rows / op.d_out.cols), kThreads}, op.d_out, op.x,
-                       op.offsets, op.d_weight);
+                       op.offsets, op.d_weight, op.overwrites);
   });
 }
 

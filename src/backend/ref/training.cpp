@@ -94,7 +94,7 @@ void run(const LinearInputGrad& op) {
 void run(const LinearWeightGrad& op) {
   const Matrix d_out(op.d_out);
   const Matrix x(op.x);
-  Matrix d_weight(op.d_weight);
+  Matrix d_weight = op.overwrites ? Matrix(op.d_weight.rows, op.d_weight.cols) : Matrix(op.d_weight);
   for (int64_t t = 0; t < op.d_out.rows; ++t) {
     const int64_t first = expert_of(op.offsets, t) * op.d_out.cols;
     for (int64_t n = 0; n < op.d_out.cols; ++n) add_scaled(d_weight[first + n], x[t], d_out[t][n]);

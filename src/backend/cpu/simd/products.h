@@ -2,6 +2,8 @@
 
 // Linear and its gradients. A dense layer is a mixture of one expert.
 
+#include <cstring>
+
 #include "backend/cpu/simd/blocking.h"
 #include "backend/cpu/simd/column_sums.h"
 #include "ops/op.h"
@@ -108,6 +110,7 @@ void run(const LinearInputGrad& op, Job& job) {
 // Here an expert's rows are its product's depth.
 template <class T>
 void run(const LinearWeightGrad& op, Job& job) {
+  if (op.overwrites && !job.is_rehearsal()) std::memset(op.d_weight.data(), 0, op.d_weight.bytes());
   const Experts experts{op.offsets, op.x.rows};
   const Outline outline{experts.count(),
                         {op.d_out.cols, op.x.cols, op.x.rows},

@@ -5,6 +5,7 @@
 #include "backend/gpu/gpu_backend.h"
 #include "backend/gpu/kernels.h"
 #include "core/error.h"
+#include "ops/unfused.h"
 
 namespace tonic::gpu {
 namespace {
@@ -42,8 +43,9 @@ std::string_view lack_for(const auto& op) {
 class CudaBackend final : public GpuBackend {
  public:
   explicit CudaBackend(const cudaDeviceProp& properties)
-      : GpuBackend({.kind = "cuda", .description = properties.name, .fp8_products = true},
-                   properties.multiProcessorCount),
+      : GpuBackend(
+            {.kind = "cuda", .description = properties.name, .fp8_products = true, .fused_products = true},
+            properties.multiProcessorCount),
         cublas_(device_) {}
 
   Kernel prepare(const Op& op) override {
@@ -53,6 +55,7 @@ class CudaBackend final : public GpuBackend {
     });
     const std::string_view lack = std::visit([](const auto& typed) { return lack_for(typed); }, op);
     require(lack.empty(), "{}: the CUDA back end has no {}; use --device cpu", name_of(op), lack);
+    if (has_epilogue(op)) return prepare_unfused(*this, op);
     return std::visit([this](const auto& typed) { return choose(typed); }, op);
   }
 
@@ -101,7 +104,8 @@ class CudaBackend final : public GpuBackend {
     return choose_gradient(op, {op.d_out, false, op.weight, false, op.addend, op.d_x});
   }
   Kernel choose(const LinearWeightGrad& op) {
-    return choose_gradient(op, {op.d_out, true, op.x, false, op.d_weight, op.d_weight});
+    return choose_gradient(
+        op, {op.d_out, true, op.x, false, op.overwrites ? Tensor{} : op.d_weight, op.d_weight});
   }
 
   Kernel choose_gradient(const auto& op, const Product& dense) {

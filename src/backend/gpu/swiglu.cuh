@@ -1,0 +1,50 @@
+#pragma once
+
+// SwiGLU's arithmetic, which its own kernels share with the products' epilogues so that they agree bit for
+// bit.
+
+#include "backend/gpu/floats.cuh"
+#include "ops/records.h"
+
+namespace tonic::gpu {
+
+template <int N>
+__device__ __forceinline__ Floats<N> sigmoid(const Floats<N>& x) {
+  return each<N>([&](int i) { return __fdividef(1, 1 + __expf(-x[i])); });
+}
+
+// One run of gates and ups, which have already been rounded to the activations' dtype.
+template <int N>
+class Gated {
+ public:
+  __device__ __forceinline__ Gated(const Floats<N>& gate, const Floats<N>& up, const GluShape& shape)
+      : shape_(shape),
+        raw_gate_(gate),
+        raw_up_(up),
+        gate_(each<N>([&](int i) { return gate[i] > shape.limit ? shape.limit : gate[i]; })),
+        up_(clamped(up, shape.limit) + shape.shift),
+        open_(sigmoid(gate_ * shape.slope)) {}
+
+  __device__ __forceinline__ Floats<N> value() const { return gate_ * open_ * up_; }
+
+  __device__ __forceinline__ Floats<N> d_gate(const Floats<N>& d_value) const {
+    return d_value * up_ * each<N>([&](int i) {
+             return raw_gate_[i] > shape_.limit ? 0
+                                                : open_[i] * fmaf(shape_.slope * gate_[i], 1 - open_[i], 1);
+           });
+  }
+
+  __device__ __forceinline__ Floats<N> d_up(const Floats<N>& d_value) const {
+    return through_clamp(d_value * gate_ * open_, raw_up_, shape_.limit);
+  }
+
+ private:
+  GluShape shape_;
+  Floats<N> raw_gate_;
+  Floats<N> raw_up_;
+  Floats<N> gate_;
+  Floats<N> up_;
+  Floats<N> open_;
+};
+
+}  // namespace tonic::gpu
