@@ -17,6 +17,7 @@ struct ShapeOf {
   std::string operator()(auto op) const { return matrix(std::get<0>(op.operands())); }
   std::string operator()(const Gather& op) const { return matrix(op.out); }
   std::string operator()(const Linear& op) const { return product(op.x.rows, op.outputs(), op.x); }
+  std::string operator()(const Projection& op) const { return (*this)(op.linear); }
   std::string operator()(const LinearInputGrad& op) const {
     return product(op.d_out.rows, op.d_out.cols, op.weight);
   }

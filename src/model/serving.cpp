@@ -28,6 +28,7 @@ LogitAdjustments LogitAdjustments::in(Pool& pool, int64_t vocabulary, int64_t ou
 Program serving_program(const Model& model, const BatchInputs& batch, const KvCache& cache,
                         const SamplingHead& head, const LogitAdjustments* adjustments) {
   Program program;
+  if (model.backend().info().fused_projections) program.fuse_projections();
   const Tensor hidden = emit_decoder(program, model, batch, &cache);
   const int64_t outputs = head.rows.rows;
   if (outputs == 0) return program;

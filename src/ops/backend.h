@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstring>
 #include <functional>
 #include <memory>
 #include <string>
@@ -27,6 +28,9 @@ struct DeviceInfo {
 
   // Products' epilogues are worth emitting. Every back end accepts them.
   bool fused_products = false;
+
+  // Serving hands it each dense product as a Projection.
+  bool fused_projections = false;
 };
 
 // An op bound to the code that will run it.
@@ -64,6 +68,20 @@ class Backend {
 
   // Waits for earlier work. The source is not packed.
   virtual void download(const Tensor& source, void* target) = 0;
+
+  // Host memory that enqueue_copy() can reach.
+  virtual DeviceMemory allocate_pinned(int64_t bytes) { return allocate(bytes); }
+
+  // Copies whole 32-bit words between device memory and pinned memory, without waiting. Neither side is the
+  // host's to touch until a later mark() has been waited for.
+  virtual void enqueue_copy(std::byte* target, const std::byte* source, int64_t bytes) {
+    std::memcpy(target, source, bytes);
+  }
+
+  // A function that waits for the work enqueued so far, and for none that comes later.
+  virtual std::function<void()> mark() {
+    return [this] { synchronize(); };
+  }
 
   // Chooses a kernel for an op that has passed check(), or throws an Error that says why there is none.
   virtual Kernel prepare(const Op& op) = 0;

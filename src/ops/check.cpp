@@ -15,7 +15,7 @@ class ShapeChecker {
   explicit ShapeChecker(std::string_view op_name) : op_name_(op_name) {}
 
   void operator()(const Gather& op) const {
-    activations("out", op.out);
+    if (op.out.dtype != DType::i32) activations("out", op.out);
     shape("table", op.table, op.out.dtype, op.table.rows, op.out.cols, /*may_be_packed=*/true);
     column("indices", op.indices, DType::i32, op.out.rows);
   }
@@ -78,6 +78,19 @@ class ShapeChecker {
       cache(op);
       column("slots", op.slots, DType::i32, qkv.rows);
     }
+  }
+
+  void operator()(const Projection& op) const {
+    op.for_each_part(*this);
+    const auto feeds = [&](const Tensor& output, Name name, const Tensor& input) {
+      if (output && input && (input.storage != output.storage || input.offset != output.offset))
+        reject(name, input, "the output of the part before");
+    };
+    feeds(op.norm.out, "x", op.quantize.out ? op.quantize.x : op.linear.x);
+    feeds(op.quantize.out, "x", op.linear.x);
+    feeds(op.quantize.scales, "x_scales", op.linear.x_scales);
+    feeds(op.linear.out, "qkv", op.rotation.qkv);
+    if (op.linear.offsets) reject("offsets", op.linear.offsets, "absent");
   }
 
   void operator()(const Attention& op) const {

@@ -32,6 +32,8 @@ struct CostRules {
 
   void operator()(const QkvPrepare& op) const { cost.bytes = 2 * bytes_of(op.qkv); }
 
+  void operator()(const Projection& op) const { cost = cost_of(op.linear, context); }
+
   void operator()(const Attention& op) const {
     const bool decoding = op.is_decoding();
     const int64_t keys = op.window > 0 ? std::min<int64_t>(context, op.window) : context;

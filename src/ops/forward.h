@@ -16,7 +16,7 @@
 
 namespace tonic {
 
-// out[t] = table[indices[t]]
+// out[t] = table[indices[t]], of activations or of i32.
 struct Gather {
   static constexpr std::string_view kName = "gather";
   Tensor table;

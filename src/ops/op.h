@@ -9,6 +9,7 @@
 #include "ops/forward.h"
 #include "ops/fp8_training.h"
 #include "ops/library.h"
+#include "ops/projection.h"
 #include "ops/routing.h"
 #include "ops/training.h"
 
@@ -18,6 +19,8 @@ using Op = std::variant<
     // ops/forward.h
     Gather, Add, Norm, Quantize, Linear, QkvPrepare, Attention, Glu, Gelu, CrossEntropy, AdjustLogits, Sample,
     TopTokens,
+    // ops/projection.h
+    Projection,
     // ops/routing.h
     Route, SortRoutes, Dispatch, Combine, CombineGrad, RouteGrad, CountRoutes, BalanceGrad,
     // ops/training.h

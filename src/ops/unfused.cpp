@@ -33,9 +33,16 @@ Unfused unfuse(LinearInputGrad op) {
   return unfused;
 }
 
+Unfused unfuse(const Projection& op) {
+  Unfused unfused;
+  op.for_each_part([&](const auto& part) { unfused.ops.emplace_back(part); });
+  return unfused;
+}
+
 }  // namespace
 
 bool has_epilogue(const Op& op) {
+  if (std::holds_alternative<Projection>(op)) return true;
   if (const auto* linear = std::get_if<Linear>(&op)) return linear->addend || linear->gated;
   const auto* gradient = std::get_if<LinearInputGrad>(&op);
   return gradient != nullptr && gradient->gate_up;
@@ -43,7 +50,10 @@ bool has_epilogue(const Op& op) {
 
 Kernel prepare_unfused(Backend& backend, const Op& op) {
   const auto* linear = std::get_if<Linear>(&op);
-  const Unfused unfused = linear != nullptr ? unfuse(*linear) : unfuse(std::get<LinearInputGrad>(op));
+  const auto* projection = std::get_if<Projection>(&op);
+  const Unfused unfused = linear != nullptr       ? unfuse(*linear)
+                          : projection != nullptr ? unfuse(*projection)
+                                                  : unfuse(std::get<LinearInputGrad>(op));
   const int64_t taken = round_up(unfused.between.bytes(), Backend::kAlignment);
 
   Kernel whole;

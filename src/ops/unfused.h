@@ -1,7 +1,7 @@
 #pragma once
 
 // A product with an epilogue is defined as the plain product followed by the ops that the epilogue stands
-// for. That is also how a back end runs one for which it has no kernel.
+// for, and a Projection as its parts. That is also how a back end runs one for which it has no kernel.
 
 #include "ops/backend.h"
 

@@ -13,6 +13,10 @@ namespace tonic {
 // values that live within one run, in memory that the planner shares out.
 class Program {
  public:
+  // From here on, each dense Linear is appended as a Projection, with the ops beside it that one can hold.
+  // Such a program has no backward pass.
+  void fuse_projections() { fuses_projections_ = true; }
+
   // Declares an output of the next op to be emitted.
   Tensor temporary(DType dtype, int64_t rows, int64_t cols);
   Tensor temporary_like(const Tensor& model) { return temporary(model.dtype, model.rows, model.cols); }
@@ -35,10 +39,12 @@ class Program {
 
  private:
   void append(Op op);
+  Op as_projection(Op op);
 
   std::vector<Op> ops_;
   std::unordered_map<std::shared_ptr<Storage>, size_t> writers_;
   std::vector<size_t> segment_ends_;
+  bool fuses_projections_ = false;
 };
 
 }  // namespace tonic

@@ -13,12 +13,18 @@ class ReferenceBackend final : public HostBackend {
 
   Kernel prepare(const Op& op) override {
     if (has_epilogue(op)) return prepare_unfused(*this, op);
-    return {"reference", [op](std::byte*) { std::visit([](const auto& typed) { ref::run(typed); }, op); }};
+    const auto run = []<class Typed>(const Typed& typed) {
+      if constexpr (!std::is_same_v<Typed, Projection>) ref::run(typed);
+    };
+    return {"reference", [op, run](std::byte*) { std::visit(run, op); }};
   }
 
  private:
-  DeviceInfo info_{
-      .kind = "reference", .description = "float64 reference", .is_host = true, .fused_products = true};
+  DeviceInfo info_{.kind = "reference",
+                   .description = "float64 reference",
+                   .is_host = true,
+                   .fused_products = true,
+                   .fused_projections = true};
 };
 
 }  // namespace

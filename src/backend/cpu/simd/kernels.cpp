@@ -30,6 +30,8 @@ void run_if_present(const Typed* op, DType activations, Job& job) {
   }
 }
 
+void run_if_present(const Projection*, DType, Job&) {}  // It comes as its parts.
+
 }  // namespace
 
 // std::visit would leave its exception class here.
