@@ -15,3 +15,4 @@ tonic_layer(backend_gpu
   USES ops
   PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 target_compile_definitions(tonic_backend_gpu INTERFACE TONIC_CUDA)
+set_target_properties(tonic_backend_gpu PROPERTIES POSITION_INDEPENDENT_CODE ON)  # For the kernel library.
