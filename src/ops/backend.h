@@ -31,6 +31,9 @@ struct DeviceInfo {
 
   // Serving hands it each dense product as a Projection.
   bool fused_projections = false;
+
+  // Route accepts x, and Combine an addend. Neither form has a gradient.
+  bool fused_routing = false;
 };
 
 // An op bound to the code that will run it.

@@ -150,6 +150,10 @@ class ShapeChecker {
     activations("logits", op.logits);
     shape("experts", op.experts, DType::i32, op.logits.rows, std::min(op.experts.cols, op.logits.cols));
     shape("weights", op.weights, wide_type(op.logits.dtype), op.logits.rows, op.experts.cols);
+    if (!op.x) return;
+    column("offsets", op.offsets, DType::i32, op.logits.cols + 1);
+    (*this)(SortRoutes{op.experts, op.places, op.offsets});
+    (*this)(Dispatch{op.x, op.places, op.dispatched});
   }
 
   void operator()(const SortRoutes& op) const {
@@ -166,6 +170,7 @@ class ShapeChecker {
   void operator()(const Combine& op) const {
     activations("out", op.out);
     routes("routes", op.routes, op.places, op.out);
+    if (op.addend) like("addend", op.addend, op.out);
     if (op.weights) shape("weights", op.weights, wide_type(op.out.dtype), op.places.rows, op.places.cols);
   }
 

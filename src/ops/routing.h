@@ -16,6 +16,8 @@ namespace tonic {
 // Picks each token's experts by logit, best first and the lowest id among equals, and weighs them by the
 // softmax over all the logits, or over the chosen ones if `renormalise`. The ids are valid whatever the
 // logits hold.
+//
+// Given x, it goes on to do the work of SortRoutes and Dispatch. See DeviceInfo::fused_routing.
 struct Route {
   static constexpr std::string_view kName = "route";
   Tensor logits;   // [tokens, experts]
@@ -23,7 +25,12 @@ struct Route {
   Tensor weights;  // wide [tokens, active]
   bool renormalise;
 
-  auto operands() { return std::tie(logits, experts, weights); }
+  Tensor x;  // Optional, with the other three.
+  Tensor places;
+  Tensor offsets;
+  Tensor dispatched;
+
+  auto operands() { return std::tie(logits, experts, weights, x, places, offsets, dispatched); }
 };
 
 // A stable counting sort of the routes by expert.
@@ -46,15 +53,16 @@ struct Dispatch {
   auto operands() { return std::tie(x, places, out); }
 };
 
-// out[t] = the sum over j, in order, of weights[t, j] * routes[places[t, j]]
+// out[t] = round(the sum over j, in order, of weights[t, j] * routes[places[t, j]]) + addend[t]
 struct Combine {
   static constexpr std::string_view kName = "combine";
   Tensor routes;
   Tensor places;
   Tensor weights;  // Optional: without them this is Dispatch's gradient.
   Tensor out;
+  Tensor addend;  // Optional. See DeviceInfo::fused_routing.
 
-  auto operands() { return std::tie(routes, places, weights, out); }
+  auto operands() { return std::tie(routes, places, weights, out, addend); }
 };
 
 struct CombineGrad {

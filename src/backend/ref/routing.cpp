@@ -38,6 +38,9 @@ void run(const Route& op) {
     for (size_t j = 0; j < chosen.size(); ++j) weights[t][j] = softmax[chosen[j]];
   }
   weights.store(op.weights);
+  if (!op.x) return;
+  run(SortRoutes{op.experts, op.places, op.offsets});
+  run(Dispatch{op.x, op.places, op.dispatched});
 }
 
 void run(const SortRoutes& op) {
@@ -68,6 +71,7 @@ void run(const Combine& op) {
     }
   }
   out.store(op.out);
+  if (op.addend) run(Add{op.out, op.addend, op.out});
 }
 
 void run(const CombineGrad& op) {
