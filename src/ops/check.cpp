@@ -4,6 +4,7 @@
 #include "core/error.h"
 #include "core/mxfp4.h"
 #include "core/sizes.h"
+#include "ops/communicator.h"
 #include "ops/op.h"
 
 namespace tonic {
@@ -339,6 +340,25 @@ class ShapeChecker {
     if (op.bias) column("bias", op.bias, op.out.dtype, op.out.cols);
     if (op.addend) like("addend", op.addend, op.out);
   }
+
+  void operator()(const Collective& op) const {
+    like("whole", op.whole, op.whole);
+    if (op.kind == Collective::Kind::all_reduce) return;
+    const int rank = op.ranks->rank();
+    const int size = op.ranks->size();
+    if (op.kind == Collective::Kind::all_to_all) {
+      shape("whole", op.whole, op.whole.dtype, size, op.whole.cols);
+      like("part", op.part, op.whole);
+      return;
+    }
+    if (std::ssize(op.bounds) != size + 1 || op.bounds.front() != 0 || op.bounds.back() != op.whole.rows ||
+        !std::ranges::is_sorted(op.bounds))
+      reject("whole", op.whole, "divided among the ranks by the bounds");
+    const int64_t rows = op.bounds[rank + 1] - op.bounds[rank];
+    if (rows > 0 || op.part) shape("part", op.part, op.whole.dtype, rows, op.whole.cols);
+  }
+
+  void operator()(const Clear& op) const { like("x", op.x, op.x); }
 
   void operator()(const Relayout& op) const {
     const auto span = [&](const Relayout::Sizes& strides) {

@@ -6,6 +6,7 @@
 #include <type_traits>
 #include <variant>
 
+#include "ops/collective.h"
 #include "ops/forward.h"
 #include "ops/fp8_training.h"
 #include "ops/library.h"
@@ -21,6 +22,8 @@ using Op = std::variant<
     TopTokens,
     // ops/projection.h
     Projection,
+    // ops/collective.h
+    Collective, Clear,
     // ops/routing.h
     Route, SortRoutes, Dispatch, Combine, CombineGrad, RouteGrad, CountRoutes, BalanceGrad,
     // ops/training.h

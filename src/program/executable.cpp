@@ -1,13 +1,20 @@
 #include "program/executable.h"
 
+#include <algorithm>
 #include <chrono>
 
+#include "ops/communicator.h"
 #include "program/memory_plan.h"
 
 namespace tonic {
 namespace {
 
 void launch(const Executable::Step& step) { step.kernel.launch(step.workspace->address); }
+
+bool can_be_captured(const Executable::Step& step) {
+  const auto* collective = std::get_if<Collective>(&step.op);
+  return collective == nullptr || collective->ranks->can_be_captured();
+}
 
 }  // namespace
 
@@ -25,7 +32,8 @@ Executable::Executable(Backend& backend, const Program& program, BufferReuse reu
   };
 
   for (const Op& op : program.ops()) {
-    Kernel kernel = backend.prepare(op);
+    const auto* collective = std::get_if<Collective>(&op);
+    Kernel kernel = collective != nullptr ? collective->ranks->prepare(*collective) : backend.prepare(op);
     const auto workspace = std::make_shared<Storage>(Storage{.bytes = kernel.workspace_bytes});
     steps_.push_back({op, std::move(kernel), workspace});
     if (workspace->bytes > 0) use(workspace);
@@ -45,6 +53,7 @@ void Executable::bind(std::byte* arena) {
 }
 
 void Executable::capture() {
+  if (!std::ranges::all_of(steps_, can_be_captured)) return;
   replay_ = backend_->capture([steps = steps_] {
     for (const Step& step : steps) launch(step);
   });

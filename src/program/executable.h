@@ -29,7 +29,8 @@ class Executable {
   // Nothing in the arena outlasts a run, so executables may share one.
   void bind(std::byte* arena);
 
-  // Makes later runs replay one graph. Every tensor must have its final address.
+  // Makes later runs replay one graph, unless a collective waits on the host. Every tensor must have its
+  // final address.
   void capture();
 
   // Enqueues the program.

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "ops/op.h"
@@ -30,6 +31,9 @@ class Program {
 
   // Ends a run of ops whose inner values the backward pass may recompute instead of keeping.
   void end_segment() { segment_ends_.push_back(ops_.size()); }
+
+  // Empties the program, for a pass that emits its ops again among others. Its temporaries stay its own.
+  std::vector<Op> take_ops() { return std::exchange(ops_, {}); }
 
   const std::vector<Op>& ops() const { return ops_; }
   const std::vector<size_t>& segment_ends() const { return segment_ends_; }

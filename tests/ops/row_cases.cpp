@@ -23,6 +23,7 @@ void gather(Rig& rig, int64_t tokens, int64_t width) {
 
 void add(Rig& rig, int64_t rows, int64_t width) {
   rig.emit(Add{rig.activations(rows, width), rig.activations(rows, width), rig.output("out", rows, width)});
+  rig.emit(Clear{rig.output("cleared", rows, width)});
 }
 
 void norm(Rig& rig, int64_t rows, int64_t width) {

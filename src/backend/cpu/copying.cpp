@@ -2,6 +2,7 @@
 
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/packing.h"
+#include "core/error.h"
 
 namespace tonic::cpu::scalar {
 
@@ -15,6 +16,14 @@ void run(const Gather& op, Job& job) {
     } else {
       std::copy_n(op.table.data() + index * row_bytes, row_bytes, target);
     }
+  });
+}
+
+void run(const Collective& /*op*/, Job& /*job*/) { fail("a collective is its communicator's to prepare"); }
+
+void run(const Clear& op, Job& job) {
+  job.for_each_run(op.x.bytes(), [&](int64_t first, int64_t bytes) {
+    std::fill_n(op.x.data() + first, bytes, std::byte{});
   });
 }
 

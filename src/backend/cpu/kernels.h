@@ -9,6 +9,8 @@ namespace tonic::cpu {
 namespace scalar {
 
 void run(const Gather& op, Job& job);
+void run(const Collective& op, Job& job);
+void run(const Clear& op, Job& job);
 void run(const Dispatch& op, Job& job);
 void run(const Relayout& op, Job& job);
 void run(const Quantize& op, Job& job);

@@ -1,5 +1,6 @@
 #include "backend/gpu/gpu_backend.h"
 
+#include "backend/gpu/kernels.h"
 #include "core/sizes.h"
 
 namespace tonic::gpu {
@@ -63,6 +64,12 @@ std::function<void()> GpuBackend::capture(std::function<void()> launches) {
 
 void GpuBackend::synchronize() {
   require_success(GPU_API(StreamSynchronize)(stream_.get()), "finish its work");
+}
+
+Kernel prepare(const Device& device, const Clear& op) {
+  return {"memset", [x = op.x, stream = static_cast<GPU_API(Stream_t)>(device.stream)](std::byte*) {
+            require_success(GPU_API(MemsetAsync)(x.data(), 0, x.bytes(), stream), "clear memory");
+          }};
 }
 
 }  // namespace tonic::gpu

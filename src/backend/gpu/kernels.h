@@ -10,6 +10,7 @@ namespace tonic::gpu {
 Kernel prepare(const Device& device, const Gather& op);
 Kernel prepare(const Device& device, const GatherGrad& op);
 Kernel prepare(const Device& device, const Add& op);
+Kernel prepare(const Device& device, const Clear& op);
 Kernel prepare(const Device& device, const Glu& op);
 Kernel prepare(const Device& device, const GluGrad& op);
 Kernel prepare(const Device& device, const Gelu& op);

@@ -49,6 +49,8 @@ void run(const MuonUpdate& op);
 void run(const Convert& op);
 void run(const Cast& op);
 void run(const Fp8Product& op);
+void run(const Collective& op);
+void run(const Clear& op);
 void run(const Relayout& op);
 void run(const Softmax& op);
 void run(const SoftmaxGrad& op);

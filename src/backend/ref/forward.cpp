@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "backend/ref/definitions.h"
+#include "core/error.h"
 #include "core/mxfp4.h"
 #include "ops/gumbel.h"
 
@@ -57,6 +58,10 @@ void run(const Add& op) {
   add_scaled(sum.all(), Matrix(op.b).all());
   sum.store(op.out);
 }
+
+void run(const Collective& /*op*/) { fail("a collective is its communicator's to prepare"); }
+
+void run(const Clear& op) { std::fill_n(op.x.data(), op.x.bytes(), std::byte{}); }
 
 void run(const Norm& op) {
   if (op.add_before) run(Add{op.x, op.add_before, op.sum});
