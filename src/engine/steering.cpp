@@ -7,10 +7,10 @@ namespace tonic {
 
 Steering::Steering(const Request& request, std::span<const int32_t> prompt, int64_t vocabulary)
     : sampling_(request.sampling), tokens_before_stop_(request.min_tokens) {
-  constexpr float kLastResort = -1e30F;  // Finite, in case a grammar allows nothing but a stop token.
   for (const int32_t token : request.stop_tokens) {
-    if (token >= 0 && token < vocabulary) stop_bans_.push_back({.token = token, .offset = kLastResort});
+    if (token >= 0 && token < vocabulary) edit_of(token);
   }
+  stop_edits_ = edits_.size();
   for (const auto [token, bias] : request.logit_bias) edit_of(token).offset += bias;
   if (sampling_.repetition_penalty != 1) {
     for (const int32_t token : prompt) edit_of(token).penalty = sampling_.repetition_penalty;
@@ -30,8 +30,12 @@ void Steering::add_to(Step& step) {
 
   controls.first_edit = static_cast<int32_t>(step.edits.size());
   step.edits.insert(step.edits.end(), edits_.begin(), edits_.end());
-  if (tokens_before_stop_ > 0) step.edits.insert(step.edits.end(), stop_bans_.begin(), stop_bans_.end());
-  controls.edits = static_cast<int32_t>(step.edits.size()) - controls.first_edit;
+  controls.edits = static_cast<int32_t>(edits_.size());
+  if (tokens_before_stop_ > 0) {
+    constexpr float kLastResort = -1e30F;  // Finite, in case a grammar allows nothing but a stop token.
+    for (LogitEdit& edit : std::span(step.edits).subspan(controls.first_edit, stop_edits_))
+      edit.offset = kLastResort;
+  }
 
   // After the temperature, p / p_best = e^(-gap / temperature).
   if (sampling_.min_p > 0) controls.max_gap = sampling_.temperature * std::abs(std::log(sampling_.min_p));

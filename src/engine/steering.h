@@ -27,7 +27,7 @@ class Steering {
 
   Sampling sampling_;
   int64_t tokens_before_stop_;
-  std::vector<LogitEdit> stop_bans_;
+  size_t stop_edits_;  // The first edits are those of the stop tokens.
   std::vector<LogitEdit> edits_;
 
   struct History {

@@ -182,8 +182,8 @@ struct CrossEntropy {
   auto operands() { return std::tie(logits, targets, gradient_scale, logprobs, log_sums); }
 };
 
-// Prepares logits for Sample. Each row takes its edits in order. Then tokens are dropped, to minus infinity:
-// first those outside the row's mask, and then those more than max_gap below the best that is left.
+// Prepares logits for Sample. A row's edits are of distinct tokens. After them, tokens are dropped, to minus
+// infinity: first those outside the row's mask, then those more than max_gap below the best that is left.
 struct AdjustLogits {
   static constexpr std::string_view kName = "adjust_logits";
   Tensor logits;
