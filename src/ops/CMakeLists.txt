@@ -1,1 +1,1 @@
-tonic_layer(ops SOURCES check.cpp cost.cpp host_backend.cpp pool.cpp tensor.cpp unfused.cpp USES core)
+tonic_layer(ops SOURCES backend.cpp check.cpp cost.cpp host_backend.cpp pool.cpp tensor.cpp unfused.cpp USES core)

@@ -82,9 +82,7 @@ class Backend {
   }
 
   // A function that waits for the work enqueued so far, and for none that comes later.
-  virtual std::function<void()> mark() {
-    return [this] { synchronize(); };
-  }
+  virtual std::function<void()> mark();
 
   // Chooses a kernel for an op that has passed check(), or throws an Error that says why there is none.
   virtual Kernel prepare(const Op& op) = 0;
