@@ -104,6 +104,7 @@ class CudaBackend final : public GpuBackend {
     return choose_gradient(op, {op.d_out, false, op.weight, false, op.addend, op.d_x});
   }
   Kernel choose(const LinearWeightGrad& op) {
+    require(!op.offsets || !op.overwrites, "linear_weight_grad: the experts' kernel only adds");
     return choose_gradient(
         op, {op.d_out, true, op.x, false, op.overwrites ? Tensor{} : op.d_weight, op.d_weight});
   }

@@ -7,7 +7,6 @@
 #include "backend/gpu/cuda/matrix_kernels.h"
 #include "backend/gpu/cuda/wgmma.cuh"
 #include "backend/gpu/products.cuh"
-#include "core/error.h"
 
 namespace tonic::gpu {
 namespace {
@@ -137,7 +136,6 @@ Kernel prepare_wgmma_product(const Device& device, const LinearInputGrad& op) {
 }
 
 Kernel prepare_wgmma_product(const Device& device, const LinearWeightGrad& op) {
-  require(!op.overwrites, "linear_weight_grad: the experts' kernel only adds");
   const int64_t tiles = ceil_div(op.d_out.cols, kTile) * ceil_div(op.x.cols, kTile);
   return bind_kernel("wgmma_experts", device, weight_grad,
                      {blocks(tiles, op.offsets.rows - 1), kThreads, kSharedBytes},
