@@ -406,6 +406,8 @@ class ShapeChecker {
     require(op.sequences > 0 && (op.starts || std::gcd(op.queries(), keys) % op.sequences == 0),
             "{}: {} queries and {} keys do not make {} sequences", op_name_, op.queries(), keys,
             op.sequences);
+    require(std::max(op.queries(), keys) < 1 << 29, "{}: {} queries and {} keys are past the limit of 2^29",
+            op_name_, op.queries(), keys);
   }
 
   void operator()(const AttendGrad& op) const {

@@ -136,6 +136,9 @@ void add_library_cases(OpCases& cases) {
   }
   for (const AttendShape& shape : {AttendShape{{4, 2, 16}, 2, 126, 530},
                                    {{2, 1, 33}, 1, 301, 65},
+                                   {{2, 1, 40}, 1, 300, 70},
+                                   {{2, 1, 64}, 2, 140, 600},
+                                   {{1, 1, 128}, 2, 540, 260},
                                    {{1, 1, 64}, 4, 400, 400, {0, 1, 1, 270, 400}}}) {
     for (const bool causal : {false, true}) {
       const std::string name = fmt::format("{}x{}{}", shape.queries, shape.keys, causal ? "_causal" : "");

@@ -52,10 +52,10 @@ class Ops : public DeviceTest<OpCase> {
 
 TEST_P(Ops, AgreeWithTheReferenceAndRepeatExactly) {
   const bool is_host_only =
-      is_named(std::get<OpCase>(GetParam()),
-               {"relayout", "softmax", "rope", "glu_apart", "attend", "strided_attend", "muon", "optimizer",
-                "narrow_optimizer", "convert", "adjust_logits", "fp8_cache"});
-  if (!backend().info().is_host && (is_host_only || dtype() == DType::f16)) {
+      is_named(std::get<OpCase>(GetParam()), {"relayout", "softmax", "rope", "glu_apart", "muon", "optimizer",
+                                              "narrow_optimizer", "convert", "adjust_logits", "fp8_cache"});
+  if (!backend().info().is_host &&
+      (is_host_only || (dtype() == DType::f16 && !is_named(std::get<OpCase>(GetParam()), {"attend"})))) {
     EXPECT_ERROR(run_on(backend(), dtype()), "the CUDA back end has no");
     return;
   }
@@ -78,8 +78,9 @@ INSTANTIATE_TEST_SUITE_P(, Ops, on_every_device(testing::ValuesIn(op_cases())), 
 INSTANTIATE_TEST_SUITE_P(
     Half, Ops,
     testing::Combine(testing::ValuesIn(device_names()), testing::Values(DType::f16),
-                     testing::ValuesIn(op_cases_named({"softmax_37", "rope_37", "glu_apart_37", "attend_301",
-                                                       "layer_norm_37", "cross_entropy_37"}))),
+                     testing::ValuesIn(op_cases_named({"softmax_37", "rope_37", "glu_apart_37", "attend_30",
+                                                       "attend_140", "attend_540", "layer_norm_37",
+                                                       "cross_entropy_37"}))),
     DeviceTestName());
 
 class Products : public DeviceTest<> {};

@@ -4,8 +4,6 @@
 #include <cfloat>
 
 #include "backend/gpu/attention.cuh"
-#include "backend/gpu/floats.cuh"
-#include "backend/gpu/kernels.h"
 #include "backend/gpu/reduce.cuh"
 
 namespace tonic::gpu {
@@ -44,13 +42,12 @@ __device__ void mix(T* out, int dim, int count, Weight weight, Row row) {
   }
 }
 
-// Calls visit(tile, head, row, position) for each of this wave's rows.
+// Calls visit(tile, head, place in the tile) for each of this wave's rows.
 template <class Visit>
 __device__ void for_my_rows(const TileList& tiles, Visit visit) {
   const int place = blockIdx.x % kBlocksPerTile * kWaves + wave_index();
   tiles.for_mine([&](const Tile& tile) {
-    if (place < tile.rows)
-      visit(tile, blockIdx.x / kBlocksPerTile, tile.first_row + place, tile.first_position + place);
+    if (place < tile.rows) visit(tile, blockIdx.x / kBlocksPerTile, place);
   });
 }
 
@@ -58,17 +55,20 @@ template <class T>
 __global__ void attend(AttentionOperands<T> op) {
   begin_kernel();
   const int dim = op.heads.dim;
-  for_my_rows(op.tiles, [&](const Tile& tile, int head, int row, int position) {
-    const KeysAndValues<T> seen = op.keys_and_values(tile, head / op.heads.group());
-    const int first = op.first_key(position);
-    const int count = position + 1 - first;
+  for_my_rows(op.tiles, [&](const Tile& tile, int head, int place) {
+    const int row = tile.first_row + place;
+    const T* query = op.q.at(row, head);
+    const KeysAndValues<T> source = op.keys_and_values(tile, head / op.heads.group());
+    const Span keys = op.keys_seen(tile, place);
+    const int first_key_row = op.key_origin(tile) + keys.first;
     const auto score = [&](int i) {
-      return op.scale * dot(op.qkv[row] + op.query_column(head), seen.key(first + i), dim);
+      return op.is_hidden(first_key_row + i) ? -INFINITY
+                                             : op.scale * dot(query, source.key(keys.first + i), dim);
     };
 
     float largest = -FLT_MAX;
     float sum = 0;
-    for (int i = lane_index(); i < count; i += kWave) {
+    for (int i = lane_index(); i < keys.count(); i += kWave) {
       const float value = score(i);
       const float raised = fmaxf(largest, value);
       sum = fmaf(sum, expf(largest - raised), expf(value - raised));
@@ -80,13 +80,13 @@ __global__ void attend(AttentionOperands<T> op) {
 
     if (op.log_sums && lane_index() == 0) op.log_sums[row][head] = row_largest + logf(row_sum);
     mix(
-        op.out[row] + op.query_column(head), dim, count,
+        op.out[row] + head * dim, dim, row_sum == 0 ? 0 : keys.count(),
         [&](int i) { return expf(score(i) - row_largest) / row_sum; },
-        [&](int i) { return seen.value(first + i); });
+        [&](int i) { return source.value(keys.first + i); });
   });
 }
 
-// One query and one key, by their rows in the batch.
+// One query and one key, by their rows.
 template <class T>
 struct Pair {
   const AttentionGradOperands<T>& op;
@@ -94,95 +94,71 @@ struct Pair {
   int query_row;
   int key_row;
 
-  __device__ const T* query() const { return op.qkv[query_row] + op.query_column(head); }
-  __device__ const T* d_out() const { return op.d_out[query_row] + op.query_column(head); }
-  __device__ const T* key() const { return op.qkv[key_row] + op.key_column(head / op.heads.group()); }
+  __device__ const T* query() const { return op.q.at(query_row, head); }
+  __device__ const T* d_out() const { return op.d_out[query_row] + head * op.heads.dim; }
+  __device__ const T* key() const { return op.k.at(key_row, head / op.heads.group()); }
+  __device__ const T* value() const { return op.v.at(key_row, head / op.heads.group()); }
 
   __device__ float weight() const {
+    if (op.is_hidden(key_row)) return 0;
     return expf(op.scale * dot(query(), key(), op.heads.dim) - op.log_sums[query_row][head]);
   }
 
-  __device__ float d_score(float delta) const {
-    return op.scale * weight() * (dot(d_out(), key() + op.heads.kv_width(), op.heads.dim) - delta);
+  __device__ float d_score() const {
+    return op.scale * weight() * (dot(d_out(), value(), op.heads.dim) - op.statistics[head][query_row].delta);
   }
 };
 
 template <class T>
-__global__ void query_grad(AttentionGradOperands<T> op, const float* deltas) {
+__global__ void query_grad(AttentionGradOperands<T> op) {
   begin_kernel();
-  for_my_rows(op.tiles, [&](const Tile&, int head, int row, int position) {
-    const int column = op.query_column(head);
-    const float delta = deltas[int64_t{row} * op.heads.query + head];
-    const int count = min(position + 1, op.window);
-    const auto pair = [&](int i) { return Pair<T>{op, head, row, row - i}; };
+  const int dim = op.heads.dim;
+  for_my_rows(op.tiles, [&](const Tile& tile, int head, int place) {
+    const int row = tile.first_row + place;
+    const Span keys = op.keys_seen(tile, place);
+    const int first_key_row = op.key_origin(tile) + keys.first;
+    const auto pair = [&](int i) { return Pair<T>{op, head, row, first_key_row + i}; };
     mix(
-        op.d_qkv[row] + column, op.heads.dim, count, [&](int i) { return pair(i).d_score(delta); },
+        op.d_q[row] + head * dim, dim, keys.count(), [&](int i) { return pair(i).d_score(); },
         [&](int i) { return pair(i).key(); });
   });
 }
 
 template <class T>
-__global__ void key_value_grad(AttentionGradOperands<T> op, const float* deltas) {
+__global__ void key_value_grad(AttentionGradOperands<T> op) {
   begin_kernel();
+  const int dim = op.heads.dim;
   const int group = op.heads.group();
-  for_my_rows(op.tiles, [&](const Tile& tile, int kv_head, int row, int position) {
-    const int count = min(tile.end_position - position, op.window) * group;
-    const auto pair = [&](int i) { return Pair<T>{op, kv_head * group + i % group, row + i / group, row}; };
-    const auto d_score = [&](int i) {
-      return pair(i).d_score(deltas[int64_t{pair(i).query_row} * op.heads.query + pair(i).head]);
+  for_my_rows(op.key_tiles, [&](const Tile& tile, int kv_head, int place) {
+    const int row = tile.first_row + place;
+    const Span queries = op.queries_seeing(tile, place);
+    const int first_query_row = op.query_origin(tile) + queries.first;
+    const auto pair = [&](int i) {
+      return Pair<T>{op, kv_head * group + i % group, first_query_row + i / group, row};
     };
-    mix(op.d_qkv[row] + op.key_column(kv_head), op.heads.dim, count, d_score,
+    mix(
+        op.d_k[row] + kv_head * dim, dim, queries.count() * group, [&](int i) { return pair(i).d_score(); },
         [&](int i) { return pair(i).query(); });
     mix(
-        op.d_qkv[row] + op.value_column(kv_head), op.heads.dim, count,
-        [&](int i) { return pair(i).weight(); }, [&](int i) { return pair(i).d_out(); });
+        op.d_v[row] + kv_head * dim, dim, queries.count() * group, [&](int i) { return pair(i).weight(); },
+        [&](int i) { return pair(i).d_out(); });
   });
 }
-
-constexpr int kLanesInHead = 8;
-
-template <class T, int N>
-__global__ void find_deltas(const T* d_out, const T* out, int64_t count, int dim, float* deltas) {
-  begin_kernel();
-  const int64_t index = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) / kLanesInHead;
-  float sum = 0;
-  for (int d = threadIdx.x % kLanesInHead * N; index < count && d < dim; d += kLanesInHead * N) {
-    sum = add_dot(sum, load<N>(d_out + index * dim + d), load<N>(out + index * dim + d));
-  }
-  sum = wave_reduce<kLanesInHead>(sum, Sum{});
-  if (index < count && threadIdx.x % kLanesInHead == 0) deltas[index] = sum;
-}
-
-Grid grid_for(int heads, int64_t tiles) { return {blocks(heads * kBlocksPerTile, tiles), kWaves * kWave}; }
 
 }  // namespace
 
-Kernel attention_gradient(const Device& device, const AttentionGrad& op, Kernel queries, Kernel keys) {
-  const int64_t count = op.log_sums.count();
-  const Grid grid{blocks(ceil_div(count * kLanesInHead, kWaves * kWave)), kWaves * kWave};
-  Kernel deltas = for_packing(op.out.dtype, op.heads.dim, [&]<class T, int N>(Packing<T, N>) {
-    return bind_kernel(queries.name, device, find_deltas<T, N>, grid, op.d_out, op.out, count, op.heads.dim,
-                       Workspace{});
-  });
-  return in_turn(op.log_sums.bytes(), {std::move(deltas), std::move(queries), std::move(keys)});
-}
-
-Kernel prepare(const Device& device, const Attention& op) {
-  const int64_t tiles = tiles_in_grid(op.tiles, op.out.rows, static_cast<bool>(op.cache));
-  return for_dtype(op.out.dtype, [&]<class T>(T) {
-    return bind_kernel("general_attention", device, attend<T>, grid_for(op.heads.query, tiles), op);
-  });
-}
-
-Kernel prepare(const Device& device, const AttentionGrad& op) {
-  const int64_t tiles = tiles_in_grid(op.tiles, op.out.rows, false);
-  return for_dtype(op.out.dtype, [&]<class T>(T) {
-    return attention_gradient(device, op,
-                              bind_kernel("general_attention_grad", device, query_grad<T>,
-                                          grid_for(op.heads.query, tiles), op, Workspace{}),
-                              bind_kernel("key_value_grad", device, key_value_grad<T>,
-                                          grid_for(op.heads.kv, tiles), op, Workspace{}));
-  });
+void add_general_attention(Steps& steps, const Device& device, const AttentionProblem& problem) {
+  const auto add = [&](const char* name, const HeadTensor& side, const auto& kernel_for) {
+    const Grid grid{blocks(side.heads * kBlocksPerTile, tiles_in_grid(problem, side)), kWaves * kWave};
+    steps.add(for_dtype<Dtypes::library>(problem.out.dtype, [&](auto element) {
+      return bind_kernel(name, device, kernel_for(element), grid, problem);
+    }));
+  };
+  if (!problem.is_gradient())
+    return add("general_attention", problem.q, []<class T>(T) { return attend<T>; });
+  add_query_statistics(steps, device, problem);
+  add("query_grad", problem.q, []<class T>(T) { return query_grad<T>; });
+  add("general_attention_grad", problem.k, []<class T>(T) { return key_value_grad<T>; });
 }
 
 }  // namespace tonic::gpu

@@ -40,7 +40,5 @@ Kernel prepare(const Device& device, const AdamW& op);
 Kernel prepare(const Device& device, const Linear& op);
 Kernel prepare(const Device& device, const LinearInputGrad& op);
 Kernel prepare(const Device& device, const LinearWeightGrad& op);
-Kernel prepare(const Device& device, const Attention& op);
-Kernel prepare(const Device& device, const AttentionGrad& op);
 
 }  // namespace tonic::gpu

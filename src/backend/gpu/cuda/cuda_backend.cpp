@@ -22,7 +22,8 @@ cudaDeviceProp hopper_properties() {
 }
 
 bool suits_mma(const auto& attention) {
-  return attention.out.dtype == DType::bf16 && attention.heads.dim % 8 == 0 && attention.heads.dim <= 128;
+  return size_of(attention.out.dtype) == 2 && attention.heads.dim % 8 == 0 && attention.heads.dim <= 128 &&
+         attention.scale > 0;
 }
 
 bool suits_wgmma(const auto& attention) { return suits_mma(attention) && attention.heads.dim % 64 == 0; }
@@ -71,10 +72,16 @@ class CudaBackend final : public GpuBackend {
   }
 
   Kernel choose(const AttentionGrad& op) { return choose_attention(op); }
+  Kernel choose(const Attend& op) { return choose_attention(op); }
+  Kernel choose(const AttendGrad& op) { return choose_attention(op); }
 
   Kernel choose_attention(const auto& op) {
-    if (suits_wgmma(op)) return prepare_wgmma_attention(device_, op);
-    return suits_mma(op) ? prepare_mma_attention(device_, op) : gpu::prepare(device_, op);
+    Steps steps;
+    const AttentionProblem problem = problem_of(steps, device_, op);
+    const auto add_wgmma = problem.is_gradient() ? add_wgmma_attention_grad : add_wgmma_attention;
+    const auto add_other = suits_mma(problem) ? add_mma_attention : add_general_attention;
+    (suits_wgmma(problem) ? add_wgmma : add_other)(steps, device_, problem);
+    return steps.kernel();
   }
 
   // Our wgmma kernel and an in-order cuBLASLt algorithm give the same bits, so the row count may pick between

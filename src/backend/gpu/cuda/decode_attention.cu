@@ -29,9 +29,9 @@ struct Layout {
 // this step's projection is still running.
 template <int kDim>
 __device__ void prefetch_first_pages(const Operands& op) {
-  if (blockIdx.y >= *op.tiles.count || blockIdx.x >= op.heads.kv) return;
-  const Tile tile = op.tiles.tiles[blockIdx.y];
-  const int page = op.first_key(tile.first_position) / kPageTokens + threadIdx.x / 2;
+  if (blockIdx.y >= op.tiles.count() || blockIdx.x >= op.heads.kv) return;
+  const Tile tile = op.tiles[blockIdx.y];
+  const int page = op.keys_seen(tile, 0).first / kPageTokens + threadIdx.x / 2;
   if (page * kPageTokens >= tile.first_position) return;
   const int head = blockIdx.x + threadIdx.x % 2 * op.heads.kv;
   prefetch_bytes(cached_head(op.cache, kDim, op.page_table[tile.first_page + page], head, 0),
@@ -40,13 +40,13 @@ __device__ void prefetch_first_pages(const Operands& op) {
 
 template <int kDim>
 __device__ __forceinline__ void consume(Layout<kDim>& shared, const Operands& op,
-                                        const PackedQueries& queries, unsigned& index) {
+                                        const PackedQueries<>& queries, unsigned& index) {
   constexpr int kMyKeys = kKeyBlock / kConsumers;
   constexpr int kMyColumns = kDim / kConsumers;
   const int my_key = wave_index() * kMyKeys;
   const int my_column = wave_index() * kMyColumns;
   const int my_row = Scores::row(0);
-  const int my_position = queries.position(my_row);
+  const Span my_keys = op.keys_seen(queries.tile, queries.place(my_row));
   const float sink = op.sink(queries.head(my_row));
 
   Fragments<16, kDim> query{};
@@ -56,15 +56,14 @@ __device__ __forceinline__ void consume(Layout<kDim>& shared, const Operands& op
 
   OnlineSoftmax<1> softmax(op.scale);
   WarpTile<16, kMyColumns> mixed{};
-  const KeyBlocks blocks(op, queries.tile);
+  const Span blocks = blocks_of(op.keys_seen(queries.tile, 0, queries.tile.rows));
   for (int block = blocks.first; block < blocks.end; ++block, index += 2) {
     float* exchanged = shared.scores[index / 2 % 2][my_row];
     const auto& keys = shared.blocks.receive(index);
     auto part =
         dot_rows<kMyKeys>(query, [&](int key, int column) { return &keys.chunk(my_key + key, column); });
     shared.blocks.release(index);
-    mask(
-        part, [&](int) { return my_position - block * kKeyBlock - my_key; }, [&](int) { return op.window; });
+    mask(part, block * kKeyBlock + my_key, [&](int) { return my_keys; });
     part.for_each([&](float score, int i, int j) {
       if (i == 0) exchanged[my_key + part.col(j)] = score;
     });
@@ -105,9 +104,9 @@ __global__ void __launch_bounds__(kThreads, 2)
   wait_for_earlier_kernels();
 
   unsigned index = 0;
-  for_my_queries<kRows>(op, [&](const PackedQueries& queries) {
+  for_my_queries<kRows>(op, [&](const PackedQueries<>& queries) {
     if (wave_index() < kConsumers) return consume(shared, op, queries, index);
-    const KeyBlocks blocks(op, queries.tile);
+    const Span blocks = blocks_of(op.keys_seen(queries.tile, 0, queries.tile.rows));
     for (int step = 2 * blocks.first; step < 2 * blocks.end; ++step, ++index) {
       if (index % kProducers != wave_index() - kConsumers) continue;
       copy_pages<kDim>(shared.blocks.reserve(index), op, cache, queries.tile, step / 2,
@@ -118,9 +117,10 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 template <int kDim>
 Kernel bind_decode(const Device& device, const Attention& op) {
-  const Grid grid{packed_blocks(op, 1, kRows), kThreads, sizeof(Layout<kDim>) + kBoxAlignment};
-  return bind_kernel("decode_attention", device, decode_attention<kDim>, grid, op, page_boxes(op.cache, kDim),
-                     grid.blocks.x * grid.blocks.y <= device.multiprocessors / 2);
+  const AttentionProblem problem = problem_of(op);
+  const Grid grid{packed_blocks(problem, 1, kRows), kThreads, sizeof(Layout<kDim>) + kBoxAlignment};
+  return bind_kernel("decode_attention", device, decode_attention<kDim>, grid, problem,
+                     page_boxes(op.cache, kDim), grid.blocks.x * grid.blocks.y <= device.multiprocessors / 2);
 }
 
 }  // namespace

@@ -4,8 +4,7 @@
 // alone, never on the number of rows, and those that share an op give the same bits. So a model has one
 // arithmetic.
 
-#include "backend/gpu/device.h"
-#include "ops/backend.h"
+#include "backend/gpu/attention_problem.h"
 
 namespace tonic::gpu {
 
@@ -21,13 +20,12 @@ Kernel prepare_wgmma_product(const Device& device, const LinearWeightGrad& op);
 
 Kernel prepare_mxfp4_product(const Device& device, const Linear& op);
 
-// For head dimensions that are a multiple of eight, up to 128.
-Kernel prepare_mma_attention(const Device& device, const Attention& op);
-Kernel prepare_mma_attention(const Device& device, const AttentionGrad& op);
+// For head dimensions that are a multiple of eight, up to 128, in f16 too. The scale is positive.
+void add_mma_attention(Steps& steps, const Device& device, const AttentionProblem& problem);
 
 // For head dimensions 64 and 128.
 Kernel prepare_decode_attention(const Device& device, const Attention& op);
-Kernel prepare_wgmma_attention(const Device& device, const Attention& op);
-Kernel prepare_wgmma_attention(const Device& device, const AttentionGrad& op);
+void add_wgmma_attention(Steps& steps, const Device& device, const AttentionProblem& problem);
+void add_wgmma_attention_grad(Steps& steps, const Device& device, const AttentionProblem& problem);
 
 }  // namespace tonic::gpu

@@ -5,7 +5,7 @@
 //
 // A row folds in its keys in blocks of kKeyBlock, counted from the start of the sequence, in order:
 //
-//   scores = q K'    softmax.weigh(scores)    softmax.decay(mixed)    mixed += bf16(scores) V
+//   scores = q K'    softmax.weigh(scores)    softmax.decay(mixed)    mixed += round(scores) V
 //
 // A block that the row cannot see leaves its state exactly as it was, so it does not matter which rows share
 // a warp. Kernels may split a block's scores by key and `mixed` by column, since neither splits a sum.
@@ -17,46 +17,78 @@
 namespace tonic::gpu {
 
 constexpr int kKeyBlock = 128;
-constexpr float kLog2E = 1.4426950408889634F;
 
 using Scores = WarpTile<16, kKeyBlock>;
 
-// The key blocks that a tile's queries see.
-struct KeyBlocks {
-  int first;
-  int end;
+template <class T, int kDim>
+struct HeadType {};
 
-  __device__ KeyBlocks(const AttentionOperands<Bf16>& op, const Tile& tile)
-      : first(op.first_key(tile.first_position) / kKeyBlock),
-        end((tile.first_position + tile.rows + kKeyBlock - 1) / kKeyBlock) {}
-};
+// Calls build(HeadType<T, kDim>) for the smallest kernel that holds a head.
+template <class Build>
+void for_head_type(const AttentionProblem& problem, const Build& build) {
+  const auto with = [&]<class T>(T) {
+    problem.heads.dim <= 64 ? build(HeadType<T, 64>{}) : build(HeadType<T, 128>{});
+  };
+#ifdef ONLY_BF16
+  with(Bf16{});
+#else
+  problem.out.dtype == DType::f16 ? with(F16{}) : with(Bf16{});
+#endif
+}
+
+// The blocks that hold some keys, and never none.
+template <int kBlock = kKeyBlock>
+__device__ __forceinline__ Span blocks_of(const Span& keys) {
+  const int first = keys.first / kBlock;
+  return {first, max((keys.end + kBlock - 1) / kBlock, first + 1)};
+}
 
 __device__ __forceinline__ float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-// Sets to -infinity each score outside its row's columns, which are the `count(row)` that end at `last(row)`.
-template <class Tile, class Last, class Count>
-__device__ __forceinline__ void mask(Tile& scores, Last last, Count count) {
+// A bit for each of this thread's columns that come before `column`.
+__device__ __forceinline__ uint32_t my_columns_before(int column) {
+  const int ahead = max(column - Scores::col(0), 0);
+  return __funnelshift_lc(~0U, 0, ahead / 8 * 2 + min(ahead % 8, 2));
+}
+
+// Column c of the scores has position first + c. Sets to -infinity those outside seen(row).
+template <class Tile, class Seen>
+__device__ __forceinline__ void mask(Tile& scores, int first, Seen seen) {
 #pragma unroll
   for (int i = 0; i < Tile::kMyRows; ++i) {
-    const int my_last = last(Tile::row(i)) - Tile::col(0);
-    const unsigned my_count = count(Tile::row(i));
+    const Span span = seen(Tile::row(i));
+    const uint32_t kept = my_columns_before(span.end - first) & ~my_columns_before(span.first - first);
 #pragma unroll
     for (int j = 0; j < Tile::kMyCols; ++j) {
-      if (static_cast<unsigned>(my_last - (j / 2 * 8 + j % 2)) >= my_count) scores.values[i][j] = -INFINITY;
+      if ((kept & 1U << j) == 0) scores.values[i][j] = -INFINITY;
     }
   }
 }
 
-// Masks a warp's queries, at rising positions position_of(row), against the keys from `first_key` on.
-template <int kCols, class Position>
-__device__ __forceinline__ void mask_keys(WarpTile<16, kCols>& scores, int first_key, int window,
-                                          Position position_of) {
-  if (first_key + kCols - 1 <= position_of(0) && position_of(15) - first_key < window) return;
-  mask(
-      scores, [&](int row) { return position_of(row) - first_key; }, [&](int) { return window; });
+// The same for spans that never fall from row to row, which lets most blocks pass untouched.
+template <int kCols, class Seen>
+__device__ __forceinline__ void mask_edges(WarpTile<16, kCols>& scores, int first, Seen seen) {
+  if (first < seen(15).first || first + kCols > seen(0).end) mask(scores, first, seen);
+}
+
+// Masks a block of keys for a warp's queries, which are at place_of(row) in their tile.
+template <int kCols, class T, class Place>
+__device__ __forceinline__ void mask_keys(WarpTile<16, kCols>& scores, const AttentionOperands<T>& op,
+                                          const Tile& tile, int first_key, Place place_of) {
+  mask_edges(scores, first_key, [&](int row) { return op.keys_seen(tile, place_of(row)); });
+  if (op.key_mask == nullptr) return;
+  const uint8_t* shown = op.key_mask + op.key_origin(tile);
+#pragma unroll
+  for (int word = 0; word < kCols / kWave; ++word) {
+    const int key = min(first_key + word * kWave + lane_index(), tile.end_position - 1);
+    const unsigned hidden = __ballot_sync(~0U, shown[key] == 0) >> scores.col(0);
+    scores.for_each([&](float& score, int, int j) {
+      if (j / 8 == word && (hidden >> (j % 8 / 2 * 8 + j % 2) & 1) != 0) score = -INFINITY;
+    });
+  }
 }
 
 // For a tile's first 8 x kMyRows rows.
@@ -85,17 +117,14 @@ class OnlineSoftmax {
 #pragma unroll
     for (int i = 0; i < kMyRows; ++i) {
       const float shift = -largest_[i] * exponent_scale_;
-      float* weights = scores.values[i];
+      float runs[4];  // Of 32 keys each, so that four warps can share a block.
 #pragma unroll
-      for (float& score : scores.values[i]) score = fast_exp2(fmaf(score, exponent_scale_, shift));
-      float even = weights[0];
-      float odd = weights[1];
-#pragma unroll
-      for (int j = 2; j < Scores::kMyCols; j += 2) {
-        even += weights[j];
-        odd += weights[j + 1];
+      for (int j = 0; j < Scores::kMyCols; ++j) {
+        const float weight = scores.values[i][j] =
+            fast_exp2(fmaf(scores.values[i][j], exponent_scale_, shift));
+        runs[j / 8] = j % 8 == 0 ? weight : runs[j / 8] + weight;
       }
-      sums_[i] = fmaf(sums_[i], decay_[i], even + odd);
+      sums_[i] = fmaf(sums_[i], decay_[i], (runs[0] + runs[1]) + (runs[2] + runs[3]));
     }
   }
 
@@ -118,7 +147,7 @@ class OnlineSoftmax {
       const float top = fmaxf(own, sunk);
       const float decay = fast_exp2(own - top);
       const float sum = fmaf(wave_reduce<Scores::kLanesInRow>(sums_[i], Sum{}), decay, fast_exp2(sunk - top));
-      const float factor = __fdividef(decay, sum);
+      const float factor = sum == 0 ? 0 : __fdividef(decay, sum);
 #pragma unroll
       for (float& value : mixed.values[i]) value *= factor;
       if (Scores::col(0) == 0) report(Scores::row(i), (top + __log2f(sum)) * (1 / kLog2E));
@@ -130,39 +159,6 @@ class OnlineSoftmax {
   float largest_[kMyRows];
   float decay_[kMyRows];
   float sums_[kMyRows] = {};  // Over this thread's columns only.
-};
-
-// The backward pass recomputes a weight from its score and its query's log_sum.
-__device__ __forceinline__ float weight_of(float score, float scale, float log_sum) {
-  return fast_exp2(fmaf(score, scale * kLog2E, -log_sum * kLog2E));
-}
-
-// The backward's second kernel has a row for each key and a column for each query. The first column's query
-// is `lead` positions after the first row's key, and only `count` of the queries exist.
-template <int kCols>
-__device__ __forceinline__ void mask_queries(WarpTile<16, kCols>& scores, int lead, int count, int window) {
-  if (lead >= 15 && lead + kCols <= window && count >= kCols) return;
-  const auto last = [&](int key) { return min(key - lead + window, count) - 1; };
-  mask(scores, last, [&](int key) { return max(last(key) - (key - lead) + 1, 0); });
-}
-
-// What that kernel needs to know of each query besides its rows.
-template <int kCount>
-struct QueryStatistics {
-  float log_sums[kCount];
-  float deltas[kCount];
-
-  // Starts a cp.async of one query's, or of zeros from `count` on.
-  __device__ __forceinline__ void start_copy(int query, const AttentionGradOperands<Bf16>& op,
-                                             const float* all_deltas, int64_t first_row, int count,
-                                             int head) {
-    const int64_t at = (first_row + min(query, count - 1)) * op.heads.query + head;
-    const int bytes = query < count ? 4 : 0;
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(log_sums + query)),
-                 "l"(op.log_sums.data + at), "r"(bytes));
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(deltas + query)),
-                 "l"(all_deltas + at), "r"(bytes));
-  }
 };
 
 }  // namespace tonic::gpu

@@ -17,24 +17,37 @@ auto* find_encoder() {
 
 }  // namespace
 
+CUtensorMap encode_map(const Tensor& tensor, std::initializer_list<MapAxis> axes, int64_t width) {
+  static auto* const encode = find_encoder();
+  cuuint64_t extents[5] = {static_cast<cuuint64_t>(width)};
+  cuuint64_t strides[4] = {};
+  cuuint32_t box[5] = {kBoxBytes};
+  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
+  cuuint32_t rank = 1;
+  for (const MapAxis& axis : axes) {
+    extents[rank] = axis.extent;
+    strides[rank - 1] = axis.stride;
+    box[rank++] = axis.box;
+  }
+  CUtensorMap map;
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, rank, tensor.data(), extents, strides,
+                                 box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS)
+    fail("CUDA could not map {}: error {}", tensor.describe(), static_cast<int>(status));
+  return map;
+}
+
 TensorMap::TensorMap(const BoxesOf& boxes)
     : box_bytes(boxes.rows * kBoxBytes),
       abreast(boxes.abreast),
       boxes_divide_rows(boxes.tensor.row_bytes() % kBoxBytes == 0) {
-  static auto* const encode = find_encoder();
-  const Tensor& tensor = boxes.tensor;
-  const cuuint64_t row_bytes = tensor.row_bytes();
-  const cuuint64_t width = boxes_divide_rows ? kBoxBytes : row_bytes;
-  const cuuint64_t extents[] = {width, static_cast<cuuint64_t>(tensor.rows), row_bytes / width};
-  const cuuint64_t strides[] = {row_bytes, width};
-  const cuuint32_t box[] = {kBoxBytes, static_cast<cuuint32_t>(boxes.rows),
-                            static_cast<cuuint32_t>(boxes_divide_rows ? abreast : 1)};
-  const cuuint32_t steps[] = {1, 1, 1};
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, tensor.data(), extents, strides, box,
-                                 steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS)
-    fail("CUDA could not map {}: error {}", tensor.describe(), static_cast<int>(status));
+  const int64_t row_bytes = boxes.tensor.row_bytes();
+  const int64_t width = boxes_divide_rows ? kBoxBytes : row_bytes;
+  map = encode_map(boxes.tensor,
+                   {{.extent = boxes.tensor.rows, .stride = row_bytes, .box = boxes.rows},
+                    {.extent = row_bytes / width, .stride = width, .box = boxes_divide_rows ? abreast : 1}},
+                   width);
 }
 
 }  // namespace tonic::gpu

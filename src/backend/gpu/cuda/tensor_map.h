@@ -1,5 +1,7 @@
 #pragma once
 
+#include <initializer_list>
+
 #include <cuda.h>
 
 #include "ops/tensor.h"
@@ -8,6 +10,16 @@ namespace tonic::gpu {
 
 // The copy engine moves boxes this wide, swizzled as wgmma expects them.
 constexpr int kBoxBytes = 128;
+
+struct MapAxis {
+  int64_t extent;
+  int64_t stride;   // In bytes.
+  int64_t box = 1;  // How much of the axis one copy brings.
+};
+
+// A map of the memory that starts with `tensor`. Its first axis is `width` consecutive bytes, and up to four
+// follow.
+CUtensorMap encode_map(const Tensor& tensor, std::initializer_list<MapAxis> axes, int64_t width = kBoxBytes);
 
 struct BoxesOf {
   Tensor tensor;

@@ -1,247 +1,323 @@
-// The gradient of flash attention on wgmma, as the two kernels that AttentionGradOperands describes. Each
-// keeps a tile of one head in shared memory and streams the other side past it.
+// The gradient of flash attention on wgmma, as the two kernels that AttentionGradOperands describes. In each,
+// a warpgroup keeps 64 rows of one head in shared memory, which the second producer warp brings, and the
+// first streams the other side past them. The queries' kernel also finds the statistics that the keys' kernel
+// needs.
 
+#include "backend/gpu/cuda/attention_grad.cuh"
 #include "backend/gpu/cuda/matrix_kernels.h"
 #include "backend/gpu/cuda/wgmma_attention.cuh"
 
 namespace tonic::gpu {
 namespace {
 
-using Operands = AttentionGradOperands<Bf16>;
+#ifndef PRODUCER
+#define PRODUCER 40
+#endif
+constexpr int kProducerRegisters = PRODUCER;
 
-constexpr int kProducerRegisters = 24;
+__device__ __forceinline__ void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
-template <int kDim>
-struct KeyBlock {
-  BoxTile<kKeyBlock, kDim> keys;
-  BoxTile<kKeyBlock, kDim> values;
+// Queries and their d_out, or keys and their values.
+struct TwinMaps {
+  HeadMap scored;
+  HeadMap mixed;
 
-  // By the producer warp.
-  __device__ __forceinline__ void start_copy(Barrier& filled, const Operands& op, const TensorMap& qkv,
-                                             int first_row, int kv_head) {
-    if (lane_index() == 0) {
-      filled.arrive_expecting(sizeof keys + sizeof values);
-      keys.start_copy(qkv, first_row, op.key_column(kv_head), filled);
-      values.start_copy(qkv, first_row, op.value_column(kv_head), filled);
-    }
-    __syncwarp();
-  }
-};
-
-struct QuerySources {
-  const TensorMap& qkv;
-  const TensorMap& d_out;
-  const float* deltas;
+  explicit TwinMaps(const std::array<HeadBoxes, 2>& boxes) : scored(boxes[0]), mixed(boxes[1]) {}
 };
 
 template <int kCount, int kDim>
-struct QueryBlock {
-  BoxTile<kCount, kDim> queries;
-  BoxTile<kCount, kDim> d_out;
-  QueryStatistics<kCount> statistics;
+struct Twins {
+  BoxTile<kCount, kDim> scored;
+  BoxTile<kCount, kDim> mixed;
 
-  // By the producer warp.
-  __device__ __forceinline__ void start_copy(Barrier& filled, const Operands& op, const QuerySources& sources,
-                                             int first_row, int count, int head) {
-#pragma unroll 1
-    for (int query = lane_index(); query < kCount; query += kWave)
-      statistics.start_copy(query, op, sources.deltas, first_row, count, head);
-    filled.hold_for_small_copies();
-    __syncwarp();
+  // By a producer warp.
+  __device__ __forceinline__ void start_copy(Barrier& filled, const TwinMaps& maps, int row, int head) {
     if (lane_index() == 0) {
-      filled.arrive_expecting(sizeof queries + sizeof d_out);
-      queries.start_copy(sources.qkv, first_row, head * kDim, filled);
-      d_out.start_copy(sources.d_out, first_row, head * kDim, filled);
+      filled.arrive_expecting(sizeof scored + sizeof mixed);
+      HeadSource(maps.scored, row).start_copy(&scored, 0, head, filled);
+      HeadSource(maps.mixed, row).start_copy(&mixed, 0, head, filled);
     }
     __syncwarp();
   }
 };
 
-template <int kDim>
-struct QueryLayout {
-  Channel<QueryBlock<Tile::kRows, kDim>, kDim == 64 ? 2 : 1> kept;
-  Channel<KeyBlock<kDim>, kDim == 64 ? 4 : 2> streamed;
-  Staging staging;
+template <int kCount, int kDim>
+struct QueryBlock : Twins<kCount, kDim> {
+  QueryStatistics<kCount> statistics;
 };
 
-template <int kDim>
-struct KeyLayout {
-  static constexpr int kQueries = kDim == 64 ? 128 : 64;  // As many as the registers allow.
+template <class T, int kDim, class Streamed, int kStages>
+struct Layout {
+  // Each warpgroup has its own, so that one's next rows arrive while the other is at work.
+  Channel<Twins<kGroupRows, kDim>, kDim == 64 ? 2 : 1> kept[kConsumerGroups];
+  Channel<Streamed, kStages> streamed;
+  Staging<T> staging;
+  Schedule schedule;
 
-  Channel<KeyBlock<kDim>, kDim == 64 ? 2 : 1> kept;
-  Channel<QueryBlock<kQueries, kDim>, 4> streamed;
-  Staging staging;
+  __device__ void init() {
+    for (auto& channel : kept) channel.init(kWarpgroup);
+    streamed.init(kConsumerThreads);
+    schedule.init();
+  }
+
+  __device__ __forceinline__ void bring_kept(const TwinMaps& maps, const Pair& pair, unsigned round) {
+    if (lane_index() < 2 * kConsumerGroups) {
+      HeadSource(lane_index() % 2 == 0 ? maps.scored : maps.mixed, pair.tile.first_row)
+          .prefetch(lane_index() / 2 * kGroupRows, pair.head);
+    }
+    for (int group = 0; group < kConsumerGroups; ++group) {
+      const auto slot = kept[group].reserve(round);
+      slot.item.start_copy(slot.filled, maps, pair.tile.first_row + group * kGroupRows, pair.head);
+    }
+  }
 };
 
-// Starts scores = a b' and d_weights = c d' as two commits.
-template <class Result, class Kept, class Streamed>
-__device__ __forceinline__ void start_both(const Turns& turns, int group, Result& scores, const Kept& a,
-                                           const Streamed& b, Result& d_weights, const Kept& c,
-                                           const Streamed& d) {
+// As many queries at a time as the registers allow.
+template <int kDim>
+constexpr int kQueryBlock = kDim == 64 ? 128 : 64;
+
+template <class T, int kDim>
+using QueryLayout = Layout<T, kDim, Twins<kKeyBlock, kDim>, kDim == 64 ? 4 : 2>;
+template <class T, int kDim>
+using KeyLayout = Layout<T, kDim, QueryBlock<kQueryBlock<kDim>, kDim>, 4>;
+
+// Starts the scores and the weights' gradient as two commits.
+template <class T, class Result, class Kept, class Streamed>
+__device__ __forceinline__ void start_both(const Turns& turns, Result& scores, Result& d_weights,
+                                           const Kept& kept, const Streamed& other) {
   turns.take();
   begin_products(scores, d_weights);
-  start_dot_rows(scores, a, group * kGroupRows, b);
+  start_dot_rows<T>(scores, kept.scored, 0, other.scored);
   commit_products();
-  start_dot_rows(d_weights, c, group * kGroupRows, d);
+  start_dot_rows<T>(d_weights, kept.mixed, 0, other.mixed);
   commit_products();
   turns.pass();
 }
 
-template <int kDim>
-__device__ __forceinline__ void store_gradient(WarpTile<16, kDim>& gradient, float factor, Staging& staging,
-                                               const Operands& op, const Tile& tile, int column) {
+template <class T, int kDim>
+__device__ __forceinline__ void store_gradient(const WarpTile<16, kDim>& gradient, Staging<T>& staging,
+                                               const Matrix<T>& target, const Pair& pair) {
   const int my_first = 16 * wave_index();
-  gradient.for_each([&](float& value, int, int) { value *= factor; });
-  store_rows(gradient, staging[wave_index()], tile.rows - my_first, kDim,
-             [&](int row) { return op.d_qkv[tile.first_row + my_first + row] + column; });
+  store_rows(gradient, staging[wave_index()], pair.tile.rows - my_first, kDim,
+             [&](int row) { return target[pair.tile.first_row + my_first + row] + pair.head * kDim; });
 }
 
-template <int kDim>
+// A thread's quarter of the forward pass's results for one query.
+template <class T, int kDim>
+struct ForwardResults {
+  static constexpr int kRuns = kDim / 8 / Scores::kLanesInRow;
+
+  Stored<T, 8> out[kRuns];
+  float log_sum;
+
+  __device__ static int column(int run) { return 8 * (Scores::kLanesInRow * run + lane_index() % 4); }
+
+  __device__ __forceinline__ void load(const AttentionGradOperands<T>& op, const Pair& pair, int place) {
+    const int row = pair.tile.first_row + min(place, pair.tile.rows - 1);
+    log_sum = op.log_sums[row][pair.head];
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run)
+      out[run] = *reinterpret_cast<const Stored<T, 8>*>(op.out[row] + pair.head * kDim + column(run));
+  }
+
+  __device__ __forceinline__ QueryStatistic statistic(const BoxTile<kGroupRows, kDim>& d_out, int row) const {
+    float delta = 0;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const auto gradient = std::bit_cast<Stored<T, 8>>(d_out.chunk(row, column(run)));
+      delta = add_dot(delta, gradient.widened(), out[run].widened());
+    }
+    return {log_sum, wave_reduce<Scores::kLanesInRow>(delta, Sum{})};
+  }
+};
+
+template <class T, int kDim>
 __global__ void __launch_bounds__(kBlockThreads, 1)
-    query_grad(const __grid_constant__ Operands op, const __grid_constant__ TensorMap qkv,
-               const __grid_constant__ TensorMap d_out, const float* deltas) {
-  auto& shared = aligned_shared_memory<QueryLayout<kDim>>();
-  unsigned pairs = 0;
+    query_grad(const __grid_constant__ AttentionGradOperands<T> op, Agenda agenda,
+               const __grid_constant__ TwinMaps queries, const __grid_constant__ TwinMaps keys) {
+  auto& shared = aligned_shared_memory<QueryLayout<T, kDim>>();
   unsigned index = 0;
 
-  const auto produce = [&] {
-    for_my_pairs(op.tiles, op.heads.query, [&](const Tile& tile, int head) {
-      const auto kept = shared.kept.reserve(pairs++);
-      kept.item.start_copy(kept.filled, op, {qkv, d_out, deltas}, tile.first_row, tile.rows, head);
-      const KeyBlocks blocks(op, tile);
-      const int kv_head = head / op.heads.group();
-      for (int block = blocks.first; block < blocks.end; ++block) {
-        const auto slot = shared.streamed.reserve(index++);
-        slot.item.start_copy(slot.filled, op, qkv, tile.first_row - tile.first_position + block * kKeyBlock,
-                             kv_head);
-      }
-    });
+  const auto stream = [&](const Pair& pair, unsigned) {
+    const Span blocks = blocks_of(op.keys_seen(pair.tile, 0, pair.tile.rows));
+    const int origin = op.key_origin(pair.tile);
+    const int kv_head = pair.head / op.heads.group();
+    for (int block = blocks.first; block < blocks.end; ++block) {
+      const auto slot = shared.streamed.reserve(index++);
+      slot.item.start_copy(slot.filled, keys, origin + block * kKeyBlock, kv_head);
+    }
+  };
+
+  const auto keep = [&](const Pair& pair, unsigned round) {
+#pragma unroll 1
+    for (int place = lane_index(); place < pair.tile.rows; place += kWave) {
+      const int row = pair.tile.first_row + place;
+      prefetch_line(op.log_sums[row] + pair.head);
+      for (int column = 0; column < kDim; column += kBoxBytes / sizeof(T))
+        prefetch_line(op.out[row] + pair.head * kDim + column);
+    }
+    shared.bring_kept(queries, pair, round);
   };
 
   const auto consume = [&](int group) {
     const int my_first = 16 * wave_index();
     const Turns turns(group);
-    for_my_pairs(op.tiles, op.heads.query, [&](const Tile& tile, int head) {
-      const KeyBlocks blocks(op, tile);
-      const auto& kept = shared.kept.receive(pairs);
-      const auto log_sums =
-          each<2>([&](int i) { return kept.statistics.log_sums[my_first + Scores::row(i)]; });
-      const auto row_deltas =
-          each<2>([&](int i) { return kept.statistics.deltas[my_first + Scores::row(i)]; });
+    shared.schedule.follow_all([&](const Pair& pair, unsigned round) {
+      ForwardResults<T, kDim> results[2];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) results[i].load(op, pair, my_first + Scores::row(i));
+      const auto& kept = shared.kept[group].receive(round);
+      const auto statistic_of = [&](int i) {
+        const int place = my_first + Scores::row(i);
+        const QueryStatistic statistic = results[i].statistic(kept.mixed, place % kGroupRows);
+        if (place < pair.tile.rows && Scores::col(0) == 0)
+          op.statistics[pair.head][pair.tile.first_row + place] = statistic;
+        return statistic;
+      };
+      const QueryStatistic mine[] = {statistic_of(0), statistic_of(1)};
 
+      const Span blocks = blocks_of(op.keys_seen(pair.tile, 0, pair.tile.rows));
       WarpTile<16, kDim> d_queries{};
       for (int block = blocks.first; block < blocks.end; ++block) {
         const auto& other = shared.streamed.receive(index);
         Scores scores;
         Scores d_weights;
-        start_both(turns, group, scores, kept.queries, other.keys, d_weights, kept.d_out, other.values);
+        start_both<T>(turns, scores, d_weights, kept, other);
         await_products<1>(scores);
-        mask_keys(scores, block * kKeyBlock, op.window,
-                  [&](int row) { return tile.first_position + my_first + row; });
-        scores.for_each([&](float& score, int i, int) { score = weight_of(score, op.scale, log_sums[i]); });
+        mask_keys(scores, op, pair.tile, block * kKeyBlock, [&](int row) { return my_first + row; });
+        scores.for_each([&](float& score, int i, int) { score = weight_of(score, op.scale, mine[i].shift); });
+#ifdef OVERLAP
+        pin(scores);
+        shared.streamed.receive(index);
+#endif
         await_products<0>(d_weights);
-        if (block + 1 == blocks.end) shared.kept.release(pairs++);
+        if (block + 1 == blocks.end) shared.kept[group].release(round);
 
         scores.for_each(
-            [&](float& weight, int i, int j) { weight *= d_weights.values[i][j] - row_deltas[i]; });
-        Fragments d_scores(scores);
+            [&](float& weight, int i, int j) { weight *= d_weights.values[i][j] - mine[i].delta; });
+        Fragments<16, kKeyBlock, T> d_scores(scores);
         begin_products(d_queries, d_scores);
-        start_mix_rows(d_queries, d_scores, other.keys);
+        start_mix_rows(d_queries, d_scores, other.scored);
         commit_products();
         await_products<0>(d_queries, d_scores);
         shared.streamed.release(index++);
       }
-      store_gradient(d_queries, op.scale, shared.staging, op, tile, op.query_column(head));
+      d_queries.for_each([&](float& value, int, int) { value *= op.scale; });
+      store_gradient(d_queries, shared.staging, op.d_q, pair);
     });
   };
-  specialise<kProducerRegisters>(produce, consume, shared.kept, shared.streamed);
+  specialise<kProducerRegisters>(
+      shared, [&] { shared.schedule.lead(agenda, op.tiles, stream); },
+      [&] { shared.schedule.follow_all(keep); }, consume);
 }
 
-template <int kDim>
+template <class T, int kDim>
 __global__ void __launch_bounds__(kBlockThreads, 1)
-    key_value_grad(const __grid_constant__ Operands op, const __grid_constant__ TensorMap keys,
-                   const __grid_constant__ TensorMap qkv, const __grid_constant__ TensorMap d_out,
-                   const float* deltas) {
-  constexpr int kQueries = KeyLayout<kDim>::kQueries;
-  auto& shared = aligned_shared_memory<KeyLayout<kDim>>();
+    key_value_grad(const __grid_constant__ AttentionGradOperands<T> op, Agenda agenda,
+                   const __grid_constant__ TwinMaps keys, const __grid_constant__ TwinMaps queries) {
+  constexpr int kQueries = kQueryBlock<kDim>;
+  auto& shared = aligned_shared_memory<KeyLayout<T, kDim>>();
   const int heads_in_group = op.heads.group();
-  unsigned pairs = 0;
   unsigned index = 0;
 
-  const auto produce = [&] {
-    for_my_pairs(op.tiles, op.heads.kv, [&](const Tile& tile, int kv_head) {
-      const auto kept = shared.kept.reserve(pairs++);
-      kept.item.start_copy(kept.filled, op, keys, tile.first_row, kv_head);
-      const int end_row = tile.first_row + op.queries_seeing(tile);
-      for (int row = tile.first_row; row < end_row; row += kQueries) {
-        for (int head = kv_head * heads_in_group; head < (kv_head + 1) * heads_in_group; ++head) {
-          const auto slot = shared.streamed.reserve(index++);
-          slot.item.start_copy(slot.filled, op, {qkv, d_out, deltas}, row, end_row - row, head);
-        }
+  const auto stream = [&](const Pair& pair, unsigned) {
+    const Span seeing = op.queries_seeing(pair.tile, 0, pair.tile.rows);
+    const int end_row = op.query_origin(pair.tile) + seeing.end;
+    for (int row = end_row - seeing.count(); row < end_row; row += kQueries) {
+#pragma unroll 1
+      for (int head = pair.head * heads_in_group; head < (pair.head + 1) * heads_in_group; ++head) {
+        const auto slot = shared.streamed.reserve(index++);
+#pragma unroll 1
+        for (int query = lane_index(); query < kQueries; query += kWave)
+          slot.item.statistics.start_copy(query, op.statistics[head] + row, end_row - row);
+        slot.filled.hold_for_small_copies();
+        __syncwarp();
+        slot.item.start_copy(slot.filled, queries, row, head);
       }
-    });
+    }
   };
 
+  const auto keep = [&](const Pair& pair, unsigned round) { shared.bring_kept(keys, pair, round); };
+
   const auto consume = [&](int group) {
+    const int my_first = 16 * wave_index();
     const Turns turns(group);
-    for_my_pairs(op.tiles, op.heads.kv, [&](const Tile& tile, int kv_head) {
-      const int queries = op.queries_seeing(tile);
-      const auto& kept = shared.kept.receive(pairs);
+    shared.schedule.follow_all([&](const Pair& pair, unsigned round) {
+      const Span seeing = op.queries_seeing(pair.tile, 0, pair.tile.rows);
+      const auto& kept = shared.kept[group].receive(round);
       WarpTile<16, kDim> d_keys{};
       WarpTile<16, kDim> d_values{};
-      for (int first = 0; first < queries; first += kQueries) {
+      for (int first = seeing.first; first < seeing.end; first += kQueries) {
 #pragma unroll 1
         for (int head = 0; head < heads_in_group; ++head) {
           const auto& other = shared.streamed.receive(index);
           WarpTile<16, kQueries> scores;
           WarpTile<16, kQueries> d_weights;
-          start_both(turns, group, scores, kept.keys, other.queries, d_weights, kept.values, other.d_out);
+          start_both<T>(turns, scores, d_weights, kept, other);
           await_products<1>(scores);
-          mask_queries(scores, first - 16 * wave_index(), queries - first, op.window);
-          scores.for_each([&](float& score, int, int j) {
-            score = weight_of(score, op.scale, other.statistics.log_sums[scores.col(j)]);
-          });
+          weigh_queries(scores, op, pair.tile, my_first, first, other.statistics);
+          Fragments<16, kQueries, T> weights(scores);
+#ifdef OVERLAP
+          pin(weights);
+          shared.streamed.receive(index);
+#endif
+#ifdef EARLY_DV
+          begin_products(d_values, weights);
+          start_mix_rows(d_values, weights, other.mixed);
+          commit_products();
+          await_products<1>(d_weights);
+#else
           await_products<0>(d_weights);
+#endif
 
           d_weights.for_each([&](float& d_weight, int i, int j) {
             d_weight = scores.values[i][j] * (d_weight - other.statistics.deltas[scores.col(j)]);
           });
-          Fragments weights(scores);
-          Fragments d_scores(d_weights);
+          Fragments<16, kQueries, T> d_scores(d_weights);
+#ifdef EARLY_DV
+          begin_products(d_keys, d_scores);
+#else
           begin_products(d_values, weights, d_keys, d_scores);
-          start_mix_rows(d_values, weights, other.d_out);
-          start_mix_rows(d_keys, d_scores, other.queries);
+          start_mix_rows(d_values, weights, other.mixed);
+#endif
+          start_mix_rows(d_keys, d_scores, other.scored);
           commit_products();
           await_products<0>(d_values, weights, d_keys, d_scores);
           shared.streamed.release(index++);
         }
       }
-      shared.kept.release(pairs++);
-      store_gradient(d_keys, op.scale, shared.staging, op, tile, op.key_column(kv_head));
-      store_gradient(d_values, 1, shared.staging, op, tile, op.value_column(kv_head));
+      shared.kept[group].release(round);
+      scale_key_rows(d_keys, op.scale, op, pair.tile, my_first);
+      store_gradient(d_keys, shared.staging, op.d_k, pair);
+      scale_key_rows(d_values, 1, op, pair.tile, my_first);
+      store_gradient(d_values, shared.staging, op.d_v, pair);
     });
   };
-  specialise<kProducerRegisters>(produce, consume, shared.kept, shared.streamed);
-}
-
-template <int kDim>
-Kernel bind_gradient(const Device& device, const AttentionGrad& op) {
-  constexpr int kQueries = KeyLayout<kDim>::kQueries;
-  return attention_gradient(
-      device, op,
-      bind_kernel("wgmma_attention_grad", device, query_grad<kDim>,
-                  persistent_grid<QueryLayout<kDim>>(device), op,
-                  BoxTile<Tile::kRows, kDim>::boxes_of(op.qkv),
-                  BoxTile<Tile::kRows, kDim>::boxes_of(op.d_out), Workspace{}),
-      bind_kernel("key_value_grad", device, key_value_grad<kDim>, persistent_grid<KeyLayout<kDim>>(device),
-                  op, BoxTile<kKeyBlock, kDim>::boxes_of(op.qkv), BoxTile<kQueries, kDim>::boxes_of(op.qkv),
-                  BoxTile<kQueries, kDim>::boxes_of(op.d_out), Workspace{}));
+  specialise<kProducerRegisters>(
+      shared, [&] { shared.schedule.lead(agenda, op.key_tiles, stream); },
+      [&] { shared.schedule.follow_all(keep); }, consume);
 }
 
 }  // namespace
 
-Kernel prepare_wgmma_attention(const Device& device, const AttentionGrad& op) {
-  return op.heads.dim == 64 ? bind_gradient<64>(device, op) : bind_gradient<128>(device, op);
+void add_wgmma_attention_grad(Steps& steps, const Device& device, const AttentionProblem& problem) {
+  const Tensor counters = add_counters<2>(steps, device);
+  const auto agenda = [&](bool keys) { return Agenda::Of{counters.slice(keys, 1), problem.heads, keys}; };
+  const auto queries = [&](int tokens) {
+    return std::array{HeadBoxes{problem.q, tokens}, HeadBoxes{problem.d_out, tokens}};
+  };
+  const auto keys = [&](int tokens) {
+    return std::array{HeadBoxes{problem.k, tokens}, HeadBoxes{problem.v, tokens}};
+  };
+  for_head_type(problem, [&]<class T, int kDim>(HeadType<T, kDim>) {
+    steps.add(bind_persistent<QueryLayout<T, kDim>>("query_grad", device, query_grad<T, kDim>, problem,
+                                                    agenda(false), queries(kGroupRows), keys(kKeyBlock)));
+    steps.add(bind_persistent<KeyLayout<T, kDim>>("wgmma_attention_grad", device, key_value_grad<T, kDim>,
+                                                  problem, agenda(true), keys(kGroupRows),
+                                                  queries(kQueryBlock<kDim>)));
+  });
 }
 
 }  // namespace tonic::gpu
