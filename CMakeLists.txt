@@ -1,7 +1,16 @@
 cmake_minimum_required(VERSION 3.25)
 project(tonic VERSION 0.1.0 LANGUAGES CXX)
 
-option(TONIC_CUDA "Build the CUDA back end" OFF)
+# pip has no presets to choose from, so a wheel includes the CUDA back end where there is a Hopper GPU.
+set(has_hopper OFF)
+if(SKBUILD)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader OUTPUT_VARIABLE gpus ERROR_QUIET)
+  if(gpus MATCHES "^9\\.0")
+    set(has_hopper ON)
+  endif()
+endif()
+
+option(TONIC_CUDA "Build the CUDA back end" ${has_hopper})
 option(TONIC_KERNELS_ONLY "Build the kernel library alone" OFF)
 option(TONIC_TESTS "Build the tests" ON)
 set(TONIC_SANITIZE "" CACHE STRING "Sanitizers for host code, such as address,undefined")
@@ -9,7 +18,7 @@ set(TONIC_SANITIZE "" CACHE STRING "Sanitizers for host code, such as address,un
 include(cmake/Toolchain.cmake)
 include(cmake/Layers.cmake)
 
-foreach(layer core ops backend/cpu program api)
+foreach(layer core ops backend/cpu backend/gpu program api)
   add_subdirectory(src/${layer})
 endforeach()
 add_subdirectory(bindings/torch)
@@ -17,7 +26,7 @@ if(TONIC_KERNELS_ONLY)
   return()
 endif()
 
-foreach(layer spec backend/ref backend/gpu backend model checkpoint text grammar hub data engine train server)
+foreach(layer spec backend/ref backend model checkpoint text grammar hub data engine train server)
   add_subdirectory(src/${layer})
 endforeach()
 add_subdirectory(cli)

@@ -34,6 +34,11 @@ class Workload {
   }
   Tensor output(int64_t rows, int64_t cols) { return pool_.add(dtype_, rows, cols); }
 
+  Tensor zeros(DType dtype, int64_t rows, int64_t cols) { return pool_.add(dtype, rows, cols); }
+
+  // For an op that no model emits, and so has no backward rule.
+  void set_gradient(Op op) { gradient_op_ = std::move(op); }
+
   Tensor parameter(int64_t rows, int64_t cols) {
     Tensor values = random(rows, cols);
     gradients_[values.storage.get()] = pool_.add(DType::f32, rows, cols);
@@ -67,7 +72,9 @@ class Workload {
   void measure(const Op& op, Json& row) {
     fill();
     Program program;
-    std::visit([&](const auto& typed) { program.emit(typed); }, op);
+    const auto emit = [&](const auto& typed) { program.emit(typed); };
+    std::visit(emit, op);
+    if (gradient_op_) std::visit(emit, *gradient_op_);
     program.end_segment();
     if (!gradients_.empty()) append_backward(program, gradients_, Recompute::none);
 
@@ -131,6 +138,7 @@ class Workload {
   Pool pool_;
   std::vector<Tensor> inputs_;
   Gradients gradients_;
+  std::optional<Op> gradient_op_;
   std::optional<Batch> batch_;
   std::vector<int32_t> tokens_;
   std::vector<int32_t> pages_;
@@ -204,6 +212,20 @@ Op swiglu(Workload& work, const Shape& shape) {
   return Glu{work.random(shape[0], 2 * shape[1]), work.result(shape[0], shape[1])};
 }
 
+Op softmax(Workload& work, const Shape& shape) {
+  const Softmax op{work.random(shape[0], shape[1]), work.output(shape[0], shape[1])};
+  work.set_gradient(SoftmaxGrad{work.random(shape[0], shape[1]), op.out, work.output(shape[0], shape[1])});
+  return op;
+}
+
+// The loss with its gradient, which replaces the logits. Every target is class zero.
+Op cross_entropy(Workload& work, const Shape& shape) {
+  return CrossEntropy{.logits = work.random(shape[0], shape[1]),
+                      .targets = work.zeros(DType::i32, shape[0], 1),
+                      .gradient_scale = work.random(DType::f32, 1, 1),
+                      .logprobs = work.zeros(DType::f32, shape[0], 1)};
+}
+
 struct Benchmark {
   std::string_view name;
   Op (*build)(Workload&, const Shape&);
@@ -212,6 +234,7 @@ struct Benchmark {
 };
 
 std::vector<Benchmark> benchmarks() {
+  const std::vector<Shape> row_shapes = {{32768, 4096}, {196608, 768}, {4096, 32768}};
   return {
       {"attention",
        attention,
@@ -222,8 +245,10 @@ std::vector<Benchmark> benchmarks() {
        {{1, 32, 8, 512, 128}, {1, 32, 8, 8192, 128}, {64, 32, 8, 512, 128}},
        {1, 32, 8, 512, 64}},
       {"linear", linear, {{16384, 4608, 1536}}, {2048, 2048, 2048}},
-      {"rms_norm", norm<false>, {{32768, 4096}, {65536, 768}}, {8192, 4096}},
-      {"layer_norm", norm<true>, {{32768, 4096}, {65536, 768}}, {8192, 4096}},
+      {"rms_norm", norm<false>, row_shapes, {8192, 4096}},
+      {"layer_norm", norm<true>, row_shapes, {8192, 4096}},
+      {"softmax", softmax, row_shapes, {8192, 4096}},
+      {"cross_entropy", cross_entropy, {{16384, 50304}, {4096, 131072}}, {1024, 50304}},
       {"rope", rope<false>, {{32768, 4608}}, {8192, 4608}},
       {"qk_norm_rope", rope<true>, {{32768, 4608}}, {8192, 4608}},
       {"swiglu", swiglu, {{32768, 4096}}, {8192, 4096}},

@@ -4,10 +4,17 @@ install(FILES $<TARGET_FILE:tonic_kernels> DESTINATION tonic_ops RENAME libtonic
 
 # The same package in the layout of Hugging Face's `kernels`.
 set(folder ${PROJECT_BINARY_DIR}/hf-kernels)
-set(variant ${folder}/build/torch-cpu)
-add_custom_target(hf_kernels ALL
-  COMMAND ${CMAKE_COMMAND} -E copy_directory tonic_ops ${variant}
-  COMMAND ${CMAKE_COMMAND} -E copy metadata.json ${variant}
-  COMMAND ${CMAKE_COMMAND} -E copy $<TARGET_FILE:tonic_kernels> ${variant}/libtonic_kernels.so
+set(backends cpu)
+if(TONIC_CUDA)
+  list(APPEND backends cuda)
+endif()
+foreach(backend ${backends})
+  set(variant ${folder}/build/torch-${backend})
+  configure_file(metadata.json ${variant}/metadata.json @ONLY)
+  list(APPEND copies
+    COMMAND ${CMAKE_COMMAND} -E copy_directory tonic_ops ${variant}
+    COMMAND ${CMAKE_COMMAND} -E copy $<TARGET_FILE:tonic_kernels> ${variant}/libtonic_kernels.so)
+endforeach()
+add_custom_target(hf_kernels ALL ${copies}
   COMMAND ${CMAKE_COMMAND} -E copy build.toml ${folder}
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})

@@ -3,6 +3,10 @@
 // Activations are f32, f16 or bf16, one dtype to a call, and are computed in f32. d_x is the gradient of x.
 // The gradients of activations are written. Those of parameters are f32 and are added to. Outputs must not
 // overlap each other or the inputs. Every result repeats to the bit, at any number of threads.
+//
+// On a GPU a call only enqueues work on the caller's stream. It never waits or allocates, so a graph can
+// capture it. For that reason it cannot refuse a bad index (in starts, positions or targets) as the CPU does:
+// the results that depend on one are NaN, and no other memory is touched.
 
 #ifndef TONIC_KERNELS_H
 #define TONIC_KERNELS_H
@@ -19,7 +23,7 @@ typedef enum tonic_status {
   TONIC_OK = 0,
   TONIC_NEEDS_WORKSPACE = 1,  // Nothing ran. See tonic_call.
   TONIC_INVALID = 2,          // Nothing ran, and tonic_last_error says why.
-  TONIC_FAILED = 3            // The system refused memory or threads.
+  TONIC_FAILED = 3            // The system refused memory, threads or a launch.
 } tonic_status;
 
 typedef enum tonic_dtype {
@@ -34,21 +38,22 @@ typedef enum tonic_device_kind { TONIC_CPU = 0, TONIC_CUDA = 1 } tonic_device_ki
 
 #define TONIC_MAX_RANK 4
 
-// A tensor that the caller owns. One of rank zero stands for an optional operand that is absent.
+// A tensor that the caller owns. One of rank zero stands for an optional operand that is absent. A view
+// that the kernel cannot take where it is, as docs/kernels.md lists, is copied through the workspace.
 typedef struct tonic_view {
   void* data;
   int32_t dtype;   // A tonic_dtype.
   int32_t device;  // A tonic_device_kind.
   int32_t rank;
   int64_t sizes[TONIC_MAX_RANK];
-  int64_t
-      strides[TONIC_MAX_RANK];  // In elements. A view that is not row-major is copied through the workspace.
+  int64_t strides[TONIC_MAX_RANK];  // In elements.
 } tonic_view;
 
 // Any thread may use a device. Its calls run one at a time.
 typedef struct tonic_device tonic_device;
 
-// Zero `threads` means one for each core. Only TONIC_CPU opens so far.
+// On the CPU, zero `threads` means one for each core. TONIC_CUDA ignores it and opens the thread's current
+// GPU, which must also be current in each call.
 tonic_status tonic_open(tonic_device_kind kind, int32_t threads, tonic_device** device);
 void tonic_close(tonic_device* device);
 
@@ -59,8 +64,8 @@ const char* tonic_last_error(void);
 // workspace_bytes to what it needs and returns TONIC_NEEDS_WORKSPACE, which is also how to ask.
 typedef struct tonic_call {
   tonic_device* device;
-  void* stream;  // A GPU's queue. The CPU ignores it, and has finished when the call returns.
-  void* workspace;
+  void* stream;     // A cudaStream_t. The CPU ignores it, and has finished when the call returns.
+  void* workspace;  // In the device's memory, at any alignment.
   size_t workspace_bytes;
 } tonic_call;
 

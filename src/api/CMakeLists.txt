@@ -1,7 +1,8 @@
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
-tonic_layer(kernels SHARED SOURCES attention.cpp call.cpp loss.cpp operand.cpp rows.cpp USES backend_cpu program)
+tonic_layer(kernels SHARED SOURCES attention.cpp call.cpp loss.cpp operand.cpp rows.cpp
+            USES backend_cpu backend_gpu program)
 target_include_directories(tonic_kernels PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                                 $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_options(tonic_kernels PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

@@ -45,8 +45,9 @@ struct AttentionArgs {
     if (!starts) return;
 
     if (batch() != 1) q.reject("a batch of one, beside starts");
-    const std::vector<int32_t> rows = starts.shaped(DType::i32, {kAny}).integers(0, queries);
-    require(!rows.empty() && rows.front() == 0 && rows.back() == queries && std::ranges::is_sorted(rows),
+    if (starts.shaped(DType::i32, {kAny}).count() < 2) starts.reject("at least two offsets");
+    const auto rows = starts.integers(0, queries);
+    require(!rows || (rows->front() == 0 && rows->back() == queries && std::ranges::is_sorted(*rows)),
             "starts must rise from 0 to the number of queries, {}", queries);
   }
 
@@ -57,9 +58,16 @@ struct AttentionArgs {
 
   // The forward pass writes out and log_sums, and the backward pass reads them.
   Attend bind(Call& call, Tensor (Call::*results)(const Operand&, int)) const {
-    return {.q = call.in(q, kHeadAxes),
-            .k = call.in(k, kHeadAxes),
-            .v = call.in(v, kHeadAxes),
+    const auto heads_in = [&](const Operand& operand) {
+      return call.is_on_host() ? std::pair(call.in(operand, kHeadAxes), HeadLayout{})
+                               : call.heads_in(operand);
+    };
+    const auto [queries, q_layout] = heads_in(q);
+    const auto [keys, k_layout] = heads_in(k);
+    const auto [values, v_layout] = heads_in(v);
+    return {.q = queries,
+            .k = keys,
+            .v = values,
             .starts = call.in(starts, 0),
             .key_mask = call.in(key_mask, 0),
             .sinks = call.in(sinks),
@@ -70,7 +78,10 @@ struct AttentionArgs {
                       static_cast<int32_t>(q.sizes()[3])},
             .scale = given.scale,
             .causal = given.causal,
-            .window = given.window};
+            .window = given.window,
+            .q_layout = q_layout,
+            .k_layout = k_layout,
+            .v_layout = v_layout};
   }
 };
 

@@ -7,7 +7,12 @@
 #include "core/error.h"
 #include "program/executable.h"
 
+#ifdef TONIC_CUDA
+#include "backend/gpu/cuda/cuda_backend.h"
+#endif
+
 struct tonic_device {
+  tonic_device_kind kind;
   std::unique_ptr<tonic::Backend> backend;
   std::mutex in_use;
 };
@@ -27,15 +32,24 @@ tonic_status guarded(std::string_view name, const Work& work) {
   }
 }
 
+std::unique_ptr<Backend> open_backend_of(tonic_device_kind kind, int threads) {
+  if (kind == TONIC_CPU) return open_cpu_backend(threads, supported_cpu_isas().front());
+#ifdef TONIC_CUDA
+  if (kind == TONIC_CUDA) return open_cuda_backend();
+#endif
+  fail("this build of the library runs only on the CPU; for a Hopper GPU, build it with TONIC_CUDA=ON");
+}
+
 }  // namespace
 
 Tensor Call::bind(const Operand& operand, int row_axes, bool is_read, bool is_written) {
   if (!operand) return {};
+  operand.on(device_);
   if (is_written) operand.writable();
   const int64_t cols =
       std::reduce(operand.sizes().end() - row_axes, operand.sizes().end(), int64_t{1}, std::multiplies{});
   const int64_t rows = operand.count() / cols;
-  if (operand.is_row_major()) return operand.memory().view(0, rows, cols);
+  if (operand.is_matrix()) return operand.memory().view(0, rows, cols);
 
   Tensor dense = program_.temporary(operand.dtype(), rows, cols);
   if (is_read) program_.emit(operand.gather_into(dense));
@@ -43,14 +57,20 @@ Tensor Call::bind(const Operand& operand, int row_axes, bool is_read, bool is_wr
   return dense;
 }
 
+std::pair<Tensor, HeadLayout> Call::heads_in(const Operand& operand) {
+  const HeadLayout layout = operand.on(device_).head_layout();
+  return {layout ? operand.memory() : in(operand, 2), layout};
+}
+
 tonic_status Call::run(std::string_view name, tonic_call* where, const std::function<void(Call&)>& describe) {
   return guarded(name, [&] {
     require(where != nullptr && where->device != nullptr, "the call has no device");
-    Call call;
+    Call call(where->device->kind);
     describe(call);
     for (const Relayout& copy : call.copies_back_) call.program_.emit(copy);
 
     const std::scoped_lock lock(where->device->in_use);
+    where->device->backend->borrow_stream(where->stream);
     Executable executable(*where->device->backend, call.program_);
     size_t bytes = executable.arena_bytes() + Backend::kAlignment;
     if (where->workspace == nullptr || where->workspace_bytes < bytes) {
@@ -60,16 +80,19 @@ tonic_status Call::run(std::string_view name, tonic_call* where, const std::func
     void* arena = where->workspace;
     executable.bind(
         static_cast<std::byte*>(std::align(Backend::kAlignment, executable.arena_bytes(), arena, bytes)));
-    executable.run();
-    return TONIC_OK;
+    const auto launch = [&] {
+      executable.run();
+      return TONIC_OK;
+    };
+    return guarded(name, launch) == TONIC_OK ? TONIC_OK : TONIC_FAILED;
   });
 }
 
 extern "C" tonic_status tonic_open(tonic_device_kind kind, int32_t threads, tonic_device** device) {
   return guarded("open", [&] {
     require(device != nullptr, "there is nowhere to put the device");
-    require(kind == TONIC_CPU, "the kernel library runs only on the CPU");
-    *device = new tonic_device{open_cpu_backend(threads, supported_cpu_isas().front())};
+    require(kind == TONIC_CPU || kind == TONIC_CUDA, "there is no device of kind {}", static_cast<int>(kind));
+    *device = new tonic_device{kind, open_backend_of(kind, threads)};
     return TONIC_OK;
   });
 }

@@ -7,7 +7,11 @@ namespace tonic::api {
 namespace {
 
 // How many logits exist at a time. Each chunk reads the weight again, and adds to its gradient again.
-constexpr int64_t kChunkLogits = int64_t{1} << 25;
+constexpr int64_t kCpuChunkLogits = int64_t{1} << 25;
+constexpr int64_t kGpuChunkLogits = int64_t{1} << 28;
+
+// A chunk of more rows than this has a multiple of it, which fills the tiles of its products.
+constexpr int64_t kTileRows = 256;
 
 struct Loss {
   Tensor x;
@@ -18,12 +22,13 @@ struct Loss {
   Tensor d_x;
   Tensor d_weight;
 
-  void emit(Program& program) const {
-    const int64_t chunk_rows = std::max<int64_t>(kChunkLogits / weight.rows, 1);
+  void emit(Program& program, int64_t chunk_logits) const {
+    const int64_t most_rows = std::max<int64_t>(chunk_logits / weight.rows, 1);
+    const int64_t chunk_rows = most_rows > kTileRows ? most_rows / kTileRows * kTileRows : most_rows;
     for (int64_t first = 0; first < x.rows; first += chunk_rows) {
       const int64_t rows = std::min(chunk_rows, x.rows - first);
       const Tensor logits = program.temporary(x.dtype, rows, weight.rows);
-      program.emit(Linear{.x = x.slice(first, rows), .weight = weight, .out = logits});
+      program.emit(Linear{.x = x.slice(first, rows), .weight = weight, .out = logits, .any_order = true});
       program.emit(
           CrossEntropy{logits, targets.slice(first, rows), gradient_scale, logprobs.slice(first, rows)});
       if (d_x)
@@ -57,7 +62,7 @@ extern "C" tonic_status tonic_linear_cross_entropy(tonic_call* where, tonic_view
         .d_weight = call.in_out(Operand("d_weight", d_weight).absent_or_shaped(DType::f32, classes.sizes()))};
     if (loss.d_x || loss.d_weight)
       loss.gradient_scale = call.in(Operand("gradient_scale", gradient_scale).shaped(DType::f32, {1}));
-    loss.emit(call.program());
+    loss.emit(call.program(), call.is_on_host() ? kCpuChunkLogits : kGpuChunkLogits);
   });
 }
 

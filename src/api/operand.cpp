@@ -4,12 +4,20 @@
 
 #include "core/error.h"
 #include "core/sizes.h"
+#include "ops/backend.h"
 
 namespace tonic::api {
 namespace {
 
 // In the order of tonic_dtype.
 constexpr DType kDTypes[] = {DType::f32, DType::f16, DType::bf16, DType::i32, DType::u8};
+
+// What a GPU's threads move at once.
+constexpr int64_t kVectorBytes = 16;
+
+std::string_view place_of(int32_t device) {
+  return device == TONIC_CPU ? "the CPU" : device == TONIC_CUDA ? "CUDA" : "an unknown device";
+}
 
 std::string describe(DType dtype, const Operand::Sizes& sizes) {
   std::string axes;
@@ -21,14 +29,12 @@ std::string describe(DType dtype, const Operand::Sizes& sizes) {
 }  // namespace
 
 Operand::Operand(std::string_view name, const tonic_view& view)
-    : name_(name), data_(static_cast<std::byte*>(view.data)) {
+    : name_(name), data_(static_cast<std::byte*>(view.data)), device_(view.device) {
   if (view.rank == 0) return;
   require(view.rank > 0 && view.rank <= TONIC_MAX_RANK, "{} has {} axes, and the most is {}", name, view.rank,
           TONIC_MAX_RANK);
   require(view.dtype >= 0 && view.dtype < std::ssize(kDTypes), "{} has the unknown dtype {}", name,
           view.dtype);
-  require(view.device == TONIC_CPU, "{} must be on the CPU, but is on {}", name,
-          view.device == TONIC_CUDA ? "CUDA" : "an unknown device");
   dtype_ = kDTypes[view.dtype];
   sizes_.assign(view.sizes, view.sizes + view.rank);
   std::copy_backward(view.sizes, view.sizes + view.rank, extents_.end());
@@ -42,8 +48,9 @@ Operand::Operand(std::string_view name, const tonic_view& view)
     if (extents_[axis] <= 1) strides_[axis] = dense_stride;  // It is never multiplied by more than zero.
     span_ = checked_sum({span_, checked_product({std::max<int64_t>(extents_[axis] - 1, 0), strides_[axis]})});
   }
-  const bool is_aligned = reinterpret_cast<uintptr_t>(data_) % size_of(dtype_) == 0;
-  require(count() == 0 || (data_ != nullptr && is_aligned), "{} has a null or misaligned address", name);
+  const bool is_on_an_element = reinterpret_cast<uintptr_t>(data_) % size_of(dtype_) == 0;
+  require(count() == 0 || (data_ != nullptr && is_on_an_element), "{} has a null or misaligned address",
+          name);
 }
 
 int64_t Operand::count() const { return extents_[0] * dense_strides_[0]; }
@@ -63,12 +70,18 @@ const Operand& Operand::shaped(DType dtype, const Sizes& sizes) const {
   return *this;
 }
 
+const Operand& Operand::on(tonic_device_kind device) const {
+  require(device_ == device, "{} must be on {}, but is on {}", name_, place_of(device), place_of(device_));
+  return *this;
+}
+
 const Operand& Operand::writable() const {
   if (*this && span_ < count()) reject("free of overlaps");
   return *this;
 }
 
-std::vector<int32_t> Operand::integers(int64_t least, int64_t most) const {
+std::optional<std::vector<int32_t>> Operand::integers(int64_t least, int64_t most) const {
+  if (device_ != TONIC_CPU) return std::nullopt;
   std::vector<int32_t> values(count());
   for (int64_t i = 0; i < count(); ++i) {
     int64_t offset = 0;
@@ -81,11 +94,40 @@ std::vector<int32_t> Operand::integers(int64_t least, int64_t most) const {
   return values;
 }
 
-bool Operand::is_row_major() const { return strides_ == dense_strides_; }
+bool Operand::is_aligned() const {
+  return device_ == TONIC_CPU || reinterpret_cast<uintptr_t>(data_) % kVectorBytes == 0;
+}
 
+bool Operand::is_matrix() const { return strides_ == dense_strides_ && is_aligned(); }
+
+HeadLayout Operand::head_layout() const {
+  const auto is_whole_vectors = [&](int64_t elements) {
+    return elements > 0 && elements * size_of(dtype_) % kVectorBytes == 0;
+  };
+  const bool suits =
+      !is_matrix() && is_aligned() && strides_[3] == 1 &&
+      std::ranges::all_of(std::array{strides_[0], strides_[1], strides_[2], extents_[3]}, is_whole_vectors);
+  return suits ? HeadLayout{extents_[1], strides_[0], strides_[1], strides_[2]} : HeadLayout{};
+}
+
+std::optional<Operand> Operand::joined_with(const Operand& right) const {
+  Operand both = *this;
+  both.sizes_.back() = both.extents_.back() = 2 * extents_.back();
+  both.span_ += extents_.back();
+  for (int axis = 0; axis < TONIC_MAX_RANK - 1; ++axis) {
+    both.dense_strides_[axis] *= 2;
+    if (extents_[axis] == 1) both.strides_[axis] *= 2;
+  }
+  const bool follows = right.device_ == device_ && right.strides_ == strides_ &&
+                       right.data_ == data_ + extents_.back() * size_of(dtype_);
+  return follows && both.is_matrix() ? std::optional(both) : std::nullopt;
+}
+
+// Back ends take a Storage to be aligned, and tell a tensor's alignment from its offset.
 Tensor Operand::memory() const {
   Tensor tensor = Tensor::unplaced(dtype_, 1, span_);
-  tensor.storage->address = data_;
+  tensor.offset = static_cast<int64_t>(reinterpret_cast<uintptr_t>(data_) % Backend::kAlignment);
+  *tensor.storage = {tensor.offset + tensor.bytes(), data_ - tensor.offset};
   return tensor;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -33,13 +34,22 @@ class Operand {
   const Operand& absent_or_shaped(DType dtype, const Sizes& sizes) const {
     return *this ? shaped(dtype, sizes) : *this;
   }
+  const Operand& on(tonic_device_kind device) const;
   const Operand& writable() const;
   [[noreturn]] void reject(std::string_view wanted) const;
 
-  // An i32 operand's values, in row-major order, which must be from `least` to `most`.
-  std::vector<int32_t> integers(int64_t least, int64_t most) const;
+  // An i32 operand's values, in row-major order, which must be from `least` to `most`. Those on a GPU are not
+  // read, since that would wait for it: its kernels stay in bounds whatever they are.
+  std::optional<std::vector<int32_t>> integers(int64_t least, int64_t most) const;
 
-  bool is_row_major() const;
+  // Whether kernels can take it where it is: row-major, and on a GPU aligned for their loads.
+  bool is_matrix() const;
+
+  // Of a [batch, length, heads, dim] view that is no matrix, if kernels can still read it where it is.
+  HeadLayout head_layout() const;
+
+  // The matrix of which this and `right`, which is like it, are the two halves, if there is one.
+  std::optional<Operand> joined_with(const Operand& right) const;
 
   // The memory that the view spans, as one row.
   Tensor memory() const;
@@ -49,8 +59,11 @@ class Operand {
   Relayout scatter_from(const Tensor& dense) const;
 
  private:
+  bool is_aligned() const;
+
   std::string_view name_;
   std::byte* data_;
+  int32_t device_;
   DType dtype_ = DType::f32;
   Sizes sizes_;
   Relayout::Sizes extents_{1, 1, 1, 1};  // The sizes and strides, with ones in front to make four axes.

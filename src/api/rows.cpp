@@ -31,6 +31,13 @@ GluShape checked_shape(const tonic_glu_shape& shape) {
   return {shape.slope, shape.limit, shape.shift};
 }
 
+// A Glu's gate_up and up. The two halves of one projection stay where they are.
+std::pair<Tensor, Tensor> gates_and_ups(Call& call, const Operand& gates, const tonic_view& up) {
+  const Operand ups = Operand("up", up).like(gates);
+  if (const std::optional<Operand> both = gates.joined_with(ups)) return {call.in(*both), {}};
+  return {call.in(gates), call.in(ups)};
+}
+
 }  // namespace
 
 extern "C" tonic_status tonic_softmax(tonic_call* where, tonic_view x, tonic_view out) {
@@ -65,16 +72,15 @@ extern "C" tonic_status tonic_norm_grad(tonic_call* where, tonic_view d_out, ton
                                         tonic_view d_bias) {
   return run_on_rows(centered ? "layer_norm_grad" : "rms_norm_grad", where, "x", x,
                      [&](Call& call, const Operand& rows) {
-                       const NormGrad op = call.program().emit(
+                       call.program().emit(
                            NormGrad{.d_out = call.in(Operand("d_out", d_out).like(rows)),
                                     .x = call.in(rows),
                                     .gain = call.in(along_rows("weight", weight, rows.dtype(), rows)),
                                     .d_x = call.out(Operand("d_x", d_x).like(rows)),
                                     .d_gain = call.in_out(along_rows("d_weight", d_weight, DType::f32, rows)),
                                     .eps = checked_eps(eps),
-                                    .centered = centered});
-                       if (const Tensor sums = call.in_out(along_rows("d_bias", d_bias, DType::f32, rows)))
-                         call.program().emit(BiasGrad{op.d_out, sums});
+                                    .centered = centered,
+                                    .d_bias = call.in_out(along_rows("d_bias", d_bias, DType::f32, rows))});
                      });
 }
 
@@ -86,32 +92,34 @@ extern "C" tonic_status tonic_rope(tonic_call* where, tonic_view x, tonic_view c
     const Operand cosines("cos", cos);
     const Operand places = Operand("positions", positions).absent_or_shaped(DType::i32, {sizes[0], sizes[1]});
     if (places) {
-      places.integers(0, cosines.shaped(DType::f32, {kAny, sizes[3] / 2}).sizes()[0] - 1);
+      if (cosines.shaped(DType::f32, {kAny, sizes[3] / 2}).count() == 0) cosines.reject("non-empty");
+      places.integers(0, cosines.sizes()[0] - 1);
     } else if (cos.rank == 3) {
       cosines.shaped(DType::f32, {sizes[0], sizes[1], sizes[3] / 2});
     } else {
       cosines.shaped(DType::f32, {sizes[1], sizes[3] / 2});
     }
-    call.program().emit(Rope{call.in(rows, 2), call.in(cosines), call.in(Operand("sin", sin).like(cosines)),
+    const auto [heads, layout] = call.heads_in(rows);
+    call.program().emit(Rope{heads, call.in(cosines), call.in(Operand("sin", sin).like(cosines)),
                              call.in(places, 0), call.out(Operand("out", out).like(rows), 2), interleaved,
-                             inverse});
+                             inverse, layout});
   });
 }
 
 extern "C" tonic_status tonic_swiglu(tonic_call* where, tonic_view gate, tonic_view up, tonic_glu_shape shape,
                                      tonic_view out) {
   return run_on_rows("swiglu", where, "gate", gate, [&](Call& call, const Operand& gates) {
-    call.program().emit(Glu{call.in(gates), call.out(Operand("out", out).like(gates)), checked_shape(shape),
-                            call.in(Operand("up", up).like(gates))});
+    const auto [gate_up, ups] = gates_and_ups(call, gates, up);
+    call.program().emit(Glu{gate_up, call.out(Operand("out", out).like(gates)), checked_shape(shape), ups});
   });
 }
 
 extern "C" tonic_status tonic_swiglu_grad(tonic_call* where, tonic_view d_out, tonic_view gate, tonic_view up,
                                           tonic_glu_shape shape, tonic_view d_gate, tonic_view d_up) {
   return run_on_rows("swiglu_grad", where, "gate", gate, [&](Call& call, const Operand& gates) {
-    call.program().emit(GluGrad{call.in(Operand("d_out", d_out).like(gates)), call.in(gates),
-                                call.out(Operand("d_gate", d_gate).like(gates)), checked_shape(shape),
-                                call.in(Operand("up", up).like(gates)),
+    const auto [gate_up, ups] = gates_and_ups(call, gates, up);
+    call.program().emit(GluGrad{call.in(Operand("d_out", d_out).like(gates)), gate_up,
+                                call.out(Operand("d_gate", d_gate).like(gates)), checked_shape(shape), ups,
                                 call.out(Operand("d_up", d_up).like(gates))});
   });
 }

@@ -54,6 +54,8 @@ class ShapeChecker {
     if (op.addend) like("addend", op.addend, op.out);
     const int64_t outputs = experts_in(op.offsets) * op.outputs();
     shape("x", op.x, op.x_scales ? DType::fp8 : result.dtype, result.rows, op.x.cols);
+    if (op.any_order && (op.weight_scales || op.bias || op.offsets))
+      reject("weight", op.weight, "plain, for any order");
     if (op.x_scales) column("x_scales", op.x_scales, DType::f32, result.rows);
     if (op.bias) column("bias", op.bias, result.dtype, outputs);
     if (op.weight_exponents) {

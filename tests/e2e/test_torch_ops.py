@@ -6,19 +6,21 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 
 import kernels
 import pytest
 import torch
 import torch.nn.functional as F
 
-from harness import ROOT, TONIC
+from harness import DEVICE, ROOT, TONIC
 
 BUILD = TONIC.parents[1]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 LENGTHS = [1, 63, 65, 4097]
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs TONIC_DEVICE=cuda")
 
 
 @pytest.fixture(scope="module")
@@ -32,8 +34,10 @@ def ops(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _seeded_on_the_device():
     torch.manual_seed(0)
+    with torch.device(DEVICE):
+        yield
 
 
 def strided(*shape, dtype=torch.float32):
@@ -80,6 +84,7 @@ def pytorch_attention(q, k, v, visible):
     ("queries", "keys", "dim", "options"),
     [
         *((length, length, 64, {"causal": True}) for length in LENGTHS[1:]),
+        (300, 300, 128, {}),
         (1, 300, 128, {"causal": True}),
         (65, 63, 33, {}),
         (130, 257, 16, {"causal": True, "window": 40}),
@@ -154,7 +159,7 @@ def test_attention_repeats_to_the_bit_on_any_number_of_threads(ops):
 
 
 @each_dtype
-@pytest.mark.parametrize("width", LENGTHS)
+@pytest.mark.parametrize("width", [*LENGTHS, 768, 32768, 40000])
 def test_softmax_norms_and_swiglu(ops, dtype, width):
     x, up = (3 * strided(5, 7, width, dtype=dtype) for _ in range(2))
     weight, bias = torch.randn(width, 2).to(dtype).T
@@ -178,7 +183,8 @@ def test_softmax_norms_and_swiglu(ops, dtype, width):
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("length", LENGTHS)
 def test_rope(ops, dtype, interleaved, length):
-    angles = torch.arange(4099.0, dtype=torch.float64)[:, None] * 1e4 ** -torch.linspace(0, 1, 19)
+    dim = 64 if length == 65 else 38
+    angles = torch.arange(4099.0, dtype=torch.float64)[:, None] * 1e4 ** -torch.linspace(0, 1, dim // 2)
     cos, sin = angles.cos().float(), angles.sin().float()
     positions = torch.stack([torch.arange(length), torch.arange(4099 - length, 4099)])
 
@@ -191,7 +197,7 @@ def test_rope(ops, dtype, interleaved, length):
         turned = torch.stack([-high, low], -1 if interleaved else -2).flatten(-2)
         return (x * widen(cos)[positions, None] + turned * widen(sin)[positions, None]).to(x.dtype)
 
-    q, k = strided(2, length, 2, 38, dtype=dtype), strided(2, length, 1, 38, dtype=dtype)
+    q, k = strided(2, length, 2, dim, dtype=dtype), strided(2, length, 1, dim, dtype=dtype)
     assert_as_close_as_pytorch(
         lambda q, k: torch.cat(ops.rope(q, k, cos, sin, interleaved, positions), 2), written_out, q, k
     )
@@ -201,7 +207,32 @@ def test_rope(ops, dtype, interleaved, length):
 
 
 @each_dtype
-@pytest.mark.parametrize(("tokens", "width", "classes"), [(1, 65, 63), (63, 65, 4097), (300, 3, 120_000)])
+@pytest.mark.parametrize("dim", [24, 64])
+def test_views_that_are_read_in_place_give_the_bits_of_dense_copies(ops, dtype, dim):
+    cos, sin = torch.randn(2, 130, dim // 2)
+
+    def block(q, k, v):
+        rotated = ops.rope(q, k, cos, sin)
+        return torch.stack([*rotated, ops.flash_attention(q, k, v, causal=True), ops.swiglu(q, k)])
+
+    d_out = torch.randn(4, 2, 130, 3, dim)
+    for views in (
+        torch.randn(3, 2, 3, 130, dim).to(dtype).transpose(2, 3).unbind(),
+        torch.randn(2, 130, 3, 3, dim).to(dtype).unbind(2),
+        (
+            *torch.randn(2, 130, 3, 2 * dim).to(dtype).chunk(2, -1),
+            torch.randn(dim).to(dtype).expand_as(d_out[0]),
+        ),
+    ):
+        dense = value_and_gradients(block, [x.contiguous() for x in views], d_out)
+        assert all(map(torch.equal, value_and_gradients(block, views, d_out), dense))
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("tokens", "width", "classes"),
+    [(1, 65, 63), (63, 65, 4097), (130, 64, 1000), (2500 if DEVICE == "cuda" else 300, 3, 120_000)],
+)
 def test_linear_cross_entropy(ops, dtype, tokens, width, classes):
     targets = torch.randint(classes, (1, tokens))
     targets[:, 1::5] = -100
@@ -240,28 +271,82 @@ def test_opcheck(ops):
         }
 
 
-def test_a_block_of_every_op_compiles_into_one_graph(ops):
-    cos, sin = torch.randn(2, 6, 4)
-    targets = torch.randint(9, (2, 6))
+@pytest.fixture
+def block(ops):
+    """A loss that goes through every op, and its inputs."""
+    cos, sin = torch.randn(2, 6, 32)
+    targets, bounds = torch.randint(9, (2, 6)), torch.tensor([0, 5, 12])
 
-    def block(x, weight, head):
+    def loss(x, weight, head):
         q, k = ops.rope(ops.rms_norm(x, weight), ops.layer_norm(x, weight, weight), cos, sin)
-        mixed = ops.flash_attention(q, k, ops.softmax(x), causal=True, cu_seqlens=torch.tensor([0, 5, 12]))
+        mixed = ops.flash_attention(q, k, ops.softmax(x), causal=True, cu_seqlens=bounds)
         return ops.linear_cross_entropy(ops.swiglu(*mixed.chunk(2, -1)).flatten(2), head, targets)
 
-    inputs = torch.randn(2, 6, 3, 8), torch.randn(8), torch.randn(9, 12)
-    compiled = value_and_gradients(torch.compile(block, fullgraph=True), inputs, torch.tensor(1))
-    torch.testing.assert_close(compiled, value_and_gradients(block, inputs, torch.tensor(1)))
+    return loss, (torch.randn(2, 6, 3, 64), torch.randn(64), torch.randn(9, 96))
+
+
+def test_a_block_of_every_op_compiles_into_one_graph(block):
+    loss, inputs = block
+    compiled = value_and_gradients(torch.compile(loss, fullgraph=True), inputs, torch.tensor(1))
+    torch.testing.assert_close(compiled, value_and_gradients(loss, inputs, torch.tensor(1)))
+
+
+@needs_gpu
+@each_dtype
+def test_a_cuda_graph_captures_every_op(block, dtype):
+    """Capture fails on a call that waits or allocates, and misses one that is on another stream."""
+    loss, inputs = block
+    inputs, one = [x.to(dtype) for x in inputs], torch.tensor(1.0)
+    value_and_gradients(loss, inputs, one)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = value_and_gradients(loss, inputs, one)
+    inputs[0].normal_()
+    graph.replay()
+    assert all(map(torch.equal, captured, value_and_gradients(loss, inputs, one)))
+
+
+@needs_gpu
+@each_dtype
+def test_bad_indices_on_a_gpu_give_nan(ops, dtype):
+    x, table = torch.randn(1, 4, 3, 64).to(dtype), torch.randn(4, 32)
+    rotated, _ = ops.rope(x, x, table, table, positions=torch.tensor([[3, 4, -(2**40), 2**40]]))
+    assert rotated[0, 0].isfinite().all()
+    assert rotated[0, 1:].isnan().all()
+    for target in (3, 2**40):
+        assert ops.linear_cross_entropy(x[0, 0], x[0, 1], torch.tensor([0, target, 1])).isnan()
+    for bounds in ([0, 2**40], [-(2**40), 4], [0, 3, 1, 4]):
+        mixed, *_ = value_and_gradients(
+            partial(ops.flash_attention, cu_seqlens=torch.tensor(bounds)), (x, x, x), x
+        )
+        assert mixed.isnan().any()
+
+
+@needs_gpu
+def test_the_last_row_past_2_to_the_31_elements_equals_itself_alone(ops):
+    x = torch.randn(4100, 128, 32, 128, dtype=torch.bfloat16)
+    weight, table = x[0, 0].flatten(), torch.randn(128, 64)
+    for function in (
+        lambda x: ops.softmax(x.flatten(2)).view_as(x),
+        lambda x: ops.rms_norm(x.flatten(2), weight).view_as(x),
+        lambda x: ops.layer_norm(x.flatten(1)).view_as(x),
+        lambda x: ops.rms_norm(x.transpose(1, 2)).transpose(1, 2),
+        lambda x: ops.rope(x, x[:, :, :1], table, table)[0],
+        lambda x: ops.swiglu(x, x),
+        lambda x: ops.flash_attention(x, x, x, causal=True),
+    ):
+        last_rows = [result[-1:].clone() for result in value_and_gradients(function, [x], x)]
+        assert all(map(torch.equal, last_rows, value_and_gradients(function, [x[-1:]], x[-1:])))
 
 
 def test_errors_name_the_op_and_what_it_received(ops):
-    x, table, ids = torch.randn(1, 4, 3, 8), torch.randn(4, 4), torch.tensor([[0, 1, 2, 2**32]])
+    x, table = torch.randn(1, 4, 3, 8), torch.randn(4, 4)
+    elsewhere = "meta" if DEVICE == "cpu" else "cpu"
     for message, call in {
         "softmax: x is torch.float64, which no kernel takes": lambda: ops.softmax(x.double()),
         "softmax: x must be f32, f16 or bf16, but is i32[1, 4, 3, 8]": lambda: ops.softmax(x.int()),
         "rms_norm: weight must be f32[8], but is bf16[8]": lambda: ops.rms_norm(x, torch.ones(8).bfloat16()),
-        "rms_norm: weight must be on the CPU, but is on meta": lambda: ops.rms_norm(
-            x, torch.ones(8, device="meta")
+        f"rms_norm: weight must be on {x.device} like x, but is on {elsewhere}": lambda: ops.rms_norm(
+            x, torch.ones(8, device=elsewhere)
         ),
         "layer_norm: bias must be f32[8], but is f32[7]": lambda: ops.layer_norm(x, None, torch.ones(7)),
         "flash_attention: v must be f32[1, 4, 3, 8], but is f32[1, 3, 3, 8]": lambda: ops.flash_attention(
@@ -270,14 +355,26 @@ def test_errors_name_the_op_and_what_it_received(ops):
         "divisor of q's 3 heads, but is f32[1, 4, 2, 8]": lambda: ops.flash_attention(
             x, x[:, :, 1:], x[:, :, 1:]
         ),
+        "rope: cos must be f32[4, 4], but is f32[3, 4]": lambda: ops.rope(x, x, table[1:], table[1:]),
+        "swiglu: up must be [1, 4, 3, 8], but is [4, 4]": lambda: ops.swiglu(x, table),
+        "linear_cross_entropy: weight must be f32[any, 8], but is f32[4, 4]": lambda: (
+            ops.linear_cross_entropy(x[0, 0], table, torch.arange(3))
+        ),
+    }.items():
+        with pytest.raises(ValueError, match=re.escape(message)):
+            call()
+
+
+def test_the_cpu_refuses_bad_indices(ops):
+    with torch.device("cpu"):
+        x, table, ids = torch.randn(1, 4, 3, 8), torch.randn(4, 4), torch.tensor([[0, 1, 2, 2**32]])
+    for message, call in {
         "flash_attention: starts must rise from 0": lambda: ops.flash_attention(
             x, x, x, cu_seqlens=ids[0, :3]
         ),
-        "rope: cos must be f32[4, 4], but is f32[3, 4]": lambda: ops.rope(x, x, table[1:], table[1:]),
         "rope: positions must be at most 3, but element 3": lambda: ops.rope(
             x, x, table, table, positions=ids
         ),
-        "swiglu: up must be [1, 4, 3, 8], but is [4, 4]": lambda: ops.swiglu(x, table),
         "linear_cross_entropy: targets must be at most 3": lambda: ops.linear_cross_entropy(
             table, table, ids[0]
         ),
@@ -287,7 +384,7 @@ def test_errors_name_the_op_and_what_it_received(ops):
 
 
 def test_hugging_face_kernels_loads_the_built_folder(ops):
-    loaded = kernels.get_local_kernel(BUILD / "hf-kernels", backend="cpu")
+    loaded = kernels.get_local_kernel(BUILD / "hf-kernels", backend=DEVICE)
     x = torch.randn(3, 5)
     assert torch.equal(loaded.softmax(x), ops.softmax(x))
 

@@ -17,6 +17,15 @@ void relayout(Rig& rig) {
                     {2, 3, 5, 7},
                     {15, 5, 1, 0},
                     {105, 35, 7, 1}});
+  // [1, 3, 5, 16] in whole vectors: from rows with gaps, transposed, and from an odd address.
+  const Tensor source = rig.activations(1, 400);
+  const auto gather = [&](const char* name, int64_t first, int64_t span, Relayout::Sizes strides) {
+    rig.emit(Relayout{
+        source.view(first, 1, span), rig.output(name, 1, 240, 0), {1, 3, 5, 16}, strides, {0, 80, 16, 1}});
+  };
+  gather("with gaps", 8, 352, {0, 120, 24, 1});
+  gather("transposed", 0, 240, {0, 80, 1, 5});
+  gather("misaligned", 1, 240, {0, 80, 16, 1});
 }
 
 void softmax(Rig& rig, int64_t rows, int64_t width) {
@@ -130,6 +139,8 @@ void add_library_cases(OpCases& cases) {
     cases.add("rope", shape, rope, rows, width);
     cases.add("glu_apart", shape, glu_apart, rows, width);
   }
+  for (const auto& [rows, width] : {std::pair{37, 64}, {3, 5120}, {2, 40000}})
+    cases.add("softmax", fmt::format("{}x{}_even", rows, width), softmax, rows, width);
   for (const int32_t dim : {24, 64}) {
     cases.add("strided_attend", std::to_string(dim), attend, AttendShape{{4, 2, dim}, 2, 260, 300, {}, true},
               true, 0, false);

@@ -51,11 +51,9 @@ class Ops : public DeviceTest<OpCase> {
 };
 
 TEST_P(Ops, AgreeWithTheReferenceAndRepeatExactly) {
-  const bool is_host_only =
-      is_named(std::get<OpCase>(GetParam()), {"relayout", "softmax", "rope", "glu_apart", "muon", "optimizer",
-                                              "narrow_optimizer", "convert", "adjust_logits", "fp8_cache"});
-  if (!backend().info().is_host &&
-      (is_host_only || (dtype() == DType::f16 && !is_named(std::get<OpCase>(GetParam()), {"attend"})))) {
+  const bool is_host_only = is_named(std::get<OpCase>(GetParam()), {"muon", "optimizer", "narrow_optimizer",
+                                                                    "convert", "adjust_logits", "fp8_cache"});
+  if (!backend().info().is_host && is_host_only) {
     EXPECT_ERROR(run_on(backend(), dtype()), "the CUDA back end has no");
     return;
   }
@@ -78,9 +76,9 @@ INSTANTIATE_TEST_SUITE_P(, Ops, on_every_device(testing::ValuesIn(op_cases())), 
 INSTANTIATE_TEST_SUITE_P(
     Half, Ops,
     testing::Combine(testing::ValuesIn(device_names()), testing::Values(DType::f16),
-                     testing::ValuesIn(op_cases_named({"softmax_37", "rope_37", "glu_apart_37", "attend_30",
-                                                       "attend_140", "attend_540", "layer_norm_37",
-                                                       "cross_entropy_37"}))),
+                     testing::ValuesIn(op_cases_named({"softmax_37", "rope_3", "glu_apart_3", "norm_300",
+                                                       "attend_30", "attend_140", "attend_540",
+                                                       "layer_norm_37", "cross_entropy_37"}))),
     DeviceTestName());
 
 class Products : public DeviceTest<> {};
@@ -125,6 +123,35 @@ TEST_P(Products, GiveARowTheSameBitsInAnyBatch) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, Products, on_every_device(), DeviceTestName());
+
+class Loss : public DeviceTest<> {};
+
+TEST_P(Loss, GivesARowPast2To31ElementsTheBitsThatItHasAlone) {
+  constexpr int64_t kRows = 16400;
+  constexpr int64_t kClasses = 131072;
+  Pool pool(backend());
+  const Tensor logits = pool.add(dtype(), kRows + 1, kClasses);
+  const Tensor targets = pool.add(DType::i32, kRows + 1, 1);
+  const Tensor logprobs = pool.add(DType::f32, kRows + 1, 1);
+  pool.allocate();
+
+  std::vector<Bf16> row;
+  for (int i = 0; i < kClasses; ++i) row.emplace_back(Random(1).bell(i));
+  for (const auto& [first, rows] : {std::pair<int64_t, int64_t>{0, kRows}, {kRows, 1}}) {
+    backend().upload(logits.slice(first + rows - 1, 1), row.data());
+    backend()
+        .prepare(CrossEntropy{
+            logits.slice(first, rows), targets.slice(first, rows), {}, logprobs.slice(first, rows)})
+        .launch(nullptr);
+  }
+  std::array<float, 3> last{};
+  backend().download(logprobs.slice(kRows - 2, 3), last.data());
+  EXPECT_NE(last[1], last[0]);  // The rows before it are zeros.
+  EXPECT_EQ(last[1], last[2]);
+}
+
+INSTANTIATE_TEST_SUITE_P(, Loss, testing::Values(std::tuple<std::string, DType>("cuda", DType::bf16)),
+                         DeviceTestName());
 
 class Sampling : public DeviceTest<> {};
 

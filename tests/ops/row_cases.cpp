@@ -41,7 +41,8 @@ void norm(Rig& rig, int64_t rows, int64_t width) {
       Norm{.x = x, .gain = gain, .add_after = other, .out = rig.output("post", rows, width, 2), .eps = kEps});
   for (const Tensor& addend : {Tensor{}, other}) {
     rig.emit(NormGrad{rig.activations(rows, width), x, gain, addend, rig.output("d_x", rows, width),
-                      rig.expect("d_gain", rig.floats(rig.wide(), 1, width), 0), kEps});
+                      rig.expect("d_gain", rig.floats(rig.wide(), 1, width), 0), kEps, /*centered=*/false,
+                      addend ? rig.expect("d_bias", rig.floats(rig.wide(), 1, width), 0) : Tensor{}});
   }
 }
 
@@ -207,6 +208,10 @@ void add_row_cases(OpCases& cases) {
   }
   cases.add("z_loss", "37x101", z_loss, 37, 101);
   cases.add("norm", "2500x40", norm, 2500, 40);
+  for (const auto& [rows, width] : {std::pair{3, 16392}, {2, 40000}}) {  // In strips, or streamed.
+    cases.add("norm", fmt::format("{}x{}", rows, width), norm, rows, width);
+    cases.add("layer_norm", fmt::format("{}x{}", rows, width), layer_norm, rows, width);
+  }
   cases.add("layer_norm", "2500x40", layer_norm, 2500, 40);
   cases.add("cross_entropy", "3x128256", cross_entropy, 3, 128256);
 

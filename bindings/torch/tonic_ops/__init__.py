@@ -1,4 +1,4 @@
-"""Tonic's fused kernels as differentiable PyTorch ops, for float32, float16 and bfloat16 on the CPU."""
+"""Tonic's fused kernels as differentiable PyTorch ops, on the CPU and on NVIDIA Hopper GPUs."""
 
 from .attention import flash_attention
 from .loss import linear_cross_entropy

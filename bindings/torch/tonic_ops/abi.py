@@ -12,9 +12,12 @@ import torch
 NAMESPACE = __name__.rpartition(".")[0].replace(".", "_")
 
 MAX_RANK = 4
-CPU = 0
+DEVICES = {"cpu": 0, "cuda": 1}
 OK, NEEDS_WORKSPACE, INVALID = range(3)
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int32: 3, torch.uint8: 4}
+
+# A call is offered this much workspace at once. One that needs more has enough work to hide asking again.
+FIRST_WORKSPACE_BYTES = 2**20
 
 Axes = ctypes.c_int64 * MAX_RANK
 
@@ -57,18 +60,17 @@ def check(status: int) -> None:
 
 
 @functools.cache
-def device_with(threads: int) -> ctypes.c_void_p:
-    device = ctypes.c_void_p()
-    check(library.tonic_open(CPU, threads, ctypes.byref(device)))
-    return device
+def opened(device: torch.device, threads: int) -> ctypes.c_void_p:
+    handle = ctypes.c_void_p()
+    check(library.tonic_open(DEVICES[device.type], threads, ctypes.byref(handle)))
+    return handle
 
 
 def view(tensor: torch.Tensor | None) -> View:
     if tensor is None:
         return View()
-    return View(
-        tensor.data_ptr(), DTYPES[tensor.dtype], CPU, tensor.dim(), tuple(tensor.shape), tensor.stride()
-    )
+    sizes = tuple(tensor.shape)
+    return View(tensor.data_ptr(), DTYPES[tensor.dtype], tensor.is_cuda, len(sizes), sizes, tensor.stride())
 
 
 def as_argument(value: object) -> object:
@@ -77,26 +79,35 @@ def as_argument(value: object) -> object:
     return ctypes.c_float(value) if isinstance(value, float) else value
 
 
-def run(kernel: str, *values: object) -> None:
-    """Calls tonic_KERNEL on PyTorch's number of threads, with a workspace from its allocator."""
+def run(kernel: str, device: torch.device, *values: object) -> None:
+    """Calls tonic_KERNEL on PyTorch's threads or its current stream, with a workspace from its allocator."""
+    if device.type == "cpu":
+        call = Call(opened(device, torch.get_num_threads()))
+    elif device.index == torch.cuda.current_device():
+        call = Call(opened(device, 0), torch._C._cuda_getCurrentRawStream(device.index))
+    else:
+        with torch.cuda.device(device):
+            return run(kernel, device, *values)
+
     function = getattr(library, f"tonic_{kernel}")
-    call = Call(device_with(torch.get_num_threads()))
     arguments = [ctypes.byref(call), *map(as_argument, values)]
-    status = function(*arguments)
-    if status == NEEDS_WORKSPACE:
-        workspace = torch.empty(call.workspace_bytes, dtype=torch.uint8, device="cpu")
+    call.workspace_bytes, status = FIRST_WORKSPACE_BYTES, NEEDS_WORKSPACE
+    while status == NEEDS_WORKSPACE:
+        workspace = torch.empty(call.workspace_bytes, dtype=torch.uint8, device=device)
         call.workspace = workspace.data_ptr()
         status = function(*arguments)
-    check(status)
+    return check(status)
 
 
 def require_viewable(op: str, **tensors: torch.Tensor | None) -> None:
     """Refuses what a view cannot describe. The library checks everything else."""
-    present = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-    is_dry_run = all(tensor.is_meta for tensor in present.values())
-    for name, tensor in present.items():
-        if tensor.device.type != "cpu" and not is_dry_run:
-            raise ValueError(f"{op}: {name} must be on the CPU, but is on {tensor.device}")
+    present = [(name, tensor) for name, tensor in tensors.items() if tensor is not None]
+    first, device = present[0][0], present[0][1].device
+    if device.type not in DEVICES and device.type != "meta":
+        raise ValueError(f"{op}: {first} must be on the CPU or CUDA, but is on {device}")
+    for name, tensor in present:
+        if tensor.device != device:
+            raise ValueError(f"{op}: {name} must be on {device} like {first}, but is on {tensor.device}")
         if tensor.dtype not in DTYPES:
             raise ValueError(f"{op}: {name} is {tensor.dtype}, which no kernel takes")
         if not 1 <= tensor.dim() <= MAX_RANK:
@@ -111,7 +122,7 @@ def as_int32(op: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
     """Saturates, so that an index that is too large stays too large."""
     if tensor.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"{op}: {name} must be torch.int32 or torch.int64, but is {tensor.dtype}")
-    return tensor.clamp(-(2**31), 2**31 - 1).to(torch.int32)
+    return tensor if tensor.dtype == torch.int32 else tensor.clamp(-(2**31), 2**31 - 1).to(torch.int32)
 
 
 def define(results: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
@@ -119,7 +130,7 @@ def define(results: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
 
     def register(function: Callable[..., Any]) -> Any:
         op = torch.library.custom_op(
-            f"{NAMESPACE}::{function.__name__}", function, mutates_args=(), device_types="cpu"
+            f"{NAMESPACE}::{function.__name__}", function, mutates_args=(), device_types=list(DEVICES)
         )
         op.register_fake(results)
         return op

@@ -42,7 +42,9 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     out, log_sums = results(q)
     abi.run(
-        "flash_attention", arguments((q, k, v, starts, key_mask, sinks, out, log_sums), scale, window, causal)
+        "flash_attention",
+        q.device,
+        arguments((q, k, v, starts, key_mask, sinks, out, log_sums), scale, window, causal),
     )
     return out, log_sums
 
@@ -64,7 +66,9 @@ def attention_grad(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     d_q, d_k, d_v, d_sinks = gradients(d_out, q, k, v)
     forward = arguments((q, k, v, starts, key_mask, sinks, out, log_sums), scale, window, causal)
-    abi.run("flash_attention_grad", forward, d_out, d_q, d_k, d_v, None if sinks is None else d_sinks)
+    abi.run(
+        "flash_attention_grad", q.device, forward, d_out, d_q, d_k, d_v, None if sinks is None else d_sinks
+    )
     return d_q, d_k, d_v, d_sinks
 
 
@@ -129,7 +133,7 @@ def flash_attention(
         cu_seqlens = abi.as_int32(op, "cu_seqlens", cu_seqlens)
         q, k, v = (x.flatten(0, -3)[None] if x.dim() >= 3 else x for x in (q, k, v))
         key_padding_mask = None if key_padding_mask is None else key_padding_mask.reshape(1, -1)
-    abi.require_viewable(op, cu_seqlens=cu_seqlens, key_padding_mask=key_padding_mask)
+    abi.require_viewable(op, q=q, cu_seqlens=cu_seqlens, key_padding_mask=key_padding_mask)
     scale = max(shape[-1], 1) ** -0.5 if scale is None else float(scale)
     out, _ = attention(
         q, k, v, cu_seqlens, key_padding_mask, sinks, scale, min(window or 0, MAX_WINDOW), causal

@@ -27,7 +27,7 @@ def cross_entropy(
     loss, d_x, d_weight = results(x, weight, targets, wants_d_x, wants_d_weight)
     logprobs = loss.new_empty(len(x))
     wanted = (d_x if wants_d_x else None, d_weight if wants_d_weight else None)
-    abi.run("linear_cross_entropy", x, weight, targets, logprobs, logprobs.new_ones(1), *wanted)
+    abi.run("linear_cross_entropy", x.device, x, weight, targets, logprobs, logprobs.new_ones(1), *wanted)
     return -logprobs.sum(), d_x, d_weight
 
 
@@ -39,8 +39,9 @@ def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor
 
 def backward(ctx: Any, d_loss: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     dtype = ctx.saved_tensors[0].dtype
+    scale = d_loss[None]  # With no axis, it would be rounded to the gradient's dtype.
     d_x, d_weight = (
-        (gradient * d_loss).to(dtype) if wanted else None
+        (gradient * scale).to(dtype) if wanted else None
         for gradient, wanted in zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
     )
     return d_x, d_weight, None, None, None

@@ -18,15 +18,20 @@ def viewable(x: Tensor) -> Tensor:
     return x.flatten(0, -abi.MAX_RANK) if x.dim() > abi.MAX_RANK else x
 
 
+def shaped_like(x: Tensor, out: Tensor) -> Tensor:
+    """Undoes viewable()."""
+    return out.view(x.shape) if x.dim() > abi.MAX_RANK else out
+
+
 @abi.define(like_first)
 def softmax_op(x: Tensor) -> Tensor:
-    abi.run("softmax", x, out := abi.dense_like(x))
+    abi.run("softmax", x.device, x, out := abi.dense_like(x))
     return out
 
 
 @abi.define(like_first)
 def softmax_grad(d_out: Tensor, out: Tensor) -> Tensor:
-    abi.run("softmax_grad", d_out, out, d_x := abi.dense_like(out))
+    abi.run("softmax_grad", out.device, d_out, out, d_x := abi.dense_like(out))
     return d_x
 
 
@@ -39,28 +44,28 @@ softmax_op.register_autograd(
 def softmax(x: Tensor) -> Tensor:
     """Along the last axis. A row that is all minus infinity gives zeros."""
     abi.require_viewable("softmax", x=viewable(x))
-    return softmax_op(viewable(x)).view(x.shape)
+    return shaped_like(x, softmax_op(viewable(x)))
 
 
-def norm_gradients(d_out: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
-    d_weight = d_out.new_zeros(d_out.shape[-1], dtype=torch.float32)
-    return abi.dense_like(d_out), d_weight, torch.zeros_like(d_weight)
+def norm_gradients(d_out: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    """d_x, and the rows d_weight and d_bias, which are cleared and rounded together."""
+    return abi.dense_like(d_out), d_out.new_zeros(2, d_out.shape[-1], dtype=torch.float32)
 
 
 @abi.define(like_first)
 def norm_op(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centered: bool) -> Tensor:
-    abi.run("norm", x, weight, bias, eps, centered, out := abi.dense_like(x))
+    abi.run("norm", x.device, x, weight, bias, eps, centered, out := abi.dense_like(x))
     return out
 
 
 @abi.define(norm_gradients)
 def norm_grad(
     d_out: Tensor, x: Tensor, weight: Tensor | None, wants_d_bias: bool, eps: float, centered: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    d_x, d_weight, d_bias = norm_gradients(d_out)
-    wanted = (None if weight is None else d_weight, d_bias if wants_d_bias else None)
-    abi.run("norm_grad", d_out, x, weight, eps, centered, d_x, *wanted)
-    return d_x, d_weight, d_bias
+) -> tuple[Tensor, Tensor]:
+    d_x, sums = norm_gradients(d_out)
+    wanted = (None if weight is None else sums[0], sums[1] if wants_d_bias else None)
+    abi.run("norm_grad", x.device, d_out, x, weight, eps, centered, d_x, *wanted)
+    return d_x, sums
 
 
 def save_norm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -69,9 +74,9 @@ def save_norm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def norm_backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-    gradients = norm_grad(d_out, *ctx.saved_tensors, ctx.needs_input_grad[2], *ctx.settings)
-    wanted = zip(gradients, ctx.needs_input_grad, strict=False)
-    return *(gradient.to(d_out.dtype) if is_wanted else None for gradient, is_wanted in wanted), None, None
+    d_x, sums = norm_grad(d_out, *ctx.saved_tensors, ctx.needs_input_grad[2], *ctx.settings)
+    wanted = zip((d_x, *sums.to(d_x.dtype).unbind()), ctx.needs_input_grad, strict=False)
+    return *(gradient if is_wanted else None for gradient, is_wanted in wanted), None, None
 
 
 norm_op.register_autograd(norm_backward, setup_context=save_norm)
@@ -80,7 +85,7 @@ norm_op.register_autograd(norm_backward, setup_context=save_norm)
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
     """Along the last axis."""
     abi.require_viewable("rms_norm", x=viewable(x), weight=weight)
-    return norm_op(viewable(x), weight, None, float(eps), False).view(x.shape)
+    return shaped_like(x, norm_op(viewable(x), weight, None, float(eps), False))
 
 
 def layer_norm(
@@ -88,14 +93,14 @@ def layer_norm(
 ) -> Tensor:
     """Along the last axis."""
     abi.require_viewable("layer_norm", x=viewable(x), weight=weight, bias=bias)
-    return norm_op(viewable(x), weight, bias, float(eps), True).view(x.shape)
+    return shaped_like(x, norm_op(viewable(x), weight, bias, float(eps), True))
 
 
 @abi.define(like_first)
 def rope_op(
     x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, interleaved: bool, inverse: bool
 ) -> Tensor:
-    abi.run("rope", x, cos, sin, positions, interleaved, inverse, out := abi.dense_like(x))
+    abi.run("rope", x.device, x, cos, sin, positions, interleaved, inverse, out := abi.dense_like(x))
     return out
 
 
@@ -139,7 +144,7 @@ def rope(
 
 @abi.define(like_first)
 def swiglu_op(gate: Tensor, up: Tensor, slope: float, limit: float, shift: float) -> Tensor:
-    abi.run("swiglu", gate, up, abi.GluShape(slope, limit, shift), out := abi.dense_like(gate))
+    abi.run("swiglu", gate.device, gate, up, abi.GluShape(slope, limit, shift), out := abi.dense_like(gate))
     return out
 
 
@@ -148,7 +153,7 @@ def swiglu_grad(
     d_out: Tensor, gate: Tensor, up: Tensor, slope: float, limit: float, shift: float
 ) -> tuple[Tensor, Tensor]:
     gradients = abi.dense_like(gate), abi.dense_like(up)
-    abi.run("swiglu_grad", d_out, gate, up, abi.GluShape(slope, limit, shift), *gradients)
+    abi.run("swiglu_grad", gate.device, d_out, gate, up, abi.GluShape(slope, limit, shift), *gradients)
     return gradients
 
 
@@ -171,4 +176,6 @@ def swiglu(gate: Tensor, up: Tensor, slope: float = 1, limit: float = math.inf, 
     if gate.shape != up.shape:
         raise ValueError(f"swiglu: up must be {list(gate.shape)}, but is {list(up.shape)}")
     abi.require_viewable("swiglu", gate=viewable(gate), up=viewable(up))
-    return swiglu_op(viewable(gate), viewable(up), float(slope), float(limit), float(shift)).view(gate.shape)
+    return shaped_like(
+        gate, swiglu_op(viewable(gate), viewable(up), float(slope), float(limit), float(shift))
+    )

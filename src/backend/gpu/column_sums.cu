@@ -75,7 +75,7 @@ Kernel add_partials(const Device& device, const Partials& partials, const Tensor
 }
 
 Kernel prepare(const Device& device, const BiasGrad& op) {
-  return for_packing(op.d_out.dtype, op.d_out.cols, [&]<class T, int N>(Packing<T, N>) {
+  return for_packing<Dtypes::library>(op.d_out.dtype, op.d_out.cols, [&]<class T, int N>(Packing<T, N>) {
     const int threads = threads_for(op.d_out.cols / N);
     const int64_t experts = op.d_bias.count() / op.d_out.cols;
     const Partials partials{ceil_div(std::min<int64_t>(op.d_out.rows, 4 * device.multiprocessors), experts),
@@ -88,13 +88,14 @@ Kernel prepare(const Device& device, const BiasGrad& op) {
 }
 
 Kernel prepare(const Device& device, const SinkGrad& op) {
-  return for_packing(op.out.dtype, op.out.cols / op.sinks.cols, [&]<class T, int N>(Packing<T, N>) {
-    const Partials partials{ceil_div(op.out.rows, kSinkThreads), op.sinks.cols};
-    return in_turn(partials.bytes(), {bind_kernel("sink_grad", device, sink_grad<T, N>,
-                                                  {blocks(partials.rows, partials.width), kSinkThreads},
-                                                  op.d_out, op.out, op.log_sums, op.sinks, Workspace{}),
-                                      add_partials(device, partials, op.d_sinks)});
-  });
+  return for_packing<Dtypes::library>(
+      op.out.dtype, op.out.cols / op.sinks.cols, [&]<class T, int N>(Packing<T, N>) {
+        const Partials partials{ceil_div(op.out.rows, kSinkThreads), op.sinks.cols};
+        return in_turn(partials.bytes(), {bind_kernel("sink_grad", device, sink_grad<T, N>,
+                                                      {blocks(partials.rows, partials.width), kSinkThreads},
+                                                      op.d_out, op.out, op.log_sums, op.sinks, Workspace{}),
+                                          add_partials(device, partials, op.d_sinks)});
+      });
 }
 
 }  // namespace tonic::gpu

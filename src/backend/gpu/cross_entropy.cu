@@ -37,7 +37,8 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   begin_kernel();
   T* row = logits[blockIdx.x];
   const int target = targets[blockIdx.x];
-  const float target_logit = threadIdx.x == 0 && target >= 0 ? static_cast<float>(row[target]) : 0;
+  const bool is_class = target >= 0 && target < logits.cols;
+  const float target_logit = threadIdx.x == 0 && is_class ? static_cast<float>(row[target]) : NAN;
 
   float largest = -FLT_MAX;
   float sum = 0;
@@ -57,7 +58,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   }
   if (gradient_scale == nullptr) return;
 
-  const float scale = target < 0 ? 0 : *gradient_scale;
+  const float scale = is_class ? *gradient_scale : target < 0 ? 0 : NAN;
   const float factor = scale * fmaf(2 * z_loss, log_sum, 1) / row_sum;
   stream_row<N>(row, logits.cols, [&](int column, const Floats<N>& x) {
     store(row + column, each<N>([&](int i) {

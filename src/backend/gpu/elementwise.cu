@@ -31,23 +31,30 @@ __global__ void add(Matrix<T> a, Matrix<T> b, Matrix<T> out) {
   });
 }
 
+// A row's ups, or their gradients: in a matrix of their own, or after the gates.
+template <class T>
+__device__ __forceinline__ T* ups_of(Matrix<T> gate_up, Matrix<T> up, int row) {
+  return up ? up[row] : gate_up[row] + gate_up.cols / 2;
+}
+
 template <class T, int N>
-__global__ void swiglu(Matrix<T> gate_up, Matrix<T> out, GluShape shape) {
+__global__ void swiglu(Matrix<T> gate_up, Matrix<T> up, Matrix<T> out, GluShape shape) {
   begin_kernel();
   at_my_run<N>(out.cols, [&](int row, int column) {
-    const Gated<N> x(load<N>(gate_up[row] + column), load<N>(gate_up[row] + out.cols + column), shape);
+    const Gated<N> x(load<N>(gate_up[row] + column), load<N>(ups_of(gate_up, up, row) + column), shape);
     store(out[row] + column, x.value());
   });
 }
 
 template <class T, int N>
-__global__ void swiglu_grad(Matrix<T> d_out, Matrix<T> gate_up, Matrix<T> d_gate_up, GluShape shape) {
+__global__ void swiglu_grad(Matrix<T> d_out, Matrix<T> gate_up, Matrix<T> up, Matrix<T> d_gate_up,
+                            Matrix<T> d_up, GluShape shape) {
   begin_kernel();
   at_my_run<N>(d_out.cols, [&](int row, int column) {
     const Floats<N> gradient = load<N>(d_out[row] + column);
-    const Gated<N> x(load<N>(gate_up[row] + column), load<N>(gate_up[row] + d_out.cols + column), shape);
+    const Gated<N> x(load<N>(gate_up[row] + column), load<N>(ups_of(gate_up, up, row) + column), shape);
     store(d_gate_up[row] + column, x.d_gate(gradient));
-    store(d_gate_up[row] + d_out.cols + column, x.d_up(gradient));
+    store(ups_of(d_gate_up, d_up, row) + column, x.d_up(gradient));
   });
 }
 
@@ -89,15 +96,16 @@ Kernel prepare(const Device& device, const Add& op) {
 }
 
 Kernel prepare(const Device& device, const Glu& op) {
-  return for_packing(op.out.dtype, op.out.cols, [&]<class T, int N>(Packing<T, N>) {
-    return bind_kernel("swiglu", device, swiglu<T, N>, grid_over<N>(op.out), op.gate_up, op.out, op.shape);
+  return for_packing<Dtypes::library>(op.out.dtype, op.out.cols, [&]<class T, int N>(Packing<T, N>) {
+    return bind_kernel("swiglu", device, swiglu<T, N>, grid_over<N>(op.out), op.gate_up, op.up, op.out,
+                       op.shape);
   });
 }
 
 Kernel prepare(const Device& device, const GluGrad& op) {
-  return for_packing(op.d_out.dtype, op.d_out.cols, [&]<class T, int N>(Packing<T, N>) {
+  return for_packing<Dtypes::library>(op.d_out.dtype, op.d_out.cols, [&]<class T, int N>(Packing<T, N>) {
     return bind_kernel("swiglu_grad", device, swiglu_grad<T, N>, grid_over<N>(op.d_out), op.d_out, op.gate_up,
-                       op.d_gate_up, op.shape);
+                       op.up, op.d_gate_up, op.d_up, op.shape);
   });
 }
 

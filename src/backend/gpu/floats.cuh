@@ -145,6 +145,12 @@ __device__ __forceinline__ Floats<N> rounded(const Floats<N>& x) {
   return Stored<T, N>(x).widened();
 }
 
+// e^x. The hardware's approximation is off by a few of a float's last bits, which only a float T would keep.
+template <class T>
+__device__ __forceinline__ float exp_for(float x) {
+  return std::is_same_v<T, float> ? expf(x) : __expf(x);
+}
+
 // Shares a row among a block's threads: calls visit(column) for each of this thread's runs of N columns.
 template <int N, class Visit>
 __device__ __forceinline__ void for_my_columns(int width, Visit visit) {

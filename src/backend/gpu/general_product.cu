@@ -138,15 +138,18 @@ Kernel prepare(const Device& device, const Linear& op) {
     return bind_kernel("general_product", device, kernel, grid_for(runs, op.out.cols), op.x, op.weight,
                        op.weight_exponents, runs, op, op.out);
   };
-  return for_dtype(op.out.dtype, [&]<class T>(T) {
-    if (op.weight_exponents) return bind_to_op(linear<T, uint8_t, T>);
-    return op.x_scales ? bind_to_op(linear<Fp8, Fp8, T>) : bind_to_op(linear<T, T, T>);
+  return for_dtype<Dtypes::library>(op.out.dtype, [&]<class T>(T) {
+    if constexpr (!std::is_same_v<T, F16>) {
+      if (op.weight_exponents) return bind_to_op(linear<T, uint8_t, T>);
+      if (op.x_scales) return bind_to_op(linear<Fp8, Fp8, T>);
+    }
+    return bind_to_op(linear<T, T, T>);
   });
 }
 
 Kernel prepare(const Device& device, const LinearInputGrad& op) {
   const RowRunsOf runs{op.offsets, op.d_x.rows, kTile};
-  return for_dtype(op.d_x.dtype, [&]<class T>(T) {
+  return for_dtype<Dtypes::library>(op.d_x.dtype, [&]<class T>(T) {
     return bind_kernel("general_product", device, input_grad<T>, grid_for(runs, op.d_x.cols), op.d_out,
                        op.weight, op.addend, runs, op.d_x);
   });
@@ -154,7 +157,7 @@ Kernel prepare(const Device& device, const LinearInputGrad& op) {
 
 Kernel prepare(const Device& device, const LinearWeightGrad& op) {
   const int64_t tiles = ceil_div(op.d_out.cols, kTile) * ceil_div(op.x.cols, kTile);
-  return for_dtype(op.x.dtype, [&]<class T>(T) {
+  return for_dtype<Dtypes::library>(op.x.dtype, [&]<class T>(T) {
     return bind_kernel("general_product", device, weight_grad<T>,
                        {blocks(tiles, op.d_weight.rows / op.d_out.cols), kThreads}, op.d_out, op.x,
                        op.offsets, op.d_weight, op.overwrites);

@@ -24,6 +24,43 @@ Kernel for_holding(DType dtype, int64_t width, int64_t unit, const Build& build)
   });
 }
 
+// The same for whole rows, with a form in between: a row that is only too wide still moves 16 bytes at a
+// time.
+template <int kRuns, class Build>
+Kernel for_row_holding(const Tensor& rows, const Build& build) {
+  return for_packing<Dtypes::library>(rows.dtype, rows.cols, [&]<class T, int N>(Packing<T, N>) {
+    if constexpr (N > 1) {
+      if (const int64_t threads = ceil_div(rows.cols, kRuns * N); threads <= kMaxThreads)
+        return build(Holding<T, N, kRuns>{}, threads_for(threads));
+    }
+    return build(Holding<T, N, 0>{}, threads_for(ceil_div(rows.cols, kRuns * N)));
+  });
+}
+
+inline int64_t tuned(const char* name, int64_t usual) {  // TUNING
+  const char* value = getenv(name);
+  return value != nullptr ? atoll(value) : usual;
+}
+
+// While a block reduces a row it has no loads in flight. So it first asks the L2 cache for a later row, which
+// some block will soon want. This is how many rows later.
+inline int64_t rows_ahead(const Tensor& rows) {
+  return ceil_div(tuned("AHEAD", 4096) << 10, rows.row_bytes());
+}
+
+// Blocks of a single wave would finish faster than the GPU can start them, so each takes a few rows.
+inline Grid grid_of_rows(const Tensor& rows, int threads) {
+  return {blocks(threads == kWave && rows.rows > 8192 ? rows.rows / tuned("EACH", 4)
+                                                      : rows.rows / tuned("WIDE_EACH", 1)),
+          threads};
+}
+
+template <int N, class T>
+__device__ __forceinline__ void prefetch_row(Matrix<T> matrix, int64_t row, int width, int first = 0) {
+  if (N > 1 && threadIdx.x == 0 && matrix && row < matrix.rows)
+    prefetch(matrix[row] + first, width * sizeof(T));
+}
+
 struct Run {
   int index;  // Among this thread's.
   int column;
@@ -55,11 +92,12 @@ __device__ __forceinline__ auto hold(int width, Produce produce) {
   }
 }
 
-// Holds a row as it is stored, and gives its runs as Floats. An absent row gives zeros.
+// Holds `width` of a row's columns as they are stored, and gives its runs as Floats. An absent row gives
+// zeros.
 template <int N, int kRuns, class T>
-__device__ __forceinline__ auto hold_row(Matrix<T> matrix, int64_t row, int width) {
+__device__ __forceinline__ auto hold_row(Matrix<T> matrix, int64_t row, int width, int first = 0) {
   const auto stored = hold<N, kRuns>(width, [=](Run run) {
-    return matrix ? *reinterpret_cast<const Stored<T, N>*>(matrix[row] + run.column) : Stored<T, N>{};
+    return matrix ? *reinterpret_cast<const Stored<T, N>*>(matrix[row] + first + run.column) : Stored<T, N>{};
   });
   return [stored](Run run) { return stored(run).widened(); };
 }

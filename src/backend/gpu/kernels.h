@@ -1,6 +1,7 @@
 #pragma once
 
-// The kernels that need no matrix cores, and so serve any vendor. They take every shape, in bf16 and f32.
+// The kernels that need no matrix cores, and so serve any vendor. They take every shape, in bf16 and f32, and
+// those of a LibraryOp in f16.
 
 #include "backend/gpu/device.h"
 #include "ops/backend.h"
@@ -31,6 +32,10 @@ Kernel prepare(const Device& device, const NormGrad& op);
 Kernel prepare(const Device& device, const QkvPrepare& op);
 Kernel prepare(const Device& device, const QkvPrepareGrad& op);
 Kernel prepare(const Device& device, const CrossEntropy& op);
+Kernel prepare(const Device& device, const Relayout& op);
+Kernel prepare(const Device& device, const Softmax& op);
+Kernel prepare(const Device& device, const SoftmaxGrad& op);
+Kernel prepare(const Device& device, const Rope& op);
 Kernel prepare(const Device& device, const Sample& op);
 Kernel prepare(const Device& device, const TopTokens& op);
 Kernel prepare(const Device& device, const GradientNorm& op);

@@ -25,6 +25,7 @@ void* open_library() {
 
 cudaDataType type_of(const Tensor& tensor) {
   if (tensor.dtype == DType::fp8) return CUDA_R_8F_E4M3;
+  if (tensor.dtype == DType::f16) return CUDA_R_16F;
   return tensor.dtype == DType::bf16 ? CUDA_R_16BF : CUDA_R_32F;
 }
 
@@ -138,7 +139,7 @@ std::shared_ptr<const CublasLt::Plan> CublasLt::plan_for(const Product& product)
 std::optional<Kernel> CublasLt::prepare(const Product& product) {
   std::vector<int64_t> key = {product.transpose_a, product.transpose_b, product.in_order};
   for (const Tensor& tensor : {product.a, product.b, product.addend, product.bias, product.out}) {
-    key.insert(key.end(), {tensor.rows, tensor.cols, size_of(tensor.dtype), alignment_of(tensor)});
+    key.insert(key.end(), {tensor.rows, tensor.cols, type_of(tensor), alignment_of(tensor)});
   }
   auto [entry, is_new] = plans_.try_emplace(key);
   if (is_new) entry->second = plan_for(product);

@@ -44,7 +44,7 @@ class CublasLt {
 
   std::shared_ptr<const Plan> plan_for(const Product& product) const;
 
-  Device device_;
+  const Device& device_;
   std::shared_ptr<Library> library_;
   std::map<std::vector<int64_t>, std::shared_ptr<const Plan>> plans_;
 };

@@ -10,10 +10,16 @@
 namespace tonic::gpu {
 namespace {
 
-cudaDeviceProp hopper_properties() {
+int current_gpu() {
   require(cuda_device_present(), "there is no NVIDIA GPU with a driver for CUDA {}", CUDART_VERSION / 1000);
+  int gpu = 0;
+  require_success(cudaGetDevice(&gpu), "name the current GPU");
+  return gpu;
+}
+
+cudaDeviceProp hopper_properties() {
   cudaDeviceProp properties;
-  require_success(cudaGetDeviceProperties(&properties, 0), "describe the GPU");
+  require_success(cudaGetDeviceProperties(&properties, current_gpu()), "describe the GPU");
   require(
       properties.major == 9 && properties.minor == 0,
       "the CUDA back end needs a Hopper GPU (compute capability 9.0), but the {} has {}.{}; use --device cpu",
@@ -37,7 +43,6 @@ bool suits_cublas(const Linear& op) {
 // What an op asks for that its GPU kernels would ignore, if anything.
 std::string_view lack_for(const auto& op) {
   if constexpr (requires { op.cache; }) return op.cache.dtype == DType::fp8 ? "FP8 KV cache" : "";
-  if constexpr (requires { op.up; }) return op.up ? "form with the gate apart" : "";
   return "";
 }
 
@@ -50,14 +55,25 @@ class CudaBackend final : public GpuBackend {
         cublas_(device_) {}
 
   Kernel prepare(const Op& op) override {
+    const bool takes_f16 = std::visit([]<class Typed>(const Typed&) { return LibraryOp<Typed>; }, op);
     for_each_operand(op, [&](const Tensor& tensor) {
-      require(tensor.dtype != DType::f64 && (tensor.dtype != DType::f16 || name_of(op).starts_with("attend")),
+      require(tensor.dtype != DType::f64 && (tensor.dtype != DType::f16 || takes_f16),
               "{}: the CUDA back end has no {} kernels", name_of(op), name_of(tensor.dtype));
     });
     const std::string_view lack = std::visit([](const auto& typed) { return lack_for(typed); }, op);
     require(lack.empty(), "{}: the CUDA back end has no {}; use --device cpu", name_of(op), lack);
     if (has_epilogue(op)) return prepare_unfused(*this, op);
     return std::visit([this](const auto& typed) { return choose(typed); }, op);
+  }
+
+  // Our kernels read some operands before the kernel ahead has finished, which only our own programs make
+  // safe.
+  void borrow_stream(void* stream) override {
+    require(current_gpu() == gpu_, "the device was opened on GPU {}, but GPU {} is current", gpu_,
+            current_gpu());
+    require_success(cudaSetDevice(gpu_), "join the GPU");  // A new thread has no context until then.
+    device_.stream = stream;
+    device_.overlaps = false;
   }
 
  private:
@@ -87,6 +103,9 @@ class CudaBackend final : public GpuBackend {
   // Our wgmma kernel and an in-order cuBLASLt algorithm give the same bits, so the row count may pick between
   // them.
   Kernel choose(const Linear& op) {
+    if (op.any_order) {
+      return cublas_.prepare({op.x, false, op.weight, true, {}, op.out}).value_or(gpu::prepare(device_, op));
+    }
     if (op.weight_exponents)
       return op.x.dtype == DType::bf16 ? prepare_mxfp4_product(device_, op) : gpu::prepare(device_, op);
     if (op.x.dtype != op.weight.dtype)
@@ -123,6 +142,7 @@ class CudaBackend final : public GpuBackend {
     return kernel ? *kernel : gpu::prepare(device_, op);
   }
 
+  int gpu_ = current_gpu();
   CublasLt cublas_;
 };
 

@@ -9,7 +9,7 @@ namespace tonic {
 // Whether the driver reports any NVIDIA GPU. False on a machine without the driver.
 bool cuda_device_present();
 
-// The first visible GPU, which must be a Hopper.
+// This thread's current GPU, which must be a Hopper.
 std::unique_ptr<Backend> open_cuda_backend();
 
 }  // namespace tonic
