@@ -7,7 +7,7 @@
 #include "core/error.h"
 #include "program/executable.h"
 
-#ifdef TONIC_CUDA
+#ifdef TONIC_WITH_CUDA
 #include "backend/gpu/cuda/cuda_backend.h"
 #endif
 
@@ -34,7 +34,7 @@ tonic_status guarded(std::string_view name, const Work& work) {
 
 std::unique_ptr<Backend> open_backend_of(tonic_device_kind kind, int threads) {
   if (kind == TONIC_CPU) return open_cpu_backend(threads, supported_cpu_isas().front());
-#ifdef TONIC_CUDA
+#ifdef TONIC_WITH_CUDA
   if (kind == TONIC_CUDA) return open_cuda_backend();
 #endif
   fail("this build of the library runs only on the CPU; for a Hopper GPU, build it with TONIC_CUDA=ON");

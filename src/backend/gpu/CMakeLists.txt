@@ -14,5 +14,5 @@ tonic_layer(backend_gpu
     cuda/wgmma_attention_grad.cu cuda/wgmma_expert_grad.cu cuda/wgmma_product.cu
   USES ops
   PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
-target_compile_definitions(tonic_backend_gpu INTERFACE TONIC_CUDA)
+target_compile_definitions(tonic_backend_gpu INTERFACE TONIC_WITH_CUDA)
 set_target_properties(tonic_backend_gpu PROPERTIES POSITION_INDEPENDENT_CODE ON)  # For the kernel library.
