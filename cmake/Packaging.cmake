@@ -16,7 +16,7 @@ install(RUNTIME_DEPENDENCY_SET needed DESTINATION ${private_libraries}
 
 install(PROGRAMS tools/pipeline.sh TYPE BIN RENAME tonic-pipeline)
 install(DIRECTORY configs DESTINATION ${CMAKE_INSTALL_DATADIR}/tonic)
-install(FILES README.md CHANGELOG.md TYPE DOC)
+install(FILES README.md CHANGELOG.md CONTRIBUTING.md TYPE DOC)
 install(DIRECTORY docs TYPE DOC)
 
 # The terms of what is bundled or compiled in.
