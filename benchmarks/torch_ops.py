@@ -21,6 +21,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 import tonic_ops
 import torch
+import torch._functorch.config
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
