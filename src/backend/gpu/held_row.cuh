@@ -37,22 +37,15 @@ Kernel for_row_holding(const Tensor& rows, const Build& build) {
   });
 }
 
-inline int64_t tuned(const char* name, int64_t usual) {  // TUNING
-  const char* value = getenv(name);
-  return value != nullptr ? atoll(value) : usual;
-}
-
 // While a block reduces a row it has no loads in flight. So it first asks the L2 cache for a later row, which
-// some block will soon want. This is how many rows later.
+// some block will soon want. This is how many rows later: from further ahead, some are evicted unread.
 inline int64_t rows_ahead(const Tensor& rows) {
-  return ceil_div(tuned("AHEAD", 4096) << 10, rows.row_bytes());
+  return std::min<int64_t>(ceil_div(4 << 20, rows.row_bytes()), 128);
 }
 
-// Blocks of a single wave would finish faster than the GPU can start them, so each takes a few rows.
+// Blocks of a single wave would finish faster than the GPU can start them, so each takes two rows.
 inline Grid grid_of_rows(const Tensor& rows, int threads) {
-  return {blocks(threads == kWave && rows.rows > 8192 ? rows.rows / tuned("EACH", 4)
-                                                      : rows.rows / tuned("WIDE_EACH", 1)),
-          threads};
+  return {blocks(threads == kWave && rows.rows > 8192 ? rows.rows / 2 : rows.rows), threads};
 }
 
 template <int N, class T>

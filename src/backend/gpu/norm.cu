@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 template <class T, int N, int kRuns, bool kCentered>
 __global__ void __launch_bounds__(kSummingThreads)
     norm_grad(Matrix<T> d_out, Matrix<T> x, const T* gain, Matrix<T> addend, Matrix<T> d_x, float* partials,
-              float eps, int strip_width, int64_t ahead) {
+              float eps, int strip_width) {
   begin_kernel();
   const int row_width = x.cols;
   const int first = blockIdx.y * strip_width;
@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kSummingThreads)
   for (int64_t row = blockIdx.x; row < x.rows; row += gridDim.x) {
     const auto input = hold_row<N, kRuns>(x, row, width, first);
     const auto d_y = hold_row<N, kRuns>(d_out, row, width, first);
-    for (const Matrix<T>& matrix : {x, d_out, addend}) prefetch_row<N>(matrix, row + ahead, width, first);
+    for (const Matrix<T>& matrix : {x, d_out, addend}) prefetch_row<N>(matrix, row + gridDim.x, width, first);
 
     // The strip's mean is near enough to the row's for sums about it to lose little by cancellation.
     const float pivot = centre_of<N, kRuns, kCentered>(width, input);
@@ -139,7 +139,7 @@ Kernel norm_grad_in_strips(const Device& device, const NormGrad& op, int64_t str
       bind_kernel(op.centered ? "layer_norm_grad" : "rms_norm_grad", device,
                   op.centered ? norm_grad<T, N, kRuns, true> : norm_grad<T, N, kRuns, false>,
                   {blocks(count, strips), threads}, op.d_out, op.x, op.gain, op.addend, op.d_x, Workspace{},
-                  op.eps, strip_width, count * tuned("TURNS", 1))};
+                  op.eps, strip_width)};
   if (op.d_gain) kernels.push_back(add_partials(device, gains, op.d_gain));
   if (op.d_bias) {
     kernels.push_back(op.centered ? add_partials(device, {count, gains.width, width, width}, op.d_bias)
