@@ -1,13 +1,18 @@
 #!/usr/bin/env python3
-"""What Tonic's training reaches: against PyTorch on the same tokens, and with Muon against AdamW.
+"""What Tonic's training reaches on real text: against PyTorch, with Muon, in FP8 and with bf16 state.
 
-PyTorch starts from Tonic's initial weights and takes the same rows in the same order, with the same settings
-and bf16 autocast. Both models are then scored by `tonic eval` on text that neither has seen. Muon gets whole
-runs of fewer steps, each with its own schedule, from which the tokens that it needs are interpolated.
+Every model is scored by `tonic eval`, in bf16, on text that it has not seen. Each run has its own schedule.
 
-Prints one JSON object a measurement, and fails if Tonic and PyTorch differ by more than 1%.
+  adamw       The baseline: AdamW in bf16 with f32 state.
+  fp8         The same with --dtype fp8.
+  bf16-state  The same with --optimizer-state bf16.
+  short       The baseline on a share of the tokens.
+  pytorch     PyTorch on short's initial weights, rows and settings, under bf16 autocast.
+  muon        Muon on short's tokens. The tokens that AdamW needs for its loss are interpolated.
 
-    benchmarks/training_quality.py --config small --data train.jsonl --held-out valid.jsonl --steps 2000
+Prints one JSON object a run, and fails if a run that should match another is more than 1% above it.
+
+    benchmarks/training_quality.py --config small --data train.jsonl --held-out valid.jsonl --device cuda
 """
 
 import argparse
@@ -27,7 +32,17 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
 TOLERANCE = 0.01
-MUON_SHARES = (0.4, 0.6, 0.8, 1.0)
+
+# Each of Tonic's runs: whether it is short, and how its flags differ from the baseline's.
+BASELINE = {"--optimizer": "adamw", "--dtype": "bf16"}
+RUNS = {
+    "adamw": (False, {}),
+    "fp8": (False, {"--dtype": "fp8"}),
+    "bf16-state": (False, {"--optimizer-state": "bf16"}),
+    "short": (True, {}),
+    "muon": (True, {"--optimizer": "muon"}),
+}
+MATCHES = [("fp8", "adamw"), ("bf16-state", "adamw"), ("short", "pytorch")]
 
 Row = list[dict[str, list[int]]]
 
@@ -45,10 +60,16 @@ class Tonic:
         command = [self.options.tonic, *map(str, words), "--device", self.options.device]
         return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
-    def train(self, name: str, steps: int, *flags: object) -> Path:
+    def train(self, name: str, steps: int, flags: dict[str, Any]) -> Path:
+        flags = (
+            BASELINE
+            | {"--tokenizer": self.options.tokenizer, "--batch-size": self.options.batch_size}
+            | flags
+        )
         self.run(
             *("train", "--config", self.options.config, "--data", self.options.data, "--held-out", 0),
-            *("--seed", self.options.seed, "--sample-tokens", 0, "--steps", steps, *flags),
+            *("--seed", self.options.seed, "--sample-tokens", 0, "--steps", steps),
+            *(word for flag in flags.items() if flag[1] is not None for word in flag),
             *("--output-dir", self.folder / name),
         )
         return self.folder / name
@@ -80,12 +101,15 @@ def summed_loss(model: Any, rows: list[Row], seq_len: int) -> Any:
 
 
 def train_in_pytorch(tonic: Tonic, run: Path, settings: dict[str, Any]) -> Path:
-    initial = tonic.train("initial", 1, "--lr", 0) / "latest"
+    initial = tonic.train("initial", 1, {"--lr": 0}) / "latest"
     model = AutoModelForCausalLM.from_pretrained(initial, dtype=torch.float32).to(tonic.options.device)
     decayed = {name: w.ndim == 2 and "embed" not in name for name, w in model.named_parameters()}
     groups = [
-        {"params": [weight], "weight_decay": settings["weight_decay"] * decayed[name]}
-        for name, weight in model.named_parameters()
+        {
+            "params": [weight for name, weight in model.named_parameters() if decayed[name] == decays],
+            "weight_decay": settings["weight_decay"] * decays,
+        }
+        for decays in (False, True)
     ]
     optimizer = torch.optim.AdamW(
         groups, betas=(settings["beta1"], settings["beta2"]), eps=settings["adam_eps"]
@@ -111,32 +135,35 @@ def train_in_pytorch(tonic: Tonic, run: Path, settings: dict[str, Any]) -> Path:
     return folder
 
 
-def share_needed(losses: dict[float, float], target: float) -> float | None:
-    """Where the losses cross the target, if they do, with the loss linear in the logarithm of the tokens."""
-    for (less, higher), (more, lower) in itertools.pairwise(losses.items()):
-        if higher >= target > lower:
-            return less * (more / less) ** ((higher - target) / (higher - lower))
-    return None
+def adamw_tokens_for(loss: float, short: dict[str, Any], whole: dict[str, Any]) -> int | None:
+    """With the loss linear in the logarithm of the tokens. Nothing, unless it lies between the two runs'."""
+    place = (short["loss"] - loss) / (short["loss"] - whole["loss"])
+    return round(short["tokens"] * (whole["tokens"] / short["tokens"]) ** place) if 0 <= place <= 1 else None
 
 
-def compare(tonic: Tonic) -> bool:
-    steps = tonic.options.steps
-    run = tonic.train("adamw", steps, "--optimizer", "adamw", "--z-loss", 0)
-    settings = json.loads((run / "run.json").read_text())["definition"]
-    seq_len, step_tokens = settings["seq_len"], settings["seq_len"] * settings["batch_size"]
-    ours = tonic.held_out_loss(run, seq_len)
-    theirs = tonic.held_out_loss(train_in_pytorch(tonic, run, settings), seq_len)
-    report(bench="adamw", tokens=steps * step_tokens, tonic=ours, pytorch=theirs, ratio=ours / theirs)
+def compare(tonic: Tonic, names: set[str]) -> bool:
+    results: dict[str, dict[str, Any]] = {}
+    for name, (is_short, flags) in RUNS.items():
+        if name not in names and not (name == "short" and "pytorch" in names):
+            continue
+        steps = round(tonic.options.steps * (tonic.options.share if is_short else 1))
+        run = tonic.train(name, steps, flags)
+        settings = json.loads((run / "run.json").read_text())["definition"]
+        models = {name: run}
+        if name == "short" and "pytorch" in names:
+            models["pytorch"] = train_in_pytorch(tonic, run, settings)
+        for label, model in models.items():
+            tokens = steps * settings["batch_size"] * settings["seq_len"]
+            results[label] = {"tokens": tokens, "loss": tonic.held_out_loss(model, settings["seq_len"])}
+            report(bench=label, **results[label])
 
-    losses = {}
-    for share in () if tonic.options.no_muon else MUON_SHARES:
-        fewer = round(share * steps)
-        muon = tonic.train(f"muon-{fewer}", fewer, "--optimizer", "muon", "--z-loss", 0)
-        losses[share] = tonic.held_out_loss(muon, seq_len)
-        report(bench="muon", tokens=fewer * step_tokens, tonic=losses[share])
-    if losses:
-        report(bench="muon", share_of_adamw_tokens=share_needed(losses, ours))
-    return abs(ours / theirs - 1) <= TOLERANCE
+    if {"muon", "short", "adamw"} <= results.keys():
+        needed = adamw_tokens_for(results["muon"]["loss"], results["short"], results["adamw"])
+        report(bench="muon", tokens=results["muon"]["tokens"], adamw_tokens=needed)
+    pairs = [pair for pair in MATCHES if set(pair) <= results.keys()]
+    ratios = {f"{ours} / {other}": results[ours]["loss"] / results[other]["loss"] for ours, other in pairs}
+    report(bench="ratios", **ratios)
+    return all(ratio <= 1 + TOLERANCE for ratio in ratios.values())
 
 
 def main() -> None:
@@ -151,13 +178,17 @@ def main() -> None:
     parser.add_argument("--data", required=True)
     parser.add_argument("--held-out", required=True, help="text that is not in --data")
     parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--share", type=float, default=0.3, help="of the steps, for the short runs")
+    parser.add_argument("--batch-size", type=int, help="in place of the configuration's")
+    parser.add_argument("--tokenizer", help="in place of one that each run trains")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--micro-batch", type=int, default=16, help="PyTorch's")
-    parser.add_argument("--no-muon", action="store_true", help="for a device that lacks it")
+    parser.add_argument("--runs", nargs="+", choices=[*RUNS, "pytorch"], help="[all that the device can do]")
     options = parser.parse_args()
+    names = set(options.runs or {*RUNS, "pytorch"} - ({"fp8"} if options.device == "cpu" else set()))
     with tempfile.TemporaryDirectory() as folder:
-        if not compare(Tonic(options, Path(folder))):
-            sys.exit(f"Tonic's loss is more than {TOLERANCE:.0%} from PyTorch's")
+        if not compare(Tonic(options, Path(folder)), names):
+            sys.exit(f"a loss is more than {TOLERANCE:.0%} above the one that it should match")
 
 
 if __name__ == "__main__":

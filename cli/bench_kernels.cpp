@@ -76,7 +76,7 @@ class Workload {
     std::visit(emit, op);
     if (gradient_op_) std::visit(emit, *gradient_op_);
     program.end_segment();
-    if (!gradients_.empty()) append_backward(program, gradients_, Recompute::none);
+    if (!gradients_.empty()) append_backward(program, gradients_, Recompute::none, backend_.info());
 
     Executable executable(backend_, program);
     const DeviceMemory arena = backend_.allocate(executable.arena_bytes());
@@ -258,7 +258,8 @@ std::vector<Benchmark> benchmarks() {
 }  // namespace
 
 void run_bench_kernels(const BenchKernelsOptions& options) {
-  const DType dtype = training_dtype(options.device);
+  require(options.device.dtype != "fp8", "bench kernels takes --dtype bf16 or f32");
+  const DType dtype = options.device.dtype == "f32" ? DType::f32 : DType::bf16;
   const std::unique_ptr<Backend> backend = open_device(options.device);
   bool any = false;
   for (const auto& [name, build, gpu_shapes, cpu_shape] : benchmarks()) {

@@ -34,6 +34,8 @@ Settings bench_settings(const BenchTrainOptions& options, const ModelSpec& spec,
           .lr = 3e-4,
           .warmup_steps = 0,
           .final_lr_ratio = 1,
+          .optimizer = options.optimizer,
+          .optimizer_state = options.optimizer_state,
           .micro_batch = options.micro_batch > 0 ? options.micro_batch : Settings::kAutomatic,
           .recompute = options.recompute};
 }
@@ -67,11 +69,13 @@ double median_step_seconds(Trainer& trainer, const Settings& settings, int64_t w
 
 void run_bench_train(const BenchTrainOptions& options) {
   const ModelSource source = ModelSource::open_or_preset(options.model, options.arch);
-  const DType dtype = training_dtype(options.device);
   const std::unique_ptr<Backend> backend = open_device(options.device);
+  const DType dtype =
+      training_dtype(options.device.dtype, backend->info(), source.spec(), source.checkpoint() == nullptr);
   const bool on_host = backend->info().is_host;
   const Settings settings = bench_settings(options, source.spec(), on_host);
-  const std::unique_ptr<Trainer> trainer = fit_trainer(*backend, source.spec(), {dtype}, settings);
+  const std::unique_ptr<Trainer> trainer =
+      fit_trainer(*backend, source.spec(), method_for(dtype, settings), settings);
   trainer->allocate();
   trainer->optimizer().load_weights(source.checkpoint() != nullptr ? source.checkpoint()->rows()
                                                                    : initial_weights(trainer->model(), 0));
@@ -88,6 +92,8 @@ void run_bench_train(const BenchTrainOptions& options) {
                 {"model", source.name()},
                 {"arch", source.config().family->name()},
                 {"dtype", name_of(dtype)},
+                {"optimizer", settings.optimizer},
+                {"optimizer_state", settings.optimizer_state},
                 {"batch", plan.batch_size},
                 {"seq", plan.seq_len},
                 {"micro_batch", plan.micro_batch},
@@ -97,10 +103,10 @@ void run_bench_train(const BenchTrainOptions& options) {
                 {"tflops", rounded(tflops)},
                 {"peak_gib", rounded(trainer->bytes() / 0x1p30)}});
   } else {
-    print_line(
-        fmt::format("train {} ({}), {} x {} tokens: {:.1f} ms a step, {:.0f} tokens/s, {:.3f} TFLOP/s, {}",
-                    source.name(), source.config().family->name(), plan.batch_size, plan.seq_len,
-                    seconds * 1e3, tokens_s, tflops, format_bytes(trainer->bytes())));
+    print_line(fmt::format(
+        "train {} ({}) in {}, {} x {} tokens: {:.1f} ms a step, {:.0f} tokens/s, {:.3f} TFLOP/s, {}",
+        source.name(), source.config().family->name(), name_of(dtype), plan.batch_size, plan.seq_len,
+        seconds * 1e3, tokens_s, tflops, format_bytes(trainer->bytes())));
   }
   if (!options.profile) return;
   OpTable table;

@@ -15,6 +15,8 @@ struct BenchTrainOptions {
   int64_t micro_batch = 0;
   int64_t steps = 0;
   std::string recompute = "auto";
+  std::string optimizer = "adamw";
+  std::string optimizer_state = "f32";
   bool json = false;
   bool profile = false;
   DeviceFlags device;

@@ -12,12 +12,6 @@ std::unique_ptr<Backend> open_device(const DeviceFlags& flags) {
   return backend;
 }
 
-DType training_dtype(const DeviceFlags& flags) {
-  require(flags.dtype != "fp8",
-          "--dtype fp8 is not supported in training: train in bf16, then run `tonic export --quantize fp8`");
-  return flags.dtype == "f32" ? DType::f32 : DType::bf16;
-}
-
 void require_memory(const Backend& backend, int64_t bytes, std::string_view purpose) {
   const int64_t free = backend.free_bytes();
   require(bytes <= free, "{} needs {} of memory, but the {} device has {} free", purpose, format_bytes(bytes),

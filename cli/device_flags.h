@@ -18,9 +18,6 @@ struct DeviceFlags {
 // Opens the device and says on standard error which one it is.
 std::unique_ptr<Backend> open_device(const DeviceFlags& flags);
 
-// The activations' dtype in training, which has no FP8 form.
-DType training_dtype(const DeviceFlags& flags);
-
 // Throws unless the device has this much memory free. `purpose` begins the message.
 void require_memory(const Backend& backend, int64_t bytes, std::string_view purpose);
 

@@ -245,6 +245,8 @@ void add_bench_train(CLI::App& bench) {
   add_count(command, "--micro-batch", options.micro_batch, "Sequences in one pass [as many as fit]");
   add_count(command, "--steps", options.steps, "Steps to take the median of [20, or 7 on a CPU]");
   add_choice(command, "--recompute", options.recompute, {"auto", "none", "full"}, "As in `tonic train`");
+  add_choice(command, "--optimizer", options.optimizer, {"adamw", "muon"}, "Likewise");
+  add_choice(command, "--optimizer-state", options.optimizer_state, {"f32", "bf16"}, "Likewise");
   command.add_flag("--json", options.json, "Print the result as JSON");
   command.add_flag("--profile", options.profile, "Also time each op");
   add_device_flags(command, options.device);
@@ -257,7 +259,7 @@ void add_device_flags(CLI::App& command, DeviceFlags& flags) {
   add_choice(command, "--device", flags.device, {"auto", "cpu", "cuda", "hip", "reference"},
              "Where to run; auto takes a GPU if there is one");
   add_choice(command, "--dtype", flags.dtype, {"auto", "f32", "bf16", "fp8"},
-             "Precision; auto is bf16, or FP8 for a model stored so");
+             "Precision; auto is bf16, or FP8 for a model stored so and to pretrain a wide one");
   command.add_option("--threads", flags.threads, "Threads of the CPU back end [one a core]")
       ->check(CLI::Range(1, 1024).description(""))
       ->type_name("N");

@@ -97,9 +97,11 @@ void run_inspect(const InspectOptions& options) {
   require(length <= spec.context, "--seq {} is past the model's context of {}", length, spec.context);
   require_step_size(options.batch, length);
   const ModelFormat format = source.format(options.device.dtype);
-  const DType trained = options.pass == "train" ? training_dtype(options.device) : format.activations;
 
   const std::unique_ptr<Backend> backend = open_device(options.device);
+  const DType trained = options.pass == "train" ? training_dtype(options.device.dtype, backend->info(), spec,
+                                                                 source.checkpoint() == nullptr)
+                                                : format.activations;
   const Model model(*backend, spec, format);
   const Trainer keeping(*backend, spec, {trained}, {options.batch, length, options.batch, Recompute::none});
   const Trainer recomputing(*backend, spec, {trained},

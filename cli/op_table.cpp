@@ -24,6 +24,10 @@ struct ShapeOf {
   std::string operator()(const LinearWeightGrad& op) const {
     return product(op.d_out.rows, op.d_out.cols, op.x);
   }
+  std::string operator()(const Fp8Product& op) const { return product(op.a.rows, op.b.rows, op.a); }
+  std::string operator()(const Cast& op) const {
+    return matrix(op.x) + (op.out && op.transposed ? " both ways" : "");
+  }
   std::string operator()(const AdamW& op) const { return matrix(op.master); }
 
   static std::string product(int64_t tokens, int64_t outputs, const Tensor& inputs) {

@@ -57,7 +57,6 @@ int run_train(const TrainOptions& options) {
   require(!options.output_dir.empty(), "--output-dir is empty");
 
   TrainingJob job = options.model.empty() ? job_from_scratch(options) : fine_tuning_job(options);
-  job.dtype = training_dtype(options.device);
   job.data = options.data;
   job.folder = options.output_dir;
   for (const Setting& setting : all_settings()) {
@@ -66,6 +65,7 @@ int run_train(const TrainOptions& options) {
   }
 
   const std::unique_ptr<Backend> backend = open_device(options.device);
+  job.dtype = training_dtype(options.device.dtype, backend->info(), job.model.spec, job.base == nullptr);
   const TrainingOutcome outcome = run_training(*backend, std::move(job));
   if (outcome.stop_signal != 0) {
     fmt::print(stderr, "Stopped and saved after step {}. The same command resumes the run.\n",

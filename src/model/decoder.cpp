@@ -25,10 +25,16 @@ Linear begin_linear(Program& program, const Model& model, const Tensor& x, Role 
   return linear;
 }
 
+GluShape glu_of(const FeedForwardSpec& spec) {
+  const auto [slope, limit, shift] = spec.swiglu;
+  return {static_cast<float>(slope), static_cast<float>(limit), static_cast<float>(shift)};
+}
+
 class DecoderEmitter {
  public:
-  DecoderEmitter(Program& program, const Model& model, const BatchInputs& batch, const KvCache* cache)
-      : program_(program), model_(model), spec_(model.spec()), batch_(batch), cache_(cache) {}
+  DecoderEmitter(Program& program, const Model& model, const BatchInputs& batch, const KvCache* cache,
+                 const Fp8Projections* fp8)
+      : program_(program), model_(model), spec_(model.spec()), batch_(batch), cache_(cache), fp8_(fp8) {}
 
   Tensor emit() {
     residual_ = look_up(Role::embedding, batch_.tokens, batch_.order, spec_.padding_token.value_or(-1));
@@ -64,7 +70,7 @@ class DecoderEmitter {
     const Tensor cache = cache_ != nullptr ? cache_->layer(layer) : Tensor{};
     const PageInputs pages = cache_ != nullptr ? batch_.pages[cache_->group_of(layer)] : PageInputs{};
 
-    const Tensor qkv = emit_linear(program_, model_, x, Role::qkv, layer);
+    const Tensor qkv = project(x, Role::qkv, layer);
     const QkvPrepare prepared =
         program_.emit(QkvPrepare{.qkv = qkv,
                                  .q_gain = model_.values(Role::q_norm, layer),
@@ -89,7 +95,7 @@ class DecoderEmitter {
                                 .scale = static_cast<float>(1 / std::sqrt(spec.head_dim)),
                                 .window = static_cast<int32_t>(spec.window),
                                 .sinks = model_.values(Role::sinks, layer)});
-    return emit_linear(program_, model_, mixed.out, Role::attention_out, layer);
+    return project(mixed.out, Role::attention_out, layer);
   }
 
   Tensor feed_forward(int layer, const Tensor& x) {
@@ -109,13 +115,15 @@ class DecoderEmitter {
 
   // One dense feed-forward network, or with offsets one for each expert.
   Tensor perceptron(int layer, const Tensor& x, const Tensor& offsets) {
-    return emit_linear(program_, model_, activated(layer, x, offsets), Role::down, layer, offsets);
+    const FeedForwardSpec& spec = spec_.layers[layer].feed_forward;
+    if (in_fp8(Role::down, layer) && spec.activation == Activation::swiglu)
+      return fp8_->emit(program_, project(x, Role::gate_up, layer), Role::down, layer, glu_of(spec));
+    return project(activated(layer, x, offsets), Role::down, layer, offsets);
   }
 
   Tensor activated(int layer, const Tensor& x, const Tensor& offsets) {
     const FeedForwardSpec& spec = spec_.layers[layer].feed_forward;
-    const auto [slope, limit, shift] = spec.swiglu;
-    const GluShape glu{static_cast<float>(slope), static_cast<float>(limit), static_cast<float>(shift)};
+    const GluShape glu = glu_of(spec);
     if (spec.activation == Activation::swiglu && takes_epilogue(Role::gate_up, layer)) {
       Linear linear = begin_linear(program_, model_, x, Role::gate_up, layer, offsets);
       if (has_gradient()) linear.out = activations(x.rows, 2 * spec.intermediate);
@@ -123,12 +131,18 @@ class DecoderEmitter {
       linear.glu = glu;
       return program_.emit(linear).gated;
     }
-    const Tensor widened = emit_linear(program_, model_, x, Role::gate_up, layer, offsets);
+    const Tensor widened = project(x, Role::gate_up, layer, offsets);
     const Tensor out = activations(x.rows, spec.intermediate);
     return spec.activation == Activation::swiglu ? program_.emit(Glu{widened, out, glu}).out
                                                  : program_.emit(Gelu{widened, out}).out;
   }
 
+  Tensor project(const Tensor& x, Role role, int layer, const Tensor& offsets = {}) {
+    return in_fp8(role, layer) ? fp8_->emit(program_, x, role, layer)
+                               : emit_linear(program_, model_, x, role, layer, offsets);
+  }
+
+  bool in_fp8(Role role, int layer) const { return fp8_ != nullptr && fp8_->takes(role, layer); }
   bool has_gradient() const { return model_.format().trainable && cache_ == nullptr; }
 
   // An adapter's share is added after the product, which leaves no place for an epilogue.
@@ -182,6 +196,7 @@ class DecoderEmitter {
   const ModelSpec& spec_;
   const BatchInputs& batch_;
   const KvCache* cache_;
+  const Fp8Projections* fp8_;
 
   // The residual stream is residual_ + pending_: a block's output waits for the next norm to add it in
   // passing.
@@ -200,8 +215,9 @@ Tensor emit_lora(Program& program, const LoraWeights& lora, Tensor x) {
 
 }  // namespace
 
-Tensor emit_decoder(Program& program, const Model& model, const BatchInputs& batch, const KvCache* cache) {
-  return DecoderEmitter(program, model, batch, cache).emit();
+Tensor emit_decoder(Program& program, const Model& model, const BatchInputs& batch, const KvCache* cache,
+                    const Fp8Projections* fp8) {
+  return DecoderEmitter(program, model, batch, cache, fp8).emit();
 }
 
 Tensor emit_linear(Program& program, const Model& model, const Tensor& x, Role role, int layer,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "model/batch.h"
+#include "model/fp8_projections.h"
 #include "model/kv_cache.h"
 #include "model/model.h"
 #include "program/program.h"
@@ -10,7 +11,8 @@ namespace tonic {
 // The one decoder, for training, scoring, prefill and decode on every device. Emits the ops from token ids to
 // the final norm, a segment for each layer, and returns the hidden states. Attention reads `cache` if there
 // is one, and otherwise the batch.
-Tensor emit_decoder(Program& program, const Model& model, const BatchInputs& batch, const KvCache* cache);
+Tensor emit_decoder(Program& program, const Model& model, const BatchInputs& batch, const KvCache* cache,
+                    const Fp8Projections* fp8 = nullptr);
 
 // Emits a role's product, bias and adapter, in the device's arithmetic for that weight's dtype. `offsets` is
 // for experts.

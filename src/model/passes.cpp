@@ -77,17 +77,19 @@ bool balances_experts(const Model& model) {
          std::ranges::any_of(model.parameters(), &Parameter::routed);
 }
 
-Program route_counting_program(const Model& model, const BatchInputs& batch, const LossHead& head) {
+Program route_counting_program(const Model& model, const BatchInputs& batch, const LossHead& head,
+                               const Fp8Projections* fp8) {
   Program program;
-  emit_decoder(program, model, batch, nullptr);
+  emit_decoder(program, model, batch, nullptr, fp8);
   count_routes(program, head.targets, head.route_counts);
   return program;
 }
 
 Program gradient_program(const Model& model, const BatchInputs& batch, const LossHead& head,
-                         const Tensor& scale, std::span<const Tensor> gradients, Recompute recompute) {
+                         const Tensor& scale, std::span<const Tensor> gradients, Recompute recompute,
+                         const Fp8Projections* fp8) {
   Program program;
-  const Tensor hidden = emit_decoder(program, model, batch, nullptr);
+  const Tensor hidden = emit_decoder(program, model, batch, nullptr, fp8);
 
   const Tensor d_hidden = program.temporary_like(hidden);
   Gradients known = {{hidden.storage.get(), d_hidden}};
@@ -96,14 +98,18 @@ Program gradient_program(const Model& model, const BatchInputs& batch, const Los
 
   // The head is differentiated on the spot, while each chunk's logits exist.
   const Tensor& weight = model.weight(Role::head).values;
-  const auto d_weight = known.find(weight.storage.get());
-  emit_loss(program, model, hidden, head, scale, [&](int64_t first, const Tensor& x, const Tensor& d_logits) {
+  const DeviceInfo& device = model.backend().info();
+  const auto differentiate_chunk = [&](int64_t first, const Tensor& x, const Tensor& d_logits) {
+    const auto d_weight = known.find(weight.storage.get());
     if (d_weight != known.end()) program.emit(LinearWeightGrad{d_logits, x, d_weight->second});
     program.emit(LinearInputGrad{.d_out = d_logits, .weight = weight, .d_x = d_hidden.slice(first, x.rows)});
-  });
+  };
+  with_wide_gradients(program, known,
+                      device.bf16_weight_gradients ? std::vector<Tensor>{} : std::vector{weight},
+                      [&] { emit_loss(program, model, hidden, head, scale, differentiate_chunk); });
 
   if (balances_experts(model)) seed_balancing(program, model.spec(), head, scale, known);
-  append_backward(program, std::move(known), recompute);
+  append_backward(program, std::move(known), recompute, device);
   return program;
 }
 

@@ -1,6 +1,7 @@
 #include "program/backward.h"
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "core/error.h"
@@ -12,7 +13,8 @@ namespace {
 // those of its inputs. Gradients of activations are never changed in place, so two values may share one.
 class BackwardRules {
  public:
-  BackwardRules(Program& out, Gradients gradients) : out_(out), gradients_(std::move(gradients)) {}
+  BackwardRules(Program& out, Gradients gradients, const DeviceInfo& device)
+      : out_(out), gradients_(std::move(gradients)), device_(device) {}
 
   // From here on `copy` stands for `value`, and takes over its gradient.
   void substitute(const Tensor& value, const Tensor& copy) {
@@ -24,8 +26,14 @@ class BackwardRules {
     for (const Op& op : ops) {
       const auto* product = std::get_if<Linear>(&op);
       if (product != nullptr && product->gated) gatings_[product->gated.storage.get()] = *product;
+      if (const auto* cast = std::get_if<Cast>(&op)) {
+        casts_[cast->out.storage.get()] = *cast;
+        if (cast->glu) gating_casts_[cast->x.storage.get()] = *cast;
+      }
     }
-    for (size_t i = ops.size(); i-- > 0;) std::visit(*this, ops[i]);
+    for (size_t i = ops.size(); i-- > 0;)
+      with_wide_gradients(out_, gradients_, needing_wide_gradients(ops[i]),
+                          [&] { std::visit(*this, ops[i]); });
   }
 
   void operator()(const Gather& op) {
@@ -61,6 +69,34 @@ class BackwardRules {
     const Tensor x = differentiate_input(op, d_out);
     if (is_trained(op.weight)) out_.emit(LinearWeightGrad{d_out, x, of(op.weight), op.offsets});
     if (is_trained(op.bias)) out_.emit(BiasGrad{d_out, of(op.bias), op.offsets});
+  }
+
+  // A cast passes its gradient straight through, so the rule of the product that reads it covers both.
+  void operator()(const Cast& /*op*/) {}
+
+  void operator()(const Fp8Product& op) {
+    const Cast& input = casts_.at(op.a.storage.get());
+    const Cast& weight = casts_.at(op.b.storage.get());
+    const Cast d_out = cast_gradient_of(op);
+    const Cast turned = out_.emit(Cast{.x = weight.x,
+                                       .transposed = out_.temporary(DType::fp8, op.b.cols, op.b.rows),
+                                       .scale = out_.temporary_like(weight.scale),
+                                       .guess = weight.guess});
+    const Tensor& x = input.glu ? input.out : input.x;
+    contribute(x, out_.emit(Fp8Product{.a = d_out.out,
+                                       .a_scale = d_out.scale,
+                                       .b = turned.transposed,
+                                       .b_scale = turned.scale,
+                                       .addend = take(x),
+                                       .out = out_.temporary(op.out.dtype, x.rows, x.cols)})
+                      .out);
+    out_.emit(Fp8Product{.a = d_out.transposed,
+                         .a_scale = d_out.scale,
+                         .b = input.transposed,
+                         .b_scale = input.scale,
+                         .addend = of(weight.x),
+                         .out = of(weight.x)});
+    if (op.bias) out_.emit(BiasGrad{d_out.x, of(op.bias)});
   }
 
   void operator()(const QkvPrepare& op) {
@@ -150,6 +186,36 @@ class BackwardRules {
     return grad.gated;
   }
 
+  // A gradient that comes back through SwiGLU is cast as it is computed, unless a bias needs it too.
+  Cast cast_gradient_of(const Fp8Product& op) {
+    Cast cast{.guess = op.gradient_guess};
+    if (const auto gating = gating_casts_.find(op.out.storage.get()); gating != gating_casts_.end()) {
+      if (op.bias) {
+        (*this)(Glu{op.out, gating->second.out, *gating->second.glu});
+      } else {
+        cast = {
+            .x = op.out, .d_gated = of(gating->second.out), .glu = gating->second.glu, .guess = cast.guess};
+      }
+    }
+    if (!cast.x) cast.x = of(op.out);
+    cast.out = out_.temporary(DType::fp8, op.out.rows, op.out.cols);
+    cast.transposed = out_.temporary(DType::fp8, op.out.cols, op.out.rows);
+    cast.scale = out_.temporary_like(cast.guess);
+    return out_.emit(cast);
+  }
+
+  // The op's operands that may be parameters, but for a weight whose gradient's product can add to bf16.
+  std::vector<Tensor> needing_wide_gradients(const Op& op) const {
+    if (std::holds_alternative<Cast>(op)) return {};
+    const auto* product = std::get_if<Linear>(&op);
+    if (product != nullptr && !product->offsets && device_.bf16_weight_gradients) return {product->bias};
+    std::vector<Tensor> parameters;
+    for_each_operand(op, [&](const Tensor& tensor) {
+      if (!out_.writer_of(tensor)) parameters.push_back(tensor);
+    });
+    return parameters;
+  }
+
   Tensor of(const Tensor& value) const {
     if (!value) return {};
     const auto found = gradients_.find(value.storage.get());
@@ -178,7 +244,10 @@ class BackwardRules {
 
   Program& out_;
   Gradients gradients_;
-  std::unordered_map<const Storage*, Linear> gatings_;  // By their `gated`.
+  const DeviceInfo& device_;
+  std::unordered_map<const Storage*, Cast> casts_;         // By their `out`.
+  std::unordered_map<const Storage*, Cast> gating_casts_;  // Those with a `glu`, by their `x`.
+  std::unordered_map<const Storage*, Linear> gatings_;     // By their `gated`.
 };
 
 // How many of a segment's ops have to run again. No rule reads the result of a product or a sum, except as
@@ -186,6 +255,7 @@ class BackwardRules {
 size_t ops_to_replay(const std::vector<Op>& ops) {
   std::vector<const Storage*> factors;
   size_t count = ops.size();
+  if (count > 0 && std::holds_alternative<Fp8Product>(ops.back())) return count - 1;
   for (; count > 0; --count) {
     const auto* sum = std::get_if<Add>(&ops[count - 1]);
     const auto* product = std::get_if<Linear>(&ops[count - 1]);
@@ -216,8 +286,23 @@ void replay(Program& program, std::vector<Op>& ops, size_t first_index, Backward
 
 }  // namespace
 
-void append_backward(Program& program, Gradients gradients, Recompute recompute) {
-  BackwardRules rules(program, std::move(gradients));
+void with_wide_gradients(Program& program, Gradients& gradients, const std::vector<Tensor>& parameters,
+                         const std::function<void()>& emit) {
+  std::vector<std::pair<const Storage*, Tensor>> narrow;
+  for (const Tensor& parameter : parameters) {
+    const auto found = gradients.find(parameter.storage.get());
+    if (found == gradients.end() || found->second.dtype != DType::bf16) continue;
+    narrow.emplace_back(*found);
+    Tensor& total = found->second;
+    total = program.emit(Convert{total, program.temporary(DType::f32, total.rows, total.cols)}).out;
+  }
+  emit();
+  for (const auto& [parameter, total] : narrow)
+    program.emit(Convert{std::exchange(gradients[parameter], total), total});
+}
+
+void append_backward(Program& program, Gradients gradients, Recompute recompute, const DeviceInfo& device) {
+  BackwardRules rules(program, std::move(gradients), device);
   const std::vector<size_t> ends = program.segment_ends();
   for (size_t segment = ends.size(); segment-- > 0;) {
     const size_t begin = segment == 0 ? 0 : ends[segment - 1];

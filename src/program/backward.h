@@ -1,7 +1,10 @@
 #pragma once
 
+#include <functional>
 #include <unordered_map>
+#include <vector>
 
+#include "ops/backend.h"
 #include "program/program.h"
 
 namespace tonic {
@@ -16,6 +19,11 @@ using Gradients = std::unordered_map<const Storage*, Tensor>;
 
 // Appends the backward pass of the program's segments. `gradients` holds the accumulator of every parameter
 // that is trained, and the gradient of each value that the loss takes from them. Other parameters are frozen.
-void append_backward(Program& program, Gradients gradients, Recompute recompute);
+void append_backward(Program& program, Gradients gradients, Recompute recompute, const DeviceInfo& device);
+
+// Calls emit() with wide copies in place of the accumulators of `parameters` that are bf16, and rounds them
+// back afterwards. So few kernels need a form that adds to bf16.
+void with_wide_gradients(Program& program, Gradients& gradients, const std::vector<Tensor>& parameters,
+                         const std::function<void()>& emit);
 
 }  // namespace tonic

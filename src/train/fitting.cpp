@@ -30,9 +30,9 @@ int64_t budget_of(const Backend& backend, const Settings& settings) {
 // What no plan can save: the weights and, for those that are trained, masters, gradients and moments.
 int64_t state_bytes(Backend& backend, const ModelSpec& spec, const Method& method) {
   Model model(backend, spec,
-              {.activations = method.dtype, .trainable = true, .context = 1, .lora = method.lora});
+              {.activations = method.activations(), .trainable = true, .context = 1, .lora = method.lora});
   Pool pool(backend);
-  const Optimizer optimizer(pool, model, method.muon_momentum);
+  const Optimizer optimizer(pool, model, method.muon_momentum, method.state);
   return checked_sum({model.bytes(), pool.bytes()});
 }
 
@@ -77,9 +77,17 @@ class Fitter {
     if (const auto plan = longest_plan(method, settings, kShortestSequence)) {
       return fmt::format("it would fit with {}", fmt::join(flags_for(*plan, asked), " "));
     }
+    Method narrow = method;
+    narrow.state = method.activations();
+    if (const auto plan =
+            narrow.state != method.state ? longest_plan(narrow, settings, kShortestSequence) : std::nullopt) {
+      std::vector<std::string> flags = flags_for(*plan, asked);
+      flags.insert(flags.begin(), "--optimizer-state bf16");
+      return fmt::format("it would fit with {}", fmt::join(flags, " "));
+    }
     const int64_t state = state_bytes(backend_, spec_, method);
     const bool may_lower_rank = !method.lora || method.lora->rank > kUsualRank;
-    method = {.dtype = method.dtype, .lora = LoraSpec{kUsualRank, 1}};
+    method = {.dtype = method.activations(), .lora = LoraSpec{kUsualRank, 1}};
     const auto plan = may_lower_rank ? longest_plan(method, settings, kShortestSequence) : std::nullopt;
 
     const auto parameters = static_cast<double>(ParameterTable(spec_).count());
@@ -149,8 +157,9 @@ std::unique_ptr<Trainer> fit_trainer(Backend& backend, const ModelSpec& spec, co
 int64_t expected_peak_bytes(const Trainer& trainer) {
   int64_t pages = 0;
   int64_t resident_pages = 0;
-  if (trainer.model().backend().info().is_host) std::ifstream("/proc/self/statm") >> pages >> resident_pages;
-  return trainer.bytes() + resident_pages * sysconf(_SC_PAGESIZE);
+  const DeviceInfo& device = trainer.model().backend().info();
+  if (device.is_host) std::ifstream("/proc/self/statm") >> pages >> resident_pages;
+  return trainer.bytes() + device.runtime_bytes + resident_pages * sysconf(_SC_PAGESIZE);
 }
 
 }  // namespace tonic

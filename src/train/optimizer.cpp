@@ -5,19 +5,19 @@
 namespace tonic {
 namespace {
 
-// Each gradient starts on a line of this many floats, which is as aligned as an allocation. What lies between
-// gradients stays zero.
-constexpr int64_t kLine = Backend::kAlignment / sizeof(float);
+// Each gradient starts on a line of this many elements, which is as aligned as an allocation. What lies
+// between gradients stays zero.
+constexpr int64_t kLine = Backend::kAlignment / sizeof(Bf16);
 
 // A LoRA B is followed by at least a row of zeros, for keep_diagonal().
 int64_t lines_of(const TrainedTensor& tensor) {
   return ceil_div((tensor.rows + (tensor.kind == TrainedTensor::lora_b ? 1 : 0)) * tensor.cols, kLine);
 }
 
-Tensor add_flat(Pool& pool, const Model& model) {
+Tensor add_flat(Pool& pool, const Model& model, DType dtype) {
   int64_t lines = 0;
   for (const TrainedTensor& tensor : model.trained()) lines += lines_of(tensor);
-  return pool.add(DType::f32, lines, kLine);
+  return pool.add(dtype, lines, kLine);
 }
 
 // Cuts each row of a B into one cell for each block, and lists the cells and one more past their end. Those
@@ -33,20 +33,28 @@ std::vector<int32_t> diagonal_cells(const std::vector<int64_t>& blocks, int64_t 
   return indices;
 }
 
+// Rounds the values to the target's dtype on their way.
+void upload_floats(Backend& backend, const Tensor& target, const float* values) {
+  if (target.dtype == DType::f32) return backend.upload(target, values);
+  std::vector<std::byte> stored(target.bytes());
+  convert(values, DType::f32, stored.data(), target.dtype, target.count());
+  backend.upload(target, stored.data());
+}
+
 }  // namespace
 
-Optimizer::Optimizer(Pool& pool, Model& model, std::optional<float> muon_momentum)
+Optimizer::Optimizer(Pool& pool, Model& model, std::optional<float> muon_momentum, DType state)
     : model_(model),
       muon_momentum_(muon_momentum),
       controls_(pool.add_records<AdamControls>(2)),
-      all_gradients_(add_flat(pool, model)) {
+      all_gradients_(add_flat(pool, model, state)) {
   for (int64_t line = 0; const TrainedTensor& tensor : model.trained()) {
     gradients_.push_back(all_gradients_.view(line * kLine, tensor.rows, tensor.cols));
     line += lines_of(tensor);
 
-    const auto add = [&] { return pool.add(DType::f32, tensor.rows, tensor.cols); };
+    const auto add = [&] { return pool.add(state, tensor.rows, tensor.cols); };
     const Tensor& weight = model.values(tensor);
-    const bool is_master = weight.dtype == DType::f32;
+    const bool is_master = weight.dtype == state;
     const bool by_muon = muon_momentum && tensor.kind == TrainedTensor::whole &&
                          model.parameters()[tensor.parameter].kind == ParameterKind::projection;
     const int64_t blocks = tensor.kind == TrainedTensor::lora_b ? tensor.cols / model.format().lora->rank : 1;
@@ -75,7 +83,8 @@ Program Optimizer::update_program(const Tensor& gradient_norm) const {
                        .second = state.second,
                        .master = state.master,
                        .weight = state.rounded,
-                       .decays = model_.parameters()[model_.trained()[index].parameter].decays});
+                       .decays = model_.parameters()[model_.trained()[index].parameter].decays,
+                       .first_draw = first_element(index)});
   }
   emit_muon(program, muon_matrices(), controls_.slice(1, 1), gradient_norm);
   return program;
@@ -85,8 +94,7 @@ Program Optimizer::update_program(const Tensor& gradient_norm) const {
 // so it goes there and back.
 void Optimizer::keep_diagonal(Program& program, int index) const {
   const Tensor& indices = states_[index].diagonal;
-  const Tensor cells = all_gradients_.view(gradients_[index].offset / size_of(DType::f32), indices.rows,
-                                           model_.format().lora->rank);
+  const Tensor cells = all_gradients_.view(first_element(index), indices.rows, model_.format().lora->rank);
   const Gather kept =
       program.emit(Gather{.table = cells, .indices = indices, .out = program.temporary_like(cells)});
   program.emit(Gather{.table = kept.out, .indices = indices, .out = cells});
@@ -104,7 +112,8 @@ std::vector<MuonMatrix> Optimizer::muon_matrices() const {
                             .momentum = state.first.slice(first, rows),
                             .master = state.master.slice(first, rows),
                             .weight = state.rounded.slice(first, rows),
-                            .decays = parameter.decays});
+                            .decays = parameter.decays,
+                            .first_draw = first_element(index) + first * parameter.cols});
         first += rows;
       }
     }
@@ -120,17 +129,13 @@ void Optimizer::set_controls(const AdamControls& controls) {
 
 void Optimizer::load_weights(const RowReader& read_rows) {
   Backend& backend = model_.backend();
-  std::vector<Bf16> rounded;
   for (int index = 0; index < std::ssize(states_); ++index) {
     const State& state = states_[index];
     const int64_t cols = state.master.cols;
     for_each_row_block(state.master.rows, cols, [&](int64_t first, int64_t rows, float* values) {
       read_rows(index, first, rows, values);
-      backend.upload_rows(state.master, first, rows, values);
-      if (!state.rounded) return;
-      rounded.resize(rows * cols);
-      convert(values, DType::f32, rounded.data(), DType::bf16, rows * cols);
-      backend.upload_rows(state.rounded, first, rows, rounded.data());
+      upload_floats(backend, state.master.slice(first, rows), values);
+      if (state.rounded) upload_floats(backend, state.rounded.slice(first, rows), values);
     });
     if (!state.diagonal) continue;
     const Parameter& parameter = model_.parameters()[model_.trained()[index].parameter];
@@ -141,7 +146,11 @@ void Optimizer::load_weights(const RowReader& read_rows) {
 
 RowReader Optimizer::masters() const {
   return [this](int index, int64_t first_row, int64_t rows, float* values) {
-    model_.backend().download(states_[index].master.slice(first_row, rows), values);
+    const Tensor master = states_[index].master.slice(first_row, rows);
+    if (master.dtype == DType::f32) return model_.backend().download(master, values);
+    std::vector<std::byte> stored(master.bytes());
+    model_.backend().download(master, stored.data());
+    convert(stored.data(), master.dtype, values, DType::f32, master.count());
   };
 }
 
@@ -157,7 +166,7 @@ void Optimizer::for_each_moment(const Visit& visit) const {
 void Optimizer::save_moments(const Path& file) const {
   std::vector<TensorEntry> entries;
   for_each_moment([&](const std::string& name, const Tensor& moment) {
-    entries.push_back({name, DType::f32, {moment.rows, moment.cols}});
+    entries.push_back({name, moment.dtype, {moment.rows, moment.cols}});
   });
   TensorWriter writer(file, entries);
   for_each_moment([&](const std::string& /*name*/, const Tensor& moment) {
@@ -175,7 +184,7 @@ void Optimizer::load_moments(const Path& file) {
     const StoredTensor& tensor = stored.at(name, {moment.rows, moment.cols});
     for_each_row_block(moment.rows, moment.cols, [&](int64_t first, int64_t rows, float* values) {
       tensor.read(first * moment.cols, rows * moment.cols, values);
-      model_.backend().upload_rows(moment, first, rows, values);
+      upload_floats(model_.backend(), moment.slice(first, rows), values);
     });
   });
 }

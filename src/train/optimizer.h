@@ -13,12 +13,14 @@
 namespace tonic {
 
 // The optimizer's state on the device: for each of the model's trained() tensors a gradient, moments and a
-// master, all f32. An f32 model's weights are their own masters; a bf16 model's are always the masters,
+// master, all f32 or all bf16. Weights of that dtype are their own masters; others are always the masters,
 // rounded.
 class Optimizer {
  public:
   // With a momentum, Muon updates the layers' projections. AdamW updates everything else.
-  Optimizer(Pool& pool, Model& model, std::optional<float> muon_momentum = {});
+  Optimizer(Pool& pool, Model& model, std::optional<float> muon_momentum = {}, DType state = DType::f32);
+
+  DType dtype() const { return all_gradients_.dtype; }
 
   std::span<const Tensor> gradients() const { return gradients_; }
 
@@ -43,6 +45,7 @@ class Optimizer {
   };
 
   void keep_diagonal(Program& program, int index) const;
+  int64_t first_element(int index) const { return gradients_[index].offset / size_of(dtype()); }
   std::vector<MuonMatrix> muon_matrices() const;
 
   // Calls visit(name, tensor) on each moment, in the order of their file.

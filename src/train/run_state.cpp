@@ -49,7 +49,8 @@ void save_training(const Path& checkpoint, const TrainingJob& job, Trainer& trai
   if (const std::optional<LoraSpec>& lora = trainer.model().format().lora) {
     write_adapter(checkpoint, job.model, *lora, {job.base_name, job.base_fingerprint}, masters);
   } else {
-    write_model(checkpoint, job.model, WeightFormat::f32, masters);
+    const bool is_narrow = trainer.optimizer().dtype() == DType::bf16;
+    write_model(checkpoint, job.model, is_narrow ? WeightFormat::bf16 : WeightFormat::f32, masters);
   }
   if (job.tokenizer) job.tokenizer->save(checkpoint);
   create_folder((checkpoint / kStateFile).parent_path());

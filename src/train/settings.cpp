@@ -10,6 +10,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/random.h"
 #include "core/sizes.h"
 #include "spec/model_spec.h"
 #include "text/utf8.h"
@@ -53,6 +54,8 @@ constexpr Setting kSettings[] = {
     {"optimizer", defines_run, Choice{&Settings::optimizer, "adamw|muon"},
      "Muon updates the layers' matrices, and leaves the rest to AdamW [adamw]"},
     {"muon_momentum", defines_run, Real{&Settings::muon_momentum, 0, 0.999999}, "Muon's momentum [0.95]"},
+    {"optimizer_state", defines_run, Choice{&Settings::optimizer_state, "f32|bf16"},
+     "bf16 keeps no f32 masters, gradients or moments, and rounds each update stochastically [f32]"},
     {"z_loss", defines_run, Real{&Settings::z_loss, 0, 1},
      "Weight of the squared log-sum-exp of the logits, such as 1e-4 [0]"},
     {"lora", defines_run, Integer{&Settings::lora, 1, 1024},
@@ -162,7 +165,8 @@ AdamControls adam_controls(const Settings& settings, int64_t step, int64_t updat
           .first_correction = correction(beta1),
           .second_correction = correction(beta2),
           .max_gradient_norm =
-              settings.clip > 0 ? static_cast<float>(settings.clip) : std::numeric_limits<float>::infinity()};
+              settings.clip > 0 ? static_cast<float>(settings.clip) : std::numeric_limits<float>::infinity(),
+          .rounding_seed = static_cast<uint32_t>(Random(settings.seed).bits(0) + step)};
 }
 
 }  // namespace tonic

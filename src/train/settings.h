@@ -33,6 +33,7 @@ struct Settings {
   int64_t seed = 0;
   std::string optimizer = "adamw";
   double muon_momentum = 0.95;
+  std::string optimizer_state = "f32";
   double z_loss = 0;
   int64_t lora = 0;
   double lora_alpha = kAutomatic;

@@ -4,6 +4,8 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "core/host.h"
+#include "core/thread_pool.h"
 
 namespace tonic {
 namespace {
@@ -24,18 +26,20 @@ Trainer::Trainer(Backend& backend, const ModelSpec& spec, const Method& method, 
     : backend_(backend),
       plan_(plan),
       model_(backend, spec,
-             {.activations = method.dtype,
+             {.activations = method.activations(),
               .trainable = true,
               .context = context_of(spec, plan),
               .lora = method.lora}),
       pool_(backend),
-      optimizer_(pool_, model_, method.muon_momentum),
-      batch_(pool_, model_, plan.pass_tokens()),
+      optimizer_(pool_, model_, method.muon_momentum, method.state),
+      fp8_(method.dtype == DType::fp8 ? std::make_unique<Fp8Projections>(pool_, model_) : nullptr),
+      batch_(pool_, model_, round_up(plan.pass_tokens(), fp8_ ? kFp8Side : 1)),
       head_(loss_head(method.z_loss)),
       loss_scale_(pool_.add(DType::f32, 1, 1)),
       results_(pool_.add(DType::f32, batch_.rows() + 1, 1)),
-      counting_pass_(backend,
-                     head_.route_counts ? route_counting_program(model_, batch_.inputs(), head_) : Program()),
+      counting_pass_(backend, head_.route_counts
+                                  ? route_counting_program(model_, batch_.inputs(), head_, fp8_.get())
+                                  : Program()),
       gradient_pass_(backend, gradient_pass_program()),
       update_(backend, optimizer_.update_program(results_.slice(batch_.rows(), 1))),
       scorer_(pool_, model_, scoring_rows(plan)),
@@ -53,8 +57,8 @@ LossHead Trainer::loss_head(float z_loss) {
 }
 
 Program Trainer::gradient_pass_program() const {
-  Program program =
-      gradient_program(model_, batch_.inputs(), head_, loss_scale_, optimizer_.gradients(), plan_.recompute);
+  Program program = gradient_program(model_, batch_.inputs(), head_, loss_scale_, optimizer_.gradients(),
+                                     plan_.recompute, fp8_.get());
   const Tensor sums = results_.slice(0, batch_.rows());
   program.emit(Add{sums, head_.logprobs, sums});
   return program;
@@ -124,11 +128,12 @@ StepResult Trainer::collect() {
 }
 
 RowReader initial_weights(const Model& model, uint64_t seed) {
-  return [&model, seed](int index, int64_t first_row, int64_t rows, float* values) {
+  const auto threads = std::make_shared<ThreadPool>(usable_cores());
+  return [&model, seed, threads](int index, int64_t first_row, int64_t rows, float* values) {
     const TrainedTensor& tensor = model.trained()[index];
-    for (int64_t row = 0; row < rows; ++row) {
+    threads->for_each(rows, [&](int64_t row, int /*worker*/) {
       initial_row(model.parameters(), tensor, seed, first_row + row, values + row * tensor.cols);
-    }
+    });
   };
 }
 

@@ -1,20 +1,14 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
+#include "train/method.h"
 #include "train/optimizer.h"
 #include "train/scorer.h"
 
 namespace tonic {
-
-// What is trained, and how.
-struct Method {
-  DType dtype = DType::bf16;
-  std::optional<LoraSpec> lora;
-  std::optional<float> muon_momentum;  // Without it, AdamW alone.
-  float z_loss = 0;
-};
 
 // How the sequences of an optimizer step go through the device.
 struct StepPlan {
@@ -72,6 +66,7 @@ class Trainer {
   Model model_;
   Pool pool_;
   Optimizer optimizer_;
+  std::unique_ptr<Fp8Projections> fp8_;
   LossBatch batch_;
   LossHead head_;
   Tensor loss_scale_;

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "text/chat_template.h"
+#include "train/method.h"
 
 namespace tonic {
 namespace {
@@ -32,8 +33,7 @@ std::optional<int32_t> end_of_turn(const Tokenizer& tokenizer) {
 }  // namespace
 
 Method TrainingJob::method() const {
-  Method method{.dtype = dtype, .z_loss = static_cast<float>(settings.z_loss)};
-  if (settings.optimizer == "muon") method.muon_momentum = static_cast<float>(settings.muon_momentum);
+  Method method = method_for(dtype, settings);
   if (settings.lora == 0) {
     require(settings.lora_alpha == Settings::kAutomatic, "--lora-alpha needs --lora");
     return method;

@@ -160,9 +160,12 @@ def test_a_signal_saves_first(
     assert_resumes_exactly(unseen_english, tmp_path, unbroken, "--threads", 1, "--recompute", "full")
 
 
-METHODS = {"adamw": (), "lora": ("--lora", 4)}
-if DEVICE == "cpu":
-    METHODS["muon"] = ("--optimizer", "muon", "--schedule", "wsd", "--z-loss", 1e-4)
+METHODS = {
+    "adamw": ("--optimizer", "adamw"),
+    "lora": ("--lora", 4),
+    "muon": ("--optimizer", "muon", "--schedule", "wsd", "--z-loss", 1e-4),
+    "narrow": ("--optimizer-state", "bf16", "--dtype", "fp8" if DEVICE == "cuda" else "bf16"),
+}
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -51,8 +51,7 @@ class Ops : public DeviceTest<OpCase> {
 };
 
 TEST_P(Ops, AgreeWithTheReferenceAndRepeatExactly) {
-  const bool is_host_only = is_named(std::get<OpCase>(GetParam()), {"muon", "optimizer", "narrow_optimizer",
-                                                                    "convert", "adjust_logits", "fp8_cache"});
+  const bool is_host_only = is_named(std::get<OpCase>(GetParam()), {"adjust_logits", "fp8_cache"});
   if (!backend().info().is_host && is_host_only) {
     EXPECT_ERROR(run_on(backend(), dtype()), "the CUDA back end has no");
     return;

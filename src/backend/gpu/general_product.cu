@@ -2,6 +2,7 @@
 // it. Each output walks the inner dimension in order, in one accumulator.
 
 #include "backend/gpu/kernels.h"
+#include "backend/gpu/orthogonalise.h"
 #include "backend/gpu/products.cuh"
 #include "core/mxfp4.h"
 
@@ -107,8 +108,8 @@ __global__ void input_grad(Matrix<T> d_out, Matrix<T> weight, Matrix<T> addend, 
            });
 }
 
-template <class T>
-__global__ void weight_grad(Matrix<T> d_out, Matrix<T> x, const int32_t* offsets, Matrix<float> d_weight,
+template <class T, class Total>
+__global__ void weight_grad(Matrix<T> d_out, Matrix<T> x, const int32_t* offsets, Matrix<Total> d_weight,
                             bool overwrites) {
   begin_kernel();
   const RowRun run = rows_of_expert(offsets, blockIdx.y, x.rows);
@@ -121,9 +122,32 @@ __global__ void weight_grad(Matrix<T> d_out, Matrix<T> x, const int32_t* offsets
             [&](int i, int k) { return d_out[run.first + k][first_output + i]; }),
       lines(x.cols - first_input, false, [&](int j, int k) { return x[run.first + k][first_input + j]; }),
       run.count, [&](int i, int j, float sum) {
-        float& total = d_weight[run.expert * d_out.cols + first_output + i][first_input + j];
-        total = overwrites ? sum : total + sum;
+        Total& total = d_weight[run.expert * d_out.cols + first_output + i][first_input + j];
+        total = static_cast<Total>(overwrites ? sum : static_cast<float>(total) + sum);
       });
+}
+
+template <class T>
+__global__ void stacked_product(Matrix<T> a, bool transpose_a, Matrix<T> b, bool transpose_b, float scale,
+                                Matrix<T> addend, float addend_scale, Matrix<T> out) {
+  begin_kernel();
+  const int64_t tiles_in_row = ceil_div(out.cols, kTile);
+  const int64_t first_row = blockIdx.x / tiles_in_row * kTile;
+  const int64_t first_column = blockIdx.x % tiles_in_row * kTile;
+  const int64_t rows = out.rows / gridDim.y;
+  const auto lines_of = [](Matrix<T> stack, bool are_rows, int64_t first, int64_t end) {
+    const T* matrix = stack[stack.rows / gridDim.y * blockIdx.y];
+    return lines(end - first, are_rows, [=](int line, int k) {
+      return matrix[are_rows ? (first + line) * stack.cols + k : k * stack.cols + first + line];
+    });
+  };
+  multiply(lines_of(a, !transpose_a, first_row, rows), lines_of(b, transpose_b, first_column, out.cols),
+           transpose_a ? a.rows / gridDim.y : a.cols, [&](int i, int j, float sum) {
+             const int64_t row = blockIdx.y * rows + first_row + i;
+             const float added =
+                 addend ? static_cast<float>(addend[row][first_column + j]) * addend_scale : 0;
+             out[row][first_column + j] = static_cast<T>(fmaf(sum, scale, added));
+           });
 }
 
 Grid grid_for(const RowRunsOf& runs, int64_t cols) {
@@ -158,9 +182,23 @@ Kernel prepare(const Device& device, const LinearInputGrad& op) {
 Kernel prepare(const Device& device, const LinearWeightGrad& op) {
   const int64_t tiles = ceil_div(op.d_out.cols, kTile) * ceil_div(op.x.cols, kTile);
   return for_dtype<Dtypes::library>(op.x.dtype, [&]<class T>(T) {
-    return bind_kernel("general_product", device, weight_grad<T>,
-                       {blocks(tiles, op.d_weight.rows / op.d_out.cols), kThreads}, op.d_out, op.x,
-                       op.offsets, op.d_weight, op.overwrites);
+    const auto bind_to_op = [&](auto kernel) {
+      return bind_kernel("general_product", device, kernel,
+                         {blocks(tiles, op.d_weight.rows / op.d_out.cols), kThreads}, op.d_out, op.x,
+                         op.offsets, op.d_weight, op.overwrites);
+    };
+    return op.d_weight.dtype == DType::f32 ? bind_to_op(weight_grad<T, float>)
+                                           : bind_to_op(weight_grad<T, T>);
+  });
+}
+
+Kernel prepare(const Device& device, const StackedProduct& product) {
+  const Tensor& out = product.out;
+  const int64_t tiles = ceil_div(out.rows / product.matrices, kTile) * ceil_div(out.cols, kTile);
+  return for_dtype(out.dtype, [&]<class T>(T) {
+    return bind_kernel("general_product", device, stacked_product<T>,
+                       {blocks(tiles, product.matrices), kThreads}, product.a, product.transpose_a, product.b,
+                       product.transpose_b, product.scale, product.addend, product.addend_scale, out);
   });
 }
 

@@ -40,10 +40,14 @@ Kernel prepare(const Device& device, const Sample& op);
 Kernel prepare(const Device& device, const TopTokens& op);
 Kernel prepare(const Device& device, const GradientNorm& op);
 Kernel prepare(const Device& device, const AdamW& op);
+Kernel prepare(const Device& device, const MuonDirection& op);
+Kernel prepare(const Device& device, const MuonUpdate& op);
+Kernel prepare(const Device& device, const Convert& op);
 
 // These stand behind the matrix-core kernels, for f32 and for the shapes that those decline.
 Kernel prepare(const Device& device, const Linear& op);
 Kernel prepare(const Device& device, const LinearInputGrad& op);
 Kernel prepare(const Device& device, const LinearWeightGrad& op);
+Kernel prepare(const Device& device, const Orthogonalise& op);
 
 }  // namespace tonic::gpu

@@ -52,6 +52,7 @@ struct CublasLt::Library {
   TONIC_IMPORT(MatmulPreferenceInit_internal);
   TONIC_IMPORT(MatmulPreferenceSetAttribute);
   TONIC_IMPORT(MatrixLayoutInit_internal);
+  TONIC_IMPORT(MatrixLayoutSetAttribute);
 #undef TONIC_IMPORT
 
   cublasLtHandle_t handle = nullptr;
@@ -62,6 +63,10 @@ struct CublasLt::Library {
 
   void set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute, auto value) const {
     require_cublas(MatmulDescSetAttribute(operation, attribute, &value, sizeof value));
+  }
+
+  void set(cublasLtMatrixLayout_t layout, cublasLtMatrixLayoutAttribute_t attribute, auto value) const {
+    require_cublas(MatrixLayoutSetAttribute(layout, attribute, &value, sizeof value));
   }
 
   // address_of(tensor) gives the bias or a vector of scales.
@@ -92,7 +97,7 @@ std::shared_ptr<const CublasLt::Plan> CublasLt::plan_for(const Product& product)
   lt.set(&plan->operation, CUBLASLT_MATMUL_DESC_TRANSA, product.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
   lt.set(&plan->operation, CUBLASLT_MATMUL_DESC_TRANSB, product.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
   if (product.bias) lt.set(&plan->operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-  if (product.a_scales) {
+  if (product.a_scales.count() > 1) {
     lt.set(&plan->operation, CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
     lt.set(&plan->operation, CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
   }
@@ -102,9 +107,12 @@ std::shared_ptr<const CublasLt::Plan> CublasLt::plan_for(const Product& product)
 
   for (const auto& [layout, tensor] :
        {std::pair{&plan->a, product.a}, {&plan->b, product.b}, {&plan->out, product.out}}) {
-    const cudaDataType type = type_of(tensor);
-    require_cublas(
-        lt.MatrixLayoutInit_internal(layout, sizeof *layout, type, tensor.cols, tensor.rows, tensor.cols));
+    const int64_t rows = tensor.rows / product.matrices;
+    require_cublas(lt.MatrixLayoutInit_internal(layout, sizeof *layout, type_of(tensor), tensor.cols, rows,
+                                                tensor.cols));
+    if (product.matrices == 1) continue;
+    lt.set(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(product.matrices));
+    lt.set(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, rows * tensor.cols);
   }
 
   cublasLtMatmulPreferenceOpaque_t preference;
@@ -137,7 +145,8 @@ std::shared_ptr<const CublasLt::Plan> CublasLt::plan_for(const Product& product)
 }
 
 std::optional<Kernel> CublasLt::prepare(const Product& product) {
-  std::vector<int64_t> key = {product.transpose_a, product.transpose_b, product.in_order};
+  std::vector<int64_t> key = {product.transpose_a, product.transpose_b, product.in_order, product.matrices,
+                              product.a_scales.count()};
   for (const Tensor& tensor : {product.a, product.b, product.addend, product.bias, product.out}) {
     key.insert(key.end(), {tensor.rows, tensor.cols, type_of(tensor), alignment_of(tensor)});
   }
@@ -149,10 +158,9 @@ std::optional<Kernel> CublasLt::prepare(const Product& product) {
   const auto launch = [lt = library_, stream = static_cast<cudaStream_t>(device_.stream), plan,
                        product](std::byte* workspace) {
     lt->set_vectors(&plan->operation, product, [](const Tensor& tensor) { return tensor.data(); });
-    const float alpha = 1;
-    const float beta = product.addend ? 1 : 0;
+    const float beta = product.addend ? product.addend_scale : 0;
     const Tensor& addend = product.addend ? product.addend : product.out;
-    require_cublas(lt->Matmul(lt->handle, &plan->operation, &alpha, product.b.data(), &plan->b,
+    require_cublas(lt->Matmul(lt->handle, &plan->operation, &product.scale, product.b.data(), &plan->b,
                               product.a.data(), &plan->a, &beta, addend.data(), &plan->out,
                               product.out.data(), &plan->out, &plan->choice.algo, workspace,
                               plan->choice.workspaceSize, stream));

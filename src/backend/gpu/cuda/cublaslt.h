@@ -10,7 +10,7 @@
 
 namespace tonic::gpu {
 
-// out = a b + addend + bias, after any transposition.
+// out = a b * scale + addend * addend_scale + bias, after any transposition.
 struct Product {
   Tensor a;
   bool transpose_a;
@@ -24,9 +24,13 @@ struct Product {
   bool in_order;
   Tensor bias;  // Optional: one for each column.
 
-  // For FP8 operands: one for each row of the result, and one for each column.
+  // For FP8 operands: one for each row of the result, and one for each column. Or just one of each.
   Tensor a_scales;
   Tensor b_scales;
+
+  int64_t matrices = 1;  // Each of a, b, addend and out stacks this many, for as many products.
+  float scale = 1;
+  float addend_scale = 1;
 };
 
 // NVIDIA's library of large products. It is opened here rather than linked, so that the program starts

@@ -1,14 +1,19 @@
 #include "backend/gpu/cuda/cuda_backend.h"
 
+#include "backend/gpu/cuda/cast.h"
 #include "backend/gpu/cuda/cublaslt.h"
 #include "backend/gpu/cuda/matrix_kernels.h"
 #include "backend/gpu/gpu_backend.h"
 #include "backend/gpu/kernels.h"
+#include "backend/gpu/orthogonalise.h"
 #include "core/error.h"
 #include "ops/unfused.h"
 
 namespace tonic::gpu {
 namespace {
+
+// The context, our kernels and cuBLASLt's, as measured on an H100.
+constexpr int64_t kRuntimeBytes = int64_t{640} << 20;
 
 int current_gpu() {
   require(cuda_device_present(), "there is no NVIDIA GPU with a driver for CUDA {}", CUDART_VERSION / 1000);
@@ -49,9 +54,13 @@ std::string_view lack_for(const auto& op) {
 class CudaBackend final : public GpuBackend {
  public:
   explicit CudaBackend(const cudaDeviceProp& properties)
-      : GpuBackend(
-            {.kind = "cuda", .description = properties.name, .fp8_products = true, .fused_products = true},
-            properties.multiProcessorCount),
+      : GpuBackend({.kind = "cuda",
+                    .description = properties.name,
+                    .fp8_products = true,
+                    .bf16_weight_gradients = true,
+                    .runtime_bytes = kRuntimeBytes,
+                    .fused_products = true},
+                   properties.multiProcessorCount),
         cublas_(device_) {}
 
   Kernel prepare(const Op& op) override {
@@ -85,6 +94,34 @@ class CudaBackend final : public GpuBackend {
 
   Kernel choose(const Attention& op) {
     return op.is_decoding() && suits_wgmma(op) ? prepare_decode_attention(device_, op) : choose_attention(op);
+  }
+
+  Kernel choose(const Cast& op) {
+    require(op.x.dtype == DType::bf16, "{}: the CUDA back end has no {} kernel", op.kName,
+            name_of(op.x.dtype));
+    return prepare_cast(device_, op);
+  }
+
+  Kernel choose(const Fp8Product& op) {
+    const std::optional<Kernel> kernel = cublas_.prepare(
+        {op.a, false, op.b, true, op.addend, op.out, /*in_order=*/false, op.bias, op.a_scale, op.b_scale});
+    if (!kernel) fail("{}: cuBLASLt cannot make {} from {}", op.kName, op.out.describe(), op.a.describe());
+    return *kernel;
+  }
+
+  Kernel choose(const Orthogonalise& op) {
+    return gpu::prepare(device_, op, [this](const StackedProduct& stack) {
+      const std::optional<Kernel> kernel = cublas_.prepare({.a = stack.a,
+                                                            .transpose_a = stack.transpose_a,
+                                                            .b = stack.b,
+                                                            .transpose_b = stack.transpose_b,
+                                                            .addend = stack.addend,
+                                                            .out = stack.out,
+                                                            .matrices = stack.matrices,
+                                                            .scale = stack.scale,
+                                                            .addend_scale = stack.addend_scale});
+      return kernel ? *kernel : gpu::prepare(device_, stack);
+    });
   }
 
   Kernel choose(const AttentionGrad& op) { return choose_attention(op); }
