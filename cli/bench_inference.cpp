@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <queue>
 
 #include <nlohmann/json.hpp>
 
@@ -89,7 +90,10 @@ void run_prefill_bench(const InferenceBenchOptions& options) {
   const auto time_round = [&] {
     Scheduler scheduler = with_random_prompts(limits, options, options.length, 1);
     const auto start = Clock::now();
-    while (!scheduler.idle()) scheduler.advance(runner.run(scheduler.plan()));
+    while (!scheduler.idle()) {
+      while (scheduler.can_plan()) runner.start(scheduler.plan());
+      scheduler.advance(runner.finish());
+    }
     return seconds_since(start);
   };
   time_round();
@@ -134,18 +138,25 @@ void run_decode_bench(const InferenceBenchOptions& options) {
   std::vector<double> cached;
   for (const auto begun = Clock::now(); times.empty() || seconds_since(begun) < kLeastSeconds;) {
     Scheduler scheduler = with_random_prompts(runner.limits(), options, prompt, kReplyTokens);
-    for (int64_t full_steps = 0, running = options.batch; running == options.batch;) {
+    std::queue<int64_t>
+        keys;  // For each unfinished step: how many it reads, or zero unless it is a full decode.
+    for (int64_t full_steps = 0, running = options.batch; running == options.batch; keys.pop()) {
       const auto start = Clock::now();
-      const Step& step = scheduler.plan();
-      const bool full = step.rows == options.batch && std::ssize(step.pieces) == options.batch;
-      const std::vector<Update> updates = scheduler.advance(runner.run(step));
+      while (scheduler.can_plan()) {
+        const Step& step = scheduler.plan();
+        keys.push(0);
+        if (step.rows == options.batch && std::ssize(step.pieces) == options.batch) {
+          for (const Piece& piece : step.pieces) keys.back() += piece.first_position + 1;
+        }
+        runner.start(step);
+      }
+      const std::vector<Update> updates = scheduler.advance(runner.finish());
       const double seconds = seconds_since(start);
 
       running -= std::ranges::count(updates, Finish::length, &Update::finish);
-      if (!full || ++full_steps <= kWarmUpSteps) continue;
+      if (keys.front() == 0 || ++full_steps <= kWarmUpSteps) continue;
       times.push_back(seconds);
-      cached.push_back(0);
-      for (const Piece& piece : step.pieces) cached.back() += piece.first_position + 1;
+      cached.push_back(keys.front());
     }
     require(!times.empty(), "the context of {} is too short to time decoding", source.name());
   }

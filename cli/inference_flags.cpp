@@ -124,7 +124,7 @@ void accept_vllm_flags(CLI::App& command) {
 }
 
 void add_engine_flags(CLI::App& command, EngineOptions& engine) {
-  add_number(command, "--max-num-seqs", engine.max_sequences, "Sequences in a step [256, or 64 on a CPU]", 1,
+  add_number(command, "--max-num-seqs", engine.max_sequences, "Sequences in a step [512, or 64 on a CPU]", 1,
              1 << 16);
   add_step_tokens_flag(command, engine.step_tokens);
   add_number(command, "--kv-cache-tokens", engine.cache_tokens, "Size of the KV cache [to suit the memory]",

@@ -73,10 +73,14 @@ void EngineThread::work(const std::stop_token& stop) {
         scheduler.cancel(order.id);
       }
     }
-    const Step* step = scheduler.idle() ? nullptr : &scheduler.plan();
     record(scheduler.counters());
-    if (step == nullptr) continue;
-    std::vector<Update> updates = scheduler.advance(runner_.run(*step));
+    if (scheduler.idle()) continue;
+    while (scheduler.can_plan()) {
+      const Step& step = scheduler.plan();
+      record(scheduler.counters());
+      runner_.start(step);
+    }
+    std::vector<Update> updates = scheduler.advance(runner_.finish());
     record(scheduler.counters());
     publish(stop, std::move(updates));
   }

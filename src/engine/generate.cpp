@@ -11,7 +11,8 @@ void generate(Runner& runner, Scheduler& scheduler, Request request,
               const std::function<bool(const Update&)>& on_update) {
   scheduler.add(0, std::move(request));
   while (!scheduler.idle()) {
-    for (const Update& update : scheduler.advance(runner.run(scheduler.plan()))) {
+    while (scheduler.can_plan()) runner.start(scheduler.plan());
+    for (const Update& update : scheduler.advance(runner.finish())) {
       if (!on_update(update)) scheduler.cancel(0);
     }
   }

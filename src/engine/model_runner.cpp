@@ -2,16 +2,12 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstring>
 
 #include "core/error.h"
 #include "core/sizes.h"
 
 namespace tonic {
 namespace {
-
-constexpr int64_t kTop = SamplingControls::kMaxTopTokens;
-constexpr int64_t kControlWords = kWordsIn<SamplingControls>;
 
 // Rounds up to a number of at most `bits` significant bits.
 int64_t bucket(int64_t count, int bits) {
@@ -41,7 +37,7 @@ Limits step_limits(const Model& model, const CacheLayout& layout, const EngineOp
   constexpr int64_t kHostTokensBesideReplies = 64;
   const bool on_host = model.backend().info().is_host;
   const int64_t context = model.format().context;
-  const int64_t sequences = options.max_sequences > 0 ? options.max_sequences : on_host ? 64 : 256;
+  const int64_t sequences = options.max_sequences > 0 ? options.max_sequences : on_host ? 64 : 512;
   const int64_t tokens =
       options.step_tokens > 0 ? options.step_tokens : std::max<int64_t>(on_host ? 512 : 8192, sequences);
   const int64_t step_tokens = std::min(tokens, checked_product({sequences, context}));
@@ -53,6 +49,7 @@ Limits step_limits(const Model& model, const CacheLayout& layout, const EngineOp
           .prompt_tokens_beside_replies = on_host && options.step_tokens == 0 ? kHostTokensBesideReplies : 0,
           .groups = layout.groups,
           .caches_prefixes = options.prefix_cache,
+          .overlaps_steps = !on_host,
           .adjusts_logits = has_adjust_logits(model)};
 }
 
@@ -94,11 +91,6 @@ int64_t longest_that_fits(const Limits& limits) {
   return length;
 }
 
-Tensor as_floats(Tensor words) {
-  words.dtype = DType::f32;
-  return words;
-}
-
 }  // namespace
 
 ModelRunner::ModelRunner(const Model& model, const EngineOptions& options)
@@ -107,10 +99,7 @@ ModelRunner::ModelRunner(const Model& model, const EngineOptions& options)
       layout_(model, options.fp8_cache),
       limits_(step_limits(model, layout_, options)),
       pool_(backend_),
-      batch_(pool_, limits_.step_tokens, limits_.sequences, limits_.context, limits_.groups.count()),
-      head_inputs_(pool_.add(DType::i32, limits_.step_outputs, kControlWords + 1)),
-      head_outputs_(pool_.add(DType::i32, limits_.step_outputs, 2 + 2 * kTop)),
-      staging_(head_outputs_.count()) {
+      exchange_(backend_, pool_, limits_) {
   arena_bytes_ = largest_arena();
   limits_.pages = cache_pages(model, options, limits_, layout_.page_bytes(), pool_.bytes() + arena_bytes_);
   limits_.context = longest_that_fits(limits_);
@@ -119,15 +108,14 @@ ModelRunner::ModelRunner(const Model& model, const EngineOptions& options)
   arena_ = backend_.allocate(arena_bytes_);
 }
 
-std::vector<Token> ModelRunner::run(const Step& step) {
+void ModelRunner::start(const Step& step) {
   latest_ = shape_for(step.rows, std::ssize(step.pieces), std::ssize(step.controls));
   latest_.adjusts = !step.adjustments.empty();
   if (latest_.adjusts) upload_adjustments(step, latest_.outputs);
   const Executable& program = program_for(latest_);
-  batch_.upload(backend_, step.pieces, latest_.rows);
-  if (latest_.outputs > 0) upload_controls(step, latest_.outputs);
+  exchange_.send(step, latest_.rows, latest_.outputs);
   program.run();
-  return step.controls.empty() ? std::vector<Token>() : download_tokens(step, latest_.outputs);
+  exchange_.request_tokens();
 }
 
 // Rows cost a whole pass, so they are padded by an eighth at most. The other two cost little, and round to a
@@ -145,8 +133,8 @@ ModelRunner::Shape ModelRunner::shape_for(int64_t rows, int64_t sequences, int64
 }
 
 Executable ModelRunner::build(const Shape& shape, const KvCache& cache) const {
-  return {backend_, serving_program(model_, batch_.inputs(shape.rows, shape.sequences), cache,
-                                    head(shape.outputs), shape.adjusts ? &adjustments_ : nullptr)};
+  return {backend_, serving_program(model_, exchange_.batch().inputs(shape.rows, shape.sequences), cache,
+                                    exchange_.head(shape.outputs), shape.adjusts ? &adjustments_ : nullptr)};
 }
 
 int64_t ModelRunner::largest_arena() const {
@@ -187,30 +175,6 @@ const Executable& ModelRunner::program_for(const Shape& shape) {
   return found->second.executable;
 }
 
-// The head's tensors lie end to end, so that a step takes one upload and one download:
-//   head_inputs_   controls, rows
-//   head_outputs_  tokens, logprobs, top tokens, top logprobs
-SamplingHead ModelRunner::head(int64_t outputs) const {
-  return {.rows = head_inputs_.view(outputs * kControlWords, outputs, 1),
-          .controls = head_inputs_.view(0, outputs, kControlWords),
-          .tokens = head_outputs_.view(0, outputs, 1),
-          .logprobs = as_floats(head_outputs_.view(outputs, outputs, 1)),
-          .top_tokens = head_outputs_.view(2 * outputs, outputs, kTop),
-          .top_logprobs = as_floats(head_outputs_.view((2 + kTop) * outputs, outputs, kTop))};
-}
-
-void ModelRunner::upload_controls(const Step& step, int64_t outputs) {
-  constexpr SamplingControls kPadding{.forced_token = 0};
-  int32_t* const rows = &staging_[outputs * kControlWords];
-  for (int64_t output = 0; output < outputs; ++output) {
-    const bool wanted = output < std::ssize(step.controls);
-    std::memcpy(&staging_[output * kControlWords], wanted ? &step.controls[output] : &kPadding,
-                sizeof(SamplingControls));
-    rows[output] = wanted ? step.output_rows[output] : 0;
-  }
-  backend_.upload_rows(head_inputs_, 0, outputs, staging_.data());
-}
-
 void ModelRunner::reserve_adjustments(int64_t edits) {
   constexpr int64_t kFewestEdits = 1 << 14;
   if (adjustment_pool_ && edits <= adjustments_.edits.rows) return;
@@ -233,23 +197,6 @@ void ModelRunner::upload_adjustments(const Step& step, int64_t outputs) {
     backend_.upload_rows(adjustments_.masks, 0, std::ssize(step.masks) / adjustments_.masks.cols,
                          step.masks.data());
   }
-}
-
-std::vector<Token> ModelRunner::download_tokens(const Step& step, int64_t outputs) {
-  const bool with_top = std::ranges::any_of(step.controls, &SamplingControls::top_tokens);
-  backend_.download(head_outputs_.view(0, outputs, with_top ? head_outputs_.cols : 2), staging_.data());
-
-  const auto float_at = [&](int64_t word) { return std::bit_cast<float>(staging_[word]); };
-  std::vector<Token> tokens;
-  tokens.reserve(step.controls.size());
-  for (int64_t output = 0; output < std::ssize(step.controls); ++output) {
-    Token& token = tokens.emplace_back(Token{staging_[output], float_at(outputs + output)});
-    const int64_t first = 2 * outputs + output * kTop;
-    for (int64_t word = first; word < first + step.controls[output].top_tokens; ++word) {
-      token.alternatives.push_back({staging_[word], float_at(word + kTop * outputs)});
-    }
-  }
-  return tokens;
 }
 
 }  // namespace tonic

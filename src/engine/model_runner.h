@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "engine/runner.h"
+#include "engine/step_exchange.h"
 #include "model/serving.h"
 #include "program/executable.h"
 
@@ -33,7 +34,8 @@ class ModelRunner final : public Runner {
   ModelRunner(const Model& model, const EngineOptions& options);
 
   const Limits& limits() const override { return limits_; }
-  std::vector<Token> run(const Step& step) override;
+  void start(const Step& step) override;
+  std::vector<Token> finish() override { return exchange_.receive(); }
 
   int64_t cache_bytes() const { return limits_.pages * layout_.page_bytes(); }
 
@@ -61,11 +63,8 @@ class ModelRunner final : public Runner {
   int64_t largest_arena() const;
   const Executable& program_for(const Shape& shape);
 
-  SamplingHead head(int64_t outputs) const;
-  void upload_controls(const Step& step, int64_t outputs);
   void reserve_adjustments(int64_t edits);
   void upload_adjustments(const Step& step, int64_t outputs);
-  std::vector<Token> download_tokens(const Step& step, int64_t outputs);
 
   const Model& model_;
   Backend& backend_;
@@ -73,11 +72,8 @@ class ModelRunner final : public Runner {
   Limits limits_;
 
   Pool pool_;
-  Batch batch_;
-  Tensor head_inputs_;  // See head() for their layout.
-  Tensor head_outputs_;
+  StepExchange exchange_;
   std::optional<KvCache> cache_;
-  std::vector<int32_t> staging_;
 
   // Made on first use and grown as needed, since the most that penalties could take is far more than they do.
   std::unique_ptr<Pool> adjustment_pool_;

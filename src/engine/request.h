@@ -97,7 +97,8 @@ struct Limits {
 
   CacheGroups groups;
   bool caches_prefixes = true;
-  bool adjusts_logits = true;  // The device has that op.
+  bool overlaps_steps = false;  // The device runs a step while the host prepares the next.
+  bool adjusts_logits = true;   // The device has that op.
 };
 
 // The name of a setting of the request that takes AdjustLogits, if it has any.

@@ -12,6 +12,9 @@ struct Step {
   std::vector<Piece> pieces;
   int64_t rows = 0;
 
+  // The step before has not finished, and a piece's chosen_in counts that step's outputs.
+  bool is_ahead = false;
+
   // For each token wanted: the row that predicts it, and how to choose it.
   std::vector<int32_t> output_rows;
   std::vector<SamplingControls> controls;
@@ -35,8 +38,17 @@ class Runner {
 
   virtual const Limits& limits() const = 0;
 
-  // Adds the pieces to the KV cache and returns a token for each output.
-  virtual std::vector<Token> run(const Step& step) = 0;
+  // Sets about adding the pieces to the KV cache. Unless the step is ahead, any unfinished ones are
+  // forgotten.
+  virtual void start(const Step& step) = 0;
+
+  // Waits for the older of the one or two unfinished steps, and returns a token for each of its outputs.
+  virtual std::vector<Token> finish() = 0;
+
+  std::vector<Token> run(const Step& step) {
+    start(step);
+    return finish();
+  }
 };
 
 }  // namespace tonic

@@ -1,6 +1,9 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
+#include <utility>
+
+#include "core/sizes.h"
 
 namespace tonic {
 
@@ -34,11 +37,31 @@ EngineCounters Scheduler::counters() const {
   return counters;
 }
 
+// Steering needs each token on the host before the next, and a sequence cannot be preempted while it awaits
+// outputs.
+bool Scheduler::can_plan() const {
+  if (unfinished_steps() == 0) return !idle();
+  if (unfinished_steps() > 1 || !limits_.overlaps_steps) return false;
+  bool any_goes_on = false;
+  int64_t new_pages = 0;
+  for (const Sequence& sequence : running_) {
+    if (sequence.steering) return false;
+    if (sequence.unplanned() == sequence.end) continue;
+    any_goes_on = true;
+    const int64_t length = std::min(std::ssize(sequence.tokens) + sequence.awaits_token(),
+                                    sequence.computed + limits_.step_tokens);
+    new_pages += ceil_div(length, kPageTokens) * limits_.groups.count() - std::ssize(sequence.lease.pages);
+  }
+  return any_goes_on && new_pages <= pages_.available_pages();
+}
+
 const Step& Scheduler::plan() {
   step_.clear();
+  step_.is_ahead = unfinished_steps() > 0;
   step_budget_ = limits_.step_tokens;
-  for (Sequence& sequence : running_) sequence.planned_outputs = 0;
+  const size_t under_way = step_.is_ahead ? running_.size() : 0;
   for (size_t next = 0; next < running_.size() || admit(); ++next) {
+    if (next < under_way && running_[next].unplanned() == running_[next].end) continue;
     if (!plan_piece(running_[next])) break;
   }
   if (!step_.adjustments.empty()) step_.adjustments.resize(step_.controls.size());
@@ -80,30 +103,41 @@ bool Scheduler::admit() {
 // Adds as much of the sequence as the budgets allow, and says whether they leave room for another.
 bool Scheduler::plan_piece(Sequence& sequence) {
   const int64_t free_outputs = limits_.step_outputs - std::ssize(step_.controls);
-  const int64_t length = std::ssize(sequence.tokens);
+  const bool awaits_token = sequence.awaits_token();
+  const int64_t length = std::ssize(sequence.tokens) + awaits_token;
+  const int64_t unplanned = sequence.unplanned();
 
   // The row at position p predicts the token at p + 1.
   const int64_t begin = sequence.computed;
-  const int64_t end =
-      std::min({length, begin + step_budget_ - step_.rows, sequence.unreported - 1 + free_outputs});
+  const int64_t end = std::min({length, begin + step_budget_ - step_.rows, unplanned - 1 + free_outputs});
   if (!make_room(sequence, end)) return false;
-  for (int64_t position = sequence.unreported; position <= end && position < sequence.end; ++position) {
+  being_planned(sequence).first = static_cast<int32_t>(step_.controls.size());
+  for (int64_t position = unplanned; position <= end && position < sequence.end; ++position) {
     plan_output(sequence, position, step_.rows + position - 1 - begin);
   }
-  step_.pieces.push_back({.tokens = std::span(sequence.tokens).subspan(begin, end - begin),
+
+  // Any token can stand in for an awaited one, which is the sequence's last output of the step before.
+  const Outputs& earlier = sequence.awaited[finished_steps_ % 2];
+  step_.pieces.push_back({.tokens = std::span(sequence.tokens).subspan(awaits_token ? 0 : begin, end - begin),
                           .first_position = static_cast<int32_t>(begin),
-                          .pages = sequence.lease.pages});
+                          .pages = sequence.lease.pages,
+                          .chosen_in = awaits_token ? earlier.first + earlier.count - 1 : -1});
   step_.rows += end - begin;
   sequence.computed = end;
 
   // Each layer stores the whole step's keys before it attends, so a later piece of this step can read these.
-  pages_.publish(sequence.lease, std::span(sequence.tokens).first(end));
+  publish(sequence);
 
   const bool is_replying = length > sequence.prompt_length && begin == length - 1;
   if (is_replying && limits_.prompt_tokens_beside_replies > 0) {
     step_budget_ = std::min(limits_.step_tokens, step_.rows + limits_.prompt_tokens_beside_replies);
   }
-  return end == length && step_.rows < step_budget_ && sequence.planned_outputs < free_outputs;
+  return end == length && step_.rows < step_budget_ && being_planned(sequence).count < free_outputs;
+}
+
+void Scheduler::publish(Sequence& sequence) {
+  const int64_t known = std::min(sequence.computed, std::ssize(sequence.tokens));
+  pages_.publish(sequence.lease, std::span(sequence.tokens).first(known));
 }
 
 // Preempts the youngest until the sequence has its pages, or is itself preempted. The oldest always gets
@@ -135,17 +169,19 @@ void Scheduler::plan_output(Sequence& sequence, int64_t position, int64_t row) {
                             .top_tokens = static_cast<int32_t>(
                                 std::min<int64_t>(sequence.request.alternatives, limits_.vocabulary))});
   if (sequence.steering && !in_prompt) sequence.steering->add_to(step_);
-  ++sequence.planned_outputs;
+  ++being_planned(sequence).count;
 }
 
 std::vector<Update> Scheduler::advance(std::vector<Token> outputs) {
   std::vector<Update> updates;
-  auto output = outputs.begin();
+  const int64_t step = finished_steps_++;
   for (Sequence& sequence : running_) {
     Update update{.request = sequence.id, .cached_tokens = *sequence.cached_tokens};
-    for (const auto last = output + sequence.planned_outputs; output != last; ++output) {
-      update.finish = accept(sequence, std::move(*output), update.tokens);
+    const auto [first, count] = std::exchange(sequence.awaited[step % 2], {});
+    for (Token& output : std::span(outputs).subspan(first, count)) {
+      update.finish = accept(sequence, std::move(output), update.tokens);
     }
+    publish(sequence);
     if (update.finish == Finish::none && sequence.unreported == sequence.end) update.finish = Finish::length;
     if (update.finish == Finish::none) {
       pages_.slide(sequence.lease, sequence.computed);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <numeric>
+#include <tuple>
+#include <utility>
 
 #include "core/error.h"
 #include "core/sizes.h"
@@ -9,18 +11,11 @@
 namespace tonic {
 namespace {
 
-BatchInputs common_inputs(Pool& pool, int64_t max_rows) {
-  return {.tokens = pool.add(DType::i32, max_rows, 1),
-          .positions = pool.add(DType::i32, max_rows, 1),
-          .tiles = pool.add_records<Tile>(max_rows),
-          .tile_count = pool.add(DType::i32, 1, 1)};
-}
-
 // Sorts row numbers by their keys, a digit at a time: a comparison sort would be a visible share of a GPU
 // step.
-void sort_rows(std::span<const int32_t> keys, std::vector<int32_t>& order) {
+void sort_rows(std::span<const int32_t> keys, int32_t* result) {
   constexpr int kDigitBits = 12;  // Two digits cover ModelSpec::kMaxExtent.
-  order.resize(keys.size());
+  std::vector<int32_t> order(keys.size());
   std::iota(order.begin(), order.end(), 0);
   std::vector<int32_t> sorted(order.size());
   for (const int shift : {0, kDigitBits}) {
@@ -31,107 +26,152 @@ void sort_rows(std::span<const int32_t> keys, std::vector<int32_t>& order) {
     for (const int32_t row : order) sorted[next[digit(row)]++] = row;
     order.swap(sorted);
   }
+  std::ranges::copy(order, result);
+}
+
+void add_tiles(std::vector<Tile>& tiles, int32_t first_row, int32_t length, int32_t first_position,
+               int32_t first_page) {
+  for (int32_t done = 0; done < length; done += Tile::kRows) {
+    tiles.push_back({.first_row = first_row + done,
+                     .rows = std::min(Tile::kRows, length - done),
+                     .first_position = first_position + done,
+                     .end_position = first_position + length,
+                     .first_page = first_page});
+  }
+}
+
+std::vector<Tile> tiles_of(std::span<const Piece> pieces, int64_t rows, int groups) {
+  std::vector<Tile> tiles;
+  int64_t row = 0;
+  for (size_t first_page = 0; const Piece& piece : pieces) {
+    add_tiles(tiles, row, std::ssize(piece.tokens), piece.first_position, first_page);
+    row += std::ssize(piece.tokens);
+    if (groups > 0) first_page += piece.pages.size() / groups;
+  }
+
+  // Padding takes part in attention, because a gradient of zero would not cancel a NaN left in its rows.
+  for (; groups == 0 && row < rows; row += Tile::kRows) {
+    add_tiles(tiles, row, std::min<int64_t>(Tile::kRows, rows - row), 0, 0);
+  }
+
+  // With a cache, tiles of one row come last, for a kernel of their own.
+  std::ranges::sort(tiles, std::greater{}, [&](const Tile& tile) {
+    return std::tuple(groups > 0 && tile.rows > 1, tile.end_position, tile.first_row);
+  });
+  return tiles;
 }
 
 }  // namespace
 
-Batch::Batch(Pool& pool, int64_t max_rows, bool learned_positions) : device_(common_inputs(pool, max_rows)) {
-  device_.order = pool.add(DType::i32, max_rows, 1);
-  if (learned_positions) device_.position_order = pool.add(DType::i32, max_rows, 1);
-}
+Batch::Batch(Pool& pool, int64_t max_rows, bool learned_positions)
+    : max_rows_(max_rows),
+      learned_positions_(learned_positions),
+      words_(pool.add(DType::i32, layout(max_rows).end, 1)) {}
 
-Batch::Batch(Pool& pool, int64_t max_rows, int64_t max_sequences, int64_t context, int groups)
-    : device_(common_inputs(pool, max_rows)) {
-  for (int group = 0; group < groups; ++group) {
-    device_.pages.push_back({.slots = pool.add(DType::i32, max_rows, 1),
-                             .table = pool.add(DType::i32, max_sequences, ceil_div(context, kPageTokens))});
-  }
+Batch::Batch(Pool& pool, int64_t max_rows, int64_t max_sequences, int64_t context, int groups, int64_t header)
+    : max_rows_(max_rows),
+      groups_(groups),
+      max_sequences_(max_sequences),
+      max_pages_(ceil_div(context, kPageTokens)),
+      header_(header),
+      words_(pool.add(DType::i32, layout(max_rows).end, 1)) {}
+
+Batch::Layout Batch::layout(int64_t rows) const {
+  int64_t next = header_;
+  const auto take = [&](int64_t words) { return std::exchange(next, checked_sum({next, words})); };
+  return {.tile_count = take(1),
+          .tokens = take(rows),
+          .positions = take(rows),
+          .token_sources = take(header_ > 0 ? rows : 0),
+          .order = take(groups_ == 0 ? rows : 0),
+          .position_order = take(learned_positions_ ? rows : 0),
+          .slots = take(groups_ * rows),
+          .tiles = take(rows * kWordsIn<Tile>),
+          .tables = take(checked_product({groups_, max_sequences_, max_pages_})),
+          .end = next};
 }
 
 BatchInputs Batch::inputs(int64_t rows, int64_t sequences) const {
-  const int64_t most_tiles = device_.pages.empty() ? rows : std::min(rows, sequences + rows / Tile::kRows);
-  BatchInputs inputs{.tokens = device_.tokens.slice(0, rows),
-                     .positions = device_.positions.slice(0, rows),
-                     .tiles = device_.tiles.slice(0, most_tiles),
-                     .tile_count = device_.tile_count,
-                     .order = device_.order.slice(0, rows),
-                     .position_order = device_.position_order.slice(0, rows)};
-  for (const auto& [slots, table] : device_.pages) {
-    inputs.pages.push_back({slots.slice(0, rows), table.slice(0, sequences)});
+  const Layout at = layout(rows);
+  const auto column = [&](int64_t first, bool present = true) {
+    return present ? words_.view(first, rows, 1) : Tensor{};
+  };
+  const int64_t most_tiles = groups_ == 0 ? rows : std::min(rows, sequences + rows / Tile::kRows);
+  BatchInputs inputs{.tokens = column(at.tokens),
+                     .positions = column(at.positions),
+                     .tiles = words_.view(at.tiles, most_tiles, kWordsIn<Tile>),
+                     .tile_count = words_.view(at.tile_count, 1, 1),
+                     .order = column(at.order, groups_ == 0),
+                     .position_order = column(at.position_order, learned_positions_),
+                     .words = words_,
+                     .token_sources = column(at.token_sources, header_ > 0)};
+  for (int group = 0; group < groups_; ++group) {
+    inputs.pages.push_back(
+        {column(at.slots + group * rows),
+         words_.view(at.tables + group * max_sequences_ * max_pages_, sequences, max_pages_)});
   }
   return inputs;
 }
 
-void Batch::add_tiles(int32_t first_row, int32_t length, int32_t first_position, int32_t first_page) {
-  for (int32_t done = 0; done < length; done += Tile::kRows) {
-    tiles_.push_back({.first_row = first_row + done,
-                      .rows = std::min(Tile::kRows, length - done),
-                      .first_position = first_position + done,
-                      .end_position = first_position + length,
-                      .first_page = first_page});
+std::vector<Batch::Range> Batch::stage(std::span<const Piece> pieces, int64_t rows, int32_t* mirror) const {
+  int64_t length = 0;
+  for (const Piece& piece : pieces) length += std::ssize(piece.tokens);
+  require(length <= rows && rows <= max_rows_, "a batch of {} rows cannot take {} tokens",
+          std::min(rows, max_rows_), length);
+  require(groups_ == 0 || std::ssize(pieces) <= max_sequences_, "a batch of {} sequences cannot take {}",
+          max_sequences_, pieces.size());
+
+  const Layout at = layout(rows);
+  const std::span<int32_t> tokens(mirror + at.tokens, rows);
+  const std::span<int32_t> positions(mirror + at.positions, rows);
+  std::ranges::fill(tokens, 0);
+  std::ranges::fill(positions, 0);
+  if (header_ > 0) std::iota(mirror + at.token_sources, mirror + at.token_sources + rows, at.tokens);
+  for (int64_t row = 0; const Piece& piece : pieces) {
+    std::ranges::copy(piece.tokens, &tokens[row]);
+    std::iota(&positions[row], &positions[row] + piece.tokens.size(), piece.first_position);
+    if (piece.chosen_in >= 0) mirror[at.token_sources + row] = piece.chosen_in;
+    row += std::ssize(piece.tokens);
   }
+  if (groups_ == 0) sort_rows(tokens, mirror + at.order);
+  if (learned_positions_) sort_rows(positions, mirror + at.position_order);
+
+  const std::vector<Tile> tiles = tiles_of(pieces, rows, groups_);
+  mirror[at.tile_count] = static_cast<int32_t>(tiles.size());
+  std::ranges::copy(std::as_bytes(std::span(tiles)), reinterpret_cast<std::byte*>(mirror + at.tiles));
+
+  std::vector<Range> ranges = {{header_, at.tiles + std::ssize(tiles) * kWordsIn<Tile>}};
+  for (int group = 0; group < groups_; ++group) {
+    const int64_t table = at.tables + group * max_sequences_ * max_pages_;
+    if (group > 0) ranges.push_back({table});
+    ranges.back().end =
+        table + stage_pages(pieces, group, {mirror + at.slots + group * rows, tokens.size()}, mirror + table);
+  }
+  return ranges;
 }
 
-void Batch::upload_pages(Backend& backend, std::span<const Piece> pieces, int64_t rows, size_t group) {
-  const auto& [slots, table] = device_.pages[group];
-  require(std::ssize(pieces) <= table.rows, "a batch of {} sequences cannot take {}", table.rows,
-          pieces.size());
-  page_table_.clear();
-  slots_.assign(rows, -1);
+// Returns the length of the table.
+int64_t Batch::stage_pages(std::span<const Piece> pieces, int group, std::span<int32_t> slots,
+                           int32_t* table) const {
+  std::ranges::fill(slots, -1);
+  int64_t listed = 0;
   for (int64_t row = 0; const Piece& piece : pieces) {
-    const size_t first_page = page_table_.size();
-    for (size_t index = group; index < piece.pages.size(); index += device_.pages.size()) {
-      page_table_.push_back(piece.pages[index]);
-    }
-    for (const int64_t end = row + std::ssize(piece.tokens); row < end; ++row) {
-      const int32_t page = page_table_[first_page + positions_[row] / kPageTokens];
-      slots_[row] = page * kPageTokens + positions_[row] % kPageTokens;
+    require(std::ssize(piece.pages) <= max_pages_ * groups_, "a sequence has more pages than its context");
+    const int32_t* pages = table + listed;
+    for (size_t index = group; index < piece.pages.size(); index += groups_)
+      table[listed++] = piece.pages[index];
+    for (int64_t i = 0, position = piece.first_position; i < std::ssize(piece.tokens); ++i, ++position) {
+      slots[row++] = pages[position / kPageTokens] * kPageTokens + position % kPageTokens;
     }
   }
-  backend.upload_rows(slots, 0, rows, slots_.data());
-  backend.upload(table.view(0, 1, std::ssize(page_table_)), page_table_.data());
+  return listed;
 }
 
 void Batch::upload(Backend& backend, std::span<const Piece> pieces, int64_t rows) {
-  const size_t groups = device_.pages.size();
-  tokens_.clear();
-  positions_.clear();
-  tiles_.clear();
-  for (size_t first_page = 0; const Piece& piece : pieces) {
-    const int64_t first_row = std::ssize(tokens_);
-    tokens_.insert(tokens_.end(), piece.tokens.begin(), piece.tokens.end());
-    positions_.resize(tokens_.size());
-    std::iota(positions_.begin() + first_row, positions_.end(), piece.first_position);
-    add_tiles(first_row, std::ssize(piece.tokens), piece.first_position, first_page);
-    if (groups > 0) first_page += piece.pages.size() / groups;
+  mirror_.resize(words_.rows);
+  for (const auto [begin, end] : stage(pieces, rows, mirror_.data())) {
+    backend.upload_rows(words_, begin, end - begin, &mirror_[begin]);
   }
-  require(std::ssize(tokens_) <= rows && rows <= device_.rows(), "a batch of {} rows cannot take {} tokens",
-          std::min(rows, device_.rows()), tokens_.size());
-
-  for (size_t group = 0; group < groups; ++group) upload_pages(backend, pieces, rows, group);
-  if (groups == 0) {
-    // Padding takes part in attention, because a gradient of zero would not cancel a NaN left in its rows.
-    for (int64_t row = std::ssize(tokens_); row < rows; row += Tile::kRows) {
-      add_tiles(row, std::min<int64_t>(Tile::kRows, rows - row), 0, 0);
-    }
-  }
-
-  tokens_.resize(rows, 0);
-  positions_.resize(rows, 0);
-  std::ranges::sort(tiles_, std::greater{},
-                    [](const Tile& tile) { return std::pair(tile.end_position, tile.first_row); });
-  const auto tile_count = static_cast<int32_t>(tiles_.size());
-  backend.upload_rows(device_.tokens, 0, rows, tokens_.data());
-  backend.upload_rows(device_.positions, 0, rows, positions_.data());
-  backend.upload_rows(device_.tiles, 0, tile_count, tiles_.data());
-  backend.upload(device_.tile_count, &tile_count);
-  const auto upload_order = [&](const Tensor& order, std::span<const int32_t> keys) {
-    if (!order) return;
-    sort_rows(keys, order_);
-    backend.upload_rows(order, 0, rows, order_.data());
-  };
-  upload_order(device_.order, tokens_);
-  upload_order(device_.position_order, positions_);
 }
 
 }  // namespace tonic

@@ -15,6 +15,9 @@ struct Piece {
   // [place][group], enough for this piece too.
   int32_t first_position = 0;
   std::span<const int32_t> pages;
+
+  // Unless negative, its one token is still being chosen, and will be in this word of the batch's header.
+  int32_t chosen_in = -1;
 };
 
 // Where one group of layers stores a step's keys and values, and finds its sequences' pages.
@@ -33,36 +36,59 @@ struct BatchInputs {
   Tensor position_order;          // And by position, if asked for.
   std::vector<PageInputs> pages;  // With a cache, for each of its groups.
 
+  // With a header: the batch's memory, and the word of it from which to fill in each token.
+  Tensor words;
+  Tensor token_sources;
+
   int64_t rows() const { return tokens.rows; }
 };
 
-// Holds the inputs of any step of up to `max_rows` tokens.
+// Holds the inputs of any step of up to `max_rows` tokens. They lie end to end, to go to the device in one
+// copy.
 class Batch {
  public:
+  struct Range {
+    int64_t begin;
+    int64_t end;
+  };
+
   // Whole sequences that attend within the batch.
   Batch(Pool& pool, int64_t max_rows, bool learned_positions = false);
 
-  // Pieces of sequences whose keys and values are in a KvCache.
-  Batch(Pool& pool, int64_t max_rows, int64_t max_sequences, int64_t context, int groups);
+  // Pieces of sequences whose keys and values are in a KvCache. The first `header` words are the caller's.
+  Batch(Pool& pool, int64_t max_rows, int64_t max_sequences, int64_t context, int groups, int64_t header = 0);
+
+  const Tensor& words() const { return words_; }
 
   // What a program of `rows` rows reads, for steps of at most `sequences` pieces where there is a cache.
   BatchInputs inputs(int64_t rows, int64_t sequences = 0) const;
 
-  // Lays the pieces out for such a program. Padding rows yield finite values without a cache, and anything
-  // with one; they never affect other rows.
+  // Lays the pieces out for such a program, in host memory that mirrors words(), and returns the ranges to
+  // copy: one from the end of the header on, and one for each further group's pages. Padding rows yield
+  // finite values without a cache, and anything with one; they never affect other rows.
+  std::vector<Range> stage(std::span<const Piece> pieces, int64_t rows, int32_t* mirror) const;
+
+  // Stages and copies them.
   void upload(Backend& backend, std::span<const Piece> pieces, int64_t rows);
 
  private:
-  void add_tiles(int32_t first_row, int32_t length, int32_t first_position, int32_t first_page);
-  void upload_pages(Backend& backend, std::span<const Piece> pieces, int64_t rows, size_t group);
+  // The word at which each input starts.
+  struct Layout {
+    int64_t tile_count, tokens, positions, token_sources, order, position_order, slots, tiles, tables, end;
+  };
 
-  BatchInputs device_;
-  std::vector<int32_t> tokens_;
-  std::vector<int32_t> positions_;
-  std::vector<Tile> tiles_;
-  std::vector<int32_t> order_;
-  std::vector<int32_t> slots_;
-  std::vector<int32_t> page_table_;
+  Layout layout(int64_t rows) const;
+  int64_t stage_pages(std::span<const Piece> pieces, int group, std::span<int32_t> slots,
+                      int32_t* table) const;
+
+  int64_t max_rows_;
+  bool learned_positions_ = false;
+  int groups_ = 0;
+  int64_t max_sequences_ = 0;
+  int64_t max_pages_ = 0;  // Of one sequence in one group.
+  int64_t header_ = 0;
+  Tensor words_;
+  std::vector<int32_t> mirror_;
 };
 
 }  // namespace tonic

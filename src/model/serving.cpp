@@ -29,6 +29,8 @@ Program serving_program(const Model& model, const BatchInputs& batch, const KvCa
                         const SamplingHead& head, const LogitAdjustments* adjustments) {
   Program program;
   if (model.backend().info().fused_projections) program.fuse_projections();
+  if (batch.token_sources)
+    program.emit(Gather{.table = batch.words, .indices = batch.token_sources, .out = batch.tokens});
   const Tensor hidden = emit_decoder(program, model, batch, &cache);
   const int64_t outputs = head.rows.rows;
   if (outputs == 0) return program;

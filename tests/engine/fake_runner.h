@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <deque>
 
 #include <gtest/gtest.h>
 
@@ -18,8 +19,11 @@ class FakeRunner final : public Runner {
 
   const Limits& limits() const override { return limits_; }
   int64_t rows_computed() const { return rows_computed_; }
+  int64_t steps_ahead() const { return steps_ahead_; }
 
-  std::vector<Token> run(const Step& step) override {
+  void start(const Step& step) override {
+    EXPECT_EQ(unfinished_.size(), step.is_ahead ? 1 : 0);
+    steps_ahead_ += step.is_ahead;
     EXPECT_GT(step.rows, 0);
     EXPECT_LE(step.rows, limits_.step_tokens);
     EXPECT_LE(std::ssize(step.pieces), limits_.sequences);
@@ -38,6 +42,12 @@ class FakeRunner final : public Runner {
     for (size_t i = 0; i < step.controls.size(); ++i) {
       tokens.push_back(choose(states.at(step.output_rows[i]), step.controls[i]));
     }
+    unfinished_.push_back(std::move(tokens));
+  }
+
+  std::vector<Token> finish() override {
+    std::vector<Token> tokens = std::move(unfinished_.front());
+    unfinished_.pop_front();
     return tokens;
   }
 
@@ -70,7 +80,7 @@ class FakeRunner final : public Runner {
 
     for (uint64_t state = position > 0 ? slot(piece, 0, position - 1).after : 0;
          const int32_t token : piece.tokens) {
-      states.push_back(absorb(state, token));
+      states.push_back(absorb(state, piece.chosen_in < 0 ? token : unfinished_.at(0).at(piece.chosen_in).id));
       for (int group = 0; group < limits_.groups.count(); ++group) {
         slot(piece, group, position) = {group, state, states.back()};
       }
@@ -93,7 +103,9 @@ class FakeRunner final : public Runner {
 
   Limits limits_;
   std::vector<Slot> cache_;
+  std::deque<std::vector<Token>> unfinished_;
   int64_t rows_computed_ = 0;
+  int64_t steps_ahead_ = 0;
 };
 
 }  // namespace tonic

@@ -66,7 +66,8 @@ std::vector<Token> run_alone(Runner& runner, const Request& request) {
 std::map<RequestId, std::vector<Token>> drain(Runner& runner, Scheduler& scheduler) {
   std::map<RequestId, std::vector<Token>> replies;
   while (!scheduler.idle()) {
-    for (const Update& update : scheduler.advance(runner.run(scheduler.plan()))) {
+    while (scheduler.can_plan()) runner.start(scheduler.plan());
+    for (const Update& update : scheduler.advance(runner.finish())) {
       std::ranges::copy(update.tokens, std::back_inserter(replies[update.request]));
     }
   }
@@ -95,6 +96,22 @@ TEST_F(ModelRunnerTest, PaddingChunkingSharingAndPreemptionChangeNoBit) {
     EXPECT_EQ(drain(runner, scheduler), alone);
     EXPECT_GT(scheduler.counters().cached_prompt_tokens, 0);
   }
+}
+
+TEST_F(ModelRunnerTest, PlanningAheadChangesNoBit) {
+  ModelRunner runner(model_, {.max_sequences = 5, .step_tokens = 23});
+  const auto replies = [&](bool overlaps) {
+    Limits limits = runner.limits();
+    limits.overlaps_steps = overlaps;
+    Scheduler scheduler(limits);
+    for (RequestId id = 0; id < 20; ++id) {
+      Request request = varied_request(id);
+      request.stop_tokens = {3, 30, 60};
+      scheduler.add(id, request);
+    }
+    return drain(runner, scheduler);
+  };
+  EXPECT_EQ(replies(true), replies(false));
 }
 
 TEST_F(ModelRunnerTest, TheGreedyTokenHeadsItsAlternatives) {

@@ -42,13 +42,15 @@ Outcome expected_outcome(const FakeRunner& model, const Request& request) {
 struct Harness {
   explicit Harness(const Limits& limits) : runner(limits), scheduler(limits) {}
 
-  // Returns the number of tokens in each piece.
+  // Finishes a step, and returns the number of tokens in each piece of those that it has started.
   std::vector<int64_t> step() {
-    const Step& planned = scheduler.plan();
     std::vector<int64_t> lengths;
-    lengths.reserve(planned.pieces.size());
-    for (const Piece& piece : planned.pieces) lengths.push_back(std::ssize(piece.tokens));
-    for (const Update& update : scheduler.advance(runner.run(planned))) {
+    while (scheduler.can_plan()) {
+      const Step& planned = scheduler.plan();
+      for (const Piece& piece : planned.pieces) lengths.push_back(std::ssize(piece.tokens));
+      runner.start(planned);
+    }
+    for (const Update& update : scheduler.advance(runner.finish())) {
       Outcome& outcome = outcomes[update.request];
       EXPECT_EQ(outcome.finish, Finish::none) << "an update after the end";
       outcome.tokens.insert(outcome.tokens.end(), update.tokens.begin(), update.tokens.end());
@@ -102,7 +104,8 @@ TEST(Scheduler, AnyLoadGivesEachRequestWhatItGetsAlone) {
                   .context = slides ? between(200, 500) : between(2, 90),
                   .sequences = between(1, 8),
                   .prompt_tokens_beside_replies = between(0, 1) * between(1, 20),
-                  .caches_prefixes = seed % 5 != 0};
+                  .caches_prefixes = seed % 5 != 0,
+                  .overlaps_steps = seed % 4 != 0};
     if (slides)
       limits.groups = {static_cast<int>(between(0, 1)), static_cast<int>(between(1, 3)), between(2, 150)};
     limits.step_outputs = limits.sequences + between(0, 6);
@@ -188,6 +191,21 @@ TEST(Scheduler, StepsAreShortOnlyWhileSomeoneIsWaitingForAToken) {
   EXPECT_THAT(harness.step(), ElementsAre(1, 4));
   EXPECT_THAT(harness.step(), ElementsAre(1, 4));
   EXPECT_THAT(harness.step(), ElementsAre(16));
+}
+
+TEST(Scheduler, PlansAheadButNotPastAReplyNorBesideSteering) {
+  Limits limits = kRoomy;
+  limits.overlaps_steps = true;
+  Harness harness(limits);
+  harness.run_alone(request_of(3, 30));
+  EXPECT_EQ(harness.runner.steps_ahead(), 29);
+  EXPECT_EQ(harness.runner.rows_computed(), 3 + 29);
+
+  Request request = request_of(3, 30);
+  for (const Token& token : harness.outcomes[0].tokens) request.prompt.push_back(token.id);
+  request.sampling.presence_penalty = 1;
+  EXPECT_EQ(harness.run_alone(request), 32) << "a token that was fed back on the device can end a page";
+  EXPECT_EQ(harness.runner.steps_ahead(), 29);
 }
 
 TEST(Scheduler, CancellingFreesThePagesAtOnce) {

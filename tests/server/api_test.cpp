@@ -30,18 +30,18 @@ class ScriptedRunner final : public Runner {
   const Limits& limits() const override { return limits_; }
   void wait_for_work() const { working_.wait(false); }
 
-  std::vector<Token> run(const Step& step) override {
+  void start(const Step& step) override {
     require(!script_.empty(), "the device is lost");
     working_ = true;
     working_.notify_all();
     std::this_thread::sleep_for(1ms);
-    std::vector<Token> tokens;
-    tokens.reserve(step.controls.size());
+    tokens_.clear();
     for (const SamplingControls& controls : step.controls) {
-      tokens.push_back({script_[(controls.position - 1) % script_.size()], -1});
+      tokens_.push_back({script_[(controls.position - 1) % script_.size()], -1});
     }
-    return tokens;
   }
+
+  std::vector<Token> finish() override { return tokens_; }
 
  private:
   Limits limits_{.vocabulary = 300,
@@ -51,6 +51,7 @@ class ScriptedRunner final : public Runner {
                  .step_tokens = 64,
                  .step_outputs = 64};
   std::vector<int32_t> script_;
+  std::vector<Token> tokens_;
   std::atomic<bool> working_ = false;
 };
 

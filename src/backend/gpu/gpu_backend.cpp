@@ -1,5 +1,7 @@
 #include "backend/gpu/gpu_backend.h"
 
+#include <cstdlib>
+
 #include "backend/gpu/kernels.h"
 #include "core/sizes.h"
 
@@ -46,6 +48,32 @@ void GpuBackend::download(const Tensor& source, void* target) {
       GPU_API(MemcpyAsync)(target, source.data(), source.bytes(), GPU_API(MemcpyDeviceToHost), stream_.get()),
       "copy from the GPU");
   synchronize();
+}
+
+// Copies may still be under way when its owner ends.
+DeviceMemory GpuBackend::allocate_pinned(int64_t bytes) {
+  constexpr int64_t kHostPage = 4096;
+  DeviceMemory memory(static_cast<std::byte*>(std::aligned_alloc(kHostPage, round_up(bytes, kHostPage))),
+                      std::free);
+  require_success(GPU_API(HostRegister)(memory.get(), bytes, 0), ("pin " + format_bytes(bytes)).c_str());
+  return {memory.release(), [stream = stream_](std::byte* address) {
+            static_cast<void>(GPU_API(StreamSynchronize)(stream.get()));
+            static_cast<void>(GPU_API(HostUnregister)(address));
+            std::free(address);
+          }};
+}
+
+void GpuBackend::enqueue_copy(std::byte* target, const std::byte* source, int64_t bytes) {
+  require_success(GPU_API(MemcpyAsync)(target, source, bytes, GPU_API(MemcpyDefault), stream_.get()),
+                  "copy memory");
+}
+
+std::function<void()> GpuBackend::mark() {
+  GPU_API(Event_t) event = nullptr;
+  require_success(GPU_API(EventCreateWithFlags)(&event, GPU_API(EventDisableTiming)), "create an event");
+  const std::shared_ptr<void> owner(event, GPU_API(EventDestroy));
+  require_success(GPU_API(EventRecord)(event, stream_.get()), "record an event");
+  return [event, owner] { require_success(GPU_API(EventSynchronize)(event), "finish its work"); };
 }
 
 std::function<void()> GpuBackend::capture(std::function<void()> launches) {

@@ -17,6 +17,9 @@ class GpuBackend : public Backend {
   DeviceMemory allocate(int64_t bytes) override;
   void upload_rows(const Tensor& target, int64_t first_row, int64_t rows, const void* source) override;
   void download(const Tensor& source, void* target) override;
+  DeviceMemory allocate_pinned(int64_t bytes) override;
+  void enqueue_copy(std::byte* target, const std::byte* source, int64_t bytes) override;
+  std::function<void()> mark() override;
   std::function<void()> capture(std::function<void()> launches) override;
   void synchronize() override;
 
