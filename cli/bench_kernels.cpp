@@ -36,6 +36,13 @@ class Workload {
 
   Tensor zeros(DType dtype, int64_t rows, int64_t cols) { return pool_.add(dtype, rows, cols); }
 
+  Tensor even_offsets(int64_t rows, int64_t experts) {
+    for (int64_t i = 0; i <= experts; ++i) offset_values_.push_back(static_cast<int32_t>(i * rows / experts));
+    return offsets_ = pool_.add(DType::i32, experts + 1, 1);
+  }
+
+  bool fp8_products() const { return backend_.info().fp8_products; }
+
   // For an op that no model emits, and so has no backward rule.
   void set_gradient(Op op) { gradient_op_ = std::move(op); }
 
@@ -91,6 +98,7 @@ class Workload {
   void fill() {
     constexpr int64_t kBlock = 1 << 22;
     pool_.allocate();
+    if (offsets_) backend_.upload(offsets_, offset_values_.data());
     if (batch_) batch_->upload(backend_, pieces_, std::ssize(pieces_) * std::ssize(tokens_));
     std::vector<float> values(kBlock);
     std::vector<std::byte> stored(kBlock * sizeof(float));
@@ -139,6 +147,8 @@ class Workload {
   std::vector<Tensor> inputs_;
   Gradients gradients_;
   std::optional<Op> gradient_op_;
+  Tensor offsets_;
+  std::vector<int32_t> offset_values_;
   std::optional<Batch> batch_;
   std::vector<int32_t> tokens_;
   std::vector<int32_t> pages_;
@@ -201,11 +211,50 @@ Op rope(Workload& work, const Shape& shape) {
                     .eps = kEps};
 }
 
-// Rows, outputs, inputs.
+// Products take rows, outputs, inputs and, if they are routed, experts. On a GPU a dense one is cuBLASLt's,
+// and a single expert gives the same work to our own kernel.
+Linear routing_of(Workload& work, const Shape& shape) {
+  return {.offsets = shape.size() > 3 ? work.even_offsets(shape[0], shape[3]) : Tensor{}};
+}
+
+int64_t weight_rows_of(const Shape& shape) { return shape[1] * (shape.size() > 3 ? shape[3] : 1); }
+
 Op linear(Workload& work, const Shape& shape) {
-  return Linear{.x = work.random(shape[0], shape[2]),
-                .weight = work.parameter(shape[1], shape[2]),
-                .out = work.result(shape[0], shape[1])};
+  Linear op = routing_of(work, shape);
+  op.x = work.random(shape[0], shape[2]);
+  op.weight = work.parameter(weight_rows_of(shape), shape[2]);
+  op.out = work.result(shape[0], shape[1]);
+  return op;
+}
+
+Op fp8_linear(Workload& work, const Shape& shape) {
+  Linear op = routing_of(work, shape);
+  op.x = work.fp8_products() ? work.random(DType::fp8, shape[0], shape[2]) : work.random(shape[0], shape[2]);
+  if (work.fp8_products()) op.x_scales = work.random(DType::f32, shape[0], 1);
+  op.weight = work.random(DType::fp8, weight_rows_of(shape), shape[2]);
+  op.weight_scales = work.random(DType::f32, weight_rows_of(shape), 1);
+  op.out = work.output(shape[0], shape[1]);
+  return op;
+}
+
+// The two products that have SwiGLU in their epilogues: into the gates and ups, and back from the layer
+// after.
+Op gated_linear(Workload& work, const Shape& shape) {
+  const Linear op{.x = work.random(shape[0], shape[2]),
+                  .weight = work.random(shape[1], shape[2]),
+                  .out = work.output(shape[0], shape[1]),
+                  .gated = work.output(shape[0], shape[1] / 2)};
+  work.set_gradient(LinearInputGrad{.d_out = work.random(shape[0], shape[2]),
+                                    .weight = work.random(shape[2], shape[1] / 2),
+                                    .d_x = work.output(shape[0], shape[1]),
+                                    .gate_up = op.out,
+                                    .gated = op.gated});
+  return op;
+}
+
+Op add(Workload& work, const Shape& shape) {
+  return Add{work.random(shape[0], shape[1]), work.random(shape[0], shape[1]),
+             work.output(shape[0], shape[1])};
 }
 
 Op swiglu(Workload& work, const Shape& shape) {
@@ -235,6 +284,10 @@ struct Benchmark {
 
 std::vector<Benchmark> benchmarks() {
   const std::vector<Shape> row_shapes = {{32768, 4096}, {196608, 768}, {4096, 32768}};
+  std::vector<Shape> product_shapes;  // The `medium` preset's, and then experts.
+  for (const auto& [outputs, inputs] : {std::pair{4608, 1536}, {1536, 1536}, {16384, 1536}, {1536, 8192}})
+    product_shapes.insert(product_shapes.end(), {{16384, outputs, inputs}, {16384, outputs, inputs, 1}});
+  product_shapes.push_back({32768, 8192, 1536, 8});
   return {
       {"attention",
        attention,
@@ -244,7 +297,9 @@ std::vector<Benchmark> benchmarks() {
        decode_attention,
        {{1, 32, 8, 512, 128}, {1, 32, 8, 8192, 128}, {64, 32, 8, 512, 128}},
        {1, 32, 8, 512, 64}},
-      {"linear", linear, {{16384, 4608, 1536}}, {2048, 2048, 2048}},
+      {"linear", linear, product_shapes, {2048, 2048, 2048}},
+      {"fp8_linear", fp8_linear, product_shapes, {2048, 2048, 2048}},
+      {"gated_linear", gated_linear, {{16384, 16384, 1536}}, {2048, 2048, 2048}},
       {"rms_norm", norm<false>, row_shapes, {8192, 4096}},
       {"layer_norm", norm<true>, row_shapes, {8192, 4096}},
       {"softmax", softmax, row_shapes, {8192, 4096}},
@@ -256,6 +311,20 @@ std::vector<Benchmark> benchmarks() {
 }
 
 }  // namespace
+
+Ceilings measure_ceilings(Backend& backend, DType dtype) {
+  const auto rate = [&](auto* build, const Shape& shape, const char* key) {
+    Workload work(backend, dtype == DType::fp8 ? DType::bf16 : dtype);
+    Json row;
+    work.measure(build(work, shape), row);
+    return row.at(key).get<double>();
+  };
+  const int64_t side = backend.info().is_host ? 2048 : 8192;
+  const Shape cube = {side, side, side};
+  return {.bytes = 1e9 * rate(add, {4 * side, 2 * side}, "fwd_gb_s"),
+          .flops = 1e12 * rate(linear, cube, "fwd_tflops"),
+          .fp8_flops = dtype == DType::fp8 ? 1e12 * rate(fp8_linear, cube, "fwd_tflops") : 0};
+}
 
 void run_bench_kernels(const BenchKernelsOptions& options) {
   require(options.device.dtype != "fp8", "bench kernels takes --dtype bf16 or f32");

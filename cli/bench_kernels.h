@@ -3,6 +3,7 @@
 #include <string>
 
 #include "device_flags.h"
+#include "op_table.h"
 
 namespace tonic {
 
@@ -14,5 +15,8 @@ struct BenchKernelsOptions {
 
 // Times the model's own ops on random data, each with the gradient op that its backward rule gives.
 void run_bench_kernels(const BenchKernelsOptions& options);
+
+// Times a long addition and a large square product. With fp8, that is in bf16 too.
+Ceilings measure_ceilings(Backend& backend, DType dtype);
 
 }  // namespace tonic

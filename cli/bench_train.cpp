@@ -5,6 +5,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "bench_kernels.h"
 #include "core/error.h"
 #include "core/random.h"
 #include "model_source.h"
@@ -74,6 +75,8 @@ void run_bench_train(const BenchTrainOptions& options) {
       training_dtype(options.device.dtype, backend->info(), source.spec(), source.checkpoint() == nullptr);
   const bool on_host = backend->info().is_host;
   const Settings settings = bench_settings(options, source.spec(), on_host);
+  const std::optional<Ceilings> ceilings =
+      options.profile ? std::optional(measure_ceilings(*backend, dtype)) : std::nullopt;
   const std::unique_ptr<Trainer> trainer =
       fit_trainer(*backend, source.spec(), method_for(dtype, settings), settings);
   trainer->allocate();
@@ -108,11 +111,12 @@ void run_bench_train(const BenchTrainOptions& options) {
         source.name(), source.config().family->name(), name_of(dtype), plan.batch_size, plan.seq_len,
         seconds * 1e3, tokens_s, tflops, format_bytes(trainer->bytes())));
   }
-  if (!options.profile) return;
+  if (!ceilings) return;
   OpTable table;
   table.profile(trainer->gradient_pass(), plan.seq_len, plan.passes());
   table.profile(trainer->update(), plan.seq_len);
-  fmt::print(options.json ? stderr : stdout, "{}", table.timings());
+  fmt::print(options.json ? stderr : stdout, "Ceilings: {:.0f} GB/s and {:.3f} TFLOP/s\n{}",
+             ceilings->bytes / 1e9, ceilings->flops / 1e12, table.timings(ceilings));
 }
 
 }  // namespace tonic

@@ -278,7 +278,8 @@ void add_model_argument(CLI::App& command, std::string& model) {
 }
 
 void add_model_or_preset_argument(CLI::App& command, std::string& model, std::string& arch) {
-  add_text(command, "MODEL", model, "", "A model, or random weights in the shape of " + preset_names())
+  add_text(command, "MODEL", model, "",
+           "A model, or random weights in the shape of a YAML configuration or of " + preset_names())
       ->required(model.empty())
       ->capture_default_str();
   add_text(command, "--arch", arch, "FAMILY", "A preset's family, such as llama, olmo2 or mixtral");

@@ -5,6 +5,7 @@
 #include "checkpoint/presets.h"
 #include "core/error.h"
 #include "hub/hub.h"
+#include "train/recipe.h"
 
 namespace tonic {
 namespace {
@@ -69,7 +70,9 @@ ModelSource ModelSource::open(const std::string& model) {
 }
 
 ModelSource ModelSource::open_or_preset(const std::string& model, const std::string& arch) {
-  if (!is_preset(model)) {
+  const Path extension = Path(model).extension();
+  const bool is_recipe = (extension == ".yaml" || extension == ".yml") && is_regular_file(Path(model));
+  if (!is_preset(model) && !is_recipe) {
     require(exists(Path(model)) || model.find('/') != std::string::npos,
             "{} is neither a model folder nor a preset ({})", model, preset_names());
     require(arch.empty(), "--arch goes with a preset: {} has a family of its own", model);
@@ -77,7 +80,9 @@ ModelSource ModelSource::open_or_preset(const std::string& model, const std::str
   }
   ModelSource source;
   source.name_ = model;
-  source.config_ = preset_config(model, arch.empty() ? preset_family(model) : find_family(arch, "--arch"));
+  source.config_ =
+      is_recipe ? read_recipe(model, arch).model
+                : preset_config(model, arch.empty() ? preset_family(model) : find_family(arch, "--arch"));
   return source;
 }
 
@@ -100,7 +105,8 @@ std::vector<int32_t> ModelSource::eos_ids(const Tokenizer& tokenizer) const {
 ModelFormat ModelSource::format(const std::string& dtype) const {
   return {.activations = dtype == "f32" ? DType::f32 : DType::bf16,
           .fp8_projections = dtype == "fp8" || (dtype == "auto" && checkpoint_ && checkpoint_->is_fp8()),
-          .mxfp4_experts = checkpoint_ ? checkpoint_->has_mxfp4_experts() : preset_has_mxfp4_experts(name_)};
+          .mxfp4_experts = checkpoint_ ? checkpoint_->has_mxfp4_experts()
+                                       : is_preset(name_) && preset_has_mxfp4_experts(name_)};
 }
 
 std::string describe(const ModelFormat& format) {

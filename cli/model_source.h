@@ -25,7 +25,7 @@ class ModelSource {
  public:
   static ModelSource open(const std::string& model);
 
-  // An empty `arch` means the preset's own family.
+  // A YAML configuration counts as a preset. An empty `arch` means the preset's own family.
   static ModelSource open_or_preset(const std::string& model, const std::string& arch);
 
   // The folder's name, the Hub id or the preset.

@@ -62,6 +62,7 @@ OpTable::Line& OpTable::add(const Executable::Step& step, int64_t context, int64
   });
   Line& line = found != lines_.end() ? *found : lines_.emplace_back(key);
   const Cost cost = cost_of(step.op, context);
+  line.in_fp8 = std::holds_alternative<Fp8Product>(step.op);
   line.calls += runs;
   line.cost.bytes += cost.bytes * runs;
   line.cost.flops += cost.flops * runs;
@@ -104,18 +105,27 @@ std::string OpTable::costs() const {
   return align(rows);
 }
 
-std::string OpTable::timings() const {
+std::string OpTable::timings(const std::optional<Ceilings>& ceilings) const {
   std::vector<Line> lines = lines_;
   std::ranges::stable_sort(lines, std::greater{}, &Line::seconds);
   lines.push_back(total());
   std::vector<Cells> rows = {{"op", "shape", "kernel", "calls", "ms", "share", "GB/s", "TFLOP/s"}};
-  for (const Line& line : lines) {
-    rows.push_back(
-        {line.op, line.shape, line.kernel, std::to_string(line.calls),
-         fmt::format("{:.3f}", line.seconds * 1e3),
-         fmt::format("{:.1f}%", line.seconds / lines.back().seconds * 100),
-         fmt::format("{:.1f}", line.cost.bytes / line.seconds / 1e9),
-         line.cost.flops > 0 ? fmt::format("{:.3f}", line.cost.flops / line.seconds / 1e12) : "-"});
+  if (ceilings) rows[0].insert(rows[0].end(), {"floor ms", "of ceiling"});
+  for (double floors = 0; const Line& line : lines) {
+    Cells& row = rows.emplace_back(
+        Cells{line.op, line.shape, line.kernel, std::to_string(line.calls),
+              fmt::format("{:.3f}", line.seconds * 1e3),
+              fmt::format("{:.1f}%", line.seconds / lines.back().seconds * 100),
+              fmt::format("{:.1f}", line.cost.bytes / line.seconds / 1e9),
+              line.cost.flops > 0 ? fmt::format("{:.3f}", line.cost.flops / line.seconds / 1e12) : "-"});
+    if (!ceilings) continue;
+    const double flops = line.in_fp8 ? ceilings->fp8_flops : ceilings->flops;
+    const double floor = &line == &lines.back()
+                             ? floors
+                             : std::max(line.cost.bytes / ceilings->bytes, line.cost.flops / flops);
+    floors += floor;
+    row.insert(row.end(),
+               {fmt::format("{:.3f}", floor * 1e3), fmt::format("{:.0f}%", floor / line.seconds * 100)});
   }
   return align(rows);
 }

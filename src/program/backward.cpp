@@ -36,6 +36,15 @@ class BackwardRules {
                           [&] { std::visit(*this, ops[i]); });
   }
 
+  // Has the weights' gradients compute these norms' outputs again, which costs little and spares keeping
+  // them.
+  void renew_norms(const std::vector<Op>& ops) {
+    for (const Op& op : ops) {
+      const auto* norm = std::get_if<Norm>(&op);
+      if (norm != nullptr && !norm->add_after) norms_[norm->out.storage.get()] = *norm;
+    }
+  }
+
   void operator()(const Gather& op) {
     if (is_trained(op.table))
       out_.emit(GatherGrad{of(op.out), op.indices, op.order, of(op.table), op.frozen_row});
@@ -67,7 +76,7 @@ class BackwardRules {
     const Tensor d_out = of(op.out);
     if (op.addend) contribute(op.addend, d_out);
     const Tensor x = differentiate_input(op, d_out);
-    if (is_trained(op.weight)) out_.emit(LinearWeightGrad{d_out, x, of(op.weight), op.offsets});
+    if (is_trained(op.weight)) out_.emit(LinearWeightGrad{d_out, renewed(x), of(op.weight), op.offsets});
     if (is_trained(op.bias)) out_.emit(BiasGrad{d_out, of(op.bias), op.offsets});
   }
 
@@ -186,6 +195,16 @@ class BackwardRules {
     return grad.gated;
   }
 
+  Tensor renewed(const Tensor& x) {
+    const auto found = norms_.find(x.storage.get());
+    if (found == norms_.end()) return x;
+    Norm norm = found->second;
+    if (norm.add_before) norm.x = norm.sum;
+    norm.add_before = norm.sum = {};
+    norm.out = out_.temporary_like(x);
+    return out_.emit(norm).out;
+  }
+
   // A gradient that comes back through SwiGLU is cast as it is computed, unless a bias needs it too.
   Cast cast_gradient_of(const Fp8Product& op) {
     Cast cast{.guess = op.gradient_guess};
@@ -248,6 +267,7 @@ class BackwardRules {
   std::unordered_map<const Storage*, Cast> casts_;         // By their `out`.
   std::unordered_map<const Storage*, Cast> gating_casts_;  // Those with a `glu`, by their `x`.
   std::unordered_map<const Storage*, Linear> gatings_;     // By their `gated`.
+  std::unordered_map<const Storage*, Norm> norms_;         // Those to be renewed, by their `out`.
 };
 
 // How many of a segment's ops have to run again. No rule reads the result of a product or a sum, except as
@@ -308,6 +328,7 @@ void append_backward(Program& program, Gradients gradients, Recompute recompute,
     const size_t begin = segment == 0 ? 0 : ends[segment - 1];
     std::vector<Op> ops(program.ops().begin() + begin, program.ops().begin() + ends[segment]);
     if (recompute == Recompute::full) replay(program, ops, begin, rules);
+    if (recompute == Recompute::none) rules.renew_norms(ops);
     rules.differentiate(ops);
   }
 }

@@ -5,6 +5,7 @@
 
 #include "ops/communicator.h"
 #include "program/memory_plan.h"
+#include "program/overwriting.h"
 
 namespace tonic {
 namespace {
@@ -26,7 +27,7 @@ Executable::Executable(Backend& backend, const Program& program, BufferReuse reu
     const auto [entry, is_new] = lifetime_of.try_emplace(storage.get(), lifetimes.size());
     if (is_new) {
       lifetimes.push_back({storage->bytes, now, now});
-      offsets_.emplace_back(storage, 0);
+      placements_.push_back({storage});
     }
     lifetimes[entry->second].last = reuse == BufferReuse::on ? now : program.ops().size();
   };
@@ -42,13 +43,25 @@ Executable::Executable(Backend& backend, const Program& program, BufferReuse reu
     });
   }
 
-  const MemoryPlan plan = plan_memory(lifetimes);
-  for (size_t i = 0; i < offsets_.size(); ++i) offsets_[i].second = plan.offsets[i];
+  // Gradients lie in one Storage, so a single lender is enough.
+  const std::vector<IdleTensor> idle = idle_tensors(program);
+  const std::shared_ptr<Storage> lender = idle.empty() ? nullptr : idle.front().tensor.storage;
+  std::vector<Loan> loans;
+  for (const auto& [tensor, until] : idle) {
+    if (tensor.storage == lender) loans.push_back({tensor.offset, tensor.bytes(), until});
+  }
+
+  const MemoryPlan plan = plan_memory(lifetimes, loans);
+  for (size_t i = 0; i < placements_.size(); ++i) {
+    placements_[i].offset = plan.offsets[i];
+    if (plan.borrowed[i]) placements_[i].lender = lender;
+  }
   arena_bytes_ = plan.bytes;
 }
 
 void Executable::bind(std::byte* arena) {
-  for (const auto& [storage, offset] : offsets_) storage->address = arena + offset;
+  for (const auto& [storage, lender, offset] : placements_)
+    storage->address = (lender ? lender->address : arena) + offset;
   replay_ = nullptr;
 }
 

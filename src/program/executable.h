@@ -26,7 +26,8 @@ class Executable {
   const std::vector<Step>& steps() const { return steps_; }
   int64_t arena_bytes() const { return arena_bytes_; }
 
-  // Nothing in the arena outlasts a run, so executables may share one.
+  // Nothing in the arena outlasts a run, so executables may share one. Temporaries may also lie in
+  // gradients that the program overwrites, which must have their address by now.
   void bind(std::byte* arena);
 
   // Makes later runs replay one graph, unless a collective waits on the host. Every tensor must have its
@@ -40,9 +41,15 @@ class Executable {
   std::vector<double> time_steps() const;
 
  private:
+  struct Placement {
+    std::shared_ptr<Storage> storage;
+    std::shared_ptr<Storage> lender;  // Null in the arena.
+    int64_t offset = 0;
+  };
+
   Backend* backend_;
   std::vector<Step> steps_;
-  std::vector<std::pair<std::shared_ptr<Storage>, int64_t>> offsets_;
+  std::vector<Placement> placements_;
   int64_t arena_bytes_ = 0;
   std::function<void()> replay_;
 };

@@ -13,12 +13,21 @@ struct Lifetime {
   size_t last;
 };
 
-struct MemoryPlan {
-  std::vector<int64_t> offsets;  // One for each lifetime, aligned to Backend::kAlignment.
-  int64_t bytes = 0;
+// A run of some other allocation, the lender, that is free before op `until`. Loans do not overlap.
+struct Loan {
+  int64_t offset;
+  int64_t bytes;
+  size_t until;
 };
 
-// Places buffers in one arena so that those in use together never overlap.
-MemoryPlan plan_memory(std::span<const Lifetime> lifetimes);
+struct MemoryPlan {
+  // One of each for each lifetime.
+  std::vector<int64_t> offsets;  // Aligned to Backend::kAlignment.
+  std::vector<bool> borrowed;    // The offset is into the lender, not the arena.
+  int64_t bytes = 0;             // Of the arena.
+};
+
+// Places buffers in the loans, or else in one arena, so that those in use together never overlap.
+MemoryPlan plan_memory(std::span<const Lifetime> lifetimes, std::vector<Loan> loans = {});
 
 }  // namespace tonic

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/host.h"
 #include "core/thread_pool.h"
+#include "program/overwriting.h"
 
 namespace tonic {
 namespace {
@@ -61,7 +62,7 @@ Program Trainer::gradient_pass_program() const {
                                      plan_.recompute, fp8_.get());
   const Tensor sums = results_.slice(0, batch_.rows());
   program.emit(Add{sums, head_.logprobs, sums});
-  return program;
+  return plan_.passes() == 1 ? overwriting_gradients(std::move(program)) : program;
 }
 
 void Trainer::allocate() {

@@ -12,7 +12,8 @@ tonic_layer(backend_gpu
     cuda/cublaslt.cpp cuda/cuda_backend.cpp cuda/status.cpp cuda/tensor_map.cpp
     cuda/cast.cu
     cuda/decode_attention.cu cuda/mma_attention.cu cuda/mxfp4_product.cu cuda/wgmma_attention.cu
-    cuda/wgmma_attention_grad.cu cuda/wgmma_expert_grad.cu cuda/wgmma_product.cu
+    cuda/wgmma_attention_grad.cu cuda/wgmma_product.cu
+    cuda/large_product.cu cuda/large_weight_grad.cu
   USES ops
   PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 target_compile_definitions(tonic_backend_gpu INTERFACE TONIC_WITH_CUDA)

@@ -59,7 +59,7 @@ __device__ __forceinline__ Floats<N> operator-(const Floats<N>& a, float b) {
 
 template <int N>
 __device__ __forceinline__ Floats<N> clamped(const Floats<N>& x, float limit) {
-  return each<N>([&](int i) { return x[i] > limit ? limit : x[i] < -limit ? -limit : x[i]; });
+  return each<N>([&](int i) { return fabsf(x[i]) > limit ? copysignf(limit, x[i]) : x[i]; });
 }
 
 // The gradient of clamped(x, limit).

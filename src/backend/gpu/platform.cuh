@@ -6,6 +6,7 @@
 //   shuffle, shuffle_xor       one 32-bit word from another lane
 //   pack_bf16, pack_f16        two floats, rounded into one word
 //   prefetch                   asks for whole 16-byte units to be brought into the L2 cache
+//   fast_exp2, fast_reciprocal one instruction each; subnormals count as zero
 //   wait_for_earlier_kernels   until their writes are visible
 //   admit_next_kernel          lets it start, up to its own wait
 //   enqueue, allow_shared      the host's side of a launch

@@ -38,7 +38,15 @@ class RowRuns {
   __device__ bool routed() const { return offsets_ != nullptr; }
   __device__ int slots() const { return slots_; }
 
-  // Every lane of the wave must call this together.
+  // Empty slots come last. Every lane of the wave must call this together, and the next too.
+  __device__ int used_slots() const {
+    if (!routed()) return slots_;
+    int runs = 0;
+    for (int expert = lane_index(); expert < experts_; expert += kWave)
+      runs += (offsets_[expert + 1] - offsets_[expert] + longest_ - 1) / longest_;
+    return wave_reduce(runs, Sum{});
+  }
+
   __device__ RowRun operator[](int slot) const {
     if (!routed()) return {0, slot * longest_, min(longest_, rows_ - slot * longest_)};
     for (int expert = lane_index(); expert - lane_index() < experts_; expert += kWave) {

@@ -3,14 +3,18 @@
 // SwiGLU's arithmetic, which its own kernels share with the products' epilogues so that they agree bit for
 // bit.
 
+#include <numbers>
+
 #include "backend/gpu/floats.cuh"
 #include "ops/records.h"
 
 namespace tonic::gpu {
 
+// Of slope * x.
 template <int N>
-__device__ __forceinline__ Floats<N> sigmoid(const Floats<N>& x) {
-  return each<N>([&](int i) { return __fdividef(1, 1 + __expf(-x[i])); });
+__device__ __forceinline__ Floats<N> sigmoid(const Floats<N>& x, float slope = 1) {
+  const float factor = -slope * std::numbers::log2e_v<float>;
+  return each<N>([&](int i) { return fast_reciprocal(1 + fast_exp2(factor * x[i])); });
 }
 
 // One run of gates and ups, which have already been rounded to the activations' dtype.
@@ -23,7 +27,7 @@ class Gated {
         raw_up_(up),
         gate_(each<N>([&](int i) { return gate[i] > shape.limit ? shape.limit : gate[i]; })),
         up_(clamped(up, shape.limit) + shape.shift),
-        open_(sigmoid(gate_ * shape.slope)) {}
+        open_(sigmoid(gate_, shape.slope)) {}
 
   __device__ __forceinline__ Floats<N> value() const { return gate_ * open_ * up_; }
 

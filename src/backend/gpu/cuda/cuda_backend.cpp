@@ -71,7 +71,6 @@ class CudaBackend final : public GpuBackend {
     });
     const std::string_view lack = std::visit([](const auto& typed) { return lack_for(typed); }, op);
     require(lack.empty(), "{}: the CUDA back end has no {}; use --device cpu", name_of(op), lack);
-    if (has_epilogue(op)) return prepare_unfused(*this, op);
     return std::visit([this](const auto& typed) { return choose(typed); }, op);
   }
 
@@ -140,6 +139,8 @@ class CudaBackend final : public GpuBackend {
   // Our wgmma kernel and an in-order cuBLASLt algorithm give the same bits, so the row count may pick between
   // them.
   Kernel choose(const Linear& op) {
+    if (suits_large(op, op.x, op.result(), op.outputs())) return prepare_large_product(device_, op);
+    if (has_epilogue(op)) return prepare_unfused(*this, op);
     if (op.any_order) {
       return cublas_.prepare({op.x, false, op.weight, true, {}, op.out}).value_or(gpu::prepare(device_, op));
     }
@@ -163,18 +164,32 @@ class CudaBackend final : public GpuBackend {
     return prepare_wgmma_product(device_, op);
   }
 
+  // Dense products are cuBLASLt's, whose tiles come in all sizes, unless an epilogue saves more than ours
+  // waste.
+  bool suits_large(const auto& op, const Tensor& x, const Tensor& result, int64_t cols) const {
+    if (result.dtype != DType::bf16 || x.dtype != op.weight.dtype) return false;
+    if (op.weight.row_bytes() % 16 != 0 || x.row_bytes() % 16 != 0 || result.cols % 8 != 0) return false;
+    if (op.offsets) return x.rows / (op.offsets.rows - 1) >= kLargeExpertRows;
+    constexpr double kPassBytes =
+        680;  // A pass over the result takes as long as this much of the inner dimension.
+    constexpr double kCublasLead = 1.04;
+    return has_epilogue(op) &&
+           large_product_occupancy(device_, x.rows, cols) * (1 + kPassBytes / x.row_bytes()) >= kCublasLead;
+  }
+
   Kernel choose(const LinearInputGrad& op) {
+    if (suits_large(op, op.d_out, op.d_x, op.weight.cols)) return prepare_large_product(device_, op);
+    if (has_epilogue(op)) return prepare_unfused(*this, op);
     return choose_gradient(op, {op.d_out, false, op.weight, false, op.addend, op.d_x});
   }
   Kernel choose(const LinearWeightGrad& op) {
-    require(!op.offsets || !op.overwrites, "linear_weight_grad: the experts' kernel only adds");
     return choose_gradient(
         op, {op.d_out, true, op.x, false, op.overwrites ? Tensor{} : op.d_weight, op.d_weight});
   }
 
   Kernel choose_gradient(const auto& op, const Product& dense) {
     if (op.offsets && op.d_out.dtype == DType::bf16 && dense.a.cols % 8 == 0 && dense.b.cols % 8 == 0)
-      return prepare_wgmma_product(device_, op);
+      return prepare_large_product(device_, op);
     const std::optional<Kernel> kernel = op.offsets ? std::nullopt : cublas_.prepare(dense);
     return kernel ? *kernel : gpu::prepare(device_, op);
   }

@@ -11,12 +11,20 @@ namespace tonic::gpu {
 // Up to this many tokens, a product is bound by reading its weights.
 constexpr int64_t kSkinnyRows = 64;
 
+// From this many tokens for the average expert on, the large product is the faster.
+constexpr int64_t kLargeExpertRows = 192;
+
 // For rows of x whose length is a multiple of 16 bytes, which the tensor copy engine needs.
 Kernel prepare_wgmma_product(const Device& device, const Linear& op);
 
-// For experts, with the same need of both operands' rows.
-Kernel prepare_wgmma_product(const Device& device, const LinearInputGrad& op);
-Kernel prepare_wgmma_product(const Device& device, const LinearWeightGrad& op);
+// For many rows, with that need of every matrix. They take any epilogue, but a weight's gradient only for
+// experts.
+Kernel prepare_large_product(const Device& device, const Linear& op);
+Kernel prepare_large_product(const Device& device, const LinearInputGrad& op);
+Kernel prepare_large_product(const Device& device, const LinearWeightGrad& op);
+
+// The share of the GPU that its tiles keep usefully busy on a result of this size.
+double large_product_occupancy(const Device& device, int64_t rows, int64_t cols);
 
 Kernel prepare_mxfp4_product(const Device& device, const Linear& op);
 

@@ -43,11 +43,6 @@ __device__ __forceinline__ Span blocks_of(const Span& keys) {
   return {first, max((keys.end + kBlock - 1) / kBlock, first + 1)};
 }
 
-__device__ __forceinline__ float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 // A bit for each of this thread's columns that come before `column`.
 __device__ __forceinline__ uint32_t my_columns_before(int column) {
   const int ahead = max(column - Scores::col(0), 0);

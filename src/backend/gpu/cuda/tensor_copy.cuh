@@ -13,6 +13,16 @@ __device__ __forceinline__ void publish_shared_writes() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// A cluster of two blocks.
+constexpr int kPair = 2;
+
+__device__ __forceinline__ int rank_in_pair() { return blockIdx.x % kPair; }
+
+// A barrier for all the threads of both blocks.
+__device__ __forceinline__ void synchronize_pair() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
 // A phase completes when the expected arrivals, and any bytes that they announced, are in.
 class Barrier {
  public:
@@ -23,6 +33,16 @@ class Barrier {
 
   __device__ void arrive() {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // At this barrier's counterpart in a block of the cluster.
+  __device__ void arrive_in(int rank) {
+    asm volatile(
+        "{ .reg .b32 remote;\n"
+        "mapa.shared::cluster.u32 remote, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(shared_address(this)),
+        "r"(rank)
+        : "memory");
   }
 
   __device__ void arrive_expecting(int bytes) {
@@ -66,17 +86,25 @@ enum class Reuse : uint64_t {  // L2 eviction policies.
   normal = 0x1000000000000000,
 };
 
+// Who receives a copy. In a pair, each block gets it at the same place and on its own barrier.
+enum class Reach { block, pair };
+
 // Starts copying a map's boxes abreast, from a row and a box in it on, to consecutive boxes in shared memory.
 // Their bytes count towards `landed`.
+template <Reach kReach = Reach::block>
 __device__ __forceinline__ void copy_boxes(void* target, const TensorMap& source, int row, int first_box,
                                            Barrier& landed, Reuse reuse = Reuse::normal) {
   const auto copy = [&](int offset, int x, int z) {
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(target) + offset),
-        "l"(&source.map), "r"(x), "r"(row), "r"(z), "r"(shared_address(&landed)),
-        "l"(static_cast<uint64_t>(reuse))
-        : "memory");
+#define TONIC_COPY(multicast, blocks)                                                                  \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast \
+               ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], " blocks                               \
+               "%6;" ::"r"(shared_address(target) + offset),                                           \
+               "l"(&source.map), "r"(x), "r"(row), "r"(z), "r"(shared_address(&landed)),               \
+               "l"(static_cast<uint64_t>(reuse))                                                       \
+               : "memory")
+    if constexpr (kReach == Reach::pair) TONIC_COPY(".multicast::cluster", "3, ");
+    if constexpr (kReach == Reach::block) TONIC_COPY("", "");
+#undef TONIC_COPY
   };
   if (source.boxes_divide_rows) return copy(0, 0, first_box);
 #pragma unroll 1
@@ -121,6 +149,12 @@ class Channel {
 
   // By every consumer thread, once it has done with the item.
   __device__ void release(unsigned index) { drained_[index % kStages].arrive(); }
+
+  // Instead, where both producers of a pair fill each item: a whole warp counts as one consumer in each
+  // block.
+  __device__ void release_to_pair(unsigned index) {
+    if (lane_index() < kPair) drained_[index % kStages].arrive_in(lane_index());
+  }
 
  private:
   Item items_[kStages];

@@ -24,6 +24,17 @@ constexpr int kStepBytes = 32;
 // The shuffle tells the compiler that a warp's lanes agree.
 __device__ __forceinline__ int warpgroup_index() { return shuffle(threadIdx.x / kWarpgroup, 0); }
 
+// Set the registers of each of a warpgroup's threads. A claim waits for others to yield enough.
+template <int kCount>
+__device__ __forceinline__ void yield_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+template <int kCount>
+__device__ __forceinline__ void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
 // Keeps the compiler from moving ordinary reads and writes of a tile across this point.
 template <int kCols>
 __device__ __forceinline__ void pin(WarpTile<16, kCols>& tile) {
@@ -64,7 +75,7 @@ __device__ __forceinline__ void await_products(Tiles&... tiles) {
 class Descriptor {
  public:
   __device__ explicit Descriptor(const void* start, uint32_t box_bytes = 0)
-      : low_(shared_address(start) / 16 | box_bytes / 16 << 16) {}
+      : low_(shared_address(start) % kWindow / 16 | box_bytes / 16 << 16) {}
 
   __device__ Descriptor operator+(int bytes) const {
     Descriptor moved = *this;
@@ -79,6 +90,9 @@ class Descriptor {
   }
 
  private:
+  static constexpr uint32_t kWindow =
+      1 << 18;  // Higher bits of an address hold the block's rank in its cluster.
+
   uint32_t low_;
 };
 
@@ -89,12 +103,17 @@ class Descriptor {
 #define TONIC_NAMES_64 TONIC_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define TONIC_NAMES_128 TONIC_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
                                        ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define TONIC_NAMES_256 TONIC_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
+  ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103,%104" \
+  ",%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125" \
+  ",%126,%127"
 #define TONIC_SUMS_8(j) "+f"(sums.values[0][j]), "+f"(sums.values[0][j + 1]), \
                         "+f"(sums.values[1][j]), "+f"(sums.values[1][j + 1])
 #define TONIC_SUMS_16(j) TONIC_SUMS_8(j), TONIC_SUMS_8(j + 2)
 #define TONIC_SUMS_32(j) TONIC_SUMS_16(j), TONIC_SUMS_16(j + 4)
 #define TONIC_SUMS_64(j) TONIC_SUMS_32(j), TONIC_SUMS_32(j + 8)
 #define TONIC_SUMS_128(j) TONIC_SUMS_64(j), TONIC_SUMS_64(j + 16)
+#define TONIC_SUMS_256(j) TONIC_SUMS_128(j), TONIC_SUMS_128(j + 32)
 #define TONIC_WGMMA(cols, types, operands, ...)                                                      \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #cols types " {" TONIC_NAMES_##cols "}, " operands ";" \
                : TONIC_SUMS_##cols(0) : __VA_ARGS__)
@@ -124,6 +143,7 @@ __device__ __forceinline__ void start_dot_step(WarpTile<16, kCols>& sums, Descri
   TONIC_DOT_STEP(32, "%16, %17, %18", "%19, %20")
   TONIC_DOT_STEP(64, "%32, %33, %34", "%35, %36")
   TONIC_DOT_STEP(128, "%64, %65, %66", "%67, %68")
+  TONIC_DOT_STEP(256, "%128, %129, %130", "%131, %132")
 }
 
 // The same over the width of a box.
@@ -166,6 +186,23 @@ struct alignas(kBoxAlignment) BoxTile {
     return const_cast<uint4&>(std::as_const(*this).chunk(row, column));
   }
 };
+
+// By a warp: rounds its sums to bf16 as the 16 rows from `first_row` on.
+template <int kRows, int kCols>
+__device__ __forceinline__ void store_tile(BoxTile<kRows, kCols>& target, int first_row,
+                                           const WarpTile<16, kCols>& sums) {
+  const uint32_t mine = shared_address(&target.chunk(first_row + lane_index() % 16, lane_index() / 16 * 8));
+#pragma unroll
+  for (int block = 0; block < kCols / 16; ++block) {
+    const auto word = [&](int i, int j) {
+      return pack_bf16(sums.values[i][4 * block + j], sums.values[i][4 * block + j + 1]);
+    };
+    const uint32_t address = (mine ^ block % 4 * 32) + block / 4 * sizeof target.boxes[0];
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                 "r"(word(0, 0)), "r"(word(1, 0)), "r"(word(0, 2)), "r"(word(1, 2))
+                 : "memory");
+  }
+}
 
 // result[i][j] = a[first_row + i] . b[j]
 template <class T = Bf16, int kRows, int kCols, int kDim>
