@@ -126,7 +126,8 @@ bool Scheduler::plan_piece(Sequence& sequence) {
   sequence.computed = end;
 
   // Each layer stores the whole step's keys before it attends, so a later piece of this step can read these.
-  publish(sequence);
+  // Not so a single token's: in a step of those alone, attention reads all but its own key early.
+  if (end - begin > 1) publish(sequence);
 
   const bool is_replying = length > sequence.prompt_length && begin == length - 1;
   if (is_replying && limits_.prompt_tokens_beside_replies > 0) {

@@ -102,15 +102,26 @@ class DecoderEmitter {
     const auto& router = spec_.layers[layer].feed_forward.router;
     if (!router) return perceptron(layer, x, {});
 
-    const int64_t active = router->active;
-    const Tensor logits = emit_linear(program_, model_, x, Role::router, layer);
-    const Route route =
-        program_.emit(Route{logits, integers(x.rows, active), wide(x.rows, active), router->renormalise});
-    const SortRoutes sorted =
-        program_.emit(SortRoutes{route.experts, integers(x.rows, active), integers(router->experts + 1, 1)});
-    const Tensor inputs = program_.emit(Dispatch{x, sorted.places, activations(x.rows * active, x.cols)}).out;
-    const Tensor outputs = perceptron(layer, inputs, sorted.offsets);
-    return program_.emit(Combine{outputs, sorted.places, route.weights, activations(x.rows, x.cols)}).out;
+    const Route route = dispatch(x, emit_linear(program_, model_, x, Role::router, layer), *router);
+    const Tensor outputs = perceptron(layer, route.dispatched, route.offsets);
+    return program_.emit(Combine{outputs, route.places, route.weights, activations(x.rows, x.cols)}).out;
+  }
+
+  // Gives the operands of the fused Route, whether that is what it emits or its three parts.
+  Route dispatch(const Tensor& x, const Tensor& logits, const RouterSpec& router) {
+    Route route{.logits = logits,
+                .experts = integers(x.rows, router.active),
+                .weights = wide(x.rows, router.active),
+                .renormalise = router.renormalise,
+                .x = x,
+                .places = integers(x.rows, router.active),
+                .offsets = integers(router.experts + 1, 1),
+                .dispatched = activations(x.rows * router.active, x.cols)};
+    if (cache_ != nullptr && model_.backend().info().fused_routing) return program_.emit(route);
+    program_.emit(Route{logits, route.experts, route.weights, route.renormalise});
+    program_.emit(SortRoutes{route.experts, route.places, route.offsets});
+    program_.emit(Dispatch{x, route.places, route.dispatched});
+    return route;
   }
 
   // One dense feed-forward network, or with offsets one for each expert.

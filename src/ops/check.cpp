@@ -154,6 +154,7 @@ class ShapeChecker {
     shape("experts", op.experts, DType::i32, op.logits.rows, std::min(op.experts.cols, op.logits.cols));
     shape("weights", op.weights, wide_type(op.logits.dtype), op.logits.rows, op.experts.cols);
     if (!op.x) return;
+    shape("x", op.x, op.logits.dtype, op.logits.rows, op.x.cols);
     column("offsets", op.offsets, DType::i32, op.logits.cols + 1);
     (*this)(SortRoutes{op.experts, op.places, op.offsets});
     (*this)(Dispatch{op.x, op.places, op.dispatched});

@@ -141,7 +141,7 @@ void add_attention_cases(OpCases& cases) {
       cases.add("attention", windowed, attention, heads, window,
                 std::vector{1, 63, 65, 2, 128, heads.dim == 64 ? 520 : 300});
       cases.add("paged_attention", windowed, paged_attention, heads, window, false);
-      if (heads.dim == 6 || heads.dim == 64)
+      if (heads.dim == 6 || heads.dim % 64 == 0)
         cases.add("fp8_cache", windowed, paged_attention, heads, window, true);
     }
   }

@@ -51,11 +51,6 @@ class Ops : public DeviceTest<OpCase> {
 };
 
 TEST_P(Ops, AgreeWithTheReferenceAndRepeatExactly) {
-  const bool is_host_only = is_named(std::get<OpCase>(GetParam()), {"adjust_logits", "fp8_cache"});
-  if (!backend().info().is_host && is_host_only) {
-    EXPECT_ERROR(run_on(backend(), dtype()), "the CUDA back end has no");
-    return;
-  }
   if (backend().info().is_host && is_named(std::get<OpCase>(GetParam()), {"strided_attend"})) {
     EXPECT_ERROR(run_on(backend(), dtype()), "the CPU has no kernel for strided heads");
     return;

@@ -85,10 +85,10 @@ void fp8_linear(Rig& rig, const Shape& shape) {
   rig.emit(op);
 }
 
-void mxfp4_linear(Rig& rig, const Shape& shape) {
+void mxfp4_linear(Rig& rig, const Shape& shape, double typical_exponent) {
   const int64_t rows = shape.weight_rows();
   std::vector<double> exponents = rig.random_ids(rows * shape.inputs / kMxBlock, 6);
-  for (double& exponent : exponents) exponent += exponent == 0 ? 0 : 118;
+  for (double& exponent : exponents) exponent += exponent == 0 ? 0 : typical_exponent - 3;
   rig.emit(Linear{
       .x = rig.activations(shape.rows, shape.inputs),
       .weight = rig.given(DType::u8, rows, rig.random_ids(rows * shape.inputs / 2, 256), shape.matrices()),
@@ -123,8 +123,9 @@ void add_product_cases(OpCases& cases) {
     cases.add("linear", name, linear, shape);
     cases.add("linear_epilogues", name, linear_epilogues, shape);
     cases.add("fp8_linear", name, fp8_linear, shape);
-    if (!shape.offsets.empty() && shape.inputs % kMxBlock == 0)
-      cases.add("mxfp4_linear", name, mxfp4_linear, shape);
+    if (shape.offsets.empty() || shape.inputs % kMxBlock != 0) continue;
+    cases.add("mxfp4_linear", name, mxfp4_linear, shape, 121);
+    if (shape.rows < 10) cases.add("mxfp4_linear", name + "_large", mxfp4_linear, shape, 129);
   }
 }
 

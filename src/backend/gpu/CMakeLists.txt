@@ -6,6 +6,7 @@ endif()
 # The runtime is linked statically and cuBLASLt is opened on demand, so the program starts on any machine.
 tonic_layer(backend_gpu
   SOURCES
+    adjust_logits.cu
     column_sums.cu cross_entropy.cu elementwise.cu gather.cu general_attention.cu general_product.cu norm.cu
     optimizer.cu orthogonalise.cu qkv_prepare.cu quantize.cu relayout.cu rope.cu routing.cu sample.cu softmax.cu
     attention_problem.cu gpu_backend.cpp

@@ -41,9 +41,18 @@ class TileList {
         listed_count_(problem.tile_count.data<int32_t>()),
         sequences_(problem.sequences),
         length_(problem.tiles ? 0 : side.rows / problem.sequences),
-        end_position_(problem.tiles ? 0 : problem.k.rows / problem.sequences) {}
+        end_position_(problem.tiles ? 0 : problem.k.rows / problem.sequences),
+        skips_single_rows_(problem.skips_single_rows) {}
 
-  __device__ int count() const { return listed_ != nullptr ? *listed_count_ : sequences_ * tiles_in_each(); }
+  __device__ int count() const {
+    if (listed_ == nullptr) return sequences_ * tiles_in_each();
+    int end = *listed_count_;
+    for (int first = 0; skips_single_rows_ && first < end;) {
+      const int middle = (first + end) / 2;
+      listed_[middle].rows > 1 ? first = middle + 1 : end = middle;
+    }
+    return end;
+  }
 
   __device__ Tile operator[](unsigned index) const {
     if (listed_ != nullptr) return listed_[index];
@@ -72,6 +81,7 @@ class TileList {
   int sequences_;
   int length_;
   int end_position_;
+  bool skips_single_rows_;
 };
 
 // The grid's height. Without a cache the list may be as long as the batch, but seldom is: allow for full
@@ -134,6 +144,7 @@ struct AttentionOperands {
   HeadView<T> k;
   HeadView<T> v;
   Matrix<T> cache;
+  Matrix<Fp8> fp8_cache;
   const int32_t* page_table;
   const uint8_t* key_mask;
   const T* sinks;
@@ -149,6 +160,7 @@ struct AttentionOperands {
         k(problem.k),
         v(problem.v),
         cache(problem.cache),
+        fp8_cache(if_fp8(problem.cache)),
         page_table(problem.page_table.data<int32_t>()),
         key_mask(problem.key_mask.data<uint8_t>()),
         sinks(problem.sinks.data<T>()),
@@ -171,9 +183,14 @@ struct AttentionOperands {
                              : tiles.sequence_of(tile) * tile.end_position;
   }
 
-  __device__ KeysAndValues<T> keys_and_values(const Tile& tile, int kv_head) const {
-    if (cache) return {cache, page_table + tile.first_page, heads, kv_head};
-    return {k.from(key_origin(tile), kv_head), v.from(key_origin(tile), kv_head)};
+  template <class Cached = T>
+  __device__ KeysAndValues<Cached> keys_and_values(const Tile& tile, int kv_head) const {
+    if constexpr (std::is_same_v<Cached, Fp8>) {
+      return {fp8_cache, page_table + tile.first_page, heads, kv_head};
+    } else {
+      if (cache) return {cache, page_table + tile.first_page, heads, kv_head};
+      return {k.from(key_origin(tile), kv_head), v.from(key_origin(tile), kv_head)};
+    }
   }
 
   __device__ bool is_hidden(int key_row) const { return key_mask != nullptr && key_mask[key_row] == 0; }

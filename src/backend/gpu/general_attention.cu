@@ -12,8 +12,8 @@ namespace {
 constexpr int kWaves = 8;
 constexpr int kBlocksPerTile = Tile::kRows / kWaves;
 
-template <class T>
-__device__ float dot(const T* a, const T* b, int dim) {
+template <class A, class B>
+__device__ float dot(const A* a, const B* b, int dim) {
   float sum = 0;
   for (int d = 0; d < dim; ++d) sum = fmaf(static_cast<float>(a[d]), static_cast<float>(b[d]), sum);
   return sum;
@@ -29,7 +29,7 @@ __device__ void mix(T* out, int dim, int count, Weight weight, Row row) {
       const float mine = first + lane_index() < count ? weight(first + lane_index()) : 0;
       for (int i = 0; i < min(kWave, count - first); ++i) {
         const float factor = __uint_as_float(shuffle(__float_as_uint(mine), i));
-        const T* source = row(first + i) + first_dim;
+        const auto* source = row(first + i) + first_dim;
         for (int j = 0; j < kEach; ++j) {
           if (first_dim + j * kWave < dim)
             sums[j] = fmaf(factor, static_cast<float>(source[j * kWave]), sums[j]);
@@ -51,14 +51,14 @@ __device__ void for_my_rows(const TileList& tiles, Visit visit) {
   });
 }
 
-template <class T>
+template <class T, class Cached>
 __global__ void attend(AttentionOperands<T> op) {
   begin_kernel();
   const int dim = op.heads.dim;
   for_my_rows(op.tiles, [&](const Tile& tile, int head, int place) {
     const int row = tile.first_row + place;
     const T* query = op.q.at(row, head);
-    const KeysAndValues<T> source = op.keys_and_values(tile, head / op.heads.group());
+    const auto source = op.template keys_and_values<Cached>(tile, head / op.heads.group());
     const Span keys = op.keys_seen(tile, place);
     const int first_key_row = op.key_origin(tile) + keys.first;
     const auto score = [&](int i) {
@@ -155,7 +155,8 @@ void add_general_attention(Steps& steps, const Device& device, const AttentionPr
     }));
   };
   if (!problem.is_gradient())
-    return add("general_attention", problem.q, []<class T>(T) { return attend<T>; });
+    return add("general_attention", problem.q,
+               [&]<class T>(T) { return if_fp8(problem.cache) ? attend<T, Fp8> : attend<T, T>; });
   add_query_statistics(steps, device, problem);
   add("query_grad", problem.q, []<class T>(T) { return query_grad<T>; });
   add("general_attention_grad", problem.k, []<class T>(T) { return key_value_grad<T>; });

@@ -36,6 +36,7 @@ Kernel prepare(const Device& device, const Relayout& op);
 Kernel prepare(const Device& device, const Softmax& op);
 Kernel prepare(const Device& device, const SoftmaxGrad& op);
 Kernel prepare(const Device& device, const Rope& op);
+Kernel prepare(const Device& device, const AdjustLogits& op);
 Kernel prepare(const Device& device, const Sample& op);
 Kernel prepare(const Device& device, const TopTokens& op);
 Kernel prepare(const Device& device, const GradientNorm& op);

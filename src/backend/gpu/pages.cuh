@@ -4,6 +4,9 @@
 
 namespace tonic::gpu {
 
+// Kernels that take either kind of cache get it a second time if it is FP8.
+inline Tensor if_fp8(const Tensor& cache) { return cache.dtype == DType::fp8 ? cache : Tensor{}; }
+
 // A page holds the key heads and then the value heads, each as [kPageTokens, dim]. `head` counts through
 // both.
 template <class T>

@@ -148,23 +148,27 @@ int span_bytes(const auto& op, int run_length, int regions) {
 template <class T, int N, int kRuns, bool kNorm>
 __global__ void __launch_bounds__(kSummingThreads)
     qkv_prepare(Matrix<T> qkv, Gains<T, N> gains, const int32_t* positions, Matrix<float> rotary,
-                const int32_t* slots, Matrix<T> cache, Matrix<T> out, Heads heads, float eps, float clip) {
+                const int32_t* slots, Matrix<T> cache, Matrix<Fp8> fp8_cache, Matrix<T> out, Heads heads,
+                float eps, float clip) {
   begin_kernel();
   const int row = blockIdx.x;
   const Places<N, kRuns> places{heads, heads.query + 2 * heads.kv};
   const float* angles = rotary[positions[row]];
-  const int slot = cache ? slots[row] : -1;
+  const int slot = slots != nullptr ? slots[row] : -1;
   const auto input = hold_halves(places, qkv[row]);
 
   const auto finish = [&](const Place& place, Halves<N> x) {
     if (clip != kNoLimit) x = {clamped(x.low, clip), clamped(x.high, clip)};
     if (!place.is_value) x = x.rotated(Halves<N>::at(angles + place.within, heads), 1);
-    if (place.is_query || !cache) {
+    const auto put_in = [&](auto pages) {
+      const int head = place.head - heads.query;
+      x.put(cached_head(pages, heads.dim, slot / kPageTokens, head, slot % kPageTokens) + place.within,
+            heads);
+    };
+    if (place.is_query || slots == nullptr) {
       x.put(out[row] + place.column, heads);
     } else if (slot >= 0) {
-      T* head =
-          cached_head(cache, heads.dim, slot / kPageTokens, place.head - heads.query, slot % kPageTokens);
-      x.put(head + place.within, heads);
+      fp8_cache ? put_in(fp8_cache) : put_in(cache);
     }
   };
 
@@ -258,7 +262,8 @@ Kernel prepare(const Device& device, const QkvPrepare& op) {
         return bind_kernel("qkv_prepare", device,
                            op.q_gain ? qkv_prepare<T, N, kRuns, true> : qkv_prepare<T, N, kRuns, false>,
                            {blocks(op.qkv.rows), threads, span_bytes(op, N, 1)}, op.qkv, op, op.positions,
-                           op.rotary, op.slots, op.cache, op.out, op.heads, op.eps, op.clip);
+                           op.rotary, op.cache ? op.slots : Tensor{}, op.cache, if_fp8(op.cache), op.out,
+                           op.heads, op.eps, op.clip);
       });
 }
 

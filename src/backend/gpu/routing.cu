@@ -49,23 +49,69 @@ class Softmax {
   float sum_;
 };
 
+// For one token, by a wave. Each lane reads back only what it wrote.
+template <class T>
+__device__ __forceinline__ void choose_experts(const Softmax<T>& softmax, int active, bool renormalise,
+                                               int32_t* experts, float* weights) {
+  float chosen_sum = 0;
+  uint64_t rank = 0;
+  for (int j = 0; j < active; ++j) {
+    rank = softmax.best_after(rank);
+    chosen_sum += softmax.unnormalised(index_of(rank));
+    if (j % kWave == lane_index()) experts[j] = index_of(rank);
+  }
+  for (int j = lane_index(); j < active; j += kWave)
+    weights[j] = softmax.unnormalised(experts[j]) / (renormalise ? chosen_sum : softmax.sum());
+}
+
 template <class T>
 __global__ void route(Matrix<T> logits, Matrix<int32_t> experts, Matrix<float> weights, bool renormalise) {
   begin_kernel();
   const int64_t token = my_token();
   if (token >= logits.rows) return;
-  const Softmax<T> softmax(logits[token], logits.cols);
+  choose_experts(Softmax<T>(logits[token], logits.cols), experts.cols, renormalise, experts[token],
+                 weights[token]);
+}
 
-  float chosen_sum = 0;
-  uint64_t rank = 0;
-  for (int j = 0; j < experts.cols; ++j) {
-    rank = softmax.best_after(rank);
-    chosen_sum += softmax.unnormalised(index_of(rank));
-    if (j % kWave == lane_index()) experts[token][j] = index_of(rank);
+// A few tokens in one launch. A block dispatches one token, for which it has to route them all, a wave each.
+constexpr int kFewTokens = 16;
+constexpr int kFewRoutes = 256;
+
+template <class T, int N>
+__global__ void __launch_bounds__(kMaxThreads)
+    route_and_dispatch(Matrix<T> logits, Matrix<int32_t> experts, Matrix<float> weights, bool renormalise,
+                       Matrix<T> x, Matrix<int32_t> places, int32_t* offsets, Matrix<T> dispatched) {
+  __shared__ int32_t chosen[kFewRoutes];
+  __shared__ float chosen_weights[kFewRoutes];
+  __shared__ int32_t my_places[kFewRoutes];
+  begin_kernel();
+  const int token = blockIdx.x;
+  const int active = experts.cols;
+  const int routes = experts.rows * active;
+  if (wave_index() < logits.rows) {
+    choose_experts(Softmax<T>(logits[wave_index()], logits.cols), active, renormalise,
+                   chosen + wave_index() * active, chosen_weights + wave_index() * active);
   }
-  for (int j = lane_index(); j < experts.cols; j += kWave) {
-    weights[token][j] = softmax.unnormalised(experts[token][j]) / (renormalise ? chosen_sum : softmax.sum());
-  }
+  __syncthreads();
+
+  const auto sorted_before = [&](int expert, int route) {
+    int count = 0;
+    for (int other = 0; other < routes; ++other) count += chosen[other] < expert + (other < route);
+    return count;
+  };
+  for_my_columns<1>(active, [&](int j) {
+    const int route = token * active + j;
+    experts[token][j] = chosen[route];
+    weights[token][j] = chosen_weights[route];
+    places[token][j] = my_places[j] = sorted_before(chosen[route], route);
+  });
+  if (token == 0)
+    for_my_columns<1>(logits.cols + 1, [&](int expert) { offsets[expert] = sorted_before(expert, 0); });
+  __syncthreads();
+  for_my_columns<N>(x.cols, [&](int column) {
+    const Floats<N> values = load<N>(x[token] + column);
+    for (int j = 0; j < active; ++j) store(dispatched[my_places[j]] + column, values);
+  });
 }
 
 template <class T>
@@ -185,10 +231,21 @@ __global__ void __launch_bounds__(kMaxThreads)
 }  // namespace
 
 Kernel prepare(const Device& device, const Route& op) {
-  return for_dtype(op.logits.dtype, [&]<class T>(T) {
-    return bind_kernel("top_k_router", device, route<T>, wave_per_token(op.logits.rows), op.logits,
-                       op.experts, op.weights, op.renormalise);
+  const int64_t tokens = op.logits.rows;
+  if (op.x && tokens <= kFewTokens && op.experts.count() <= kFewRoutes) {
+    return for_packing(op.x.dtype, op.x.cols, [&]<class T, int N>(Packing<T, N>) {
+      return bind_kernel("route_and_dispatch", device, route_and_dispatch<T, N>,
+                         {blocks(tokens), threads_for(std::max(op.x.cols / N, tokens * kWave))}, op.logits,
+                         op.experts, op.weights, op.renormalise, op.x, op.places, op.offsets, op.dispatched);
+    });
+  }
+  Kernel choice = for_dtype(op.logits.dtype, [&]<class T>(T) {
+    return bind_kernel("top_k_router", device, route<T>, wave_per_token(tokens), op.logits, op.experts,
+                       op.weights, op.renormalise);
   });
+  if (!op.x) return choice;
+  return in_turn(0, {choice, prepare(device, SortRoutes{op.experts, op.places, op.offsets}),
+                     prepare(device, Dispatch{op.x, op.places, op.dispatched})});
 }
 
 Kernel prepare(const Device& device, const RouteGrad& op) {

@@ -39,16 +39,16 @@ bool suits_mma(const auto& attention) {
 
 bool suits_wgmma(const auto& attention) { return suits_mma(attention) && attention.heads.dim % 64 == 0; }
 
+bool suits_mxfp4_product(const Linear& op) {
+  constexpr int64_t kMostInputs = 28672;  // A block keeps all the exponents of its rows.
+  return op.weight_exponents && op.x.dtype == DType::bf16 && op.x.cols <= kMostInputs && !op.addend &&
+         !(op.gated && op.out);
+}
+
 // With both scales and a bias, the library is free to fuse a multiply-add where our kernel does not.
 bool suits_cublas(const Linear& op) {
   return op.out.rows > kSkinnyRows && !op.offsets && op.out.row_bytes() % 16 == 0 &&
          !(op.x_scales && op.bias);
-}
-
-// What an op asks for that its GPU kernels would ignore, if anything.
-std::string_view lack_for(const auto& op) {
-  if constexpr (requires { op.cache; }) return op.cache.dtype == DType::fp8 ? "FP8 KV cache" : "";
-  return "";
 }
 
 class CudaBackend final : public GpuBackend {
@@ -59,7 +59,8 @@ class CudaBackend final : public GpuBackend {
                     .fp8_products = true,
                     .bf16_weight_gradients = true,
                     .runtime_bytes = kRuntimeBytes,
-                    .fused_products = true},
+                    .fused_products = true,
+                    .fused_routing = true},
                    properties.multiProcessorCount),
         cublas_(device_) {}
 
@@ -69,8 +70,6 @@ class CudaBackend final : public GpuBackend {
       require(tensor.dtype != DType::f64 && (tensor.dtype != DType::f16 || takes_f16),
               "{}: the CUDA back end has no {} kernels", name_of(op), name_of(tensor.dtype));
     });
-    const std::string_view lack = std::visit([](const auto& typed) { return lack_for(typed); }, op);
-    require(lack.empty(), "{}: the CUDA back end has no {}; use --device cpu", name_of(op), lack);
     return std::visit([this](const auto& typed) { return choose(typed); }, op);
   }
 
@@ -91,8 +90,16 @@ class CudaBackend final : public GpuBackend {
     fail("{}: the CUDA back end has no kernel for it; use --device cpu", op.kName);
   }
 
+  // Where replies share a step with prompts, each kind has its kernel.
   Kernel choose(const Attention& op) {
-    return op.is_decoding() && suits_wgmma(op) ? prepare_decode_attention(device_, op) : choose_attention(op);
+    if (!op.cache || !suits_wgmma(op)) return choose_attention(op);
+    if (op.is_decoding()) return prepare_decode_attention(device_, op);
+    Steps steps;
+    AttentionProblem prompts = problem_of(op);
+    prompts.skips_single_rows = true;
+    steps.add(prepare_decode_attention(device_, op));
+    add_wgmma_attention(steps, device_, prompts);
+    return steps.kernel();
   }
 
   Kernel choose(const Cast& op) {
@@ -131,7 +138,8 @@ class CudaBackend final : public GpuBackend {
     Steps steps;
     const AttentionProblem problem = problem_of(steps, device_, op);
     const auto add_wgmma = problem.is_gradient() ? add_wgmma_attention_grad : add_wgmma_attention;
-    const auto add_other = suits_mma(problem) ? add_mma_attention : add_general_attention;
+    const bool takes_mma = suits_mma(problem) && problem.cache.dtype != DType::fp8;
+    const auto add_other = takes_mma ? add_mma_attention : add_general_attention;
     (suits_wgmma(problem) ? add_wgmma : add_other)(steps, device_, problem);
     return steps.kernel();
   }
@@ -139,13 +147,13 @@ class CudaBackend final : public GpuBackend {
   // Our wgmma kernel and an in-order cuBLASLt algorithm give the same bits, so the row count may pick between
   // them.
   Kernel choose(const Linear& op) {
+    if (suits_mxfp4_product(op)) return prepare_mxfp4_product(device_, op);
     if (suits_large(op, op.x, op.result(), op.outputs())) return prepare_large_product(device_, op);
     if (has_epilogue(op)) return prepare_unfused(*this, op);
     if (op.any_order) {
       return cublas_.prepare({op.x, false, op.weight, true, {}, op.out}).value_or(gpu::prepare(device_, op));
     }
-    if (op.weight_exponents)
-      return op.x.dtype == DType::bf16 ? prepare_mxfp4_product(device_, op) : gpu::prepare(device_, op);
+    if (op.weight_exponents) return gpu::prepare(device_, op);
     if (op.x.dtype != op.weight.dtype)
       fail("linear: on a GPU, FP8 weights need FP8 inputs, not {}", op.x.describe());
     if (op.out.dtype != DType::bf16 || op.x.row_bytes() % 16 != 0) return gpu::prepare(device_, op);

@@ -26,6 +26,7 @@ Kernel prepare_large_product(const Device& device, const LinearWeightGrad& op);
 // The share of the GPU that its tiles keep usefully busy on a result of this size.
 double large_product_occupancy(const Device& device, int64_t rows, int64_t cols);
 
+// Its one epilogue is SwiGLU, with no `out`.
 Kernel prepare_mxfp4_product(const Device& device, const Linear& op);
 
 // For head dimensions that are a multiple of eight, up to 128, in f16 too. The scale is positive.

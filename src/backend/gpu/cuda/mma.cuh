@@ -7,6 +7,20 @@
 
 namespace tonic::gpu {
 
+// Starts copying 16 bytes, of which those from `count` on become zero.
+__device__ __forceinline__ void start_small_copy(void* target, const void* source, int count) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
+               "r"(count));
+}
+
+__device__ __forceinline__ void commit_small_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but this thread's last kPending commits.
+template <int kPending>
+__device__ __forceinline__ void await_small_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 // Starts filling rows from address(row). Rows from `count` on and columns from `width` on become zero.
 template <int kThreads, int kRows, int kDim, class T, class Address>
 __device__ __forceinline__ void copy_rows(SharedRow<kDim, T> (&rows)[kRows], int count, int width,
@@ -17,9 +31,7 @@ __device__ __forceinline__ void copy_rows(SharedRow<kDim, T> (&rows)[kRows], int
   for (int first = 0; first < kRows; first += kThreads / kThreadsInRow) {
     const int row = first + threadIdx.x / kThreadsInRow;
     const int bytes = row < count && column < width ? 16 : 0;
-    asm volatile(
-        "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(rows[row].values + column)),
-        "l"(address(min(row, count - 1)) + column), "r"(bytes));
+    start_small_copy(rows[row].values + column, address(min(row, count - 1)) + column, bytes);
   }
 }
 
@@ -29,11 +41,11 @@ template <int kStages, class Load, class Consume>
 __device__ __forceinline__ void pipeline(int first, int end, Load load, Consume consume) {
   const auto start = [&](int step) {
     if (step < end) load(step, step % kStages);
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_small_copies();
   };
   for (int i = 0; i < kStages - 1; ++i) start(first + i);
   for (int step = first; step < end; ++step) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
+    await_small_copies<kStages - 2>();
     __syncthreads();
     start(step + kStages - 1);
     consume(step, step % kStages);
@@ -51,19 +63,22 @@ struct OperandTypes<F16> {
   static constexpr char kText[] = "f16.f16";
 };
 
+// The 16 x 8 block of `sums` at (16 m, 8 n) += a b
+template <class T = Bf16, class Sums>
+__device__ __forceinline__ void add_half_block(Sums& sums, int m, int n, const uint32_t (&a)[4], uint2 b) {
+  float* top = &sums.values[2 * m][2 * n];
+  float* bottom = &sums.values[2 * m + 1][2 * n];
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.%10.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(top[0]), "+f"(top[1]), "+f"(bottom[0]), "+f"(bottom[1])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b.x), "r"(b.y), "C"(OperandTypes<T>::kText));
+}
+
 // The 16 x 16 block of `sums` at (16 m, 16 n) += a b, where b is two 16 x 8 fragments.
 template <class T = Bf16, class Sums>
 __device__ __forceinline__ void add_block(Sums& sums, int m, int n, const uint32_t (&a)[4],
                                           const uint32_t (&b)[4]) {
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    float* top = &sums.values[2 * m][4 * n + 2 * half];
-    float* bottom = &sums.values[2 * m + 1][4 * n + 2 * half];
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.%10.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-        : "+f"(top[0]), "+f"(top[1]), "+f"(bottom[0]), "+f"(bottom[1])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * half]), "r"(b[2 * half + 1]),
-          "C"(OperandTypes<T>::kText));
-  }
+  add_half_block<T>(sums, m, 2 * n, a, {b[0], b[1]});
+  add_half_block<T>(sums, m, 2 * n + 1, a, {b[2], b[3]});
 }
 
 // Four 8 x 8 matrices. Lane l gives the address of row l % 8 of matrix l / 8.

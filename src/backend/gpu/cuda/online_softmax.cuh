@@ -86,12 +86,18 @@ __device__ __forceinline__ void mask_keys(WarpTile<16, kCols>& scores, const Att
   }
 }
 
+// A block's weights are summed in runs of this many keys.
+constexpr int kRunKeys = 32;
+constexpr int kRunsInBlock = kKeyBlock / kRunKeys;
+
+constexpr float kLowestScore = -1e30F;  // Finite, for a row that sees nothing in its first block.
+
 // For a tile's first 8 x kMyRows rows.
 template <int kMyRows = Scores::kMyRows>
 class OnlineSoftmax {
  public:
   __device__ explicit OnlineSoftmax(float scale) : exponent_scale_(scale * kLog2E) {
-    for (float& value : largest_) value = -1e30F;  // Finite, for a row that sees nothing in its first block.
+    for (float& value : largest_) value = kLowestScore;
   }
 
   // Turns scores into weights relative to the largest score so far.
@@ -105,22 +111,34 @@ class OnlineSoftmax {
         even = fmaxf(even, scores.values[i][j]);
         odd = fmaxf(odd, scores.values[i][j + 1]);
       }
-      const float largest = wave_reduce<Scores::kLanesInRow>(fmaxf(even, odd), Max{});
-      decay_[i] = fast_exp2((largest_[i] - largest) * exponent_scale_);
-      largest_[i] = largest;
+      raise(i, wave_reduce<Scores::kLanesInRow>(fmaxf(even, odd), Max{}));
     }
 #pragma unroll
     for (int i = 0; i < kMyRows; ++i) {
-      const float shift = -largest_[i] * exponent_scale_;
-      float runs[4];  // Of 32 keys each, so that four warps can share a block.
-#pragma unroll
-      for (int j = 0; j < Scores::kMyCols; ++j) {
-        const float weight = scores.values[i][j] =
-            fast_exp2(fmaf(scores.values[i][j], exponent_scale_, shift));
-        runs[j / 8] = j % 8 == 0 ? weight : runs[j / 8] + weight;
-      }
-      sums_[i] = fmaf(sums_[i], decay_[i], (runs[0] + runs[1]) + (runs[2] + runs[3]));
+      add_runs(i, each<kRunsInBlock>(
+                      [&](int run) { return weigh_run(scores.values[i] + run * kMyInRun, largest_[i]); }));
     }
+  }
+
+  // The steps of weigh(), for a kernel whose warps share a block. This one weighs a lane's scores in one run,
+  // and returns their sum.
+  __device__ __forceinline__ float weigh_run(float* scores, float largest) const {
+    const float shift = -largest * exponent_scale_;
+    float sum = scores[0] = fast_exp2(fmaf(scores[0], exponent_scale_, shift));
+#pragma unroll
+    for (int j = 1; j < kMyInRun; ++j) sum += scores[j] = fast_exp2(fmaf(scores[j], exponent_scale_, shift));
+    return sum;
+  }
+
+  __device__ __forceinline__ void raise(int i, float largest) {
+    decay_[i] = fast_exp2((largest_[i] - largest) * exponent_scale_);
+    largest_[i] = largest;
+  }
+
+  __device__ float decay_of(int i) const { return decay_[i]; }
+
+  __device__ __forceinline__ void add_runs(int i, const Floats<kRunsInBlock>& runs) {
+    sums_[i] = fmaf(sums_[i], decay_[i], (runs[0] + runs[1]) + (runs[2] + runs[3]));
   }
 
   // Brings what the earlier blocks mixed to the same footing.
@@ -150,6 +168,8 @@ class OnlineSoftmax {
   }
 
  private:
+  static constexpr int kMyInRun = kRunKeys / Scores::kLanesInRow;
+
   float exponent_scale_;
   float largest_[kMyRows];
   float decay_[kMyRows];
