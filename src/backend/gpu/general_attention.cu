@@ -1,5 +1,6 @@
 // Attention and its gradient in plain float arithmetic, for any head dimension. A wave takes one row of one
 // head. Lanes take a key each to find the weights, then a few dimensions each to mix the keys' rows in order.
+// Long sums are taken in runs, which keeps their rounding errors near those of a tree.
 
 #include <cfloat>
 
@@ -11,11 +12,17 @@ namespace {
 
 constexpr int kWaves = 8;
 constexpr int kBlocksPerTile = Tile::kRows / kWaves;
+constexpr int kDotRun = 16;
 
 template <class A, class B>
 __device__ float dot(const A* a, const B* b, int dim) {
   float sum = 0;
-  for (int d = 0; d < dim; ++d) sum = fmaf(static_cast<float>(a[d]), static_cast<float>(b[d]), sum);
+  for (int first = 0; first < dim; first += kDotRun) {
+    float run = 0;
+    for (int d = first; d < min(first + kDotRun, dim); ++d)
+      run = fmaf(static_cast<float>(a[d]), static_cast<float>(b[d]), run);
+    sum += run;
+  }
   return sum;
 }
 
@@ -27,14 +34,16 @@ __device__ void mix(T* out, int dim, int count, Weight weight, Row row) {
     float sums[kEach] = {};
     for (int first = 0; first < count; first += kWave) {
       const float mine = first + lane_index() < count ? weight(first + lane_index()) : 0;
+      float runs[kEach] = {};
       for (int i = 0; i < min(kWave, count - first); ++i) {
         const float factor = __uint_as_float(shuffle(__float_as_uint(mine), i));
         const auto* source = row(first + i) + first_dim;
         for (int j = 0; j < kEach; ++j) {
           if (first_dim + j * kWave < dim)
-            sums[j] = fmaf(factor, static_cast<float>(source[j * kWave]), sums[j]);
+            runs[j] = fmaf(factor, static_cast<float>(source[j * kWave]), runs[j]);
         }
       }
+      for (int j = 0; j < kEach; ++j) sums[j] += runs[j];
     }
     for (int j = 0; j < kEach; ++j) {
       if (first_dim + j * kWave < dim) out[first_dim + j * kWave] = static_cast<T>(sums[j]);

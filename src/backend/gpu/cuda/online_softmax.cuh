@@ -29,11 +29,7 @@ void for_head_type(const AttentionProblem& problem, const Build& build) {
   const auto with = [&]<class T>(T) {
     problem.heads.dim <= 64 ? build(HeadType<T, 64>{}) : build(HeadType<T, 128>{});
   };
-#ifdef ONLY_BF16
-  with(Bf16{});
-#else
   problem.out.dtype == DType::f16 ? with(F16{}) : with(Bf16{});
-#endif
 }
 
 // The blocks that hold some keys, and never none.
@@ -102,6 +98,13 @@ class OnlineSoftmax {
 
   // Turns scores into weights relative to the largest score so far.
   __device__ __forceinline__ void weigh(Scores& scores) {
+    raise(scores);
+    scores = exponents_of(scores);
+    exponentiate(scores);
+  }
+
+  // The steps of weigh(), for a kernel that has other work between them.
+  __device__ __forceinline__ void raise(const Scores& scores) {
 #pragma unroll
     for (int i = 0; i < kMyRows; ++i) {
       float even = largest_[i];
@@ -113,21 +116,29 @@ class OnlineSoftmax {
       }
       raise(i, wave_reduce<Scores::kLanesInRow>(fmaxf(even, odd), Max{}));
     }
+  }
+
+  __device__ __forceinline__ Scores exponents_of(Scores scores) const {
+    scores.for_each([&](float& score, int i, int) {
+      if (i < kMyRows) score = exponent_of(score, largest_[i]);
+    });
+    return scores;
+  }
+
+  __device__ __forceinline__ void exponentiate(Scores& exponents) {
 #pragma unroll
     for (int i = 0; i < kMyRows; ++i) {
       add_runs(i, each<kRunsInBlock>(
-                      [&](int run) { return weigh_run(scores.values[i] + run * kMyInRun, largest_[i]); }));
+                      [&](int run) { return exponentiate_run(exponents.values[i] + run * kMyInRun); }));
     }
   }
 
-  // The steps of weigh(), for a kernel whose warps share a block. This one weighs a lane's scores in one run,
-  // and returns their sum.
+  // Finer steps, for a kernel whose warps share a block. This one weighs a lane's scores in one run, and
+  // returns their sum.
   __device__ __forceinline__ float weigh_run(float* scores, float largest) const {
-    const float shift = -largest * exponent_scale_;
-    float sum = scores[0] = fast_exp2(fmaf(scores[0], exponent_scale_, shift));
 #pragma unroll
-    for (int j = 1; j < kMyInRun; ++j) sum += scores[j] = fast_exp2(fmaf(scores[j], exponent_scale_, shift));
-    return sum;
+    for (int j = 0; j < kMyInRun; ++j) scores[j] = exponent_of(scores[j], largest);
+    return exponentiate_run(scores);
   }
 
   __device__ __forceinline__ void raise(int i, float largest) {
@@ -169,6 +180,17 @@ class OnlineSoftmax {
 
  private:
   static constexpr int kMyInRun = kRunKeys / Scores::kLanesInRow;
+
+  __device__ float exponent_of(float score, float largest) const {
+    return fmaf(score, exponent_scale_, -largest * exponent_scale_);
+  }
+
+  __device__ __forceinline__ static float exponentiate_run(float* exponents) {
+    float sum = exponents[0] = fast_exp2(exponents[0]);
+#pragma unroll
+    for (int j = 1; j < kMyInRun; ++j) sum += exponents[j] = fast_exp2(exponents[j]);
+    return sum;
+  }
 
   float exponent_scale_;
   float largest_[kMyRows];

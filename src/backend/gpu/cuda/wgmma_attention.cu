@@ -1,14 +1,16 @@
-// Flash attention on wgmma for head dimensions 64 and 128, for training and prefill. Each block's scores are
-// started together with the block before's product with the values, also where that belongs to the pair
-// before, so that a warpgroup uses the tensor cores in one turn.
+// Flash attention on wgmma for head dimensions 64 and 128, for training and prefill.
+//
+// A warpgroup sees one stream of key blocks, which runs on from pair to pair, and has three of them in hand:
+//
+//   tensor cores     mixed += weights V, of the block before  |  scores = q K', of the block after
+//   the warpgroup    this block's largest scores              |  its exponentials
+//
+// Scaling moves the scores to other registers, which is what frees theirs for the block after.
 
 #include "backend/gpu/cuda/matrix_kernels.h"
 #include "backend/gpu/cuda/page_copy.cuh"
 #include "backend/gpu/cuda/wgmma_attention.cuh"
 
-#ifndef FWDP
-#define FWDP 56
-#endif
 namespace tonic::gpu {
 namespace {
 
@@ -58,129 +60,97 @@ __device__ __forceinline__ void stream(typename Layout<T, kDim>::Blocks& channel
     fill(channel.reserve(index++), source, block * kKeyBlock, kv_head);
 }
 
-// Where a warp's rows of a finished pair go.
-struct Output {
+// What is left to do for a warp's rows of a pair, once their last product has been started.
+struct Ending {
+  OnlineSoftmax<> softmax;
   int first_row;
   int rows;
   int head;
   float sink;
+
+  template <class T, int kDim>
+  __device__ __forceinline__ void store(WarpTile<16, kDim>& mixed, const AttentionOperands<T>& op,
+                                        Staging<T>& staging) const {
+    softmax.finish(
+        mixed, [&](int) { return sink; },
+        [&](int row, float log_sum) {
+          if (op.log_sums && row < rows) op.log_sums[first_row + row][head] = log_sum;
+        });
+    store_rows(mixed, staging[wave_index()], rows, kDim,
+               [&](int row) { return op.out[first_row + row] + head * kDim; });
+    mixed = {};
+    __syncwarp();  // Or the compiler takes the caller's loop to diverge, and builds descriptors lane by lane.
+  }
 };
 
 template <class T, int kDim>
 __device__ __forceinline__ void consume(Layout<T, kDim>& shared, const AttentionOperands<T>& op, int group) {
   const int my_first = 16 * wave_index();
-  const Turns turns(group);
   unsigned round = 0;
-  unsigned index = 0;  // Of the block whose scores come next.
   Pair pair = shared.schedule.follow(round);
   if (!pair) return;
 
-  const BoxTile<Tile::kRows, kDim>* queries;
-  Span blocks;
-  OnlineSoftmax softmax(op.scale);
-  Fragments<16, kKeyBlock, T> weights;
-  WarpTile<16, kDim> mixed{};
-
-  const auto begin_pair = [&] {
-    blocks = blocks_of(op.keys_seen(pair.tile, 0, pair.tile.rows));
-    queries = &shared.queries.receive(round);
-  };
-  const auto start_scores = [&](Scores& scores) {
-    const auto& keys = shared.keys.receive(index);
-    turns.take();
+  Span blocks = blocks_of(op.keys_seen(pair.tile, 0, pair.tile.rows));
+  const auto* queries = &shared.queries.receive(round);
+  const auto* keys = &shared.keys.receive(0);
+  Scores scores;
+  const auto start_scores = [&] {
     begin_products(scores);
-    start_dot_rows<T>(scores, *queries, group * kGroupRows, keys);
+    start_dot_rows<T>(scores, *queries, group * kGroupRows, *keys);
     commit_products();
   };
-  const auto weigh = [&](Scores& scores, int block) {
+  start_scores();
+  await_products<0>(scores);
+
+  OnlineSoftmax softmax(op.scale);
+  Fragments<16, kKeyBlock, T> weights{};
+  WarpTile<16, kDim> mixed{};
+  Ending ending{softmax};
+  bool has_ended = false;
+  const Turns turns(group);
+  for (unsigned index = 0; pair; ++index) {
     shared.keys.release(index);
-    mask_keys(scores, op, pair.tile, block * kKeyBlock, [&](int row) { return my_first + row; });
-    softmax.weigh(scores);
-  };
-  const auto start_mixing = [&](const OnlineSoftmax<>& so_far) {
-    so_far.decay(mixed);
-    const auto& values = shared.values.receive(index - 1);
+    mask_keys(scores, op, pair.tile, blocks.first++ * kKeyBlock, [&](int row) { return my_first + row; });
+    softmax.raise(scores);
+    const bool is_last = blocks.first == blocks.end;
+    if (!is_last) keys = &shared.keys.receive(index + 1);
+
+    await_products<0>(mixed, weights);
+    if (index > 0) shared.values.release(index - 1);
+    if (has_ended) ending.store(mixed, op, shared.staging);
+    if (is_last) {
+      ending = {softmax, pair.tile.first_row + my_first, pair.tile.rows - my_first, pair.head,
+                op.sink(pair.head)};
+      shared.queries.release(round++);
+      pair = shared.schedule.follow(round);
+      if (pair) {
+        blocks = blocks_of(op.keys_seen(pair.tile, 0, pair.tile.rows));
+        queries = &shared.queries.receive(round);
+        keys = &shared.keys.receive(index + 1);
+      }
+    }
+
+    Scores exponents = softmax.exponents_of(scores);
+    turns.take();
+    start_scores();  // After the last pair, to no purpose: products under a condition would be serialised.
+    const auto& values = shared.values.receive(index);
+    pin(exponents);
+    softmax.decay(mixed);
+    softmax.exponentiate(exponents);
+    weights = Fragments<16, kKeyBlock, T>(exponents);
     begin_products(mixed, weights);
+    turns.pass();
     start_mix_rows(mixed, weights, values);
     commit_products();
-  };
-  const auto first_step = [&] {
-    Scores scores;
-    start_scores(scores);
-    turns.pass();
-    await_products<0>(scores);
-    weigh(scores, blocks.first);
-    weights = Fragments<16, kKeyBlock, T>(scores);
-    ++index;
-  };
-  const auto step = [&](int block, const OnlineSoftmax<>& so_far) {
-    Scores scores;
-    start_scores(scores);
-    start_mixing(so_far);
-    turns.pass();
-    await_products<1>(scores);
-    weigh(scores, block);
-#ifdef OVERLAP
-    pin(scores);
-    shared.values.receive(index - 1);
-#endif
-    await_products<0>(mixed, weights, scores);
-    shared.values.release(index++ - 1);
-    weights = Fragments<16, kKeyBlock, T>(scores);
-  };
-
-  const auto finish = [&](const OnlineSoftmax<>& so_far, const Output& output) {
-    so_far.finish(
-        mixed, [&](int) { return output.sink; },
-        [&](int row, float log_sum) {
-          if (op.log_sums && row < output.rows) op.log_sums[output.first_row + row][output.head] = log_sum;
-        });
-    store_rows(mixed, shared.staging[wave_index()], output.rows, kDim,
-               [&](int row) { return op.out[output.first_row + row] + output.head * kDim; });
-    mixed = {};
-    __syncwarp();  // Or the compiler takes the loop to diverge, and builds descriptors lane by lane.
-  };
-  const auto end_pair = [&] {
-    shared.queries.release(round++);
-    const Output output{pair.tile.first_row + my_first, pair.tile.rows - my_first, pair.head,
-                        op.sink(pair.head)};
-    pair = shared.schedule.follow(round);
-    return output;
-  };
-
-#ifdef NO_CARRY
-  while (pair) {
-    begin_pair();
-    softmax = OnlineSoftmax(op.scale);
-    first_step();
-    for (int block = blocks.first + 1; block < blocks.end; ++block) step(block, softmax);
-    start_mixing(softmax);
-    const Output output = end_pair();
-    await_products<0>(mixed, weights);
-    shared.values.release(index - 1);
-    finish(softmax, output);
-  }
-#else
-  begin_pair();
-  first_step();
-  Output output;
-  for (int block = blocks.first + 1;; ++block) {
-    const OnlineSoftmax so_far = softmax;
-    const bool crosses = block == blocks.end;
-    if (crosses) {
-      output = end_pair();
-      if (!pair) break;
-      begin_pair();
-      block = blocks.first;
+    has_ended = is_last;
+    if (is_last) {
+      ending.softmax = softmax;
       softmax = OnlineSoftmax(op.scale);
     }
-    step(block, so_far);
-    if (crosses) finish(so_far, output);
+    await_products<1>(scores);
   }
-  start_mixing(softmax);
   await_products<0>(mixed, weights);
-  finish(softmax, output);
-#endif
+  ending.store(mixed, op, shared.staging);
 }
 
 template <class T, int kDim>
@@ -197,7 +167,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   const auto bring_values = [&](const Pair& pair, unsigned) {
     stream<T, kDim>(shared.values, index, op, pair, v, cache, op.heads.kv);
   };
-  specialise<FWDP>(
+  specialise<40>(
       shared, [&] { shared.schedule.lead(agenda, op.tiles, bring_queries_and_keys); },
       [&] { shared.schedule.follow_all(bring_values); }, [&](int group) { consume(shared, op, group); });
 }

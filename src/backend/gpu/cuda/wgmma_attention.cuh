@@ -54,10 +54,7 @@ struct Pair {
 // The order in which pairs are handed out. The tiles go by once for each band of heads, and a band is as wide
 // as lets the L2 cache hold all that its pairs stream from one sequence.
 struct Agenda {
-#ifndef BAND_MB
-#define BAND_MB 16
-#endif
-  static constexpr int kBandBytes = BAND_MB << 20;
+  static constexpr int kBandBytes = 16 << 20;
 
   unsigned* taken;  // A counter, zero at the launch.
   int heads;
@@ -179,17 +176,12 @@ class Turns {
     if (group == 1) pass();
   }
 
-#ifdef NO_TURNS
-  __device__ void take() const {}
-  __device__ void pass() const {}
-#else
   __device__ void take() const {
     asm volatile("bar.sync %0, %1;" ::"r"(1 + group_), "n"(kConsumerThreads) : "memory");
   }
   __device__ void pass() const {
     asm volatile("bar.arrive %0, %1;" ::"r"(2 - group_), "n"(kConsumerThreads) : "memory");
   }
-#endif
 
   // Takes up the last pass, so that no barrier is left half arrived.
   __device__ ~Turns() {

@@ -10,11 +10,6 @@
 namespace tonic::gpu {
 namespace {
 
-#ifndef PRODUCER
-#define PRODUCER 40
-#endif
-constexpr int kProducerRegisters = PRODUCER;
-
 __device__ __forceinline__ void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
@@ -83,17 +78,29 @@ using QueryLayout = Layout<T, kDim, Twins<kKeyBlock, kDim>, kDim == 64 ? 4 : 2>;
 template <class T, int kDim>
 using KeyLayout = Layout<T, kDim, QueryBlock<kQueryBlock<kDim>, kDim>, 4>;
 
-// Starts the scores and the weights' gradient as two commits.
-template <class T, class Result, class Kept, class Streamed>
-__device__ __forceinline__ void start_both(const Turns& turns, Result& scores, Result& d_weights,
-                                           const Kept& kept, const Streamed& other) {
-  turns.take();
-  begin_products(scores, d_weights);
+// Starts a block's scores behind the products that the block before left running, and the weights' gradient
+// once retire() has taken their registers back. Returns when the scores are ready.
+template <class T, class Result, class Kept, class Streamed, class Retire>
+__device__ __forceinline__ void start_block(Result& scores, Result& d_weights, const Kept& kept,
+                                            const Streamed& other, Retire retire) {
+  begin_products(scores);
   start_dot_rows<T>(scores, kept.scored, 0, other.scored);
   commit_products();
+  retire();
+  begin_products(d_weights);
   start_dot_rows<T>(d_weights, kept.mixed, 0, other.mixed);
   commit_products();
-  turns.pass();
+  await_products<1>(scores);
+}
+
+// Waits for the weights' gradient, but not before the weights are done. The assembler would move the wait
+// ahead of their exponentials, were it not for a branch between: that of receiving the same item again.
+template <class Result, class Streamed>
+__device__ __forceinline__ void await_after(Result& weights, Streamed& channel, unsigned index,
+                                            Result& d_weights) {
+  pin(weights);
+  channel.receive(index);
+  await_products<0>(d_weights);
 }
 
 template <class T, int kDim>
@@ -163,7 +170,6 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
   const auto consume = [&](int group) {
     const int my_first = 16 * wave_index();
-    const Turns turns(group);
     shared.schedule.follow_all([&](const Pair& pair, unsigned round) {
       ForwardResults<T, kDim> results[2];
 #pragma unroll
@@ -180,35 +186,34 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
       const Span blocks = blocks_of(op.keys_seen(pair.tile, 0, pair.tile.rows));
       WarpTile<16, kDim> d_queries{};
-      for (int block = blocks.first; block < blocks.end; ++block) {
+      Fragments<16, kKeyBlock, T> d_scores{};
+      for (int block = blocks.first; block < blocks.end; ++block, ++index) {
         const auto& other = shared.streamed.receive(index);
         Scores scores;
         Scores d_weights;
-        start_both<T>(turns, scores, d_weights, kept, other);
-        await_products<1>(scores);
+        start_block<T>(scores, d_weights, kept, other, [&] {
+          await_products<1>(d_queries, d_scores);
+          if (block > blocks.first) shared.streamed.release(index - 1);
+        });
         mask_keys(scores, op, pair.tile, block * kKeyBlock, [&](int row) { return my_first + row; });
         scores.for_each([&](float& score, int i, int) { score = weight_of(score, op.scale, mine[i].shift); });
-#ifdef OVERLAP
-        pin(scores);
-        shared.streamed.receive(index);
-#endif
-        await_products<0>(d_weights);
+        await_after(scores, shared.streamed, index, d_weights);
         if (block + 1 == blocks.end) shared.kept[group].release(round);
 
         scores.for_each(
             [&](float& weight, int i, int j) { weight *= d_weights.values[i][j] - mine[i].delta; });
-        Fragments<16, kKeyBlock, T> d_scores(scores);
+        d_scores = Fragments<16, kKeyBlock, T>(scores);
         begin_products(d_queries, d_scores);
         start_mix_rows(d_queries, d_scores, other.scored);
         commit_products();
-        await_products<0>(d_queries, d_scores);
-        shared.streamed.release(index++);
       }
+      await_products<0>(d_queries, d_scores);
+      shared.streamed.release(index - 1);
       d_queries.for_each([&](float& value, int, int) { value *= op.scale; });
       store_gradient(d_queries, shared.staging, op.d_q, pair);
     });
   };
-  specialise<kProducerRegisters>(
+  specialise<40>(
       shared, [&] { shared.schedule.lead(agenda, op.tiles, stream); },
       [&] { shared.schedule.follow_all(keep); }, consume);
 }
@@ -243,59 +248,46 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
   const auto consume = [&](int group) {
     const int my_first = 16 * wave_index();
-    const Turns turns(group);
     shared.schedule.follow_all([&](const Pair& pair, unsigned round) {
       const Span seeing = op.queries_seeing(pair.tile, 0, pair.tile.rows);
       const auto& kept = shared.kept[group].receive(round);
       WarpTile<16, kDim> d_keys{};
       WarpTile<16, kDim> d_values{};
-      for (int first = seeing.first; first < seeing.end; first += kQueries) {
-#pragma unroll 1
-        for (int head = 0; head < heads_in_group; ++head) {
-          const auto& other = shared.streamed.receive(index);
-          WarpTile<16, kQueries> scores;
-          WarpTile<16, kQueries> d_weights;
-          start_both<T>(turns, scores, d_weights, kept, other);
-          await_products<1>(scores);
-          weigh_queries(scores, op, pair.tile, my_first, first, other.statistics);
-          Fragments<16, kQueries, T> weights(scores);
-#ifdef OVERLAP
-          pin(weights);
-          shared.streamed.receive(index);
-#endif
-#ifdef EARLY_DV
-          begin_products(d_values, weights);
-          start_mix_rows(d_values, weights, other.mixed);
-          commit_products();
-          await_products<1>(d_weights);
-#else
-          await_products<0>(d_weights);
-#endif
+      Fragments<16, kQueries, T> weights{};
+      Fragments<16, kQueries, T> d_scores{};
+      const unsigned first_index = index;
+      for (int first = seeing.first, head = 0; first < seeing.end; ++index) {
+        const auto& other = shared.streamed.receive(index);
+        WarpTile<16, kQueries> scores;
+        WarpTile<16, kQueries> d_weights;
+        start_block<T>(scores, d_weights, kept, other, [&] {
+          await_products<1>(d_values, weights, d_keys, d_scores);
+          if (index != first_index) shared.streamed.release(index - 1);
+        });
+        weigh_queries(scores, op, pair.tile, my_first, first, other.statistics);
+        await_after(scores, shared.streamed, index, d_weights);
 
-          d_weights.for_each([&](float& d_weight, int i, int j) {
-            d_weight = scores.values[i][j] * (d_weight - other.statistics.deltas[scores.col(j)]);
-          });
-          Fragments<16, kQueries, T> d_scores(d_weights);
-#ifdef EARLY_DV
-          begin_products(d_keys, d_scores);
-#else
-          begin_products(d_values, weights, d_keys, d_scores);
-          start_mix_rows(d_values, weights, other.mixed);
-#endif
-          start_mix_rows(d_keys, d_scores, other.scored);
-          commit_products();
-          await_products<0>(d_values, weights, d_keys, d_scores);
-          shared.streamed.release(index++);
-        }
+        d_weights.for_each([&](float& d_weight, int i, int j) {
+          d_weight = scores.values[i][j] * (d_weight - other.statistics.deltas[scores.col(j)]);
+        });
+        weights = Fragments<16, kQueries, T>(scores);
+        d_scores = Fragments<16, kQueries, T>(d_weights);
+        begin_products(d_values, weights, d_keys, d_scores);
+        start_mix_rows(d_values, weights, other.mixed);
+        start_mix_rows(d_keys, d_scores, other.scored);
+        commit_products();
+        if (++head == heads_in_group) head = 0, first += kQueries;
       }
       shared.kept[group].release(round);
+      await_products<0>(d_values, weights, d_keys, d_scores);
+      if (index != first_index) shared.streamed.release(index - 1);
       scale_key_rows(d_keys, op.scale, op, pair.tile, my_first);
       store_gradient(d_keys, shared.staging, op.d_k, pair);
       scale_key_rows(d_values, 1, op, pair.tile, my_first);
       store_gradient(d_values, shared.staging, op.d_v, pair);
     });
   };
-  specialise<kProducerRegisters>(
+  specialise<40>(
       shared, [&] { shared.schedule.lead(agenda, op.key_tiles, stream); },
       [&] { shared.schedule.follow_all(keep); }, consume);
 }
