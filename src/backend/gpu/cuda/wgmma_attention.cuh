@@ -160,11 +160,11 @@ __device__ __forceinline__ void specialise(Layout& shared, Lead lead, Follow fol
   __syncthreads();
   begin_kernel();
   if (const int group = warpgroup_index(); group == kConsumerGroups) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
+    yield_registers<kProducerRegisters>();
     if (wave_index() == kConsumerWarps) lead();
     if (wave_index() == kConsumerWarps + 1) follow();
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
+    claim_registers<kConsumerRegisters>();
     consume(group);
   }
 }
