@@ -100,7 +100,7 @@ class OnlineSoftmax {
   __device__ __forceinline__ void weigh(Scores& scores) {
     raise(scores);
     scores = exponents_of(scores);
-    exponentiate(scores);
+    exponentiate(scores, [](int) {});
   }
 
   // The steps of weigh(), for a kernel that has other work between them.
@@ -125,12 +125,18 @@ class OnlineSoftmax {
     return scores;
   }
 
-  __device__ __forceinline__ void exponentiate(Scores& exponents) {
+  // Calls use(run) as each run's weights are ready.
+  template <class Use>
+  __device__ __forceinline__ void exponentiate(Scores& exponents, Use use) {
+    Floats<kRunsInBlock> runs[kMyRows];
 #pragma unroll
-    for (int i = 0; i < kMyRows; ++i) {
-      add_runs(i, each<kRunsInBlock>(
-                      [&](int run) { return exponentiate_run(exponents.values[i] + run * kMyInRun); }));
+    for (int run = 0; run < kRunsInBlock; ++run) {
+#pragma unroll
+      for (int i = 0; i < kMyRows; ++i) runs[i][run] = exponentiate_run(exponents.values[i] + run * kMyInRun);
+      use(run);
     }
+#pragma unroll
+    for (int i = 0; i < kMyRows; ++i) add_runs(i, runs[i]);
   }
 
   // Finer steps, for a kernel whose warps share a block. This one weighs a lane's scores in one run, and

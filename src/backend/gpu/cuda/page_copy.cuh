@@ -21,7 +21,7 @@ __device__ void widen_pages(Slot slot, const AttentionOperands<Bf16>& op, const 
                             int head) {
   constexpr int kLanesInRow = kDim / sizeof(uint4);
   constexpr int kRowsInLoad = kWave / kLanesInRow;
-  constexpr int kLoads = 8;
+  constexpr int kLoads = 4;
   const int column = lane_index() % kLanesInRow * sizeof(uint4);
   const bool has_page = lane_index() * kPageTokens < min(keys, 2 * kKeyBlock);
   const int my_page = has_page ? pages[lane_index()] : 0;

@@ -37,14 +37,16 @@ struct Fragments {
 
   Fragments() = default;
 
-  __device__ __forceinline__ explicit Fragments(const WarpTile<kRows, kCols>& tile) {
+  __device__ __forceinline__ explicit Fragments(const WarpTile<kRows, kCols>& tile) : Fragments(tile, 0) {}
+
+  template <int kWidth>
+  __device__ __forceinline__ Fragments(const WarpTile<kRows, kWidth>& tile, int first_column) {
 #pragma unroll
     for (int i = 0; i < kRows / 8; ++i) {
+      const float* mine = tile.values[i] + first_column / tile.kLanesInRow;
 #pragma unroll
-      for (int j = 0; j < kCols / 8; ++j) {
-        words[i / 2][j / 2][j % 2 * 2 + i % 2] =
-            pack_pair<T>(tile.values[i][2 * j], tile.values[i][2 * j + 1]);
-      }
+      for (int j = 0; j < kCols / 8; ++j)
+        words[i / 2][j / 2][j % 2 * 2 + i % 2] = pack_pair<T>(mine[2 * j], mine[2 * j + 1]);
     }
   }
 };

@@ -217,15 +217,15 @@ __device__ __forceinline__ void start_dot_rows(WarpTile<16, kCols>& result, cons
   }
 }
 
-// sums[i] += the sum over j of weights[i][j] * rows[j]
-template <int kCols, int kDim, class T>
+// sums[i] += the sum over j of weights[i][j] * rows[first_row + j]
+template <int kCols, int kDim, class T, int kRows>
 __device__ __forceinline__ void start_mix_rows(WarpTile<16, kDim>& sums,
                                                const Fragments<16, kCols, T>& weights,
-                                               const BoxTile<kCols, kDim>& rows) {
+                                               const BoxTile<kRows, kDim>& rows, int first_row = 0) {
   const Descriptor right(rows.boxes, sizeof rows.boxes[0]);
 #pragma unroll
   for (int k = 0; k < kCols / 16; ++k)
-    start_mix_step<T>(sums, weights.words[0][k], right + 16 * k * kBoxBytes);
+    start_mix_step<T>(sums, weights.words[0][k], right + (first_row + 16 * k) * kBoxBytes);
 }
 
 }  // namespace tonic::gpu

@@ -1,11 +1,9 @@
 // Flash attention on wgmma for head dimensions 64 and 128, for training and prefill.
 //
-// A warpgroup sees one stream of key blocks, which runs on from pair to pair, and has three of them in hand:
-//
-//   tensor cores     mixed += weights V, of the block before  |  scores = q K', of the block after
-//   the warpgroup    this block's largest scores              |  its exponentials
-//
-// Scaling moves the scores to other registers, which is what frees theirs for the block after.
+// A warpgroup sees one stream of key blocks, which runs on from pair to pair. Exponentials take as long as
+// products do, and a warp stalls while it has several products waiting to start. So in its turn it weaves the
+// two: as each run of weights is ready, it starts that run's product with the values, and half way it starts
+// the next block's scores, whose registers scaling has freed. Out of turn, it finds their largest.
 
 #include "backend/gpu/cuda/matrix_kernels.h"
 #include "backend/gpu/cuda/page_copy.cuh"
@@ -60,6 +58,29 @@ __device__ __forceinline__ void stream(typename Layout<T, kDim>::Blocks& channel
     fill(channel.reserve(index++), source, block * kKeyBlock, kv_head);
 }
 
+// Makes the two consumer warpgroups work in turn, so that they stay out of step.
+class Turns {
+ public:
+  __device__ explicit Turns(int group) : group_(group) {
+    if (group == 1) pass();
+  }
+
+  __device__ void take() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + group_), "n"(kConsumerThreads) : "memory");
+  }
+  __device__ void pass() const {
+    asm volatile("bar.arrive %0, %1;" ::"r"(2 - group_), "n"(kConsumerThreads) : "memory");
+  }
+
+  // Takes up the last pass, so that no barrier is left half arrived.
+  __device__ ~Turns() {
+    if (group_ == 0) take();
+  }
+
+ private:
+  int group_;
+};
+
 // What is left to do for a warp's rows of a pair, once their last product has been started.
 struct Ending {
   OnlineSoftmax<> softmax;
@@ -103,7 +124,7 @@ __device__ __forceinline__ void consume(Layout<T, kDim>& shared, const Attention
   await_products<0>(scores);
 
   OnlineSoftmax softmax(op.scale);
-  Fragments<16, kKeyBlock, T> weights{};
+  Fragments<16, kRunKeys, T> weights[kRunsInBlock] = {};
   WarpTile<16, kDim> mixed{};
   Ending ending{softmax};
   bool has_ended = false;
@@ -130,17 +151,20 @@ __device__ __forceinline__ void consume(Layout<T, kDim>& shared, const Attention
       }
     }
 
-    Scores exponents = softmax.exponents_of(scores);
-    turns.take();
-    start_scores();  // After the last pair, to no purpose: products under a condition would be serialised.
     const auto& values = shared.values.receive(index);
-    pin(exponents);
+    turns.take();
+    pin(scores);
+    Scores exponents = softmax.exponents_of(scores);
     softmax.decay(mixed);
-    softmax.exponentiate(exponents);
-    weights = Fragments<16, kKeyBlock, T>(exponents);
-    begin_products(mixed, weights);
-    turns.pass();
-    start_mix_rows(mixed, weights, values);
+    pin(mixed);
+    softmax.exponentiate(exponents, [&](int run) {
+      weights[run] = {exponents, run * kRunKeys};
+      begin_products(weights[run]);
+      if (run == kRunsInBlock - 1) turns.pass();
+      start_mix_rows(mixed, weights[run], values, run * kRunKeys);
+      if (run == 1)
+        start_scores();  // After the last pair too: products under a condition would be serialised.
+    });
     commit_products();
     has_ended = is_last;
     if (is_last) {
@@ -167,7 +191,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   const auto bring_values = [&](const Pair& pair, unsigned) {
     stream<T, kDim>(shared.values, index, op, pair, v, cache, op.heads.kv);
   };
-  specialise<40>(
+  specialise<56>(
       shared, [&] { shared.schedule.lead(agenda, op.tiles, bring_queries_and_keys); },
       [&] { shared.schedule.follow_all(bring_values); }, [&](int group) { consume(shared, op, group); });
 }

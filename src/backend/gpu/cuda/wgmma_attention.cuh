@@ -2,7 +2,7 @@
 
 // The frame of the wgmma attention kernels. One block stays on each multiprocessor and works through (tile,
 // head) pairs. Its two producer warps run ahead, across pairs too, and its two consumer warpgroups take 64 of
-// a tile's rows each. While one of them is in its softmax, the other has the tensor cores.
+// a tile's rows each.
 
 #include "backend/gpu/cuda/head_map.h"
 #include "backend/gpu/cuda/online_softmax.cuh"
@@ -168,28 +168,5 @@ __device__ __forceinline__ void specialise(Layout& shared, Lead lead, Follow fol
     consume(group);
   }
 }
-
-// Makes the two consumer warpgroups start their products in turn, so that they stay out of step.
-class Turns {
- public:
-  __device__ explicit Turns(int group) : group_(group) {
-    if (group == 1) pass();
-  }
-
-  __device__ void take() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + group_), "n"(kConsumerThreads) : "memory");
-  }
-  __device__ void pass() const {
-    asm volatile("bar.arrive %0, %1;" ::"r"(2 - group_), "n"(kConsumerThreads) : "memory");
-  }
-
-  // Takes up the last pass, so that no barrier is left half arrived.
-  __device__ ~Turns() {
-    if (group_ == 0) take();
-  }
-
- private:
-  int group_;
-};
 
 }  // namespace tonic::gpu
