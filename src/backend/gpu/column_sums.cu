@@ -12,8 +12,11 @@ constexpr int kStrip = 16;
 constexpr int kDepth = kMaxThreads / kStrip;
 
 __global__ void __launch_bounds__(kMaxThreads)
-    sum_columns(const float* workspace, Partials partials, float* gradient, int64_t count) {
+    sum_columns(const float* workspace, Partials partials, float* first, float* next, int64_t count) {
   begin_kernel();
+  float* gradient = blockIdx.y == 0 ? first : next;
+  if (gradient == nullptr) return;
+  workspace += partials.first_column + blockIdx.y * partials.columns;
   __shared__ float sums[kDepth][kStrip];
   const int64_t column = int64_t{blockIdx.x} * kStrip + threadIdx.x % kStrip;
   const int depth = threadIdx.x / kStrip;
@@ -21,7 +24,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   for (int64_t source = column; column < count && source < partials.columns; source += count) {
 #pragma unroll 8
     for (int64_t row = depth; row < partials.rows; row += kDepth) {
-      sum += workspace[row * partials.width + partials.first_column + source];
+      sum += workspace[row * partials.width + source];
     }
   }
   sums[depth][threadIdx.x % kStrip] = sum;
@@ -68,10 +71,12 @@ __global__ void sink_grad(Matrix<T> d_out, Matrix<T> out, Matrix<float> log_sums
 
 }  // namespace
 
-Kernel add_partials(const Device& device, const Partials& partials, const Tensor& gradient) {
+Kernel add_partials(const Device& device, const Partials& partials, const Tensor& gradient,
+                    const Tensor& next) {
+  const int64_t count = std::max(gradient.count(), next.count());
   return bind_kernel("sum_columns", device, sum_columns,
-                     {blocks(ceil_div(gradient.count(), kStrip)), kMaxThreads}, Workspace{}, partials,
-                     gradient, gradient.count());
+                     {blocks(ceil_div(count, kStrip), next ? 2 : 1), kMaxThreads}, Workspace{}, partials,
+                     gradient, next, count);
 }
 
 Kernel prepare(const Device& device, const BiasGrad& op) {

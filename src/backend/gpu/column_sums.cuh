@@ -52,7 +52,8 @@ struct Partials {
 };
 
 // Adds the columns' sums to `gradient`. If that is narrower they wrap round it, as heads do that share a
-// gain.
-Kernel add_partials(const Device& device, const Partials& partials, const Tensor& gradient);
+// gain. `next`, which is like it, takes as many columns after those. Either may be absent.
+Kernel add_partials(const Device& device, const Partials& partials, const Tensor& gradient,
+                    const Tensor& next = {});
 
 }  // namespace tonic::gpu

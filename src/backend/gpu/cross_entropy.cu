@@ -45,11 +45,11 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   stream_row<N>(row, logits.cols, [&](int, const Floats<N>& x) {
     const float previous = largest;
     for (const float value : x.values) largest = fmaxf(largest, value);
-    sum *= __expf(previous - largest);
-    for (const float value : x.values) sum += __expf(value - largest);
+    sum *= exp_for<T>(previous - largest);
+    for (const float value : x.values) sum += exp_for<T>(value - largest);
   });
   const float row_largest = block_reduce(largest, Max{}, -FLT_MAX);
-  const float row_sum = block_reduce(sum * __expf(largest - row_largest), Sum{});
+  const float row_sum = block_reduce(sum * exp_for<T>(largest - row_largest), Sum{});
 
   const float log_sum = row_largest + logf(row_sum);
   if (threadIdx.x == 0) {
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   const float factor = scale * fmaf(2 * z_loss, log_sum, 1) / row_sum;
   stream_row<N>(row, logits.cols, [&](int column, const Floats<N>& x) {
     store(row + column, each<N>([&](int i) {
-            return fmaf(__expf(x[i] - row_largest), factor, column + i == target ? -scale : 0);
+            return fmaf(exp_for<T>(x[i] - row_largest), factor, column + i == target ? -scale : 0);
           }));
   });
 }

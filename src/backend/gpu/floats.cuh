@@ -3,6 +3,7 @@
 // A few consecutive elements of a row, widened to float in one thread's registers.
 
 #include <bit>
+#include <numbers>
 #include <type_traits>
 
 #include "backend/gpu/platform.cuh"
@@ -148,7 +149,7 @@ __device__ __forceinline__ Floats<N> rounded(const Floats<N>& x) {
 // e^x. The hardware's approximation is off by a few of a float's last bits, which only a float T would keep.
 template <class T>
 __device__ __forceinline__ float exp_for(float x) {
-  return std::is_same_v<T, float> ? expf(x) : __expf(x);
+  return std::is_same_v<T, float> ? expf(x) : fast_exp2(x * std::numbers::log2e_v<float>);
 }
 
 // Shares a row among a block's threads: calls visit(column) for each of this thread's runs of N columns.

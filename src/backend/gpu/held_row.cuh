@@ -48,10 +48,13 @@ inline Grid grid_of_rows(const Tensor& rows, int threads) {
   return {blocks(threads == kWave && rows.rows > 8192 ? rows.rows / 2 : rows.rows), threads};
 }
 
-template <int N, class T>
-__device__ __forceinline__ void prefetch_row(Matrix<T> matrix, int64_t row, int width, int first = 0) {
-  if (N > 1 && threadIdx.x == 0 && matrix && row < matrix.rows)
-    prefetch(matrix[row] + first, width * sizeof(T));
+// Only for rows that are held: the cache has enough to do with those that are read again.
+template <int kRuns, class T, class... More>
+__device__ __forceinline__ void prefetch_rows(int64_t row, int width, int first, Matrix<T> matrix,
+                                              More... more) {
+  if (kRuns == 0 || threadIdx.x != 0 || row >= matrix.rows) return;
+  prefetch(matrix[row] + first, width * sizeof(T));
+  ((more ? prefetch(more[row] + first, width * sizeof(T)) : void()), ...);
 }
 
 struct Run {
@@ -85,12 +88,11 @@ __device__ __forceinline__ auto hold(int width, Produce produce) {
   }
 }
 
-// Holds `width` of a row's columns as they are stored, and gives its runs as Floats. An absent row gives
-// zeros.
+// Holds a row as it is stored, and gives its runs as Floats. An absent row gives zeros.
 template <int N, int kRuns, class T>
-__device__ __forceinline__ auto hold_row(Matrix<T> matrix, int64_t row, int width, int first = 0) {
+__device__ __forceinline__ auto hold_row(Matrix<T> matrix, int64_t row, int width) {
   const auto stored = hold<N, kRuns>(width, [=](Run run) {
-    return matrix ? *reinterpret_cast<const Stored<T, N>*>(matrix[row] + first + run.column) : Stored<T, N>{};
+    return matrix ? *reinterpret_cast<const Stored<T, N>*>(matrix[row] + run.column) : Stored<T, N>{};
   });
   return [stored](Run run) { return stored(run).widened(); };
 }

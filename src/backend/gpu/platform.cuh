@@ -5,6 +5,7 @@
 //   kWave                      lanes that run in lockstep
 //   shuffle, shuffle_xor       one 32-bit word from another lane
 //   pack_bf16, pack_f16        two floats, rounded into one word
+//   fast_exp2                  2^x in one instruction, with no subnormal results
 //   prefetch                   asks for whole 16-byte units to be brought into the L2 cache
 //   fast_exp2, fast_reciprocal one instruction each; subnormals count as zero
 //   wait_for_earlier_kernels   until their writes are visible

@@ -1,6 +1,6 @@
 // The library's rotation. A thread takes the same N pairs of kHeadsEach heads of one token, so that it reads
-// their angles once. Those pairs are two runs of N elements: neighbours if interleaved, and otherwise half a
-// head apart.
+// their angles once. Those pairs are two runs of N elements, half a head apart, so a wave's loads are dense
+// in either pairing. Only runs of one element are neighbours instead, if interleaved.
 
 #include "backend/gpu/floats.cuh"
 #include "backend/gpu/kernels.h"
@@ -36,9 +36,18 @@ __global__ void __launch_bounds__(kRopeThreads)
   const int half = cosines.cols;
   const int in_row = thread - row * threads_in_row;
   const int first_head = in_row / (half / N) * kHeadsEach;
-  const int first_pair = in_row % (half / N) * N;
-  const int columns[2] = {kInterleaved ? 2 * first_pair : first_pair,
-                          kInterleaved ? 2 * first_pair + N : first_pair + half};
+  const int place = in_row % (half / N) * N;
+  constexpr bool kNeighbours = kInterleaved && N == 1;
+  const int columns[2] = {kNeighbours ? 2 * place : place, kNeighbours ? 2 * place + 1 : place + half};
+  const auto my_angles = [&](const float* table) {
+    if constexpr (kInterleaved && N > 1) {
+      const Floats<N / 2> of_run[2] = {load<N / 2>(table + columns[0] / 2),
+                                       load<N / 2>(table + columns[1] / 2)};
+      return each<N>([&](int i) { return of_run[2 * i / N][i % (N / 2)]; });
+    } else {
+      return load<N>(table + place);
+    }
+  };
 
   Stored<T, N> stored[kHeadsEach][2];
 #pragma unroll
@@ -50,9 +59,8 @@ __global__ void __launch_bounds__(kRopeThreads)
 
   const int64_t position = positions != nullptr ? positions[row] : row % cosines.rows;
   const bool is_in_tables = position >= 0 && position < cosines.rows;
-  const Floats<N> cos = load<N>(cosines[is_in_tables ? position : 0] + first_pair);
-  const Floats<N> sin =
-      load<N>(sines[is_in_tables ? position : 0] + first_pair) * (is_in_tables ? direction : NAN);
+  const Floats<N> cos = my_angles(cosines[is_in_tables ? position : 0]);
+  const Floats<N> sin = my_angles(sines[is_in_tables ? position : 0]) * (is_in_tables ? direction : NAN);
 
 #pragma unroll
   for (int i = 0; i < kHeadsEach; ++i) {

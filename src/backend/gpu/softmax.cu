@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kMaxThreads) softmax(Matrix<T> x, Matrix<T> ou
 #pragma unroll 1
   for (int64_t row = blockIdx.x; row < x.rows; row += gridDim.x) {
     const auto input = hold_row<N, kRuns>(x, row, width);
-    prefetch_row<N>(x, row + ahead, width);
+    prefetch_rows<kRuns>(row + ahead, width, 0, x);
 
     float largest = -FLT_MAX;  // Finite, so that a row of minus infinities has weights of zero.
     for_my_runs<N, kRuns>(width, [&](Run run) {
@@ -43,16 +43,13 @@ __global__ void __launch_bounds__(kMaxThreads) softmax(Matrix<T> x, Matrix<T> ou
 }
 
 template <class T, int N, int kRuns>
-__global__ void __launch_bounds__(kMaxThreads)
-    softmax_grad(Matrix<T> d_out, Matrix<T> out, Matrix<T> d_x, int64_t ahead) {
+__global__ void __launch_bounds__(kMaxThreads) softmax_grad(Matrix<T> d_out, Matrix<T> out, Matrix<T> d_x) {
   begin_kernel();
   const int width = out.cols;
 #pragma unroll 1
   for (int64_t row = blockIdx.x; row < out.rows; row += gridDim.x) {
     const auto weights = hold_row<N, kRuns>(out, row, width);
     const auto d_weights = hold_row<N, kRuns>(d_out, row, width);
-    prefetch_row<N>(out, row + ahead, width);
-    prefetch_row<N>(d_out, row + ahead, width);
 
     float mean = 0;
     for_my_runs<N, kRuns>(width, [&](Run run) { mean = add_dot(mean, d_weights(run), weights(run)); });
@@ -76,7 +73,7 @@ Kernel prepare(const Device& device, const SoftmaxGrad& op) {
   return for_row_holding<kSoftmaxRuns>(
       op.out, [&]<class T, int N, int kRuns>(Holding<T, N, kRuns>, int threads) {
         return bind_kernel("softmax_grad", device, softmax_grad<T, N, kRuns>, grid_of_rows(op.out, threads),
-                           op.d_out, op.out, op.d_x, rows_ahead(op.out));
+                           op.d_out, op.out, op.d_x);
       });
 }
 
