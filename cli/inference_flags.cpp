@@ -90,6 +90,11 @@ void add_chat_format_flags(CLI::App& command, ServeOptions& options) {
                                         "How the model calls tools [as its template does]")
       ->check(CLI::IsMember(kParsers))
       ->type_name("NAME");
+  command
+      .add_option("--generation-config", options.generation_config,
+                  "Sampling defaults: the model's, or with vllm none [auto]")
+      ->check(CLI::IsMember({"auto", "vllm"}))
+      ->type_name("NAME");
   add_special_tokens_flag(command, options.text.allow_special_tokens);
 }
 

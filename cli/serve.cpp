@@ -4,6 +4,7 @@
 
 #include "core/sizes.h"
 #include "model_source.h"
+#include "server/settings.h"
 
 namespace tonic {
 namespace {
@@ -16,6 +17,15 @@ void describe_capacity(const Model& model, const ModelRunner& runner) {
   if (limits.context < model.format().context) {
     fmt::print(stderr, "The cache cannot hold the full context of {} tokens\n", model.format().context);
   }
+}
+
+void describe_defaults(const Sampling& sampling) {
+  if (sampling == kNeutralSampling) return;
+  fmt::print(stderr,
+             "Defaults from generation_config.json: temperature {}, top_p {}, top_k {}, min_p {}, "
+             "repetition_penalty {}\n",
+             sampling.temperature, sampling.top_p, sampling.top_k, sampling.min_p,
+             sampling.repetition_penalty);
 }
 
 Tokenizer load_tokenizer(const ModelSource& source, const std::string& chat_template) {
@@ -32,8 +42,11 @@ void run_serve(const ServeOptions& options) {
   check_exposure(options.api.access, options.host);
   const ModelSource source = ModelSource::open(options.model);
   const Tokenizer tokenizer = load_tokenizer(source, options.chat_template);
-  const ServedModel served(options.served_name.empty() ? source.name() : options.served_name, tokenizer,
-                           source.eos_ids(tokenizer), options.text);
+  ServedModel served(options.served_name.empty() ? source.name() : options.served_name, tokenizer,
+                     source.eos_ids(tokenizer), options.text);
+  if (options.generation_config == "auto")
+    served.default_sampling = default_sampling(source.config().generation_config);
+  describe_defaults(served.default_sampling);
 
   // A port that is taken is reported before the weights are read. Early clients wait in the backlog.
   HttpServer server(options.host, options.port, options.http);

@@ -15,6 +15,7 @@ struct ServeOptions {
   int port = 8000;
   std::string served_name;
   std::string chat_template;  // A file to use in place of the model's own.
+  std::string generation_config = "auto";
   TextOptions text;
   int64_t context = 0;
   EngineOptions engine;

@@ -15,21 +15,6 @@ int64_t bucket(int64_t count, int bits) {
   return round_up(count, int64_t{1} << std::max(width - bits, 0));
 }
 
-bool has_adjust_logits(const Model& model) {
-  const int64_t vocabulary = model.spec().vocabulary;
-  const DType dtype = model.format().activations;
-  Pool never_allocated(model.backend());
-  const LogitAdjustments inputs = LogitAdjustments::in(never_allocated, vocabulary, 1, 1);
-  try {
-    model.backend().prepare(AdjustLogits{Tensor::unplaced(dtype, 1, vocabulary), inputs.controls,
-                                         inputs.edits, inputs.masks,
-                                         Tensor::unplaced(wide_type(dtype), 1, vocabulary)});
-    return true;
-  } catch (const Error&) {
-    return false;
-  }
-}
-
 // All but the pages. A CPU is at full speed on a few hundred tokens, but those take long enough to stall a
 // stream, so it takes fewer while there are any.
 Limits step_limits(const Model& model, const CacheLayout& layout, const EngineOptions& options) {
@@ -49,8 +34,7 @@ Limits step_limits(const Model& model, const CacheLayout& layout, const EngineOp
           .prompt_tokens_beside_replies = on_host && options.step_tokens == 0 ? kHostTokensBesideReplies : 0,
           .groups = layout.groups,
           .caches_prefixes = options.prefix_cache,
-          .overlaps_steps = !on_host,
-          .adjusts_logits = has_adjust_logits(model)};
+          .overlaps_steps = !on_host};
 }
 
 // How many pages the KV cache gets, once `working_bytes` are set aside.

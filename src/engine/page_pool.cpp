@@ -43,7 +43,8 @@ void PagePool::identify(Lease& lease, std::span<const int32_t> tokens) {
   if (!caches_prefixes_) return;
   for (size_t place = lease.prefixes.size(); place < tokens.size() / kPageTokens; ++place) {
     PrefixTree::Prefix* const parent = place > 0 ? lease.prefixes.back() : nullptr;
-    lease.prefixes.push_back(tree_.extend(parent, tokens.subspan(place * kPageTokens).first<kPageTokens>()));
+    lease.prefixes.push_back(
+        tree_.extend(parent, tokens.subspan(place * kPageTokens).first<kPageTokens>(), lease.salt));
   }
 }
 

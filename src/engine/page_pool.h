@@ -19,6 +19,7 @@ struct Lease {
   int64_t behind = 0;                         // The places that the windowed groups have given back.
   int64_t published = 0;                      // The places that other sequences can find.
   std::vector<PrefixTree::Prefix*> prefixes;  // That end at each place, as far as they are known.
+  std::string salt;  // Set before it starts. It shares pages only with leases that have the same.
 };
 
 // Hands out the pages of the KV cache by number, and is the prefix cache.

@@ -1,15 +1,18 @@
 #include "engine/prefix_tree.h"
 
 #include <algorithm>
+#include <tuple>
 
 namespace tonic {
 
 std::strong_ordering PrefixTree::Key::operator<=>(const Key& other) const {
-  return parent != other.parent ? std::compare_three_way()(parent, other.parent) : tokens <=> other.tokens;
+  if (parent != other.parent) return std::compare_three_way()(parent, other.parent);
+  return std::tie(tokens, salt) <=> std::tie(other.tokens, other.salt);
 }
 
-PrefixTree::Prefix* PrefixTree::extend(Prefix* parent, std::span<const int32_t, kPageTokens> tokens) {
-  Key key{parent};
+PrefixTree::Prefix* PrefixTree::extend(Prefix* parent, std::span<const int32_t, kPageTokens> tokens,
+                                       const std::string& salt) {
+  Key key{.parent = parent, .salt = parent == nullptr ? salt : ""};
   std::ranges::copy(tokens, key.tokens.begin());
   const auto [found, is_new] = prefixes_.try_emplace(key);
   Prefix* const prefix = &found->second;

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "ops/records.h"
@@ -22,6 +23,7 @@ class PrefixTree {
   struct Key {
     Prefix* parent;
     std::array<int32_t, kPageTokens> tokens;
+    std::string salt;  // Of a first page.
 
     std::strong_ordering operator<=>(const Key& other) const;
   };
@@ -34,8 +36,8 @@ class PrefixTree {
 
   explicit PrefixTree(int groups) : groups_(groups) {}
 
-  // The caller holds the result. A first page has no parent.
-  Prefix* extend(Prefix* parent, std::span<const int32_t, kPageTokens> tokens);
+  // The caller holds the result. A first page has no parent, and each salt has first pages of its own.
+  Prefix* extend(Prefix* parent, std::span<const int32_t, kPageTokens> tokens, const std::string& salt);
   static void hold(Prefix* prefix) { ++prefix->holders; }
   void release(Prefix* prefix);
 

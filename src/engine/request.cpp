@@ -31,24 +31,16 @@ void check_steering(const Request& request, const Limits& limits) {
   }
   require(!request.grammar || request.grammar->vocabulary->size() == limits.vocabulary,
           "the grammar is for another model's vocabulary");
-  if (const auto setting = steering_setting(request)) {
-    require(limits.adjusts_logits, "{} is not supported on this device, which has no adjust_logits kernel",
-            *setting);
-  }
 }
 
 }  // namespace
 
-std::optional<std::string_view> steering_setting(const Request& request) {
+bool needs_steering(const Request& request) {
   const Sampling& sampling = request.sampling;
-  if (request.grammar) return "structured output (a JSON schema, a pattern or a forced tool call)";
-  if (!request.logit_bias.empty()) return "logit_bias";
-  if (request.min_tokens > 0 && !request.stop_tokens.empty()) return "min_tokens";
-  if (sampling.min_p > 0 && sampling.temperature > 0) return "min_p";
-  if (sampling.repetition_penalty != 1) return "repetition_penalty";
-  if (sampling.presence_penalty != 0) return "presence_penalty";
-  if (sampling.frequency_penalty != 0) return "frequency_penalty";
-  return std::nullopt;
+  return request.grammar || !request.logit_bias.empty() ||
+         (request.min_tokens > 0 && !request.stop_tokens.empty()) ||
+         (sampling.min_p > 0 && sampling.temperature > 0) || sampling.repetition_penalty != 1 ||
+         sampling.presence_penalty != 0 || sampling.frequency_penalty != 0;
 }
 
 void check(const Request& request, const Limits& limits) {

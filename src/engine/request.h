@@ -4,8 +4,7 @@
 
 #include <cstdint>
 #include <memory>
-#include <optional>
-#include <string_view>
+#include <string>
 #include <vector>
 
 #include "model/cache_groups.h"
@@ -30,6 +29,8 @@ struct Sampling {
   // Taken from the logit of each token in the reply: once, and for each time that it occurs.
   float presence_penalty = 0;
   float frequency_penalty = 0;
+
+  bool operator==(const Sampling&) const = default;
 };
 
 constexpr size_t kMaxLogitBiases = 1024;
@@ -51,6 +52,8 @@ struct Request {
   std::vector<LogitBias> logit_bias;
   int64_t min_tokens = 0;  // Before a stop token.
   std::shared_ptr<const Grammar> grammar;
+
+  std::string cache_salt;  // Only requests with the same one share cached prefixes.
 };
 
 // Log-probabilities are the model's own, before the temperature, biases, penalties and grammar.
@@ -98,11 +101,10 @@ struct Limits {
   CacheGroups groups;
   bool caches_prefixes = true;
   bool overlaps_steps = false;  // The device runs a step while the host prepares the next.
-  bool adjusts_logits = true;   // The device has that op.
 };
 
-// The name of a setting of the request that takes AdjustLogits, if it has any.
-std::optional<std::string_view> steering_setting(const Request& request);
+// Whether any of its settings takes AdjustLogits.
+bool needs_steering(const Request& request);
 
 // Throws an Error unless the request is safe to hand to kernels and can run to its end.
 void check(const Request& request, const Limits& limits);

@@ -82,6 +82,7 @@ bool Scheduler::admit() {
   // The row that predicts the first token to report must be computed, whatever the cache holds.
   Sequence& first = waiting_.front();
   const std::span<const int32_t> reusable = std::span(first.tokens).first(first.unreported - 1);
+  first.lease.salt = first.request.cache_salt;
   const std::optional<int64_t> cached =
       pages_.start(first.lease, reusable, std::ssize(first.tokens), growing * groups);
   if (!cached) return false;
@@ -91,7 +92,7 @@ bool Scheduler::admit() {
     first.cached_tokens = cached;
     totals_.prompt_tokens += first.prompt_length;
     totals_.cached_prompt_tokens += *cached;
-    if (steering_setting(first.request)) {
+    if (needs_steering(first.request)) {
       first.steering = std::make_unique<Steering>(first.request, first.tokens, limits_.vocabulary);
     }
   }

@@ -28,7 +28,7 @@ Choice::Choice(const Completion& completion, int64_t index, const Tokenizer& tok
       unplaced_echo_(prompt_.echo),
       prompt_tokens_to_come_(completion.settings.score_prompt ? std::ssize(prompt_.ids) - 1 : 0),
       decoder_(tokenizer, {.skip_special = completion.skip_special,
-                           .continuation = completion.endpoint == Endpoint::text}),
+                           .continuation = !completion.form || completion.form->continues}),
       parser_(completion.form ? make_parser(*completion.form) : nullptr),
       stop_filter_(completion.stops, completion.keep_stop),
       offset_(characters_in(prompt_.echo)) {

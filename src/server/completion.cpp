@@ -116,16 +116,23 @@ Reasoning reasoning_after(std::string_view prompt) {
   return prompt.ends_with(kThinkEnd) ? Reasoning::over : Reasoning::possible;
 }
 
+Reasoning reasoning_within(std::string_view content) {
+  const bool is_open = content.find(kThinkBegin) != content.npos && content.find(kThinkEnd) == content.npos;
+  return is_open ? Reasoning::begun : Reasoning::over;
+}
+
 // Any model can be forced to call a tool, in Llama's style if it has none of its own.
-ReplyForm reply_form(const ToolOffer& offer, const ChatPrompt& prompt, const TemplateTraits& traits) {
+ReplyForm reply_form(const ToolOffer& offer, const Conversation& chat, const TemplateTraits& traits) {
   if (!offer.callable.empty() && !offer.forced && !(traits.shows_tools && traits.call_style)) {
     refuse_parameter(
         "tools", fmt::format("needs a 'tool_choice' that forces a call, since this model's chat template {}",
                              traits.shows_tools ? "writes calls in an unknown format" : "leaves tools out"));
   }
-  ReplyForm form{.style = traits.call_style.value_or(CallStyle::llama),
-                 .reasoning = reasoning_after(prompt.text),
-                 .parallel_calls = offer.parallel};
+  ReplyForm form{
+      .style = traits.call_style.value_or(CallStyle::llama),
+      .reasoning = chat.continued ? reasoning_within(*chat.continued) : reasoning_after(chat.prompt.text),
+      .parallel_calls = offer.parallel,
+      .continues = chat.continued.has_value()};
   for (const Tool& tool : offer.callable) form.tools.push_back(tool.name);
   return form;
 }
@@ -142,12 +149,12 @@ void read_chat_request(Parameters& parameters, const ServedModel& model, const L
 
   const std::optional<AnswerFormat> format = read_answer_format(parameters);
   const ToolOffer offer = read_tool_offer(parameters);
-  ChatPrompt prompt =
+  Conversation chat =
       render_conversation(parameters, offer.callable.empty() ? nullptr : parameters.find("tools"), model);
   parameters.refuse_the_rest();
-  completion.form = reply_form(offer, prompt, model.traits);
+  completion.form = reply_form(offer, chat, model.traits);
   completion.settings.grammar = chat_grammar(format, offer, *completion.form, model, limits);
-  completion.prompts.push_back({std::move(prompt.ids)});
+  completion.prompts.push_back({std::move(chat.prompt.ids)});
 }
 
 void check_prompts(const Completion& completion, const Limits& limits) {

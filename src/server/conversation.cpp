@@ -142,7 +142,7 @@ Json with_descriptions(Json tools) {
 
 }  // namespace
 
-ChatPrompt render_conversation(Parameters& parameters, const Json* tools, const ServedModel& model) {
+Conversation render_conversation(Parameters& parameters, const Json* tools, const ServedModel& model) {
   require(
       model.chat_template.has_value(),
       "the model '{}' has no chat template: use /v1/completions, or start the server with --chat-template",
@@ -151,11 +151,17 @@ ChatPrompt render_conversation(Parameters& parameters, const Json* tools, const 
   const Json messages = read_messages(parameters, model.traits);
   Json shown_tools = tools != nullptr ? *tools : Json();
   if (model.traits.call_style == CallStyle::harmony) shown_tools = with_descriptions(std::move(shown_tools));
-  return model.chat_template->apply(messages,
-                                    {.tools = &shown_tools,
-                                     .variables = &variables,
-                                     .add_generation_prompt = parameters.flag("add_generation_prompt", true),
-                                     .allow_special = model.allow_special_tokens});
+
+  const bool continues = parameters.flag("continue_final_message");
+  const bool opens_turn = parameters.flag("add_generation_prompt", !continues);
+  if (continues && opens_turn)
+    parameters.refuse("continue_final_message", "rules out 'add_generation_prompt'");
+  return {model.chat_template->apply(messages, {.tools = &shown_tools,
+                                                .variables = &variables,
+                                                .add_generation_prompt = opens_turn,
+                                                .allow_special = model.allow_special_tokens,
+                                                .continue_final_message = continues}),
+          continues ? std::optional(messages.back()["content"].get<std::string>()) : std::nullopt};
 }
 
 }  // namespace tonic

@@ -7,7 +7,12 @@
 
 namespace tonic {
 
+struct Conversation {
+  ChatPrompt prompt;
+  std::optional<std::string> continued;  // The last message's content, if the reply goes on with it.
+};
+
 // Reads messages and whatever else the chat template takes. `tools` is null, or has been checked.
-ChatPrompt render_conversation(Parameters& parameters, const Json* tools, const ServedModel& model);
+Conversation render_conversation(Parameters& parameters, const Json* tools, const ServedModel& model);
 
 }  // namespace tonic

@@ -23,7 +23,8 @@ std::string_view word_after(std::string_view prefix, std::string_view header) {
 
 class HarmonyParser final : public ReplyParser {
  public:
-  explicit HarmonyParser(const ReplyForm& form) : form_(form) {}
+  explicit HarmonyParser(const ReplyForm& form)
+      : form_(form), part_(form.continues ? Part::content : Part::header), has_content_(form.continues) {}
 
   void push(std::string_view text, Message& message) override {
     if (part_ == Part::header) header_ += text;
@@ -73,12 +74,12 @@ class HarmonyParser final : public ReplyParser {
   }
 
   const ReplyForm& form_;
-  Part part_ = Part::header;
+  Part part_;
   std::string header_;
   int64_t calls_ = 0;
   bool marked_up_ = false;
   bool has_reasoning_ = false;
-  bool has_content_ = false;
+  bool has_content_;
 };
 
 }  // namespace

@@ -20,7 +20,6 @@ constexpr auto kWithoutEffect =
 constexpr std::string_view kNeutralValues = R"({
   "add_special_tokens": [false],
   "bad_words": [[]],
-  "continue_final_message": [false],
   "echo": [false],
   "function_call": ["none", "auto"],
   "functions": [[]],

@@ -148,6 +148,9 @@ std::shared_ptr<const Grammar> chat_grammar(const std::optional<AnswerFormat>& f
                                             const ReplyForm& form, const ServedModel& model,
                                             const Limits& limits) {
   if (!format && !offer.forced && std::ranges::none_of(offer.callable, &Tool::strict)) return nullptr;
+  if (form.continues && !offer.callable.empty())
+    refuse_parameter("continue_final_message", "cannot be combined with masks on tool calls");
+  if (form.continues && form.style == CallStyle::harmony) return text_grammar(*format, model, limits);
   ReplyRules rules(model, limits);
   const Rule root = form.style == CallStyle::harmony ? rules.harmony_reply(format, offer)
                                                      : rules.tagged_reply(format, offer, form);

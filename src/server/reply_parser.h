@@ -32,6 +32,8 @@ struct ReplyForm {
   Reasoning reasoning = Reasoning::possible;
   std::vector<std::string> tools;  // A call to anything else is mere text.
   bool parallel_calls = true;
+  bool continues =
+      false;  // The prompt ends within the message's reasoning, if that has begun, or its content.
 };
 
 struct CallPiece {

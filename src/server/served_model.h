@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/request.h"
 #include "server/reply_parser.h"
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
@@ -24,6 +25,8 @@ struct TemplateTraits {
 
 // Finds them out by rendering a few conversations.
 TemplateTraits probe(const ChatTemplate& chat_template);
+
+constexpr Sampling kNeutralSampling{.temperature = 1};
 
 struct TextOptions {
   bool allow_special_tokens = false;    // In chat messages.
@@ -45,6 +48,7 @@ class ServedModel {
   TemplateTraits traits;
   std::vector<int32_t> eos_ids;
   bool allow_special_tokens;
+  Sampling default_sampling = kNeutralSampling;  // For what a request leaves out.
 
  private:
   mutable std::once_flag vocabulary_made_;

@@ -10,4 +10,7 @@ namespace tonic {
 // completion endpoints spell alike.
 Request read_settings(Parameters& parameters, const ServedModel& model, const Limits& limits);
 
+// The defaults that the text of a model's generation_config.json gives. It may be empty.
+Sampling default_sampling(std::string_view generation_config);
+
 }  // namespace tonic

@@ -23,7 +23,9 @@ constexpr std::string_view kSpace = " \t\r\n";
 class TagParser final : public ReplyParser {
  public:
   explicit TagParser(const ReplyForm& form) : form_(form) {
-    if (form.reasoning == Reasoning::begun) state_ = State::before_reasoning;
+    const bool reasons = form.reasoning == Reasoning::begun;
+    if (reasons) state_ = State::before_reasoning;
+    if (form.continues) state_ = reasons ? State::reasoning : State::text;
   }
 
   void push(std::string_view text, Message& message) override {

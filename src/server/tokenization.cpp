@@ -20,7 +20,7 @@ std::vector<int32_t> read_tokens(Parameters& parameters, const ServedModel& mode
     return model.tokenizer.encode(parameters.required_text("prompt"), {.add_special = add_special});
   }
   const bool has_tools = !read_tool_offer(parameters).callable.empty();
-  return render_conversation(parameters, has_tools ? parameters.find("tools") : nullptr, model).ids;
+  return render_conversation(parameters, has_tools ? parameters.find("tools") : nullptr, model).prompt.ids;
 }
 
 }  // namespace

@@ -101,6 +101,27 @@ void to_byte_offsets(std::string_view text, std::span<int64_t> places) {
   }
 }
 
+// Marks the end of a message that is to be continued. A template that trims the message takes the space.
+constexpr std::u32string_view kEndMark = U"\uFDD0end of the last message\uFDD0 ";
+
+void mark_end(jinja::List& messages) {
+  jinja::Dict members = messages.empty() ? jinja::Dict() : messages.back().as_dict();
+  const auto content = std::ranges::find_if(members, [](const auto& member) {
+    return jinja::equal(member.first.as_text(), U"content") && member.second.is(Value::string);
+  });
+  require(content != members.end(), "there is no last message with content to continue");
+  content->second = jinja::Text(content->second.as_text()).append(kEndMark);
+  messages.back() = std::move(members);
+}
+
+void cut_at_mark(jinja::Text& rendered) {
+  const size_t found = rendered.rfind(kEndMark.substr(0, kEndMark.size() - 1));
+  require(found != jinja::Text::npos, "the chat template leaves out the message that is to be continued");
+  const bool trims = !jinja::TextView(rendered).substr(found).starts_with(kEndMark);
+  rendered.resize(found);
+  while (trims && !rendered.empty() && jinja::is_space(rendered.back())) rendered.pop_back();
+}
+
 Value fixed_date(const jinja::Arguments& arguments) {
   return jinja::format_time({.tm_mday = 1, .tm_year = 2025 - 1900, .tm_wday = 3}, arguments);
 }
@@ -156,8 +177,12 @@ std::optional<ChatTemplate> ChatTemplate::of(const Tokenizer& tokenizer) {
 
 ChatPrompt ChatTemplate::apply(const Json& messages, const ChatOptions& options) const {
   const char32_t flag = options.allow_special ? 0 : jinja::kFromMessage;
-  FlatText flat(parts_->render(message_values(messages, flag, /*numbered=*/false),
-                               options.add_generation_prompt, parts_->variables(options, flag)));
+  jinja::List list = message_values(messages, flag, /*numbered=*/false);
+  if (options.continue_final_message) mark_end(list);
+  jinja::Text rendered =
+      parts_->render(std::move(list), options.add_generation_prompt, parts_->variables(options, flag));
+  if (options.continue_final_message) cut_at_mark(rendered);
+  FlatText flat(rendered);
   std::vector<int32_t> ids = parts_->tokenizer.encode(flat.text, {.add_special = false, .plain = flat.plain});
   return {std::move(flat.text), std::move(ids)};
 }

@@ -19,6 +19,8 @@ struct ChatOptions {
   bool add_generation_prompt = true;
   // Lets messages and tools spell special tokens, as transformers does. Otherwise their text stays text.
   bool allow_special = false;
+  // Ends the prompt where the last message's content does, so that the model goes on with it.
+  bool continue_final_message = false;
 };
 
 struct ChatPrompt {

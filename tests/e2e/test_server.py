@@ -1,6 +1,7 @@
 """`tonic serve` through the official client."""
 
 import json
+import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -180,6 +181,41 @@ def test_usage_counts_the_cached_prefix(client: Any) -> None:
     assert cold.choices == warm.choices
 
 
+def test_only_requests_with_one_salt_share_a_prefix(client: Any) -> None:
+    salts = [None, "ours", "theirs", "ours", None]
+    replies = [complete(client, list(range(400, 440)), seed=1, extra_body={"cache_salt": s}) for s in salts]
+    assert [reply.usage.prompt_tokens_details.cached_tokens for reply in replies] == [0, 0, 0, 32, 32]
+    assert all(reply.choices == replies[0].choices for reply in replies)
+
+
+def test_a_message_is_continued(client: Any) -> None:
+    begun = [*QUESTION, {"role": "assistant", "content": "The river"}]
+    continued = chat(client, begun, seed=1, max_tokens=8, extra_body={"continue_final_message": True})
+    prompt = client.post("../detokenize", body={"tokens": continued.prompt_token_ids}, cast_to=object)[
+        "prompt"
+    ]
+    assert prompt.endswith("assistant\nThe river")
+    same = complete(client, continued.prompt_token_ids, seed=1, max_tokens=8)
+    assert continued.choices[0].message.content == same.choices[0].text
+    with pytest.raises(openai.BadRequestError, match="rules out 'add_generation_prompt'"):
+        chat(client, begun, extra_body={"continue_final_message": True, "add_generation_prompt": True})
+
+
+def test_the_model_gives_the_sampling_defaults(server: Server, fp8_export: Path, tmp_path: Path) -> None:
+    defaults = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "min_p": 0.02, "repetition_penalty": 1.3}
+    ask = {"prompt": "The meaning of life is", "seed": 1, "ignore_eos": True}
+    model = shutil.copytree(fp8_export, tmp_path / "model")
+    (model / "generation_config.json").write_text(json.dumps(defaults))
+    with serving(model) as own:
+        assert own.complete(**ask) == server.complete(**ask, **defaults) != server.complete(**ask)
+        assert own.complete(**ask, top_k=2) == server.complete(**ask, **defaults | {"top_k": 2})
+
+    (model / "generation_config.json").write_text('{"top_p": 2}')
+    assert "generation_config.json: 'top_p'" in refusal("serve", model, "--port", 0)
+    with serving(model, "--generation-config", "vllm") as neutral:
+        assert neutral.complete(**ask) == server.complete(**ask)
+
+
 def test_prompt_logprobs_as_vllm_gives_them(server: Server, client: Any) -> None:
     reply = chat(client, max_tokens=1, logprobs=True, extra_body={"prompt_logprobs": 2})
     ids, (first, *rest) = reply.prompt_token_ids, reply.prompt_logprobs
@@ -248,6 +284,7 @@ def test_a_template_may_refuse_a_conversation(fp8_export: Path, tmp_path: Path) 
         ("logit_bias", {"5x": 1}),
         ("logit_bias", {"5": 101}),
         ("min_p", 1.1),
+        ("cache_salt", ""),
         ("best_of", 2),
         ("suffix", "end"),
         ("use_beam_search", True),

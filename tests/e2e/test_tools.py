@@ -123,6 +123,16 @@ def test_the_next_turn_is_prompted_as_by_transformers(family: Family) -> None:
     assert ours["tokens"] == theirs["input_ids"]
 
 
+@pytest.mark.parametrize("begun", ["It is", "It is ", "", "<think>\nLook"])
+def test_a_message_is_continued_as_by_transformers(family: Family, begun: str) -> None:
+    messages = [*QUESTION, {"role": "assistant", "content": begun}]
+    _, ours = family.server.call("/tokenize", {"messages": messages, "continue_final_message": True})
+    theirs = PreTrainedTokenizerFast.from_pretrained(family.folder).apply_chat_template(
+        messages, continue_final_message=True
+    )
+    assert ours["tokens"] == theirs["input_ids"]
+
+
 def test_tool_choice_none(family: Family) -> None:
     choice = family.ask(tools=[WEATHER], tool_choice="none")
     assert (calls_of(choice), choice.finish_reason) == ([], "stop")

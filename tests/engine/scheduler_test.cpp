@@ -291,13 +291,5 @@ TEST(Scheduler, RefusesWhatKernelsMustNotSee) {
   EXPECT_TRUE(scheduler.idle());
 }
 
-TEST(Scheduler, NamesTheSettingThatADeviceLacks) {
-  Limits limits = kRoomy;
-  limits.adjusts_logits = false;
-  check({.prompt = {1}, .sampling = {.temperature = 1, .top_p = 0.5, .top_k = 3}}, limits);
-  EXPECT_ERROR(check({.prompt = {1}, .sampling = {.presence_penalty = 1}}, limits),
-               "presence_penalty is not supported on this device");
-}
-
 }  // namespace
 }  // namespace tonic

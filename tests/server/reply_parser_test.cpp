@@ -67,6 +67,14 @@ TEST_F(ReplyParserTest, ReasoningIsKeptApart) {
             (Message{R"(<tool_call>{"name": "f"})"}));
 }
 
+TEST_F(ReplyParserTest, AContinuedMessageGoesOnWhereItWas) {
+  EXPECT_EQ(
+      parse({.style = CallStyle::qwen, .reasoning = Reasoning::begun, .continues = true}, " a</think>b"),
+      (Message{" a", "b"}));
+  EXPECT_EQ(parse({.style = CallStyle::qwen, .continues = true}, "<think> a"), (Message{"", "<think> a"}));
+  EXPECT_EQ(parse({.style = CallStyle::harmony, .continues = true}, " a<|return|>"), (Message{"", " a"}));
+}
+
 TEST_F(ReplyParserTest, QwenCalls) {
   EXPECT_EQ(parse(qwen, R"(On it.
 <tool_call>
