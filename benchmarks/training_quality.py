@@ -6,6 +6,7 @@ Every model is scored by `tonic eval`, in bf16, on text that it has not seen. Ea
   adamw       The baseline: AdamW in bf16 with f32 state.
   fp8         The same with --dtype fp8.
   bf16-state  The same with --optimizer-state bf16.
+  both        The same with both.
   short       The baseline on a share of the tokens.
   pytorch     PyTorch on short's initial weights, rows and settings, under bf16 autocast.
   muon        Muon on short's tokens. The tokens that AdamW needs for its loss are interpolated.
@@ -39,10 +40,11 @@ RUNS = {
     "adamw": (False, {}),
     "fp8": (False, {"--dtype": "fp8"}),
     "bf16-state": (False, {"--optimizer-state": "bf16"}),
+    "both": (False, {"--dtype": "fp8", "--optimizer-state": "bf16"}),
     "short": (True, {}),
     "muon": (True, {"--optimizer": "muon"}),
 }
-MATCHES = [("fp8", "adamw"), ("bf16-state", "adamw"), ("short", "pytorch")]
+MATCHES = [("fp8", "adamw"), ("bf16-state", "adamw"), ("both", "adamw"), ("short", "pytorch")]
 
 Row = list[dict[str, list[int]]]
 
@@ -112,7 +114,7 @@ def train_in_pytorch(tonic: Tonic, run: Path, settings: dict[str, Any]) -> Path:
         for decays in (False, True)
     ]
     optimizer = torch.optim.AdamW(
-        groups, betas=(settings["beta1"], settings["beta2"]), eps=settings["adam_eps"]
+        groups, betas=(settings["beta1"], settings["beta2"]), eps=settings["adam_eps"], fused=True
     )
 
     batch, seq_len, micro_batch = settings["batch_size"], settings["seq_len"], tonic.options.micro_batch
@@ -143,19 +145,21 @@ def adamw_tokens_for(loss: float, short: dict[str, Any], whole: dict[str, Any]) 
 
 def compare(tonic: Tonic, names: set[str]) -> bool:
     results: dict[str, dict[str, Any]] = {}
+
+    def score(name: str, model: Path, settings: dict[str, Any]) -> None:
+        tokens = settings["steps"] * settings["batch_size"] * settings["seq_len"]
+        results[name] = {"tokens": tokens, "loss": tonic.held_out_loss(model, settings["seq_len"])}
+        report(bench=name, **results[name])
+
     for name, (is_short, flags) in RUNS.items():
         if name not in names and not (name == "short" and "pytorch" in names):
             continue
         steps = round(tonic.options.steps * (tonic.options.share if is_short else 1))
         run = tonic.train(name, steps, flags)
         settings = json.loads((run / "run.json").read_text())["definition"]
-        models = {name: run}
+        score(name, run, settings)
         if name == "short" and "pytorch" in names:
-            models["pytorch"] = train_in_pytorch(tonic, run, settings)
-        for label, model in models.items():
-            tokens = steps * settings["batch_size"] * settings["seq_len"]
-            results[label] = {"tokens": tokens, "loss": tonic.held_out_loss(model, settings["seq_len"])}
-            report(bench=label, **results[label])
+            score("pytorch", train_in_pytorch(tonic, run, settings), settings)
 
     if {"muon", "short", "adamw"} <= results.keys():
         needed = adamw_tokens_for(results["muon"]["loss"], results["short"], results["adamw"])
@@ -185,7 +189,7 @@ def main() -> None:
     parser.add_argument("--micro-batch", type=int, default=16, help="PyTorch's")
     parser.add_argument("--runs", nargs="+", choices=[*RUNS, "pytorch"], help="[all that the device can do]")
     options = parser.parse_args()
-    names = set(options.runs or {*RUNS, "pytorch"} - ({"fp8"} if options.device == "cpu" else set()))
+    names = set(options.runs or {*RUNS, "pytorch"} - ({"fp8", "both"} if options.device == "cpu" else set()))
     with tempfile.TemporaryDirectory() as folder:
         if not compare(Tonic(options, Path(folder)), names):
             sys.exit(f"a loss is more than {TOLERANCE:.0%} above the one that it should match")

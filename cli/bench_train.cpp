@@ -52,16 +52,22 @@ double median_step_seconds(Trainer& trainer, const Settings& settings, int64_t w
     first += settings.seq_len;
   }
 
-  std::vector<double> seconds;
-  trainer.stage(rows);
-  for (int64_t step = 1; step <= warm_up_steps + settings.steps; ++step) {
+  int64_t step = 0;
+  const auto time_step = [&] {
     const auto start = std::chrono::steady_clock::now();
+    ++step;
     trainer.launch(adam_controls(settings, step, step));
     trainer.stage(rows);
-    const StepResult result = trainer.collect();
-    if (step > warm_up_steps) seconds.push_back(Seconds(std::chrono::steady_clock::now() - start).count());
-    require(std::isfinite(result.gradient_norm), "the gradient of step {} is not finite", step);
-  }
+    require(std::isfinite(trainer.collect().gradient_norm), "the gradient of step {} is not finite", step);
+    return Seconds(std::chrono::steady_clock::now() - start).count();
+  };
+
+  // Long steps warm a device up in fewer.
+  constexpr double kWarmUpSeconds = 1.5;
+  trainer.stage(rows);
+  for (double spent = 0; step < warm_up_steps && spent < kWarmUpSeconds;) spent += time_step();
+  std::vector<double> seconds(settings.steps);
+  std::ranges::generate(seconds, time_step);
   std::ranges::sort(seconds);
   return seconds[seconds.size() / 2];
 }

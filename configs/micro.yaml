@@ -12,3 +12,4 @@ model:
 training:
   steps: 400
   lr: 5e-3
+  optimizer: adamw # On so few tokens a step, Muon would double its time.

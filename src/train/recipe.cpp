@@ -51,6 +51,12 @@ Recipe recipe_of(const ModelConfig& model, const Defaults& defaults) {
                        .step_budget = defaults.step_budget}};
 }
 
+Recipe pretraining_recipe(const ModelConfig& model, std::string_view preset) {
+  Recipe recipe = recipe_of(model, defaults_of(preset));
+  recipe.settings.optimizer = "muon";
+  return recipe;
+}
+
 // A key of a YAML mapping, with its value.
 struct Entry {
   std::string origin;  // "file.yaml:3: key"
@@ -153,7 +159,7 @@ Recipe read_yaml_recipe(const std::string& file, const std::string& arch) {
 
   Json overrides = Json::object();
   for (const auto& [key, entry] : section("model")) overrides[key] = typed_value(entry, file);
-  Recipe recipe = recipe_of(preset_config(preset, family, &overrides, file), defaults_of(preset));
+  Recipe recipe = pretraining_recipe(preset_config(preset, family, &overrides, file), preset);
   recipe.fixed_vocabulary = overrides.contains("vocab_size");
   assign_settings(section("training"), recipe.settings);
   return recipe;
@@ -163,7 +169,7 @@ Recipe read_yaml_recipe(const std::string& file, const std::string& arch) {
 
 Recipe read_recipe(const std::string& config, const std::string& arch) {
   if (is_preset(config)) {
-    return recipe_of(preset_config(config, chosen_family(config, arch)), defaults_of(config));
+    return pretraining_recipe(preset_config(config, chosen_family(config, arch)), config);
   }
   require(exists(Path(config)), "{} is neither a file nor a preset ({})", config, preset_names());
   return read_yaml_recipe(config, arch);

@@ -52,7 +52,7 @@ constexpr Setting kSettings[] = {
     {"seed", defines_run, Integer{&Settings::seed, 0, kMaxSeed},
      "Seed of the initial weights and the order of the data [0]"},
     {"optimizer", defines_run, Choice{&Settings::optimizer, "adamw|muon"},
-     "Muon updates the layers' matrices, and leaves the rest to AdamW [adamw]"},
+     "Muon updates the layers' matrices, and leaves the rest to AdamW [muon, or adamw with --model]"},
     {"muon_momentum", defines_run, Real{&Settings::muon_momentum, 0, 0.999999}, "Muon's momentum [0.95]"},
     {"optimizer_state", defines_run, Choice{&Settings::optimizer_state, "f32|bf16"},
      "bf16 keeps no f32 masters, gradients or moments, and rounds each update stochastically [f32]"},

@@ -31,6 +31,13 @@ TEST(Recipe, ShippedConfigurationsLoad) {
   EXPECT_GT(count, 0);
 }
 
+TEST(Recipe, OnlyPretrainingTakesMuonUnasked) {
+  const Recipe preset = read_recipe("small", "");
+  EXPECT_EQ(preset.settings.optimizer, "muon");
+  EXPECT_EQ(from_yaml("preset: small").settings.optimizer, "muon");
+  EXPECT_EQ(fine_tuning_recipe(preset.model, false).settings.optimizer, "adamw");
+}
+
 TEST(Recipe, YamlOverridesItsPreset) {
   const std::string yaml =
       "\xEF\xBB\xBF# A comment\r\npreset: small\r\narch: llama\r\n\r\nmodel:\r\n  num_attention_heads: 8\r\n"

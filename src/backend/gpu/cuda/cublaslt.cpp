@@ -97,6 +97,7 @@ std::shared_ptr<const CublasLt::Plan> CublasLt::plan_for(const Product& product)
   lt.set(&plan->operation, CUBLASLT_MATMUL_DESC_TRANSA, product.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
   lt.set(&plan->operation, CUBLASLT_MATMUL_DESC_TRANSB, product.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
   if (product.bias) lt.set(&plan->operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+  if (product.short_sums) lt.set(&plan->operation, CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1});
   if (product.a_scales.count() > 1) {
     lt.set(&plan->operation, CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
     lt.set(&plan->operation, CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
@@ -145,8 +146,8 @@ std::shared_ptr<const CublasLt::Plan> CublasLt::plan_for(const Product& product)
 }
 
 std::optional<Kernel> CublasLt::prepare(const Product& product) {
-  std::vector<int64_t> key = {product.transpose_a, product.transpose_b, product.in_order, product.matrices,
-                              product.a_scales.count()};
+  std::vector<int64_t> key = {product.transpose_a, product.transpose_b,      product.in_order,
+                              product.matrices,    product.a_scales.count(), product.short_sums};
   for (const Tensor& tensor : {product.a, product.b, product.addend, product.bias, product.out}) {
     key.insert(key.end(), {tensor.rows, tensor.cols, type_of(tensor), alignment_of(tensor)});
   }

@@ -31,6 +31,10 @@ struct Product {
   int64_t matrices = 1;  // Each of a, b, addend and out stacks this many, for as many products.
   float scale = 1;
   float addend_scale = 1;
+
+  // FP8 sums stay in the tensor cores' short accumulator throughout, instead of going to a float every 128
+  // elements.
+  bool short_sums = false;
 };
 
 // NVIDIA's library of large products. It is opened here rather than linked, so that the program starts

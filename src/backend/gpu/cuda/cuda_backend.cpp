@@ -108,9 +108,19 @@ class CudaBackend final : public GpuBackend {
     return prepare_cast(device_, op);
   }
 
+  // Short sums are faster, but truncate. At this depth that costs 0.3%, or 1.4% where the terms lean one way,
+  // and it grows from there.
   Kernel choose(const Fp8Product& op) {
-    const std::optional<Kernel> kernel = cublas_.prepare(
-        {op.a, false, op.b, true, op.addend, op.out, /*in_order=*/false, op.bias, op.a_scale, op.b_scale});
+    constexpr int64_t kDeepestShortSum = 16384;
+    const std::optional<Kernel> kernel = cublas_.prepare({.a = op.a,
+                                                          .b = op.b,
+                                                          .transpose_b = true,
+                                                          .addend = op.addend,
+                                                          .out = op.out,
+                                                          .bias = op.bias,
+                                                          .a_scales = op.a_scale,
+                                                          .b_scales = op.b_scale,
+                                                          .short_sums = op.a.cols <= kDeepestShortSum});
     if (!kernel) fail("{}: cuBLASLt cannot make {} from {}", op.kName, op.out.describe(), op.a.describe());
     return *kernel;
   }
