@@ -223,16 +223,16 @@ class BackwardRules {
     return out_.emit(cast);
   }
 
-  // The op's operands that may be parameters, but for a weight whose gradient's product can add to bf16.
+  // An op's parameters, but for a weight whose gradient's product can add to bf16.
   std::vector<Tensor> needing_wide_gradients(const Op& op) const {
-    if (std::holds_alternative<Cast>(op)) return {};
+    if (const auto* gather = std::get_if<Gather>(&op)) return {gather->table};
+    if (const auto* norm = std::get_if<Norm>(&op)) return {norm->gain, norm->bias};
+    if (const auto* rotation = std::get_if<QkvPrepare>(&op)) return {rotation->q_gain, rotation->k_gain};
+    if (const auto* attention = std::get_if<Attention>(&op)) return {attention->sinks};
+    if (const auto* product = std::get_if<Fp8Product>(&op)) return {product->bias};
     const auto* product = std::get_if<Linear>(&op);
-    if (product != nullptr && !product->offsets && device_.bf16_weight_gradients) return {product->bias};
-    std::vector<Tensor> parameters;
-    for_each_operand(op, [&](const Tensor& tensor) {
-      if (!out_.writer_of(tensor)) parameters.push_back(tensor);
-    });
-    return parameters;
+    if (product == nullptr) return {};
+    return {product->bias, device_.bf16_weight_gradients && !product->offsets ? Tensor{} : product->weight};
   }
 
   Tensor of(const Tensor& value) const {

@@ -144,7 +144,7 @@ TEST_F(TrainerTest, NonFiniteStepLeavesNoTrace) {
     const auto clean = ready(method, 2);
     const auto upset = ready(method, 2);
     const float nan = std::numeric_limits<float>::quiet_NaN();
-    backend_->upload(upset->optimizer().gradients()[3].view(0, 1, 1), &nan);
+    backend_->upload(upset->optimizer().gradients()[1].view(0, 1, 1), &nan);  // A gain's is added to.
 
     EXPECT_FALSE(std::isfinite(step(*upset).gradient_norm));
     EXPECT_EQ(masters_of(*upset), masters_of(*clean));
