@@ -221,7 +221,7 @@ TEST(FitTrainer, SaysWhatWouldFit) {
   ModelSpec spec = small_spec();
   spec.vocabulary = 20'000;
   const auto bytes_for = [&](const Method& method, int64_t seq_len) {
-    return Trainer(device, spec, method, {1, seq_len, 1, Recompute::full}).bytes();
+    return Trainer(device, spec, method, {8, seq_len, 1, Recompute::full}).bytes();
   };
   const auto fit_in = [&](int64_t bytes) {
     return fit_trainer(device, spec, {}, {.batch_size = 8, .seq_len = 512, .max_memory = bytes / 0x1p30});
