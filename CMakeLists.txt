@@ -1,16 +1,24 @@
 cmake_minimum_required(VERSION 3.25)
 project(tonic VERSION 0.1.0 LANGUAGES CXX)
 
-# pip has no presets to choose from, so a wheel includes the CUDA back end where there is a Hopper GPU.
+set(TONIC_ROCM /opt/rocm CACHE PATH "Where ROCm is")
+
+# pip has no presets to choose from, so a wheel includes the back end of the GPU that it finds.
 set(has_hopper OFF)
+set(has_gfx942 OFF)
 if(SKBUILD)
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader OUTPUT_VARIABLE gpus ERROR_QUIET)
+  execute_process(COMMAND ${TONIC_ROCM}/llvm/bin/amdgpu-arch OUTPUT_VARIABLE amd_gpus ERROR_QUIET)
   if(gpus MATCHES "^9\\.0")
     set(has_hopper ON)
+  elseif(amd_gpus MATCHES "^gfx942")
+    set(has_gfx942 ON)
   endif()
 endif()
 
 option(TONIC_CUDA "Build the CUDA back end" ${has_hopper})
+option(TONIC_HIP "Build the HIP back end instead" ${has_gfx942})
+option(TONIC_HIP_EMULATED "Build that for an emulation of its GPU, on the CPU" OFF)
 option(TONIC_KERNELS_ONLY "Build the kernel library alone" OFF)
 option(TONIC_TESTS "Build the tests" ON)
 set(TONIC_SANITIZE "" CACHE STRING "Sanitizers for host code, such as address,undefined")

@@ -1,7 +1,9 @@
 # docker build --target cpu --tag tonic:cpu .
 # docker build --target cuda --tag tonic:cuda .
+# docker build --target hip --tag tonic:hip .
 
 FROM nvidia/cuda:13.0.0-devel-ubuntu24.04 AS toolkit
+FROM rocm/dev-ubuntu-22.04:6.4.3-complete AS rocm
 
 FROM debian:12-slim AS source
 WORKDIR /src
@@ -14,6 +16,12 @@ FROM source AS cuda-package
 COPY --from=toolkit /usr/local/cuda-13.0 /usr/local/cuda
 ENV PATH=/usr/local/cuda/bin:$PATH
 RUN ./dev package cuda
+
+FROM source AS hip-package
+RUN apt-get update && apt-get install -y --no-install-recommends libdrm-amdgpu1 libelf1 libnuma1 libxml2
+RUN --mount=from=rocm,source=/opt/rocm-6.4.3,target=/opt/rocm ./dev package hip && mkdir /rocm-libraries && \
+    cd /opt/rocm/lib && cp -P libamdhip64.so* libamd_comgr.so* libhsa-runtime64.so* librocprofiler-register.so* \
+      librccl.so* librocm_smi64.so* libroctx64.so* librocm-core.so* /rocm-libraries
 
 FROM debian:12-slim AS runtime
 RUN useradd --uid 1000 --create-home --home-dir /work tonic
@@ -29,6 +37,14 @@ COPY --from=toolkit /usr/local/cuda-13.0/targets/x86_64-linux/lib/libcublasLt.so
 RUN --mount=from=cuda-package,source=/src/dist,target=/dist \
     apt-get update && apt-get install -y --no-install-recommends /dist/*.deb curl jq && rm -rf /var/lib/apt/lists/*
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 1000:1000
+
+# The container needs the host's /dev/kfd and /dev/dri, and the group that owns them.
+FROM runtime AS hip
+COPY --from=hip-package /rocm-libraries /opt/rocm/lib
+RUN --mount=from=hip-package,source=/src/dist,target=/dist \
+    apt-get update && apt-get install -y --no-install-recommends /dist/*.deb curl jq libdrm-amdgpu1 libelf1 libnuma1 && \
+    rm -rf /var/lib/apt/lists/* && echo /opt/rocm/lib >/etc/ld.so.conf.d/rocm.conf && ldconfig
 USER 1000:1000
 
 FROM runtime AS cpu

@@ -6,13 +6,17 @@ include(GNUInstallDirs)
 set(private_libraries lib/tonic)
 set_target_properties(tonic PROPERTIES INSTALL_RPATH $ORIGIN/../${private_libraries})
 set_target_properties(tonic_kernels PROPERTIES INSTALL_RPATH $ORIGIN/tonic)
+if(TONIC_HIP AND NOT TONIC_HIP_EMULATED)
+  set_property(TARGET tonic tonic_kernels APPEND PROPERTY INSTALL_RPATH ${TONIC_ROCM}/lib)
+endif()
 # Otherwise CMake reserves room in the built files with empty entries, which stand for the current folder.
 set_target_properties(tonic tonic_kernels PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH_USE_LINK_PATH ON)
 
-# The host's libcurl is loaded later, and needs the host's own OpenSSL, zlib and zstd.
+# The host's libcurl is loaded later, and needs the host's own OpenSSL, zlib and zstd. HIP's runtime is
+# the host's too.
 install(TARGETS tonic RUNTIME_DEPENDENCY_SET needed)
 install(RUNTIME_DEPENDENCY_SET needed DESTINATION ${private_libraries}
-        PRE_EXCLUDE_REGEXES "^ld-linux" "^lib(c|m|dl|rt|pthread|gcc_s|stdc\\+\\+|crypto|z|zstd|pcre2-8)\\.so")
+        PRE_EXCLUDE_REGEXES "^ld-linux" "^libamdhip64" "^lib(c|m|dl|rt|pthread|gcc_s|stdc\\+\\+|crypto|z|zstd|pcre2-8)\\.so")
 
 install(PROGRAMS tools/pipeline.sh TYPE BIN RENAME tonic-pipeline)
 install(DIRECTORY configs DESTINATION ${CMAKE_INSTALL_DATADIR}/tonic)
@@ -32,6 +36,8 @@ endif()
 set(variant cpu)
 if(TONIC_CUDA)
   set(variant cuda)
+elseif(TONIC_HIP)
+  set(variant hip)
 endif()
 
 set(CPACK_GENERATOR DEB TGZ)

@@ -38,7 +38,7 @@ def main() -> None:
         for header in re.findall(r'#include "(?!tonic/)(.+)"', text):
             if not (SOURCES / header).exists() or layer_of(SOURCES / header) not in reachable(layer, uses):
                 faults.append(f"{source}: layer {layer} may not include {header}")
-        if VENDOR_HEADER.search(text) and source.parent.name not in VENDOR_FOLDERS:
+        if VENDOR_HEADER.search(text) and VENDOR_FOLDERS.isdisjoint(source.relative_to(SOURCES).parts):
             faults.append(f"{source}: only a vendor's own folder may include its headers")
     if faults:
         sys.exit("\n".join(faults))

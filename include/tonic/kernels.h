@@ -34,7 +34,7 @@ typedef enum tonic_dtype {
   TONIC_U8 = 4
 } tonic_dtype;
 
-typedef enum tonic_device_kind { TONIC_CPU = 0, TONIC_CUDA = 1 } tonic_device_kind;
+typedef enum tonic_device_kind { TONIC_CPU = 0, TONIC_CUDA = 1, TONIC_HIP = 2 } tonic_device_kind;
 
 #define TONIC_MAX_RANK 4
 
@@ -52,7 +52,7 @@ typedef struct tonic_view {
 // Any thread may use a device. Its calls run one at a time.
 typedef struct tonic_device tonic_device;
 
-// On the CPU, zero `threads` means one for each core. TONIC_CUDA ignores it and opens the thread's current
+// On the CPU, zero `threads` means one for each core. The other kinds ignore it and open the thread's current
 // GPU, which must also be current in each call.
 tonic_status tonic_open(tonic_device_kind kind, int32_t threads, tonic_device** device);
 void tonic_close(tonic_device* device);
@@ -64,7 +64,7 @@ const char* tonic_last_error(void);
 // workspace_bytes to what it needs and returns TONIC_NEEDS_WORKSPACE, which is also how to ask.
 typedef struct tonic_call {
   tonic_device* device;
-  void* stream;     // A cudaStream_t. The CPU ignores it, and has finished when the call returns.
+  void* stream;  // A cudaStream_t or hipStream_t. The CPU ignores it, and has finished when the call returns.
   void* workspace;  // In the device's memory, at any alignment.
   size_t workspace_bytes;
 } tonic_call;

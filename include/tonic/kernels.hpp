@@ -44,8 +44,9 @@ class Kernels {
           return memory.data();
         }) {}
 
-  // The current GPU, on a cudaStream_t.
-  Kernels(void* stream, Reserve reserve) : Kernels(TONIC_CUDA, 0, stream, std::move(reserve)) {}
+  // The current GPU, on a cudaStream_t or hipStream_t.
+  Kernels(void* stream, Reserve reserve, tonic_device_kind kind = TONIC_CUDA)
+      : Kernels(kind, 0, stream, std::move(reserve)) {}
 
   // Calls any kernel of tonic/kernels.h with the arguments that follow its tonic_call.
   template <class Kernel, class... Arguments>

@@ -4,12 +4,9 @@
 #include <numeric>
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/gpu/open_gpu.h"
 #include "core/error.h"
 #include "program/executable.h"
-
-#ifdef TONIC_WITH_CUDA
-#include "backend/gpu/cuda/cuda_backend.h"
-#endif
 
 struct tonic_device {
   tonic_device_kind kind;
@@ -35,9 +32,14 @@ tonic_status guarded(std::string_view name, const Work& work) {
 std::unique_ptr<Backend> open_backend_of(tonic_device_kind kind, int threads) {
   if (kind == TONIC_CPU) return open_cpu_backend(threads, supported_cpu_isas().front());
 #ifdef TONIC_WITH_CUDA
-  if (kind == TONIC_CUDA) return open_cuda_backend();
+  if (kind == TONIC_CUDA) return open_gpu_backend();
 #endif
-  fail("this build of the library runs only on the CPU; for a Hopper GPU, build it with TONIC_CUDA=ON");
+#ifdef TONIC_WITH_HIP
+  if (kind == TONIC_HIP) return open_gpu_backend();
+#endif
+  if (kind == TONIC_HIP)
+    fail("this build of the library has no kernels for AMD GPUs: build it with TONIC_HIP=ON");
+  fail("this build of the library has no kernels for NVIDIA GPUs: build it with TONIC_CUDA=ON");
 }
 
 }  // namespace
@@ -91,7 +93,8 @@ tonic_status Call::run(std::string_view name, tonic_call* where, const std::func
 extern "C" tonic_status tonic_open(tonic_device_kind kind, int32_t threads, tonic_device** device) {
   return guarded("open", [&] {
     require(device != nullptr, "there is nowhere to put the device");
-    require(kind == TONIC_CPU || kind == TONIC_CUDA, "there is no device of kind {}", static_cast<int>(kind));
+    require(kind == TONIC_CPU || kind == TONIC_CUDA || kind == TONIC_HIP, "there is no device of kind {}",
+            static_cast<int>(kind));
     *device = new tonic_device{kind, open_backend_of(kind, threads)};
     return TONIC_OK;
   });

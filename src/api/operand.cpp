@@ -16,6 +16,7 @@ constexpr DType kDTypes[] = {DType::f32, DType::f16, DType::bf16, DType::i32, DT
 constexpr int64_t kVectorBytes = 16;
 
 std::string_view place_of(int32_t device) {
+  if (device == TONIC_HIP) return "HIP";
   return device == TONIC_CPU ? "the CPU" : device == TONIC_CUDA ? "CUDA" : "an unknown device";
 }
 

@@ -1,18 +1,23 @@
 #include "backend/open.h"
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/gpu/open_gpu.h"
 #include "backend/ref/reference.h"
 #include "core/error.h"
 
-#ifdef TONIC_WITH_CUDA
-#include "backend/gpu/cuda/cuda_backend.h"
-#endif
-
 namespace tonic {
 
+std::string gpu_kind() {
+#ifdef TONIC_WITH_HIP
+  return "hip";
+#else
+  return "cuda";
+#endif
+}
+
 std::unique_ptr<Backend> open_backend(std::string_view device, int threads) {
-#ifdef TONIC_WITH_CUDA
-  if (device == "cuda" || (device == "auto" && cuda_device_present())) return open_cuda_backend();
+#if defined(TONIC_WITH_CUDA) || defined(TONIC_WITH_HIP)
+  if (device == gpu_kind() || (device == "auto" && gpu_present())) return open_gpu_backend();
 #endif
   if (device == "cpu" || device == "auto") return open_cpu_backend(threads, supported_cpu_isas().front());
   if (device == "reference") return open_reference_backend();

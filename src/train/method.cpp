@@ -31,12 +31,11 @@ Method method_for(DType dtype, const Settings& settings) {
 
 DType training_dtype(std::string_view asked, const DeviceInfo& device, const ModelSpec& spec,
                      bool is_pretraining) {
-  const bool has_fp8 = device.kind == "cuda";
-  if (asked == "auto") return is_pretraining && has_fp8 && gains_from_fp8(spec) ? DType::fp8 : DType::bf16;
-  require(
-      asked != "fp8" || has_fp8,
-      "--dtype fp8 trains only on --device cuda: on {}, train in bf16 and run `tonic export --quantize fp8`",
-      device.kind);
+  const bool is_faster = device.kind == "cuda" && gains_from_fp8(spec);  // On AMD it has not been measured.
+  if (asked == "auto") return is_pretraining && is_faster ? DType::fp8 : DType::bf16;
+  require(asked != "fp8" || device.kind == "cuda" || device.kind == "hip",
+          "--dtype fp8 trains only on a GPU: on {}, train in bf16 and run `tonic export --quantize fp8`",
+          device.kind);
   return asked == "fp8" ? DType::fp8 : asked == "f32" ? DType::f32 : DType::bf16;
 }
 

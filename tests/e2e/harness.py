@@ -16,6 +16,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 TONIC = Path(os.environ.get("TONIC_BIN", ROOT / "build/bin/tonic")).resolve()
 DEVICE = os.environ.get("TONIC_DEVICE", "cpu")
+TORCH_DEVICE = "cuda" if DEVICE == "hip" else DEVICE
 MICRO = ROOT / "configs/micro.yaml"
 
 RUNS_A_MODEL = {"train", "eval", "inspect", "bench", "generate", "chat", "serve"}

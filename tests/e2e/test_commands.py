@@ -80,7 +80,7 @@ def test_bad_data(name: str, contents: bytes | None, message: str, tmp_path: Pat
         ("--config tiny --lr fast", "--lr must be a number"),
         ("--config tiny --seq-len 513", "context of 512"),
         ("--config tiny --device tpu", "--device"),
-        ("--config tiny --dtype fp8 --device cpu", "--dtype fp8 trains only on --device cuda"),
+        ("--config tiny --dtype fp8 --device cpu", "--dtype fp8 trains only on a GPU"),
         ("--config tiny --dtype f32 --optimizer-state bf16", "does not go with --dtype f32"),
         ("--config tiny --optimizer sgd", '--optimizer: "sgd" is not supported'),
         ("--config tiny --weights 1,2", "--weights"),

@@ -13,14 +13,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from harness import DEVICE, ROOT, TONIC
+from harness import DEVICE, ROOT, TONIC, TORCH_DEVICE
 
 BUILD = TONIC.parents[1]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 LENGTHS = [1, 63, 65, 4097]
 
+pytestmark = pytest.mark.skipif(DEVICE == "hip" and not torch.version.hip, reason="needs PyTorch for ROCm")
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
-needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs TONIC_DEVICE=cuda")
+needs_gpu = pytest.mark.skipif(TORCH_DEVICE != "cuda", reason="needs a GPU as TONIC_DEVICE")
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +37,7 @@ def ops(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _seeded_on_the_device():
     torch.manual_seed(0)
-    with torch.device(DEVICE):
+    with torch.device(TORCH_DEVICE):
         yield
 
 
@@ -231,7 +232,7 @@ def test_views_that_are_read_in_place_give_the_bits_of_dense_copies(ops, dtype, 
 @each_dtype
 @pytest.mark.parametrize(
     ("tokens", "width", "classes"),
-    [(1, 65, 63), (63, 65, 4097), (130, 64, 1000), (2500 if DEVICE == "cuda" else 300, 3, 120_000)],
+    [(1, 65, 63), (63, 65, 4097), (130, 64, 1000), (2500 if TORCH_DEVICE == "cuda" else 300, 3, 120_000)],
 )
 def test_linear_cross_entropy(ops, dtype, tokens, width, classes):
     targets = torch.randint(classes, (1, tokens))
@@ -340,7 +341,7 @@ def test_the_last_row_past_2_to_the_31_elements_equals_itself_alone(ops):
 
 def test_errors_name_the_op_and_what_it_received(ops):
     x, table = torch.randn(1, 4, 3, 8), torch.randn(4, 4)
-    elsewhere = "meta" if DEVICE == "cpu" else "cpu"
+    elsewhere = "meta" if TORCH_DEVICE == "cpu" else "cpu"
     for message, call in {
         "softmax: x is torch.float64, which no kernel takes": lambda: ops.softmax(x.double()),
         "softmax: x must be f32, f16 or bf16, but is i32[1, 4, 3, 8]": lambda: ops.softmax(x.int()),
@@ -384,7 +385,9 @@ def test_the_cpu_refuses_bad_indices(ops):
 
 
 def test_hugging_face_kernels_loads_the_built_folder(ops):
-    loaded = kernels.get_local_kernel(BUILD / "hf-kernels", backend=DEVICE)
+    loaded = kernels.get_local_kernel(
+        BUILD / "hf-kernels", backend="rocm" if torch.version.hip and TORCH_DEVICE == "cuda" else TORCH_DEVICE
+    )
     x = torch.randn(3, 5)
     assert torch.equal(loaded.softmax(x), ops.softmax(x))
 

@@ -164,7 +164,7 @@ METHODS = {
     "adamw": ("--optimizer", "adamw"),
     "lora": ("--lora", 4),
     "muon": ("--optimizer", "muon", "--schedule", "wsd", "--z-loss", 1e-4),
-    "narrow": ("--optimizer-state", "bf16", "--dtype", "fp8" if DEVICE == "cuda" else "bf16"),
+    "narrow": ("--optimizer-state", "bf16", "--dtype", "bf16" if DEVICE == "cpu" else "fp8"),
 }
 
 

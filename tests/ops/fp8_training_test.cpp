@@ -37,7 +37,7 @@ class Fp8Training : public DeviceTest<> {
   // The last has more tiles than a GPU has blocks.
   std::vector<std::pair<int, int>> shapes() const {
     if (backend().info().is_host) return {{16, 16}, {48, 32}};
-    return {{16, 16}, {144, 48}, {272, 400}, {11008, 1040}};
+    return {{16, 16}, {144, 48}, {272, 400}, {is_real_gpu(backend()) ? 11008 : 272, 1040}};
   }
 };
 
@@ -115,7 +115,8 @@ TEST_P(Fp8Training, ProductsAgreeWithTheReference) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, Fp8Training,
-                         testing::Combine(testing::Values("reference", "cuda"), testing::Values(DType::bf16)),
+                         testing::Combine(testing::Values("reference", gpu_kind()),
+                                          testing::Values(DType::bf16)),
                          DeviceTestName());
 
 TEST(Fp8OnTheCpu, IsRefusedByName) {

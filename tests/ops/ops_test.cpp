@@ -80,7 +80,7 @@ class Products : public DeviceTest<> {};
 // Different row counts go to different kernels, and on a GPU to different libraries.
 TEST_P(Products, GiveARowTheSameBitsInAnyBatch) {
   using Shapes = std::vector<std::pair<int, int>>;
-  const bool real_sizes = !backend().info().is_host && dtype() == DType::bf16;
+  const bool real_sizes = is_real_gpu(backend()) && dtype() == DType::bf16;
   const int64_t all_rows = real_sizes ? 4096 : 300;
   const Shapes shapes = real_sizes ? Shapes{{768, 2048}, {1000, 256}, {2304, 768},  {1024, 14336},
                                             {32, 2880},  {640, 1536}, {5120, 2880}, {6144, 4096}}
@@ -121,6 +121,7 @@ INSTANTIATE_TEST_SUITE_P(, Products, on_every_device(), DeviceTestName());
 class Loss : public DeviceTest<> {};
 
 TEST_P(Loss, GivesARowPast2To31ElementsTheBitsThatItHasAlone) {
+  if (!is_real_gpu(backend())) GTEST_SKIP() << "too large for an emulated GPU";
   constexpr int64_t kRows = 16400;
   constexpr int64_t kClasses = 131072;
   Pool pool(backend());
@@ -144,7 +145,7 @@ TEST_P(Loss, GivesARowPast2To31ElementsTheBitsThatItHasAlone) {
   EXPECT_EQ(last[1], last[2]);
 }
 
-INSTANTIATE_TEST_SUITE_P(, Loss, testing::Values(std::tuple<std::string, DType>("cuda", DType::bf16)),
+INSTANTIATE_TEST_SUITE_P(, Loss, testing::Values(std::tuple<std::string, DType>(gpu_kind(), DType::bf16)),
                          DeviceTestName());
 
 class Sampling : public DeviceTest<> {};

@@ -22,7 +22,7 @@ constexpr double kF16Error = 0x1p-11;
 
 Tensor raw_bytes(std::byte* address, int64_t bytes) {
   return {.storage = std::make_shared<Storage>(Storage{bytes, address}),
-          .dtype = DType::fp8,
+          .dtype = DType::u8,
           .rows = 1,
           .cols = bytes};
 }

@@ -16,7 +16,7 @@ namespace tonic {
 inline std::vector<std::string> device_names() {
   std::vector<std::string> names;
   for (const CpuIsa isa : supported_cpu_isas()) names.emplace_back(name_of(isa));
-  names.emplace_back("cuda");
+  names.push_back(gpu_kind());
   return names;
 }
 
@@ -25,6 +25,11 @@ inline std::unique_ptr<Backend> open_device(const std::string& name, int threads
     if (name == name_of(isa)) return open_cpu_backend(threads, isa);
   }
   return open_backend(name);
+}
+
+// Tests at real sizes need one.
+inline bool is_real_gpu(const Backend& backend) {
+  return !backend.info().is_host && backend.info().description.find("emulated") == std::string::npos;
 }
 
 // A fixture whose parameter starts with a device name and a dtype. Without that device, its tests are

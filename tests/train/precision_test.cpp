@@ -96,7 +96,7 @@ TEST_P(Precision, ChangesFarBelowBf16StillAddUp) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, Precision,
-                         testing::Combine(testing::Values("reference", "cpu", "cuda"),
+                         testing::Combine(testing::Values("reference", "cpu", gpu_kind()),
                                           testing::Values(DType::bf16)),
                          DeviceTestName());
 

@@ -12,7 +12,7 @@ import torch
 NAMESPACE = __name__.rpartition(".")[0].replace(".", "_")
 
 MAX_RANK = 4
-DEVICES = {"cpu": 0, "cuda": 1}
+DEVICES = {"cpu": 0, "cuda": 2 if torch.version.hip else 1}  # PyTorch for ROCm calls its GPUs "cuda" too.
 OK, NEEDS_WORKSPACE, INVALID = range(3)
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int32: 3, torch.uint8: 4}
 
@@ -70,7 +70,8 @@ def view(tensor: torch.Tensor | None) -> View:
     if tensor is None:
         return View()
     sizes = tuple(tensor.shape)
-    return View(tensor.data_ptr(), DTYPES[tensor.dtype], tensor.is_cuda, len(sizes), sizes, tensor.stride())
+    device = DEVICES["cuda" if tensor.is_cuda else "cpu"]
+    return View(tensor.data_ptr(), DTYPES[tensor.dtype], device, len(sizes), sizes, tensor.stride())
 
 
 def as_argument(value: object) -> object:

@@ -1,4 +1,7 @@
-if(NOT TONIC_CUDA)
+if(TONIC_HIP)
+  include(hip/Hip.cmake)
+  return()
+elseif(NOT TONIC_CUDA)
   add_library(tonic_backend_gpu INTERFACE)
   return()
 endif()
@@ -11,7 +14,7 @@ tonic_layer(backend_gpu
     optimizer.cu orthogonalise.cu qkv_prepare.cu quantize.cu relayout.cu rope.cu routing.cu sample.cu softmax.cu
     attention_problem.cu norm_grad.cu gpu_backend.cpp
     cuda/cublaslt.cpp cuda/cuda_backend.cpp cuda/status.cpp cuda/tensor_map.cpp
-    cuda/cast.cu
+    cast.cu
     cuda/decode_attention.cu cuda/mma_attention.cu cuda/mxfp4_product.cu cuda/wgmma_attention.cu
     cuda/wgmma_attention_grad.cu cuda/wgmma_product.cu
     cuda/large_product.cu cuda/large_weight_grad.cu

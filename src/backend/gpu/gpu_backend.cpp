@@ -3,6 +3,8 @@
 #include <cstdlib>
 
 #include "backend/gpu/kernels.h"
+#include "backend/gpu/open_gpu.h"
+#include "core/error.h"
 #include "core/sizes.h"
 
 namespace tonic::gpu {
@@ -15,6 +17,12 @@ GPU_API(Stream_t) new_stream() {
 }
 
 }  // namespace
+
+int current_gpu() {
+  int gpu = 0;
+  require_success(GPU_API(GetDevice)(&gpu), "name the current GPU");
+  return gpu;
+}
 
 GpuBackend::GpuBackend(DeviceInfo info, int multiprocessors)
     : info_(std::move(info)),
@@ -94,6 +102,26 @@ void GpuBackend::synchronize() {
   require_success(GPU_API(StreamSynchronize)(stream_.get()), "finish its work");
 }
 
+// Our kernels read some operands before the kernel ahead has finished, which only our own programs make safe.
+void GpuBackend::borrow_stream(void* stream) {
+  require(current_gpu() == gpu_, "the device was opened on GPU {}, but GPU {} is current", gpu_,
+          current_gpu());
+  require_success(GPU_API(SetDevice)(gpu_), "join the GPU");  // A new thread has no context until then.
+  device_.stream = stream;
+  device_.overlaps = false;
+}
+
+void GpuBackend::check_dtypes(const Op& op) {
+  const bool takes_f16 = std::visit([]<class Typed>(const Typed&) { return LibraryOp<Typed>; }, op);
+  const auto check = [&](bool has_kernels, DType dtype) {
+    require(has_kernels, "{}: the " GPU_RUNTIME " back end has no {} kernels", name_of(op), name_of(dtype));
+  };
+  for_each_operand(op, [&](const Tensor& tensor) {
+    check(tensor.dtype != DType::f64 && (tensor.dtype != DType::f16 || takes_f16), tensor.dtype);
+  });
+  if (const Cast* cast = std::get_if<Cast>(&op)) check(cast->x.dtype == DType::bf16, cast->x.dtype);
+}
+
 Kernel prepare(const Device& device, const Clear& op) {
   return {"memset", [x = op.x, stream = static_cast<GPU_API(Stream_t)>(device.stream)](std::byte*) {
             require_success(GPU_API(MemsetAsync)(x.data(), 0, x.bytes(), stream), "clear memory");
@@ -101,3 +129,8 @@ Kernel prepare(const Device& device, const Clear& op) {
 }
 
 }  // namespace tonic::gpu
+
+bool tonic::gpu_present() {
+  int count = 0;
+  return GPU_API(GetDeviceCount)(&count) == GPU_API(Success) && count > 0;
+}

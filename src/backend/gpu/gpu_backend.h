@@ -8,6 +8,8 @@
 
 namespace tonic::gpu {
 
+int current_gpu();
+
 // What a back end does alike on either vendor's GPU: memory, copies and graphs, all on one stream. The
 // vendor's own class chooses the kernels.
 class GpuBackend : public Backend {
@@ -22,13 +24,18 @@ class GpuBackend : public Backend {
   std::function<void()> mark() override;
   std::function<void()> capture(std::function<void()> launches) override;
   void synchronize() override;
+  void borrow_stream(void* stream) override;
 
  protected:
   GpuBackend(DeviceInfo info, int multiprocessors);
 
+  // Refuses the dtypes that no GPU has kernels for.
+  static void check_dtypes(const Op& op);
+
   DeviceInfo info_;
   std::shared_ptr<std::remove_pointer_t<GPU_API(Stream_t)>> stream_;
   Device device_;
+  int gpu_ = current_gpu();
 };
 
 }  // namespace tonic::gpu

@@ -27,6 +27,7 @@ Kernel prepare(const Device& device, const CombineGrad& op);
 Kernel prepare(const Device& device, const CountRoutes& op);
 Kernel prepare(const Device& device, const BalanceGrad& op);
 Kernel prepare(const Device& device, const Quantize& op);
+Kernel prepare(const Device& device, const Cast& op);  // From bf16 only.
 Kernel prepare(const Device& device, const Norm& op);
 Kernel prepare(const Device& device, const NormGrad& op);
 Kernel prepare(const Device& device, const QkvPrepare& op);

@@ -5,16 +5,24 @@
 //   kWave                      lanes that run in lockstep
 //   shuffle, shuffle_xor       one 32-bit word from another lane
 //   pack_bf16, pack_f16        two floats, rounded into one word
-//   fast_exp2                  2^x in one instruction, with no subnormal results
+//   pack_fp8                   four floats likewise
+//   max_of_halves              of two words, each taken as two unsigned 16-bit numbers
 //   prefetch                   asks for whole 16-byte units to be brought into the L2 cache
 //   fast_exp2, fast_reciprocal one instruction each; subnormals count as zero
 //   wait_for_earlier_kernels   until their writes are visible
 //   admit_next_kernel          lets it start, up to its own wait
 //   enqueue, allow_shared      the host's side of a launch
+//
+// It may also supply an Fp8 and an F16 of its own, so kernels never look inside those. They have 64 KB of
+// shared memory.
 
 #include <cstddef>
 
+#ifdef TONIC_WITH_HIP
+#include "backend/gpu/hip/platform.cuh"
+#else
 #include "backend/gpu/cuda/platform.cuh"
+#endif
 
 namespace tonic::gpu {
 
@@ -33,8 +41,8 @@ __device__ __forceinline__ int wave_index() { return threadIdx.x / kWave; }
 // The block's Grid::shared_bytes.
 template <class Layout>
 __device__ __forceinline__ Layout& shared_memory() {
-  extern __shared__ __align__(16) std::byte bytes[];
-  return *reinterpret_cast<Layout*>(bytes);
+  extern __shared__ __align__(16) std::byte dynamic_shared[];
+  return *reinterpret_cast<Layout*>(dynamic_shared);
 }
 
 }  // namespace tonic::gpu

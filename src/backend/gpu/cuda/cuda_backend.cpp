@@ -1,10 +1,8 @@
-#include "backend/gpu/cuda/cuda_backend.h"
-
-#include "backend/gpu/cuda/cast.h"
 #include "backend/gpu/cuda/cublaslt.h"
 #include "backend/gpu/cuda/matrix_kernels.h"
 #include "backend/gpu/gpu_backend.h"
 #include "backend/gpu/kernels.h"
+#include "backend/gpu/open_gpu.h"
 #include "backend/gpu/orthogonalise.h"
 #include "core/error.h"
 #include "ops/unfused.h"
@@ -15,14 +13,8 @@ namespace {
 // The context, our kernels and cuBLASLt's, as measured on an H100.
 constexpr int64_t kRuntimeBytes = int64_t{640} << 20;
 
-int current_gpu() {
-  require(cuda_device_present(), "there is no NVIDIA GPU with a driver for CUDA {}", CUDART_VERSION / 1000);
-  int gpu = 0;
-  require_success(cudaGetDevice(&gpu), "name the current GPU");
-  return gpu;
-}
-
 cudaDeviceProp hopper_properties() {
+  require(gpu_present(), "there is no NVIDIA GPU with a driver for CUDA {}", CUDART_VERSION / 1000);
   cudaDeviceProp properties;
   require_success(cudaGetDeviceProperties(&properties, current_gpu()), "describe the GPU");
   require(
@@ -65,22 +57,8 @@ class CudaBackend final : public GpuBackend {
         cublas_(device_) {}
 
   Kernel prepare(const Op& op) override {
-    const bool takes_f16 = std::visit([]<class Typed>(const Typed&) { return LibraryOp<Typed>; }, op);
-    for_each_operand(op, [&](const Tensor& tensor) {
-      require(tensor.dtype != DType::f64 && (tensor.dtype != DType::f16 || takes_f16),
-              "{}: the CUDA back end has no {} kernels", name_of(op), name_of(tensor.dtype));
-    });
+    check_dtypes(op);
     return std::visit([this](const auto& typed) { return choose(typed); }, op);
-  }
-
-  // Our kernels read some operands before the kernel ahead has finished, which only our own programs make
-  // safe.
-  void borrow_stream(void* stream) override {
-    require(current_gpu() == gpu_, "the device was opened on GPU {}, but GPU {} is current", gpu_,
-            current_gpu());
-    require_success(cudaSetDevice(gpu_), "join the GPU");  // A new thread has no context until then.
-    device_.stream = stream;
-    device_.overlaps = false;
   }
 
  private:
@@ -100,12 +78,6 @@ class CudaBackend final : public GpuBackend {
     steps.add(prepare_decode_attention(device_, op));
     add_wgmma_attention(steps, device_, prompts);
     return steps.kernel();
-  }
-
-  Kernel choose(const Cast& op) {
-    require(op.x.dtype == DType::bf16, "{}: the CUDA back end has no {} kernel", op.kName,
-            name_of(op.x.dtype));
-    return prepare_cast(device_, op);
   }
 
   // Short sums are faster, but truncate. At this depth that costs 0.3%, or 1.4% where the terms lean one way,
@@ -212,7 +184,6 @@ class CudaBackend final : public GpuBackend {
     return kernel ? *kernel : gpu::prepare(device_, op);
   }
 
-  int gpu_ = current_gpu();
   CublasLt cublas_;
 };
 
@@ -221,12 +192,7 @@ class CudaBackend final : public GpuBackend {
 
 namespace tonic {
 
-bool cuda_device_present() {
-  int count = 0;
-  return cudaGetDeviceCount(&count) == cudaSuccess && count > 0;
-}
-
-std::unique_ptr<Backend> open_cuda_backend() {
+std::unique_ptr<Backend> open_gpu_backend() {
   return std::make_unique<gpu::CudaBackend>(gpu::hopper_properties());
 }
 

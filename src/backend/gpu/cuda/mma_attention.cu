@@ -5,7 +5,7 @@
 #include "backend/gpu/cuda/attention_grad.cuh"
 #include "backend/gpu/cuda/matrix_kernels.h"
 #include "backend/gpu/cuda/mma.cuh"
-#include "backend/gpu/cuda/packed_queries.cuh"
+#include "backend/gpu/packed_queries.cuh"
 
 namespace tonic::gpu {
 namespace {

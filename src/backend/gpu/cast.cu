@@ -8,7 +8,7 @@
 // Blocks are persistent, and take tiles of 128 x 128. A thread takes four rows of eight columns at a time,
 // which it stores along the rows directly, and along the columns by way of shared memory.
 
-#include "backend/gpu/cuda/cast.h"
+#include "backend/gpu/kernels.h"
 #include "backend/gpu/launch.cuh"
 #include "backend/gpu/reduce.cuh"
 #include "backend/gpu/swiglu.cuh"
@@ -93,17 +93,6 @@ struct Target {
       : out(op.out.data<Fp8>()), transposed(op.transposed.data<Fp8>()), rows(op.x.rows), width(op.width()) {}
 };
 
-__device__ __forceinline__ uint32_t pack_fp8(float a, float b, float c, float d) {
-  uint32_t word;
-  asm("{ .reg .b16 low, high;\n"
-      "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
-      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
-      "mov.b32 %0, {low, high}; }"
-      : "=r"(word)
-      : "f"(a), "f"(b), "f"(c), "f"(d));
-  return word;
-}
-
 // Four words as a 4 x 4 matrix of bytes, transposed.
 __device__ __forceinline__ void transpose_bytes(uint32_t (&words)[kQuad]) {
   const uint32_t low[] = {__byte_perm(words[0], words[1], 0x5140), __byte_perm(words[2], words[3], 0x5140)};
@@ -154,7 +143,8 @@ __device__ __forceinline__ uint32_t cast_tiles(const Source& source, const Targe
         source.give(inputs[i], y);
 #pragma unroll
         for (int part = 0; part < kParts; ++part) {
-          for (const uint32_t pair : y[part].items) largest_pair = __vmaxu2(largest_pair, pair & 0x7fff7fffU);
+          for (const uint32_t pair : y[part].items)
+            largest_pair = max_of_halves(largest_pair, pair & 0x7fff7fffU);
           const Floats<kRun> v = y[part].widened() * shrink;
           const uint2 run = {codes[part][0][i] = pack_fp8(v[0], v[1], v[2], v[3]),
                              codes[part][1][i] = pack_fp8(v[4], v[5], v[6], v[7])};
@@ -237,7 +227,7 @@ Kernel bind_cast(const char* name, const Device& device, const Cast& op) {
 
 }  // namespace
 
-Kernel prepare_cast(const Device& device, const Cast& op) {
+Kernel prepare(const Device& device, const Cast& op) {
   if (!op.glu) return bind_cast<Plain>("cast", device, op);
   return op.d_gated ? bind_cast<GatingGrad>("swiglu_grad_cast", device, op)
                     : bind_cast<Gating>("swiglu_cast", device, op);

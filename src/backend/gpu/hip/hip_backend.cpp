@@ -1,0 +1,158 @@
+#include <algorithm>
+#include <span>
+#include <vector>
+
+#include "backend/gpu/gpu_backend.h"
+#include "backend/gpu/hip/fnuz.h"
+#include "backend/gpu/hip/mfma_kernels.h"
+#include "backend/gpu/kernels.h"
+#include "backend/gpu/open_gpu.h"
+#include "backend/gpu/orthogonalise.h"
+#include "core/error.h"
+#include "ops/unfused.h"
+
+namespace tonic::gpu {
+namespace {
+
+// Up to this many tokens for each matrix, a product is bound by reading its weights.
+constexpr int64_t kSkinnyRows = 64;
+
+hipDeviceProp_t gfx942_properties() {
+  require(gpu_present(), "there is no AMD GPU with a ROCm driver");
+  hipDeviceProp_t properties;
+  require_success(hipGetDeviceProperties(&properties, current_gpu()), "describe the GPU");
+  require(std::string_view(properties.gcnArchName).starts_with("gfx942"),
+          "the HIP back end needs a gfx942 GPU such as the MI300X, but the {} is {}; use --device cpu",
+          properties.name, properties.gcnArchName);
+  return properties;
+}
+
+bool suits_mfma(const AttentionProblem& problem) {
+  return problem.out.dtype != DType::f32 && problem.heads.dim % 8 == 0 && problem.heads.dim <= 128 &&
+         problem.scale > 0;
+}
+
+int64_t experts_of(const Tensor& offsets) { return offsets ? offsets.rows - 1 : 1; }
+
+class HipBackend final : public GpuBackend {
+ public:
+  explicit HipBackend(const hipDeviceProp_t& properties)
+      : GpuBackend({.kind = "hip",
+                    .description = properties.name,
+                    .fp8_products = true,
+                    .bf16_weight_gradients = true},
+                   properties.multiProcessorCount) {}
+
+  void upload_rows(const Tensor& target, int64_t first_row, int64_t rows, const void* source) override {
+    if (target.dtype != DType::fp8) return GpuBackend::upload_rows(target, first_row, rows, source);
+    std::vector<uint8_t> codes(rows * target.cols);
+    std::ranges::transform(std::span(static_cast<const uint8_t*>(source), codes.size()), codes.begin(),
+                           to_fnuz);
+    GpuBackend::upload_rows(target, first_row, rows, codes.data());
+  }
+
+  void download(const Tensor& source, void* target) override {
+    GpuBackend::download(source, target);
+    if (source.dtype != DType::fp8) return;
+    for (uint8_t& code : std::span(static_cast<uint8_t*>(target), source.count())) code = from_fnuz(code);
+  }
+
+  Kernel prepare(const Op& op) override {
+    check_dtypes(op);
+    if (has_epilogue(op)) return prepare_unfused(*this, op);
+    return std::visit([this](const auto& typed) { return choose(typed); }, op);
+  }
+
+ private:
+  template <class TypedOp>
+  Kernel choose(const TypedOp& op) {
+    if constexpr (requires { gpu::prepare(device_, op); }) return gpu::prepare(device_, op);
+    fail("{}: the HIP back end has no kernel for it; use --device cpu", op.kName);
+  }
+
+  template <class TypedOp>
+    requires kIsOneOf<TypedOp, Attention, AttentionGrad, Attend, AttendGrad>
+  Kernel choose(const TypedOp& op) {
+    Steps steps;
+    const AttentionProblem problem = problem_of(steps, device_, op);
+    const auto add_mfma = problem.is_gradient() ? add_mfma_attention_grad : add_mfma_attention;
+    (suits_mfma(problem) ? add_mfma : add_general_attention)(steps, device_, problem);
+    return steps.kernel();
+  }
+
+  Kernel choose(const Linear& op) {
+    require(op.weight_exponents || op.x.dtype == op.weight.dtype,
+            "linear: on a GPU, FP8 weights need FP8 inputs, not {}", op.x.describe());
+    if (op.out.dtype == DType::f32) return gpu::prepare(device_, op);
+    const MfmaProduct product{.left = {op.x},
+                              .right = {.values = op.weight, .exponents = op.weight_exponents},
+                              .out = op.out,
+                              .matrices = experts_of(op.offsets),
+                              .row_offsets = op.offsets,
+                              .col_scales = op.weight_scales,
+                              .row_scales = op.x_scales,
+                              .bias = op.bias};
+    const bool is_skinny = op.out.dtype == DType::bf16 && op.out.rows <= kSkinnyRows * product.matrices;
+    return is_skinny ? prepare_skinny_product(device_, product) : prepare_tiled_product(device_, product);
+  }
+
+  Kernel choose(const LinearInputGrad& op) {
+    if (op.d_out.dtype == DType::f32) return gpu::prepare(device_, op);
+    return prepare_tiled_product(device_, {.left = {op.d_out},
+                                           .right = {.values = op.weight, .lines_are_columns = true},
+                                           .out = op.d_x,
+                                           .matrices = experts_of(op.offsets),
+                                           .row_offsets = op.offsets,
+                                           .addend = op.addend});
+  }
+
+  Kernel choose(const LinearWeightGrad& op) {
+    if (op.d_out.dtype == DType::f32) return gpu::prepare(device_, op);
+    return prepare_tiled_product(device_, {.left = {.values = op.d_out, .lines_are_columns = true},
+                                           .right = {.values = op.x, .lines_are_columns = true},
+                                           .out = op.d_weight,
+                                           .matrices = experts_of(op.offsets),
+                                           .depth_offsets = op.offsets,
+                                           .addend = op.overwrites ? Tensor{} : op.d_weight});
+  }
+
+  Kernel choose(const Orthogonalise& op) {
+    if (op.x.dtype == DType::f32) return gpu::prepare(device_, op);
+    return gpu::prepare(device_, op, [this](const StackedProduct& stack) {
+      return prepare_tiled_product(device_,
+                                   {.left = {.values = stack.a, .lines_are_columns = stack.transpose_a},
+                                    .right = {.values = stack.b, .lines_are_columns = !stack.transpose_b},
+                                    .out = stack.out,
+                                    .matrices = stack.matrices,
+                                    .scale = stack.scale,
+                                    .addend = stack.addend,
+                                    .addend_scale = stack.addend_scale});
+    });
+  }
+
+  Kernel choose(const Fp8Product& op) {
+    return prepare_tiled_product(device_, {.left = {op.a},
+                                           .right = {op.b},
+                                           .out = op.out,
+                                           .col_scales = op.b_scale,
+                                           .row_scales = op.a_scale,
+                                           .bias = op.bias,
+                                           .addend = op.addend});
+  }
+};
+
+}  // namespace
+
+void require_success(hipError_t status, const char* action) {
+  if (status != hipSuccess) fail("HIP could not {}: {}", action, hipGetErrorString(status));
+}
+
+}  // namespace tonic::gpu
+
+namespace tonic {
+
+std::unique_ptr<Backend> open_gpu_backend() {
+  return std::make_unique<gpu::HipBackend>(gpu::gfx942_properties());
+}
+
+}  // namespace tonic

@@ -1,0 +1,8 @@
+if(TONIC_HIP)
+  tonic_test(hip SOURCES fnuz_test.cpp USES backend program)
+endif()
+if(TONIC_HIP_EMULATED)
+  target_sources(hip_test PRIVATE emulation_test.cpp)
+  target_include_directories(hip_test PRIVATE ${PROJECT_SOURCE_DIR}/src/backend/gpu/hip/emulation)
+  target_compile_options(hip_test PRIVATE -fno-extern-tls-init)
+endif()
