@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "hub/remote_repo.h"
+#include "hub/repo_id.h"
 
 namespace tonic {
 namespace {
@@ -16,11 +17,11 @@ constexpr int64_t kBlockBytes = 2 << 20;
 HubDataset::HubDataset(const std::string& repo_id, const std::string& folder, int64_t cache_bytes,
                        HubSettings settings)
     : settings_(std::move(settings)),
-      repo_(repo_id.substr(0, repo_id.find('@'))),
+      repo_(RepoId(repo_id).name),
       cache_(settings_.assets / "tonic" / "datasets-v1", cache_bytes) {
   require(is_repo_id(repo_id), "{} is not a Hub id, which has the form OWNER/NAME", repo_id);
   try {
-    list(repo_ == repo_id ? "main" : repo_id.substr(repo_.size() + 1), folder);
+    list(RepoId(repo_id).revision, folder);
   } catch (const Error& error) {
     fail("cannot get {}: {}", repo_id, error.what());
   }

@@ -9,6 +9,7 @@
 
 #include "core/json.h"
 #include "hub/remote_repo.h"
+#include "hub/repo_id.h"
 
 namespace tonic {
 namespace {
@@ -47,11 +48,7 @@ std::set<std::string> weight_files(const Path& folder) {
 class Pull {
  public:
   Pull(std::string_view repo_id, const PullOptions& options, const HubSettings& settings)
-      : options_(options),
-        settings_(settings),
-        repo_(repo_id.substr(0, repo_id.find('@'))),
-        revision_(repo_ == repo_id ? "main" : repo_id.substr(repo_.size() + 1)),
-        cache_(settings.cache, repo_) {}
+      : options_(options), settings_(settings), repo_(repo_id), cache_(settings.cache, repo_.name) {}
 
   Path run() const {
     const std::optional<Path> cached = find_cached();
@@ -61,8 +58,8 @@ class Pull {
       return *cached;
     }
     try {
-      RemoteRepo remote(settings_, RepoKind::model, repo_);
-      const std::string commit = remote.resolve(revision_, "config.json", /*patient=*/!cached);
+      RemoteRepo remote(settings_, RepoKind::model, repo_.name);
+      const std::string commit = remote.resolve(repo_.revision, "config.json", /*patient=*/!cached);
       download(remote, commit);
       return cache_.snapshot(commit);
     } catch (const TransientError&) {
@@ -73,7 +70,7 @@ class Pull {
 
  private:
   std::optional<Path> find_cached() const {
-    const auto commit = cache_.commit_of(revision_);
+    const auto commit = cache_.commit_of(repo_.revision);
     if (!commit) return std::nullopt;
     const Path folder = cache_.snapshot(*commit);
     const auto has = [&](const std::string& name) { return fs::exists(folder / name); };
@@ -112,22 +109,21 @@ class Pull {
       for (const std::string& name : weight_files(cache_.snapshot(commit))) add(name);
     }
     // Last, so that an interrupted pull leaves the revision with its old snapshot.
-    cache_.record(revision_, commit);
+    cache_.record(repo_.revision, commit);
   }
 
   const PullOptions& options_;
   const HubSettings& settings_;
-  std::string repo_;
-  std::string revision_;
+  RepoId repo_;
   RepoCache cache_;
 };
 
 }  // namespace
 
 bool is_repo_id(std::string_view name) {
-  const std::string_view repo = name.substr(0, name.find('@'));
+  const auto [repo, revision] = RepoId(name);
   return std::ranges::count(repo, '/') == 1 && is_plain_path(repo) && repo.find("--") == std::string::npos &&
-         (repo == name || is_plain_path(name.substr(repo.size() + 1)));
+         is_plain_path(revision);
 }
 
 Path pull_model(std::string_view repo_id, const PullOptions& options, const HubSettings& settings) {

@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "hub/repo_id.h"
 #include "hub/writable_repo.h"
 
 namespace tonic {
@@ -60,14 +61,14 @@ PushResult push_to(WritableRepo& repo, const std::string& branch, const Push& pu
 
 PushResult push_files(std::string_view repo_id, const Push& push, HubSettings settings) {
   require(is_repo_id(repo_id), "{} is not a Hub id, which has the form OWNER/NAME", repo_id);
-  const std::string name(repo_id.substr(0, repo_id.find('@')));
+  const auto [name, revision] = RepoId(repo_id);
   // The Hub is silent while it joins the parts of a file or makes a commit.
   settings.timeout = std::max(settings.timeout, std::chrono::seconds(180));
   try {
     require(!settings.offline, "HF_HUB_OFFLINE is set");
     require(!settings.token.empty(), "set HF_TOKEN to a token that may write there");
     WritableRepo repo(settings, push.kind, name);
-    return push_to(repo, name == repo_id ? "main" : std::string(repo_id.substr(name.size() + 1)), push);
+    return push_to(repo, revision, push);
   } catch (const Error& error) {
     fail("cannot push to {}: {}", repo_id, error.what());
   } catch (const Json::exception& error) {
