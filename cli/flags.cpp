@@ -82,6 +82,8 @@ void add_train(CLI::App& app, int& status) {
   add_data_flags(command, options.data);
   add_text(command, "--output-dir", options.output_dir, "RUN", "The run's folder")->required();
   add_device_flags(command, options.device);
+  add_rank_flags(command, options.device, "--devices",
+                 "Train on this many GPUs, or CPU processes [1, or as mpirun or srun started]");
   for (const Setting& setting : all_settings()) {
     const auto note = [&texts = options.settings, &setting](const std::string& text) {
       texts[setting.name] = text;
@@ -202,7 +204,13 @@ void add_inspect(CLI::App& app) {
   add_count(command, "--batch", options.batch, "Sequences [1]");
   add_count(command, "--seq", options.seq, "Tokens in a sequence [the context, up to 1024]");
   add_device_flags(command, options.device);
-  command.footer("Example:\n  tonic inspect medium --pass train --batch 8 --seq 2048");
+  command
+      .add_option("--devices", options.devices, "Also show what each of this many devices holds and sends")
+      ->check(CLI::Range(1, Ranks::kMost).description(""))
+      ->type_name("N");
+  command.footer(
+      "Examples:\n  tonic inspect medium --pass train --batch 8 --seq 2048\n  tonic inspect xlarge --devices "
+      "8");
 }
 
 void add_pull(CLI::App& app) {
@@ -263,6 +271,14 @@ void add_device_flags(CLI::App& command, DeviceFlags& flags) {
   command.add_option("--threads", flags.threads, "Threads of the CPU back end [one a core]")
       ->check(CLI::Range(1, 1024).description(""))
       ->type_name("N");
+}
+
+void add_rank_flags(CLI::App& command, DeviceFlags& flags, const char* count_flag, const char* help) {
+  command.add_option(count_flag, flags.ranks, help)
+      ->check(CLI::Range(1, Ranks::kMost).description(""))
+      ->type_name("N");
+  add_choice(command, "--collectives", flags.collectives, {"auto", "nccl", "mpi"},
+             "What joins them; auto is NCCL or RCCL where each has its own GPU");
 }
 
 void add_data_flags(CLI::App& command, DataSpec& data) {

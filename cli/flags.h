@@ -21,6 +21,9 @@ int run_command_line(int argc, char** argv);
 // --device, --dtype and --threads.
 void add_device_flags(CLI::App& command, DeviceFlags& flags);
 
+// The flag that counts the ranks, and --collectives.
+void add_rank_flags(CLI::App& command, DeviceFlags& flags, const char* count_flag, const char* help);
+
 // --data, and how its sources are read and mixed.
 void add_data_flags(CLI::App& command, DataSpec& data);
 

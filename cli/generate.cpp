@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "engine/generate.h"
 #include "engine/model_runner.h"
+#include "engine/shared_steps.h"
 #include "grammar/grammar.h"
 #include "model_source.h"
 #include "output.h"
@@ -32,8 +33,10 @@ std::string print_reply(Runner& runner, Scheduler& scheduler, Request request, S
   return reply;
 }
 
-void run_generate(const GenerateOptions& options) {
-  const ModelSource source = ModelSource::open(options.model);
+namespace {
+
+int generate_as_rank(const GenerateOptions& options, const Ranks& ranks) {
+  const ModelSource source = leader_first(ranks, [&] { return ModelSource::open(options.model); });
   const Tokenizer tokenizer = source.tokenizer();
   Request request{.prompt = tokenizer.encode(options.prompt),
                   .max_tokens = options.max_tokens,
@@ -47,11 +50,20 @@ void run_generate(const GenerateOptions& options) {
   check(request, {.vocabulary = spec.vocabulary, .context = spec.context});
 
   const int64_t context = std::min(spec.context, std::ssize(request.prompt) + options.max_tokens);
-  const LoadedModel loaded = load_model(source, options.device, context);
-  ModelRunner runner(*loaded.model, {.max_sequences = 1});
-  Scheduler scheduler(runner.limits());
-  print_reply(runner, scheduler, std::move(request),
-              StreamDecoder(tokenizer, {.skip_special = true, .continuation = true}));
+  const LoadedModel loaded = load_model(source, options.device, context, ranks);
+  ModelRunner own(*loaded.model, {.max_sequences = 1, .sharers = loaded.sharers});
+  share_steps(ranks, own, [&](Runner& runner) {
+    Scheduler scheduler(runner.limits());
+    print_reply(runner, scheduler, std::move(request),
+                StreamDecoder(tokenizer, {.skip_special = true, .continuation = true}));
+  });
+  return 0;
+}
+
+}  // namespace
+
+void run_generate(const GenerateOptions& options) {
+  run_on_ranks(options.device, std::bind_front(generate_as_rank, options));
 }
 
 }  // namespace tonic

@@ -36,6 +36,11 @@ void add_step_tokens_flag(CLI::App& command, int64_t& step_tokens) {
   add_number(command, "--max-num-batched-tokens", step_tokens, "Tokens in a step [8192, or 512 on a CPU]");
 }
 
+void add_tensor_parallel_flags(CLI::App& command, DeviceFlags& flags) {
+  add_rank_flags(command, flags, "--tensor-parallel-size",
+                 "Divide the model among this many GPUs, or CPU processes [1]");
+}
+
 void add_special_tokens_flag(CLI::App& command, bool& allow) {
   command.add_flag("--allow-special-tokens", allow,
                    "Let messages spell special tokens, as transformers does");
@@ -125,7 +130,6 @@ void accept_vllm_flags(CLI::App& command) {
   command.add_option("--reasoning-parser")
       ->check(CLI::IsMember({"deepseek_r1", "openai_gptoss", "qwen3"}))
       ->group(kGroup);
-  command.add_option("--tensor-parallel-size")->check(CLI::IsMember({"1"}))->group(kGroup);
 }
 
 void add_engine_flags(CLI::App& command, EngineOptions& engine) {
@@ -159,6 +163,7 @@ void add_serve(CLI::App& app) {
   add_engine_flags(command, options->engine);
   add_operation_flags(command, *options);
   add_device_flags(command, options->device);
+  add_tensor_parallel_flags(command, options->device);
   accept_vllm_flags(command);
   command.footer("Example:\n  tonic serve tiny-fp8 --port 8000");
   command.callback([options] { run_serve(*options); });
@@ -174,6 +179,7 @@ void add_generate(CLI::App& app) {
       ->type_name("FILE");
   add_sampling_flags(command, options->sampling);
   add_device_flags(command, options->device);
+  add_tensor_parallel_flags(command, options->device);
   command.footer("Example:\n  tonic generate tiny-fp8 --prompt 'Once upon a time' --temperature 0.7");
   command.callback([options] { run_generate(*options); });
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "inspect_ranks.h"
 #include "model/serving.h"
 #include "model_source.h"
 #include "op_table.h"
@@ -117,6 +118,8 @@ void run_inspect(const InspectOptions& options) {
                                              format_bytes(keeping.bytes()), options.batch, length,
                                              format_bytes(recomputing.bytes())));
   print_field("free memory", format_bytes(backend->free_bytes()));
+  if (options.devices > 1)
+    fmt::print("\n{}", describe_ranks(options.devices, model, {trained}, keeping.plan()));
   print_line(fmt::format("\nOne {} step of {} x {} tokens:", options.pass, options.batch, length));
   fmt::print("{}", ops.costs());
 }

@@ -12,6 +12,7 @@ struct InspectOptions {
   std::string pass = "prefill";  // Or "decode" or "train".
   int64_t batch = 1;
   int64_t seq = 0;  // Zero means the model's context, up to 1,024.
+  int devices = 1;
   DeviceFlags device;
 };
 

@@ -114,16 +114,19 @@ std::string describe(const ModelFormat& format) {
                      format.mxfp4_experts ? " with MXFP4 experts" : "");
 }
 
-LoadedModel load_model(const ModelSource& source, const DeviceFlags& flags, int64_t context) {
+LoadedModel load_model(const ModelSource& source, const DeviceFlags& flags, int64_t context,
+                       const Ranks& ranks) {
   require(context <= source.spec().context, "{} has a context of {} tokens, so it cannot take {}",
           source.name(), source.spec().context, context);
   ModelFormat format = source.format(flags.dtype);
   format.context = context;
 
-  LoadedModel loaded{.backend = open_device(flags)};
+  LoadedModel loaded{open_device(flags, ranks)};
+  format.tensor_parallel = loaded.communicator.get();
   loaded.model = std::make_unique<Model>(*loaded.backend, source.spec(), format);
-  require_memory(*loaded.backend, loaded.model->bytes(),
+  require_memory(*loaded.backend, loaded.model->bytes() * loaded.sharers,
                  fmt::format("{} in {}", source.name(), describe(format)));
+  ranks.gather(0);  // Ranks that share a device have all looked at it before any takes from it.
   loaded.model->allocate();
   if (source.checkpoint() != nullptr) {
     source.checkpoint()->load_into(*loaded.model);

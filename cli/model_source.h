@@ -60,13 +60,13 @@ class ModelSource {
 
 std::string describe(const ModelFormat& format);  // "bf16"
 
-struct LoadedModel {
-  std::unique_ptr<Backend> backend;
+struct LoadedModel : RankDevice {
   std::unique_ptr<Model> model;
 };
 
 // Opens the device and loads the weights, unless they do not fit. `context` is as in ModelFormat, and one
-// past the model's own is refused.
-LoadedModel load_model(const ModelSource& source, const DeviceFlags& flags, int64_t context = 0);
+// past the model's own is refused. Several ranks each load their part.
+LoadedModel load_model(const ModelSource& source, const DeviceFlags& flags, int64_t context = 0,
+                       const Ranks& ranks = {});
 
 }  // namespace tonic

@@ -3,17 +3,17 @@
 #include <csignal>
 
 #include "core/sizes.h"
+#include "engine/shared_steps.h"
 #include "model_source.h"
 #include "server/settings.h"
 
 namespace tonic {
 namespace {
 
-void describe_capacity(const Model& model, const ModelRunner& runner) {
-  const Limits& limits = runner.limits();
+void describe_capacity(const Model& model, const Limits& limits, int64_t cache_bytes) {
   fmt::print(stderr, "KV cache: {} tokens in {}, for up to {} sequences of {} tokens\n",
-             limits.pages / limits.groups.count() * kPageTokens, format_bytes(runner.cache_bytes()),
-             limits.sequences, limits.context);
+             limits.pages / limits.groups.count() * kPageTokens, format_bytes(cache_bytes), limits.sequences,
+             limits.context);
   if (limits.context < model.format().context) {
     fmt::print(stderr, "The cache cannot hold the full context of {} tokens\n", model.format().context);
   }
@@ -36,11 +36,23 @@ Tokenizer load_tokenizer(const ModelSource& source, const std::string& chat_temp
   return Tokenizer(std::move(files));
 }
 
-}  // namespace
+// Loads this rank's part of the model. The leader then calls use(runner), and the others take its steps.
+void run_engine(const ServeOptions& options, const ModelSource& source, const Ranks& ranks,
+                const std::function<void(Runner&)>& use) {
+  const LoadedModel loaded = load_model(source, options.device, options.context, ranks);
+  EngineOptions engine = options.engine;
+  engine.sharers = loaded.sharers;
+  ModelRunner own(*loaded.model, engine);
+  share_steps(ranks, own, [&](Runner& runner) {
+    describe_capacity(*loaded.model, runner.limits(), own.cache_bytes());
+    use(runner);
+  });
+}
 
-void run_serve(const ServeOptions& options) {
+void serve_as_rank(const ServeOptions& options, const Ranks& ranks) {
   check_exposure(options.api.access, options.host);
-  const ModelSource source = ModelSource::open(options.model);
+  const ModelSource source = leader_first(ranks, [&] { return ModelSource::open(options.model); });
+  if (!ranks.leads()) return run_engine(options, source, ranks, {});
   const Tokenizer tokenizer = load_tokenizer(source, options.chat_template);
   ServedModel served(options.served_name.empty() ? source.name() : options.served_name, tokenizer,
                      source.eos_ids(tokenizer), options.text);
@@ -51,15 +63,22 @@ void run_serve(const ServeOptions& options) {
   // A port that is taken is reported before the weights are read. Early clients wait in the backlog.
   HttpServer server(options.host, options.port, options.http);
   allow_many_files();
-  const LoadedModel loaded = load_model(source, options.device, options.context);
-  ModelRunner runner(*loaded.model, options.engine);
-  describe_capacity(*loaded.model, runner);
+  run_engine(options, source, ranks, [&](Runner& runner) {
+    Api api(server, runner, served, options.api);
+    std::signal(SIGPIPE, SIG_IGN);
+    server.stop_on_signals();
+    fmt::print(stderr, "Serving {} at {}\n", served.name, server.url());
+    server.run(api);
+  });
+}
 
-  Api api(server, runner, served, options.api);
-  std::signal(SIGPIPE, SIG_IGN);
-  server.stop_on_signals();
-  fmt::print(stderr, "Serving {} at {}\n", served.name, server.url());
-  server.run(api);
+}  // namespace
+
+void run_serve(const ServeOptions& options) {
+  run_on_ranks(options.device, [&](const Ranks& ranks) {
+    serve_as_rank(options, ranks);
+    return 0;
+  });
 }
 
 }  // namespace tonic

@@ -49,9 +49,7 @@ void print_outcome(const TrainingOutcome& outcome, const Path& folder) {
   }
 }
 
-}  // namespace
-
-int run_train(const TrainOptions& options) {
+TrainingJob read_job(const TrainOptions& options) {
   require(!options.config.empty() || !options.model.empty(),
           "train needs --config to start from scratch, or --model to fine-tune");
   require(!options.output_dir.empty(), "--output-dir is empty");
@@ -63,10 +61,20 @@ int run_train(const TrainOptions& options) {
     const auto text = options.settings.find(setting.name);
     if (text != options.settings.end()) setting.assign(job.settings, text->second, setting.flag());
   }
+  return job;
+}
 
-  const std::unique_ptr<Backend> backend = open_device(options.device);
-  job.dtype = training_dtype(options.device.dtype, backend->info(), job.model.spec, job.base == nullptr);
-  const TrainingOutcome outcome = run_training(*backend, std::move(job));
+int train_as_rank(const TrainOptions& options, const Ranks& ranks) {
+  TrainingJob job = leader_first(ranks, [&] { return read_job(options); });
+  const RankDevice device = open_device(options.device, ranks);
+  job.dtype =
+      training_dtype(options.device.dtype, device.backend->info(), job.model.spec, job.base == nullptr);
+  const Workplace place{*device.backend, ranks, device.communicator.get(), device.sharers};
+  if (!ranks.leads()) {
+    Team(place, job).follow();
+    return 0;
+  }
+  const TrainingOutcome outcome = run_training(place, std::move(job));
   if (outcome.stop_signal != 0) {
     fmt::print(stderr, "Stopped and saved after step {}. The same command resumes the run.\n",
                outcome.state.step);
@@ -74,6 +82,12 @@ int run_train(const TrainOptions& options) {
   }
   print_outcome(outcome, options.output_dir);
   return 0;
+}
+
+}  // namespace
+
+int run_train(const TrainOptions& options) {
+  return run_on_ranks(options.device, std::bind_front(train_as_rank, options));
 }
 
 }  // namespace tonic

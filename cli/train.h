@@ -19,7 +19,7 @@ struct TrainOptions {
   // The text of each setting's flag that was given, by the setting's name.
   std::map<std::string_view, std::string> settings;
 
-  DeviceFlags device;
+  DeviceFlags device{.ranks = 0};
 };
 
 // Returns the exit status, which is that of a signal if one ended the run.

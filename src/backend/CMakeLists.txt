@@ -1,1 +1,1 @@
-tonic_layer(backend SOURCES open.cpp USES backend_ref backend_cpu backend_gpu)
+tonic_layer(backend SOURCES connect.cpp open.cpp USES parallel backend_ref backend_cpu backend_gpu)

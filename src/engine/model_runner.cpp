@@ -41,7 +41,7 @@ Limits step_limits(const Model& model, const CacheLayout& layout, const EngineOp
 int64_t cache_pages(const Model& model, const EngineOptions& options, const Limits& limits,
                     int64_t page_bytes, int64_t working_bytes) {
   constexpr int64_t kHostShare = 4;  // A host has other work to do.
-  const int64_t free_bytes = model.backend().free_bytes();
+  const int64_t free_bytes = model.backend().free_bytes() / options.sharers;
   const int groups = limits.groups.count();
 
   if (options.cache_tokens > 0) {

@@ -24,6 +24,7 @@ struct EngineOptions {
 
   bool prefix_cache = true;
   bool fp8_cache = false;
+  int sharers = 1;  // Processes that divide the device's free memory.
 };
 
 // Runs steps on a model's device. Programs are static, so each step is padded to one of a few shapes, whose

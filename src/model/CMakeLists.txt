@@ -1,1 +1,4 @@
-tonic_layer(model SOURCES batch.cpp decoder.cpp fp8_projections.cpp kv_cache.cpp lora.cpp model.cpp passes.cpp serving.cpp USES spec program)
+tonic_layer(model
+  SOURCES batch.cpp cut.cpp decoder.cpp fp8_projections.cpp kv_cache.cpp lora.cpp model.cpp passes.cpp serving.cpp
+          sharding.cpp tensor_parallel.cpp
+  USES spec program)

@@ -3,6 +3,8 @@
 #include <cmath>
 #include <utility>
 
+#include "model/tensor_parallel.h"
+
 namespace tonic {
 namespace {
 
@@ -57,11 +59,16 @@ class DecoderEmitter {
   void block(int layer, Role norm, Body body) {
     if (spec_.layers[layer].norm_placement == NormPlacement::pre) {
       const Tensor x = normalised_stream(norm, layer);
-      pending_ = (this->*body)(layer, x);
+      pending_ = summed((this->*body)(layer, x));
     } else {
       const Tensor x = stream();
-      residual_ = emit_norm(norm, layer, {.x = (this->*body)(layer, x), .add_after = x}).out;
+      residual_ = emit_norm(norm, layer, {.x = summed((this->*body)(layer, x)), .add_after = x}).out;
     }
+  }
+
+  // Under tensor parallelism, a block's body gives this rank's share of its output.
+  Tensor summed(const Tensor& share) {
+    return emit_rank_sum(program_, model_.format().tensor_parallel, share);
   }
 
   Tensor attention(int layer, const Tensor& x) {
@@ -71,18 +78,19 @@ class DecoderEmitter {
     const PageInputs pages = cache_ != nullptr ? batch_.pages[cache_->group_of(layer)] : PageInputs{};
 
     const Tensor qkv = project(x, Role::qkv, layer);
-    const QkvPrepare prepared =
-        program_.emit(QkvPrepare{.qkv = qkv,
-                                 .q_gain = model_.values(Role::q_norm, layer),
-                                 .k_gain = model_.values(Role::k_norm, layer),
-                                 .positions = batch_.positions,
-                                 .rotary = model_.rotary_table(layer),
-                                 .slots = pages.slots,
-                                 .cache = cache,
-                                 .out = activations(x.rows, cache ? heads.q_width() : qkv.cols),
-                                 .heads = heads,
-                                 .eps = static_cast<float>(spec_.norm_eps),
-                                 .clip = static_cast<float>(spec.clip)});
+    QkvPrepare prepared{.qkv = qkv,
+                        .q_gain = model_.values(Role::q_norm, layer),
+                        .k_gain = model_.values(Role::k_norm, layer),
+                        .positions = batch_.positions,
+                        .rotary = model_.rotary_table(layer),
+                        .slots = pages.slots,
+                        .cache = cache,
+                        .out = activations(x.rows, cache ? heads.q_width() : qkv.cols),
+                        .heads = heads,
+                        .eps = static_cast<float>(spec_.norm_eps),
+                        .clip = static_cast<float>(spec.clip)};
+    emit_shared_qk_norm(program_, model_.format().tensor_parallel, prepared);
+    program_.emit(prepared);
     const Attention mixed =
         program_.emit(Attention{.qkv = prepared.out,
                                 .tiles = batch_.tiles,

@@ -27,7 +27,7 @@ std::vector<TrainedTensor> trained_tensors(const ParameterTable& table, const st
     const Parameter& parameter = table[index];
     if (!lora) {
       tensors.push_back({index, TrainedTensor::whole, parameter.name(), parameter.rows, parameter.cols});
-    } else if (const int64_t width = lora->rank * std::ssize(lora->blocks(parameter)); width > 0) {
+    } else if (const int64_t width = lora->width(parameter); width > 0) {
       tensors.push_back({index, TrainedTensor::lora_a, parameter.name() + ".lora_a", width, parameter.cols});
       tensors.push_back({index, TrainedTensor::lora_b, parameter.name() + ".lora_b", parameter.rows, width});
     }

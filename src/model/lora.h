@@ -29,6 +29,9 @@ struct LoraSpec {
   // The rows in each block of a parameter. Empty if it is not adapted.
   std::vector<int64_t> blocks(const Parameter& parameter) const;
 
+  // The rows of its A, and the columns of its B.
+  int64_t width(const Parameter& parameter) const { return rank * std::ssize(blocks(parameter)); }
+
   // Scalars in all the adapters, without the zeros off the diagonals.
   int64_t count(const ParameterTable& table) const;
 };

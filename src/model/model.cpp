@@ -8,6 +8,7 @@
 #include "core/mxfp4.h"
 #include "core/sizes.h"
 #include "core/thread_pool.h"
+#include "model/tensor_parallel.h"
 
 namespace tonic {
 namespace {
@@ -41,55 +42,73 @@ void upload_rotary_table(Backend& backend, const Tensor& table, const RotarySpec
   backend.upload(table, stored.data());
 }
 
-// Uploads rows that produce(row, values) gives in float, in the weight's dtype, a bounded block at a time.
+// Uploads a rank's part of some whole rows, which are encoded as the weight is.
+void upload_encoded_rows(Backend& backend, const Weight& weight, const Cut& cut, int64_t first_row,
+                         int64_t rows, const void* values, const float* scales,
+                         const uint8_t* exponents = nullptr) {
+  cut.upload(backend, weight.shard ? weight.shard->values : weight.values, first_row, rows, values);
+  if (weight.scales) cut.rows_alone().upload(backend, weight.scales, first_row, rows, scales);
+  if (weight.exponents) cut.upload(backend, weight.exponents, first_row, rows, exponents);
+}
+
+// The same for rows that produce(row, values) gives in float, a bounded block at a time.
 template <class Produce>
-void upload_produced_rows(Backend& backend, const Weight& weight, int64_t first_row, int64_t rows,
-                          const Produce& produce) {
+void upload_produced_rows(Backend& backend, const Weight& weight, const Cut& cut, int64_t first_row,
+                          int64_t rows, const Produce& produce) {
   constexpr int64_t kBlockBytes = 16 << 20;
-  const Tensor& target = weight.values;
-  const int64_t block_rows = std::min(rows, ceil_div(kBlockBytes, target.row_bytes()));
-  ThreadPool threads(target.row_bytes() * rows > kBlockBytes / 16 ? usable_cores() : 1);
-  const int64_t cols = weight.exponents ? 2 * target.cols : target.cols;
+  if (!cut.touches(first_row, rows)) return;
+  const int64_t row_bytes = cut.whole_row_bytes(weight.values);
+  const int64_t row_exponents = cut.whole_row_bytes(weight.exponents);
+  const int64_t block_rows = std::min(rows, ceil_div(kBlockBytes, row_bytes));
+  ThreadPool threads(row_bytes * rows > kBlockBytes / 16 ? usable_cores() : 1);
+  const int64_t cols = cut.whole_cols;
   std::vector<float> scratch(threads.size() * cols);
-  std::vector<std::byte> block(block_rows * target.row_bytes());
+  std::vector<std::byte> block(block_rows * row_bytes);
   std::vector<float> scales(block_rows);
-  std::vector<uint8_t> exponents(block_rows * weight.exponents.cols);
+  std::vector<uint8_t> exponents(block_rows * row_exponents);
 
   for (int64_t done = 0; done < rows; done += block_rows) {
     const int64_t count = std::min(block_rows, rows - done);
+    if (!cut.touches(first_row + done, count)) continue;
     threads.for_each(count, [&](int64_t row, int worker) {
       float* values = &scratch[worker * cols];
-      std::byte* stored = &block[row * target.row_bytes()];
+      std::byte* stored = &block[row * row_bytes];
       produce(done + row, values);
       if (weight.scales) {
         scales[row] = quantize_row(values, reinterpret_cast<Fp8*>(stored), cols);
       } else if (weight.exponents) {
-        quantize_mxfp4(values, reinterpret_cast<uint8_t*>(stored), &exponents[row * weight.exponents.cols],
-                       cols);
+        quantize_mxfp4(values, reinterpret_cast<uint8_t*>(stored), &exponents[row * row_exponents], cols);
       } else {
-        convert(values, DType::f32, stored, target.dtype, cols);
+        convert(values, DType::f32, stored, weight.values.dtype, cols);
       }
     });
-    backend.upload_rows(target, first_row + done, count, block.data());
-    if (weight.scales) backend.upload_rows(weight.scales, first_row + done, count, scales.data());
-    if (weight.exponents) backend.upload_rows(weight.exponents, first_row + done, count, exponents.data());
+    upload_encoded_rows(backend, weight, cut, first_row + done, count, block.data(), scales.data(),
+                        exponents.data());
   }
 }
 
 }  // namespace
 
-Model::Model(Backend& backend, ModelSpec spec, ModelFormat format)
+Model::Model(Backend& backend, const ModelSpec& spec, const ModelFormat& format)
     : backend_(backend),
-      spec_(std::move(spec)),
+      spec_(rank_spec(spec, format.tensor_parallel)),
       format_(format),
-      parameters_(spec_),
+      parameters_(spec),
       trained_(trained_tensors(parameters_, format_.lora)),
+      shares_(share_rows(parameters_, trained_, format_.sharding)),
       pool_(backend) {
   require(!(format_.trainable && (format_.fp8_projections || format_.mxfp4_experts)),
           "quantized weights cannot be trained");
   if (format_.context == 0) format_.context = spec_.context;
 
-  for (const Parameter& parameter : parameters_) weights_.push_back(declare(parameter));
+  if (format_.sharding.stage == Sharding::kLastStage) {
+    declare_shards();
+  } else {
+    for (const Parameter& parameter : parameters_) {
+      cuts_.push_back(rank_cut(spec, parameter, format_.tensor_parallel));
+      weights_.push_back(declare(parameter, cuts_.back()));
+    }
+  }
   for (int layer = 0; layer < std::ssize(spec_.layers); ++layer) {
     const int first = first_rotating_like(spec_, layer);
     const int64_t head_dim = spec_.layers[layer].attention.head_dim;
@@ -99,27 +118,44 @@ Model::Model(Backend& backend, ModelSpec spec, ModelFormat format)
   }
 }
 
-Weight Model::declare(const Parameter& parameter) {
+Weight Model::declare(const Parameter& parameter, const Cut& cut) {
+  const int64_t rows = cut.rows();
+  const int64_t cols = cut.cols.count;
+  if (rows == 0) return {};
   const bool is_projection = parameter.kind == ParameterKind::projection;
   const bool packed = !format_.trainable && (is_projection || parameter.kind == ParameterKind::table);
-  const auto matrix = [&](DType dtype, int64_t cols) {
-    return packed ? pool_.add_packed(dtype, parameter.rows, cols, parameter.experts)
-                  : pool_.add(dtype, parameter.rows, cols);
+  const auto matrix = [&](DType dtype, int64_t width) {
+    return packed ? pool_.add_packed(dtype, rows, width, parameter.experts) : pool_.add(dtype, rows, width);
   };
   if (is_projection && parameter.routed && format_.mxfp4_experts) {
-    require(parameter.cols % kMxBlock == 0, "{} has {} columns, which do not fill MXFP4's blocks of {}",
-            parameter.name(), parameter.cols, kMxBlock);
-    return {.values = matrix(DType::u8, parameter.cols / 2),
-            .exponents = matrix(DType::u8, parameter.cols / kMxBlock)};
+    require(cols % kMxBlock == 0, "{} has {} columns{}, which do not fill MXFP4's blocks of {}",
+            parameter.name(), cols, cols < parameter.cols ? " on this rank" : "", kMxBlock);
+    return {.values = matrix(DType::u8, cols / 2), .exponents = matrix(DType::u8, cols / kMxBlock)};
   }
-  if (is_projection && format_.fp8_projections) {
-    return {.values = matrix(DType::fp8, parameter.cols), .scales = pool_.add(DType::f32, parameter.rows, 1)};
+  if (is_projection && format_.fp8_projections)
+    return {.values = matrix(DType::fp8, cols), .scales = pool_.add(DType::f32, rows, 1)};
+  return {.values = matrix(format_.activations, cols), .lora = declare_lora(parameter)};
+}
+
+// Adapters are small, and stay whole on every rank.
+void Model::declare_shards() {
+  const std::vector<RowShare> shares =
+      share_rows(parameters_, trained_tensors(parameters_, {}), format_.sharding);
+  for (int index = 0; index < parameters_.size(); ++index) {
+    const Parameter& parameter = parameters_[index];
+    const RowShare& share = shares[index];
+    cuts_.push_back(Cut::whole(parameter.rows, parameter.cols));
+    cuts_.back().row_runs = {{share.first, share.rows}};
+    const Tensor owned =
+        share.rows > 0 ? pool_.add(format_.activations, share.rows, parameter.cols) : Tensor{};
+    weights_.push_back({.values = Tensor::unplaced(format_.activations, parameter.rows, parameter.cols),
+                        .lora = declare_lora(parameter),
+                        .shard = WeightShard{owned, share.bounds}});
   }
-  return {.values = matrix(format_.activations, parameter.cols), .lora = declare_lora(parameter)};
 }
 
 std::optional<LoraWeights> Model::declare_lora(const Parameter& parameter) {
-  const int64_t width = format_.lora ? format_.lora->rank * std::ssize(format_.lora->blocks(parameter)) : 0;
+  const int64_t width = format_.lora ? format_.lora->width(parameter) : 0;
   if (width == 0) return std::nullopt;
   return LoraWeights{.a = pool_.add(format_.activations, width, parameter.cols),
                      .scale = pool_.add(format_.activations, width, width),
@@ -132,6 +168,12 @@ const Tensor& Model::values(const TrainedTensor& tensor) const {
   return tensor.kind == TrainedTensor::lora_a ? weight.lora->a : weight.lora->b;
 }
 
+Tensor Model::owned_values(int trained) const {
+  const TrainedTensor& tensor = trained_[trained];
+  const std::optional<WeightShard>& shard = weights_[tensor.parameter].shard;
+  return shard && tensor.kind == TrainedTensor::whole ? shard->values : shares_[trained].of(values(tensor));
+}
+
 void Model::allocate() {
   pool_.allocate();
   for (int layer = 0; layer < std::ssize(spec_.layers); ++layer) {
@@ -142,10 +184,11 @@ void Model::allocate() {
   for (const Weight& weight : weights_) {
     if (!weight.lora) continue;
     const Tensor& scale = weight.lora->scale;
-    upload_produced_rows(backend_, {scale}, 0, scale.rows, [&](int64_t row, float* values) {
-      std::fill_n(values, scale.cols, 0.0F);
-      values[row] = static_cast<float>(format_.lora->scale());
-    });
+    upload_produced_rows(backend_, {scale}, Cut::whole(scale.rows, scale.cols), 0, scale.rows,
+                         [&](int64_t row, float* values) {
+                           std::fill_n(values, scale.cols, 0.0F);
+                           values[row] = static_cast<float>(format_.lora->scale());
+                         });
   }
 }
 
@@ -153,12 +196,11 @@ void Model::load_rows(int parameter, int64_t first_row, int64_t rows, const void
                       const float* scales) {
   const Weight& target = weights_[parameter];
   if (dtype == target.values.dtype) {
-    backend_.upload_rows(target.values, first_row, rows, values);
-    if (target.scales) backend_.upload_rows(target.scales, first_row, rows, scales);
+    upload_encoded_rows(backend_, target, cuts_[parameter], first_row, rows, values, scales);
     return;
   }
   const int64_t cols = parameters_[parameter].cols;
-  upload_produced_rows(backend_, target, first_row, rows, [&](int64_t row, float* widened) {
+  upload_produced_rows(backend_, target, cuts_[parameter], first_row, rows, [&](int64_t row, float* widened) {
     convert(static_cast<const std::byte*>(values) + row * cols * size_of(dtype), dtype, widened, DType::f32,
             cols);
     if (scales == nullptr) return;
@@ -170,12 +212,11 @@ void Model::load_mxfp4_rows(int parameter, int64_t first_row, int64_t rows, cons
                             const uint8_t* exponents) {
   const Weight& target = weights_[parameter];
   if (target.exponents) {
-    backend_.upload_rows(target.values, first_row, rows, codes);
-    backend_.upload_rows(target.exponents, first_row, rows, exponents);
+    upload_encoded_rows(backend_, target, cuts_[parameter], first_row, rows, codes, nullptr, exponents);
     return;
   }
   const int64_t cols = parameters_[parameter].cols;
-  upload_produced_rows(backend_, target, first_row, rows, [&](int64_t row, float* widened) {
+  upload_produced_rows(backend_, target, cuts_[parameter], first_row, rows, [&](int64_t row, float* widened) {
     widen_mxfp4(codes + row * cols / 2, exponents + row * cols / kMxBlock, widened, cols);
   });
 }
@@ -183,7 +224,7 @@ void Model::load_mxfp4_rows(int parameter, int64_t first_row, int64_t rows, cons
 void Model::randomize(uint64_t seed) {
   for (int index = 0; index < parameters_.size(); ++index) {
     const Parameter& parameter = parameters_[index];
-    upload_produced_rows(backend_, weights_[index], 0, parameter.rows,
+    upload_produced_rows(backend_, weights_[index], cuts_[index], 0, parameter.rows,
                          [&](int64_t row, float* values) { initial_row(parameter, seed, row, values); });
   }
 }

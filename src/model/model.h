@@ -2,7 +2,9 @@
 
 #include <vector>
 
+#include "model/cut.h"
 #include "model/lora.h"
+#include "model/sharding.h"
 #include "ops/pool.h"
 #include "spec/model_spec.h"
 #include "spec/parameters.h"
@@ -22,6 +24,10 @@ struct ModelFormat {
 
   // Trains adapters in place of the weights.
   std::optional<LoraSpec> lora;
+
+  // How several ranks divide the model: in training, and in serving as model/tensor_parallel.h says.
+  Sharding sharding;
+  Communicator* tensor_parallel = nullptr;
 };
 
 // As model/lora.h lays it out. The scale is a multiple of the identity, so that a product applies it.
@@ -31,22 +37,33 @@ struct LoraWeights {
   Tensor b;
 };
 
+// What a rank keeps of a weight in ZeRO's last stage.
+struct WeightShard {
+  Tensor values;                // Absent if it owns no rows.
+  std::vector<int64_t> bounds;  // As in Collective.
+};
+
 struct Weight {
   Tensor values;
   Tensor scales;     // f32 [rows, 1], when the values are FP8.
   Tensor exponents;  // When the values are MXFP4.
   std::optional<LoraWeights> lora;
+
+  // With a shard, `values` has no memory. It stands in for the weight until borrow_weights() has passed.
+  std::optional<WeightShard> shard;
 };
 
 // A decoder's weights on a device, in the form that its kernels read.
 class Model {
  public:
   // Allocates nothing, so that the memory needed is known first.
-  Model(Backend& backend, ModelSpec spec, ModelFormat format);
+  Model(Backend& backend, const ModelSpec& spec, const ModelFormat& format);
 
   Backend& backend() const { return backend_; }
-  const ModelSpec& spec() const { return spec_; }
   const ModelFormat& format() const { return format_; }
+
+  // Under tensor parallelism the spec has this rank's heads and widths, while the table is the whole model's.
+  const ModelSpec& spec() const { return spec_; }
   const ParameterTable& parameters() const { return parameters_; }
   int64_t bytes() const { return pool_.bytes(); }
 
@@ -64,13 +81,18 @@ class Model {
   const std::vector<TrainedTensor>& trained() const { return trained_; }
   const Tensor& values(const TrainedTensor& tensor) const;
 
+  // The rows of a trained() tensor that this rank updates, and their values. Those are absent if there are
+  // none.
+  const RowShare& share(int trained) const { return shares_[trained]; }
+  Tensor owned_values(int trained) const;
+
   const Tensor& rotary_table(int layer) const { return rotary_tables_[layer]; }
 
   // The weights start as zeros.
   void allocate();
 
   // Sets some rows of a parameter from host memory, converting or quantizing them as the format requires.
-  // FP8 values come with one scale a row.
+  // FP8 values come with one scale a row. A rank keeps only its own part of them.
   void load_rows(int parameter, int64_t first_row, int64_t rows, const void* values, DType dtype,
                  const float* scales = nullptr);
 
@@ -82,7 +104,8 @@ class Model {
   void randomize(uint64_t seed);
 
  private:
-  Weight declare(const Parameter& parameter);
+  Weight declare(const Parameter& parameter, const Cut& cut);
+  void declare_shards();
   std::optional<LoraWeights> declare_lora(const Parameter& parameter);
   Tensor values_of(std::optional<int> parameter) const {
     return parameter ? weight(*parameter).values : Tensor{};
@@ -93,8 +116,10 @@ class Model {
   ModelFormat format_;
   ParameterTable parameters_;
   std::vector<TrainedTensor> trained_;
+  std::vector<RowShare> shares_;
   Pool pool_;
   std::vector<Weight> weights_;
+  std::vector<Cut> cuts_;              // For each parameter.
   std::vector<Tensor> rotary_tables_;  // For each layer. Layers that rotate alike share one.
 };
 

@@ -48,13 +48,14 @@ Tensor count_routes(Program& program, const Tensor& targets, const Tensor& total
 
 // Gives each router's logits the gradient of the balancing loss. Which experts are busy is known only once
 // every layer has run.
-void seed_balancing(Program& program, const ModelSpec& spec, const LossHead& head, const Tensor& scale,
+void seed_balancing(Program& program, const Model& model, const LossHead& head, const Tensor& scale,
                     Gradients& gradients) {
   const std::vector<Route> routers = routers_of(program);
   const Tensor counts = head.route_counts ? head.route_counts : count_routes(program, head.targets);
+  if (!head.route_counts) emit_route_sum(program, model, counts);
   for (const Route& route : routers) {
     const auto weight =
-        static_cast<float>(spec.balancing_weight * counts.cols * route.experts.cols / routers.size());
+        static_cast<float>(model.spec().balancing_weight * counts.cols * route.experts.cols / routers.size());
     gradients[route.logits.storage.get()] =
         program
             .emit(BalanceGrad{route.logits, counts, head.targets, scale, program.temporary_like(route.logits),
@@ -69,7 +70,7 @@ Program scoring_program(const Model& model, const BatchInputs& batch, const Loss
   Program program;
   const Tensor hidden = emit_decoder(program, model, batch, nullptr);
   emit_loss(program, model, hidden, head, {}, [](int64_t, const Tensor&, const Tensor&) {});
-  return program;
+  return borrow_weights(model, std::move(program));
 }
 
 bool balances_experts(const Model& model) {
@@ -77,12 +78,17 @@ bool balances_experts(const Model& model) {
          std::ranges::any_of(model.parameters(), &Parameter::routed);
 }
 
+void emit_route_sum(Program& program, const Model& model, const Tensor& counts) {
+  if (Communicator* ranks = model.format().sharding.ranks)
+    program.emit(Collective{ranks, Collective::Kind::all_reduce, counts});
+}
+
 Program route_counting_program(const Model& model, const BatchInputs& batch, const LossHead& head,
                                const Fp8Projections* fp8) {
   Program program;
   emit_decoder(program, model, batch, nullptr, fp8);
   count_routes(program, head.targets, head.route_counts);
-  return program;
+  return borrow_weights(model, std::move(program));
 }
 
 Program gradient_program(const Model& model, const BatchInputs& batch, const LossHead& head,
@@ -108,9 +114,9 @@ Program gradient_program(const Model& model, const BatchInputs& batch, const Los
                       device.bf16_weight_gradients ? std::vector<Tensor>{} : std::vector{weight},
                       [&] { emit_loss(program, model, hidden, head, scale, differentiate_chunk); });
 
-  if (balances_experts(model)) seed_balancing(program, model.spec(), head, scale, known);
+  if (balances_experts(model)) seed_balancing(program, model, head, scale, known);
   append_backward(program, std::move(known), recompute, device);
-  return program;
+  return borrow_weights(model, std::move(program));
 }
 
 }  // namespace tonic

@@ -31,6 +31,9 @@ Program scoring_program(const Model& model, const BatchInputs& batch, const Loss
 // Whether training spreads tokens over the experts. LoRA leaves the routers alone.
 bool balances_experts(const Model& model);
 
+// Makes one rank's counts of routes those of all the ranks.
+void emit_route_sum(Program& program, const Model& model, const Tensor& counts);
+
 // Adds the batch's routes to head.route_counts.
 Program route_counting_program(const Model& model, const BatchInputs& batch, const LossHead& head,
                                const Fp8Projections* fp8 = nullptr);

@@ -1,6 +1,7 @@
 #include "model/serving.h"
 
 #include "model/decoder.h"
+#include "model/tensor_parallel.h"
 
 namespace tonic {
 
@@ -33,11 +34,13 @@ Program serving_program(const Model& model, const BatchInputs& batch, const KvCa
     program.emit(Gather{.table = batch.words, .indices = batch.token_sources, .out = batch.tokens});
   const Tensor hidden = emit_decoder(program, model, batch, &cache);
   const int64_t outputs = head.rows.rows;
-  if (outputs == 0) return program;
+  if (outputs == 0) return borrow_weights(model, std::move(program));
 
   const Gather chosen = program.emit(Gather{
       .table = hidden, .indices = head.rows, .out = program.temporary(hidden.dtype, outputs, hidden.cols)});
-  const Tensor logits = emit_linear(program, model, chosen.out, Role::head);
+  const Tensor logits =
+      emit_whole_logits(program, model.format().tensor_parallel,
+                        emit_linear(program, model, chosen.out, Role::head), model.spec().vocabulary);
   Tensor adjusted = logits;
   if (adjustments != nullptr) {
     adjusted = program.temporary(wide_type(logits.dtype), outputs, logits.cols);
@@ -50,7 +53,7 @@ Program serving_program(const Model& model, const BatchInputs& batch, const KvCa
                                                         .logprobs = head.logprobs,
                                                         .log_sums = program.temporary_like(head.logprobs)});
   program.emit(TopTokens{logits, scored.log_sums, head.controls, head.top_tokens, head.top_logprobs});
-  return program;
+  return borrow_weights(model, std::move(program));
 }
 
 }  // namespace tonic

@@ -21,16 +21,21 @@ int64_t balanced(int64_t batch_size, int64_t limit) {
 }
 
 // The rest of the free memory is left for the data, the samples and whatever else is running.
-int64_t budget_of(const Backend& backend, const Settings& settings) {
-  const int64_t spare = backend.free_bytes() / 100 * (backend.info().is_host ? 85 : 95);
+int64_t budget_of(const Backend& backend, int sharers, const Settings& settings) {
+  const int64_t spare = backend.free_bytes() / sharers / 100 * (backend.info().is_host ? 85 : 95);
   return settings.max_memory > 0 ? std::min(spare, static_cast<int64_t>(settings.max_memory * 0x1p30))
                                  : spare;
 }
 
+// ZeRO's stages that may be taken, of which the first moves least and the last holds least.
+std::vector<int> stages_of(const Method& method, const Settings& settings) {
+  if (method.ranks == nullptr) return {0};
+  return settings.zero == "auto" ? std::vector{1, 2, 3} : std::vector{std::stoi(settings.zero)};
+}
+
 // What no plan can save: the weights and, for those that are trained, masters, gradients and moments.
-int64_t state_bytes(Backend& backend, const ModelSpec& spec, const Method& method) {
-  Model model(backend, spec,
-              {.activations = method.activations(), .trainable = true, .context = 1, .lora = method.lora});
+int64_t state_bytes(Backend& backend, const ModelSpec& spec, const Method& method, const Settings& settings) {
+  Model model(backend, spec, method.format(1, stages_of(method, settings).back()));
   Pool pool(backend);
   const Optimizer optimizer(pool, model, method.muon_momentum, method.state);
   return checked_sum({model.bytes(), pool.bytes()});
@@ -52,16 +57,10 @@ class Fitter {
     std::unique_ptr<Trainer> trainer;
     for (const Recompute recompute : {Recompute::none, Recompute::full}) {
       if (settings.recompute == (recompute == Recompute::none ? "full" : "none")) continue;
-      StepPlan plan{settings.batch_size, settings.seq_len, largest, recompute};
-      while (true) {
-        trainer = std::make_unique<Trainer>(backend_, spec_, method, plan);
+      for (const int zero : stages_of(method, settings)) {
+        trainer = largest_within(method, {settings.batch_size, settings.seq_len, largest, recompute, zero},
+                                 is_fixed ? largest : 1);
         if (fits(*trainer)) return trainer;
-        if (is_fixed || plan.micro_batch == 1) break;
-
-        // Activations shrink in proportion at best, so no micro-batch in between can fit.
-        const int64_t fewer =
-            ceil_div(trainer->bytes() - budget_, ceil_div(trainer->activation_bytes(), plan.micro_batch));
-        plan.micro_batch = balanced(plan.batch_size, std::max<int64_t>(plan.micro_batch - fewer, 1));
       }
     }
     return trainer;
@@ -74,6 +73,7 @@ class Fitter {
     const Settings asked = settings;
     settings.micro_batch = Settings::kAutomatic;
     settings.recompute = "auto";
+    settings.zero = "auto";
     if (const auto plan = longest_plan(method, settings, kShortestSequence)) {
       return fmt::format("it would fit with {}", fmt::join(flags_for(*plan, asked), " "));
     }
@@ -85,9 +85,9 @@ class Fitter {
       flags.insert(flags.begin(), "--optimizer-state bf16");
       return fmt::format("it would fit with {}", fmt::join(flags, " "));
     }
-    const int64_t state = state_bytes(backend_, spec_, method);
+    const int64_t state = state_bytes(backend_, spec_, method, settings);
     const bool may_lower_rank = !method.lora || method.lora->rank > kUsualRank;
-    method = {.dtype = method.activations(), .lora = LoraSpec{kUsualRank, 1}};
+    method = {.dtype = method.activations(), .lora = LoraSpec{kUsualRank, 1}, .ranks = method.ranks};
     const auto plan = may_lower_rank ? longest_plan(method, settings, kShortestSequence) : std::nullopt;
 
     const auto parameters = static_cast<double>(ParameterTable(spec_).count());
@@ -100,8 +100,21 @@ class Fitter {
   }
 
  private:
+  // Lowers the plan's micro-batch until it fits, or is down to `least`.
+  std::unique_ptr<Trainer> largest_within(const Method& method, StepPlan plan, int64_t least) const {
+    while (true) {
+      auto trainer = std::make_unique<Trainer>(backend_, spec_, method, plan);
+      if (fits(*trainer) || plan.micro_batch == least) return trainer;
+
+      // Activations shrink in proportion at best, so no micro-batch in between can fit.
+      const int64_t fewer =
+          ceil_div(trainer->bytes() - budget_, ceil_div(trainer->activation_bytes(), plan.micro_batch));
+      plan.micro_batch = balanced(plan.batch_size, std::max<int64_t>(plan.micro_batch - fewer, 1));
+    }
+  }
+
   std::optional<StepPlan> longest_plan(const Method& method, Settings settings, int64_t shortest) const {
-    if (state_bytes(backend_, spec_, method) > budget_) return std::nullopt;
+    if (state_bytes(backend_, spec_, method, settings) > budget_) return std::nullopt;
     while (true) {
       if (const auto trainer = best(method, settings); fits(*trainer)) return trainer->plan();
       if (settings.seq_len <= shortest) return std::nullopt;
@@ -116,6 +129,8 @@ class Fitter {
       flags.push_back(fmt::format("--micro-batch {}", plan.micro_batch));
     if (asked.recompute == "none" && plan.recompute == Recompute::full)
       flags.emplace_back("--recompute full");
+    if (asked.zero != "auto" && plan.zero > std::stoi(asked.zero))
+      flags.push_back(fmt::format("--zero {}", plan.zero));
     return flags;
   }
 
@@ -138,9 +153,9 @@ std::unique_ptr<Trainer> fit_trainer(Backend& backend, const ModelSpec& spec, co
           settings.seq_len, spec.context);
   require_step_size(settings.batch_size, settings.seq_len);
 
-  const int64_t budget = budget_of(backend, settings);
+  const int64_t budget = budget_of(backend, method.sharers, settings);
   const Fitter fitter(backend, spec, budget);
-  const int64_t state = state_bytes(backend, spec, method);
+  const int64_t state = state_bytes(backend, spec, method, settings);
   std::string need =
       fmt::format("training {} parameters needs {} of memory for the weights and the optimizer alone",
                   format_count(ParameterTable(spec).count()), format_bytes(state));
@@ -150,6 +165,7 @@ std::unique_ptr<Trainer> fit_trainer(Backend& backend, const ModelSpec& spec, co
     need = fmt::format("training on {} x {} tokens at a time needs {} of memory", trainer->plan().micro_batch,
                        settings.seq_len, format_bytes(trainer->bytes()));
   }
+  if (method.ranks != nullptr) need += fmt::format(" on each of {} ranks", method.ranks->size());
   fail("{}, but the {} device has {} to spare: {}", need, backend.info().kind, format_bytes(budget),
        fitter.advice(method, settings));
 }

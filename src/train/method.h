@@ -3,8 +3,7 @@
 #include <optional>
 #include <string_view>
 
-#include "model/lora.h"
-#include "ops/backend.h"
+#include "model/model.h"
 #include "train/settings.h"
 
 namespace tonic {
@@ -17,7 +16,18 @@ struct Method {
   float z_loss = 0;
   DType state = DType::f32;  // Of the gradients, the moments and the masters.
 
+  Communicator* ranks = nullptr;  // Of data parallelism.
+  int sharers = 1;                // How many of them use this device's memory.
+
   DType activations() const { return dtype == DType::fp8 ? DType::bf16 : dtype; }
+
+  ModelFormat format(int64_t context, int zero) const {
+    return {.activations = activations(),
+            .trainable = true,
+            .context = context,
+            .lora = lora,
+            .sharding = {ranks, zero, muon_momentum.has_value()}};
+  }
 };
 
 // All but LoRA, which depends on the model.

@@ -32,11 +32,11 @@ std::string for_terminal(const std::string& text) {
 
 }  // namespace
 
-Monitor::Monitor(const TrainingJob& job, const TokenStream& stream, Trainer& trainer)
-    : job_(job), stream_(stream), trainer_(trainer) {
+Monitor::Monitor(const TrainingJob& job, const TokenStream& stream, Team& team)
+    : job_(job), stream_(stream), team_(team) {
   if (!job.settings.sample_prompt.empty()) {
     prompts_ = {given_prompt(job, stream.has_chats())};
-    const int64_t context = trainer.model().format().context;
+    const int64_t context = team.trainer().model().format().context;
     require(std::ssize(prompts_.front()) < context,
             "--sample-prompt has {} tokens, but must have fewer than {}", prompts_.front().size(), context);
     return;
@@ -65,7 +65,7 @@ void Monitor::score(StepRecord& record, Progress& progress) {
   double sum = 0;
   double weight = 0;
   for (const SourceInfo& source : stream_.sources()) {
-    losses.push_back(source.held_out.empty() ? NAN : trainer_.scorer().score(source.held_out).loss());
+    losses.push_back(source.held_out.empty() ? NAN : team_.score(source.held_out).loss());
     if (source.held_out.empty()) continue;
     sum += source.weight * losses.back();
     weight += source.weight;
@@ -81,8 +81,7 @@ void Monitor::sample(StepRecord& record, Progress& progress) {
   std::vector<int32_t> stop_tokens = job_.model.eos_ids;
   if (const auto eos = job_.tokenizer->eos_id()) stop_tokens.push_back(*eos);
   try {
-    record.samples =
-        draw_samples(trainer_.model(), *job_.tokenizer, prompts_, job_.settings.sample_tokens, stop_tokens);
+    record.samples = draw_samples(team_, *job_.tokenizer, prompts_, job_.settings.sample_tokens, stop_tokens);
     progress.note(fmt::format("step {}: sample {}", record.step, for_terminal(record.samples.front().text)));
   } catch (const Error& error) {
     // A lack of memory for a sample is no reason to lose a run.

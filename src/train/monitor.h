@@ -5,8 +5,7 @@
 #include "data/token_stream.h"
 #include "train/progress.h"
 #include "train/samples.h"
-#include "train/trainer.h"
-#include "train/training_job.h"
+#include "train/team.h"
 
 namespace tonic {
 
@@ -14,7 +13,7 @@ namespace tonic {
 class Monitor {
  public:
   // All three outlive it.
-  Monitor(const TrainingJob& job, const TokenStream& stream, Trainer& trainer);
+  Monitor(const TrainingJob& job, const TokenStream& stream, Team& team);
 
   // Where nothing is held out, samples start from the first rows that are offered here.
   void offer_prompts(std::span<const Row> rows);
@@ -28,7 +27,7 @@ class Monitor {
 
   const TrainingJob& job_;
   const TokenStream& stream_;
-  Trainer& trainer_;
+  Team& team_;
   std::vector<Prompt> prompts_;
 };
 

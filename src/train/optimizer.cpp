@@ -9,15 +9,20 @@ namespace {
 // between gradients stays zero.
 constexpr int64_t kLine = Backend::kAlignment / sizeof(Bf16);
 
+int64_t gradient_rows(const Model& model, int index) {
+  return model.format().sharding.stage < 2 ? model.trained()[index].rows : model.share(index).rows;
+}
+
 // A LoRA B is followed by at least a row of zeros, for keep_diagonal().
-int64_t lines_of(const TrainedTensor& tensor) {
-  return ceil_div((tensor.rows + (tensor.kind == TrainedTensor::lora_b ? 1 : 0)) * tensor.cols, kLine);
+int64_t lines_of(const TrainedTensor& tensor, int64_t rows) {
+  return ceil_div((rows + (tensor.kind == TrainedTensor::lora_b ? 1 : 0)) * tensor.cols, kLine);
 }
 
 Tensor add_flat(Pool& pool, const Model& model, DType dtype) {
   int64_t lines = 0;
-  for (const TrainedTensor& tensor : model.trained()) lines += lines_of(tensor);
-  return pool.add(dtype, lines, kLine);
+  for (int index = 0; index < std::ssize(model.trained()); ++index)
+    lines += lines_of(model.trained()[index], gradient_rows(model, index));
+  return pool.add(dtype, std::max<int64_t>(lines, 1), kLine);
 }
 
 // Cuts each row of a B into one cell for each block, and lists the cells and one more past their end. Those
@@ -41,6 +46,13 @@ void upload_floats(Backend& backend, const Tensor& target, const float* values) 
   backend.upload(target, stored.data());
 }
 
+void download_floats(Backend& backend, const Tensor& source, float* values) {
+  if (source.dtype == DType::f32) return backend.download(source, values);
+  std::vector<std::byte> stored(source.bytes());
+  backend.download(source, stored.data());
+  convert(stored.data(), source.dtype, values, DType::f32, source.count());
+}
+
 }  // namespace
 
 Optimizer::Optimizer(Pool& pool, Model& model, std::optional<float> muon_momentum, DType state)
@@ -48,18 +60,32 @@ Optimizer::Optimizer(Pool& pool, Model& model, std::optional<float> muon_momentu
       muon_momentum_(muon_momentum),
       controls_(pool.add_records<AdamControls>(2)),
       all_gradients_(add_flat(pool, model, state)) {
-  for (int64_t line = 0; const TrainedTensor& tensor : model.trained()) {
-    gradients_.push_back(all_gradients_.view(line * kLine, tensor.rows, tensor.cols));
-    line += lines_of(tensor);
+  int64_t line = 0;
+  int64_t whole_line = 0;
+  for (int index = 0; index < std::ssize(model.trained()); ++index) {
+    const TrainedTensor& tensor = model.trained()[index];
+    const RowShare& share = model.share(index);
+    const int64_t rows = gradient_rows(model, index);
+    const Tensor& gradient = gradients_.emplace_back(all_gradients_.view(line * kLine, rows, tensor.cols));
+    const int64_t first_draw = whole_line * kLine + share.first * tensor.cols;
+    line += lines_of(tensor, rows);
+    whole_line += lines_of(tensor, tensor.rows);
 
-    const auto add = [&] { return pool.add(state, tensor.rows, tensor.cols); };
-    const Tensor& weight = model.values(tensor);
-    const bool is_master = weight.dtype == state;
     const bool by_muon = muon_momentum && tensor.kind == TrainedTensor::whole &&
                          model.parameters()[tensor.parameter].kind == ParameterKind::projection;
+    if (share.rows == 0) {
+      states_.push_back({by_muon});
+      continue;
+    }
+    const auto add = [&] { return pool.add(state, share.rows, tensor.cols); };
+    const Tensor weight = model.owned_values(index);
+    const bool is_master = weight.dtype == state;
     const int64_t blocks = tensor.kind == TrainedTensor::lora_b ? tensor.cols / model.format().lora->rank : 1;
     states_.push_back(
-        {.master = is_master ? weight : add(),
+        {.by_muon = by_muon,
+         .first_draw = first_draw,
+         .gradient = rows == share.rows ? gradient : share.of(gradient),
+         .master = is_master ? weight : add(),
          .rounded = is_master ? Tensor{} : weight,
          .first = add(),
          .second = by_muon ? Tensor{} : add(),
@@ -78,13 +104,13 @@ Program Optimizer::update_program(const Tensor& gradient_norm) const {
     if (!state.second) continue;
     program.emit(AdamW{.controls = controls_.slice(0, 1),
                        .gradient_norm = gradient_norm,
-                       .gradient = gradients_[index],
+                       .gradient = state.gradient,
                        .first = state.first,
                        .second = state.second,
                        .master = state.master,
                        .weight = state.rounded,
                        .decays = model_.parameters()[model_.trained()[index].parameter].decays,
-                       .first_draw = first_element(index)});
+                       .first_draw = state.first_draw});
   }
   emit_muon(program, muon_matrices(), controls_.slice(1, 1), gradient_norm);
   return program;
@@ -94,7 +120,8 @@ Program Optimizer::update_program(const Tensor& gradient_norm) const {
 // so it goes there and back.
 void Optimizer::keep_diagonal(Program& program, int index) const {
   const Tensor& indices = states_[index].diagonal;
-  const Tensor cells = all_gradients_.view(first_element(index), indices.rows, model_.format().lora->rank);
+  const Tensor cells = all_gradients_.view(gradients_[index].offset / size_of(dtype()), indices.rows,
+                                           model_.format().lora->rank);
   const Gather kept =
       program.emit(Gather{.table = cells, .indices = indices, .out = program.temporary_like(cells)});
   program.emit(Gather{.table = kept.out, .indices = indices, .out = cells});
@@ -106,14 +133,17 @@ std::vector<MuonMatrix> Optimizer::muon_matrices() const {
   for (int index = 0; index < std::ssize(states_); ++index) {
     const Parameter& parameter = model_.parameters()[model_.trained()[index].parameter];
     const State& state = states_[index];
-    for (int64_t first = 0; !state.second && first < parameter.rows;) {
+    const RowShare& share = model_.share(index);
+    for (int64_t first = -share.first; state.by_muon && first < share.rows;) {
       for (const int64_t rows : parameter.segments) {
-        matrices.push_back({.gradient = gradients_[index].slice(first, rows),
-                            .momentum = state.first.slice(first, rows),
-                            .master = state.master.slice(first, rows),
-                            .weight = state.rounded.slice(first, rows),
-                            .decays = parameter.decays,
-                            .first_draw = first_element(index) + first * parameter.cols});
+        if (first >= 0 && first < share.rows) {
+          matrices.push_back({.gradient = state.gradient.slice(first, rows),
+                              .momentum = state.first.slice(first, rows),
+                              .master = state.master.slice(first, rows),
+                              .weight = state.rounded.slice(first, rows),
+                              .decays = parameter.decays,
+                              .first_draw = state.first_draw + first * parameter.cols});
+        }
         first += rows;
       }
     }
@@ -131,9 +161,9 @@ void Optimizer::load_weights(const RowReader& read_rows) {
   Backend& backend = model_.backend();
   for (int index = 0; index < std::ssize(states_); ++index) {
     const State& state = states_[index];
-    const int64_t cols = state.master.cols;
+    const int64_t cols = model_.trained()[index].cols;
     for_each_row_block(state.master.rows, cols, [&](int64_t first, int64_t rows, float* values) {
-      read_rows(index, first, rows, values);
+      read_rows(index, model_.share(index).first + first, rows, values);
       upload_floats(backend, state.master.slice(first, rows), values);
       if (state.rounded) upload_floats(backend, state.rounded.slice(first, rows), values);
     });
@@ -144,46 +174,52 @@ void Optimizer::load_weights(const RowReader& read_rows) {
   }
 }
 
-RowReader Optimizer::masters() const {
-  return [this](int index, int64_t first_row, int64_t rows, float* values) {
-    const Tensor master = states_[index].master.slice(first_row, rows);
-    if (master.dtype == DType::f32) return model_.backend().download(master, values);
-    std::vector<std::byte> stored(master.bytes());
-    model_.backend().download(master, stored.data());
-    convert(stored.data(), master.dtype, values, DType::f32, master.count());
-  };
+int64_t Optimizer::read_owned(Slot slot, int index, int64_t first_row, int64_t rows, float* values) const {
+  const RowShare& share = model_.share(index);
+  const int64_t begin = std::max(first_row, share.first);
+  const int64_t end = std::min(first_row + rows, share.first + share.rows);
+  if (begin >= end) return 0;
+  const Tensor owned = states_[index].in(slot).slice(begin - share.first, end - begin);
+  download_floats(model_.backend(), owned, values);
+  return owned.count();
 }
 
 template <class Visit>
 void Optimizer::for_each_moment(const Visit& visit) const {
   for (int index = 0; index < std::ssize(states_); ++index) {
     const std::string& name = model_.trained()[index].name;
-    visit(name + ".first", states_[index].first);
-    if (states_[index].second) visit(name + ".second", states_[index].second);
+    visit(name + ".first", Slot::first_moment, index);
+    if (!states_[index].by_muon) visit(name + ".second", Slot::second_moment, index);
   }
 }
 
-void Optimizer::save_moments(const Path& file) const {
+void Optimizer::save_moments(const Path& file, const StateReader& read) const {
   std::vector<TensorEntry> entries;
-  for_each_moment([&](const std::string& name, const Tensor& moment) {
-    entries.push_back({name, moment.dtype, {moment.rows, moment.cols}});
+  for_each_moment([&](const std::string& name, Slot /*slot*/, int index) {
+    entries.push_back({name, dtype(), {model_.trained()[index].rows, model_.trained()[index].cols}});
   });
   TensorWriter writer(file, entries);
-  for_each_moment([&](const std::string& /*name*/, const Tensor& moment) {
-    for_each_row_block(moment.rows, moment.cols, [&](int64_t first, int64_t rows, float* values) {
-      model_.backend().download(moment.slice(first, rows), values);
-      writer.write(values, rows * moment.row_bytes());
+  std::vector<std::byte> stored;
+  for_each_moment([&](const std::string& /*name*/, Slot slot, int index) {
+    const TrainedTensor& tensor = model_.trained()[index];
+    for_each_row_block(tensor.rows, tensor.cols, [&](int64_t first, int64_t rows, float* values) {
+      read(slot, index, first, rows, values);
+      stored.resize(rows * tensor.cols * size_of(dtype()));
+      convert(values, DType::f32, stored.data(), dtype(), rows * tensor.cols);
+      writer.write(stored.data(), std::ssize(stored));
     });
   });
   writer.finish();
 }
 
 void Optimizer::load_moments(const Path& file) {
-  const TensorFiles stored(file);
-  for_each_moment([&](const std::string& name, const Tensor& moment) {
-    const StoredTensor& tensor = stored.at(name, {moment.rows, moment.cols});
-    for_each_row_block(moment.rows, moment.cols, [&](int64_t first, int64_t rows, float* values) {
-      tensor.read(first * moment.cols, rows * moment.cols, values);
+  const TensorFiles files(file);
+  for_each_moment([&](const std::string& name, Slot slot, int index) {
+    const TrainedTensor& tensor = model_.trained()[index];
+    const StoredTensor& stored = files.at(name, {tensor.rows, tensor.cols});
+    const Tensor& moment = states_[index].in(slot);
+    for_each_row_block(moment.rows, tensor.cols, [&](int64_t first, int64_t rows, float* values) {
+      stored.read((model_.share(index).first + first) * tensor.cols, rows * tensor.cols, values);
       upload_floats(model_.backend(), moment.slice(first, rows), values);
     });
   });

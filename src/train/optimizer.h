@@ -12,9 +12,14 @@
 
 namespace tonic {
 
+enum class Slot : uint8_t { master, first_moment, second_moment };
+
+// Gives some rows of a trained() tensor's state.
+using StateReader = std::function<void(Slot slot, int index, int64_t first_row, int64_t rows, float* values)>;
+
 // The optimizer's state on the device: for each of the model's trained() tensors a gradient, moments and a
 // master, all f32 or all bf16. Weights of that dtype are their own masters; others are always the masters,
-// rounded.
+// rounded. A rank has the state of the rows that it owns.
 class Optimizer {
  public:
   // With a momentum, Muon updates the layers' projections. AdamW updates everything else.
@@ -22,6 +27,7 @@ class Optimizer {
 
   DType dtype() const { return all_gradients_.dtype; }
 
+  // Whole up to ZeRO's stage 1. From there on they too have only the rows that are owned.
   std::span<const Tensor> gradients() const { return gradients_; }
 
   // Takes the norm of all the gradients into `gradient_norm`, applies them and leaves them zero.
@@ -30,25 +36,35 @@ class Optimizer {
 
   // Sets the masters, and the model's weights from them. It comes before the first update.
   void load_weights(const RowReader& read_rows);
-  RowReader masters() const;
 
-  void save_moments(const Path& file) const;
+  // Reads those of the rows that this rank owns, and returns how many values they have.
+  int64_t read_owned(Slot slot, int index, int64_t first_row, int64_t rows, float* values) const;
+
+  // The file has whole tensors, whoever owns them.
+  void save_moments(const Path& file, const StateReader& read) const;
   void load_moments(const Path& file);
 
  private:
+  // Its tensors are absent if the rank owns no rows.
   struct State {
+    bool by_muon;
+    int64_t first_draw;  // Its first element's place in the whole model, so that ranks do not matter.
+    Tensor gradient;
     Tensor master;
     Tensor rounded;  // The model's weight, unless that is the master.
     Tensor first;
     Tensor second;    // Muon has none.
     Tensor diagonal;  // For a LoRA B of several blocks: see keep_diagonal().
+
+    const Tensor& in(Slot slot) const {
+      return slot == Slot::master ? master : slot == Slot::first_moment ? first : second;
+    }
   };
 
   void keep_diagonal(Program& program, int index) const;
-  int64_t first_element(int index) const { return gradients_[index].offset / size_of(dtype()); }
   std::vector<MuonMatrix> muon_matrices() const;
 
-  // Calls visit(name, tensor) on each moment, in the order of their file.
+  // Calls visit(name, slot, index) on each moment, in the order of their file.
   template <class Visit>
   void for_each_moment(const Visit& visit) const;
 

@@ -19,6 +19,7 @@ void write_state(const Path& file, const RunState& state) {
                {"device", state.device},
                {"micro_batch", state.micro_batch},
                {"data", parse_json(state.data_position, "the data's position")}};
+  if (state.ranks > 1) json["ranks"] = state.ranks;
   if (state.skipped > 0) json["skipped"] = state.skipped;
   if (state.held_out_loss) json["held_out_loss"] = *state.held_out_loss;
   if (state.best_step > 0) json.update({{"best_step", state.best_step}, {"best_loss", state.best_loss}});
@@ -38,14 +39,16 @@ RunState RunState::read(const Path& checkpoint) {
                  .data_position = json["data"].dump(),
                  .device = fields.text("device"),
                  .micro_batch = fields.size("micro_batch", kLimit),
+                 .ranks = fields.size("ranks", kLimit, 1),
                  .best_step = fields.size("best_step", kLimit, 0),
                  .best_loss = fields.number("best_loss", 0)};
   if (fields.has("held_out_loss")) state.held_out_loss = fields.number("held_out_loss");
   return state;
 }
 
-void save_training(const Path& checkpoint, const TrainingJob& job, Trainer& trainer, const RunState& state) {
-  const RowReader masters = trainer.optimizer().masters();
+void save_training(const Path& checkpoint, const TrainingJob& job, const Trainer& trainer,
+                   const StateReader& read, const RunState& state) {
+  const RowReader masters = std::bind_front(read, Slot::master);
   if (const std::optional<LoraSpec>& lora = trainer.model().format().lora) {
     write_adapter(checkpoint, job.model, *lora, {job.base_name, job.base_fingerprint}, masters);
   } else {
@@ -54,7 +57,7 @@ void save_training(const Path& checkpoint, const TrainingJob& job, Trainer& trai
   }
   if (job.tokenizer) job.tokenizer->save(checkpoint);
   create_folder((checkpoint / kStateFile).parent_path());
-  trainer.optimizer().save_moments(checkpoint / kMomentsFile);
+  trainer.optimizer().save_moments(checkpoint / kMomentsFile, read);
   write_state(checkpoint / kStateFile, state);
 }
 

@@ -23,6 +23,7 @@ struct RunState {
   // What the rounding depends on.
   std::string device;
   int64_t micro_batch = 0;
+  int64_t ranks = 1;
 
   std::optional<double> held_out_loss;  // The last that was measured.
   int64_t best_step = 0;                // The one with the lowest, or zero.
@@ -32,7 +33,8 @@ struct RunState {
 };
 
 // Writes into an existing folder.
-void save_training(const Path& checkpoint, const TrainingJob& job, Trainer& trainer, const RunState& state);
+void save_training(const Path& checkpoint, const TrainingJob& job, const Trainer& trainer,
+                   const StateReader& read, const RunState& state);
 
 // Gives an allocated trainer its weights and moments: a checkpoint's, or else those that the job starts from.
 void load_training(const std::optional<Path>& checkpoint, const TrainingJob& job, Trainer& trainer);

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "engine/generate.h"
-#include "engine/model_runner.h"
 
 namespace tonic {
 
@@ -21,28 +20,29 @@ std::optional<Prompt> opening_of(std::span<const Excerpt> excerpts) {
   return std::nullopt;
 }
 
-std::vector<TextSample> draw_samples(const Model& model, const Tokenizer& tokenizer,
-                                     std::span<const Prompt> prompts, int64_t max_tokens,
-                                     const std::vector<int32_t>& stop_tokens) {
+std::vector<TextSample> draw_samples(Team& team, const Tokenizer& tokenizer, std::span<const Prompt> prompts,
+                                     int64_t max_tokens, const std::vector<int32_t>& stop_tokens) {
   constexpr int64_t kStepTokens = 64;  // Small, since the trainer has taken nearly all the memory.
   const auto longest = std::ssize(std::ranges::max(prompts, {}, &Prompt::size));
-  ModelRunner runner(model,
-                     {.max_sequences = 1, .step_tokens = kStepTokens, .cache_tokens = longest + max_tokens});
+  const EngineOptions options{
+      .max_sequences = 1, .step_tokens = kStepTokens, .cache_tokens = longest + max_tokens};
 
   std::vector<TextSample> samples;
-  for (const Prompt& prompt : prompts) {
-    std::vector<int32_t> ids;
-    generate(runner,
-             {.prompt = prompt,
-              .max_tokens = max_tokens,
-              .sampling = {.seed = samples.size(), .temperature = 0.7F},
-              .stop_tokens = stop_tokens},
-             [&](const Update& update) {
-               for (const Token& token : update.tokens) ids.push_back(token.id);
-               return true;
-             });
-    samples.push_back({tokenizer.decode(prompt), tokenizer.decode(ids, {.continuation = true})});
-  }
+  team.with_runner(options, [&](Runner& runner) {
+    for (const Prompt& prompt : prompts) {
+      std::vector<int32_t> ids;
+      generate(runner,
+               {.prompt = prompt,
+                .max_tokens = max_tokens,
+                .sampling = {.seed = samples.size(), .temperature = 0.7F},
+                .stop_tokens = stop_tokens},
+               [&](const Update& update) {
+                 for (const Token& token : update.tokens) ids.push_back(token.id);
+                 return true;
+               });
+      samples.push_back({tokenizer.decode(prompt), tokenizer.decode(ids, {.continuation = true})});
+    }
+  });
   return samples;
 }
 

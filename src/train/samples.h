@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "data/excerpt.h"
-#include "model/model.h"
 #include "text/tokenizer.h"
 #include "train/step_record.h"
+#include "train/team.h"
 
 namespace tonic {
 
@@ -21,8 +21,7 @@ std::optional<Prompt> opening_of(std::span<const Excerpt> excerpts);
 
 // Continues each prompt with the inference engine, on the model's own weights. The random draws are the same
 // on every call, so samples differ only by what the model has learned.
-std::vector<TextSample> draw_samples(const Model& model, const Tokenizer& tokenizer,
-                                     std::span<const Prompt> prompts, int64_t max_tokens,
-                                     const std::vector<int32_t>& stop_tokens);
+std::vector<TextSample> draw_samples(Team& team, const Tokenizer& tokenizer, std::span<const Prompt> prompts,
+                                     int64_t max_tokens, const std::vector<int32_t>& stop_tokens);
 
 }  // namespace tonic

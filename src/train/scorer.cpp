@@ -12,26 +12,41 @@ Scorer::Scorer(Pool& pool, const Model& model, int64_t rows)
       executable_(backend_, scoring_program(model, batch_.inputs(), batch_.head())) {}
 
 Score Scorer::score(std::span<const Excerpt> excerpts, std::vector<float>* logprobs) {
-  Score score;
-  std::vector<float> values;
+  Score total;
   while (!excerpts.empty()) {
-    size_t count = 0;
-    int64_t rows = 0;
-    for (; count < excerpts.size() && rows + excerpts[count].size() <= batch_.rows(); ++count) {
-      rows += excerpts[count].size();
-      score.targets += excerpts[count].trained();
-    }
-    require(count > 0, "cannot score {} tokens in a batch of {}", excerpts[0].size(), batch_.rows());
-    batch_.upload(excerpts.first(count));
-    executable_.run();
-    values.resize(rows);
-    backend_.download(batch_.head().logprobs.slice(0, rows), values.data());
-
-    // A target that is not trained gives zero.
-    score.nats -= std::accumulate(values.begin(), values.end(), 0.0);
-    if (logprobs != nullptr) logprobs->insert(logprobs->end(), values.begin(), values.end());
-    excerpts = excerpts.subspan(count);
+    const std::span<const Excerpt> batch = first_batch(excerpts);
+    total += score_batch(batch, logprobs);
+    excerpts = excerpts.subspan(batch.size());
   }
+  return total;
+}
+
+std::span<const Excerpt> Scorer::first_batch(std::span<const Excerpt> excerpts) const {
+  size_t count = 0;
+  for (int64_t rows = 0; count < excerpts.size(); ++count) {
+    rows += excerpts[count].size();
+    if (rows <= batch_.rows()) continue;
+    require(count > 0, "cannot score {} tokens in a batch of {}", rows, batch_.rows());
+    break;
+  }
+  return excerpts.first(count);
+}
+
+Score Scorer::score_batch(std::span<const Excerpt> batch, std::vector<float>* logprobs) {
+  Score score;
+  int64_t rows = 0;
+  for (const Excerpt& excerpt : batch) {
+    rows += excerpt.size();
+    score.targets += excerpt.trained();
+  }
+  batch_.upload(batch);
+  executable_.run();
+  std::vector<float> values(rows);
+  backend_.download(batch_.head().logprobs.slice(0, rows), values.data());
+
+  // A target that is not trained gives zero.
+  score.nats = -std::accumulate(values.begin(), values.end(), 0.0);
+  if (logprobs != nullptr) logprobs->insert(logprobs->end(), values.begin(), values.end());
   return score;
 }
 

@@ -13,6 +13,11 @@ struct Score {
   double nats = 0;
 
   double loss() const { return nats / static_cast<double>(targets); }
+
+  void operator+=(const Score& other) {
+    targets += other.targets;
+    nats += other.nats;
+  }
 };
 
 // Log-probabilities of excerpts, from the trainer's forward pass.
@@ -27,6 +32,11 @@ class Scorer {
   // Counts the targets that are trained, and appends a log-probability for each of all to `logprobs`, if
   // given. No excerpt is longer than a batch.
   Score score(std::span<const Excerpt> excerpts, std::vector<float>* logprobs = nullptr);
+
+  // The parts of that: as many of the first excerpts as fill a batch, and one run of the program, even on
+  // none.
+  std::span<const Excerpt> first_batch(std::span<const Excerpt> excerpts) const;
+  Score score_batch(std::span<const Excerpt> batch, std::vector<float>* logprobs = nullptr);
 
  private:
   Backend& backend_;

@@ -68,6 +68,9 @@ constexpr Setting kSettings[] = {
      "Sequences in one forward and backward pass [as many as fit]"},
     {"recompute", may_change, Choice{&Settings::recompute, "auto|none|full"},
      "Recompute each layer in the backward pass, to save memory [auto: only if needed]"},
+    {"zero", may_change, Choice{&Settings::zero, "auto|0|1|2|3"},
+     "What several devices divide: 1 the optimizer's state, 2 also gradients, 3 also weights [auto: the "
+     "first that fits]"},
     {"max_memory", may_change, Real{&Settings::max_memory, 1e-3, 1e6},
      "GiB of the device's memory to use at most [nearly all that is free]"},
     {"eval_every", may_change, Integer{&Settings::eval_every, 1, kMaxSteps},

@@ -41,6 +41,7 @@ struct Settings {
 
   int64_t micro_batch = kAutomatic;
   std::string recompute = "auto";
+  std::string zero = "auto";
   double max_memory = 0;
   int64_t eval_every = kAutomatic;
   int64_t sample_tokens = 48;

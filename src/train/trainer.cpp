@@ -7,6 +7,7 @@
 #include "core/host.h"
 #include "core/thread_pool.h"
 #include "program/overwriting.h"
+#include "train/exchanges.h"
 
 namespace tonic {
 namespace {
@@ -23,14 +24,18 @@ int64_t context_of(const ModelSpec& spec, const StepPlan& plan) {
 
 }  // namespace
 
+int64_t trained_targets(std::span<const Row> rows) {
+  int64_t targets = 0;
+  for (const Row& row : rows) {
+    for (const Excerpt& excerpt : row) targets += excerpt.trained();
+  }
+  return targets;
+}
+
 Trainer::Trainer(Backend& backend, const ModelSpec& spec, const Method& method, const StepPlan& plan)
     : backend_(backend),
       plan_(plan),
-      model_(backend, spec,
-             {.activations = method.activations(),
-              .trainable = true,
-              .context = context_of(spec, plan),
-              .lora = method.lora}),
+      model_(backend, spec, method.format(context_of(spec, plan), plan.zero)),
       pool_(backend),
       optimizer_(pool_, model_, method.muon_momentum, method.state),
       fp8_(method.dtype == DType::fp8 ? std::make_unique<Fp8Projections>(pool_, model_) : nullptr),
@@ -41,11 +46,24 @@ Trainer::Trainer(Backend& backend, const ModelSpec& spec, const Method& method, 
       counting_pass_(backend, head_.route_counts
                                   ? route_counting_program(model_, batch_.inputs(), head_, fp8_.get())
                                   : Program()),
-      gradient_pass_(backend, gradient_pass_program()),
-      update_(backend, optimizer_.update_program(results_.slice(batch_.rows(), 1))),
-      scorer_(pool_, model_, scoring_rows(plan)),
-      arena_bytes_(std::max({counting_pass_.arena_bytes(), gradient_pass_.arena_bytes(),
-                             update_.arena_bytes(), scorer_.executable().arena_bytes()})) {}
+      route_sum_(backend, route_sum_program()),
+      gradient_pass_(backend, summing_gradients(model_, optimizer_.gradients(), optimizer_.dtype(),
+                                                std::bind_front(&Trainer::gradient_pass_program, this))),
+      update_(backend, sharing_updates(model_, optimizer_.update_program(results_.slice(batch_.rows(), 1)))),
+      weight_sharing_(backend, sharing_updates(model_, Program())),
+      scorer_(pool_, model_, scoring_rows(plan)) {
+  if (method.ranks != nullptr && plan.zero < 2 && plan.passes() > 1)
+    local_pass_.emplace(backend, gradient_pass_program(optimizer_.gradients()));
+  for (const Executable* executable : executables())
+    arena_bytes_ = std::max(arena_bytes_, executable->arena_bytes());
+}
+
+std::vector<Executable*> Trainer::executables() {
+  std::vector all = {&counting_pass_, &route_sum_,      &gradient_pass_,
+                     &update_,        &weight_sharing_, &scorer_.executable()};
+  if (local_pass_) all.push_back(&*local_pass_);
+  return all;
+}
 
 LossHead Trainer::loss_head(float z_loss) {
   LossHead head = batch_.head();
@@ -57,33 +75,35 @@ LossHead Trainer::loss_head(float z_loss) {
   return head;
 }
 
-Program Trainer::gradient_pass_program() const {
-  Program program = gradient_program(model_, batch_.inputs(), head_, loss_scale_, optimizer_.gradients(),
-                                     plan_.recompute, fp8_.get());
+Program Trainer::route_sum_program() const {
+  Program program;
+  if (head_.route_counts) emit_route_sum(program, model_, head_.route_counts);
+  return program;
+}
+
+Program Trainer::gradient_pass_program(std::span<const Tensor> gradients) const {
+  Program program =
+      gradient_program(model_, batch_.inputs(), head_, loss_scale_, gradients, plan_.recompute, fp8_.get());
   const Tensor sums = results_.slice(0, batch_.rows());
   program.emit(Add{sums, head_.logprobs, sums});
-  return plan_.passes() == 1 ? overwriting_gradients(std::move(program)) : program;
+  const bool is_whole_step = plan_.passes() == 1 && model_.format().sharding.ranks == nullptr;
+  return is_whole_step ? overwriting_gradients(std::move(program)) : program;
 }
 
 void Trainer::allocate() {
   model_.allocate();
   pool_.allocate();
   arena_ = backend_.allocate(arena_bytes_);
-  scorer_.executable().bind(arena_.get());
-  counting_pass_.bind(arena_.get());
-  for (Executable* executable : {&gradient_pass_, &update_}) {
-    executable->bind(arena_.get());
-    executable->capture();
-  }
+  for (Executable* executable : executables()) executable->bind(arena_.get());
+  gradient_pass_.capture();
+  if (local_pass_) local_pass_->capture();
+  update_.capture();
   host_results_.resize(results_.rows);
 }
 
-void Trainer::stage(std::vector<Row> rows) {
+void Trainer::stage(std::vector<Row> rows, int64_t targets) {
   staged_ = std::move(rows);
-  staged_targets_ = 0;
-  for (const Row& row : staged_) {
-    for (const Excerpt& excerpt : row) staged_targets_ += excerpt.trained();
-  }
+  staged_targets_ = targets;
   require(staged_targets_ > 0, "a training step needs at least one target");
   const float scale = 1 / static_cast<float>(staged_targets_);
   backend_.upload(loss_scale_, &scale);
@@ -100,10 +120,10 @@ void Trainer::upload_micro_batch(int64_t first_row) {
   uploaded_row_ = first_row;
 }
 
-void Trainer::run_on_each_micro_batch(const Executable& pass) {
+void Trainer::run_on_each_micro_batch(const Executable& earlier, const Executable& last) {
   for (int64_t first_row = 0; first_row < std::ssize(staged_); first_row += plan_.micro_batch) {
     if (first_row != uploaded_row_) upload_micro_batch(first_row);
-    pass.run();
+    (first_row + plan_.micro_batch < std::ssize(staged_) ? earlier : last).run();
   }
 }
 
@@ -114,9 +134,10 @@ void Trainer::launch(const AdamControls& controls) {
   optimizer_.set_controls(controls);
   if (head_.route_counts) {
     backend_.upload(head_.route_counts, std::vector<int32_t>(head_.route_counts.cols).data());
-    run_on_each_micro_batch(counting_pass_);
+    run_on_each_micro_batch(counting_pass_, counting_pass_);
+    route_sum_.run();
   }
-  run_on_each_micro_batch(gradient_pass_);
+  run_on_each_micro_batch(local_pass_ ? *local_pass_ : gradient_pass_, gradient_pass_);
   update_.run();
 }
 

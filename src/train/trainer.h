@@ -10,15 +10,18 @@
 
 namespace tonic {
 
-// How the sequences of an optimizer step go through the device.
+// How the sequences of an optimizer step go through one rank's device.
 struct StepPlan {
   int64_t batch_size;
   int64_t seq_len;
   int64_t micro_batch;
   Recompute recompute = Recompute::none;
+  int zero = 0;  // ZeRO's stage.
 
   int64_t passes() const { return ceil_div(batch_size, micro_batch); }
   int64_t pass_tokens() const { return micro_batch * seq_len; }
+
+  bool operator==(const StepPlan&) const = default;
 };
 
 struct StepResult {
@@ -26,6 +29,8 @@ struct StepResult {
   double loss;
   float gradient_norm;  // Before clipping. Unless it is finite, the weights were left alone.
 };
+
+int64_t trained_targets(std::span<const Row> rows);
 
 // A model, its optimizer and their programs. Constructing one allocates no device memory.
 class Trainer {
@@ -36,6 +41,7 @@ class Trainer {
   const Model& model() const { return model_; }
   Model& model() { return model_; }
   Optimizer& optimizer() { return optimizer_; }
+  const Optimizer& optimizer() const { return optimizer_; }
   Scorer& scorer() { return scorer_; }
   const Executable& gradient_pass() const { return gradient_pass_; }
   const Executable& update() const { return update_; }
@@ -46,20 +52,29 @@ class Trainer {
   // The optimizer's load_weights() comes next, and with LoRA the model's own weights.
   void allocate();
 
+  // Hands round the weights that each rank's optimizer has loaded.
+  void share_weights() { weight_sharing_.run(); }
+
   // A step is stage(), launch() and collect(), of which only the last waits for the device. Staging the next
   // step before collecting this one hides the host's work behind the device's.
   //
   // The loss is the mean over all the targets of `rows`, however they fall into micro-batches. There are at
   // most batch_size rows, each of at most seq_len tokens.
-  void stage(std::vector<Row> rows);
+  //
+  // Several ranks each stage as many rows, which may be empty, and give the count of all their targets. Their
+  // losses then add up to the step's.
+  void stage(const std::vector<Row>& rows) { stage(rows, trained_targets(rows)); }
+  void stage(std::vector<Row> rows, int64_t targets);
   void launch(const AdamControls& controls);
   StepResult collect();
 
  private:
   LossHead loss_head(float z_loss);
-  Program gradient_pass_program() const;
+  Program route_sum_program() const;
+  Program gradient_pass_program(std::span<const Tensor> gradients) const;
+  std::vector<Executable*> executables();
   void upload_micro_batch(int64_t first_row);
-  void run_on_each_micro_batch(const Executable& pass);
+  void run_on_each_micro_batch(const Executable& earlier, const Executable& last);
 
   Backend& backend_;
   StepPlan plan_;
@@ -76,12 +91,16 @@ class Trainer {
   Tensor results_;
 
   // The balancing loss weighs each expert by its share of the whole step's routes. Where a step has several
-  // micro-batches, a forward pass over them all counts those first. Otherwise it is empty.
+  // micro-batches, a forward pass over them all counts those first. Otherwise these are empty.
   Executable counting_pass_;
+  Executable route_sum_;
+
   Executable gradient_pass_;
+  std::optional<Executable> local_pass_;  // For all but the last micro-batch, if they need exchange nothing.
   Executable update_;
+  Executable weight_sharing_;
   Scorer scorer_;
-  int64_t arena_bytes_;
+  int64_t arena_bytes_ = 0;
   DeviceMemory arena_;
 
   std::vector<Row> staged_;

@@ -41,29 +41,32 @@ double rounded(double value, double scale) { return std::round(value * scale) / 
 class TrainingRun {
  public:
   // Checks the job, cheapest checks first, and opens its data.
-  TrainingRun(Backend& backend, TrainingJob job)
-      : backend_(backend),
+  TrainingRun(const Workplace& place, TrainingJob job)
+      : backend_(place.backend),
         job_(std::move(job)),
         method_(job_.method()),
+        team_(place, job_),
         folder_(job_.folder),
         resumed_from_(folder_.newest_checkpoint()) {
     Json definition = job_.model_definition();
     folder_.require_same(definition);
     if (resumed_from_) state_ = RunState::read(*resumed_from_);
-    fit(std::max<int64_t>(settings_.batch_size, 1), settings_.seq_len);  // An automatic size awaits the data.
+    const int64_t first_size =
+        std::max<int64_t>(settings_.batch_size, 1);  // An automatic one awaits the data.
+    fit(first_size, settings_.seq_len);
 
     open_data();
     settle_schedule(settings_, stream_->rows_per_epoch());
     // A handful of chats would otherwise be mostly padding.
     const int64_t row_tokens = std::min(settings_.seq_len, round_up(stream_->most_row_tokens(), Tile::kRows));
-    if (settings_.batch_size != trainer_->plan().batch_size || row_tokens < settings_.seq_len)
+    if (settings_.batch_size != first_size || row_tokens < settings_.seq_len)
       fit(settings_.batch_size, row_tokens);
     if (method_.lora) settings_.lora_alpha = method_.lora->alpha;
     definition.update(defining_settings(settings_));
     definition["data_fingerprint"] = stream_->fingerprint();
     folder_.require_same(definition);
     if (resumed_from_) stream_->seek(parse_json(state_.data_position, resumed_from_->string()));
-    monitor_.emplace(job_, *stream_, *trainer_);
+    monitor_.emplace(job_, *stream_, team_);
 
     folder_.begin(definition, facts());
     folder_.update_links(state_.best_step);
@@ -84,16 +87,14 @@ class TrainingRun {
     } else {
       progress_->note(fmt::format("{} has taken all of its {} steps", job_.folder.string(), settings_.steps));
     }
+    team_.dismiss();
     log_->write_report(stop_signal != 0 ? RunStatus::stopped : RunStatus::finished);
     return {state_, stop_signal, stream_->unigram_entropy()};
   }
 
  private:
   void fit(int64_t batch_size, int64_t seq_len) {
-    Settings settings = settings_;
-    settings.seq_len = seq_len;
-    settings.batch_size = batch_size;
-    trainer_ = fit_trainer(backend_, job_.model.spec, method_, settings, state_.micro_batch);
+    team_.fit(batch_size, seq_len, state_.ranks == team_.size() ? state_.micro_batch : 0);
   }
 
   void open_data() {
@@ -116,7 +117,7 @@ class TrainingRun {
   }
 
   std::string describe_model() const {
-    const Model& model = trainer_->model();
+    const Model& model = team_.trainer().model();
     std::string text = fmt::format("{} with {} parameters, in {}", job_.model.family->name(),
                                    format_count(model.parameters().count()), name_of(job_.dtype));
     if (!method_.lora) return text;
@@ -144,15 +145,18 @@ class TrainingRun {
   }
 
   void announce() {
-    const StepPlan& plan = trainer_->plan();
-    const double epochs = static_cast<double>(settings_.steps * plan.batch_size) / stream_->rows_per_epoch();
+    const StepPlan& plan = team_.trainer().plan();
+    const double epochs =
+        static_cast<double>(settings_.steps * settings_.batch_size) / stream_->rows_per_epoch();
     progress_->note("Model: " + describe_model());
     for (const SourceInfo& source : stream_->sources()) progress_->note("Data: " + source.summary);
-    progress_->note(
-        fmt::format("Plan: {} steps of {} x {} tokens ({:.1f} epochs); micro-batch {}{}; {} of memory",
-                    settings_.steps, plan.batch_size, plan.seq_len, epochs, plan.micro_batch,
-                    plan.recompute == Recompute::full ? " with recomputation" : "",
-                    format_bytes(expected_peak_bytes(*trainer_))));
+    progress_->note(fmt::format(
+        "Plan: {} steps of {} x {} tokens ({:.1f} epochs); micro-batch {}{}; {} of memory{}", settings_.steps,
+        settings_.batch_size, plan.seq_len, epochs, plan.micro_batch,
+        plan.recompute == Recompute::full ? " with recomputation" : "",
+        format_bytes(expected_peak_bytes(team_.trainer())),
+        team_.size() > 1 ? fmt::format(" on each of {} ranks, at ZeRO stage {}", team_.size(), plan.zero)
+                         : ""));
     progress_->note("Report: " + (job_.folder / "report.html").string());
     if (!job_.model.noise_fields.empty()) {
       progress_->note(
@@ -160,7 +164,10 @@ class TrainingRun {
     }
     if (!resumed_from_) return;
     progress_->note(fmt::format("Resuming after step {}, from {}", state_.step, resumed_from_->string()));
-    if (state_.micro_batch != plan.micro_batch || state_.device != backend_.info().kind) {
+    if (state_.ranks != team_.size()) {
+      progress_->note(
+          fmt::format("The number of ranks was {}, so sums will round differently", state_.ranks));
+    } else if (state_.micro_batch != plan.micro_batch || state_.device != backend_.info().kind) {
       progress_->note(fmt::format("The micro-batch was {} and the device {}, so sums will round differently",
                                   state_.micro_batch, state_.device));
     }
@@ -169,11 +176,10 @@ class TrainingRun {
   // Returns the signal that cut the steps short, or zero.
   int take_steps() {
     log_->write_report(RunStatus::training);
-    trainer_->allocate();
-    load_training(resumed_from_, job_, *trainer_);
-    job_.base.reset();  // Its files need no longer be mapped.
+    team_.start(resumed_from_);
+    state_.ranks = team_.size();
     state_.device = backend_.info().kind;
-    state_.micro_batch = trainer_->plan().micro_batch;
+    state_.micro_batch = team_.trainer().plan().micro_batch;
     stage_next();
     monitor_->offer_prompts(staged_.rows.rows);
 
@@ -208,21 +214,21 @@ class TrainingRun {
     for (const Row& row : staged_.rows.rows) {
       for (const Excerpt& excerpt : row) staged_.tokens += excerpt.size();
     }
-    trainer_->stage(staged_.rows.rows);
+    team_.stage(staged_.rows.rows);
   }
 
   void take_step() {
     const auto start = Clock::now();
     const int64_t step = ++state_.step;
     const AdamControls controls = adam_controls(settings_, step, step - state_.skipped);
-    trainer_->launch(controls);
+    team_.launch(controls);
     const StepData data = std::move(staged_);
     try {
       if (step < settings_.steps) stage_next();
     } catch (const Error& error) {
       data_error_ = error.what();  // The step that is under way is still good.
     }
-    const StepResult result = trainer_->collect();
+    const StepResult result = team_.collect();
     const Seconds took = Clock::now() - start;
 
     state_.data_position = data.position;
@@ -260,8 +266,9 @@ class TrainingRun {
   }
 
   void save() {
-    folder_.save(state_.step,
-                 [&](const Path& checkpoint) { save_training(checkpoint, job_, *trainer_, state_); });
+    folder_.save(state_.step, [&](const Path& checkpoint) {
+      save_training(checkpoint, job_, team_.trainer(), std::bind_front(&Team::read, &team_), state_);
+    });
     folder_.update_links(state_.best_step);
     folder_.prune(settings_.keep, state_.best_step);
   }
@@ -278,10 +285,10 @@ class TrainingRun {
   TrainingJob job_;
   Settings& settings_ = job_.settings;
   Method method_;
+  Team team_;
   RunFolder folder_;
   std::optional<Path> resumed_from_;
   RunState state_;
-  std::unique_ptr<Trainer> trainer_;
   std::optional<TokenStream> stream_;
   std::optional<Monitor> monitor_;
   std::optional<RunLog> log_;
@@ -294,8 +301,8 @@ class TrainingRun {
 
 }  // namespace
 
-TrainingOutcome run_training(Backend& backend, TrainingJob job) {
-  return TrainingRun(backend, std::move(job)).run();
+TrainingOutcome run_training(const Workplace& place, TrainingJob job) {
+  return TrainingRun(place, std::move(job)).run();
 }
 
 }  // namespace tonic

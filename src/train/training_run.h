@@ -1,6 +1,7 @@
 #pragma once
 
 #include "train/run_state.h"
+#include "train/team.h"
 
 namespace tonic {
 
@@ -11,7 +12,8 @@ struct TrainingOutcome {
 };
 
 // Starts the job, or resumes it from the newest checkpoint in its folder, and reports on standard error.
-// Whatever is wrong with the job is refused before the folder changes.
-TrainingOutcome run_training(Backend& backend, TrainingJob job);
+// Whatever is wrong with the job is refused before the folder changes. This is for the leading rank: the
+// others call Team::follow().
+TrainingOutcome run_training(const Workplace& place, TrainingJob job);
 
 }  // namespace tonic

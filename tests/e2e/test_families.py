@@ -160,9 +160,8 @@ def test_gpt_oss_defaults(tmp_path: Path) -> None:
     oracle.assert_same_model(tmp_path / "model", oracle.load(tmp_path / "model"))
 
 
-def test_mxfp4_experts(tmp_path: Path) -> None:
-    folder = tmp_path / "model"
-    model = saved_variant("gpt_oss", folder)
+def give_mxfp4_experts(folder: Path, model: Any) -> dict[str, Any]:
+    """Puts the same random experts in a gpt-oss and in its folder, whose tensors it returns."""
     tensors = load_file(folder / "model.safetensors")
     for name, weight in model.state_dict().items():
         if name.endswith(("gate_up_proj", "down_proj")):
@@ -173,7 +172,13 @@ def test_mxfp4_experts(tmp_path: Path) -> None:
             weight.copy_(convert_moe_packed_tensors(blocks, scales))
     save_file(tensors, folder / "model.safetensors")
     oracle.edit_config(folder, quantization_config={"quant_method": "mxfp4"})
+    return tensors
 
+
+def test_mxfp4_experts(tmp_path: Path) -> None:
+    folder = tmp_path / "model"
+    model = saved_variant("gpt_oss", folder)
+    tensors = give_mxfp4_experts(folder, model)
     assert "with MXFP4 experts" in tonic("inspect", folder)
     assert_same_logits(folder, model)
     exported = oracle.load(export(folder, tmp_path / "bf16"))

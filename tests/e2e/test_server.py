@@ -355,5 +355,4 @@ def test_start_up_errors(server: Server, fp8_export: Path) -> None:
     assert "already in use" in refusal("serve", fp8_export, "--port", server.port)
     assert "context of 512" in refusal("serve", fp8_export, "--port", 0, "--max-model-len", 513)
     assert "--max-num-seqs" in refusal("serve", fp8_export, "--port", 0, "--max-num-seqs", 0)
-    assert "--tensor-parallel-size" in refusal("serve", fp8_export, "--port", 0, "--tensor-parallel-size", 2)
     assert "no-such.jinja" in refusal("serve", fp8_export, "--port", 0, "--chat-template", "no-such.jinja")

@@ -47,7 +47,7 @@ std::vector<float> masters_of(Trainer& trainer) {
   for (int index = 0; const TrainedTensor& tensor : trainer.model().trained()) {
     const int64_t count = tensor.rows * tensor.cols;
     values.resize(values.size() + count);
-    trainer.optimizer().masters()(index++, 0, tensor.rows, &*(values.end() - count));
+    trainer.optimizer().read_owned(Slot::master, index++, 0, tensor.rows, &*(values.end() - count));
   }
   return values;
 }

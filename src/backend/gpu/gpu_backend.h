@@ -26,6 +26,8 @@ class GpuBackend : public Backend {
   void synchronize() override;
   void borrow_stream(void* stream) override;
 
+  const Device& device() const { return device_; }
+
  protected:
   GpuBackend(DeviceInfo info, int multiprocessors);
 

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "ops/communicator.h"
+#include "parallel/ranks.h"
+
+namespace tonic {
+
+// One rank's device, and what joins it to the others'.
+struct RankDevice {
+  std::unique_ptr<Backend> backend;
+  std::unique_ptr<Communicator> communicator;  // Null for a rank on its own.
+  std::string collectives;                     // The communicator's library.
+  int sharers = 1;                             // The ranks that use this device's memory, this one included.
+};
+
+// Every rank calls this. Those of one machine take its GPUs in turn, or divide the cores that they share.
+// `device` and `threads` are as for open_backend().
+//
+// `collectives` is mpi, nccl or auto, which takes NCCL where each rank has a GPU to itself. Naming one gives
+// even a single rank a communicator.
+RankDevice open_rank_device(const Ranks& ranks, std::string_view device, int threads,
+                            std::string_view collectives);
+
+}  // namespace tonic

@@ -1,0 +1,97 @@
+#include "parallel/launcher.h"
+
+#include <cerrno>
+#include <csignal>
+#include <cstdlib>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <string>
+#include <vector>
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "core/error.h"
+
+namespace tonic {
+namespace {
+
+// Ranks on one machine need no network. The user's own settings come first.
+constexpr const char* kLocalSettings[][2] = {{"OMPI_MCA_pml", "ob1"},
+                                             {"OMPI_MCA_btl", "^tcp,openib,ofi,uct,usnic"},
+                                             {"OMPI_MCA_oob_tcp_if_include", "lo"},
+                                             {"NCCL_SOCKET_IFNAME", "lo"}};
+
+std::vector<std::string> mpirun_command(int count) {
+  std::vector<std::string> command = {"mpirun",
+                                      "--quiet",
+                                      "--allow-run-as-root",
+                                      "--oversubscribe",
+                                      "--bind-to",
+                                      "none",
+                                      "--host",
+                                      "localhost",
+                                      "-n",
+                                      std::to_string(count),
+                                      std::filesystem::read_symlink("/proc/self/exe")};
+  std::ifstream arguments("/proc/self/cmdline");
+  std::string argument;
+  std::getline(arguments, argument, '\0');
+  while (std::getline(arguments, argument, '\0')) {
+    if (argument == ":") {
+      command.back() += "=:";  // On its own, a flag's value would begin another command for mpirun.
+    } else {
+      command.push_back(argument);
+    }
+  }
+  return command;
+}
+
+// In a process group of its own, mpirun does not see the terminal's Ctrl-C, on which it would kill the ranks.
+[[noreturn]] void become_mpirun(std::vector<std::string> command) {
+  setpgid(0, 0);
+  prctl(PR_SET_PDEATHSIG, SIGTERM);
+  dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+  for (const auto& [name, value] : kLocalSettings) setenv(name, value, /*replace=*/0);
+  std::vector<char*> words(command.size() + 1);
+  for (size_t i = 0; i < command.size(); ++i) words[i] = command[i].data();
+  execvp(words.front(), words.data());
+  fmt::print(stderr, "tonic: several devices need Open MPI's mpirun (the package openmpi-bin): {}\n",
+             std::strerror(errno));
+  std::_Exit(kExplainedStatus);
+}
+
+volatile std::sig_atomic_t mpirun = 0;
+volatile std::sig_atomic_t passed_on = 0;
+
+}  // namespace
+
+int launch_ranks(int count) {
+  const pid_t child = fork();
+  require(child >= 0, "cannot start mpirun: {}", std::strerror(errno));
+  if (child == 0) become_mpirun(mpirun_command(count));
+
+  mpirun = child;
+  for (const int signal : {SIGINT, SIGTERM, SIGUSR1}) {
+    std::signal(signal, [](int received) {
+      passed_on = received;
+      kill(mpirun, SIGUSR1);
+    });
+  }
+  int outcome = 0;
+  waitpid(child, &outcome, 0);
+  const int status = WIFEXITED(outcome) ? WEXITSTATUS(outcome) : 128 + WTERMSIG(outcome);
+  if (status == 0) return 0;
+  if (status == kExplainedStatus) return 1;
+  require(status > 128, "mpirun ended with status {}: to hear why, put `mpirun -n {}` before the command",
+          status, count);
+  if (passed_on != 0) return 128 + passed_on;
+  fmt::print(stderr, "tonic: the job ended because one of its processes got signal {} ({})\n", status - 128,
+             strsignal(status - 128));
+  return status;
+}
+
+}  // namespace tonic

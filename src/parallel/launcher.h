@@ -1,0 +1,12 @@
+#pragma once
+
+namespace tonic {
+
+// The exit status of a job that has said why it failed. mpirun's own failures give 1.
+constexpr int kExplainedStatus = 3;
+
+// Has mpirun start this process's command line `count` times on this machine, and returns the job's exit
+// status. Meanwhile SIGINT and SIGTERM go to the leading rank, and the job dies if this process does.
+int launch_ranks(int count);
+
+}  // namespace tonic
