@@ -99,14 +99,16 @@ struct Stepper : AdamControls {
   __device__ void keep(State* state, const Floats<N>& x, StochasticRounding::Part part) const {
     if constexpr (std::is_same_v<State, Bf16>) {
       const Random draws(rounding_seed);
-      store(state + at, each<N>([&](int i) { return StochasticRounding(draws, first_draw + i)(x[i], part); }));
+      store(state + at,
+            each<N>([&](int i) { return StochasticRounding(draws, first_draw + i)(x[i], part); }));
     } else {
       store(state + at, x);
     }
   }
 };
 
-// Products load their weights ahead of their wait, so the two kernels that write weights admit no other early.
+// Products load their weights ahead of their wait, so the two kernels that write weights admit no other
+// early.
 template <class State, int N>
 __global__ void adamw(Descent descent, State* gradient, State* first, State* second, State* master,
                       Bf16* weight, int64_t count, bool decays) {

@@ -5,11 +5,10 @@
 // Block (x, y) takes every gridDim.x-th run of matrix y. A norm is summed along each thread's elements, up
 // block_reduce's tree, and then over the blocks in the same way.
 
-#include "backend/gpu/orthogonalise.h"
-
 #include "backend/gpu/floats.cuh"
 #include "backend/gpu/kernels.h"
 #include "backend/gpu/launch.cuh"
+#include "backend/gpu/orthogonalise.h"
 #include "backend/gpu/reduce.cuh"
 #include "backend/gpu/steps.h"
 
@@ -44,12 +43,14 @@ __global__ void normalise_matrices(Matrix<T> x, Matrix<float> partials, Matrix<T
   float sum = 0;
   for_my_columns<1>(partials.cols, [&](int i) { sum += partials[blockIdx.y][i]; });
   const float shrink = 1 / fmaxf(sqrtf(block_reduce(sum, Sum{})), Orthogonalise::kMinNorm);
-  for_my_share<N>(x.cols, [&](int64_t at) { store(out[blockIdx.y] + at, load<N>(x[blockIdx.y] + at) * shrink); });
+  for_my_share<N>(x.cols,
+                  [&](int64_t at) { store(out[blockIdx.y] + at, load<N>(x[blockIdx.y] + at) * shrink); });
 }
 
 void add_normalising(Steps& steps, const Device& device, const Orthogonalise& op, const Tensor& out) {
   const int64_t elements = op.x.count() / op.matrices;
-  const int64_t shares = std::min(ceil_div(8 * device.multiprocessors, op.matrices), ceil_div(elements, 4096));
+  const int64_t shares =
+      std::min(ceil_div(8 * device.multiprocessors, op.matrices), ceil_div(elements, 4096));
   const Grid grid{blocks(shares, op.matrices), kThreads};
   const Tensor x = op.x.view(0, op.matrices, elements);
   const Tensor partials = steps.scratch(DType::f32, op.matrices, shares);
@@ -79,8 +80,8 @@ Kernel prepare(const Device& device, const Orthogonalise& op,
     steps.add(multiply({x, !is_wide, x, is_wide, gram, op.matrices}));
     steps.add(multiply({gram, false, gram, true, polynomial, op.matrices, Orthogonalise::kQuintic, gram,
                         Orthogonalise::kCubic}));
-    steps.add(multiply({is_wide ? polynomial : x, false, is_wide ? x : polynomial, !is_wide, next, op.matrices,
-                        1, x, Orthogonalise::kLinear}));
+    steps.add(multiply({is_wide ? polynomial : x, false, is_wide ? x : polynomial, !is_wide, next,
+                        op.matrices, 1, x, Orthogonalise::kLinear}));
     std::swap(x, next);
   }
   return steps.kernel();
