@@ -1,5 +1,5 @@
 if(TONIC_HIP)
-  tonic_test(hip SOURCES fnuz_test.cpp USES backend program)
+  tonic_test(hip SOURCES hip_test.cpp USES backend program)
 endif()
 if(TONIC_HIP_EMULATED)
   target_sources(hip_test PRIVATE emulation_test.cpp)

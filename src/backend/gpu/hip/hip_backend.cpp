@@ -9,6 +9,7 @@
 #include "backend/gpu/open_gpu.h"
 #include "backend/gpu/orthogonalise.h"
 #include "core/error.h"
+#include "core/sizes.h"
 #include "ops/unfused.h"
 
 namespace tonic::gpu {
@@ -93,51 +94,59 @@ class HipBackend final : public GpuBackend {
                               .row_scales = op.x_scales,
                               .bias = op.bias};
     const bool is_skinny = op.out.dtype == DType::bf16 && op.out.rows <= kSkinnyRows * product.matrices;
-    return is_skinny ? prepare_skinny_product(device_, product) : prepare_tiled_product(device_, product);
+    return multiply(product, is_skinny);
   }
 
   Kernel choose(const LinearInputGrad& op) {
     if (op.d_out.dtype == DType::f32) return gpu::prepare(device_, op);
-    return prepare_tiled_product(device_, {.left = {op.d_out},
-                                           .right = {.values = op.weight, .lines_are_columns = true},
-                                           .out = op.d_x,
-                                           .matrices = experts_of(op.offsets),
-                                           .row_offsets = op.offsets,
-                                           .addend = op.addend});
+    return multiply({.left = {op.d_out},
+                     .right = {.values = op.weight, .lines_are_columns = true},
+                     .out = op.d_x,
+                     .matrices = experts_of(op.offsets),
+                     .row_offsets = op.offsets,
+                     .addend = op.addend});
   }
 
   Kernel choose(const LinearWeightGrad& op) {
     if (op.d_out.dtype == DType::f32) return gpu::prepare(device_, op);
-    return prepare_tiled_product(device_, {.left = {.values = op.d_out, .lines_are_columns = true},
-                                           .right = {.values = op.x, .lines_are_columns = true},
-                                           .out = op.d_weight,
-                                           .matrices = experts_of(op.offsets),
-                                           .depth_offsets = op.offsets,
-                                           .addend = op.overwrites ? Tensor{} : op.d_weight});
+    return multiply({.left = {.values = op.d_out, .lines_are_columns = true},
+                     .right = {.values = op.x, .lines_are_columns = true},
+                     .out = op.d_weight,
+                     .matrices = experts_of(op.offsets),
+                     .depth_offsets = op.offsets,
+                     .addend = op.overwrites ? Tensor{} : op.d_weight});
   }
 
   Kernel choose(const Orthogonalise& op) {
     if (op.x.dtype == DType::f32) return gpu::prepare(device_, op);
     return gpu::prepare(device_, op, [this](const StackedProduct& stack) {
-      return prepare_tiled_product(device_,
-                                   {.left = {.values = stack.a, .lines_are_columns = stack.transpose_a},
-                                    .right = {.values = stack.b, .lines_are_columns = !stack.transpose_b},
-                                    .out = stack.out,
-                                    .matrices = stack.matrices,
-                                    .scale = stack.scale,
-                                    .addend = stack.addend,
-                                    .addend_scale = stack.addend_scale});
+      return multiply({.left = {.values = stack.a, .lines_are_columns = stack.transpose_a},
+                       .right = {.values = stack.b, .lines_are_columns = !stack.transpose_b},
+                       .out = stack.out,
+                       .matrices = stack.matrices,
+                       .scale = stack.scale,
+                       .addend = stack.addend,
+                       .addend_scale = stack.addend_scale});
     });
   }
 
   Kernel choose(const Fp8Product& op) {
-    return prepare_tiled_product(device_, {.left = {op.a},
-                                           .right = {op.b},
-                                           .out = op.out,
-                                           .col_scales = op.b_scale,
-                                           .row_scales = op.a_scale,
-                                           .bias = op.bias,
-                                           .addend = op.addend});
+    return multiply({.left = {op.a},
+                     .right = {op.b},
+                     .out = op.out,
+                     .col_scales = op.b_scale,
+                     .row_scales = op.a_scale,
+                     .bias = op.bias,
+                     .addend = op.addend});
+  }
+
+  Kernel multiply(const MfmaProduct& product, bool is_skinny = false) const {
+    for (const Tensor& factor : {product.left.values, product.right.values}) {
+      require(factor.row_bytes() < MfmaProduct::kRowBytesLimit,
+              "on an AMD GPU, a product's rows must be under {}, unlike {}",
+              format_bytes(MfmaProduct::kRowBytesLimit), factor.describe());
+    }
+    return is_skinny ? prepare_skinny_product(device_, product) : prepare_tiled_product(device_, product);
   }
 };
 

@@ -13,6 +13,9 @@ namespace tonic::gpu {
 // The factors are bf16, f16 or FP8, and of any shape. `out` is f32, or else 16 bits wide, as are the bias and
 // the addend.
 struct MfmaProduct {
+  // Offsets within a tile are 32 bits wide.
+  static constexpr int64_t kRowBytesLimit = 8 << 20;
+
   struct Factor {
     Tensor values;
     bool lines_are_columns = false;  // Not in FP8, and on the left only if on the right too.

@@ -85,6 +85,7 @@ void allow_shared(void (*)(Parameters...), int) {}
 template <class... Parameters>
 void enqueue(const Device& device, void (*kernel)(Parameters...), dim3 blocks, int threads, int shared_bytes,
              Parameters... arguments) {
+  static_cast<void>(hipGetLastError());  // An earlier call's, which has been reported.
   hipLaunchKernelGGL(kernel, blocks, dim3(threads), shared_bytes, static_cast<hipStream_t>(device.stream),
                      arguments...);
   require_success(hipGetLastError(), "launch a kernel");

@@ -1,10 +1,11 @@
-// Every e4m3fn code keeps its value on a device whose FP8 is e4m3fnuz.
+// What is particular to the HIP back end. tests/ops and tests/model have the rest.
 
 #include <cmath>
 
 #include "ops/pool.h"
 #include "program/executable.h"
 #include "support/devices.h"
+#include "support/expect_error.h"
 #include "support/tensors.h"
 
 namespace tonic {
@@ -16,6 +17,7 @@ double value_of(int code) { return static_cast<float>(std::bit_cast<Fp8>(static_
 
 bool same(double a, double b) { return a == b || (std::isnan(a) && std::isnan(b)); }
 
+// Every e4m3fn code must keep its value on a device whose FP8 is e4m3fnuz.
 class Fp8Codes : public DeviceTest<> {
  protected:
   // Row c has code c in one column, and zeros in the others.
@@ -100,6 +102,18 @@ TEST_P(Fp8Codes, AreRoundedToAsOnTheHost) {
 
 INSTANTIATE_TEST_SUITE_P(, Fp8Codes,
                          testing::Combine(testing::Values("hip"), testing::Values(DType::bf16, DType::f32)),
+                         DeviceTestName());
+
+class MfmaProducts : public DeviceTest<> {};
+
+TEST_P(MfmaProducts, RefuseRowsThatTheirOffsetsCannotSpan) {
+  const Tensor x = Tensor::unplaced(dtype(), 1, 4 << 20);
+  EXPECT_ERROR(backend().prepare(Linear{.x = x, .weight = x, .out = Tensor::unplaced(dtype(), 1, 1)}),
+               "rows must be under 8");
+}
+
+INSTANTIATE_TEST_SUITE_P(, MfmaProducts,
+                         testing::Combine(testing::Values("hip"), testing::Values(DType::bf16)),
                          DeviceTestName());
 
 }  // namespace
