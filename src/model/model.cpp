@@ -30,15 +30,18 @@ void upload_rotary_table(Backend& backend, const Tensor& table, const RotarySpec
       rotates ? rotary_frequencies(rotary, table.cols) : std::vector(half, 0.0);
   const double amplitude = rotary_amplitude(rotary);
 
-  std::vector<double> row(table.cols);
+  constexpr int64_t kWorthThreads = 1 << 18;
+  ThreadPool threads(table.count() > kWorthThreads ? usable_cores() : 1);
+  std::vector<double> scratch(threads.size() * table.cols);
   std::vector<std::byte> stored(table.bytes());
-  for (int64_t position = 0; position < table.rows; ++position) {
+  threads.for_each(table.rows, [&](int64_t position, int worker) {
+    double* row = &scratch[worker * table.cols];
     for (int64_t i = 0; i < half; ++i) {
       row[i] = amplitude * std::cos(position * frequencies[i]);
       row[half + i] = amplitude * std::sin(position * frequencies[i]);
     }
-    convert(row.data(), DType::f64, &stored[position * table.row_bytes()], table.dtype, table.cols);
-  }
+    convert(row, DType::f64, &stored[position * table.row_bytes()], table.dtype, table.cols);
+  });
   backend.upload(table, stored.data());
 }
 

@@ -12,7 +12,7 @@ tonic_layer(backend_gpu
     adjust_logits.cu
     column_sums.cu cross_entropy.cu elementwise.cu gather.cu general_attention.cu general_product.cu norm.cu
     optimizer.cu orthogonalise.cu qkv_prepare.cu quantize.cu relayout.cu rope.cu routing.cu sample.cu softmax.cu
-    attention_problem.cu norm_grad.cu gpu_backend.cpp nccl.cpp
+    attention_problem.cu norm_grad.cu gpu_backend.cpp staged_upload.cpp nccl.cpp
     cuda/cublaslt.cpp cuda/cuda_backend.cpp cuda/status.cpp cuda/tensor_map.cpp
     cast.cu
     cuda/decode_attention.cu cuda/mma_attention.cu cuda/mxfp4_product.cu cuda/wgmma_attention.cu

@@ -46,8 +46,13 @@ DeviceMemory GpuBackend::allocate(int64_t bytes) {
 
 // From pageable memory, the copy returns once the source has been read.
 void GpuBackend::upload_rows(const Tensor& target, int64_t first_row, int64_t rows, const void* source) {
-  require_success(GPU_API(MemcpyAsync)(target.data() + first_row * target.row_bytes(), source,
-                                       rows * target.row_bytes(), GPU_API(MemcpyHostToDevice), stream_.get()),
+  std::byte* start = target.data() + first_row * target.row_bytes();
+  const int64_t bytes = rows * target.row_bytes();
+  if (bytes >= StagedUpload::kWorthwhileBytes && target.row_bytes() % sizeof(int32_t) == 0) {
+    if (!staged_upload_) staged_upload_ = std::make_unique<StagedUpload>(*this);
+    return staged_upload_->copy(start, static_cast<const std::byte*>(source), bytes);
+  }
+  require_success(GPU_API(MemcpyAsync)(start, source, bytes, GPU_API(MemcpyHostToDevice), stream_.get()),
                   "copy to the GPU");
 }
 

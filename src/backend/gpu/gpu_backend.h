@@ -4,6 +4,7 @@
 
 #include "backend/gpu/device.h"
 #include "backend/gpu/runtime.h"
+#include "backend/gpu/staged_upload.h"
 #include "ops/backend.h"
 
 namespace tonic::gpu {
@@ -38,6 +39,9 @@ class GpuBackend : public Backend {
   std::shared_ptr<std::remove_pointer_t<GPU_API(Stream_t)>> stream_;
   Device device_;
   int gpu_ = current_gpu();
+
+ private:
+  std::unique_ptr<StagedUpload> staged_upload_;  // From the first large upload on.
 };
 
 }  // namespace tonic::gpu
