@@ -134,7 +134,7 @@ TEST_P(Decoding, Mxfp4ExpertsGiveARowTheSameBitsInAnyBatch) {
     rig.emit(Glu{rig.emit(op).out, rig.output("whole", kRows, kOutputs / 2), op.glu});
 
     op.out = {};
-    for (const int rows : {100, 40, 8, 1}) {
+    for (const int rows : {100, 30, 8, 1}) {
       op.x = op.x.slice(0, rows);
       op.offsets = rig.given(DType::i32, 3, {0, 1, static_cast<double>(rows)});
       op.gated = rig.output(fmt::format("{} rows", rows), rows, kOutputs / 2);

@@ -1,9 +1,9 @@
 // Experts' products with MXFP4 weights, which are widened in registers on their way to mma.sync.
 //
-// A block takes some rows of one expert's weights for up to kTokens routes, and streams both through shared
-// memory. The weights are the left operand, and the four lanes that share a row each widen one whole MXFP4
-// block of it. That permutes the inner dimension, in the same way for any number of tokens. Each output still
-// has one accumulator.
+// A block takes some rows of one expert's weights for a few routes, and streams both through shared memory.
+// The weights are the left operand, and the four lanes that share a row each widen one whole MXFP4 block of
+// it, which permutes the inner dimension. Its two halves are summed apart and then added, so that one token
+// gives every multiprocessor enough warps. The order is the same for any number of tokens.
 //
 // With SwiGLU, each sixteen rows are eight gates and their ups, so that a lane ends up with both.
 
@@ -40,7 +40,7 @@ struct Stage {
 // Exponents are too few to copy by stages. Those of eight rows are consecutive, and are kept with what comes
 // before them in their first 16 bytes.
 __host__ __device__ int exponent_chunks(int block_count) {
-  return ceil_div(8 * block_count + kStageBlocks, 16) + 1;
+  return ceil_div(8 * block_count + 2 * kStageBlocks, 16) + 1;
 }
 
 // Undoes widen_fp4()'s factor and applies a block's exponent. One product does both up to kUsual, which is
@@ -94,7 +94,7 @@ struct Operands {
   Matrix<uint4> codes;
   Matrix<uint8_t> exponents;
   Matrix<Bf16> out;
-  LinearEpilogue<Bf16> finish;
+  const Bf16* bias;
   GluShape glu;
   bool gated;
 
@@ -103,127 +103,189 @@ struct Operands {
         codes(op.weight),
         exponents(op.weight_exponents),
         out(op.result()),
-        finish(op),
+        bias(op.bias.data<Bf16>()),
         glu(op.glu),
         gated(op.gated) {
     codes.cols = exponents.cols;
   }
 };
 
-template <int kWarpRows, int kTokens, int kStages>
+// A block's warps are one team, which takes both halves of the inner dimension, or a team for each.
+template <int kRowsOfWarp, int kMostTokens, int kStageCount, int kTeamCount = 1>
+struct Shape {
+  static constexpr int kWarpRows = kRowsOfWarp;
+  static constexpr int kTokens = kMostTokens;
+  static constexpr int kStages = kStageCount;
+  static constexpr int kTeams = kTeamCount;
+  static constexpr int kTeamWarps = kWarps / kTeams;
+  static constexpr int kTeamThreads = kTeamWarps * kWave;
+  static constexpr int kRows = kTeamWarps * kWarpRows;
+
+  using Sums = WarpTile<kWarpRows, std::max(kTokens, 8)>;
+  using Stages = Stage<kRows, kTokens>[kTeams][kStages];
+
+  static int shared_bytes(int block_count) {
+    return sizeof(Stages) + kWarps * Sums::kMyRows * exponent_chunks(block_count) * sizeof(uint4);
+  }
+};
+
+// A thread block's rows of the weights. Those past the last output repeat it.
+struct WeightRows {
+  const Operands& op;
+  int expert;
+  int first;
+
+  __device__ int output(unsigned row) const {
+    return op.gated ? (first + row) / 16 * 8 + row % 8 : first + row;
+  }
+
+  __device__ int operator[](unsigned row) const {
+    const int width = op.out.cols;
+    return (op.gated ? 2 * expert + row / 8 % 2 : expert) * width + min(output(row), width - 1);
+  }
+};
+
+// By a warp, for eight rows from `row` on. Gives the place of the exponents of this lane's.
+__device__ __forceinline__ const uint8_t* start_copy_of_exponents(uint4* kept, Matrix<uint8_t> exponents,
+                                                                  int row) {
+  const int block_count = exponents.cols;
+  const int64_t first = int64_t{row} * block_count;
+  for (int chunk = lane_index(); chunk < exponent_chunks(block_count); chunk += kWave) {
+    const int64_t offset = (first / 16 + chunk) * 16;
+    start_small_copy(kept + chunk, exponents.data + offset,
+                     std::clamp<int64_t>(exponents.rows * block_count - offset, 0, 16));
+  }
+  return reinterpret_cast<const uint8_t*>(kept) + first % 16 + lane_index() / kLanesInRow * block_count;
+}
+
+// Adds a stage, whose first MXFP4 block is `first`, to the sums of a warp's rows from `first_row` on. The
+// columns of tokens that do not exist hold anything, and are dropped.
+template <class Sums, int kRows, int kTokens>
+__device__ __forceinline__ void add_stage(Sums& sums, Stage<kRows, kTokens>& stage, int first_row,
+                                          const uint8_t* const (&row_exponents)[Sums::kMyRows], int first) {
+  constexpr int kMyBlocks = kStageBlocks / kLanesInRow;
+  const auto my_block = [](int b) { return b * kLanesInRow + lane_index() % kLanesInRow; };
+  uint4 codes[kMyBlocks][Sums::kMyRows];
+  uint32_t exponents[kMyBlocks][Sums::kMyRows];
+  uint32_t largest = 0;
+#pragma unroll
+  for (int b = 0; b < kMyBlocks; ++b) {
+#pragma unroll
+    for (int i = 0; i < Sums::kMyRows; ++i) {
+      codes[b][i] = stage.block_of(first_row + Sums::row(i), my_block(b));
+      exponents[b][i] = row_exponents[i][first + my_block(b)];
+      largest = max(largest, exponents[b][i]);
+    }
+  }
+  const auto add = [&]<bool kIsUsual>(std::bool_constant<kIsUsual>) {
+#pragma unroll
+    for (int b = 0; b < kMyBlocks; ++b) {
+      add_blocks<kIsUsual>(sums, codes[b], exponents[b], [&](unsigned token, int word) {
+        return stage.inputs_of(token % kTokens, my_block(b), word);
+      });
+    }
+  };
+  // With few tokens, widening is most of the work.
+  if (kTokens <= 16 && __all_sync(~0U, largest <= BlockScale::kUsual)) return add(std::true_type{});
+  add(std::false_type{});
+}
+
+template <class Shape>
 __global__ void __launch_bounds__(kThreads) product(const __grid_constant__ Operands op, RowRuns runs) {
-  constexpr int kRows = kWarps * kWarpRows;
-  using Sums = WarpTile<kWarpRows, kTokens>;
-  auto& stages = shared_memory<Stage<kRows, kTokens>[kStages]>();
+  using Sums = typename Shape::Sums;
+  auto& all_stages = shared_memory<typename Shape::Stages>();
   begin_kernel();
   const RowRun run = runs[blockIdx.x % runs.slots()];
   if (run.count == 0) return;
 
+  const WeightRows rows{op, run.expert, static_cast<int>(blockIdx.x / runs.slots() * Shape::kRows)};
+  const int team = Shape::kTeams == 1 ? 0 : wave_index() / Shape::kTeamWarps;
+  const int warp = wave_index() % Shape::kTeamWarps;
+  const int first_row = warp * Shape::kWarpRows;
   const int block_count = op.exponents.cols;
-  const int width = op.out.cols;
-  const auto output_of = [&, first = blockIdx.x / runs.slots() * kRows](unsigned row) -> int {
-    return op.gated ? (first + row) / 16 * 8 + row % 8 : first + row;
-  };
-  const auto weight_row = [&](unsigned row) {
-    return (op.gated ? 2 * run.expert + row / 8 % 2 : run.expert) * width + min(output_of(row), width - 1);
-  };
+  const int half_steps = ceil_div(block_count, 2 * kStageBlocks);
+  const auto first_block_in = [&](int step) { return (team * half_steps + step) * kStageBlocks; };
+  auto& stages = all_stages[team];
 
-  const int copied_block = threadIdx.x % kStageBlocks;
-  const uint4* copied_codes[kRows * kStageBlocks / kThreads];
+  const uint8_t* exponents[Sums::kMyRows];
+  Bf16 biases[Sums::kMyRows] = {};
 #pragma unroll
-  for (int i = 0; i < std::size(copied_codes); ++i)
-    copied_codes[i] = op.codes[weight_row((i * kThreads + threadIdx.x) / kStageBlocks)] + copied_block;
-  const int chunks = exponent_chunks(block_count);
-  uint4* kept_exponents = reinterpret_cast<uint4*>(&stages + 1) + wave_index() * Sums::kMyRows * chunks;
-  const uint8_t* my_exponents[Sums::kMyRows];
-#pragma unroll
-  for (int i = 0; i < Sums::kMyRows; ++i, kept_exponents += chunks) {
-    const int64_t row = weight_row(wave_index() * kWarpRows + 8 * i);
-    const int64_t first = row * block_count;
-    for (int chunk = lane_index(); chunk < chunks; chunk += kWave) {
-      const int64_t offset = (first / 16 + chunk) * 16;
-      start_small_copy(kept_exponents + chunk, op.exponents.data + offset,
-                       std::clamp<int64_t>(op.exponents.rows * block_count - offset, 0, 16));
-    }
-    my_exponents[i] =
-        reinterpret_cast<const uint8_t*>(kept_exponents) + first % 16 + Sums::row(0) * block_count;
+  for (int i = 0; i < Sums::kMyRows; ++i) {
+    uint4* kept = reinterpret_cast<uint4*>(&all_stages + 1) +
+                  (wave_index() * Sums::kMyRows + i) * exponent_chunks(block_count);
+    exponents[i] = start_copy_of_exponents(kept, op.exponents, rows[first_row + 8 * i]);
+    if (op.bias != nullptr) biases[i] = op.bias[rows[first_row + Sums::row(i)]];
   }
 
+  const int copied_block = threadIdx.x % kStageBlocks;
+  const auto copied_row = [](int i) {
+    return (i * Shape::kTeamThreads + threadIdx.x % Shape::kTeamThreads) / kStageBlocks;
+  };
+  const uint4* copied_codes[Shape::kRows * kStageBlocks / Shape::kTeamThreads];
+#pragma unroll
+  for (int i = 0; i < std::size(copied_codes); ++i)
+    copied_codes[i] = op.codes[rows[copied_row(i)]] + copied_block;
   const auto load = [&](int step, int stage) {
-    const int first = step * kStageBlocks;
+    const int first = first_block_in(step);
 #pragma unroll
     for (int i = 0; i < std::size(copied_codes); ++i) {
-      start_small_copy(&stages[stage].block_of((i * kThreads + threadIdx.x) / kStageBlocks, copied_block),
-                       copied_codes[i] + first, first + copied_block < block_count ? 16 : 0);
+      start_small_copy(&stages[stage].block_of(copied_row(i), copied_block), copied_codes[i] + first,
+                       first + copied_block < block_count ? 16 : 0);
     }
     const int block = lane_index() / kWordsInBlock;
 #pragma unroll 1
-    for (int token = wave_index(); token < run.count; token += kWarps) {
+    for (int token = warp; token < run.count; token += Shape::kTeamWarps) {
       start_small_copy(&stages[stage].inputs_of(token, block, lane_index() % kWordsInBlock),
                        op.x[run.first + token] + first * kMxBlock + 8 * lane_index(),
                        first + block < block_count ? 16 : 0);
     }
   };
 
-  // The columns of tokens that do not exist hold anything, and are dropped.
   Sums sums{};
-  const auto my_row = [](int i) { return wave_index() * kWarpRows + Sums::row(i); };
-  pipeline<kStages>(0, ceil_div(block_count, kStageBlocks), load, [&](int step, int stage) {
-    constexpr int kMyBlocks = kStageBlocks / kLanesInRow;
-    const auto my_block = [](int b) { return b * kLanesInRow + lane_index() % kLanesInRow; };
-    uint4 codes[kMyBlocks][Sums::kMyRows];
-    uint32_t exponents[kMyBlocks][Sums::kMyRows];
-    uint32_t largest = 0;
-#pragma unroll
-    for (int b = 0; b < kMyBlocks; ++b) {
-#pragma unroll
-      for (int i = 0; i < Sums::kMyRows; ++i) {
-        codes[b][i] = stages[stage].block_of(my_row(i), my_block(b));
-        exponents[b][i] = my_exponents[i][step * kStageBlocks + my_block(b)];
-        largest = max(largest, exponents[b][i]);
-      }
-    }
-    const auto add = [&]<bool kIsUsual>(std::bool_constant<kIsUsual>) {
-#pragma unroll
-      for (int b = 0; b < kMyBlocks; ++b) {
-        add_blocks<kIsUsual>(sums, codes[b], exponents[b], [&](int token, int word) {
-          return stages[stage].inputs_of(token, my_block(b), word);
-        });
-      }
-    };
-    // With few tokens, widening is most of the work.
-    if (kTokens <= 16 && __all_sync(~0U, largest <= BlockScale::kUsual)) return add(std::true_type{});
-    add(std::false_type{});
+  Sums other_half{};
+  pipeline<Shape::kStages>(0, 2 * half_steps / Shape::kTeams, load, [&](int step, int stage) {
+    if (Shape::kTeams == 1 && step == half_steps) other_half = std::exchange(sums, {});
+    add_stage(sums, stages[stage], first_row, exponents, first_block_in(step));
   });
+  if constexpr (Shape::kTeams == 2) {
+    __shared__ Sums handed[Shape::kTeamThreads];
+    if (team == 1) handed[threadIdx.x % Shape::kTeamThreads] = sums;
+    __syncthreads();
+    if (team == 1) return;
+    other_half = handed[threadIdx.x];
+  }
 
   sums.for_each([&](float, int i, int j) {
-    const int output = output_of(my_row(i));
-    const int token = run.first + Sums::col(j);
-    if (output >= width || Sums::col(j) >= run.count || (op.gated && i % 2 != 0)) return;
+    const int output = rows.output(first_row + Sums::row(i));
+    if (output >= op.out.cols || Sums::col(j) >= run.count || (op.gated && i % 2 != 0)) return;
     const auto result = [&](int row) {
-      return rounded<Bf16>(Floats<1>{op.finish(sums.values[row][j], token, weight_row(my_row(row)))});
+      return rounded<Bf16>(
+          Floats<1>{sums.values[row][j] + other_half.values[row][j] + static_cast<float>(biases[row])});
     };
-    store(op.out[token] + output, op.gated ? Gated<1>(result(i), result(i | 1), op.glu).value() : result(i));
+    store(op.out[run.first + Sums::col(j)] + output,
+          op.gated ? Gated<1>(result(i), result(i | 1), op.glu).value() : result(i));
   });
 }
 
-template <int kWarpRows, int kTokens, int kStages>
+template <class Shape>
 Kernel bind_product(const Device& device, const Linear& op) {
-  constexpr int kRows = kWarps * kWarpRows;
-  const RowRunsOf runs{op.offsets, op.x.rows, kTokens};
-  const int bytes = kStages * sizeof(Stage<kRows, kTokens>) +
-                    kRows / 8 * exponent_chunks(op.weight_exponents.cols) * sizeof(uint4);
-  const Grid grid{blocks(runs.slots() * ceil_div(op.outputs(), kRows)), kThreads, bytes};
-  return bind_kernel("mxfp4_" + std::to_string(kTokens) + "x" + std::to_string(kRows), device,
-                     product<kWarpRows, kTokens, kStages>, grid, op, runs);
+  const RowRunsOf runs{op.offsets, op.x.rows, Shape::kTokens};
+  const Grid grid{blocks(runs.slots() * ceil_div(op.outputs(), Shape::kRows)), kThreads,
+                  Shape::shared_bytes(op.weight_exponents.cols)};
+  return bind_kernel("mxfp4_" + std::to_string(Shape::kTokens) + "x" + std::to_string(Shape::kRows), device,
+                     product<Shape>, grid, op, runs);
 }
 
 }  // namespace
 
 Kernel prepare_mxfp4_product(const Device& device, const Linear& op) {
-  const int64_t mean_tokens = ceil_div(op.x.rows, op.offsets.rows - 1);
-  if (mean_tokens <= 4) return bind_product<16, 8, 4>(device, op);
-  return mean_tokens <= 16 ? bind_product<16, 16, 3>(device, op) : bind_product<32, 64, 2>(device, op);
+  const int64_t experts = op.offsets.rows - 1;
+  const int64_t warps = op.x.rows * ceil_div(op.outputs(), 16);
+  if (2 * op.x.rows <= experts && warps < 2 * kWarps * device.multiprocessors)
+    return bind_product<Shape<16, 2, 3, 2>>(device, op);
+  if (op.x.rows <= 4 * experts) return bind_product<Shape<16, 8, 4>>(device, op);
+  return op.x.rows <= 16 * experts ? bind_product<Shape<16, 16, 3>>(device, op)
+                                   : bind_product<Shape<32, 64, 2>>(device, op);
 }
 
 }  // namespace tonic::gpu
