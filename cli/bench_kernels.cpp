@@ -295,7 +295,7 @@ std::vector<Benchmark> benchmarks() {
        {2, 12, 512, 64}},
       {"decode_attention",
        decode_attention,
-       {{1, 32, 8, 512, 128}, {1, 32, 8, 8192, 128}, {64, 32, 8, 512, 128}},
+       {{1, 32, 8, 512, 128}, {1, 32, 8, 32768, 128}, {64, 32, 8, 2048, 128}},
        {1, 32, 8, 512, 64}},
       {"linear", linear, product_shapes, {2048, 2048, 2048}},
       {"fp8_linear", fp8_linear, product_shapes, {2048, 2048, 2048}},

@@ -15,7 +15,7 @@ tonic_layer(backend_gpu
     attention_problem.cu norm_grad.cu gpu_backend.cpp staged_upload.cpp nccl.cpp
     cuda/cublaslt.cpp cuda/cuda_backend.cpp cuda/status.cpp cuda/tensor_map.cpp
     cast.cu
-    cuda/decode_attention.cu cuda/mma_attention.cu cuda/mxfp4_product.cu cuda/wgmma_attention.cu
+    cuda/decode_attention.cu cuda/split_attention.cu cuda/mma_attention.cu cuda/mxfp4_product.cu cuda/wgmma_attention.cu
     cuda/wgmma_attention_grad.cu cuda/wgmma_product.cu
     cuda/large_product.cu cuda/large_weight_grad.cu
   USES ops
