@@ -2,14 +2,13 @@
 """What Tonic's training reaches on real text: against PyTorch, with Muon, in FP8 and with bf16 state.
 
 Every model is scored by `tonic eval`, in bf16, on text that it has not seen. Each run has its own schedule.
+The baseline is AdamW in bf16 with f32 state.
 
-  adamw       The baseline: AdamW in bf16 with f32 state.
-  fp8         The same with --dtype fp8.
+  fp8         The baseline with --dtype fp8.
   bf16-state  The same with --optimizer-state bf16.
   both        The same with both.
-  short       The baseline on a share of the tokens.
-  pytorch     PyTorch on short's initial weights, rows and settings, under bf16 autocast.
-  muon        Muon on short's tokens. The tokens that AdamW needs for its loss are interpolated.
+  pytorch     PyTorch on the baseline's initial weights, rows and settings, under bf16 autocast.
+  muon        Muon on shares of the tokens, between which the baseline's loss is looked for.
 
 Prints one JSON object a run, and fails if a run that should match another is more than 1% above it.
 
@@ -30,21 +29,17 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GradientCheckpointingLayer
 
 TOLERANCE = 0.01
 
-# Each of Tonic's runs: whether it is short, and how its flags differ from the baseline's.
 BASELINE = {"--optimizer": "adamw", "--dtype": "bf16"}
-RUNS = {
-    "adamw": (False, {}),
-    "fp8": (False, {"--dtype": "fp8"}),
-    "bf16-state": (False, {"--optimizer-state": "bf16"}),
-    "both": (False, {"--dtype": "fp8", "--optimizer-state": "bf16"}),
-    "short": (True, {}),
-    "muon": (True, {"--optimizer": "muon"}),
+PRECISIONS = {
+    "fp8": {"--dtype": "fp8"},
+    "bf16-state": {"--optimizer-state": "bf16"},
+    "both": {"--dtype": "fp8", "--optimizer-state": "bf16"},
 }
-MATCHES = [("fp8", "adamw"), ("bf16-state", "adamw"), ("both", "adamw"), ("short", "pytorch")]
+RUNS = ["pytorch", "muon", *PRECISIONS]
 
 Row = list[dict[str, list[int]]]
 
@@ -88,7 +83,11 @@ class Tonic:
             yield from map(json.loads, process.stdout)
 
 
-def summed_loss(model: Any, rows: list[Row], seq_len: int) -> Any:
+def cross_entropy(logits: Any, targets: Any) -> Any:
+    return F.cross_entropy(logits.float().flatten(0, 1), targets.flatten(), ignore_index=-1, reduction="sum")
+
+
+def summed_loss(model: Any, loss_of: Any, rows: list[Row], seq_len: int) -> Any:
     """Positions start again with each excerpt, which also makes transformers keep their attention apart."""
 
     def matrix(lines: list[list[int]], padding: int) -> Any:
@@ -99,12 +98,19 @@ def summed_loss(model: Any, rows: list[Row], seq_len: int) -> Any:
     positions = matrix([[at for excerpt in row for at in range(len(excerpt["tokens"]))] for row in rows], 0)
     with torch.autocast(model.device.type, torch.bfloat16):
         logits = model(tokens, position_ids=positions, use_cache=False).logits
-    return F.cross_entropy(logits.float().flatten(0, 1), targets.flatten(), ignore_index=-1, reduction="sum")
+    return loss_of(logits, targets)
 
 
 def train_in_pytorch(tonic: Tonic, run: Path, settings: dict[str, Any]) -> Path:
     initial = tonic.train("initial", 1, {"--lr": 0}) / "latest"
     model = AutoModelForCausalLM.from_pretrained(initial, dtype=torch.float32).to(tonic.options.device)
+    loss_of: Any = cross_entropy
+    if tonic.options.compile:
+        loss_of = torch.compile(cross_entropy)
+        for module in model.modules():
+            if isinstance(module, GradientCheckpointingLayer):  # A decoder's layer.
+                module.compile()
+
     decayed = {name: w.ndim == 2 and "embed" not in name for name, w in model.named_parameters()}
     groups = [
         {
@@ -123,7 +129,7 @@ def train_in_pytorch(tonic: Tonic, run: Path, settings: dict[str, Any]) -> Path:
         rows = list(itertools.islice(stream, batch))
         targets = sum(target >= 0 for row in rows for excerpt in row for target in excerpt["targets"])
         for first in range(0, batch, micro_batch):
-            (summed_loss(model, rows[first : first + micro_batch], seq_len) / targets).backward()
+            (summed_loss(model, loss_of, rows[first : first + micro_batch], seq_len) / targets).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), settings["clip"] or math.inf)
         for group in optimizer.param_groups:
             group["lr"] = json.loads(line)["lr"]
@@ -137,35 +143,37 @@ def train_in_pytorch(tonic: Tonic, run: Path, settings: dict[str, Any]) -> Path:
     return folder
 
 
-def adamw_tokens_for(loss: float, short: dict[str, Any], whole: dict[str, Any]) -> int | None:
-    """With the loss linear in the logarithm of the tokens. Nothing, unless it lies between the two runs'."""
-    place = (short["loss"] - loss) / (short["loss"] - whole["loss"])
-    return round(short["tokens"] * (whole["tokens"] / short["tokens"]) ** place) if 0 <= place <= 1 else None
+def share_needed(losses: dict[float, float], target: float) -> float | None:
+    """Where the losses cross the target, if they do, with the loss linear in the logarithm of the tokens."""
+    for (less, higher), (more, lower) in itertools.pairwise(sorted(losses.items())):
+        if higher >= target > lower:
+            return less * (more / less) ** ((higher - target) / (higher - lower))
+    return None
 
 
-def compare(tonic: Tonic, names: set[str]) -> bool:
-    results: dict[str, dict[str, Any]] = {}
+def compare(tonic: Tonic, names: list[str]) -> bool:
+    steps = tonic.options.steps
+    run = tonic.train("adamw", steps, {})
+    settings = json.loads((run / "run.json").read_text())["definition"]
 
-    def score(name: str, model: Path, settings: dict[str, Any]) -> None:
-        tokens = settings["steps"] * settings["batch_size"] * settings["seq_len"]
-        results[name] = {"tokens": tokens, "loss": tonic.held_out_loss(model, settings["seq_len"])}
-        report(bench=name, **results[name])
+    def score(name: str, model: Path, steps: int = steps) -> float:
+        loss = tonic.held_out_loss(model, settings["seq_len"])
+        report(bench=name, tokens=steps * settings["batch_size"] * settings["seq_len"], loss=loss)
+        return loss
 
-    for name, (is_short, flags) in RUNS.items():
-        if name not in names and not (name == "short" and "pytorch" in names):
-            continue
-        steps = round(tonic.options.steps * (tonic.options.share if is_short else 1))
-        run = tonic.train(name, steps, flags)
-        settings = json.loads((run / "run.json").read_text())["definition"]
-        score(name, run, settings)
-        if name == "short" and "pytorch" in names:
-            score("pytorch", train_in_pytorch(tonic, run, settings), settings)
-
-    if {"muon", "short", "adamw"} <= results.keys():
-        needed = adamw_tokens_for(results["muon"]["loss"], results["short"], results["adamw"])
-        report(bench="muon", tokens=results["muon"]["tokens"], adamw_tokens=needed)
-    pairs = [pair for pair in MATCHES if set(pair) <= results.keys()]
-    ratios = {f"{ours} / {other}": results[ours]["loss"] / results[other]["loss"] for ours, other in pairs}
+    baseline = score("adamw", run)
+    ratios = {}
+    if "pytorch" in names:
+        ratios["adamw / pytorch"] = baseline / score("pytorch", train_in_pytorch(tonic, run, settings))
+    for name, flags in PRECISIONS.items():
+        if name in names:
+            ratios[f"{name} / adamw"] = score(name, tonic.train(name, steps, flags)) / baseline
+    if "muon" in names:
+        losses = {}
+        for share in tonic.options.shares:
+            fewer = round(share * steps)
+            losses[share] = score("muon", tonic.train(f"muon-{fewer}", fewer, {"--optimizer": "muon"}), fewer)
+        report(bench="muon", share_of_adamw_tokens=share_needed(losses, baseline))
     report(bench="ratios", **ratios)
     return all(ratio <= 1 + TOLERANCE for ratio in ratios.values())
 
@@ -182,14 +190,15 @@ def main() -> None:
     parser.add_argument("--data", required=True)
     parser.add_argument("--held-out", required=True, help="text that is not in --data")
     parser.add_argument("--steps", type=int, default=600)
-    parser.add_argument("--share", type=float, default=0.3, help="of the steps, for the short runs")
+    parser.add_argument("--shares", type=float, nargs="+", default=[0.25, 0.6], help="of the steps, for Muon")
+    parser.add_argument("--compile", action="store_true", help="PyTorch's layers and loss")
     parser.add_argument("--batch-size", type=int, help="in place of the configuration's")
     parser.add_argument("--tokenizer", help="in place of one that each run trains")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--micro-batch", type=int, default=16, help="PyTorch's")
-    parser.add_argument("--runs", nargs="+", choices=[*RUNS, "pytorch"], help="[all that the device can do]")
+    parser.add_argument("--runs", nargs="+", choices=RUNS, help="[all that the device can do]")
     options = parser.parse_args()
-    names = set(options.runs or {*RUNS, "pytorch"} - ({"fp8", "both"} if options.device == "cpu" else set()))
+    names = options.runs or (RUNS if options.device == "cuda" else ["pytorch", "muon", "bf16-state"])
     with tempfile.TemporaryDirectory() as folder:
         if not compare(Tonic(options, Path(folder)), names):
             sys.exit(f"a loss is more than {TOLERANCE:.0%} above the one that it should match")
