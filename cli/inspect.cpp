@@ -100,9 +100,8 @@ void run_inspect(const InspectOptions& options) {
   const ModelFormat format = source.format(options.device.dtype);
 
   const std::unique_ptr<Backend> backend = open_device(options.device);
-  const DType trained = options.pass == "train" ? training_dtype(options.device.dtype, backend->info(), spec,
-                                                                 source.checkpoint() == nullptr)
-                                                : format.activations;
+  const DType trained =
+      options.pass == "train" ? training_dtype(options.device.dtype, backend->info()) : format.activations;
   const Model model(*backend, spec, format);
   const Trainer keeping(*backend, spec, {trained}, {options.batch, length, options.batch, Recompute::none});
   const Trainer recomputing(*backend, spec, {trained},
