@@ -29,7 +29,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from transformers import AutoModelForCausalLM, GradientCheckpointingLayer
+from transformers import AutoModelForCausalLM
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 TOLERANCE = 0.01
 
@@ -58,11 +59,12 @@ class Tonic:
         return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
     def train(self, name: str, steps: int, flags: dict[str, Any]) -> Path:
-        flags = (
-            BASELINE
-            | {"--tokenizer": self.options.tokenizer, "--batch-size": self.options.batch_size}
-            | flags
-        )
+        given = {
+            "--tokenizer": self.options.tokenizer,
+            "--batch-size": self.options.batch_size,
+            "--warmup-steps": self.options.warmup_steps,
+        }
+        flags = BASELINE | given | flags
         self.run(
             *("train", "--config", self.options.config, "--data", self.options.data, "--held-out", 0),
             *("--seed", self.options.seed, "--sample-tokens", 0, "--steps", steps),
@@ -193,6 +195,7 @@ def main() -> None:
     parser.add_argument("--shares", type=float, nargs="+", default=[0.25, 0.6], help="of the steps, for Muon")
     parser.add_argument("--compile", action="store_true", help="PyTorch's layers and loss")
     parser.add_argument("--batch-size", type=int, help="in place of the configuration's")
+    parser.add_argument("--warmup-steps", type=int, help="in place of a tenth of each run")
     parser.add_argument("--tokenizer", help="in place of one that each run trains")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--micro-batch", type=int, default=16, help="PyTorch's")
