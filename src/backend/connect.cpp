@@ -82,9 +82,8 @@ RankDevice open_rank_device(const Ranks& ranks, std::string_view device, int thr
     opened.communicator = open_mpi_communicator(backend, ranks);
     opened.collectives = "MPI";
   } else if constexpr (kHasGpus) {
-    opened.communicator = gpu::open_nccl(backend, ranks.rank(), ranks.size(), [&](const gpu::NcclId& id) {
-      return ranks.broadcast(Parcel::of(id)).next<gpu::NcclId>();
-    });
+    opened.communicator = gpu::open_nccl(backend, ranks.rank(), ranks.size(),
+                                         [&](const gpu::NcclId& id) { return ranks.gather(id).front(); });
     opened.collectives = backend.info().kind == "hip" ? "RCCL" : "NCCL";
   }
   return opened;
