@@ -44,7 +44,13 @@ class Workload {
   bool fp8_products() const { return backend_.info().fp8_products; }
 
   // For an op that no model emits, and so has no backward rule.
-  void set_gradient(Op op) { gradient_op_ = std::move(op); }
+  void set_gradient(Op op) { second_op_ = std::move(op); }
+
+  // In place of a gradient: another way to do the same work, for comparison.
+  void set_rival(Op op) {
+    second_op_ = std::move(op);
+    second_is_rival_ = true;
+  }
 
   Tensor parameter(int64_t rows, int64_t cols) {
     Tensor values = random(rows, cols);
@@ -81,7 +87,7 @@ class Workload {
     Program program;
     const auto emit = [&](const auto& typed) { program.emit(typed); };
     std::visit(emit, op);
-    if (gradient_op_) std::visit(emit, *gradient_op_);
+    if (second_op_) std::visit(emit, *second_op_);
     program.end_segment();
     if (!gradients_.empty()) append_backward(program, gradients_, Recompute::none, backend_.info());
 
@@ -90,8 +96,17 @@ class Workload {
     executable.bind(arena.get());
     const std::span steps = executable.steps();
     row["kernel"] = steps[0].kernel.name;
-    add_rates("fwd", steps.first(1), row);
-    if (steps.size() > 1) add_rates("bwd", steps.subspan(1), row);
+    const std::span first = steps.first(1);
+    const std::span rest = steps.subspan(1);
+    if (second_is_rival_) {
+      const std::vector<double> seconds = median_seconds({first, rest});
+      add_rates("fwd", first, seconds[0], row);
+      row["rival_tflops"] = rounded(cost_of(rest[0].op, context_).flops / seconds[1] / 1e12);
+      row["ratio"] = rounded(seconds[1] / seconds[0]);
+      return;
+    }
+    add_rates("fwd", first, median_seconds({first})[0], row);
+    if (!rest.empty()) add_rates("bwd", rest, median_seconds({rest})[0], row);
   }
 
  private:
@@ -113,24 +128,36 @@ class Workload {
     }
   }
 
-  // The median over several replays of a graph that holds the steps several times.
-  void add_rates(const std::string& pass, std::span<const Executable::Step> steps, Json& row) {
+  // For each run of steps, the median over several replays of a graph that holds it several times. The runs
+  // take turns, so that they meet the same clock speeds.
+  std::vector<double> median_seconds(const std::vector<std::span<const Executable::Step>>& runs) {
     const int repeats = backend_.info().is_host ? 1 : 10;
-    const auto replay = backend_.capture([&] {
-      for (int i = 0; i < repeats; ++i) {
-        for (const auto& step : steps) step.kernel.launch(step.workspace->address);
-      }
-    });
-    std::vector<double> samples(9);
-    for (double& sample : samples) {
-      const auto start = std::chrono::steady_clock::now();
-      replay();
-      backend_.synchronize();
-      sample = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / repeats;
+    std::vector<std::function<void()>> replays;
+    for (const auto steps : runs) {
+      replays.push_back(backend_.capture([steps, repeats] {
+        for (int i = 0; i < repeats; ++i) {
+          for (const auto& step : steps) step.kernel.launch(step.workspace->address);
+        }
+      }));
     }
-    std::ranges::sort(samples);
-    const double seconds = samples[samples.size() / 2];
+    std::vector<std::vector<double>> samples(runs.size());
+    for (size_t turn = 0; turn < 9 * runs.size(); ++turn) {
+      const auto start = std::chrono::steady_clock::now();
+      replays[turn % runs.size()]();
+      backend_.synchronize();
+      const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+      samples[turn % runs.size()].push_back(taken.count() / repeats);
+    }
+    std::vector<double> medians;
+    for (std::vector<double>& times : samples) {
+      std::ranges::sort(times);
+      medians.push_back(times[times.size() / 2]);
+    }
+    return medians;
+  }
 
+  void add_rates(const std::string& pass, std::span<const Executable::Step> steps, double seconds,
+                 Json& row) const {
     Cost total;
     for (const auto& step : steps) {
       const Cost cost = cost_of(step.op, context_);
@@ -146,7 +173,8 @@ class Workload {
   Pool pool_;
   std::vector<Tensor> inputs_;
   Gradients gradients_;
-  std::optional<Op> gradient_op_;
+  std::optional<Op> second_op_;
+  bool second_is_rival_ = false;
   Tensor offsets_;
   std::vector<int32_t> offset_values_;
   std::optional<Batch> batch_;
@@ -211,29 +239,34 @@ Op rope(Workload& work, const Shape& shape) {
                     .eps = kEps};
 }
 
-// Products take rows, outputs, inputs and, if they are routed, experts. On a GPU a dense one is cuBLASLt's,
-// and a single expert gives the same work to our own kernel.
-Linear routing_of(Workload& work, const Shape& shape) {
-  return {.offsets = shape.size() > 3 ? work.even_offsets(shape[0], shape[3]) : Tensor{}};
-}
-
-int64_t weight_rows_of(const Shape& shape) { return shape[1] * (shape.size() > 3 ? shape[3] : 1); }
-
+// Products take rows, outputs, inputs and, if they are routed, experts.
 Op linear(Workload& work, const Shape& shape) {
-  Linear op = routing_of(work, shape);
-  op.x = work.random(shape[0], shape[2]);
-  op.weight = work.parameter(weight_rows_of(shape), shape[2]);
-  op.out = work.result(shape[0], shape[1]);
-  return op;
+  const bool routed = shape.size() > 3;
+  return Linear{.x = work.random(shape[0], shape[2]),
+                .weight = work.parameter(shape[1] * (routed ? shape[3] : 1), shape[2]),
+                .out = work.result(shape[0], shape[1]),
+                .offsets = routed ? work.even_offsets(shape[0], shape[3]) : Tensor{}};
 }
 
-Op fp8_linear(Workload& work, const Shape& shape) {
-  Linear op = routing_of(work, shape);
-  op.x = work.fp8_products() ? work.random(DType::fp8, shape[0], shape[2]) : work.random(shape[0], shape[2]);
-  if (work.fp8_products()) op.x_scales = work.random(DType::f32, shape[0], 1);
-  op.weight = work.random(DType::fp8, weight_rows_of(shape), shape[2]);
-  op.weight_scales = work.random(DType::f32, weight_rows_of(shape), 1);
-  op.out = work.output(shape[0], shape[1]);
+// Forward only.
+template <bool kFp8>
+Op dense_product(Workload& work, const Shape& shape) {
+  const bool quantized = kFp8 && work.fp8_products();
+  return Linear{
+      .x = quantized ? work.random(DType::fp8, shape[0], shape[2]) : work.random(shape[0], shape[2]),
+      .x_scales = quantized ? work.random(DType::f32, shape[0], 1) : Tensor{},
+      .weight = kFp8 ? work.random(DType::fp8, shape[1], shape[2]) : work.random(shape[1], shape[2]),
+      .weight_scales = kFp8 ? work.random(DType::f32, shape[1], 1) : Tensor{},
+      .out = work.output(shape[0], shape[1])};
+}
+
+// On an NVIDIA GPU the dense product is cuBLASLt's, and a single expert gives the same work to our own
+// kernel.
+template <bool kFp8>
+Op own_product(Workload& work, const Shape& shape) {
+  auto op = std::get<Linear>(dense_product<kFp8>(work, shape));
+  work.set_rival(op);
+  op.offsets = work.even_offsets(shape[0], 1);
   return op;
 }
 
@@ -284,10 +317,8 @@ struct Benchmark {
 
 std::vector<Benchmark> benchmarks() {
   const std::vector<Shape> row_shapes = {{32768, 4096}, {196608, 768}, {4096, 32768}};
-  std::vector<Shape> product_shapes;  // The `medium` preset's, and then experts.
-  for (const auto& [outputs, inputs] : {std::pair{4608, 1536}, {1536, 1536}, {16384, 1536}, {1536, 8192}})
-    product_shapes.insert(product_shapes.end(), {{16384, outputs, inputs}, {16384, outputs, inputs, 1}});
-  product_shapes.push_back({32768, 8192, 1536, 8});
+  const std::vector<Shape> medium_products = {
+      {16384, 4608, 1536}, {16384, 1536, 1536}, {16384, 16384, 1536}, {16384, 1536, 8192}};
   return {
       {"attention",
        attention,
@@ -297,8 +328,9 @@ std::vector<Benchmark> benchmarks() {
        decode_attention,
        {{1, 32, 8, 512, 128}, {1, 32, 8, 32768, 128}, {64, 32, 8, 2048, 128}},
        {1, 32, 8, 512, 64}},
-      {"linear", linear, product_shapes, {2048, 2048, 2048}},
-      {"fp8_linear", fp8_linear, product_shapes, {2048, 2048, 2048}},
+      {"linear", linear, {{16384, 4608, 1536}, {32768, 8192, 1536, 8}}, {2048, 2048, 2048}},
+      {"own_product", own_product<false>, medium_products, {2048, 2048, 2048}},
+      {"own_product_fp8", own_product<true>, medium_products, {2048, 2048, 2048}},
       {"gated_linear", gated_linear, {{16384, 16384, 1536}}, {2048, 2048, 2048}},
       {"rms_norm", norm<false>, row_shapes, {8192, 4096}},
       {"layer_norm", norm<true>, row_shapes, {8192, 4096}},
@@ -322,8 +354,8 @@ Ceilings measure_ceilings(Backend& backend, DType dtype) {
   const int64_t side = backend.info().is_host ? 2048 : 8192;
   const Shape cube = {side, side, side};
   return {.bytes = 1e9 * rate(add, {4 * side, 2 * side}, "fwd_gb_s"),
-          .flops = 1e12 * rate(linear, cube, "fwd_tflops"),
-          .fp8_flops = dtype == DType::fp8 ? 1e12 * rate(fp8_linear, cube, "fwd_tflops") : 0};
+          .flops = 1e12 * rate(dense_product<false>, cube, "fwd_tflops"),
+          .fp8_flops = dtype == DType::fp8 ? 1e12 * rate(dense_product<true>, cube, "fwd_tflops") : 0};
 }
 
 void run_bench_kernels(const BenchKernelsOptions& options) {

@@ -157,7 +157,7 @@ class CudaBackend final : public GpuBackend {
   // Dense products are cuBLASLt's, whose tiles come in all sizes, unless an epilogue saves more than ours
   // waste.
   bool suits_large(const auto& op, const Tensor& x, const Tensor& result, int64_t cols) const {
-    if (result.dtype != DType::bf16 || x.dtype != op.weight.dtype) return false;
+    if (result.dtype != DType::bf16 || x.dtype != op.weight.dtype || op.addend) return false;
     if (op.weight.row_bytes() % 16 != 0 || x.row_bytes() % 16 != 0 || result.cols % 8 != 0) return false;
     if (op.offsets) return x.rows / (op.offsets.rows - 1) >= kLargeExpertRows;
     constexpr double kPassBytes =
@@ -168,8 +168,10 @@ class CudaBackend final : public GpuBackend {
   }
 
   Kernel choose(const LinearInputGrad& op) {
-    if (suits_large(op, op.d_out, op.d_x, op.weight.cols)) return prepare_large_product(device_, op);
+    if ((op.gated || !op.gate_up) && suits_large(op, op.d_out, op.d_x, op.weight.cols))
+      return prepare_large_product(device_, op);
     if (has_epilogue(op)) return prepare_unfused(*this, op);
+    if (op.offsets && op.addend) return gpu::prepare(device_, op);
     return choose_gradient(op, {op.d_out, false, op.weight, false, op.addend, op.d_x});
   }
   Kernel choose(const LinearWeightGrad& op) {

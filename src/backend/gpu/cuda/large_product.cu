@@ -92,9 +92,9 @@ struct Handover {
   Barrier open;
   Barrier filled;
 
-  __device__ Floats<kRun> run(int row, int col) const {
+  __device__ Run run(int row, int col) const {
     const uint4 words = results.chunk(row, col);
-    return std::bit_cast<Run>(words).widened();
+    return std::bit_cast<Run>(words);
   }
 };
 
@@ -104,7 +104,6 @@ struct Epilogue {
   Matrix<float> weight_scales;
   Matrix<Bf16> bias;
   Matrix<Bf16> out;
-  Matrix<Bf16> addend;
   Matrix<Bf16> gated;
   Matrix<Bf16> gate_up;
   GluShape glu;
@@ -114,13 +113,12 @@ struct Epilogue {
         weight_scales(op.weight_scales),
         bias(op.bias),
         out(op.out),
-        addend(op.addend),
         gated(op.gated),
         gate_up(Tensor{}),
         glu(op.glu) {}
 
   explicit Epilogue(const LinearInputGrad& op)
-      : Epilogue(Linear{.out = op.d_x, .addend = op.addend, .gated = op.gated, .glu = op.glu}) {
+      : Epilogue(Linear{.out = op.d_x, .gated = op.gated, .glu = op.glu}) {
     gate_up = op.gate_up;
   }
 };
@@ -159,7 +157,7 @@ class Finisher {
 
   template <bool kBackward>
   __device__ __forceinline__ void finish() const {
-    if (!to_.gate_up && !to_.gated) return to_.addend ? add() : copy();
+    if (!to_.gated) return copy();
     const auto gate = [&](const GluShape& glu) { kBackward ? differentiate_gates(glu) : apply_gates(glu); };
 
     // The finishers have little time to spare, and as constants the usual shape halves their work.
@@ -170,20 +168,36 @@ class Finisher {
  private:
   __device__ static int thread() { return threadIdx.x - (kThreads - kFinishers); }
 
-  // Calls put(row, column, row and column in the patch, get(row, column)) for each of this thread's runs in
-  // the patch's first kCols columns. A batch of runs is loaded while the one before is put.
+  // A run's place in the patch, and in the result.
+  struct Place {
+    int i;
+    int j;
+    int row;
+    int col;
+  };
+
+  struct Gates {
+    Run gate;
+    Run up;
+  };
+
+  // Calls put(place, get(place)) for each of this thread's runs in the patch's first kCols columns, getting
+  // one batch while it puts the one before. The last batch is filled up with repeats of the last row, which
+  // store the same values again and keep the loop free of branches.
   template <int kCols, int kBatch, class Get, class Put>
   __device__ __forceinline__ void for_my_runs(int width, Get get, Put put) const {
     constexpr int kLanesInRow = kCols / kRun;
     constexpr int kStride = kFinishers / kLanesInRow;
     const int j = thread() % kLanesInRow * kRun;
-    const int col = patch_.first_col + j;
-    if (col >= width || patch_.rows <= 0) return;
+    if (patch_.first_col + j >= width || patch_.rows <= 0) return;
+    const auto place = [&](int first, int k) {
+      const int i = min(first + k * kStride, patch_.rows - 1);
+      return Place{i, j, patch_.first_row + i, patch_.first_col + j};
+    };
     const auto get_batch = [&](int first) {
-      std::array<decltype(get(0, 0)), kBatch> batch;
+      std::array<decltype(get(Place{})), kBatch> batch;
 #pragma unroll
-      for (int k = 0; k < kBatch; ++k)
-        batch[k] = get(patch_.first_row + min(first + k * kStride, patch_.rows - 1), col);
+      for (int k = 0; k < kBatch; ++k) batch[k] = get(place(first, k));
       return batch;
     };
     int first = thread() / kLanesInRow;
@@ -193,60 +207,47 @@ class Finisher {
       const auto batch = next;
       next = get_batch(first + kBatch * kStride);
 #pragma unroll
-      for (int k = 0; k < kBatch; ++k) {
-        const int i = first + k * kStride;
-        if (i < patch_.rows) put(patch_.first_row + i, col, i, j, batch[k]);
-      }
+      for (int k = 0; k < kBatch; ++k) put(place(first, k), batch[k]);
     }
   }
 
-  __device__ static int nothing(int, int) { return 0; }
-  __device__ static Run run_at(const Bf16* source) { return *reinterpret_cast<const Run*>(source); }
-
-  __device__ void copy_run(Bf16* target, int i, int j) const {
-    *reinterpret_cast<uint4*>(target) = handover_.results.chunk(i, j);
+  __device__ static Run& run_at(const Matrix<Bf16>& matrix, const Place& at, int further = 0) {
+    return *reinterpret_cast<Run*>(matrix[at.row] + further + at.col);
   }
 
   __device__ __forceinline__ void copy() const {
-    for_my_runs<kSide, 2>(to_.out.cols, nothing,
-                          [&](int row, int col, int i, int j, int) { copy_run(to_.out[row] + col, i, j); });
-  }
-
-  __device__ __forceinline__ void add() const {
-    for_my_runs<kSide, 4>(
-        to_.out.cols, [&](int row, int col) { return run_at(to_.addend[row] + col); },
-        [&](int row, int col, int i, int j, const Run& addend) {
-          store(to_.out[row] + col, addend.widened() + handover_.run(i, j));
-        });
+    for_my_runs<kSide, 2>(
+        to_.out.cols, [&](const Place& at) { return handover_.run(at.i, at.j); },
+        [&](const Place& at, const Run& run) { run_at(to_.out, at) = run; });
   }
 
   __device__ __forceinline__ void apply_gates(const GluShape& glu) const {
     const int width = to_.gated.cols;
-    for_my_runs<kHalf, 1>(width, nothing, [&](int row, int col, int i, int j, int) {
-      store(to_.gated[row] + col, Gated(handover_.run(i, j), handover_.run(i, kHalf + j), glu).value());
-      if (!to_.out) return;
-      copy_run(to_.out[row] + col, i, j);
-      copy_run(to_.out[row] + width + col, i, kHalf + j);
-    });
+    for_my_runs<kHalf, 2>(
+        width,
+        [&](const Place& at) {
+          return Gates{handover_.run(at.i, at.j), handover_.run(at.i, kHalf + at.j)};
+        },
+        [&](const Place& at, const Gates& runs) {
+          run_at(to_.gated, at) = Run(Gated(runs.gate.widened(), runs.up.widened(), glu).value());
+          if (to_.out) run_at(to_.out, at) = runs.gate;
+          if (to_.out) run_at(to_.out, at, width) = runs.up;
+        });
   }
 
   __device__ __forceinline__ void differentiate_gates(const GluShape& glu) const {
-    struct Inputs {
-      Run gate;
-      Run up;
-    };
-    const int width = to_.gate_up.cols / 2;
+    const int width = to_.gated.cols;
     for_my_runs<kSide, 4>(
         width,
-        [&](int row, int col) {
-          return Inputs{run_at(to_.gate_up[row] + col), run_at(to_.gate_up[row] + width + col)};
+        [&](const Place& at) {
+          return Gates{run_at(to_.gate_up, at), run_at(to_.gate_up, at, width)};
         },
-        [&](int row, int col, int i, int j, const Inputs& inputs) {
-          const Gated x(inputs.gate.widened(), inputs.up.widened(), glu);
-          const Floats<kRun> gradient = handover_.run(i, j);
-          store(to_.out[row] + col, x.d_gate(gradient));
-          store(to_.out[row] + width + col, x.d_up(gradient));
-          if (to_.gated) store(to_.gated[row] + col, x.value());
+        [&](const Place& at, const Gates& runs) {
+          const Gated x(runs.gate.widened(), runs.up.widened(), glu);
+          const Floats<kRun> gradient = handover_.run(at.i, at.j).widened();
+          run_at(to_.out, at) = Run(x.d_gate(gradient));
+          run_at(to_.out, at, width) = Run(x.d_up(gradient));
+          run_at(to_.gated, at) = Run(x.value());
         });
   }
 

@@ -17,8 +17,8 @@ constexpr int64_t kLargeExpertRows = 192;
 // For rows of x whose length is a multiple of 16 bytes, which the tensor copy engine needs.
 Kernel prepare_wgmma_product(const Device& device, const Linear& op);
 
-// For many rows, with that need of every matrix. They take any epilogue, but a weight's gradient only for
-// experts.
+// For many rows, with that need of every matrix. They take SwiGLU but no addend, and a weight's gradient only
+// for experts.
 Kernel prepare_large_product(const Device& device, const Linear& op);
 Kernel prepare_large_product(const Device& device, const LinearInputGrad& op);
 Kernel prepare_large_product(const Device& device, const LinearWeightGrad& op);
