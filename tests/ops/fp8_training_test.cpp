@@ -43,7 +43,7 @@ class Fp8Training : public DeviceTest<> {
 
 TEST_P(Fp8Training, CastsAsTheReferenceDoesWhateverTheGuess) {
   for (const auto& [rows, cols] : shapes()) {
-    const auto run_on = [rows = rows, cols = cols](Backend& runner, std::vector<double> guesses) {
+    const auto run_on = [rows = rows, cols = cols](Backend& runner, const std::vector<double>& guesses) {
       Rig rig(runner, DType::bf16, DType::bf16, true);
       const Tensor x = rig.activations(rows, cols, 1e-3);
       for (const double guess : guesses) emit_cast(rig, {.x = x}, rig.given(DType::f32, 1, {guess}));
