@@ -133,6 +133,7 @@ class Workload {
   std::vector<double> median_seconds(const std::vector<std::span<const Executable::Step>>& runs) {
     const int repeats = backend_.info().is_host ? 1 : 10;
     std::vector<std::function<void()>> replays;
+    replays.reserve(runs.size());
     for (const auto steps : runs) {
       replays.push_back(backend_.capture([steps, repeats] {
         for (int i = 0; i < repeats; ++i) {
@@ -273,10 +274,10 @@ Op own_product(Workload& work, const Shape& shape) {
 // The two products that have SwiGLU in their epilogues: into the gates and ups, and back from the layer
 // after.
 Op gated_linear(Workload& work, const Shape& shape) {
-  const Linear op{.x = work.random(shape[0], shape[2]),
-                  .weight = work.random(shape[1], shape[2]),
-                  .out = work.output(shape[0], shape[1]),
-                  .gated = work.output(shape[0], shape[1] / 2)};
+  Linear op{.x = work.random(shape[0], shape[2]),
+            .weight = work.random(shape[1], shape[2]),
+            .out = work.output(shape[0], shape[1]),
+            .gated = work.output(shape[0], shape[1] / 2)};
   work.set_gradient(LinearInputGrad{.d_out = work.random(shape[0], shape[2]),
                                     .weight = work.random(shape[2], shape[1] / 2),
                                     .d_x = work.output(shape[0], shape[1]),
@@ -295,7 +296,7 @@ Op swiglu(Workload& work, const Shape& shape) {
 }
 
 Op softmax(Workload& work, const Shape& shape) {
-  const Softmax op{work.random(shape[0], shape[1]), work.output(shape[0], shape[1])};
+  Softmax op{work.random(shape[0], shape[1]), work.output(shape[0], shape[1])};
   work.set_gradient(SoftmaxGrad{work.random(shape[0], shape[1]), op.out, work.output(shape[0], shape[1])});
   return op;
 }
