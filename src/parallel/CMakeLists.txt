@@ -1,1 +1,8 @@
 tonic_layer(parallel SOURCES launcher.cpp mpi_communicator.cpp ranks.cpp USES ops PRIVATE ${CMAKE_DL_LIBS})
+target_compile_definitions(tonic_parallel PRIVATE TONIC_LOOPBACK_MODULE="../lib/tonic/loopback.so")
+
+add_library(tonic_loopback MODULE loopback_module.cpp)
+set_target_properties(tonic_loopback PROPERTIES
+  PREFIX "" OUTPUT_NAME loopback LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/tonic)
+add_dependencies(tonic_parallel tonic_loopback)
+install(TARGETS tonic_loopback LIBRARY DESTINATION lib/tonic)

@@ -50,12 +50,23 @@ std::vector<std::string> mpirun_command(int count) {
   return command;
 }
 
+// The user's LD_PRELOAD with loopback_module.cpp added. That list cannot hold a path with a space or a colon,
+// so the module goes by a descriptor that this process keeps open.
+std::string preloads() {
+  const auto path = std::filesystem::canonical("/proc/self/exe").parent_path() / TONIC_LOOPBACK_MODULE;
+  const int module = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  require(module >= 0, "cannot open {}: {}", path.lexically_normal().string(), std::strerror(errno));
+  const char* others = std::getenv("LD_PRELOAD");
+  return fmt::format("{} /proc/{}/fd/{}", others != nullptr ? others : "", getpid(), module);
+}
+
 // In a process group of its own, mpirun does not see the terminal's Ctrl-C, on which it would kill the ranks.
-[[noreturn]] void become_mpirun(std::vector<std::string> command) {
+[[noreturn]] void become_mpirun(std::vector<std::string> command, const std::string& preloaded) {
   setpgid(0, 0);
   prctl(PR_SET_PDEATHSIG, SIGTERM);
   dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
   for (const auto& [name, value] : kLocalSettings) setenv(name, value, /*replace=*/0);
+  setenv("LD_PRELOAD", preloaded.c_str(), /*replace=*/1);
   std::vector<char*> words(command.size() + 1);
   for (size_t i = 0; i < command.size(); ++i) words[i] = command[i].data();
   execvp(words.front(), words.data());
@@ -70,9 +81,10 @@ volatile std::sig_atomic_t passed_on = 0;
 }  // namespace
 
 int launch_ranks(int count) {
+  const std::string preloaded = preloads();
   const pid_t child = fork();
   require(child >= 0, "cannot start mpirun: {}", std::strerror(errno));
-  if (child == 0) become_mpirun(mpirun_command(count));
+  if (child == 0) become_mpirun(mpirun_command(count), preloaded);
 
   mpirun = child;
   for (const int signal : {SIGINT, SIGTERM, SIGUSR1}) {

@@ -242,6 +242,17 @@ def test_a_job_ends_with_any_of_its_processes(text: Path, tmp_path: Path) -> Non
     assert f"Stopped and saved after step {steps[-1]}." in log
 
 
+def test_a_local_job_listens_only_on_loopback(text: Path, tmp_path: Path) -> None:
+    with endless_run(text, tmp_path) as launcher:
+        job = [*children(launcher.pid), *ranks_of(launcher)]
+        sockets = subprocess.run(["ss", "-Hltnp"], capture_output=True, text=True, check=True).stdout
+        launcher.kill()
+    ours = [line for line in sockets.splitlines() if any(f"pid={pid}," in line for pid in job)]
+    hosts = {line.split()[3].rpartition(":")[0] for line in ours}
+    assert hosts
+    assert hosts <= {"127.0.0.1", "[::1]"}
+
+
 def test_bad_input_gets_one_message(text: Path, alone: Path, tmp_path: Path) -> None:
     assert "missing.txt" in refusal(*pretraining(tmp_path / "missing.txt", tmp_path / "run", "--devices", 2))
     assert "each of 2 ranks" in refusal(

@@ -105,24 +105,34 @@ TEST(Backward, AgreesWithFiniteDifferences) {
 }
 
 TEST(Recomputation, KeepsOneLayerOfActivationsAtATime) {
+  constexpr int kRows = 1024;
+  constexpr int kHidden = 64;
   const auto backend = open_reference_backend();
-  ModelSpec spec{
-      .vocabulary = 100, .hidden = 64, .context = 64, .layers = std::vector(16, pre_norm(4, 4, 16, 256))};
-  const Model model(*backend, spec, {.trainable = true});
-  Pool pool(*backend);
-  const Batch batch(pool, 1024);
-  const LossHead head{pool.add(DType::i32, 1024, 1), pool.add(DType::f32, 1024, 1)};
-  std::vector<Tensor> gradients;
-  for (const Parameter& parameter : model.parameters()) {
-    gradients.push_back(pool.add(DType::f32, parameter.rows, parameter.cols));
-  }
-  const auto arena_bytes = [&](Recompute recompute) {
+  const auto arena_bytes = [&](int layers, Recompute recompute) {
+    const ModelSpec spec{.vocabulary = 100,
+                         .hidden = kHidden,
+                         .context = 64,
+                         .layers = std::vector(layers, pre_norm(4, 4, 16, 256))};
+    const Model model(*backend, spec, {.trainable = true});
+    Pool pool(*backend);
+    const Batch batch(pool, kRows);
+    const LossHead head{pool.add(DType::i32, kRows, 1), pool.add(DType::f32, kRows, 1)};
+    std::vector<Tensor> gradients;
+    for (const Parameter& parameter : model.parameters()) {
+      gradients.push_back(pool.add(DType::f32, parameter.rows, parameter.cols));
+    }
     const Tensor scale = pool.add(DType::f32, 1, 1);
     return Executable(*backend,
-                      gradient_program(model, batch.inputs(1024), head, scale, gradients, recompute))
+                      gradient_program(model, batch.inputs(kRows), head, scale, gradients, recompute))
         .arena_bytes();
   };
-  EXPECT_LT(arena_bytes(Recompute::full), arena_bytes(Recompute::none) / 4);
+
+  // A further layer keeps only its inputs: the residual stream and what is about to be added to it.
+  const auto layer_bytes = [&](Recompute recompute) {
+    return (arena_bytes(16, recompute) - arena_bytes(8, recompute)) / 8;
+  };
+  EXPECT_LE(layer_bytes(Recompute::full), 2 * kRows * kHidden * size_of(DType::bf16));
+  EXPECT_LT(layer_bytes(Recompute::full), layer_bytes(Recompute::none) / 4);
 }
 
 TEST(Rotary, KeepsDistantPositionsApart) {
