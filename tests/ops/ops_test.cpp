@@ -130,8 +130,8 @@ TEST_P(Loss, GivesARowPast2To31ElementsTheBitsThatItHasAlone) {
   const Tensor logprobs = pool.add(DType::f32, kRows + 1, 1);
   pool.allocate();
 
-  std::vector<Bf16> row;
-  for (int i = 0; i < kClasses; ++i) row.emplace_back(Random(1).bell(i));
+  std::vector<Bf16> row(kClasses);
+  for (int i = 0; i < kClasses; ++i) row[i] = Bf16(Random(1).bell(i));
   for (const auto& [first, rows] : {std::pair<int64_t, int64_t>{0, kRows}, {kRows, 1}}) {
     backend().upload(logits.slice(first + rows - 1, 1), row.data());
     backend()

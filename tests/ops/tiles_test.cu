@@ -4,10 +4,10 @@
 
 #include <gtest/gtest.h>
 
-#include "backend/gpu/cuda/cuda_backend.h"
 #include "backend/gpu/cuda/mma.cuh"
 #include "backend/gpu/cuda/wgmma.cuh"
 #include "backend/gpu/launch.cuh"
+#include "backend/gpu/open_gpu.h"
 #include "ops/pool.h"
 
 namespace tonic::gpu {
@@ -78,7 +78,7 @@ __global__ void multiply(const __grid_constant__ TensorMap a, const __grid_const
 class Tiles : public testing::Test {
  protected:
   void SetUp() override {
-    if (!cuda_device_present()) GTEST_SKIP() << "there is no NVIDIA GPU";
+    if (!gpu_present()) GTEST_SKIP() << "there is no NVIDIA GPU";
   }
 
   template <class Distribution>
@@ -87,7 +87,7 @@ class Tiles : public testing::Test {
     for (std::vector<Bf16>* values : {&a_, &b_}) {
       for (Bf16& value : *values) value = Bf16(static_cast<float>(distribution(random)));
     }
-    const std::unique_ptr<Backend> backend = open_cuda_backend();
+    const std::unique_ptr<Backend> backend = open_gpu_backend();
     Pool pool(*backend);
     const Tensor a = pool.add(DType::bf16, kBlock, kDim);
     const Tensor b = pool.add(DType::bf16, kStreamedRows, kDim);

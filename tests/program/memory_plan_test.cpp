@@ -32,9 +32,9 @@ TEST(MemoryPlan, BuffersInUseTogetherNeverOverlap) {
           {1 + static_cast<int64_t>(random.below(i + 1, 5000)), first, first + random.below(i + 2, 10)});
     }
     constexpr int64_t kLoanBytes = 3000;
-    std::vector<Loan> loans;
-    for (int64_t i = 0; i < static_cast<int64_t>(seed % 8); ++i)
-      loans.push_back({i * kLoanBytes, kLoanBytes, random.below(200 + i, 50)});
+    std::vector<Loan> loans(seed % 8);
+    for (int64_t i = 0; i < std::ssize(loans); ++i)
+      loans[i] = {i * kLoanBytes, kLoanBytes, random.below(200 + i, 50)};
     const MemoryPlan plan = plan_memory(lifetimes, loans);
     const auto end_of = [&](size_t i) { return plan.offsets[i] + lifetimes[i].bytes; };
     for (size_t a = 0; a < lifetimes.size(); ++a) {
