@@ -141,7 +141,8 @@ def gpu_ms(run: Callable[[], object]) -> float:
     junk = torch.empty(2**31, dtype=torch.uint8, device="cuda")
     spans = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(9)]
     for start, end in spans:
-        junk.zero_()
+        for _ in range(3):
+            junk.zero_()
         start.record()
         run()
         end.record()

@@ -40,7 +40,7 @@ Kernel for_row_holding(const Tensor& rows, const Build& build) {
 // While a block reduces a row it has no loads in flight. So it first asks the L2 cache for a later row, which
 // some block will soon want. This is how many rows later: from further ahead, some are evicted unread.
 inline int64_t rows_ahead(const Tensor& rows) {
-  return std::min<int64_t>(ceil_div(4 << 20, rows.row_bytes()), 128);
+  return std::min<int64_t>(ceil_div(4 << 20, rows.row_bytes()), 512);
 }
 
 // Blocks of a single wave would finish faster than the GPU can start them, so each takes two rows.

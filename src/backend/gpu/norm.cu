@@ -58,7 +58,8 @@ Kernel prepare(const Device& device, const Norm& op) {
     return bind_kernel(op.centered ? "layer_norm" : "rms_norm", device,
                        op.centered ? norm<T, N, kRuns, true> : norm<T, N, kRuns, false>,
                        grid_of_rows(op.x, threads), op.x, op.gain, op.bias,
-                       op.sum ? op.add_before : op.add_after, op.sum, op.out, op.eps, rows_ahead(op.x));
+                       op.sum ? op.add_before : op.add_after, op.sum, op.out, op.eps,
+                       op.sum || op.add_after ? rows_ahead(op.x) / 4 : rows_ahead(op.x));
   });
 }
 

@@ -4,7 +4,7 @@
 // and a centered norm also takes d_x's mean, r * mean(g), from it.
 //
 // Blocks stay resident and take every gridDim.x-th row. Each leaves one row of partials: its sums for d_gain,
-// and if centered then those for d_bias. A row's means run along each thread's columns and up block_reduce's
+// and if centered then those for d_bias. A row's means run along each thread's columns and up block_sums's
 // tree.
 
 #include "backend/gpu/column_sums.cuh"
@@ -24,6 +24,34 @@ struct RowTerms {
   float along_x;     // r^2 * mean(g * x)
   float along_ones;  // mean(g), if centered.
 };
+
+// block_reduce's result in fewer shuffles: each quarter of a wave takes over one of the four sums.
+__device__ __forceinline__ Floats<4> block_sums(const Floats<4>& x) {
+  constexpr int kQuarter = kWave / 4;
+  __shared__ float of_wave[4][kSummingThreads / kWave];
+  const auto trade = [](float low, float high, int distance) {
+    const bool keeps_high = (lane_index() & distance) != 0;
+    const uint32_t received = shuffle_xor(std::bit_cast<uint32_t>(keeps_high ? low : high), distance);
+    return (keeps_high ? high : low) + std::bit_cast<float>(received);
+  };
+  const float even = trade(x[0], x[2], 2 * kQuarter);
+  const float odd = trade(x[1], x[3], 2 * kQuarter);
+  float sum = wave_reduce<kQuarter>(trade(even, odd, kQuarter), Sum{});
+  if (blockDim.x > kWave) {
+    __syncthreads();  // The last call's readers are done.
+    if (lane_index() % kQuarter == 0) of_wave[lane_index() / kQuarter][wave_index()] = sum;
+    __syncthreads();
+    sum = 0;
+#pragma unroll
+    for (int first = 0; first < kSummingThreads / kWave; first += kQuarter) {
+      const int wave = first + lane_index() % kQuarter;
+      if (wave < blockDim.x / kWave) sum += of_wave[lane_index() / kQuarter][wave];
+    }
+    sum = wave_reduce<kQuarter>(sum, Sum{});
+  }
+  return each<4>(
+      [&](int i) { return std::bit_cast<float>(shuffle(std::bit_cast<uint32_t>(sum), i * kQuarter)); });
+}
 
 // One pass gives a row's terms. Its sums are taken about a pivot that is near the mean, so that little
 // cancels.
@@ -47,7 +75,7 @@ class RowTotals {
   }
 
   __device__ __forceinline__ RowTerms finish(float one_over_width, float eps) const {
-    auto means = block_reduce(sums_, Sum{}) * one_over_width;
+    auto means = block_sums(sums_) * one_over_width;
     RowTerms terms{};
     if constexpr (kCentered) {
       terms.centre = pivot_ + means[2];
@@ -62,13 +90,13 @@ class RowTotals {
 
  private:
   float pivot_;
-  Floats<kCentered ? 4 : 2> sums_{};  // Of x^2, g * x, x and g.
+  Floats<4> sums_{};  // Of x^2, g * x, and if centered x and g.
 };
 
 template <int N, class T>
-__device__ __forceinline__ Floats<N> gains_at(const T* gain, int column, int offset = 0) {
+__device__ __forceinline__ Floats<N> gains_at(const T* gain, int column) {
   Stored<T, N> gains(Floats<N>{} + 1);
-  if (gain != nullptr) gains = *reinterpret_cast<const Stored<T, N>*>(gain + column + offset);
+  if (gain != nullptr) gains = *reinterpret_cast<const Stored<T, N>*>(gain + column);
   return gains.widened();
 }
 
@@ -92,6 +120,15 @@ __global__ void __launch_bounds__(kSummingThreads)
       if (mine + i * kWave * N < first + strip) visit(i, i * kWave * N);
     }
   };
+  // A gain and no addend get code of their own, since instructions that are predicated off still take their
+  // turns.
+  const auto for_each_run_apart = [&](auto visit) {
+    if (gain != nullptr && !addend) return for_each_run([&](int i, int offset) { visit(i, offset, true); });
+    for_each_run([&](int i, int offset) { visit(i, offset, false); });
+  };
+  const auto my_gains = [&](int offset, bool is_usual) {
+    return is_usual ? load<N>(gain + mine + offset) : gains_at<N>(gain, mine + offset);
+  };
   const auto stored_at = [](const T* address) { return *reinterpret_cast<const Stored<T, N>*>(address); };
 
   Floats<N> d_gain[kGradRuns] = {};
@@ -107,8 +144,6 @@ __global__ void __launch_bounds__(kSummingThreads)
       d_y[i] = stored_at(d_out.data + start + mine + offset);
       if (!kCentered && addend) other[i] = stored_at(addend.data + start + mine + offset);
     });
-    // With more strips, the cache would evict it unread.
-    if (gridDim.y <= 2) prefetch_rows<kGradRuns>(row + gridDim.x, strip, first, x, d_out, addend);
 
     // The mean of a few elements can cost some of a float's bits, which a 16-bit result does not miss.
     float pivot = kCentered ? sum_of(opening) / N : 0;
@@ -118,8 +153,8 @@ __global__ void __launch_bounds__(kSummingThreads)
       pivot = block_reduce(sum, Sum{}) / strip;
     }
     RowTotals<kCentered> totals(pivot);
-    for_each_run([&](int i, int offset) {
-      totals.add(input[i].widened(), d_y[i].widened() * gains_at<N>(gain, mine, offset));
+    for_each_run_apart([&](int i, int offset, bool is_usual) {
+      totals.add(input[i].widened(), d_y[i].widened() * my_gains(offset, is_usual));
     });
 #pragma unroll 1
     for (int elsewhere = threadIdx.x * N; elsewhere < width - strip; elsewhere += blockDim.x * N) {
@@ -128,28 +163,24 @@ __global__ void __launch_bounds__(kSummingThreads)
                  load<N>(d_out.data + start + column) * gains_at<N>(gain, column));
     }
     const RowTerms terms = totals.finish(one_over_width, eps);
+    // Any earlier, and the cache would evict some of the next row unread. So it would with more strips.
+    if (gridDim.y <= 2) prefetch_rows<kGradRuns>(row + gridDim.x, strip, first, x, d_out, addend);
     const float slope = -terms.r * terms.along_x;
     const float shift = -terms.r * terms.along_ones;
 
-    const auto write = [&](int i, int offset, bool adds) {
-      const Floats<N> gains = gains_at<N>(gain, mine, offset);
+    for_each_run_apart([&](int i, int offset, bool is_usual) {
+      const Floats<N> gains = my_gains(offset, is_usual);
       const Floats<N> centred = input[i].widened() - terms.centre;
       const Floats<N> scaled = d_y[i].widened() * terms.r;
       d_gain[i] = each<N>([&](int j) { return fmaf(scaled[j], centred[j], d_gain[i][j]); });
       if constexpr (kCentered) d_bias[i] = d_bias[i] + d_y[i].widened();
       Floats<N> gradient =
           each<N>([&](int j) { return fmaf(scaled[j], gains[j], fmaf(centred[j], slope, shift)); });
-      if (adds)
+      if (!is_usual && addend)
         gradient =
             gradient + (kCentered ? stored_at(addend.data + start + mine + offset) : other[i]).widened();
       store(d_x.data + start + mine + offset, gradient);
-    };
-    // A branch for the row, since additions that are predicated off would still take their turns.
-    if (addend) {
-      for_each_run([&](int i, int offset) { write(i, offset, true); });
-    } else {
-      for_each_run([&](int i, int offset) { write(i, offset, false); });
-    }
+    });
   }
 
   float* sums = partials + int64_t{kCentered ? 2 : 1} * width * blockIdx.x + mine;
