@@ -76,7 +76,7 @@ def visibility(queries, keys, causal=False, window=None):
 
 def pytorch_attention(q, k, v, visible):
     return F.scaled_dot_product_attention(
-        *(x.transpose(1, 2) for x in (q, k, v)), visible, enable_gqa=True
+        *(x.transpose(1, 2).contiguous() for x in (q, k, v)), visible, enable_gqa=True
     ).transpose(1, 2)
 
 

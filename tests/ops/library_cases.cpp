@@ -141,6 +141,7 @@ void add_library_cases(OpCases& cases) {
   }
   for (const auto& [rows, width] : {std::pair{37, 64}, {3, 5120}, {2, 40000}})
     cases.add("softmax", fmt::format("{}x{}_even", rows, width), softmax, rows, width);
+  cases.add("attend", "300_one_query", attend, AttendShape{{4, 2, 128}, 2, 2, 600}, true, 0, false);
   for (const int32_t dim : {24, 64}) {
     cases.add("strided_attend", std::to_string(dim), attend, AttendShape{{4, 2, dim}, 2, 260, 300, {}, true},
               true, 0, false);
