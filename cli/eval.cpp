@@ -111,7 +111,9 @@ Evaluation evaluate(const ModelSource& source, const EvalOptions& options) {
 }
 
 void run_eval(const EvalOptions& options) {
-  const Evaluation result = evaluate(ModelSource::open(options.model), options);
+  const Evaluation result = evaluate(options.allow_preset ? ModelSource::open_or_preset(options.model, "")
+                                                          : ModelSource::open(options.model),
+                                     options);
   if (!options.logprobs) print_evaluation(result, options.json);
 }
 

@@ -12,6 +12,7 @@ class ModelSource;
 
 struct EvalOptions {
   std::string model;
+  bool allow_preset = false;
   DataSpec data;
   int64_t limit = 0;    // Zero means every document.
   int64_t seq_len = 0;  // Zero means the model's context.

@@ -175,6 +175,7 @@ void add_eval(CLI::App& app) {
   const auto [command, options] =
       add_command<EvalOptions>(app, "eval", "Measure a model's loss on some documents", run_eval);
   add_model_argument(command, options.model);
+  command.add_flag("--allow-preset", options.allow_preset, "Accept a preset, with random weights, as MODEL");
   add_source_flags(command, options.data);
   add_count(command, "--limit", options.limit, "Take only this many documents of each source [all]");
   add_count(command, "--seq-len", options.seq_len, "Cut longer documents into windows of this [the context]");

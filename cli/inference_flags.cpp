@@ -153,6 +153,7 @@ void add_serve(CLI::App& app) {
   const auto options = std::make_shared<ServeOptions>();
   CLI::App& command = *app.add_subcommand("serve", "Serve a model over the OpenAI API");
   add_model_argument(command, options->model);
+  command.add_flag("--allow-preset", options->allow_preset, "Accept a preset, with random weights, as MODEL");
   command.add_option("--host", options->host, "The address to listen on [127.0.0.1]")->type_name("IP");
   add_number(command, "--port", options->port, "0 takes a free one [8000]", 0, 65535);
   add_access_flags(command, options->api.access);

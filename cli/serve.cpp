@@ -6,6 +6,7 @@
 #include "engine/shared_steps.h"
 #include "model_source.h"
 #include "server/settings.h"
+#include "text/bpe_trainer.h"
 
 namespace tonic {
 namespace {
@@ -29,7 +30,7 @@ void describe_defaults(const Sampling& sampling) {
 }
 
 Tokenizer load_tokenizer(const ModelSource& source, const std::string& chat_template) {
-  Tokenizer tokenizer = source.tokenizer();
+  Tokenizer tokenizer = source.checkpoint() != nullptr ? source.tokenizer() : train_bpe({}, kMinTrainedVocab);
   if (chat_template.empty()) return tokenizer;
   Tokenizer::Files files = tokenizer.files();
   files["chat_template.jinja"] = read_text(chat_template);
@@ -51,7 +52,10 @@ void run_engine(const ServeOptions& options, const ModelSource& source, const Ra
 
 void serve_as_rank(const ServeOptions& options, const Ranks& ranks) {
   check_exposure(options.api.access, options.host);
-  const ModelSource source = leader_first(ranks, [&] { return ModelSource::open(options.model); });
+  const ModelSource source = leader_first(ranks, [&] {
+    return options.allow_preset ? ModelSource::open_or_preset(options.model, "")
+                                : ModelSource::open(options.model);
+  });
   if (!ranks.leads()) return run_engine(options, source, ranks, {});
   const Tokenizer tokenizer = load_tokenizer(source, options.chat_template);
   ServedModel served(options.served_name.empty() ? source.name() : options.served_name, tokenizer,

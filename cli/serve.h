@@ -10,6 +10,7 @@ namespace tonic {
 
 struct ServeOptions {
   std::string model;
+  bool allow_preset = false;
   DeviceFlags device;
   std::string host = "127.0.0.1";
   int port = 8000;

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from harness import parse_lines, tonic, write_jsonl
+from harness import attempt, parse_lines, tonic, write_jsonl
 from serving import serving
 
 REQUESTS = 24
@@ -55,3 +55,14 @@ def test_serve_equals_eval(export: str, load: str, request: pytest.FixtureReques
         assert len(choice["token_ids"]) == body["max_tokens"]
         first = 0 if body["echo"] else len(body["prompt"])
         assert bits(choice["logprobs"]["token_logprobs"]) == bits(offline["logprobs"][first:])
+
+
+def test_a_preset_is_served_and_scored_only_on_request(tmp_path: Path) -> None:
+    with serving("tiny", "--allow-preset") as server:
+        choice = server.complete(**request_body(2))
+
+    ids = choice["prompt_token_ids"] + choice["token_ids"]
+    data = write_jsonl(tmp_path / "served.jsonl", [{"input_ids": ids}])
+    (offline,) = parse_lines(tonic("eval", "tiny", "--allow-preset", "--data", data, "--logprobs"))
+    assert bits(choice["logprobs"]["token_logprobs"]) == bits(offline["logprobs"])
+    assert "there is no model folder tiny" in attempt("eval", "tiny", "--data", data).stderr
