@@ -215,7 +215,7 @@ void add_row_cases(OpCases& cases) {
   cases.add("layer_norm", "2500x40", layer_norm, 2500, 40);
   cases.add("cross_entropy", "3x128256", cross_entropy, 3, 128256);
 
-  for (const int vocabulary : {7, 1000, 5003}) {
+  for (const int vocabulary : {7, 1000, 5003, 40000}) {
     cases.add("sample", std::to_string(vocabulary), sample, vocabulary);
     cases.add("adjust_logits", std::to_string(vocabulary), adjust_logits, vocabulary);
     cases.add("top_tokens", std::to_string(vocabulary), top_tokens, vocabulary);

@@ -16,6 +16,8 @@ tonic_layer(backend_gpu
     cuda/cublaslt.cpp cuda/cuda_backend.cpp cuda/status.cpp cuda/tensor_map.cpp
     cast.cu
     cuda/decode_attention.cu cuda/split_attention.cu cuda/mma_attention.cu cuda/mxfp4_product.cu cuda/wgmma_attention.cu
+    cuda/cluster_sample.cu cuda/norm_quantize.cu cuda/skinny_product.cu
+    cuda/decode_attention.cu cuda/mma_attention.cu cuda/mxfp4_product.cu cuda/wgmma_attention.cu
     cuda/wgmma_attention_grad.cu cuda/wgmma_product.cu
     cuda/large_product.cu cuda/large_weight_grad.cu
   USES ops

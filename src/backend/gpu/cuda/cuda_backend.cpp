@@ -1,9 +1,14 @@
+#include <utility>
+
+#include "backend/gpu/cuda/cluster_sample.h"
 #include "backend/gpu/cuda/cublaslt.h"
 #include "backend/gpu/cuda/matrix_kernels.h"
+#include "backend/gpu/cuda/skinny_product.h"
 #include "backend/gpu/gpu_backend.h"
 #include "backend/gpu/kernels.h"
 #include "backend/gpu/open_gpu.h"
 #include "backend/gpu/orthogonalise.h"
+#include "backend/gpu/steps.h"
 #include "core/error.h"
 #include "ops/unfused.h"
 
@@ -52,6 +57,7 @@ class CudaBackend final : public GpuBackend {
                     .bf16_weight_gradients = true,
                     .runtime_bytes = kRuntimeBytes,
                     .fused_products = true,
+                    .fused_projections = true,
                     .fused_routing = true},
                    properties.multiProcessorCount),
         cublas_(device_) {}
@@ -112,6 +118,33 @@ class CudaBackend final : public GpuBackend {
     });
   }
 
+  template <class TypedOp>
+    requires std::is_same_v<TypedOp, Sample> || std::is_same_v<TypedOp, TopTokens>
+  Kernel choose(const TypedOp& op) {
+    return op.logits.cols > kMostLogitsInBlock ? prepare_cluster_sample(device_, op)
+                                               : gpu::prepare(device_, op);
+  }
+
+  // The parts that the product cannot take run before and after it.
+  Kernel choose(Projection op) {
+    const bool is_skinny = suits_skinny_product(op.linear);
+    Steps steps;
+    if (!is_skinny || !folds_input(op)) {
+      if (suits_norm_quantize(op)) {
+        steps.add(prepare_norm_quantize(device_, op));
+      } else {
+        if (op.norm.out) steps.add(prepare(op.norm));
+        if (op.quantize.out) steps.add(prepare(op.quantize));
+      }
+      op.norm = {};
+      op.quantize = {};
+    }
+    const QkvPrepare later = is_skinny && folds_rotation(op) ? QkvPrepare{} : std::exchange(op.rotation, {});
+    steps.add(is_skinny ? prepare_skinny_product(device_, op) : prepare(op.linear));
+    if (later.out) steps.add(prepare(later));
+    return steps.kernel();
+  }
+
   Kernel choose(const AttentionGrad& op) { return choose_attention(op); }
   Kernel choose(const Attend& op) { return choose_attention(op); }
   Kernel choose(const AttendGrad& op) { return choose_attention(op); }
@@ -129,6 +162,7 @@ class CudaBackend final : public GpuBackend {
   // Our wgmma kernel and an in-order cuBLASLt algorithm give the same bits, so the row count may pick between
   // them.
   Kernel choose(const Linear& op) {
+    if (suits_skinny_product(op)) return prepare_skinny_product(device_, {.linear = op});
     if (suits_mxfp4_product(op)) return prepare_mxfp4_product(device_, op);
     if (suits_large(op, op.x, op.result(), op.outputs())) return prepare_large_product(device_, op);
     if (has_epilogue(op)) return prepare_unfused(*this, op);

@@ -3,6 +3,7 @@
 
 #include "backend/gpu/cuda/decode_attention.cuh"
 #include "backend/gpu/cuda/matrix_kernels.h"
+#include "backend/gpu/cuda/residency.cuh"
 
 namespace tonic::gpu::decoding {
 namespace {
@@ -134,6 +135,7 @@ Kernel prepare_decode_attention(const Device& device, const Attention& op) {
   if (is_few && (op.window == 0 || op.window > 2 * kKeyBlock)) return prepare_split_attention(device, op);
   return for_cache(op, [&]<class T>(T, auto dim) {
     const Grid grid{grid_of(op, 1), (kScorers + kMixers) * kWave, sizeof(Layout<T, dim()>) + kBoxAlignment};
+    leave_shared_for_others(decode_attention<T, dim()>);
     return bind_kernel("decode_attention", device, decode_attention<T, dim()>, grid, op);
   });
 }

@@ -7,6 +7,7 @@
 // multiprocessor go one at a time. Each thread block has one mixing warp, and four that fetch its slab.
 
 #include "backend/gpu/cuda/decode_attention.cuh"
+#include "backend/gpu/cuda/residency.cuh"
 #include "backend/gpu/cuda/slice_map.h"
 
 namespace tonic::gpu::decoding {
@@ -308,6 +309,7 @@ Kernel prepare_split_attention(const Device& device, const Attention& op) {
   return for_cache(op, [&]<class T>(T, auto dim) {
     const Grid grid{grid_of(op, dim() / kSlab), kThreads,
                     Layout<T, dim()>::bytes(std::min(op.heads.group(), kRows)) + kBoxAlignment};
+    leave_shared_for_others(split_attention<T, dim()>);
     return bind_kernel("split_attention", device, split_attention<T, dim()>, grid, op,
                        SlicesOf{op.cache.view(0, op.cache.count() / dim(), dim()), kPageTokens, kSlab});
   });

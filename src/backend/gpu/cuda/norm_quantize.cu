@@ -1,0 +1,36 @@
+// A norm whose result goes straight on to FP8. A block takes a row.
+
+#include "backend/gpu/cuda/input_row.cuh"
+#include "backend/gpu/cuda/skinny_product.h"
+
+namespace tonic::gpu {
+namespace {
+
+constexpr int kMostNormThreads = 512;
+
+__global__ void __launch_bounds__(kMostNormThreads)
+    norm_quantize(const __grid_constant__ InputRows rows, Matrix<Fp8> out, float* scales) {
+  InputRow<kNormRuns> row(rows);
+  begin_kernel();
+  row.take(blockIdx.x, &shared_memory<Bf16>(), /*stores=*/true);
+  const float scale =
+      row.quantize([&](int column, uint2 run) { *reinterpret_cast<uint2*>(out[blockIdx.x] + column) = run; });
+  if (threadIdx.x == 0) scales[blockIdx.x] = scale;
+}
+
+}  // namespace
+
+bool suits_norm_quantize(const Projection& op) {
+  const Tensor& x = op.norm.x;
+  return op.norm.out && op.quantize.out && x.dtype == DType::bf16 && x.cols % kRunLength == 0 &&
+         norm_threads(x.cols) <= kMostNormThreads;
+}
+
+Kernel prepare_norm_quantize(const Device& device, const Projection& op) {
+  return bind_kernel(
+      "norm_quantize", device, norm_quantize,
+      {blocks(op.norm.x.rows), norm_threads(op.norm.x.cols), static_cast<int>(op.norm.x.row_bytes())}, op,
+      op.quantize.out, op.quantize.scales);
+}
+
+}  // namespace tonic::gpu
