@@ -32,7 +32,7 @@ struct DeviceInfo {
   // Serving hands it each dense product as a Projection.
   bool fused_projections = false;
 
-  // Route accepts x, and Combine an addend. Neither form has a gradient.
+  // Route accepts x. That form has no gradient.
   bool fused_routing = false;
 };
 

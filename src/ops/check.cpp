@@ -50,8 +50,6 @@ class ShapeChecker {
     const Tensor& result = op.result();
     activations(op.gated ? "gated" : "out", result);
     if (op.out) shape("out", op.out, result.dtype, result.rows, op.outputs());
-    if (op.addend && op.gated) reject("addend", op.addend, "absent beside gated");
-    if (op.addend) like("addend", op.addend, op.out);
     const int64_t outputs = experts_in(op.offsets) * op.outputs();
     shape("x", op.x, op.x_scales ? DType::fp8 : result.dtype, result.rows, op.x.cols);
     if (op.any_order && (op.weight_scales || op.bias || op.offsets))
@@ -174,7 +172,6 @@ class ShapeChecker {
   void operator()(const Combine& op) const {
     activations("out", op.out);
     routes("routes", op.routes, op.places, op.out);
-    if (op.addend) like("addend", op.addend, op.out);
     if (op.weights) shape("weights", op.weights, wide_type(op.out.dtype), op.places.rows, op.places.cols);
   }
 

@@ -86,16 +86,15 @@ struct Linear {
 
   bool any_order = false;  // Outside the numerics contract: a row's bits may depend on the batch.
 
-  // At most one epilogue, which starts from the rounded result: see ops/unfused.h.
-  Tensor addend;  // Optional: out = round(result) + addend, where out may be the addend.
-  Tensor gated;   // Optional: receives Glu of the result, which need then have no `out`.
+  // An epilogue, which starts from the rounded result: see ops/unfused.h.
+  Tensor gated;  // Optional: receives Glu of the result, which need then have no `out`.
   GluShape glu;
 
   const Tensor& result() const { return gated ? gated : out; }
   int64_t outputs() const { return gated ? 2 * gated.cols : out.cols; }  // Of each expert.
 
   auto operands() {
-    return std::tie(x, x_scales, weight, weight_scales, out, bias, offsets, weight_exponents, addend, gated);
+    return std::tie(x, x_scales, weight, weight_scales, out, bias, offsets, weight_exponents, gated);
   }
 };
 
@@ -137,7 +136,8 @@ struct Attention {
   int32_t window = 0;  // Unless zero, a query sees only this many keys, its own included.
   Tensor sinks;  // Optional [1, query heads]: a further logit in the denominator, which `scale` leaves alone.
 
-  // There is room for a sequence in every row, so most tiles, if not all, are one token.
+  // There is room for a sequence in every row, so most tiles, if not all, are one token. Such a tile's
+  // earlier keys are then from earlier steps: kernels may read them early, like the tiles and the page table.
   bool is_decoding() const { return cache && page_table.rows >= out.rows; }
 
   auto operands() { return std::tie(qkv, tiles, tile_count, cache, page_table, out, log_sums, sinks); }

@@ -53,16 +53,15 @@ struct Dispatch {
   auto operands() { return std::tie(x, places, out); }
 };
 
-// out[t] = round(the sum over j, in order, of weights[t, j] * routes[places[t, j]]) + addend[t]
+// out[t] = the sum over j, in order, of weights[t, j] * routes[places[t, j]]
 struct Combine {
   static constexpr std::string_view kName = "combine";
   Tensor routes;
   Tensor places;
   Tensor weights;  // Optional: without them this is Dispatch's gradient.
   Tensor out;
-  Tensor addend;  // Optional. See DeviceInfo::fused_routing.
 
-  auto operands() { return std::tie(routes, places, weights, out, addend); }
+  auto operands() { return std::tie(routes, places, weights, out); }
 };
 
 struct CombineGrad {

@@ -15,12 +15,10 @@ struct Unfused {
 };
 
 Unfused unfuse(Linear op) {
-  const Tensor between =
-      op.out && op.gated ? Tensor{} : Tensor::unplaced(op.result().dtype, op.x.rows, op.outputs());
-  const Tensor out = between ? std::exchange(op.out, between) : op.out;
-  const Tensor addend = std::exchange(op.addend, {});
+  const Tensor between = op.out ? Tensor{} : Tensor::unplaced(op.gated.dtype, op.x.rows, op.outputs());
+  if (between) op.out = between;
   const Tensor gated = std::exchange(op.gated, {});
-  return {between, {op, gated ? Op(Glu{op.out, gated, op.glu}) : Op(Add{addend, between, out})}};
+  return {between, {op, Glu{op.out, gated, op.glu}}};
 }
 
 Unfused unfuse(LinearInputGrad op) {
@@ -43,7 +41,7 @@ Unfused unfuse(const Projection& op) {
 
 bool has_epilogue(const Op& op) {
   if (std::holds_alternative<Projection>(op)) return true;
-  if (const auto* linear = std::get_if<Linear>(&op)) return linear->addend || linear->gated;
+  if (const auto* linear = std::get_if<Linear>(&op)) return static_cast<bool>(linear->gated);
   const auto* gradient = std::get_if<LinearInputGrad>(&op);
   return gradient != nullptr && gradient->gate_up;
 }

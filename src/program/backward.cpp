@@ -74,7 +74,6 @@ class BackwardRules {
   void operator()(const Linear& op) {
     if (gradients_.contains(op.gated.storage.get())) (*this)(Glu{op.out, op.gated, op.glu});
     const Tensor d_out = of(op.out);
-    if (op.addend) contribute(op.addend, d_out);
     const Tensor x = differentiate_input(op, d_out);
     if (is_trained(op.weight)) out_.emit(LinearWeightGrad{d_out, renewed(x), of(op.weight), op.offsets});
     if (is_trained(op.bias)) out_.emit(BiasGrad{d_out, of(op.bias), op.offsets});

@@ -44,11 +44,6 @@ void linear_epilogues(Rig& rig, const Shape& shape) {
   const Tensor x = rig.activations(rows, inputs);
   const Tensor weight = rig.weight(shape.weight_rows(), inputs, kRowMajor);
   rig.emit(Linear{.x = x,
-                  .weight = weight,
-                  .out = rig.output("sum", rows, outputs, 2),
-                  .offsets = offsets,
-                  .addend = rig.activations(rows, outputs)});
-  rig.emit(Linear{.x = x,
                   .weight = rig.weight(2 * shape.weight_rows(), inputs, kRowMajor),
                   .out = rig.output("gate_up", rows, 2 * outputs),
                   .bias = rig.activations(2 * shape.weight_rows(), 1),

@@ -53,7 +53,6 @@ TEST_P(ProductForms, EpiloguesGiveTheBitsOfSeparateOps) {
     };
     Linear plain = factors(rig, rows, 2 * width, inputs, fp8);
     Linear gating = plain;
-    Linear adding = plain;
     plain.out = output("gate_up", 2);
     rig.emit(plain);
 
@@ -64,11 +63,6 @@ TEST_P(ProductForms, EpiloguesGiveTheBitsOfSeparateOps) {
       gating.gated = output("gated", 1);
       rig.emit(gating);
     }
-
-    adding.addend = rig.activations(rows, 2 * width);
-    rig.emit(Add{adding.addend, plain.out, output("sum", 2)});
-    adding.out = rig.expect_exactly("sum", adding.addend);
-    rig.emit(adding);
 
     // A product of so few terms is summed in order by any library.
     if (!fp8) {

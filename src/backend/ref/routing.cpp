@@ -71,7 +71,6 @@ void run(const Combine& op) {
     }
   }
   out.store(op.out);
-  if (op.addend) run(Add{op.out, op.addend, op.out});
 }
 
 void run(const CombineGrad& op) {

@@ -38,7 +38,7 @@ bool suits_wgmma(const auto& attention) { return suits_mma(attention) && attenti
 
 bool suits_mxfp4_product(const Linear& op) {
   constexpr int64_t kMostInputs = 28672;  // A block keeps all the exponents of its rows.
-  return op.weight_exponents && op.x.dtype == DType::bf16 && op.x.cols <= kMostInputs && !op.addend &&
+  return op.weight_exponents && op.x.dtype == DType::bf16 && op.x.cols <= kMostInputs &&
          !(op.gated && op.out);
 }
 
@@ -191,7 +191,7 @@ class CudaBackend final : public GpuBackend {
   // Dense products are cuBLASLt's, whose tiles come in all sizes, unless an epilogue saves more than ours
   // waste.
   bool suits_large(const auto& op, const Tensor& x, const Tensor& result, int64_t cols) const {
-    if (result.dtype != DType::bf16 || x.dtype != op.weight.dtype || op.addend) return false;
+    if (result.dtype != DType::bf16 || x.dtype != op.weight.dtype) return false;
     if (op.weight.row_bytes() % 16 != 0 || x.row_bytes() % 16 != 0 || result.cols % 8 != 0) return false;
     if (op.offsets) return x.rows / (op.offsets.rows - 1) >= kLargeExpertRows;
     constexpr double kPassBytes =
@@ -202,10 +202,10 @@ class CudaBackend final : public GpuBackend {
   }
 
   Kernel choose(const LinearInputGrad& op) {
+    if (op.offsets && op.addend) return gpu::prepare(device_, op);
     if ((op.gated || !op.gate_up) && suits_large(op, op.d_out, op.d_x, op.weight.cols))
       return prepare_large_product(device_, op);
     if (has_epilogue(op)) return prepare_unfused(*this, op);
-    if (op.offsets && op.addend) return gpu::prepare(device_, op);
     return choose_gradient(op, {op.d_out, false, op.weight, false, op.addend, op.d_x});
   }
   Kernel choose(const LinearWeightGrad& op) {

@@ -244,7 +244,7 @@ Kernel bind_skinny(const Device& device, const Projection& op) {
 }  // namespace
 
 bool suits_skinny_product(const Linear& op) {
-  return op.x.rows <= kSkinnyRows && !op.offsets && !op.addend && !(op.out && op.gated) &&
+  return op.x.rows <= kSkinnyRows && !op.offsets && !(op.out && op.gated) &&
          op.result().dtype == DType::bf16 && op.x.dtype == op.weight.dtype &&
          op.outputs() % (2 * kSlabPairs) == 0 && op.x.row_bytes() % kBoxBytes == 0;
 }
