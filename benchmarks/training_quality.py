@@ -192,7 +192,9 @@ def main() -> None:
     parser.add_argument("--data", required=True)
     parser.add_argument("--held-out", required=True, help="text that is not in --data")
     parser.add_argument("--steps", type=int, default=600)
-    parser.add_argument("--shares", type=float, nargs="+", default=[0.4, 0.7, 1], help="of the steps, for Muon")
+    parser.add_argument(
+        "--shares", type=float, nargs="+", default=[0.4, 0.7, 1], help="of the steps, for Muon"
+    )
     parser.add_argument("--compile", action="store_true", help="PyTorch's layers and loss")
     parser.add_argument("--batch-size", type=int, help="in place of the configuration's")
     parser.add_argument("--warmup-steps", type=int, help="in place of a tenth of each run")

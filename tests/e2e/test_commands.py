@@ -21,7 +21,7 @@ def test_version_and_help() -> None:
     assert "--batch-size" in tonic("train", "--help")
 
 
-@pytest.mark.parametrize(("step", "op"), [("prefill", "linear"), ("decode", "sample"), ("train", "adamw")])
+@pytest.mark.parametrize(("step", "op"), [("prefill", "attention"), ("decode", "sample"), ("train", "adamw")])
 def test_inspect_plans_a_model_without_loading_it(step: str, op: str) -> None:
     report = tonic("inspect", "llama-8b", "--pass", step)
     assert "8030261248" in report

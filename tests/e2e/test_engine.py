@@ -109,9 +109,9 @@ def test_repetition_penalty_and_bias_choose_as_transformers_does(bf16_export: Pa
             ask(server, prompt, temperature=0, max_tokens=40, **settings)[0]
             for settings in (
                 {},
-                {"repetition_penalty": 1.3},
+                {"repetition_penalty": 3.0},
                 {"logit_bias": {"300": 6, str(theirs()[0]): -2}},
             )
         )
-    assert plain != penalised == theirs(repetition_penalty=1.3)
+    assert plain != penalised == theirs(repetition_penalty=3.0)
     assert plain != biased == theirs(sequence_bias=[[[300], 6.0], [[plain[0]], -2.0]])

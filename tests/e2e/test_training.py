@@ -296,7 +296,8 @@ def test_only_the_same_command_touches_a_run(
 
 
 def test_a_diverging_run_stops(unseen_english: Path, tmp_path: Path) -> None:
-    result = attempt(*short_run(unseen_english, tmp_path, "--lr", 100, "--weight-decay", 100))
+    flags = ("--lr", 100, "--weight-decay", 100, "--eval-every", STEPS)  # A best loss would be saved.
+    result = attempt(*short_run(unseen_english, tmp_path, *flags))
     assert result.returncode == 1
     assert "not finite in 10 steps in a row" in result.stderr
     assert all(line["skipped"] for line in metrics(tmp_path)[-10:])
