@@ -15,7 +15,7 @@
 namespace tonic::gpu {
 namespace {
 
-// The context, our kernels and cuBLASLt's, as measured on an H100.
+// An allowance for the context, our kernels and cuBLASLt's.
 constexpr int64_t kRuntimeBytes = int64_t{640} << 20;
 
 cudaDeviceProp hopper_properties() {
