@@ -17,7 +17,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   tonic_cpu_kernels(avx2 ${avx2})
   tonic_cpu_kernels(avx512 ${avx512})
   tonic_cpu_kernels(avx512_bf16 ${avx512} -mavx512bf16)
-  # Instrumenting these two takes minutes, and the sanitizers see the same source in the other two.
-  target_compile_options(tonic_cpu_avx512 PRIVATE -fno-sanitize=all)
-  target_compile_options(tonic_cpu_avx512_bf16 PRIVATE -fno-sanitize=all)
+  # Instrumenting and testing a set takes minutes, and the sanitizers see the same source in avx2.
+  foreach(isa portable avx512 avx512_bf16)
+    target_compile_options(tonic_cpu_${isa} PRIVATE -fno-sanitize=all)
+  endforeach()
 endif()
