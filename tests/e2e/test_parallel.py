@@ -162,10 +162,11 @@ def test_a_run_resumes_on_any_number_of_ranks(text: Path, alone: Path, tmp_path:
     assert_same_run(tmp_path / "on-2", unbroken, tolerance=0)
 
 
+# One write, since the ranks share their output.
 PEAK_OF_COMMAND = """
 import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
+sys.stdout.write(f"{resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024} ")
 """
 
 
