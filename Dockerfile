@@ -21,7 +21,7 @@ FROM source AS hip-package
 RUN apt-get update && apt-get install -y --no-install-recommends libdrm-amdgpu1 libelf1 libnuma1 libxml2
 RUN --mount=from=rocm,source=/opt/rocm-6.4.3,target=/opt/rocm ./dev package hip && mkdir /rocm-libraries && \
     cd /opt/rocm/lib && cp -P libamdhip64.so* libamd_comgr.so* libhsa-runtime64.so* librocprofiler-register.so* \
-      librccl.so* librocm_smi64.so* libroctx64.so* librocm-core.so* /rocm-libraries
+      librocm-core.so* /rocm-libraries
 
 FROM debian:12-slim AS runtime
 RUN useradd --uid 1000 --create-home --home-dir /work tonic
