@@ -1,1 +1,5 @@
-tonic_layer(ops SOURCES backend.cpp check.cpp cost.cpp host_backend.cpp pool.cpp tensor.cpp unfused.cpp USES core)
+tonic_layer(ops
+  SOURCES backend.cpp cost.cpp host_backend.cpp pool.cpp tensor.cpp unfused.cpp
+          check/collective.cpp check/forward.cpp check/library.cpp check/routing.cpp check/shape_checker.cpp
+          check/training.cpp
+  USES core)
