@@ -1,20 +1,13 @@
 #include "bench_kernels.h"
 
-#include <algorithm>
-#include <chrono>
 #include <cmath>
-#include <numeric>
 
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
-#include "core/random.h"
-#include "core/sizes.h"
-#include "model/batch.h"
 #include "output.h"
-#include "program/backward.h"
-#include "program/executable.h"
+#include "workload.h"
 
 namespace tonic {
 namespace {
@@ -22,168 +15,6 @@ namespace {
 using Shape = std::vector<int64_t>;
 
 constexpr float kEps = 1e-6F;
-
-// The tensors and the op of one measurement.
-class Workload {
- public:
-  Workload(Backend& backend, DType dtype) : backend_(backend), dtype_(dtype), pool_(backend) {}
-
-  Tensor random(int64_t rows, int64_t cols) { return random(dtype_, rows, cols); }
-  Tensor random(DType dtype, int64_t rows, int64_t cols) {
-    return inputs_.emplace_back(pool_.add(dtype, rows, cols));
-  }
-  Tensor output(int64_t rows, int64_t cols) { return pool_.add(dtype_, rows, cols); }
-
-  Tensor zeros(DType dtype, int64_t rows, int64_t cols) { return pool_.add(dtype, rows, cols); }
-
-  Tensor even_offsets(int64_t rows, int64_t experts) {
-    for (int64_t i = 0; i <= experts; ++i) offset_values_.push_back(static_cast<int32_t>(i * rows / experts));
-    return offsets_ = pool_.add(DType::i32, experts + 1, 1);
-  }
-
-  bool fp8_products() const { return backend_.info().fp8_products; }
-
-  // For an op that no model emits, and so has no backward rule.
-  void set_gradient(Op op) { second_op_ = std::move(op); }
-
-  // In place of a gradient: another way to do the same work, for comparison.
-  void set_rival(Op op) {
-    second_op_ = std::move(op);
-    second_is_rival_ = true;
-  }
-
-  Tensor parameter(int64_t rows, int64_t cols) {
-    Tensor values = random(rows, cols);
-    gradients_[values.storage.get()] = pool_.add(DType::f32, rows, cols);
-    return values;
-  }
-
-  // An output from which the backward pass starts.
-  Tensor result(int64_t rows, int64_t cols) {
-    Tensor values = output(rows, cols);
-    gradients_[values.storage.get()] = random(rows, cols);
-    return values;
-  }
-
-  // Whole sequences, or with `decoding` the last token of each, whose pages follow one another in a cache.
-  BatchInputs sequences(int64_t count, int64_t length, bool decoding = false) {
-    const int64_t pages_each = ceil_div(length, kPageTokens);
-    tokens_.resize(decoding ? 1 : length);
-    pages_.resize(count * pages_each);
-    std::iota(pages_.begin(), pages_.end(), 0);
-    for (int64_t i = 0; i < count; ++i) {
-      pieces_.push_back({tokens_, static_cast<int32_t>(length - tokens_.size()),
-                         std::span(pages_).subspan(i * pages_each, pages_each)});
-    }
-    const int64_t rows = count * std::ssize(tokens_);
-    batch_ = decoding ? Batch(pool_, rows, count, length, 1) : Batch(pool_, rows);
-    context_ = length;
-    return batch_->inputs(rows, count);
-  }
-
-  // Adds the rates of the op, and of its gradient if it has a result.
-  void measure(const Op& op, Json& row) {
-    fill();
-    Program program;
-    const auto emit = [&](const auto& typed) { program.emit(typed); };
-    std::visit(emit, op);
-    if (second_op_) std::visit(emit, *second_op_);
-    program.end_segment();
-    if (!gradients_.empty()) append_backward(program, gradients_, Recompute::none, backend_.info());
-
-    Executable executable(backend_, program);
-    const DeviceMemory arena = backend_.allocate(executable.arena_bytes());
-    executable.bind(arena.get());
-    const std::span steps = executable.steps();
-    row["kernel"] = steps[0].kernel.name;
-    const std::span first = steps.first(1);
-    const std::span rest = steps.subspan(1);
-    if (second_is_rival_) {
-      const std::vector<double> seconds = median_seconds({first, rest});
-      add_rates("fwd", first, seconds[0], row);
-      row["rival_tflops"] = rounded(cost_of(rest[0].op, context_).flops / seconds[1] / 1e12);
-      row["ratio"] = rounded(seconds[1] / seconds[0]);
-      return;
-    }
-    add_rates("fwd", first, median_seconds({first})[0], row);
-    if (!rest.empty()) add_rates("bwd", rest, median_seconds({rest})[0], row);
-  }
-
- private:
-  void fill() {
-    constexpr int64_t kBlock = 1 << 22;
-    pool_.allocate();
-    if (offsets_) backend_.upload(offsets_, offset_values_.data());
-    if (batch_) batch_->upload(backend_, pieces_, std::ssize(pieces_) * std::ssize(tokens_));
-    std::vector<float> values(kBlock);
-    std::vector<std::byte> stored(kBlock * sizeof(float));
-    for (uint64_t seed = 0; const Tensor& tensor : inputs_) {
-      const Random random(seed++);
-      const int64_t count = std::min(kBlock, tensor.count());
-      for (int64_t i = 0; i < count; ++i) values[i] = random.bell(i);
-      convert(values.data(), DType::f32, stored.data(), tensor.dtype, count);
-      for (int64_t first = 0; first < tensor.count(); first += count) {
-        backend_.upload(tensor.view(first, 1, std::min(count, tensor.count() - first)), stored.data());
-      }
-    }
-  }
-
-  // For each run of steps, the median over several replays of a graph that holds it several times. The runs
-  // take turns, so that they meet the same clock speeds.
-  std::vector<double> median_seconds(const std::vector<std::span<const Executable::Step>>& runs) {
-    const int repeats = backend_.info().is_host ? 1 : 10;
-    std::vector<std::function<void()>> replays;
-    replays.reserve(runs.size());
-    for (const auto steps : runs) {
-      replays.push_back(backend_.capture([steps, repeats] {
-        for (int i = 0; i < repeats; ++i) {
-          for (const auto& step : steps) step.kernel.launch(step.workspace->address);
-        }
-      }));
-    }
-    std::vector<std::vector<double>> samples(runs.size());
-    for (size_t turn = 0; turn < 9 * runs.size(); ++turn) {
-      const auto start = std::chrono::steady_clock::now();
-      replays[turn % runs.size()]();
-      backend_.synchronize();
-      const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-      samples[turn % runs.size()].push_back(taken.count() / repeats);
-    }
-    std::vector<double> medians;
-    for (std::vector<double>& times : samples) {
-      std::ranges::sort(times);
-      medians.push_back(times[times.size() / 2]);
-    }
-    return medians;
-  }
-
-  void add_rates(const std::string& pass, std::span<const Executable::Step> steps, double seconds,
-                 Json& row) const {
-    Cost total;
-    for (const auto& step : steps) {
-      const Cost cost = cost_of(step.op, context_);
-      total = {total.bytes + cost.bytes, total.flops + cost.flops};
-    }
-    row[pass + "_us"] = rounded(seconds * 1e6);
-    row[pass + "_gb_s"] = rounded(total.bytes / seconds / 1e9);
-    if (total.flops > 0) row[pass + "_tflops"] = rounded(total.flops / seconds / 1e12);
-  }
-
-  Backend& backend_;
-  DType dtype_;
-  Pool pool_;
-  std::vector<Tensor> inputs_;
-  Gradients gradients_;
-  std::optional<Op> second_op_;
-  bool second_is_rival_ = false;
-  Tensor offsets_;
-  std::vector<int32_t> offset_values_;
-  std::optional<Batch> batch_;
-  std::vector<int32_t> tokens_;
-  std::vector<int32_t> pages_;
-  std::vector<Piece> pieces_;
-  int64_t context_ = 0;
-};
 
 Heads heads_from(int64_t query, int64_t kv, int64_t dim) {
   return {static_cast<int32_t>(query), static_cast<int32_t>(kv), static_cast<int32_t>(dim)};
