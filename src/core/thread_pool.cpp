@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <limits>
+#include <system_error>
 #include <utility>
 
 #include "core/error.h"
@@ -22,7 +23,14 @@ void spin_then_sleep(const std::atomic<int32_t>& counter, Ready ready) {
 }  // namespace
 
 ThreadPool::ThreadPool(int threads) {
-  for (int worker = 1; worker < threads; ++worker) workers_.emplace_back([this, worker] { work(worker); });
+  try {
+    for (int worker = 1; worker < threads; ++worker) workers_.emplace_back([this, worker] { work(worker); });
+  } catch (const std::system_error& refusal) {
+    // The workers that did start are joined as this unwinds, and no destructor runs to stop them.
+    unclaimed_ = kStopping;
+    unclaimed_.notify_all();
+    throw std::system_error(refusal.code(), fmt::format("cannot start {} threads", threads));
+  }
 }
 
 ThreadPool::~ThreadPool() {
