@@ -19,13 +19,55 @@ std::string error_message(int code) {
   return reinterpret_cast<const char*>(message);
 }
 
-// PCRE2's \s also matches U+180E, which Unicode no longer counts as a space.
+// Null, with `error` set, if it does not compile.
+std::shared_ptr<pcre2_code> compile(const std::string& source, int& error) {
+  size_t offset = 0;
+  return {pcre2_compile(reinterpret_cast<PCRE2_SPTR>(source.data()), source.size(),
+                        PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C, &error, &offset,
+                        nullptr),
+          pcre2_code_free};
+}
+
+// Takes the next byte, or the next escape with any braces that belong to it.
+std::string_view pop_item(std::string_view& regex) {
+  size_t length = regex[0] == '\\' ? 2 : 1;
+  if (regex.starts_with("\\p{") || regex.starts_with("\\P{") || regex.starts_with("\\x{"))
+    length = std::min(regex.find('}'), regex.size()) + 1;
+  const std::string_view item = regex.substr(0, length);
+  regex.remove_prefix(item.size());
+  return item;
+}
+
+// Syntax that PCRE2 takes too, but in another sense: it reads {1,3}+ as possessive, for one.
+void refuse_other_meanings(std::string_view rest, bool in_class) {
+  const auto refuse = [&](std::initializer_list<std::string_view> spellings) {
+    for (const std::string_view spelling : spellings) {
+      require(!rest.starts_with(spelling), "has \"{}\"{}, and that is not supported", spelling,
+              in_class ? " in a class" : "");
+    }
+  };
+  refuse({"\\h", "\\H", "\\v"});
+  in_class ? refuse({"[", "&&"}) : refuse({"}+", "{,", "(?m"});
+}
+
+// PCRE2's \s also matches U+180E, which Unicode no longer counts as a space, and its \p{Han} and the like
+// also match the punctuation that is used with the script.
+std::string translate_item(std::string_view item) {
+  if (item == "\\s") return "\\p{White_Space}";
+  if (item == "\\S") return "\\P{White_Space}";
+  if (!item.starts_with("\\p{") && !item.starts_with("\\P{")) return std::string(item);
+  int error = 0;
+  const std::string script = std::string(item).insert(item.substr(3).starts_with('^') ? 4 : 3, "sc:");
+  return compile(script, error) != nullptr ? script : std::string(item);
+}
+
 std::string translate(std::string_view regex) {
   std::string translated;
-  while (!regex.empty()) {
-    const std::string_view item = regex.substr(0, regex[0] == '\\' ? 2 : 1);
-    translated += item == "\\s" ? "\\p{White_Space}" : item == "\\S" ? "\\P{White_Space}" : item;
-    regex.remove_prefix(item.size());
+  for (bool in_class = false; !regex.empty();) {
+    refuse_other_meanings(regex, in_class);
+    const std::string_view item = pop_item(regex);
+    in_class = in_class ? item != "]" : item == "[";
+    translated += translate_item(item);
   }
   return translated;
 }
@@ -44,13 +86,8 @@ struct Matcher {
 }  // namespace
 
 Pattern::Pattern(std::string_view regex) {
-  const std::string source = translate(regex);
   int error = 0;
-  size_t offset = 0;
-  code_ = {pcre2_compile(reinterpret_cast<PCRE2_SPTR>(source.data()), source.size(),
-                         PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C, &error, &offset,
-                         nullptr),
-           pcre2_code_free};
+  code_ = compile(translate(regex), error);
   if (code_ == nullptr) fail("does not compile: {}", error_message(error));
   // Where executable memory is forbidden this fails, and matching is interpreted.
   pcre2_jit_compile(code_.get(), PCRE2_JIT_COMPLETE);

@@ -182,6 +182,12 @@ def test_split_behaviors(behavior: str, invert: bool, tmp_path: Path) -> None:
         )
 
 
+def test_a_script_leaves_out_the_punctuation_that_is_used_with_it(tmp_path: Path) -> None:
+    tokenizer = Tokenizer(models.BPE({"日": 0, "。": 1, "日。": 2}, [("日", "。")]))
+    tokenizer.pre_tokenizer = pre.Split(Regex(r"\p{Han}+"), "isolated")
+    assert_same_ids(save(tokenizer, tmp_path), "日。")
+
+
 @pytest.mark.parametrize("name", ["qwen", "gpt_oss", "llama2"])
 def test_long_runs(name: str, tmp_path: Path) -> None:
     runs = [" ", "a", "A", "\n ", "7", "\u0323\u0307"]

@@ -123,6 +123,17 @@ TEST(Tokenizer, RefusesWhatItCannotRunByName) {
   EXPECT_ERROR(trained().encode("ab\xFF"), "not valid UTF-8 at byte 2");
 }
 
+TEST(Tokenizer, RefusesPatternsThatItWouldMisread) {
+  const auto split = [](std::string_view regex) {
+    return small(fmt::format(R"("pre_tokenizer": {{"type": "Split", "pattern": {{"Regex": "{}"}}}})", regex));
+  };
+  EXPECT_ERROR(split(R"(\\p{N}{1,3}+)"), R"(has "}+")");
+  EXPECT_ERROR(split(R"([\\p{L}&&[^\\p{Han}]])"), R"(has "&&" in a class)");
+  EXPECT_ERROR(split("[a[bc]]"), R"(has "[" in a class)");
+  EXPECT_ERROR(split(R"(\\h+)"), R"(has "\h")");
+  EXPECT_THAT(split(R"([\\[}+]|&&|\\x{61}+|\\p{L}+)").encode("ab"), ElementsAre(0, 1));
+}
+
 TEST(Tokenizer, GivesUpOnAnExplosivePattern) {
   const Tokenizer tokenizer =
       small(R"("pre_tokenizer": {"type": "Split", "pattern": {"Regex": "(a|aa)+$"}})");
