@@ -62,17 +62,39 @@ jinja::List message_values(const Json& messages, char32_t flag, bool numbered) {
   return list;
 }
 
-// tokenizer_config.json holds one template, or a list of named ones.
-std::map<std::string, std::string> configured_templates(const Tokenizer::Files& files) {
+struct TemplateSource {
+  std::string origin;
+  std::string text;
+};
+
+// By name: "default" and perhaps "tool_use". They have files of their own, or else tokenizer_config.json
+// holds one template or a list of named ones.
+std::map<std::string, TemplateSource> template_sources(const Tokenizer::Files& files) {
+  std::map<std::string, TemplateSource> named;
+  for (const auto& [name, file] :
+       {std::pair("default", "chat_template.jinja"), std::pair("tool_use", Tokenizer::kToolTemplateFile)}) {
+    if (files.contains(file)) named[name] = {file, files.at(file)};
+  }
   const auto file = files.find("tokenizer_config.json");
-  if (file == files.end()) return {};
+  if (named.contains("default") || file == files.end()) return named;
+
+  const std::string origin = file->first + ": chat_template";
   const Json config = parse_json(file->second, file->first);
   const Field field = Field(config, file->first)["chat_template"];
-  if (field.is_null()) return {};
-  if (!field.is_array()) return {{"default", field.string()}};
-  std::map<std::string, std::string> named;
-  field.for_each([&](const Field& entry) { named[entry["name"].string()] = entry["template"].string(); });
+  if (field.is_array()) {
+    field.for_each([&](const Field& entry) {
+      named[entry["name"].string()] = {origin, entry["template"].string()};
+    });
+  } else if (!field.is_null()) {
+    named["default"] = {origin, field.string()};
+  }
   return named;
+}
+
+jinja::Block parse_template(const TemplateSource& source) try {
+  return jinja::parse(source.text);
+} catch (const Error& error) {
+  fail("{}, {}", source.origin, error.what());
 }
 
 // A prompt's text, with the ranges that came from messages.
@@ -161,18 +183,11 @@ struct ChatTemplate::Parts {
 };
 
 std::optional<ChatTemplate> ChatTemplate::of(const Tokenizer& tokenizer) {
-  const auto file = tokenizer.files().find("chat_template.jinja");
-  const bool has_file = file != tokenizer.files().end();
-  auto sources = has_file ? std::map<std::string, std::string>{{"default", file->second}}
-                          : configured_templates(tokenizer.files());
+  const auto sources = template_sources(tokenizer.files());
   if (!sources.contains("default")) return std::nullopt;
-  try {
-    Parts parts{.tokenizer = tokenizer, .program = jinja::parse(sources["default"])};
-    if (sources.contains("tool_use")) parts.tool_program = jinja::parse(sources["tool_use"]);
-    return ChatTemplate(std::make_shared<const Parts>(std::move(parts)));
-  } catch (const Error& error) {
-    fail("{}, {}", has_file ? file->first : "tokenizer_config.json: chat_template", error.what());
-  }
+  Parts parts{.tokenizer = tokenizer, .program = parse_template(sources.at("default"))};
+  if (sources.contains("tool_use")) parts.tool_program = parse_template(sources.at("tool_use"));
+  return ChatTemplate(std::make_shared<const Parts>(std::move(parts)));
 }
 
 ChatPrompt ChatTemplate::apply(const Json& messages, const ChatOptions& options) const {

@@ -104,7 +104,8 @@ struct Tokenizer::Parts {
 Tokenizer Tokenizer::load(const Path& folder) {
   Files files;
   files["tokenizer.json"] = read_text(folder / "tokenizer.json");
-  for (const char* name : {"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"}) {
+  for (const char* name :
+       {"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", kToolTemplateFile}) {
     if (std::filesystem::exists(folder / name)) files[name] = read_text(folder / name);
   }
   return Tokenizer(std::move(files), folder);
@@ -127,7 +128,11 @@ Tokenizer::Tokenizer(Files files, const Path& folder) {
 }
 
 void Tokenizer::save(const Path& folder) const {
-  for (const auto& [name, contents] : parts_->files) write_file(folder / name, contents);
+  for (const auto& [name, contents] : parts_->files) {
+    std::error_code ignored;  // Writing the file then says what is wrong.
+    create_directory((folder / name).parent_path(), ignored);
+    write_file(folder / name, contents);
+  }
 }
 
 const Tokenizer::Files& Tokenizer::files() const { return parts_->files; }

@@ -41,6 +41,9 @@ class Tokenizer {
   // Contents by file name. Only tokenizer.json must be there.
   using Files = std::map<std::string, std::string, std::less<>>;
 
+  // Takes the place of chat_template.jinja in a chat that has tools.
+  static constexpr const char* kToolTemplateFile = "additional_chat_templates/tool_use.jinja";
+
   static Tokenizer load(const Path& folder);
 
   // Errors name the files as if they lay in `folder`.

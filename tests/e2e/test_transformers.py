@@ -57,7 +57,7 @@ def test_twenty_adamw_steps(family: str, tied: bool, tmp_path: Path) -> None:
 
 
 def test_muon_with_z_loss_and_a_stable_schedule(tmp_path: Path) -> None:
-    """Only the CPU has these ops. PyTorch orthogonalises in bf16, which bounds the agreement."""
+    """PyTorch orthogonalises in bf16, which bounds the agreement."""
     rates, z_loss = [1e-3, 2e-3, 2e-3, 2e-3, 1.1e-3, 2e-4], 0.05
     documents = oracle.random_documents([49] * 3)
     model = oracle.random_model()
@@ -230,3 +230,18 @@ def test_the_chat_template_survives_fine_tuning_and_export(
     theirs = AutoTokenizer.from_pretrained(folder).apply_chat_template(messages, tokenize=False)
     assert ours["text"] == theirs == "[user] Name a river."
     assert (folder / "generation_config.json").read_text() == (base / "generation_config.json").read_text()
+
+
+def test_a_template_for_tools_is_used_and_exported(bf16_export: Path, tmp_path: Path) -> None:
+    base = shutil.copytree(bf16_export, tmp_path / "base")
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.chat_template = {"default": "plain", "tool_use": "{{ tools | length }} tool"}
+    tokenizer.save_pretrained(base)
+    folder = export(base, tmp_path / "exported")
+
+    messages = [{"role": "user", "content": "Name a river."}]
+    reference = AutoTokenizer.from_pretrained(folder)
+    for tools, expected in [(None, "plain"), ([{"type": "function"}], "1 tool")]:
+        request = json.dumps({"messages": messages, "tools": tools})
+        assert json.loads(tonic("tokenize", folder, "--chat", stdin=request))["text"] == expected
+        assert reference.apply_chat_template(messages, tools=tools, tokenize=False) == expected

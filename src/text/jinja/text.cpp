@@ -37,11 +37,11 @@ std::strong_ordering compare(TextView a, TextView b) {
 
 bool equal(TextView a, TextView b) { return a.size() == b.size() && std::is_eq(compare(a, b)); }
 
-size_t find(TextView text, TextView part, size_t from) {
-  for (size_t at = from; at + part.size() <= text.size(); ++at) {
+size_t find(TextView text, TextView part) {
+  for (size_t at = 0; at + part.size() <= text.size(); ++at) {
     if (equal(text.substr(at, part.size()), part)) return at;
   }
-  return TextView::npos;
+  return kNowhere;
 }
 
 bool is_space(char32_t element) {

@@ -36,7 +36,7 @@ void append(Text& text, TextView more);
 
 std::strong_ordering compare(TextView a, TextView b);
 bool equal(TextView a, TextView b);
-size_t find(TextView text, TextView part, size_t from = 0);
+size_t find(TextView text, TextView part);
 
 // Python's str.isspace().
 bool is_space(char32_t element);
