@@ -40,13 +40,7 @@ double check_quantizable(const ModelSource& source, const Target& target) {
   return 1 - share;
 }
 
-int64_t weight_bytes(const Path& folder) {
-  int64_t bytes = 0;
-  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
-    if (entry.path().extension() == ".safetensors") bytes += static_cast<int64_t>(entry.file_size());
-  }
-  return bytes;
-}
+int64_t weight_bytes(const Path& folder) { return TensorFiles::of_model(folder).file_bytes(); }
 
 void print_comparison(int64_t bytes_before, int64_t bytes_after, const ExportScores& scores) {
   print_line(fmt::format("{:12}{:>12}{:>12}", "", "before", "after"));
@@ -84,6 +78,8 @@ void run_export(const ExportOptions& options) {
   const int64_t bytes = weight_bytes(output.path());
   output.commit();
 
+  if (!tokenizer)
+    fmt::print(stderr, "{} has no tokenizer.json, so the export has no tokenizer.\n", source.name());
   if (unquantized > 0)
     fmt::print(stderr, "{:.0f}% of the projections stay in bf16, since {}.\n", 100 * unquantized,
                target.misfit);

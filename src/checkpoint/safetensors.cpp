@@ -152,6 +152,12 @@ void TensorFiles::add_file(const Path& path) {
   require_end_to_end(std::move(added), data, path);
 }
 
+int64_t TensorFiles::file_bytes() const {
+  int64_t bytes = 0;
+  for (const MappedFile& file : files_) bytes += std::ssize(file.bytes());
+  return bytes;
+}
+
 void TensorFiles::rename(const std::function<std::string(const std::string&)>& rename) {
   std::map<std::string, StoredTensor> renamed;
   for (const auto& [name, tensor] : tensors_) {
@@ -187,10 +193,8 @@ void refuse_pickle(const Path& file) {
   const Path kind = file.extension();
   require(kind != ".bin" && kind != ".pt" && kind != ".pth",
           "{} is a PyTorch pickle, which can run code, so Tonic does not read it. If you trust it, load the "
-          "model in "
-          "transformers and call save_pretrained(), or pass its state dict to safetensors.torch.save_file() "
-          "and put "
-          "model.safetensors beside config.json",
+          "model in transformers and call save_pretrained(), or pass its state dict to "
+          "safetensors.torch.save_file() and put model.safetensors beside config.json",
           file.string());
 }
 

@@ -47,6 +47,8 @@ class TensorFiles {
 
   const std::map<std::string, StoredTensor>& tensors() const { return tensors_; }
 
+  int64_t file_bytes() const;
+
   // Gives each tensor the name that rename(name) returns. Errors go on using the file's own.
   void rename(const std::function<std::string(const std::string&)>& rename);
 

@@ -5,10 +5,10 @@
 namespace tonic {
 
 // A folder that appears whole or not at all. It is written beside its place under a hidden name, which is
-// removed unless commit() is reached.
+// removed unless commit() is reached: at once, or if the process is killed, by the next attempt.
 class StagedFolder {
  public:
-  // Refuses a `target` that exists, unless it is an empty folder.
+  // Refuses a `target` that exists, unless it is an empty folder that can be replaced.
   explicit StagedFolder(const Path& target);
   StagedFolder(const StagedFolder&) = delete;
   ~StagedFolder();

@@ -70,8 +70,7 @@ void require_divisible(const ModelSpec& spec, int ranks) {
     require(
         attention.heads % ranks == 0 && (attention.kv_heads % ranks == 0 || ranks % attention.kv_heads == 0),
         "--tensor-parallel-size {} must divide the model's {} heads, and divide or be a multiple of its {} "
-        "KV "
-        "heads",
+        "KV heads",
         ranks, attention.heads, attention.kv_heads);
     require(feed_forward.intermediate >= ranks,
             "--tensor-parallel-size {} is past the intermediate size of {}", ranks,

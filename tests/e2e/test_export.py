@@ -1,6 +1,7 @@
 """Shards, FP8 in blocks, and the report of what an export costs."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -102,8 +103,33 @@ def test_the_report_agrees_with_eval(trained_run: Path, unseen_english: Path, tm
     assert str(trained_run.parent) not in card
 
 
+def test_the_size_before_leaves_out_files_that_are_not_read(
+    bf16_export: Path, unseen_english: Path, tmp_path: Path
+) -> None:
+    """Mistral's repositories hold their weights a second time, under this name."""
+    model = shutil.copytree(bf16_export, tmp_path / "model")
+    shutil.copy(model / "model.safetensors", model / "consolidated.safetensors")
+    scoring = ("--data", unseen_english, "--limit", 1)
+    report = tonic("export", "--checkpoint", model, "--output-dir", tmp_path / "out", *scoring)
+    assert next(row for row in report.splitlines() if row.startswith("size")).endswith("+0.0%")
+
+
 def test_bad_data_leaves_no_export(trained_run: Path, tmp_path: Path) -> None:
     flags = ("--checkpoint", trained_run, "--output-dir", tmp_path / "out")
     assert "absent.txt" in refusal("export", *flags, "--data", tmp_path / "absent.txt")
     assert "--max-shard-size" in refusal("export", *flags, "--max-shard-size", "0")
     assert not any(tmp_path.iterdir())
+
+
+def test_a_folder_that_cannot_be_written_or_replaced_is_refused(bf16_export: Path, tmp_path: Path) -> None:
+    here = attempt("export", "--checkpoint", bf16_export, "--output-dir", ".", cwd=tmp_path)
+    assert "is the current folder" in here.stderr
+    (tmp_path / "file").touch()
+    error = refusal("export", "--checkpoint", bf16_export, "--output-dir", tmp_path / "file/out")
+    assert f"cannot create {tmp_path}/file: " in error
+
+
+def test_a_missing_tokenizer_is_reported(tmp_path: Path) -> None:
+    result = attempt("export", "--checkpoint", saved(tmp_path / "model"), "--output-dir", tmp_path / "out")
+    assert result.returncode == 0
+    assert "has no tokenizer.json" in result.stderr
