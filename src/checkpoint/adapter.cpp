@@ -7,8 +7,6 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
-#include "core/host.h"
-#include "core/thread_pool.h"
 
 namespace tonic {
 namespace {
@@ -127,12 +125,13 @@ std::optional<Adapter::Update> Adapter::update_of(const StoredPart& part) const 
                 static_cast<float>(scale_)};
 }
 
-void Adapter::Update::add_to(const StoredPart& part, int64_t first_row, int64_t rows, float* values) const {
+void Adapter::Update::add_to(const StoredPart& part, int64_t first_row, int64_t rows, float* values,
+                             ThreadPool& threads) const {
   const int64_t rank = a->shape.front();
   const int64_t cols = part.cols;
   std::vector<float> a_values(rank * cols);
   a->read(0, rank * cols, a_values.data());
-  ThreadPool(usable_cores()).for_each(rows, [&](int64_t row, int /*worker*/) {
+  threads.for_each(rows, [&](int64_t row, int /*worker*/) {
     std::vector<float> b_row(rank);
     b->read(part.stored_row(first_row + row) * rank, rank, b_row.data());
     std::vector<float> product(cols);

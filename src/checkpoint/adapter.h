@@ -8,6 +8,7 @@
 #include "checkpoint/model_config.h"
 #include "checkpoint/row_blocks.h"
 #include "checkpoint/safetensors.h"
+#include "core/thread_pool.h"
 #include "model/lora.h"
 
 namespace tonic {
@@ -36,7 +37,8 @@ class Adapter {
     const StoredTensor* b;
     float scale;
 
-    void add_to(const StoredPart& part, int64_t first_row, int64_t rows, float* values) const;
+    void add_to(const StoredPart& part, int64_t first_row, int64_t rows, float* values,
+                ThreadPool& threads) const;
   };
 
   std::optional<Update> update_of(const StoredPart& part) const;

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "core/error.h"
+#include "core/host.h"
 #include "core/random.h"
 
 namespace tonic {
@@ -47,7 +48,7 @@ Checkpoint::Checkpoint(Path folder, std::shared_ptr<const Adapter> adapter)
       if (parameter.routed) experts_are_mxfp4.insert(reader.is_mxfp4());
     }
   }
-  has_mxfp4_experts_ = experts_are_mxfp4 == std::set{true};
+  config_.mxfp4_experts = experts_are_mxfp4 == std::set{true};
   refuse_unused_tensors();
   if (adapter_) attach_adapter();
 }
@@ -108,24 +109,29 @@ std::string Checkpoint::fingerprint() const {
   return hex(adapter_ ? hash_samples(adapter_->files(), hash) : hash);
 }
 
-void Checkpoint::Part::read(int64_t first_row, int64_t rows, float* values) const {
+int Checkpoint::merging_threads() const { return adapter_ ? usable_cores() : 1; }
+
+void Checkpoint::Part::read(int64_t first_row, int64_t rows, float* values, ThreadPool& threads) const {
   reader.read(first_row, rows, values);
-  if (update) update->add_to(reader.part(), first_row, rows, values);
+  if (update) update->add_to(reader.part(), first_row, rows, values, threads);
 }
 
 RowReader Checkpoint::rows() const {
-  return [this](int parameter, int64_t first_row, int64_t rows, float* values) {
+  const auto threads = std::make_shared<ThreadPool>(merging_threads());
+  return [this, threads](int parameter, int64_t first_row, int64_t rows, float* values) {
     for (const Part& part : parts_[parameter]) {
       const StoredPart& stored = part.reader.part();
       const int64_t begin = std::max(first_row, stored.first_row);
       const int64_t end = std::min(first_row + rows, stored.first_row + stored.rows);
       if (begin < end)
-        part.read(begin - stored.first_row, end - begin, values + (begin - first_row) * stored.cols);
+        part.read(begin - stored.first_row, end - begin, values + (begin - first_row) * stored.cols,
+                  *threads);
     }
   };
 }
 
 void Checkpoint::load_into(Model& model) const {
+  ThreadPool threads(merging_threads());
   for (int parameter = 0; parameter < std::ssize(parts_); ++parameter) {
     for (const Part& part : parts_[parameter]) {
       if (!part.update) {
@@ -134,7 +140,7 @@ void Checkpoint::load_into(Model& model) const {
       }
       const StoredPart& stored = part.reader.part();
       for_each_row_block(stored.rows, stored.cols, [&](int64_t first, int64_t rows, float* values) {
-        part.read(first, rows, values);
+        part.read(first, rows, values, threads);
         model.load_rows(parameter, stored.first_row + first, rows, values, DType::f32);
       });
     }

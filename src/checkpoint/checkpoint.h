@@ -25,13 +25,10 @@ class Checkpoint {
   // Every projection is in FP8, with a scale for each row or for the whole. Other FP8 has to be widened.
   bool is_fp8() const { return is_fp8_; }
 
-  // Every expert's projections are in MXFP4.
-  bool has_mxfp4_experts() const { return has_mxfp4_experts_; }
-
   // Sixteen hex digits from a sample of every tensor, which tell one set of weights from another.
   std::string fingerprint() const;
 
-  // Reads the weights as floats, for as long as this object lives.
+  // Reads the weights as floats, for one thread at a time and as long as this object lives.
   RowReader rows() const;
 
   // Fills an allocated model of this spec.
@@ -42,13 +39,14 @@ class Checkpoint {
     PartReader reader;
     std::optional<Adapter::Update> update;
 
-    void read(int64_t first_row, int64_t rows, float* values) const;
+    void read(int64_t first_row, int64_t rows, float* values, ThreadPool& threads) const;
   };
 
   std::string table_tensor(Role role) const;
   void settle_tied_head();
   void refuse_unused_tensors() const;
   void attach_adapter();
+  int merging_threads() const;
 
   Path folder_;
   ModelConfig config_;
@@ -56,7 +54,6 @@ class Checkpoint {
   std::shared_ptr<const Adapter> adapter_;
   std::vector<std::vector<Part>> parts_;  // For each parameter.
   bool is_fp8_ = true;
-  bool has_mxfp4_experts_ = false;
 };
 
 }  // namespace tonic

@@ -24,6 +24,10 @@ struct ModelConfig {
   // be changed afterwards.
   std::shared_ptr<const Json> fields;
 
+  // Every expert's projections are in MXFP4: in a Checkpoint's files, or in the model that a preset stands
+  // for.
+  bool mxfp4_experts = false;
+
   std::optional<ScaleBlock> scale_block;
   std::optional<int32_t> bos_id;
   std::vector<int32_t> eos_ids;

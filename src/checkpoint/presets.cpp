@@ -1,11 +1,13 @@
 #include "checkpoint/presets.h"
 
 #include <algorithm>
+#include <set>
 
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/mxfp4.h"
 
 namespace tonic {
 namespace {
@@ -68,6 +70,16 @@ Json fields_of(const Preset& preset, const Json& overrides, const std::string& o
   return fields;
 }
 
+// Overrides or another family may leave a model without experts, or with rows that fill no whole blocks.
+bool suits_mxfp4(const ModelSpec& spec) {
+  std::set<bool> in_whole_blocks;
+  for (const Parameter& parameter : ParameterTable(spec)) {
+    if (parameter.routed && parameter.kind == ParameterKind::projection)
+      in_whole_blocks.insert(parameter.cols % kMxBlock == 0);
+  }
+  return in_whole_blocks == std::set{true};
+}
+
 }  // namespace
 
 bool is_preset(std::string_view name) { return std::ranges::count(kPresets, name, &Preset::name) > 0; }
@@ -80,8 +92,6 @@ std::string preset_names() {
 
 const Family& preset_family(std::string_view name) { return find_family(find_preset(name).family, name); }
 
-bool preset_has_mxfp4_experts(std::string_view name) { return find_preset(name).mxfp4_experts; }
-
 ModelConfig preset_config(std::string_view name, const Family& family, const Json* overrides,
                           const std::string& origin) {
   const Json changes = overrides != nullptr ? *overrides : Json::object();
@@ -93,6 +103,7 @@ ModelConfig preset_config(std::string_view name, const Family& family, const Jso
             config.family->name(), change.key(),
             fmt::join(ConfigReader(*config.fields, origin).keys(), ", "));
   }
+  config.mxfp4_experts = find_preset(name).mxfp4_experts && suits_mxfp4(config.spec);
   return config;
 }
 

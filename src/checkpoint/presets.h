@@ -17,9 +17,6 @@ std::string preset_names();
 // The family that a preset has unless another is asked for.
 const Family& preset_family(std::string_view name);
 
-// Whether the model that the preset stands for is published with its experts in MXFP4.
-bool preset_has_mxfp4_experts(std::string_view name);
-
 // `overrides`, unless null, is an object of config.json fields from the file `origin`. Any that the family
 // does not have is refused.
 ModelConfig preset_config(std::string_view name, const Family& family, const Json* overrides = nullptr,

@@ -102,6 +102,15 @@ TEST(Presets, HaveTheirPublishedSizes) {
   }
 }
 
+TEST(Presets, KeepMxfp4ExpertsWhereOverridesLeaveSomeThatFit) {
+  const auto keeps = [](std::string_view family, const Json& overrides) {
+    return preset_config("gpt-oss-20b", find_family(family, "the test"), &overrides).mxfp4_experts;
+  };
+  EXPECT_TRUE(keeps("gpt_oss", {{"num_hidden_layers", 2}}));
+  EXPECT_FALSE(keeps("gpt_oss", {{"intermediate_size", 100}}));
+  EXPECT_FALSE(keeps("llama", Json::object()));
+}
+
 class CheckpointTest : public ::testing::Test {
  protected:
   static ModelConfig config_of(std::string_view family) {
@@ -265,6 +274,17 @@ TEST(StagedFolder, AppearsOnlyOnCommit) {
   staged.commit();
   EXPECT_EQ(read_text(folder / "deep/out/file"), "text");
   EXPECT_ERROR(StagedFolder(folder / "deep/out"), "not an empty folder");
+}
+
+TEST(StagedFolder, ClearsWhatAKilledWriterLeftAndNothingElse) {
+  const ScratchFolder folder;
+  const Path abandoned = folder / ".out.partial-99999999";  // Past the largest process id.
+  const Path under_way = folder / ".out.partial-1";
+  const Path unrelated = folder / ".other.partial-99999999";
+  for (const Path& path : {abandoned, under_way, unrelated}) create_folder(path / "inner");
+  const StagedFolder staged(folder / "out");
+  EXPECT_FALSE(exists(abandoned));
+  EXPECT_TRUE(exists(under_way) && exists(unrelated));
 }
 
 TEST(StagedFolder, SparesFilesThatArriveMeanwhile) {
