@@ -9,6 +9,7 @@
 #include "op_table.h"
 #include "output.h"
 #include "train/fitting.h"
+#include "train/recipe.h"
 
 namespace tonic {
 namespace {
@@ -102,10 +103,12 @@ void run_inspect(const InspectOptions& options) {
   const std::unique_ptr<Backend> backend = open_device(options.device);
   const DType trained =
       options.pass == "train" ? training_dtype(options.device.dtype, backend->info()) : format.activations;
+  const Method method =
+      method_for(trained, source.checkpoint() != nullptr ? Settings()
+                                                         : read_recipe(options.model, options.arch).settings);
   const Model model(*backend, spec, format);
-  const Trainer keeping(*backend, spec, {trained}, {options.batch, length, options.batch, Recompute::none});
-  const Trainer recomputing(*backend, spec, {trained},
-                            {options.batch, length, options.batch, Recompute::full});
+  const Trainer keeping(*backend, spec, method, {options.batch, length, options.batch, Recompute::none});
+  const Trainer recomputing(*backend, spec, method, {options.batch, length, options.batch, Recompute::full});
   const OpTable ops = options.pass == "train"
                           ? plan_training(keeping)
                           : plan_serving(model, options.batch, length, options.pass == "decode");
@@ -113,12 +116,14 @@ void run_inspect(const InspectOptions& options) {
   print_spec(source);
   print_field("weights in memory", fmt::format("{} in {}", format_bytes(model.bytes()), describe(format)));
   print_field("KV cache", format_bytes(CacheLayout(model).token_bytes()) + " a token");
+  print_field("optimizer", fmt::format("{}, with state in {}", method.muon_momentum ? "Muon" : "AdamW",
+                                       name_of(method.state)));
   print_field("training memory", fmt::format("{} for {} x {} tokens at a time, or {} with recomputation",
                                              format_bytes(keeping.bytes()), options.batch, length,
                                              format_bytes(recomputing.bytes())));
   print_field("free memory", format_bytes(backend->free_bytes()));
   if (options.devices > 1)
-    fmt::print("\n{}", describe_ranks(options.devices, model, {trained}, keeping.plan()));
+    fmt::print("\n{}", describe_ranks(options.devices, model, trained, keeping.plan()));
   print_line(fmt::format("\nOne {} step of {} x {} tokens:", options.pass, options.batch, length));
   fmt::print("{}", ops.costs());
 }
