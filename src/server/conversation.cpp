@@ -7,11 +7,11 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "text/content_parts.h"
 
 namespace tonic {
 namespace {
 
-// Templates expect a string, so text parts are joined, by a new line as in vLLM.
 std::string read_content(Parameters& message, bool may_be_absent) {
   const Json* content = message.find("content");
   if (content == nullptr && may_be_absent) return {};
@@ -19,16 +19,9 @@ std::string read_content(Parameters& message, bool may_be_absent) {
   if (content == nullptr || !content->is_array()) {
     message.refuse("content", "must be a string or a list of text parts");
   }
-  std::string text;
-  for (const char* separator = ""; const Json& part : *content) {
-    const bool is_text = part.contains("type") && part.at("type") == "text";
-    if (!is_text || !part.contains("text") || !part.at("text").is_string()) {
-      message.refuse("content", R"(may hold only parts like {"type": "text", "text": "..."})");
-    }
-    text += std::exchange(separator, "\n");
-    text += part.at("text").get_ref<const std::string&>();
-  }
-  return text;
+  std::optional<std::string> text = join_text_parts(*content);
+  if (!text) message.refuse("content", R"(may hold only parts like {"type": "text", "text": "..."})");
+  return std::move(*text);
 }
 
 // The API carries arguments as JSON text, and templates take them as an object. Text that is not JSON, such
