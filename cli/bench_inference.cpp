@@ -47,7 +47,7 @@ Scheduler with_random_prompts(const Limits& limits, const InferenceBenchOptions&
                               int64_t max_tokens) {
   Scheduler scheduler(limits);
   for (int64_t id = 0; id < options.batch; ++id) {
-    Request request{.max_tokens = max_tokens, .sampling = options.sampling.sampling()};
+    Request request{.max_tokens = max_tokens, .sampling = options.sampling.over({})};
     request.sampling.seed += id;
     for (int64_t i = 0; i < length; ++i) request.prompt.push_back(Random(id).below(i, limits.vocabulary));
     scheduler.add(id, std::move(request));
@@ -138,8 +138,8 @@ void run_decode_bench(const InferenceBenchOptions& options) {
   std::vector<double> cached;
   for (const auto begun = Clock::now(); times.empty() || seconds_since(begun) < kLeastSeconds;) {
     Scheduler scheduler = with_random_prompts(runner.limits(), options, prompt, kReplyTokens);
-    std::queue<int64_t>
-        keys;  // For each unfinished step: how many it reads, or zero unless it is a full decode.
+    // For each unfinished step: how many it reads, or zero unless it is a full decode.
+    std::queue<int64_t> keys;
     for (int64_t full_steps = 0, running = options.batch; running == options.batch; keys.pop()) {
       const auto start = Clock::now();
       while (scheduler.can_plan()) {

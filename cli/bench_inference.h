@@ -15,7 +15,7 @@ struct InferenceBenchOptions {
   int64_t batch = 1;
   int64_t length = 512;     // Of each prompt, or of the context that each decode reads.
   int64_t step_tokens = 0;  // For prefill, as in EngineOptions.
-  SamplingFlags sampling{.seed = 0, .temperature = 0};
+  SamplingFlags sampling{.seed = 0};
   bool json = false;
   bool profile = false;
 };

@@ -10,7 +10,6 @@
 #include "core/error.h"
 #include "engine/model_runner.h"
 #include "model_source.h"
-#include "text/chat_template.h"
 
 namespace tonic {
 namespace {
@@ -46,10 +45,10 @@ class Conversation {
   void reset() { messages_.erase(messages_.begin() + first_turn_, messages_.end()); }
 
   // Forgets the oldest exchanges until the prompt has at most `most_tokens`, or only the question is left.
-  std::vector<int32_t> prompt(int64_t most_tokens) {
+  ChatPrompt prompt(int64_t most_tokens) {
     while (true) {
-      std::vector<int32_t> ids = template_.apply(messages_, {.allow_special = allow_special_}).ids;
-      if (std::ssize(ids) <= most_tokens || messages_.size() == first_turn_ + 1) return ids;
+      ChatPrompt rendered = template_.apply(messages_, {.allow_special = allow_special_});
+      if (std::ssize(rendered.ids) <= most_tokens || messages_.size() == first_turn_ + 1) return rendered;
       messages_.erase(messages_.begin() + first_turn_, messages_.begin() + first_turn_ + 2);
       fmt::print(stderr, "(The context is full, so the oldest exchange is forgotten.)\n");
     }
@@ -64,11 +63,13 @@ class Conversation {
 
 // The next line that is not blank. One that ends in a backslash goes on.
 std::optional<std::string> read_turn(bool on_terminal) {
+  constexpr std::string_view kMark = "\uFEFF";  // Of byte order, in a file that is piped in.
   std::string turn;
   while (true) {
     if (on_terminal) fmt::print(stderr, "{}", turn.empty() ? "\n> " : "  ");
     std::string line;
     if (!std::getline(std::cin, line)) return turn.empty() ? std::nullopt : std::optional(turn);
+    if (line.starts_with(kMark)) line.erase(0, kMark.size());
     if (line.ends_with('\r')) line.pop_back();
     turn += line;
     if (line.ends_with('\\')) {
@@ -86,8 +87,9 @@ std::optional<std::string> read_turn(bool on_terminal) {
 void run_chat(const ChatCommandOptions& options) {
   const ModelSource source = ModelSource::open(options.model);
   const Tokenizer tokenizer = source.tokenizer();
-  const std::optional<ChatTemplate> chat_template = ChatTemplate::of(tokenizer);
-  require(chat_template.has_value(), "{} has no chat template: use 'tonic generate'", options.model);
+  const ServedModel model(source.name(), tokenizer, source.eos_ids(tokenizer));
+  require(model.chat_template.has_value(), "{} has no chat template: use 'tonic generate'", options.model);
+  const Sampling defaults = sampling_defaults(source, options.generation_config);
   const LoadedModel loaded = load_model(source, options.device, options.context);
   ModelRunner runner(*loaded.model, {.max_sequences = 1});
   Scheduler scheduler(runner.limits());  // Its prefix cache keeps the earlier turns.
@@ -101,7 +103,7 @@ void run_chat(const ChatCommandOptions& options) {
                source.name());
   }
 
-  Conversation conversation(*chat_template, options);
+  Conversation conversation(*model.chat_template, options);
   while (const std::optional<std::string> turn = read_turn(on_terminal)) {
     if (*turn == "/reset") {
       conversation.reset();
@@ -109,20 +111,27 @@ void run_chat(const ChatCommandOptions& options) {
     }
     Conversation next = conversation;
     next.add("user", *turn);
-    Request request{.max_tokens = options.max_tokens,
-                    .sampling = options.sampling.sampling(),
-                    .stop_tokens = source.eos_ids(tokenizer)};
+    Completion completion{.endpoint = Endpoint::chat,
+                          .settings = {.max_tokens = options.max_tokens,
+                                       .sampling = options.sampling.over(defaults),
+                                       .stop_tokens = model.eos_ids}};
     try {
-      request.prompt = next.prompt(context - std::min(options.max_tokens, context / 4));
-      check(request, runner.limits());
+      ChatPrompt prompt = next.prompt(context - std::min(options.max_tokens, context / 4));
+      completion.form = ReplyForm{.style = model.traits.call_style.value_or(CallStyle::llama),
+                                  .reasoning = reasoning_after(prompt.text)};
+      completion.prompts.push_back({std::move(prompt.ids)});
+      check(completion.request_for(0), runner.limits());
     } catch (const Error& error) {
       if (!on_terminal) throw;
       fmt::print(stderr, "({})\n", error.what());
       continue;
     }
     const InterruptGuard guard;
-    const StreamDecoder decoder(tokenizer, {.skip_special = true});
-    next.add("assistant", print_reply(runner, scheduler, std::move(request), decoder, &interrupted));
+    const PrintedReply reply = print_reply(runner, scheduler, completion, tokenizer, &interrupted);
+    if (reply.finish == Finish::length && interrupted == 0) {
+      fmt::print(stderr, "(The reply has reached --max-tokens or the end of the context.)\n");
+    }
+    next.add("assistant", reply.content);
     conversation = std::move(next);
   }
   if (on_terminal) fmt::print(stderr, "\n");

@@ -13,6 +13,7 @@ struct ChatCommandOptions {
   bool allow_special_tokens = false;
   int64_t max_tokens = 1024;
   int64_t context = 0;
+  std::string generation_config = "auto";
   SamplingFlags sampling;
 };
 

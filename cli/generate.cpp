@@ -12,23 +12,44 @@
 #include "grammar/grammar.h"
 #include "model_source.h"
 #include "output.h"
+#include "server/settings.h"
 
 namespace tonic {
 
-std::string print_reply(Runner& runner, Scheduler& scheduler, Request request, StreamDecoder decoder,
-                        const volatile std::sig_atomic_t* interrupted) {
-  std::string reply;
-  const auto print = [&](const std::string& text) {
-    fmt::print("{}", text);
+Sampling SamplingFlags::over(const Sampling& defaults) const {
+  return {.seed = seed.value_or(fresh_seed()),
+          .temperature = temperature.value_or(defaults.temperature),
+          .top_p = top_p.value_or(defaults.top_p),
+          .top_k = top_k.value_or(defaults.top_k),
+          .min_p = min_p.value_or(defaults.min_p),
+          .repetition_penalty = repetition_penalty.value_or(defaults.repetition_penalty)};
+}
+
+Sampling sampling_defaults(const ModelSource& source, const std::string& generation_config) {
+  return default_sampling(generation_config == "auto" ? source.config().generation_config : "");
+}
+
+PrintedReply print_reply(Runner& runner, Scheduler& scheduler, const Completion& completion,
+                         const Tokenizer& tokenizer, const volatile std::sig_atomic_t* interrupted) {
+  Choice choice(completion, 0, tokenizer);
+  PrintedReply reply;
+  bool is_reasoning = false;
+  generate(runner, scheduler, completion.request_for(0), [&](Update update) {
+    if (update.finish == Finish::none && interrupted != nullptr && *interrupted != 0) {
+      update.finish = Finish::length;
+    }
+    choice.accept(std::move(update));
+    const Delta delta = choice.take_delta();
+    const Message& message = delta.message;
+    fmt::print(stderr, "{}", message.reasoning);
+    is_reasoning |= !message.reasoning.empty();
+    if (!message.content.empty() && std::exchange(is_reasoning, false)) fmt::print(stderr, "\n\n");
+    fmt::print("{}", message.content);
     require(std::fflush(stdout) == 0, "cannot write to standard output");
-    reply += text;
-  };
-  generate(runner, scheduler, std::move(request), [&](const Update& update) {
-    if (update.finish == Finish::stop) return false;
-    for (const Token& token : update.tokens) print(decoder.push(token.id));
-    return interrupted == nullptr || *interrupted == 0;
+    reply.content += message.content;
+    reply.finish = delta.finish;
+    return reply.finish == Finish::none;
   });
-  print(decoder.finish());
   print_line("");
   return reply;
 }
@@ -40,7 +61,7 @@ int generate_as_rank(const GenerateOptions& options, const Ranks& ranks) {
   const Tokenizer tokenizer = source.tokenizer();
   Request request{.prompt = tokenizer.encode(options.prompt),
                   .max_tokens = options.max_tokens,
-                  .sampling = options.sampling.sampling(),
+                  .sampling = options.sampling.over(sampling_defaults(source, options.generation_config)),
                   .stop_tokens = source.eos_ids(tokenizer)};
   const ModelSpec& spec = source.spec();
   if (!options.json_schema.empty()) {
@@ -54,8 +75,10 @@ int generate_as_rank(const GenerateOptions& options, const Ranks& ranks) {
   ModelRunner own(*loaded.model, {.max_sequences = 1, .sharers = loaded.sharers});
   share_steps(ranks, own, [&](Runner& runner) {
     Scheduler scheduler(runner.limits());
-    print_reply(runner, scheduler, std::move(request),
-                StreamDecoder(tokenizer, {.skip_special = true, .continuation = true}));
+    const Completion completion{
+        .endpoint = Endpoint::text, .prompts = {{request.prompt}}, .settings = request};
+    const PrintedReply reply = print_reply(runner, scheduler, completion, tokenizer);
+    require(!request.grammar || Json::accept(reply.content), "the JSON is cut short: raise --max-tokens");
   });
   return 0;
 }

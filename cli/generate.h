@@ -6,22 +6,25 @@
 
 #include "device_flags.h"
 #include "engine/scheduler.h"
-#include "text/tokenizer.h"
+#include "server/choice.h"
 
 namespace tonic {
 
+class ModelSource;
+
 struct SamplingFlags {
   std::optional<uint64_t> seed;
-  float temperature = 1;
-  float top_p = 1;
-  int32_t top_k = 0;
-  float min_p = 0;
-  float repetition_penalty = 1;
+  std::optional<float> temperature;
+  std::optional<float> top_p;
+  std::optional<int32_t> top_k;
+  std::optional<float> min_p;
+  std::optional<float> repetition_penalty;
 
-  Sampling sampling() const {
-    return {seed.value_or(fresh_seed()), temperature, top_p, top_k, min_p, repetition_penalty};
-  }
+  Sampling over(const Sampling& defaults) const;
 };
+
+// What --generation-config leaves of the model's own sampling settings.
+Sampling sampling_defaults(const ModelSource& source, const std::string& generation_config);
 
 struct GenerateOptions {
   std::string model;
@@ -29,14 +32,20 @@ struct GenerateOptions {
   std::string prompt;
   int64_t max_tokens = 256;
   std::string json_schema;  // A file.
+  std::string generation_config = "auto";
   SamplingFlags sampling;
 };
 
 void run_generate(const GenerateOptions& options);
 
-// Writes a request's reply to standard output as it comes, ends the line, and returns the text. It stops
-// early once `interrupted`, if given, is set.
-std::string print_reply(Runner& runner, Scheduler& scheduler, Request request, StreamDecoder decoder,
-                        const volatile std::sig_atomic_t* interrupted = nullptr);
+struct PrintedReply {
+  std::string content;
+  Finish finish = Finish::none;
+};
+
+// Writes the content of a completion's first choice to standard output as it comes, and ends the line. Any
+// reasoning goes to standard error. It stops early once `interrupted`, if given, is set.
+PrintedReply print_reply(Runner& runner, Scheduler& scheduler, const Completion& completion,
+                         const Tokenizer& tokenizer, const volatile std::sig_atomic_t* interrupted = nullptr);
 
 }  // namespace tonic

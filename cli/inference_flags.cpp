@@ -25,7 +25,8 @@ void add_number(CLI::App& command, const char* flag, Number& value, const char* 
                ? ""
                : fmt::format("{} is not from {} to {}", text, lowest, highest);
   };
-  command.add_option(flag, value, help)->check(objection)->type_name(std::is_integral_v<Number> ? "N" : "X");
+  constexpr bool kIsWhole = std::is_integral_v<Number> || std::is_same_v<Number, std::optional<int32_t>>;
+  command.add_option(flag, value, help)->check(objection)->type_name(kIsWhole ? "N" : "X");
 }
 
 void add_context_flag(CLI::App& command, int64_t& context) {
@@ -46,8 +47,16 @@ void add_special_tokens_flag(CLI::App& command, bool& allow) {
                    "Let messages spell special tokens, as transformers does");
 }
 
-void add_sampling_flags(CLI::App& command, SamplingFlags& flags) {
-  const std::string help = fmt::format("0 takes the likeliest token [{}]", flags.temperature);
+void add_generation_config_flag(CLI::App& command, std::string& choice) {
+  command
+      .add_option("--generation-config", choice, "Sampling defaults: the model's, or with vllm none [auto]")
+      ->check(CLI::IsMember({"auto", "vllm"}))
+      ->type_name("NAME");
+}
+
+void add_sampling_flags(CLI::App& command, SamplingFlags& flags,
+                        const char* temperature = "the model's, or 1") {
+  const std::string help = fmt::format("0 takes the likeliest token [{}]", temperature);
   add_number(command, "--temperature", flags.temperature, help.c_str(), 0, 100);
   add_number(command, "--top-p", flags.top_p, "Draw from the likeliest tokens with this much probability", 0,
              1);
@@ -55,12 +64,13 @@ void add_sampling_flags(CLI::App& command, SamplingFlags& flags) {
   add_number(command, "--min-p", flags.min_p,
              "Drop tokens with less than this share of the best one's probability", 0, 1);
   add_number(command, "--repetition-penalty", flags.repetition_penalty,
-             "Above 1, discourages tokens already seen [1]", 0.01, 100);
+             "Above 1, discourages tokens already seen", 0.01, 100);
   command.add_option("--seed", flags.seed, "Make the draws repeatable")->type_name("N");
 }
 
 void add_access_flags(CLI::App& command, Access& access) {
-  const auto set_key = [&access](const std::string& key) { access.api_key = key; };
+  // No header can end in white space, such as the carriage return of a key that was read from a file.
+  const auto set_key = [&access](const std::string& key) { access.api_key = CLI::detail::trim_copy(key); };
   command.add_option_function<std::string>("--api-key", set_key, "Require this bearer token")
       ->type_name("KEY")
       ->envname("TONIC_API_KEY");
@@ -95,11 +105,7 @@ void add_chat_format_flags(CLI::App& command, ServeOptions& options) {
                                         "How the model calls tools [as its template does]")
       ->check(CLI::IsMember(kParsers))
       ->type_name("NAME");
-  command
-      .add_option("--generation-config", options.generation_config,
-                  "Sampling defaults: the model's, or with vllm none [auto]")
-      ->check(CLI::IsMember({"auto", "vllm"}))
-      ->type_name("NAME");
+  add_generation_config_flag(command, options.generation_config);
   add_special_tokens_flag(command, options.text.allow_special_tokens);
 }
 
@@ -179,6 +185,7 @@ void add_generate(CLI::App& app) {
   command.add_option("--json-schema", options->json_schema, "Write JSON that is valid under this schema")
       ->type_name("FILE");
   add_sampling_flags(command, options->sampling);
+  add_generation_config_flag(command, options->generation_config);
   add_device_flags(command, options->device);
   add_tensor_parallel_flags(command, options->device);
   command.footer("Example:\n  tonic generate tiny-fp8 --prompt 'Once upon a time' --temperature 0.7");
@@ -194,6 +201,7 @@ void add_chat(CLI::App& app) {
   add_number(command, "--max-tokens", options->max_tokens, "Longest reply [1024]");
   add_context_flag(command, options->context);
   add_sampling_flags(command, options->sampling);
+  add_generation_config_flag(command, options->generation_config);
   add_device_flags(command, options->device);
   command.footer("Example:\n  tonic chat tiny-fp8 --system 'Answer in one line.'");
   command.callback([options] { run_chat(*options); });
@@ -234,7 +242,7 @@ void add_decode_bench(CLI::App& bench) {
   CLI::App& command = *bench.add_subcommand("decode", "Time a decode step");
   add_bench_flags(command, *options);
   add_number(command, "--context", options->length, "Tokens already in each sequence [512]");
-  add_sampling_flags(command, options->sampling);
+  add_sampling_flags(command, options->sampling, "0");
   command.footer("Example:\n  tonic bench decode llama-8b --dtype fp8 --batch 64 --profile");
   command.callback([options] { run_decode_bench(*options); });
 }

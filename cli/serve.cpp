@@ -4,8 +4,8 @@
 
 #include "core/sizes.h"
 #include "engine/shared_steps.h"
+#include "generate.h"
 #include "model_source.h"
-#include "server/settings.h"
 #include "text/bpe_trainer.h"
 
 namespace tonic {
@@ -34,6 +34,7 @@ Tokenizer load_tokenizer(const ModelSource& source, const std::string& chat_temp
   if (chat_template.empty()) return tokenizer;
   Tokenizer::Files files = tokenizer.files();
   files["chat_template.jinja"] = read_text(chat_template);
+  files.erase(Tokenizer::kToolTemplateFile);
   return Tokenizer(std::move(files));
 }
 
@@ -60,8 +61,7 @@ void serve_as_rank(const ServeOptions& options, const Ranks& ranks) {
   const Tokenizer tokenizer = load_tokenizer(source, options.chat_template);
   ServedModel served(options.served_name.empty() ? source.name() : options.served_name, tokenizer,
                      source.eos_ids(tokenizer), options.text);
-  if (options.generation_config == "auto")
-    served.default_sampling = default_sampling(source.config().generation_config);
+  served.default_sampling = sampling_defaults(source, options.generation_config);
   describe_defaults(served.default_sampling);
 
   // A port that is taken is reported before the weights are read. Early clients wait in the backlog.

@@ -79,7 +79,9 @@ Prompt read_prompt(const Json& value, bool echo, bool add_special, const Tokeniz
     refuse_parameter("prompt", "must be a string, a list of token ids, or a list of either");
   }
   Prompt prompt{read_token_ids(value.get_ref<const Json::array_t&>(), "prompt", limits.vocabulary)};
-  if (echo) prompt.echo = tokenizer.decode(prompt.ids);
+
+  // One that is too long is about to be refused, and may stand for a great deal of text.
+  if (echo && std::ssize(prompt.ids) <= limits.context) prompt.echo = tokenizer.decode(prompt.ids);
   return prompt;
 }
 
@@ -107,13 +109,6 @@ void read_text_request(Parameters& parameters, const ServedModel& model, const L
     completion.prompts.push_back(read_prompt(prompt, echo, add_special, model.tokenizer, limits));
   }
   if (format) completion.settings.grammar = text_grammar(*format, model, limits);
-}
-
-// A template may open the reasoning for the model, or close it to turn it off.
-Reasoning reasoning_after(std::string_view prompt) {
-  prompt = prompt.substr(0, prompt.find_last_not_of(" \n") + 1);
-  if (prompt.ends_with(kThinkBegin)) return Reasoning::begun;
-  return prompt.ends_with(kThinkEnd) ? Reasoning::over : Reasoning::possible;
 }
 
 Reasoning reasoning_within(std::string_view content) {

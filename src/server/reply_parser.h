@@ -26,14 +26,22 @@ constexpr std::string_view kCallEnd = "</tool_call>";
 // What the prompt's last words say about reasoning.
 enum class Reasoning : uint8_t { possible, begun, over };
 
+// A template may open the reasoning for the model, or close it to turn it off.
+inline Reasoning reasoning_after(std::string_view prompt) {
+  prompt = prompt.substr(0, prompt.find_last_not_of(" \n") + 1);
+  if (prompt.ends_with(kThinkBegin)) return Reasoning::begun;
+  return prompt.ends_with(kThinkEnd) ? Reasoning::over : Reasoning::possible;
+}
+
 // What one request's replies may hold.
 struct ReplyForm {
   CallStyle style;
   Reasoning reasoning = Reasoning::possible;
   std::vector<std::string> tools;  // A call to anything else is mere text.
   bool parallel_calls = true;
-  bool continues =
-      false;  // The prompt ends within the message's reasoning, if that has begun, or its content.
+
+  // The prompt ends within the message's reasoning, if that has begun, or its content.
+  bool continues = false;
 };
 
 struct CallPiece {

@@ -1,19 +1,24 @@
 """`generate`, `chat` and the inference benchmarks."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
 from harness import attempt, refusal, tonic
+from parrot import make_parrot
 from serving import serving
 
 SETTINGS = {"max_tokens": 20, "seed": 7, "temperature": 0.8}
 FLAGS = ["--max-tokens", 20, "--seed", 7, "--temperature", 0.8]
 
 
-def test_the_terminal_and_the_server_agree(bf16_export: Path) -> None:
-    with serving(bf16_export) as server:
+@pytest.mark.parametrize("defaults", [{}, {"top_k": 3, "repetition_penalty": 1.5, "temperature": 5}])
+def test_the_terminal_and_the_server_agree(bf16_export: Path, tmp_path: Path, defaults: object) -> None:
+    model = shutil.copytree(bf16_export, tmp_path / "model")
+    (model / "generation_config.json").write_text(json.dumps(defaults))
+    with serving(model) as server:
         text = server.complete(prompt="The cat", **SETTINGS)["text"]
 
         def converse(*questions: str) -> str:
@@ -26,15 +31,39 @@ def test_the_terminal_and_the_server_agree(bf16_export: Path) -> None:
 
         transcript = converse("Hello", "Two\nlines") + converse("Again")
 
-    assert tonic("generate", bf16_export, "--prompt", "The cat", *FLAGS) == text + "\n"
-    typed = "Hello\r\n\nTwo\\\nlines\n/reset\nAgain"
-    assert tonic("chat", bf16_export, "--system", "Be brief.", *FLAGS, stdin=typed) == transcript
+    assert tonic("generate", model, "--prompt", "The cat", *FLAGS) == text + "\n"
+    typed = "\ufeffHello\r\n\nTwo\\\nlines\n/reset\nAgain"
+    assert tonic("chat", model, "--system", "Be brief.", *FLAGS, stdin=typed) == transcript
+
+
+@pytest.mark.parametrize(
+    ("family", "script"),
+    [
+        ("qwen3", ["<think>", "Easy", "</think>", "The Nile", "<|im_end|>"]),
+        ("gptoss", ["<|channel|>", "analysis", "<|message|>", "Easy", "<|return|>"]),
+    ],
+)
+def test_chat_keeps_reasoning_out_of_its_output(
+    family: str, script: list[str], published_templates: dict[str, str], tmp_path: Path
+) -> None:
+    markup = ["<|start|>", "<|end|>", "<|call|>"]
+    model = make_parrot(tmp_path / "parrot", published_templates[family], script, markup)
+    result = attempt("chat", model, "--temperature", 0, stdin="Name a river.")
+    assert (result.returncode, result.stdout) == (0, "The Nile\n" if family == "qwen3" else "\n")
+    assert result.stderr.rstrip().endswith("\nEasy")
 
 
 def test_a_long_chat_forgets_its_start(bf16_export: Path) -> None:
     result = attempt("chat", bf16_export, "--max-model-len", 64, *FLAGS, stdin="Tell me more.\n" * 6)
     assert result.returncode == 0, result.stderr
     assert "oldest exchange is forgotten" in result.stderr
+
+
+def test_chat_says_when_a_reply_is_cut_short(tmp_path: Path) -> None:
+    model = make_parrot(tmp_path / "parrot", "?", ["The", " Nile", "<|im_end|>"])
+    cut, whole = (attempt("chat", model, "--max-tokens", count, stdin="A river?") for count in (1, 3))
+    assert (cut.stdout, "--max-tokens" in cut.stderr) == ("The\n", True)
+    assert (whole.stdout, "--max-tokens" in whole.stderr) == ("The Nile\n", False)
 
 
 def test_generate_refuses_bad_input(bf16_export: Path) -> None:

@@ -12,7 +12,7 @@ from jsonschema import Draft202012Validator
 from pydantic import BaseModel, Field
 from tokenizers import Tokenizer
 
-from harness import ROOT, TONIC, refusal, tonic
+from harness import ROOT, TONIC, attempt, refusal, tonic
 from serving import serving
 
 GENERATIONS = 5000 if os.environ.get("TONIC_FULL") else 500
@@ -199,6 +199,9 @@ def test_generate_takes_a_schema_from_pydantic(bf16_export: Path, tmp_path: Path
     flags = ("--prompt", "A home:", "--json-schema", file, "--max-tokens", 500, "--seed", 1)
     file.write_text(json.dumps(Home.model_json_schema(), indent=2), encoding="utf-8-sig", newline="\r\n")
     Home.model_validate_json(tonic("generate", bf16_export, *flags), strict=True)
+
+    cut = attempt("generate", bf16_export, "--prompt", "A home:", "--json-schema", file, "--max-tokens", 3)
+    assert (cut.returncode, "cut short" in cut.stderr) == (1, True)
 
     file.write_text('{"type": "array", "uniqueItems": true}')
     assert "'uniqueItems' is not supported" in refusal("generate", bf16_export, *flags)

@@ -275,6 +275,16 @@ def test_a_template_may_refuse_a_conversation(fp8_export: Path, tmp_path: Path) 
         assert chat(client, max_tokens=2).usage.completion_tokens == 2
 
 
+def test_a_given_template_replaces_the_one_for_tools_too(fp8_export: Path, tmp_path: Path) -> None:
+    model = shutil.copytree(fp8_export, tmp_path / "model")
+    (model / "additional_chat_templates").mkdir()
+    (model / "additional_chat_templates/tool_use.jinja").write_text("The model's")
+    (tmp_path / "given.jinja").write_text("Given")
+    with serving(model, "--chat-template", tmp_path / "given.jinja") as server:
+        body = {"messages": QUESTION, "tools": [{"function": {"name": "f"}}], "return_token_strs": True}
+        assert "".join(server.call("/tokenize", body)[1]["token_strs"]) == "Given"
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [
@@ -341,6 +351,7 @@ def test_a_bad_prompt(server: Server, prompt: object) -> None:
         ["Hi"],
         [{"role": "user"}],
         [{"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}],
+        [{"role": "user", "content": [{"type": "file", "text": "Hi"}]}],
         [{"role": "narrator", "content": "Hi"}],
         [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}],
     ],
