@@ -100,6 +100,10 @@ class Load {
       latest = now;
     });
     timing.whole = milliseconds(Clock::now() - due);
+    require(timing.reply_tokens == options_.reply_tokens,
+            "a reply ended after {} of its {} tokens: the server's context or KV cache is too small, or it "
+            "lacks ignore_eos",
+            timing.reply_tokens, options_.reply_tokens);
     return timing;
   }
 

@@ -16,7 +16,10 @@ void read_response_format(Parameters format, std::vector<AnswerFormat>& found) {
   if (type == "json_object") {
     found.push_back({Kind::json, "response_format", nullptr});
   } else if (type == "json_schema") {
-    found.push_back({Kind::json, "response_format", format.required_object("json_schema").find("schema")});
+    Parameters wrapper = format.required_object("json_schema");
+    const Json* schema = wrapper.find("schema");
+    if (schema == nullptr) wrapper.refuse("schema", "is required");
+    found.push_back({Kind::json, "response_format", schema});
   } else if (type != "text") {
     format.refuse("type", "must be 'text', 'json_object' or 'json_schema'");
   }

@@ -53,7 +53,11 @@ std::optional<HttpResponse> Api::screen(const HttpRequest& request) {
     return error_response(*objection);
   }
   if (is_preflight) return HttpResponse{.content_type = "text/plain"};
-  if (route.resource == Resource::nothing) return refusal(404, "there is nothing at " + request.path);
+  if (route.resource == Resource::nothing) {
+    const bool lacks_version = route_of("/v1" + request.path).resource != Resource::nothing;
+    return refusal(404, fmt::format("there is nothing at {}{}", request.path,
+                                    lacks_version ? ": the API's base URL ends in /v1" : ""));
+  }
   if (request.method == route.method || (request.method == "HEAD" && route.method == "GET"))
     return std::nullopt;
   HttpResponse response = refusal(405, fmt::format("{} takes {}", route.path, route.method));

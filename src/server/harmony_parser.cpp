@@ -1,7 +1,6 @@
 // The reply parser of gpt-oss. A reply is a series of messages,
 //
-//   <|start|>assistant[ to=RECIPIENT]<|channel|>CHANNEL[ to=RECIPIENT][
-//   <|constrain|>json]<|message|>BODY<|end|>
+//   <|start|>assistant[ to=NAME]<|channel|>CHANNEL[ to=NAME][ <|constrain|>json]<|message|>BODY<|end|>
 //
 // whose first two words the prompt has written. Only special tokens mark it up, never text that spells them.
 

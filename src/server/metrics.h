@@ -17,8 +17,8 @@ struct Histogram {
 
   void observe(Seconds time);
 
-  std::array<int64_t, kBounds.size() + 1>
-      counts{};  // Of the times up to each bound and above the one before.
+  // Of the times up to each bound and above the one before.
+  std::array<int64_t, kBounds.size() + 1> counts{};
   Seconds sum{};
 };
 

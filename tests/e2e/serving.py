@@ -27,6 +27,10 @@ class Server:
     def port(self) -> int:
         return int(self.url.rsplit(":", 1)[1])
 
+    def memory_mib(self, field: str = "VmRSS") -> float:
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.findall(rf"{field}:\s+(\d+)", status)[0]) / 1024
+
     def open(self, path: str, body: object = None, method: str | None = None, **headers: str) -> Any:
         """The response, whatever its status, to a POST, or to a GET if there is no body."""
         data = None if body is None else json.dumps(body).encode()

@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from clients import client_of, openai
 from harness import refusal, tonic
+from parrot import make_parrot
 from serving import Server, raw_post, serving, wait_until
 
 LONG = {"prompt": "Once", "max_tokens": 500, "ignore_eos": True, "stream": True}
@@ -37,7 +38,7 @@ def test_the_defaults_keep_others_out(fp8_export: Path) -> None:
 
 
 def test_the_key_guards_all_but_the_health_check_and_the_page(fp8_export: Path) -> None:
-    with serving(fp8_export, "--api-key", "sesame", "--served-model-name", "mine") as server:
+    with serving(fp8_export, "--api-key", "sesame\r\n", "--served-model-name", "mine") as server:
         assert {server.open(path).status for path in ("/health", "/", "/chat.js", "/chat.css")} == {200}
         guarded = [
             "/v1/models",
@@ -102,6 +103,15 @@ def test_the_log_holds_nothing_that_a_client_sent(fp8_export: Path) -> None:
     assert lines == ["/v1/completions 200", "/v1/completions 400", "/v1/models/* 404", "* 401"]
 
 
+def test_a_prompt_that_is_too_long_is_refused_before_it_is_spelled_out(tmp_path: Path) -> None:
+    with serving(make_parrot(tmp_path / "parrot", "?", ["long" * 500, "<|end|>"])) as server:
+        ids = server.complete(prompt="?", max_tokens=1, return_token_ids=True)["token_ids"]
+        before = server.memory_mib("VmHWM")
+        status, reply = server.call("/v1/completions", {"prompt": ids * 100_000, "echo": True})
+        assert (status, reply["error"]["code"]) == (400, "context_length_exceeded")
+        assert server.memory_mib("VmHWM") - before < 50
+
+
 def test_sigterm_lets_replies_finish(fp8_export: Path) -> None:
     with (
         serving(fp8_export, "--max-num-seqs", 1) as server,
@@ -149,6 +159,7 @@ def test_bench_serve(fp8_export: Path) -> None:
     own = json.loads(tonic("bench", "serve", "tiny", *load, "--json"))
     assert (own["bench"], own["model"], own["generated_tokens"]) == ("serve", "tiny", 35)
     assert 0 < own["ttft_ms_p50"] <= own["ttft_ms_p99"] <= own["latency_ms_p99"]
+    assert "after 32 of its 64 tokens" in refusal("bench", "serve", "tiny", "--kv-cache-tokens", 160)
 
     with serving(fp8_export, "--api-key", "sesame") as server:
         assert "401" in refusal("bench", "serve", "--url", server.url)

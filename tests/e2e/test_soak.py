@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import random
-import re
 import time
 from collections import Counter
 from pathlib import Path
@@ -76,12 +75,6 @@ async def exchange(server: Server, request: bytes, patience: float | None = None
         writer.close()
 
 
-def resident_mib(server: Server) -> float:
-    return (
-        int(re.findall(r"VmRSS:\s+(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[0]) / 1024
-    )
-
-
 async def soak(server: Server, requests: list[bytes]) -> tuple[Counter[str], list[float]]:
     alone = {request: substance(await exchange(server, request)) for request in requests}
     outcomes: Counter[str] = Counter()
@@ -108,7 +101,7 @@ async def soak(server: Server, requests: list[bytes]) -> tuple[Counter[str], lis
         sizes = []
         for _ in range(10):
             await asyncio.sleep(SECONDS / 10)
-            sizes.append(resident_mib(server))
+            sizes.append(server.memory_mib())
         return sizes
 
     sizes, *_ = await asyncio.gather(watch_memory(), *(be_a_client(random.Random(i)) for i in range(CLIENTS)))

@@ -216,6 +216,10 @@ class TestAModelWithoutTools:
             ({"guided_json": {"enum": ["x" * 1000 + str(i) for i in range(1000)]}}, "guided_json"),
             ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "guided_regex"),
             ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+            (
+                {"response_format": {"type": "json_schema", "json_schema": {"type": "integer"}}},
+                "response_format.json_schema.schema",
+            ),
         ],
     )
     def test_refusals(self, plain: Family, options: dict[str, object], param: str) -> None:

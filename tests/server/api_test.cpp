@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstring>
 #include <future>
+#include <queue>
 #include <sstream>
 #include <thread>
 
@@ -22,7 +23,7 @@ using ::testing::StartsWith;
 using namespace std::chrono_literals;
 
 // Follows a prompt of one token with the same tokens over and over. It runs one sequence at a time, so a
-// request that is never cancelled blocks the next for hours.
+// request that is never cancelled blocks the next for hours. Its steps overlap, as a GPU's do.
 class ScriptedRunner final : public Runner {
  public:
   explicit ScriptedRunner(std::vector<int32_t> script) : script_(std::move(script)) {}
@@ -35,13 +36,17 @@ class ScriptedRunner final : public Runner {
     working_ = true;
     working_.notify_all();
     std::this_thread::sleep_for(1ms);
-    tokens_.clear();
+    std::vector<Token>& tokens = unfinished_.emplace();
     for (const SamplingControls& controls : step.controls) {
-      tokens_.push_back({script_[(controls.position - 1) % script_.size()], -1});
+      tokens.push_back({script_[(controls.position - 1) % script_.size()], -1});
     }
   }
 
-  std::vector<Token> finish() override { return tokens_; }
+  std::vector<Token> finish() override {
+    std::vector<Token> tokens = std::move(unfinished_.front());
+    unfinished_.pop();
+    return tokens;
+  }
 
  private:
   Limits limits_{.vocabulary = 300,
@@ -49,9 +54,10 @@ class ScriptedRunner final : public Runner {
                  .pages = 1 << 20,
                  .sequences = 1,
                  .step_tokens = 64,
-                 .step_outputs = 64};
+                 .step_outputs = 64,
+                 .overlaps_steps = true};
   std::vector<int32_t> script_;
-  std::vector<Token> tokens_;
+  std::queue<std::vector<Token>> unfinished_;
   std::atomic<bool> working_ = false;
 };
 
@@ -291,6 +297,7 @@ TEST(Http, RefusesWhatIsTooLargeOrMalformed) {
   EXPECT_THAT(server.exchange(post(std::string(1000, '['))), HasSubstr("nests deeper"));
   EXPECT_THAT(server.exchange(post("{\"prompt\": \"\xff\"}")), StartsWith("HTTP/1.1 400"));
   EXPECT_THAT(server.exchange("GET /\xff HTTP/1.0\r\n\r\n"), StartsWith("HTTP/1.1 404"));
+  EXPECT_THAT(server.exchange("GET /models HTTP/1.0\r\n\r\n"), HasSubstr("ends in /v1"));
   EXPECT_THAT(server.exchange("GET /v1/completions HTTP/1.0\r\n\r\n"), HasSubstr("Allow: POST"));
 }
 
