@@ -10,11 +10,10 @@ import json
 import random
 import statistics
 import time
-import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+from served import DIRECT
 
 
 def random_prompt(length: int) -> list[int]:

@@ -13,13 +13,10 @@ import struct
 import subprocess
 import sys
 import tempfile
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from served import TONIC, served
-
-DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+from served import DIRECT, TONIC, served
 
 # Clients, and their share of the tokens. Few clients generate slowly, so they get little.
 LOADS = {1: 0.002, 2: 0.003, 5: 0.01, 24: 0.085, 64: 0.9}

@@ -8,13 +8,11 @@ import json
 import statistics
 import sys
 import time
-import urllib.request
 
-from served import served
+from served import DIRECT, served
 
 RUNS = 7
 QUESTION = {"messages": [{"role": "user", "content": "Name a river."}], "max_tokens": 1}
-DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def time_start(model: str, *flags: str) -> tuple[float, float]:

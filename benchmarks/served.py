@@ -1,12 +1,14 @@
-"""Starts `tonic serve` for the scripts beside it."""
+"""Starts and calls `tonic serve` for the scripts beside it."""
 
 import re
 import subprocess
+import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 TONIC = Path(__file__).resolve().parent.parent / "build/bin/tonic"
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @contextmanager

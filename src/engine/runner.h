@@ -44,11 +44,6 @@ class Runner {
 
   // Waits for the older of the one or two unfinished steps, and returns a token for each of its outputs.
   virtual std::vector<Token> finish() = 0;
-
-  std::vector<Token> run(const Step& step) {
-    start(step);
-    return finish();
-  }
 };
 
 }  // namespace tonic

@@ -75,8 +75,8 @@ bool Scheduler::admit() {
   if (waiting_.empty() || std::ssize(running_) == limits_.sequences) return false;
   const int groups = limits_.groups.count();
   const int64_t growing = std::ranges::count_if(running_, [&](const Sequence& sequence) {
-    return std::ssize(sequence.lease.pages) / groups * kPageTokens <
-           sequence.end - 1;  // The last is not fed back.
+    const int64_t stored = sequence.end - 1;  // The last token is not fed back.
+    return std::ssize(sequence.lease.pages) / groups * kPageTokens < stored;
   });
 
   // The row that predicts the first token to report must be computed, whatever the cache holds.

@@ -40,7 +40,6 @@ class GrammarBuilder {
 
   // Any number of other tokens.
   Rule anything_but(int32_t id);
-  Rule until(int32_t id) { return sequence({anything_but(id), token(id)}); }
 
   Rule sequence(const std::vector<Rule>& parts) { return rules_.sequence(parts); }
   Rule one_of(const std::vector<Rule>& options) { return rules_.choice(options); }

@@ -133,7 +133,8 @@ TEST_F(ModelRunnerTest, PaddingNeverDisguisesAPromptAsDecodes) {
   for (RequestId id = 0; id < 3; ++id)
     scheduler.add(id, {.prompt = std::vector(id == 0 ? 2 : 1, 5), .max_tokens = 2});
   const auto table_rows_of_next_step = [&] {
-    scheduler.advance(runner.run(scheduler.plan()));
+    runner.start(scheduler.plan());
+    scheduler.advance(runner.finish());
     for (const Executable::Step& step : runner.latest_program().steps()) {
       if (const auto* op = std::get_if<Attention>(&step.op))
         return std::pair(op->page_table.rows, op->out.rows);

@@ -93,7 +93,7 @@ TEST(Matcher, FreeTokensThenCallsOfEitherTool) {
     return builder.sequence({builder.text(name), builder.json({{"type", type}}), builder.token(kMarker)});
   };
   const Rule calls = builder.one_or_more(builder.one_of({call("<f>", "boolean"), call("<g>", "null")}));
-  const Rule reply = builder.sequence({builder.until(kMarker), calls});
+  const Rule reply = builder.sequence({builder.anything_but(kMarker), builder.token(kMarker), calls});
   Matcher matcher(std::move(builder).build(reply), {kEnd});
 
   EXPECT_TRUE(accept_text(matcher, "thinking \xff"));
