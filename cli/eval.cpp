@@ -15,34 +15,38 @@
 namespace tonic {
 namespace {
 
-// A model on its device, with what it takes to score windows of up to some length.
+// What it takes to score batches of `rows` tokens with a model that is on its device.
 class Judge {
  public:
-  Judge(const ModelSource& source, const DeviceFlags& device, int64_t window, int64_t tokens)
-      : window_(window),
-        loaded_(load_model(source, device, window)),
-        pool_(*loaded_.backend),
-        scorer_(pool_, *loaded_.model, std::max(window, std::min(efficient_rows(), tokens))) {
+  Judge(const Model& model, int64_t rows) : rows_(rows), pool_(model.backend()), scorer_(pool_, model, rows) {
     Executable& executable = scorer_.executable();
-    require_memory(*loaded_.backend, pool_.bytes() + executable.arena_bytes(),
-                   fmt::format("scoring windows of {} tokens (see --seq-len)", window));
+    require_memory(model.backend(), pool_.bytes() + executable.arena_bytes(),
+                   fmt::format("scoring {} tokens at a time (see --seq-len)", rows));
     pool_.allocate();
-    arena_ = loaded_.backend->allocate(executable.arena_bytes());
+    arena_ = model.backend().allocate(executable.arena_bytes());
     executable.bind(arena_.get());
   }
 
-  int64_t window() const { return window_; }
+  int64_t rows() const { return rows_; }
   Scorer& scorer() { return scorer_; }
 
  private:
-  int64_t efficient_rows() const { return loaded_.backend->info().is_host ? 2048 : 16384; }
-
-  int64_t window_;
-  LoadedModel loaded_;
+  int64_t rows_;
   Pool pool_;
   Scorer scorer_;
   DeviceMemory arena_;
 };
+
+// The longest window, or as many tokens as keep the device busy, if there are so many.
+int64_t batch_rows(std::span<const Excerpt> windows, const DeviceInfo& device) {
+  int64_t longest = 1;
+  int64_t tokens = 0;
+  for (const Excerpt& window : windows) {
+    longest = std::max(longest, window.size());
+    tokens += window.size();
+  }
+  return std::max(longest, std::min<int64_t>(device.is_host ? 2048 : 16384, tokens));
+}
 
 // As doubles, like the server's, so that the two are equal as JSON numbers too.
 void print_logprobs(std::span<const Example> examples, std::span<const float> logprobs) {
@@ -80,26 +84,22 @@ Evaluation evaluate(const ModelSource& source, const EvalOptions& options) {
   const int64_t max_window = options.seq_len > 0 ? options.seq_len : context;
   const std::optional<Tokenizer> tokenizer = source.tokenizer_if_any();
 
+  std::optional<LoadedModel> loaded;  // Once there are documents, so that bad data is refused at once.
   std::optional<Judge> judge;
   Score total;
   int64_t text_bytes = 0;
   const auto score = [&](const Source& /*source*/, std::span<const Example> examples) {
     std::vector<Excerpt> windows;
-    int64_t tokens = 0;
-    int64_t longest = 1;
     for (const Example& example : examples) {
       (options.logprobs ? example.whole() : example.trained()).cut(max_window, windows);
-      tokens += example.whole().size();
-      longest = std::max(longest, std::min(example.whole().size(), max_window));
       text_bytes += example.text_bytes;
     }
-    // A whole context may take far more memory than the documents need, so it starts small and grows.
-    if (!judge || judge->window() < longest) {
-      judge.emplace(source, options.device, judge ? std::min(2 * longest, max_window) : longest, tokens);
-    }
+    if (!loaded) loaded = load_model(source, options.device, max_window);
+    // A batch of a whole context may take far more memory than the documents need, so it grows with them.
+    const int64_t rows = batch_rows(windows, loaded->backend->info());
+    if (!judge || judge->rows() < rows) judge.emplace(*loaded->model, rows);
     std::vector<float> logprobs;
-    const Score part = judge->scorer().score(windows, &logprobs);
-    total = {total.targets + part.targets, total.nats + part.nats};
+    total += judge->scorer().score(windows, &logprobs);
     if (options.logprobs) print_logprobs(examples, logprobs);
   };
   for_each_example(options.data, tokenizer ? &*tokenizer : nullptr, source.spec().vocabulary, score,

@@ -119,4 +119,6 @@ def test_eval_makes_room_for_a_later_source_of_longer_documents(bf16_export: Pat
     short = write_records(tmp_path / "short.jsonl", [{"input_ids": [1, 2, 3]}])
     long = write_records(tmp_path / "long.jsonl", [{"input_ids": list(range(700))}])
     apart = [tonic("eval", bf16_export, "--data", data, "--logprobs") for data in (short, long)]
-    assert tonic("eval", bf16_export, "--data", short, "--data", long, "--logprobs") == "".join(apart)
+    together = attempt("eval", bf16_export, "--data", short, "--data", long, "--logprobs")
+    assert together.stdout == "".join(apart)
+    assert together.stderr.count("Device: ") == 1
