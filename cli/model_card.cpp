@@ -35,6 +35,14 @@ std::string repo_of(std::string_view name) {
   return std::string(is_repo_id(repo) ? repo : "");
 }
 
+// A run's checkpoint goes by the run's name.
+std::string describe_base(const std::string& base) {
+  if (is_repo_id(base)) return "`" + base + "`";
+  const Path run = Path(base).parent_path();
+  std::error_code unreadable;
+  return as_code(exists(run / "run.json", unreadable) ? run.string() : base);
+}
+
 void read_training(const Path& checkpoint, ModelSummary& summary) {
   const Path run = canonical(checkpoint).parent_path();
   if (!exists(run / "run.json") || !is_directory(checkpoint / "training")) return;
@@ -115,10 +123,7 @@ ModelSummary summarize_folder(const std::string& model, const Path& folder) {
 
 std::string model_card(const ModelSummary& summary) {
   std::string text = front_matter(summary) + "\n" + summary.description;
-  if (!summary.base.empty()) {
-    text += fmt::format(" It is made from {}.",
-                        is_repo_id(summary.base) ? "`" + summary.base + "`" : as_code(summary.base));
-  }
+  if (!summary.base.empty()) text += fmt::format(" It is made from {}.", describe_base(summary.base));
   text += " `tonic serve` takes its folder or its Hub id.\n";
   if (summary.training) text += training_section(*summary.training);
   if (summary.scores) text += scores_section(*summary.scores);

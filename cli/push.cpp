@@ -31,7 +31,7 @@ bool is_model_file(const std::string& name) {
       "tokenizer_config.json",   "vocab.json"};
   const bool is_weights =
       name.starts_with("model") && name.ends_with(".safetensors") && !Path(name).has_parent_path();
-  return is_weights || std::ranges::count(kNames, name) > 0;
+  return is_weights || name == Tokenizer::kToolTemplateFile || std::ranges::count(kNames, name) > 0;
 }
 
 bool is_notice(const std::string& name) {
@@ -57,6 +57,8 @@ class Upload {
     push.is_stale = is_model_file;
     push.foreign_file = summary.is_adapter ? "config.json" : "adapter_config.json";
     add_top_files(folder, is_model_file);
+    if (const Path file = folder / Tokenizer::kToolTemplateFile; exists(file))
+      add(file, Tokenizer::kToolTemplateFile);
     require(!push.files.contains(push.foreign_file), "{} holds both a model and an adapter", name);
     add_card(model_card(summary));
     if (summary.is_adapter && !is_repo_id(summary.base)) {
@@ -125,7 +127,7 @@ void push_and_report(const std::string& repo, const Push& push) {
 }  // namespace
 
 void run_push(const PushCommandOptions& options) {
-  require(is_repo_id(options.repo), "{} is not a Hub id, which has the form OWNER/NAME", options.repo);
+  require_repo_id(options.repo);
   require(!options.message.empty(), "--message is empty");
   Upload upload(options.folder);
   if (!upload.left_out.empty()) fmt::print(stderr, "Left out: {}\n", fmt::join(upload.left_out, ", "));

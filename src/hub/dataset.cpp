@@ -19,7 +19,7 @@ HubDataset::HubDataset(const std::string& repo_id, const std::string& folder, in
     : settings_(std::move(settings)),
       repo_(RepoId(repo_id).name),
       cache_(settings_.assets / "tonic" / "datasets-v1", cache_bytes) {
-  require(is_repo_id(repo_id), "{} is not a Hub id, which has the form OWNER/NAME", repo_id);
+  require_repo_id(repo_id);
   try {
     list(RepoId(repo_id).revision, folder);
   } catch (const Error& error) {
@@ -41,12 +41,13 @@ void HubDataset::list(const std::string& revision, const std::string& folder) {
   };
   try {
     if (!files_.empty() && resolve() == commit_) return;
-  } catch (const TransientError&) {
+  } catch (const TransientError& error) {
+    fmt::print(stderr, "{}; using the cached list of the files of {}\n", error.what(), repo_);
     return;
   } catch (const Error&) {
     files_.clear();  // The file may be gone. Any other refusal comes again below.
   }
-  files_ = remote.list(revision, folder, /*recursive=*/true);
+  files_ = remote.list(revision, folder);
   require(!files_.empty(), "it has no files");
   commit_ = resolve();
   std::ranges::for_each(files_, require_usable_hash);

@@ -20,7 +20,7 @@ class RemoteRepo;
 class HubDataset {
  public:
   // `repo_id` is OWNER/NAME[@REVISION], and `folder` is empty for the top. If the Hub cannot be reached, an
-  // earlier listing serves.
+  // earlier listing serves, with a warning.
   HubDataset(const std::string& repo_id, const std::string& folder, int64_t cache_bytes,
              HubSettings settings = HubSettings::from_environment());
 

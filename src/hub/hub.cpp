@@ -16,10 +16,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr const char* kToolTemplate = "additional_chat_templates/tool_use.jinja";
 constexpr const char* kSmallFiles[] = {
     "config.json",           "generation_config.json",  "tokenizer.json",
     "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
-    "adapter_config.json",   "adapter_base.json"};
+    "adapter_config.json",   "adapter_base.json",       kToolTemplate};
 constexpr const char* kWeights = "model.safetensors";
 constexpr const char* kAdapterWeights = "adapter_model.safetensors";
 constexpr const char* kIndex = "model.safetensors.index.json";
@@ -62,8 +63,9 @@ class Pull {
       const std::string commit = remote.resolve(repo_.revision, "config.json", /*patient=*/!cached);
       download(remote, commit);
       return cache_.snapshot(commit);
-    } catch (const TransientError&) {
+    } catch (const TransientError& error) {
       if (!cached) throw;
+      fmt::print(stderr, "{}; using the cached {}, which may be out of date\n", error.what(), repo_.name);
       return *cached;
     }
   }
@@ -83,12 +85,15 @@ class Pull {
   void download(RemoteRepo& remote, const std::string& commit) const {
     // Names and hashes become paths in the cache.
     std::map<std::string, RepoFile> files;
-    for (const RepoFile& file : remote.list(commit, "", /*recursive=*/false)) {
-      if (file.name.find('/') != std::string::npos || file.name.starts_with('.')) continue;
+    for (const RepoFile& file : remote.list(commit, "")) {
+      const bool is_at_top = file.name.find('/') == std::string::npos && !file.name.starts_with('.');
+      if (!is_at_top && file.name != kToolTemplate) continue;
       require_usable_hash(file);
       files[file.name] = file;
     }
-    require(files.contains("config.json") || files.contains("adapter_config.json"), "it has no config.json");
+    require(files.contains("config.json") || files.contains("adapter_config.json") ||
+                (!options_.weights && files.contains("tokenizer.json")),
+            "it has no config.json");
     require(!options_.weights || files.contains(kWeights) || files.contains(kIndex) ||
                 files.contains(kAdapterWeights),
             "it has no {}; load it with transformers and call save_pretrained() to convert it", kWeights);
@@ -126,8 +131,12 @@ bool is_repo_id(std::string_view name) {
          is_plain_path(revision);
 }
 
+void require_repo_id(std::string_view name) {
+  require(is_repo_id(name), "{} is not a Hub id, which has the form OWNER/NAME", name);
+}
+
 Path pull_model(std::string_view repo_id, const PullOptions& options, const HubSettings& settings) {
-  require(is_repo_id(repo_id), "{} is not a Hub id, which has the form OWNER/NAME", repo_id);
+  require_repo_id(repo_id);
   try {
     return Pull(repo_id, options, settings).run();
   } catch (const Error& error) {

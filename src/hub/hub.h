@@ -45,9 +45,10 @@ struct PullOptions {
 
 // Whether `name` has the form OWNER/NAME or OWNER/NAME@REVISION.
 bool is_repo_id(std::string_view name);
+void require_repo_id(std::string_view name);
 
 // Brings a model's or an adapter's config, tokenizer and safetensors files into the cache and returns their
-// folder. If the Hub cannot be reached, a copy that is already there serves.
+// folder. If the Hub cannot be reached, a copy that is already there serves, with a warning.
 Path pull_model(std::string_view repo_id, const PullOptions& options = {},
                 const HubSettings& settings = HubSettings::from_environment());
 

@@ -26,7 +26,7 @@ PushResult push_to(WritableRepo& repo, const std::string& branch, const Push& pu
   }
 
   std::map<std::string, RepoFile> present;
-  for (const RepoFile& file : repo.list(branch, "", /*recursive=*/true)) {
+  for (const RepoFile& file : repo.list(branch, "")) {
     require(file.name != push.foreign_file, "it has {}, so it holds something else; choose another name",
             file.name);
     present[file.name] = file;
@@ -60,7 +60,7 @@ PushResult push_to(WritableRepo& repo, const std::string& branch, const Push& pu
 }  // namespace
 
 PushResult push_files(std::string_view repo_id, const Push& push, HubSettings settings) {
-  require(is_repo_id(repo_id), "{} is not a Hub id, which has the form OWNER/NAME", repo_id);
+  require_repo_id(repo_id);
   const auto [name, revision] = RepoId(repo_id);
   // The Hub is silent while it joins the parts of a file or makes a commit.
   settings.timeout = std::max(settings.timeout, std::chrono::seconds(180));

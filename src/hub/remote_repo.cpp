@@ -61,14 +61,13 @@ std::string RemoteRepo::resolve(const std::string& revision, const std::string& 
   return commit;
 }
 
-std::vector<RepoFile> RemoteRepo::list(const std::string& revision, const std::string& folder,
-                                       bool recursive) {
+std::vector<RepoFile> RemoteRepo::list(const std::string& revision, const std::string& folder) {
   constexpr size_t kMaxPageBytes = 64 << 20;
   constexpr int kMaxPages = 10000;
   std::vector<RepoFile> files;
   std::string url = api_url("tree", revision);
   if (!folder.empty()) url += "/" + encode_path(folder);
-  if (recursive) url += "?recursive=true";
+  url += "?recursive=true";
   for (int pages = 0; !url.empty(); ++pages) {
     require(pages < kMaxPages, "the Hub's list of files has more than {} pages", kMaxPages);
     HttpReply reply;

@@ -21,8 +21,8 @@ class RemoteRepo {
   // there. That also shows whether files may be read at all. Unless `patient`, it tries only once.
   std::string resolve(const std::string& revision, const std::string& probe, bool patient);
 
-  // The files in `folder`, which is empty for the top. Neither their names nor their hashes are checked.
-  std::vector<RepoFile> list(const std::string& revision, const std::string& folder, bool recursive);
+  // The files below `folder`, which is empty for the top. Neither their names nor their hashes are checked.
+  std::vector<RepoFile> list(const std::string& revision, const std::string& folder);
 
   // Appends what `partial` lacks, calling on_progress(bytes on disk) as it goes.
   void download(const std::string& commit, const RepoFile& file, PartialFile& partial,

@@ -114,7 +114,7 @@ void RepoCache::add(const std::string& commit, const RepoFile& file,
   if (fs::exists(link)) return;
   fs::create_directories(link.parent_path());
   fs::remove(link);  // it may be there, but dangling
-  fs::create_symlink(Path("../../blobs") / file.hash, link);
+  fs::create_symlink(blob.lexically_relative(link.parent_path()), link);
 }
 
 }  // namespace tonic

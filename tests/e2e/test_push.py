@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import HfApi, ModelCard, constants
-from writable_hub import Files, State, writable_hub
 
 from harness import TONIC, attempt, export, metrics, refusal, tonic
 from mock_hub import TOKEN
+from writable_hub import Files, State, writable_hub
 
 
 @pytest.fixture
@@ -91,6 +91,17 @@ def test_old_weights_go_and_other_files_stay(hub: State, bf16_export: Path, tmp_
     assert pushed(hub, "me/model") == expected
 
 
+def test_a_template_for_tools_goes_and_comes_back(hub: State, bf16_export: Path, tmp_path: Path) -> None:
+    folder = shutil.copytree(bf16_export, tmp_path / "model")
+    name = "additional_chat_templates/tool_use.jinja"
+    (folder / name).parent.mkdir()
+    (folder / name).write_text("{{ tools }}")
+    tonic("push", folder, "me/model")
+    assert Path(tonic("pull", "me/model").strip(), name).read_text() == "{{ tools }}"
+    tonic("push", bf16_export, "me/model")
+    assert pushed(hub, "me/model") == contents(bf16_export)
+
+
 def test_passing_failures_are_retried(hub: State, bf16_export: Path) -> None:
     hub.faults = {"create": [429], "put_part": [0, 503], "commit": [500]}
     result = attempt("push", bf16_export, "me/model")
@@ -128,6 +139,13 @@ def test_a_run_gets_a_card_and_keeps_its_optimizer(hub: State, trained_run: Path
     assert card.data.library_name == "transformers"
     assert f"{metrics(trained_run)[-1]['held_out_loss']:.4f}" in card.text
     assert "| `english.jsonl` | 100.0% |" in card.text
+
+
+def test_a_card_names_the_run_that_was_the_base(
+    trained_run: Path, unseen_english: Path, tmp_path: Path
+) -> None:
+    tonic("train", "--model", trained_run, "--data", unseen_english, "--steps", 1, "--output-dir", tmp_path)
+    assert f"made from `{trained_run.name}`" in tonic("push", tmp_path, "me/tuned", "--dry-run")
 
 
 def test_an_adapter_comes_back_with_its_base(

@@ -135,6 +135,12 @@ TEST_F(HubTest, TakesTheShardsThatTheIndexNames) {
   EXPECT_FALSE(fs::exists(pull() / "consolidated.safetensors"));
 }
 
+TEST_F(HubTest, ATokenizerNeedsNoModelBesideIt) {
+  files = {{"tokenizer.json", kConfig}};
+  EXPECT_TRUE(fs::exists(pull({.weights = false}) / "tokenizer.json"));
+  EXPECT_ERROR(pull(), "it has no config.json");
+}
+
 TEST_F(HubTest, ANewCommitReusesUnchangedFiles) {
   pull();
   commit = std::string(40, 'b');
@@ -205,7 +211,9 @@ TEST_F(HubTest, WorksFromTheCacheWhenOfflineOrTheHubIsDown) {
   const Path folder = pull();
 
   always_answer("");
+  ::testing::internal::CaptureStderr();
   EXPECT_EQ(pull(), folder);
+  EXPECT_THAT(::testing::internal::GetCapturedStderr(), HasSubstr("using the cached owner/name"));
   hub.take_requests();
   settings.offline = true;
   EXPECT_EQ(pull(), folder);
