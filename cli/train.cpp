@@ -56,6 +56,7 @@ TrainingJob read_job(const TrainOptions& options) {
 
   TrainingJob job = options.model.empty() ? job_from_scratch(options) : fine_tuning_job(options);
   job.data = options.data;
+  job.data.output_folder = options.output_dir;
   job.folder = options.output_dir;
   for (const Setting& setting : all_settings()) {
     const auto text = options.settings.find(setting.name);

@@ -19,6 +19,8 @@ struct DataSpec {
   bool skip_bad_records = false;
   // The most that pieces of the Hub's files may take on disk.
   double cache_gib = 4;
+  // Where the job writes, if anywhere. Folders and globs leave it out.
+  std::string output_folder;
 };
 
 }  // namespace tonic

@@ -38,7 +38,10 @@ void drop_housekeeping(std::vector<File>& files, PathOf path_of) {
 
 class DiskWalk {
  public:
-  DiskWalk(const Path& root, const Glob& glob) : root_(root), glob_(glob) { visit({}); }
+  DiskWalk(const Path& root, const Glob& glob, const Path& left_out) : root_(root), glob_(glob) {
+    if (fs::exists(left_out)) seen_.insert(fs::canonical(left_out));
+    visit({});
+  }
 
   std::vector<std::string> paths;
 
@@ -59,7 +62,7 @@ class DiskWalk {
   std::set<Path> seen_;  // Real paths, since links may form loops.
 };
 
-std::vector<DataFile> list_disk(const std::string& source) try {
+std::vector<DataFile> list_disk(const std::string& source, const Path& output_folder) try {
   // A quoted glob keeps the shell from expanding its tilde.
   const char* home = std::getenv("HOME");
   const Path path = source.starts_with("~/") && home != nullptr ? home + source.substr(1) : source;
@@ -69,7 +72,7 @@ std::vector<DataFile> list_disk(const std::string& source) try {
   const Glob glob(exists ? Path() : path);
   const Path root = exists ? path : glob.root();
   require(root.empty() || fs::is_directory(root), "{}: no such file or folder", source);
-  std::vector<std::string> paths = DiskWalk(root, glob).paths;
+  std::vector<std::string> paths = DiskWalk(root, glob, output_folder).paths;
   require(exists || !paths.empty(), "{}: no such file or folder", source);
   require(!paths.empty(), "{} holds no files", source);
   drop_housekeeping(paths, std::identity());
@@ -121,13 +124,13 @@ HubFiles parse_hub_address(const std::string& source) {
           {source.substr(std::min(name_end + 1, source.size()))}};
 }
 
-std::vector<DataFile> list_files(const std::string& source, int64_t cache_bytes) {
+std::vector<DataFile> list_files(const std::string& source, const DataSpec& data) {
   require(!source.empty(), "--data is empty");
+  const int64_t cache_bytes = std::llround(std::ldexp(data.cache_gib, 30));
   if (source.starts_with("hf://")) return list_hub(parse_hub_address(source), cache_bytes);
   std::error_code unreadable;
-  if (fs::exists(source, unreadable)) return list_disk(source);
-  const std::optional<HubFiles> known = find_known_dataset(source);
-  return known ? list_hub(*known, cache_bytes) : list_disk(source);
+  const auto known = fs::exists(source, unreadable) ? std::nullopt : find_known_dataset(source);
+  return known ? list_hub(*known, cache_bytes) : list_disk(source, data.output_folder);
 }
 
 void check(const DataSpec& data) {
@@ -160,7 +163,7 @@ std::vector<Source> list_sources(const DataSpec& data) {
     const std::string field = data.fields.empty() ? "auto" : data.fields[sources.size() % data.fields.size()];
     sources.push_back({.name = name,
                        .field = field == "auto" ? "" : field,
-                       .files = list_files(name, std::llround(std::ldexp(data.cache_gib, 30))),
+                       .files = list_files(name, data),
                        .skip_bad_records = data.skip_bad_records});
   }
   return sources;

@@ -18,7 +18,7 @@ void LossBatch::upload(std::span<const Excerpt> excerpts) {
     targets_.insert(targets_.end(), excerpt.targets.begin(), excerpt.targets.end());
   }
   batch_.upload(backend_, pieces_, rows());
-  targets_.resize(rows(), -1);
+  targets_.resize(rows(), kNoTarget);
   backend_.upload(head_.targets, targets_.data());
 }
 

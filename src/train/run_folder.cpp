@@ -32,6 +32,13 @@ std::vector<Path> entries_of(const Path& folder) {
   return {fs::directory_iterator(folder), fs::directory_iterator()};
 }
 
+// It follows "whose". A hash would tell the user nothing.
+std::string describe_difference(const std::string& key, const Json& earlier, const Json& now) {
+  if (key == "data_fingerprint") return "data or tokenizer differs";
+  if (key == "initial_weights") return "initial weights (--model) differ";
+  return fmt::format("{} is {} and not {}", key, earlier.dump(), now.dump());
+}
+
 }  // namespace
 
 RunFolder::Lock::Lock(const Path& folder) {
@@ -76,8 +83,7 @@ void RunFolder::require_same(const Json& definition) const {
   std::vector<std::string> differences;
   for (const auto& [key, value] : definition.items()) {
     const Json earlier = stored->contains(key) ? stored->at(key) : Json();
-    if (earlier != value)
-      differences.push_back(fmt::format("{} is {} and not {}", key, earlier.dump(), value.dump()));
+    if (earlier != value) differences.push_back(describe_difference(key, earlier, value));
   }
   differences.resize(std::min(differences.size(), kMostDifferences));
   require(

@@ -56,6 +56,9 @@ class TrainingRun {
     fit(first_size, settings_.seq_len);
 
     open_data();
+    // Before the settings, which other data would change too.
+    definition["data_fingerprint"] = stream_->fingerprint();
+    folder_.require_same(definition);
     settle_schedule(settings_, stream_->rows_per_epoch());
     // A handful of chats would otherwise be mostly padding.
     const int64_t row_tokens = std::min(settings_.seq_len, round_up(stream_->most_row_tokens(), Tile::kRows));
@@ -63,7 +66,6 @@ class TrainingRun {
       fit(settings_.batch_size, row_tokens);
     if (method_.lora) settings_.lora_alpha = method_.lora->alpha;
     definition.update(defining_settings(settings_));
-    definition["data_fingerprint"] = stream_->fingerprint();
     folder_.require_same(definition);
     if (resumed_from_) stream_->seek(parse_json(state_.data_position, resumed_from_->string()));
     monitor_.emplace(job_, *stream_, team_);

@@ -137,18 +137,8 @@ def test_a_run_that_meets_a_broken_record_saves_and_resumes_exactly(
     local.write_bytes(gzip.compress("".join(lines).encode(), 1))
     config = tmp_path / "speck.yaml"
     config.write_text("preset: tiny\nmodel: {hidden_size: 32, intermediate_size: 32, num_hidden_layers: 1}\n")
-    flags = [
-        "--config",
-        config,
-        "--tokenizer",
-        bf16_export,
-        "--batch-size",
-        64,
-        "--seq-len",
-        128,
-        "--steps",
-        18,
-    ]
+    flags: list[object] = ["--config", config, "--tokenizer", bf16_export]
+    flags += ["--batch-size", 64, "--seq-len", 128, "--steps", 18]
     streamed = ["train", *flags, "--data", "hf://datasets/mock/broken", "--output-dir", tmp_path / "streamed"]
 
     stopped = attempt(*streamed)
@@ -165,4 +155,4 @@ def test_a_run_that_meets_a_broken_record_saves_and_resumes_exactly(
 
     local.write_bytes(gzip.compress("".join(lines[1:]).encode(), 1))
     hub.commit = "c" * 40
-    assert "data_fingerprint" in refusal(*streamed, "--skip-bad-records")
+    assert "whose data or tokenizer differs" in refusal(*streamed, "--skip-bad-records")

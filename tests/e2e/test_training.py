@@ -8,6 +8,7 @@ import pty
 import random
 import re
 import resource
+import shutil
 import signal
 import subprocess
 import time
@@ -57,7 +58,7 @@ def stop_after_first_step(data: Path, run: Path, stop: signal.Signals = signal.S
     with frozen_when(short_run(data, run), lambda: log.exists() and log.stat().st_size > 0) as process:
         process.send_signal(stop)
         process.send_signal(signal.SIGCONT)
-        assert "Stopped and saved" in process.communicate()[1]
+        assert re.search("Saving after this step.*Stopped and saved", process.communicate()[1], re.DOTALL)
         assert process.returncode == 128 + stop
 
 
@@ -158,6 +159,25 @@ def test_a_signal_saves_first(
     stop_after_first_step(unseen_english, tmp_path, stop)
     assert (tmp_path / "latest").resolve().name == f"step-{len(metrics(tmp_path)):06}"
     assert_resumes_exactly(unseen_english, tmp_path, unbroken, "--threads", 1, "--recompute", "full")
+
+
+def test_ctrl_c_saves_though_it_ends_the_reader_of_the_log(unseen_english: Path, tmp_path: Path) -> None:
+    """As in `tonic train 2>&1 | tee`. Each step evaluates, and so has something to say."""
+    arguments = short_run(unseen_english, tmp_path, "--eval-every", 1)
+    with frozen_when(arguments, (tmp_path / "latest").exists) as process:
+        assert process.stderr
+        process.stderr.close()
+        process.send_signal(signal.SIGINT)
+        process.send_signal(signal.SIGCONT)
+        process.wait()
+    assert "<b>Stopped</b>" in (tmp_path / "report.html").read_text()
+    assert (tmp_path / "latest").resolve().name == f"step-{len(metrics(tmp_path)):06}"
+
+
+def test_a_run_within_its_data_folder_resumes(unseen_english: Path, unbroken: Path, tmp_path: Path) -> None:
+    shutil.copy(unseen_english, tmp_path)
+    stop_after_first_step(tmp_path, tmp_path / "run")
+    assert_resumes_exactly(tmp_path, tmp_path / "run", unbroken)
 
 
 METHODS = {
@@ -287,7 +307,7 @@ def test_only_the_same_command_touches_a_run(
     before = contents(unbroken)
     edited = tmp_path / "edited.jsonl"
     edited.write_text(unseen_english.read_text().replace(" the ", " a ", 1))
-    assert "data_fingerprint" in refusal(*short_run(edited, unbroken))
+    assert "whose data or tokenizer differs:" in refusal(*short_run(edited, unbroken))
     assert "lr is 0.005 and not 0.001" in refusal(*short_run(unseen_english, unbroken, "--lr", 0.001))
     for flags in [("--seed", 1), ("--arch", "olmo2"), ("--dtype", "f32"), ("--tokenizer", bf16_export)]:
         assert "holds a different run" in refusal(*short_run(unseen_english, unbroken, *flags))
