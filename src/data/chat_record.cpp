@@ -8,20 +8,10 @@
 #include "core/error.h"
 #include "data/data_file.h"
 #include "data/excerpt.h"
+#include "text/content_parts.h"
 
 namespace tonic {
 namespace {
-
-std::string join_parts(const Json& parts, size_t number) {
-  std::string text;
-  for (const Json& part : parts) {
-    require(part.contains("text") && part["text"].is_string(), "message {} has a part that is not text",
-            number);
-    if (&part != &parts.front()) text += '\n';
-    text += part["text"].get_ref<const std::string&>();
-  }
-  return text;
-}
 
 // Templates expect the arguments as an object, and would quote a string again.
 void unquote_arguments(Json& call) {
@@ -40,14 +30,18 @@ void normalize(Json& message, size_t number) {
                                          "tool",   "ipython",   "function"};
   require(std::ranges::count(kRoles, role) > 0, "message {} has the role {}, which is none of {}", number,
           message["role"].dump(), fmt::join(kRoles, ", "));
-  message["role"] = role;
+  message["role"] = role == "developer" ? "system" : role;  // As the server renders it.
   // Some templates ask only whether the key is there.
   if (message.contains("tool_calls") && message["tool_calls"].empty()) message.erase("tool_calls");
   const bool has_calls = message.contains("tool_calls");
   if (has_calls) std::ranges::for_each(message["tool_calls"], unquote_arguments);
 
   Json& content = message["content"];
-  if (content.is_array()) content = join_parts(content, number);
+  if (content.is_array()) {
+    const std::optional<std::string> text = join_text_parts(content);
+    require(text.has_value(), "message {} has a part that is not text", number);
+    content = *text;
+  }
   if (content.is_null() && has_calls) content = "";
   require(content.is_string(), R"(message {} has no text as its "content")", number);
 }
@@ -100,9 +94,10 @@ std::string chat_text(std::string_view json) {
   std::string text;
   const Json chat = parse_json(json, "the chat");
   for (const Json& message : chat["messages"]) {
-    if (message.contains("content") && message["content"].is_string()) {
-      text.append(message["content"].get_ref<const std::string&>()).push_back('\n');
-    }
+    if (!message.contains("content")) continue;
+    const Json& content = message["content"];
+    if (content.is_string()) text += content.get_ref<const std::string&>() + '\n';
+    if (content.is_array()) text += join_text_parts(content).value_or("") + '\n';
   }
   return text;
 }

@@ -78,10 +78,9 @@ void Monitor::score(StepRecord& record, Progress& progress) {
 }
 
 void Monitor::sample(StepRecord& record, Progress& progress) {
-  std::vector<int32_t> stop_tokens = job_.model.eos_ids;
-  if (const auto eos = job_.tokenizer->eos_id()) stop_tokens.push_back(*eos);
   try {
-    record.samples = draw_samples(team_, *job_.tokenizer, prompts_, job_.settings.sample_tokens, stop_tokens);
+    record.samples =
+        draw_samples(team_, *job_.tokenizer, prompts_, job_.settings.sample_tokens, job_.model.eos_ids);
     progress.note(fmt::format("step {}: sample {}", record.step, for_terminal(record.samples.front().text)));
   } catch (const Error& error) {
     // A lack of memory for a sample is no reason to lose a run.

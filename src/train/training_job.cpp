@@ -60,9 +60,9 @@ void TrainingJob::adopt_stop_tokens(bool has_chats) {
   const auto stop_at = [&](std::optional<int32_t> id) {
     if (id) add_eos_id(model, *id);
   };
+  stop_at(tokenizer->eos_id());
   if (base == nullptr) {
     model.bos_id = tokenizer->bos_id();
-    stop_at(tokenizer->eos_id());
     stop_at(tokenizer->find_token("<|im_end|>"));
   }
   if (has_chats) stop_at(end_of_turn(*tokenizer));

@@ -183,6 +183,13 @@ TEST_F(Reading, AChatTrainsItsAnswersAndTheirEnds) {
               ElementsAre("$"));
 }
 
+TEST_F(Reading, ADevelopersMessageIsTheSystems) {
+  use_template("{% for m in messages %}{{ m.content }}{{ messages[0].role }}<|im_end|>{% endfor %}");
+  EXPECT_THAT(read(write("a.jsonl", R"({"messages": [{"role": "developer", "content": "Q"},)"
+                                    R"( {"role": "assistant", "content": "A "}]})")),
+              ElementsAre("A system$"));
+}
+
 TEST_F(Reading, ATokenThatStartsInTheRoleMarkerAndEndsInTheAnswerIsTrained) {
   bytes = train_bpe(Texts{" Hi Hi Hi"}, 300);
   use_template(

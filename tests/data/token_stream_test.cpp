@@ -281,8 +281,11 @@ TEST_F(Stream, RefusesDataWithoutTargetsAndTextWithoutATokenizer) {
 }
 
 TEST_F(Stream, ATokenizerLearnsFromTextsAndChats) {
+  const std::string in_parts = write(
+      "parts.jsonl", R"({"messages": [{"role": "user", "content": [{"text": "uv"}, {"text": "uv"}]}]})");
   const Tokenizer learnt =
-      train_tokenizer({.sources = {write("a.txt", "xy\nxy"), write_chats({{"pq", "pq"}})}}, 300);
+      train_tokenizer({.sources = {write("a.txt", "xy\nxy"), write_chats({{"pq", "pq"}}), in_parts}}, 300);
+  EXPECT_EQ(learnt.encode("uv").size(), 1);
   EXPECT_EQ(learnt.encode("xy").size(), 1);
   EXPECT_EQ(learnt.encode("pq").size(), 1);
 }

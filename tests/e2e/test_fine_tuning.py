@@ -84,6 +84,16 @@ def test_it_learns_a_chat_file_and_stops(
     assert greedy_replies(oracle.load(exported), exported) == list(ANSWERS.values())
 
 
+def test_a_model_stops_at_the_token_that_ends_its_texts(
+    bf16_export: Path, unseen_english: Path, tmp_path: Path
+) -> None:
+    base, run = shutil.copytree(bf16_export, tmp_path / "base"), tmp_path / "run"
+    (base / "generation_config.json").write_text('{"eos_token_id": 5}')
+    tonic("train", "--model", base, "--data", unseen_english, "--steps", 1, "--output-dir", run)
+    stops = json.loads((run / "latest/generation_config.json").read_text())["eos_token_id"]
+    assert stops == [5, AutoTokenizer.from_pretrained(base).eos_token_id]
+
+
 def train_adapter(folder: Path, documents: list[list[int]], *flags: object) -> Path:
     """Two steps on all the documents, in which each weight moves by -g / (|g| + 1) for its gradient g."""
     tonic(
