@@ -4,6 +4,7 @@
 
 #include "checkpoint/presets.h"
 #include "core/error.h"
+#include "data/data_file.h"
 #include "hub/hub.h"
 #include "train/recipe.h"
 
@@ -70,7 +71,7 @@ ModelSource ModelSource::open(const std::string& model) {
 }
 
 ModelSource ModelSource::open_or_preset(const std::string& model, const std::string& arch) {
-  const Path extension = Path(model).extension();
+  const std::string extension = lower_case(Path(model).extension());
   const bool is_recipe = (extension == ".yaml" || extension == ".yml") && is_regular_file(Path(model));
   if (!is_preset(model) && !is_recipe) {
     require(exists(Path(model)) || model.find('/') != std::string::npos,
@@ -105,8 +106,7 @@ std::vector<int32_t> ModelSource::eos_ids(const Tokenizer& tokenizer) const {
 ModelFormat ModelSource::format(const std::string& dtype) const {
   return {.activations = dtype == "f32" ? DType::f32 : DType::bf16,
           .fp8_projections = dtype == "fp8" || (dtype == "auto" && checkpoint_ && checkpoint_->is_fp8()),
-          .mxfp4_experts = checkpoint_ ? checkpoint_->has_mxfp4_experts()
-                                       : is_preset(name_) && preset_has_mxfp4_experts(name_)};
+          .mxfp4_experts = config_.mxfp4_experts};
 }
 
 std::string describe(const ModelFormat& format) {

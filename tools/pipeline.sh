@@ -61,11 +61,9 @@ hash curl jq
 
 show "$tonic" train "${training[@]}" "${device[@]}" --output-dir "$folder/run"
 
-# Each checkpoint has an export of its own, so that a longer run is never served from an older one.
-export_name=fp8-$(basename "$(readlink "$folder/run/latest")")
-[[ -d $folder/$export_name ]] ||
-  show "$tonic" export --checkpoint "$folder/run" --quantize fp8 --output-dir "$folder/$export_name" "${scoring[@]}" "${device[@]}"
-ln -sfT "$export_name" "$folder/fp8"
+# An export from before this run is never served: `tonic export` refuses to replace it, and says so.
+[[ $folder/fp8/config.json -nt $folder/run/latest/training/state.json ]] ||
+  show "$tonic" export --checkpoint "$folder/run" --quantize fp8 --output-dir "$folder/fp8" "${scoring[@]}" "${device[@]}"
 
 serve=("$tonic" serve "$folder/fp8" --port "$port" "${device[@]}")
 printf '\n$ %s\n' "${serve[*]}" >&2

@@ -5,11 +5,12 @@ import math
 import os
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 
-from harness import MICRO, refusal, tonic
+from harness import DEVICE, MICRO, ROOT, TONIC, refusal, tonic
 
 # About 2.5 trillion parameters.
 TOO_LARGE = {"hidden_size": 16384, "intermediate_size": 65536, "num_hidden_layers": 600}
@@ -36,6 +37,10 @@ def test_inspect_counts_mxfp4_experts_at_four_bits() -> None:
 def test_inspect_takes_the_precision_from_the_checkpoint(fp8_export: Path) -> None:
     assert " in fp8" in tonic("inspect", fp8_export)
     assert " in bf16" in tonic("inspect", fp8_export, "--dtype", "bf16")
+
+
+def test_a_configuration_stands_for_a_model(tmp_path: Path) -> None:
+    assert re.search(r"parameters +423552", tonic("inspect", shutil.copy(MICRO, tmp_path / "MICRO.YAML")))
 
 
 def test_bench_train() -> None:
@@ -170,3 +175,14 @@ def test_other_files_are_never_overwritten(trained_run: Path, unseen_english: Pa
         "train", "--config", MICRO, "--data", unseen_english, "--output-dir", tmp_path
     )
     assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
+
+
+def test_the_pipeline_never_serves_an_earlier_runs_export(unseen_english: Path, tmp_path: Path) -> None:
+    def pipeline(seed: str) -> subprocess.CompletedProcess[str]:
+        words = [ROOT / "tools/pipeline.sh", "--config", MICRO, "--data", unseen_english, "--steps", "1"]
+        words += ["--seed", seed, "--output-dir", tmp_path, "--device", DEVICE]
+        return subprocess.run(words, env=os.environ | {"TONIC": str(TONIC)}, capture_output=True, text=True)
+
+    assert pipeline("0").returncode == 0
+    shutil.rmtree(tmp_path / "run")
+    assert "fp8 already exists" in pipeline("1").stderr

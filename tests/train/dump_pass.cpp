@@ -93,7 +93,7 @@ std::vector<float> paged_logits(const Job& job, int64_t chunk) {
   const int64_t sequences = std::ssize(job.excerpts);
   const int64_t rows = sequences * chunk;
   Model model(job.backend, spec,
-              {.activations = DType::f32, .mxfp4_experts = job.checkpoint.has_mxfp4_experts()});
+              {.activations = DType::f32, .mxfp4_experts = job.checkpoint.config().mxfp4_experts});
   const CacheLayout layout(model);
   const int64_t pages_each = ceil_div(spec.context, kPageTokens) * layout.groups.count();
   Pool pool(job.backend);
