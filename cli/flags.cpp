@@ -66,6 +66,35 @@ void add_count(CLI::App& command, const char* flag, int64_t& value, const char* 
   command.add_option(flag, value, help)->check(range)->type_name("N");
 }
 
+// --data, and how its sources are read.
+void add_source_flags(CLI::App& command, DataSpec& data) {
+  command
+      .add_option("--data", data.sources,
+                  "Text, JSONL or Parquet: a file, a folder, a glob, hf://datasets/OWNER/NAME[/GLOB], "
+                  "oscar[:LANGUAGES], fineweb-edu or c4. May be repeated")
+      ->type_name("SOURCE")
+      ->required()
+      ->allow_extra_args(command.get_option_no_throw("MODEL") == nullptr);
+  command
+      .add_option("--text-field", data.fields, "The field that holds the text, or one for each source [auto]")
+      ->type_name("NAME,...")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  command.add_flag("--skip-bad-records", data.skip_bad_records,
+                   "Report broken records and go on without them");
+  command.add_option("--data-cache", data.cache_gib, "Disk space for what is streamed from the Hub [4]")
+      ->type_name("GIB");
+}
+
+// Those, and how the sources are mixed.
+void add_data_flags(CLI::App& command, DataSpec& data) {
+  add_source_flags(command, data);
+  command.add_option("--weights", data.weights, "Each source's share of the tokens [by their sizes]")
+      ->type_name("W,W,...")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+}
+
 void add_train(CLI::App& app, int& status) {
   const auto [command, options] =
       add_command<TrainOptions>(app, "train", "Train a model from scratch, or fine-tune one",
@@ -96,26 +125,6 @@ void add_train(CLI::App& app, int& status) {
         ->group("Settings");
   }
   command.footer(kTrainExamples);
-}
-
-// All of add_data_flags() but the mixing.
-void add_source_flags(CLI::App& command, DataSpec& data) {
-  command
-      .add_option("--data", data.sources,
-                  "Text, JSONL or Parquet: a file, a folder, a glob, hf://datasets/OWNER/NAME[/GLOB], "
-                  "oscar[:LANGUAGES], fineweb-edu or c4. May be repeated")
-      ->type_name("SOURCE")
-      ->required()
-      ->allow_extra_args(command.get_option_no_throw("MODEL") == nullptr);
-  command
-      .add_option("--text-field", data.fields, "The field that holds the text, or one for each source [auto]")
-      ->type_name("NAME,...")
-      ->delimiter(',')
-      ->allow_extra_args(false);
-  command.add_flag("--skip-bad-records", data.skip_bad_records,
-                   "Report broken records and go on without them");
-  command.add_option("--data-cache", data.cache_gib, "Disk space for what is streamed from the Hub [4]")
-      ->type_name("GIB");
 }
 
 void add_export(CLI::App& app) {
@@ -280,14 +289,6 @@ void add_rank_flags(CLI::App& command, DeviceFlags& flags, const char* count_fla
       ->type_name("N");
   add_choice(command, "--collectives", flags.collectives, {"auto", "nccl", "mpi"},
              "What joins them; auto is NCCL or RCCL where each has its own GPU");
-}
-
-void add_data_flags(CLI::App& command, DataSpec& data) {
-  add_source_flags(command, data);
-  command.add_option("--weights", data.weights, "Each source's share of the tokens [by their sizes]")
-      ->type_name("W,W,...")
-      ->delimiter(',')
-      ->allow_extra_args(false);
 }
 
 void add_model_argument(CLI::App& command, std::string& model) {

@@ -6,7 +6,6 @@
 
 #include <string>
 
-#include "data/data_spec.h"
 #include "device_flags.h"
 
 namespace CLI {
@@ -23,9 +22,6 @@ void add_device_flags(CLI::App& command, DeviceFlags& flags);
 
 // The flag that counts the ranks, and --collectives.
 void add_rank_flags(CLI::App& command, DeviceFlags& flags, const char* count_flag, const char* help);
-
-// --data, and how its sources are read and mixed.
-void add_data_flags(CLI::App& command, DataSpec& data);
 
 // The positional MODEL, for ModelSource::open().
 void add_model_argument(CLI::App& command, std::string& model);
