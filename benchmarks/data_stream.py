@@ -74,29 +74,13 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             data = Path(folder, f"corpus.{arguments.format}")
             write_corpus(data, paragraphs, megabytes)
-            train = [
-                tonic,
-                "train",
-                "--config",
-                ROOT / "configs/micro.yaml",
-                "--tokenizer",
-                arguments.tokenizer,
-            ]
-            train += ["--data", data, "--steps", 1, "--held-out", 0, "--output-dir", Path(folder, "run")]
+            train = [tonic, "train", "--config", ROOT / "configs/micro.yaml", "--steps", 1, "--held-out", 0]
+            train += ["--tokenizer", arguments.tokenizer, "--data", data, "--output-dir", Path(folder, "run")]
             _, one_step_seconds, one_step_cpu_seconds, train_peak = measure(*train)
 
             rows = megabytes * 1_000_000 // BYTES_A_TOKEN // SEQ_LEN
-            stream = [
-                tonic,
-                "data",
-                arguments.tokenizer,
-                "--data",
-                data,
-                "--rows",
-                rows,
-                "--seq-len",
-                SEQ_LEN,
-            ]
+            stream = [tonic, "data", arguments.tokenizer, "--data", data]
+            stream += ["--rows", rows, "--seq-len", SEQ_LEN]
             output, _, cpu_seconds, stream_peak = measure(*stream, "--time", "--json")
             streamed = json.loads(output)
             figures = {
