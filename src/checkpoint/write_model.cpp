@@ -71,6 +71,13 @@ std::vector<std::string> unquantized_modules(const ModelConfig& config, std::spa
     if (is_linear && output.entry.dtype == DType::bf16)
       modules.push_back(output.part.name.substr(0, output.part.name.rfind('.')));
   }
+  // vLLM takes even a stack of experts for linear layers, and asks after each by a name of its own making.
+  const auto is_wide_expert = [&](const Output& output) {
+    const Parameter& parameter = table[output.parameter];
+    return parameter.kind == ParameterKind::projection && parameter.routed &&
+           output.entry.dtype == DType::bf16;
+  };
+  if (std::ranges::any_of(outputs, is_wide_expert)) modules.emplace_back(R"(re:.*\.experts\..*)");
   return modules;
 }
 

@@ -147,6 +147,18 @@ def test_transformers_loads_the_fp8_export(family: str, tmp_path: Path) -> None:
     oracle.assert_same_model(tmp_path / "widened", widened)
 
 
+@pytest.mark.parametrize(("family", "is_quantized"), [("gpt_oss", False), ("olmoe", True)])
+def test_the_fp8_export_tells_vllm_of_its_experts(family: str, is_quantized: bool, tmp_path: Path) -> None:
+    """It asks whether a layer's first expert is ignored."""
+    oracle.need_compressed_tensors()
+    from compressed_tensors.utils import match_name
+
+    saved_variant(family, tmp_path / "model")
+    folder = export(tmp_path / "model", tmp_path / "fp8", "--quantize", "fp8")
+    ignored = json.loads((folder / "config.json").read_text())["quantization_config"]["ignore"]
+    assert any(match_name("model.layers.1.mlp.experts.0.up_proj", entry) for entry in ignored) != is_quantized
+
+
 def test_gpt2_has_no_fp8_export(tmp_path: Path) -> None:
     saved_variant("gpt2", tmp_path / "model")
     flags = ("--output-dir", tmp_path / "fp8", "--quantize", "fp8")
