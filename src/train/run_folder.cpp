@@ -28,6 +28,8 @@ bool is_checkpoint(const Path& path) {
          name.find_first_not_of("0123456789", kStepPrefix.size()) == std::string::npos;
 }
 
+std::string checkpoint_name(int64_t step) { return fmt::format("{}{:06}", kStepPrefix, step); }
+
 std::vector<Path> entries_of(const Path& folder) {
   return {fs::directory_iterator(folder), fs::directory_iterator()};
 }
@@ -102,9 +104,7 @@ void RunFolder::begin(const Json& definition, const Json& facts) {
   replace_file(path_ / kRunFile, run.dump(2) + '\n');
 }
 
-Path RunFolder::checkpoint_at(int64_t step) const {
-  return path_ / fmt::format("{}{:06}", kStepPrefix, step);
-}
+Path RunFolder::checkpoint_at(int64_t step) const { return path_ / checkpoint_name(step); }
 
 void RunFolder::save(int64_t step, const std::function<void(const Path&)>& write) {
   StagedFolder staged(checkpoint_at(step));
@@ -134,6 +134,15 @@ void RunFolder::link(const char* name, const Path& checkpoint) const {
           target.string());
   create_directory_symlink(checkpoint.filename(), StagedFolder::staging_path(target));
   rename_durably(StagedFolder::staging_path(target), target);
+}
+
+bool belongs_to_unfinished_run(const Path& model) {
+  const Path checkpoint = canonical(model);
+  const Path run = checkpoint.parent_path();
+  if (!is_checkpoint(checkpoint) || !exists(run / kRunFile)) return false;
+  const int64_t steps =
+      read_versioned(run / kRunFile).value(Json::json_pointer("/definition/steps"), int64_t{0});
+  return !exists(run / checkpoint_name(steps));
 }
 
 Json read_versioned(const Path& file) {

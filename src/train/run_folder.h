@@ -66,6 +66,9 @@ class RunFolder {
   Lock lock_;
 };
 
+// Whether a model's folder is a checkpoint of a run that has steps left to take, and so may yet remove it.
+bool belongs_to_unfinished_run(const Path& model);
+
 // Reads a file of a run, and refuses one of another version.
 Json read_versioned(const Path& file);
 

@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "text/chat_template.h"
 #include "train/method.h"
+#include "train/run_folder.h"
 
 namespace tonic {
 namespace {
@@ -40,6 +41,10 @@ Method TrainingJob::method() const {
   }
   require(base != nullptr, "--lora adapts trained weights, so it needs --model");
   require(!base->has_adapter(), "--lora cannot adapt an adapter: merge that first, with `tonic export`");
+  require(!belongs_to_unfinished_run(base->folder()),
+          "an adapter needs its base for good, but the unfinished run may yet remove {}: adapt a copy from "
+          "`tonic export`",
+          base->folder().string());
   require(!method.muon_momentum, "--optimizer muon is for whole matrices, so it does not go with --lora");
   method.lora =
       lora_for(model, settings.lora,

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 import oracle
-from harness import export, metrics, refusal, tonic, write_jsonl
+from harness import MICRO, export, metrics, refusal, tonic, write_jsonl
 from serving import serving
 
 FULL = bool(os.environ.get("TONIC_FULL"))
@@ -166,3 +166,14 @@ def test_an_adapter_knows_its_base(tmp_path: Path) -> None:
     shutil.rmtree(tmp_path / "base")
     base = json.loads((run / "latest/adapter_config.json").read_text())["base_model_name_or_path"]
     assert base in refusal("inspect", run)
+
+
+def test_a_base_that_its_run_may_yet_remove_is_refused(english: Path, tmp_path: Path) -> None:
+    run = tmp_path / "run"
+    brief = ("--data", english, "--steps", 2, "--batch-size", 1, "--seq-len", 32)
+    tonic("train", "--config", MICRO, "--output-dir", run, "--save-every", 1, *brief)
+    adapt = ("train", "--model", run / "step-000001", "--lora", 2, *brief, "--output-dir")
+    tonic(*adapt, tmp_path / "adapter")
+
+    shutil.rmtree(run / "step-000002")
+    assert "tonic export" in refusal(*adapt, tmp_path / "too early")
