@@ -36,9 +36,8 @@ class Case:
     shapes: list[tuple[int, ...]]
     ours: Callable[..., Any]
     theirs: Callable[..., Any]
-    moved: tuple[int, int] | None = (
-        None  # Tensors of the first shape that forward and backward read or write.
-    )
+    # How many tensors of the first shape the forward and the backward pass read or write.
+    moved: tuple[int, int] | None = None
     has_backward: bool = True  # The loss takes its gradients in the forward pass.
 
 
