@@ -26,7 +26,7 @@ struct Mistral final : Family {
   Mistral() : Family("mistral", "MistralForCausalLM") {}
 
   ModelSpec read_spec(ConfigReader& config) const override {
-    ModelSpec spec = read_decoder(config, {});
+    ModelSpec spec = read_decoder(config, {.context = 131072});
     set_window(config, spec, read_window(config, 4096));
     return spec;
   }
@@ -41,7 +41,7 @@ struct Qwen2 final : Family {
   Qwen2() : Family("qwen2", "Qwen2ForCausalLM") {}
 
   ModelSpec read_spec(ConfigReader& config) const override {
-    ModelSpec spec = read_decoder(config, {});
+    ModelSpec spec = read_decoder(config, {.context = 32768});
     read_qwen_windows(config, spec);
     for (LayerSpec& layer : spec.layers) layer.attention.qkv_bias = true;
     return spec;
@@ -52,7 +52,7 @@ struct Qwen3 final : Family {
   Qwen3() : Family("qwen3", "Qwen3ForCausalLM") {}
 
   ModelSpec read_spec(ConfigReader& config) const override {
-    ModelSpec spec = read_decoder(config, {.head_dim = 128});
+    ModelSpec spec = read_decoder(config, {.context = 32768, .head_dim = 128});
     read_qwen_windows(config, spec);
     read_attention_bias(config, spec);
     set_qk_norm(spec, QkNorm::per_head);

@@ -24,7 +24,7 @@ struct Mixtral final : Family {
   Mixtral() : Family("mixtral", "MixtralForCausalLM") {}
 
   ModelSpec read_spec(ConfigReader& config) const override {
-    ModelSpec spec = read_decoder(config, {.norm_eps = 1e-5, .theta = 1e6});
+    ModelSpec spec = read_decoder(config, {.context = 131072, .norm_eps = 1e-5, .theta = 1e6});
     set_window(config, spec, read_window(config, 0));
     const RouterSpec router = read_router(config, "num_local_experts", 2);
     for (LayerSpec& layer : spec.layers) layer.feed_forward.router = router;
@@ -47,7 +47,7 @@ struct Qwen3Moe final : Family {
   Qwen3Moe() : Family("qwen3_moe", "Qwen3MoeForCausalLM") {}
 
   ModelSpec read_spec(ConfigReader& config) const override {
-    ModelSpec spec = read_decoder(config, {});
+    ModelSpec spec = read_decoder(config, {.context = 32768});
     read_attention_bias(config, spec);
     set_qk_norm(spec, QkNorm::per_head);
     set_window(config, spec, read_switched_window(config));
@@ -69,7 +69,7 @@ struct Olmoe final : Family {
   Olmoe() : Family("olmoe", "OlmoeForCausalLM") {}
 
   ModelSpec read_spec(ConfigReader& config) const override {
-    ModelSpec spec = read_decoder(config, {.norm_eps = 1e-5, .padding_token = 1});
+    ModelSpec spec = read_decoder(config, {.context = 4096, .norm_eps = 1e-5, .padding_token = 1});
     read_attention_bias(config, spec);
     read_clip(config, spec);
     set_qk_norm(spec, QkNorm::whole_projection);
@@ -85,7 +85,8 @@ struct GptOss final : Family {
   GptOss() : Family("gpt_oss", "GptOssForCausalLM") {}
 
   ModelSpec read_spec(ConfigReader& config) const override {
-    ModelSpec spec = read_decoder(config, {.norm_eps = 1e-5, .theta = 150000, .head_dim = 64});
+    ModelSpec spec =
+        read_decoder(config, {.context = 131072, .norm_eps = 1e-5, .theta = 150000, .head_dim = 64});
     read_attention_bias(config, spec, true);
     read_layer_types(config, spec, read_window(config, 128), [](int64_t i) { return i % 2 == 0; });
     if (!config.has("rope_scaling") && !config.has("rope_parameters")) apply_usual_scaling(config, spec);

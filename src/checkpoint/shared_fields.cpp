@@ -31,7 +31,7 @@ std::optional<int32_t> read_padding_token(ConfigReader& config, int64_t vocabula
 ModelSpec read_decoder(ConfigReader& config, const FamilyDefaults& defaults, bool with_rotary) {
   ModelSpec spec{.vocabulary = config.size("vocab_size", ModelSpec::kMaxExtent),
                  .hidden = config.size("hidden_size", ModelSpec::kMaxExtent),
-                 .context = config.size("max_position_embeddings", ModelSpec::kMaxExtent, 2048),
+                 .context = config.size("max_position_embeddings", ModelSpec::kMaxExtent, defaults.context),
                  .tied_head = config.flag("tie_word_embeddings", false)};
   if (defaults.norm_eps) spec.norm_eps = config.number("rms_norm_eps", defaults.norm_eps);
   spec.padding_token = read_padding_token(config, spec.vocabulary, defaults.padding_token);

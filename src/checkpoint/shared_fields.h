@@ -12,6 +12,7 @@ namespace tonic {
 
 // What a family means by a field that is absent.
 struct FamilyDefaults {
+  int64_t context = 2048;
   std::optional<double> norm_eps = 1e-6;  // None if the family has no such field.
   double theta = 10000;
   std::optional<int64_t> head_dim;  // Otherwise the heads share out the hidden size.

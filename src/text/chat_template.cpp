@@ -92,6 +92,7 @@ std::map<std::string, TemplateSource> template_sources(const Tokenizer::Files& f
 }
 
 jinja::Block parse_template(const TemplateSource& source) try {
+  require(source.text.find_first_not_of(" \t\r\n") != std::string::npos, "the chat template is empty");
   return jinja::parse(source.text);
 } catch (const Error& error) {
   fail("{}, {}", source.origin, error.what());

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
@@ -163,6 +164,17 @@ def test_gpt2_has_no_fp8_export(tmp_path: Path) -> None:
     saved_variant("gpt2", tmp_path / "model")
     flags = ("--output-dir", tmp_path / "fp8", "--quantize", "fp8")
     assert "--dtype fp8" in refusal("export", "--checkpoint", tmp_path / "model", *flags)
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "gpt2"])
+def test_a_missing_context_is_the_familys_own(family: str, tmp_path: Path) -> None:
+    """YaRN can take its original context from it."""
+    saved_variant(family, tmp_path / "model")
+    config = json.loads((tmp_path / "model/config.json").read_text())
+    del config["max_position_embeddings"]
+    (tmp_path / "model/config.json").write_text(json.dumps(config))
+    exported = json.loads((export(tmp_path / "model", tmp_path / "bf16") / "config.json").read_text())
+    assert exported["max_position_embeddings"] == AutoConfig.for_model(family).max_position_embeddings
 
 
 def test_gpt_oss_defaults(tmp_path: Path) -> None:

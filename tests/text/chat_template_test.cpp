@@ -121,6 +121,7 @@ TEST(ChatTemplate, ErrorsGiveTheTemplatesMessageOrTheLine) {
   EXPECT_ERROR(render("{{ 1 | novel }}"), "the filter 'novel' is not supported");
   EXPECT_ERROR(compile("\n{% include 'other' %}"), "chat_template.jinja, line 2: the tag 'include'");
   EXPECT_ERROR(compile("{% if x %}"), "expected 'endif'");
+  EXPECT_ERROR(compile("\r\n"), "chat_template.jinja, the chat template is empty");
   EXPECT_ERROR(compile("{{ 'a }}"), "a string is not closed");
   EXPECT_ERROR(compile("{% break %}"), "outside a loop");
   EXPECT_ERROR(compile("x").apply("hello"), "array of objects");
