@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "backend/gpu/nccl.h"
+#include "backend/gpu/open_gpu.h"
 #include "backend/open.h"
 #include "core/error.h"
 #include "core/host.h"
@@ -47,7 +48,7 @@ Place cores_in_use() {
 Place memory_of([[maybe_unused]] const Backend& backend) {
   Place place = this_machine();
   if constexpr (kHasGpus) {
-    if (!backend.info().is_host) std::ranges::copy(gpu::bus_address(), place.within.begin());
+    if (!backend.info().is_host) std::ranges::copy(gpu_bus_address(), place.within.begin());
   }
   return place;
 }
@@ -67,7 +68,7 @@ RankDevice open_rank_device(const Ranks& ranks, std::string_view device, int thr
   [[maybe_unused]] const int local_rank = count_at(ranks, this_machine(), ranks.rank());
   const int own_cores = std::max(usable_cores() / count_at(ranks, cores_in_use()), 1);
   if constexpr (kHasGpus) {
-    if (device != "cpu" && device != "reference") gpu::select_device(local_rank);
+    if (device != "cpu" && device != "reference") select_gpu(local_rank);
   }
   RankDevice opened{open_backend(device, threads > 0 ? threads : own_cores)};
   Backend& backend = *opened.backend;

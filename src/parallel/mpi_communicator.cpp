@@ -3,6 +3,7 @@
 #include <climits>
 #include <future>
 #include <unordered_map>
+#include <utility>
 
 #include "parallel/mpi.h"
 

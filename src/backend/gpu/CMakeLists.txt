@@ -9,17 +9,14 @@ endif()
 # The runtime is linked statically and cuBLASLt is opened on demand, so the program starts on any machine.
 tonic_layer(backend_gpu
   SOURCES
-    adjust_logits.cu
-    column_sums.cu cross_entropy.cu elementwise.cu gather.cu general_attention.cu general_product.cu norm.cu
-    optimizer.cu orthogonalise.cu qkv_prepare.cu quantize.cu relayout.cu rope.cu routing.cu sample.cu softmax.cu
-    attention_problem.cu norm_grad.cu gpu_backend.cpp staged_upload.cpp nccl.cpp
+    gpu_backend.cpp nccl.cpp staged_upload.cpp
+    adjust_logits.cu attention_problem.cu cast.cu column_sums.cu cross_entropy.cu elementwise.cu gather.cu
+    general_attention.cu general_product.cu norm.cu norm_grad.cu optimizer.cu orthogonalise.cu qkv_prepare.cu quantize.cu
+    relayout.cu rope.cu routing.cu sample.cu softmax.cu
     cuda/cublaslt.cpp cuda/cuda_backend.cpp cuda/status.cpp cuda/tensor_map.cpp
-    cast.cu
-    cuda/decode_attention.cu cuda/split_attention.cu cuda/mma_attention.cu cuda/mxfp4_product.cu cuda/wgmma_attention.cu
-    cuda/cluster_sample.cu cuda/norm_quantize.cu cuda/skinny_product.cu
-    cuda/decode_attention.cu cuda/mma_attention.cu cuda/mxfp4_product.cu cuda/wgmma_attention.cu
+    cuda/cluster_sample.cu cuda/decode_attention.cu cuda/large_product.cu cuda/large_weight_grad.cu cuda/mma_attention.cu
+    cuda/mxfp4_product.cu cuda/norm_quantize.cu cuda/skinny_product.cu cuda/split_attention.cu cuda/wgmma_attention.cu
     cuda/wgmma_attention_grad.cu cuda/wgmma_product.cu
-    cuda/large_product.cu cuda/large_weight_grad.cu
   USES ops
   PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 target_compile_definitions(tonic_backend_gpu INTERFACE TONIC_WITH_CUDA)

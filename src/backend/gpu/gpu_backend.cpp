@@ -16,6 +16,11 @@ GPU_API(Stream_t) new_stream() {
   return stream;
 }
 
+int visible_gpus() {
+  int count = 0;
+  return GPU_API(GetDeviceCount)(&count) == GPU_API(Success) ? count : 0;
+}
+
 }  // namespace
 
 int current_gpu() {
@@ -135,7 +140,20 @@ Kernel prepare(const Device& device, const Clear& op) {
 
 }  // namespace tonic::gpu
 
-bool tonic::gpu_present() {
-  int count = 0;
-  return GPU_API(GetDeviceCount)(&count) == GPU_API(Success) && count > 0;
+namespace tonic {
+
+bool gpu_present() { return gpu::visible_gpus() > 0; }
+
+void select_gpu(int index) {
+  if (!gpu_present()) return;  // Opening one will say so.
+  gpu::require_success(GPU_API(SetDevice)(index % gpu::visible_gpus()), "select a GPU");
 }
+
+std::array<char, 32> gpu_bus_address() {
+  std::array<char, 32> address{};
+  gpu::require_success(GPU_API(DeviceGetPCIBusId)(address.data(), address.size(), gpu::current_gpu()),
+                       "locate the GPU");
+  return address;
+}
+
+}  // namespace tonic

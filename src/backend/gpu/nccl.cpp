@@ -168,20 +168,6 @@ class NcclCommunicator final : public Communicator {
 
 }  // namespace
 
-void select_device(int index) {
-  int count = 0;
-  if (GPU_API(GetDeviceCount)(&count) != GPU_API(Success) || count == 0) return;  // Opening one will say so.
-  require_success(GPU_API(SetDevice)(index % count), "select a GPU");
-}
-
-std::array<char, 32> bus_address() {
-  int device = 0;
-  std::array<char, 32> address{};
-  require_success(GPU_API(GetDevice)(&device), "tell which GPU is in use");
-  require_success(GPU_API(DeviceGetPCIBusId)(address.data(), address.size(), device), "locate the GPU");
-  return address;
-}
-
 std::unique_ptr<Communicator> open_nccl(Backend& backend, int rank, int size,
                                         const std::function<NcclId(const NcclId&)>& share) {
   const auto stream = static_cast<Queue>(dynamic_cast<GpuBackend&>(backend).device().stream);

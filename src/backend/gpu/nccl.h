@@ -1,7 +1,5 @@
 #pragma once
 
-// A job of several GPUs, one for each process.
-
 #include <array>
 #include <functional>
 #include <memory>
@@ -9,12 +7,6 @@
 #include "ops/communicator.h"
 
 namespace tonic::gpu {
-
-// Chooses the GPU that this thread's back end will open, counting round and round those that are visible.
-void select_device(int index);
-
-// Its place on the PCI bus, which tells it from the machine's other GPUs.
-std::array<char, 32> bus_address();
 
 // How the ranks of one communicator find each other.
 using NcclId = std::array<char, 128>;

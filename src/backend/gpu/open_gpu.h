@@ -2,6 +2,7 @@
 
 // The GPU back end of this build, if TONIC_WITH_CUDA or TONIC_WITH_HIP says that there is one.
 
+#include <array>
 #include <memory>
 
 #include "ops/backend.h"
@@ -10,6 +11,12 @@ namespace tonic {
 
 // Whether the vendor's driver reports any GPU. False on a machine without the driver.
 bool gpu_present();
+
+// Makes a GPU this thread's current one, counting round and round those that are visible.
+void select_gpu(int index);
+
+// The current one's place on the PCI bus, which tells it from the machine's other GPUs.
+std::array<char, 32> gpu_bus_address();
 
 // This thread's current GPU, which must be a Hopper or a gfx942.
 std::unique_ptr<Backend> open_gpu_backend();

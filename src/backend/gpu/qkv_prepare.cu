@@ -211,7 +211,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   });
 }
 
-// For the queries and keys. The norm's rule is the one in norm.cu.
+// For the queries and keys. The norm's rule is the one in norm_grad.cu.
 template <class T, int N, int kRuns>
 __global__ void __launch_bounds__(kSummingThreads)
     norm_rotation_grad(Matrix<T> d_out, Matrix<T> qkv, Gains<T, N> gains, const int32_t* positions,

@@ -3,7 +3,7 @@
 #include "backend/gpu/floats.cuh"
 #include "backend/gpu/kernels.h"
 #include "backend/gpu/launch.cuh"
-#include "backend/gpu/ranks.cuh"
+#include "backend/gpu/ranking.cuh"
 #include "backend/gpu/reduce.cuh"
 
 namespace tonic::gpu {

@@ -8,7 +8,7 @@
 
 #include "backend/gpu/floats.cuh"
 #include "backend/gpu/launch.cuh"
-#include "backend/gpu/ranks.cuh"
+#include "backend/gpu/ranking.cuh"
 #include "backend/gpu/reduce.cuh"
 #include "ops/gumbel.h"
 

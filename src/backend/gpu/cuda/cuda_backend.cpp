@@ -194,8 +194,8 @@ class CudaBackend final : public GpuBackend {
     if (result.dtype != DType::bf16 || x.dtype != op.weight.dtype) return false;
     if (op.weight.row_bytes() % 16 != 0 || x.row_bytes() % 16 != 0 || result.cols % 8 != 0) return false;
     if (op.offsets) return x.rows / (op.offsets.rows - 1) >= kLargeExpertRows;
-    constexpr double kPassBytes =
-        680;  // A pass over the result takes as long as this much of the inner dimension.
+    // A pass over the result takes as long as this much of the inner dimension.
+    constexpr double kPassBytes = 680;
     constexpr double kCublasLead = 1.04;
     return has_epilogue(op) &&
            large_product_occupancy(device_, x.rows, cols) * (1 + kPassBytes / x.row_bytes()) >= kCublasLead;

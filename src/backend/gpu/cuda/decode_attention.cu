@@ -16,8 +16,9 @@ struct Layout {
 
   Rows keys[Rows::kSpareStages + 1][kScorers];
   Rows values[Rows::kSpareStages + 2][kScorers];
-  std::byte weights[2]
-                   [kScorers * RunWeights::bytes_of_run(kRows)];  // These three are for even and odd blocks.
+
+  // For even and odd blocks.
+  std::byte weights[2][kScorers * RunWeights::bytes_of_run(kRows)];
   float largest[2][kScorers][kRows];
   BlockStep steps[2];
 };

@@ -33,8 +33,9 @@ template <class T, int kDim>
 struct alignas(128) RunRows {
   static constexpr int kInChunk = sizeof(uint4) / sizeof(T);
   static constexpr int kChunks = kDim / kInChunk;
-  static constexpr int kSpareStages =
-      kChunks == 16 ? 0 : 1;  // As many as let two blocks share a multiprocessor.
+
+  // As many as let two blocks share a multiprocessor.
+  static constexpr int kSpareStages = kChunks == 16 ? 0 : 1;
 
   uint4 chunks[kRunKeys][kChunks];
 

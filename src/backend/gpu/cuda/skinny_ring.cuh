@@ -57,16 +57,6 @@ struct SkinnyPlan {
   __device__ int slabs_in(int tile) const { return min(tile_slabs, block_slabs - tile * tile_slabs); }
 };
 
-// Counts through `period` places, again and again.
-struct Wheel {
-  int place = 0;
-  int turns = 0;
-
-  __device__ void advance(int period) {
-    if (++place == period) place = 0, ++turns;
-  }
-};
-
 struct RingBarriers {
   Barrier filled[kDeepestRing];
   Barrier drained[kDeepestRing];

@@ -13,8 +13,8 @@
 namespace tonic::gpu::decoding {
 namespace {
 
-constexpr int kFetchers =
-    kRunsInBlock;  // A page is a small copy, and one warp cannot issue them fast enough.
+// A page is a small copy, and one warp cannot issue them fast enough.
+constexpr int kFetchers = kRunsInBlock;
 constexpr int kThreads = (kScorers + 1 + kFetchers) * kWave;
 
 // One slab of a run's values.

@@ -112,14 +112,21 @@ __device__ __forceinline__ void copy_boxes(void* target, const TensorMap& source
     copy(box * source.box_bytes, (first_box + box) * kBoxBytes, 0);
 }
 
-// These start a multiple of 16 bytes, or a map itself, on its way to a cache.
-__device__ __forceinline__ void prefetch_bytes(const void* source, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
-}
-
+// Starts the map itself on its way to a cache.
 __device__ __forceinline__ void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
+
+// Counts through `period` places, again and again. Round a ring of stages, its turns are the barriers'
+// phases.
+struct Wheel {
+  int place = 0;
+  int turns = 0;
+
+  __device__ void advance(int period) {
+    if (++place == period) place = 0, ++turns;
+  }
+};
 
 // A ring of buffers. The producer and each consumer count the items that pass, from zero.
 template <class Item, int kStages>

@@ -90,8 +90,8 @@ class Descriptor {
   }
 
  private:
-  static constexpr uint32_t kWindow =
-      1 << 18;  // Higher bits of an address hold the block's rank in its cluster.
+  // Higher bits of an address hold the block's rank in its cluster.
+  static constexpr uint32_t kWindow = 1 << 18;
 
   uint32_t low_;
 };

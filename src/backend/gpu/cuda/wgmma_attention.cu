@@ -162,8 +162,8 @@ __device__ __forceinline__ void consume(Layout<T, kDim>& shared, const Attention
       begin_products(weights[run]);
       if (run == kRunsInBlock - 1) turns.pass();
       start_mix_rows(mixed, weights[run], values, run * kRunKeys);
-      if (run == 1)
-        start_scores();  // After the last pair too: products under a condition would be serialised.
+      // After the last pair too: products under a condition would be serialised.
+      if (run == 1) start_scores();
     });
     commit_products();
     has_ended = is_last;

@@ -38,16 +38,6 @@ struct Ring {
   }
 };
 
-// Walks round the ring, counting laps, which are the barriers' phases.
-struct Cursor {
-  int stage = 0;
-  int lap = 0;
-
-  __device__ void advance(int stages) {
-    if (++stage == stages) stage = 0, ++lap;
-  }
-};
-
 template <class T, int kGroups, int kCols>
 __global__ void __launch_bounds__(kGroups* kWarpgroup + kWave)
     product(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weight, RowRuns runs,
@@ -88,13 +78,13 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup + kWave)
     prefetch_map(x);
     wait_for_earlier_kernels();
 
-    Cursor at;
+    Wheel at;
     for (int fill = 0; fill < ring.fills; ++fill, at.advance(ring.stages)) {
-      if (at.lap > 0) {
-        drained[at.stage].wait(at.lap - 1);
-        request_weights(fill, at.stage);
+      if (at.turns > 0) {
+        drained[at.place].wait(at.turns - 1);
+        request_weights(fill, at.place);
       }
-      copy_boxes(base + ring.x_offset(at.stage, 0), x, run.first, fill * kBoxes, filled[at.stage]);
+      copy_boxes(base + ring.x_offset(at.place, 0), x, run.first, fill * kBoxes, filled[at.place]);
     }
     return;
   }
@@ -109,17 +99,17 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup + kWave)
     if (lane_index() == 0) drained[stage].arrive();
   };
   Sums sums{};
-  Cursor at;
+  Wheel at;
   if constexpr (kFp8) {
     for (int fill = 0; fill < ring.fills; ++fill, at.advance(ring.stages)) {
       Sums partials[kBoxes];
-      filled[at.stage].wait(at.lap);
+      filled[at.place].wait(at.turns);
       begin_products(partials);
 #pragma unroll
-      for (int box = 0; box < kBoxes; ++box) start_box(partials[box], at.stage, box);
+      for (int box = 0; box < kBoxes; ++box) start_box(partials[box], at.place, box);
       commit_products();
       await_products<0>(partials);
-      release(at.stage);
+      release(at.place);
       for (const Sums& partial : partials)
         sums.for_each([&](float& sum, int i, int j) { sum += partial.values[i][j]; });
     }
@@ -127,11 +117,11 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup + kWave)
     // The chain of dependent products is the critical path, so a stage is queued before the last has ended.
     begin_products(sums);
     for (int fill = 0, previous = 0; fill < ring.fills;
-         ++fill, previous = at.stage, at.advance(ring.stages)) {
-      filled[at.stage].wait(at.lap);
+         ++fill, previous = at.place, at.advance(ring.stages)) {
+      filled[at.place].wait(at.turns);
       begin_products();
 #pragma unroll
-      for (int box = 0; box < kBoxes; ++box) start_box(sums, at.stage, box);
+      for (int box = 0; box < kBoxes; ++box) start_box(sums, at.place, box);
       commit_products();
       await_products<1>();
       if (fill > 0) release(previous);

@@ -170,16 +170,15 @@ class MixedRows {
   __device__ __forceinline__ void mix(const BlockScores* weights, Mixture<kDim>* mixtures) {
     constexpr int kTiles = kDim / kMfmaLines;
     Chunk rounded[kCount];
-    for_fragments<kStepHalves * kTiles>([&](int i) { return panel_.fragment(0, i % kTiles, i / kTiles); },
-                                        [&](int i, Chunk columns) {
+    const auto read = [&](int i) { return panel_.fragment(0, i % kTiles, i / kTiles); };
+    for_fragments<kStepHalves * kTiles>(read, [&](int i, Chunk columns) {
 #pragma unroll
-                                          for (int line = 0; line < kCount; ++line) {
-                                            if (i % kTiles == 0)
-                                              rounded[line] = weights[line].template rounded<T>(i / kTiles);
-                                            Sums& sums = mixtures[line].tiles[i % kTiles];
-                                            sums = multiply_add<T>(columns, rounded[line], sums);
-                                          }
-                                        });
+      for (int line = 0; line < kCount; ++line) {
+        if (i % kTiles == 0) rounded[line] = weights[line].template rounded<T>(i / kTiles);
+        Sums& sums = mixtures[line].tiles[i % kTiles];
+        sums = multiply_add<T>(columns, rounded[line], sums);
+      }
+    });
   }
 
  private:

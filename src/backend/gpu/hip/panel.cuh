@@ -64,8 +64,8 @@ __device__ __forceinline__ void put_columns(Panel<kChunks * 8>& panel, const Pat
 template <class Fetch, class Put, class Use>
 __device__ __forceinline__ void pipeline(int first, int end, Fetch fetch, Put put, Use use) {
   if (first < end) fetch(first);
-  finish_loads();  // Otherwise every step would wait for what was loaded before the loop, and so for its own
-                   // fetch.
+  // Otherwise every step would wait for what was loaded before the loop, and so for its own fetch.
+  finish_loads();
   for (int step = first; step < end; ++step) {
     put();
     __syncthreads();
