@@ -19,18 +19,8 @@ def runs(tmp_path_factory: pytest.TempPathFactory) -> dict[str, Path]:
     data = write_jsonl(folder / "data.jsonl", [{"text": SENTENCE}] * 2000)
     for device in ("cpu", "hip"):
         tonic(
-            *(
-                "train",
-                "--config",
-                MICRO,
-                "--data",
-                data,
-                "--output-dir",
-                folder / device,
-                "--device",
-                device,
-            ),
-            *("--steps", 16, "--batch-size", 1, "--seq-len", 80, "--dtype", "bf16"),
+            *("train", "--config", MICRO, "--data", data, "--output-dir", folder / device),
+            *("--steps", 16, "--batch-size", 1, "--seq-len", 80, "--dtype", "bf16", "--device", device),
         )
     return {device: folder / device for device in ("cpu", "hip")}
 
@@ -58,3 +48,12 @@ def test_the_model_recites_its_text_with_the_trainers_bits(
     )
     (scored,) = parse_lines(tonic("eval", model, "--data", data, "--logprobs"))
     assert choice["logprobs"]["token_logprobs"] == scored["logprobs"][-8:]
+
+
+def test_two_ranks_that_share_the_gpu_recite_it_too(runs: dict[str, Path]) -> None:
+    """Unlike a CPU's, their exchanges pass through the host, and each step starts before the last ends."""
+    flags = ("--max-num-seqs", 2, "--kv-cache-tokens", 512, "--tensor-parallel-size", 2)
+    with serving(runs["hip"], *flags) as server:
+        choice = server.complete(prompt=PROMPT, max_tokens=8, temperature=0, return_token_ids=True)
+    assert len(choice["token_ids"]) == 8
+    assert SENTENCE.startswith(PROMPT + choice["text"])
