@@ -1,6 +1,7 @@
-# libFuzzer programs, for clang. An input may be refused with an Error; anything else is a fault.
+# libFuzzer programs. An input may be refused with an Error; anything else is a fault. They need a recent clang
+# and its runtime: on Debian 12, clang-22 and libclang-rt-22-dev.
 #
-#   CXX=clang++ cmake --preset sanitize -B build-fuzz -DTONIC_SANITIZE=fuzzer-no-link,address,undefined
+#   CXX=clang++-22 cmake --preset sanitize -B build-fuzz -DTONIC_SANITIZE=fuzzer-no-link,address,undefined
 #   ninja -C build-fuzz tokenizer_fuzz && mkdir -p build-fuzz/found
 #   build-fuzz/bin/tokenizer_fuzz -max_total_time=600 build-fuzz/found tests/fuzz/seeds/tokenizer
 #
