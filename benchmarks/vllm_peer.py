@@ -10,14 +10,17 @@ import subprocess
 from statistics import fmean
 from typing import Any
 
+from transformers import AutoConfig
 from vllm import LLM, SamplingParams
 
 from served import TONIC
 
 
 def score_in_tonic(model: str, flags: list[str], dtype: str) -> list[dict[str, Any]]:
+    """Leaves out the documents that vLLM would refuse, since it has no room after them for a reply."""
+    context = AutoConfig.from_pretrained(model).max_position_embeddings
     output = subprocess.check_output([TONIC, "eval", model, "--logprobs", "--dtype", dtype, *flags])
-    return [json.loads(line) for line in output.splitlines()]
+    return [document for document in map(json.loads, output.splitlines()) if len(document["ids"]) < context]
 
 
 def score_in_vllm(model: str, documents: list[list[int]], dtype: str) -> list[float]:
