@@ -187,14 +187,13 @@ struct AttentionTask {
   void score(View<E> band, int count, int64_t block, Range range) const {
     const int64_t dim = op.heads.dim;
     if (!streams()) {
-      multiply(band, right_from(staged.keys, 0, range.begin), {count, range.size(), dim},
-               scores.from(0, range.begin), Start::from_zero);
+      multiply_heads<T>(band, as_right(right_from(staged.keys, 0, range.begin)), {count, range.size(), dim},
+                        scores.from(0, range.begin));
     } else if constexpr (kIsPaged) {
       for (int64_t key = range.begin; key < range.end; key += kPageTokens) {
         const auto page = source.page_with(block + key);
         prefetch(page.values.data, kPageTokens * dim);
-        multiply(Left<E>{band.data, band.stride}, source.keys_of(page), {count, kPageTokens, dim},
-                 scores.from(0, key), Start::from_zero);
+        multiply_heads<T>(band, source.keys_of(page), {count, kPageTokens, dim}, scores.from(0, key));
       }
     }
   }

@@ -120,8 +120,8 @@ struct AttentionGradTask {
     };
     const Range seen = keys_of(band.begin, band.end).aligned(kPanelWidth);
     const auto dot_with = [&](View<E> left, View<E> right, int64_t first_row) {
-      multiply(left.from(band.begin, 0), right_from(right, 0, seen.begin), {band.size(), seen.size(), dim},
-               dots.from(first_row, seen.begin), Start::from_zero);
+      multiply_heads<T>(left.from(band.begin, 0), as_right(right_from(right, 0, seen.begin)),
+                        {band.size(), seen.size(), dim}, dots.from(first_row, seen.begin));
     };
     if (seen.size() > 0) {
       dot_with(queries.by_dim, keys.by_dim, 0);
@@ -163,9 +163,8 @@ struct AttentionGradTask {
       const Range band{key_block.begin + key, std::min(key_block.begin + key + kTileRows, key_block.end)};
       const Range watchers = sight.queries_of(band).in_block(query_block).aligned(kStep);
       if (watchers.size() <= 0) continue;
-      const View<E> right = right_from(factor, watchers.begin, 0);
       multiply(Left<E>{right_from(by_query, watchers.begin, key).data, kStep, by_query.stride},
-               Right<E>{right.data, right.stride}, {band.size(), op.heads.dim, watchers.size()},
+               as_right(right_from(factor, watchers.begin, 0)), {band.size(), op.heads.dim, watchers.size()},
                sums.from(band.begin - own.begin, 0), Start::apart);
     }
   }

@@ -199,10 +199,27 @@ TONIC_INLINE View<E> right_from(View<E> staged, int64_t depth, int64_t line) {
   return staged.from(depth / kGroupDepth<E>, line * kGroupDepth<E>);
 }
 
+template <class E>
+TONIC_INLINE Right<E> as_right(View<E> staged) {
+  return {staged.data, staged.stride};
+}
+
 // sums = left x right, or sums += left x right, on staged factors.
 template <class E>
 TONIC_INLINE void multiply(View<E> left, View<E> right, Extent extent, View<float> sums, Start start) {
-  multiply(Left<E>{left.data, left.stride}, Right<E>{right.data, right.stride}, extent, sums, start);
+  multiply(Left<E>{left.data, left.stride}, as_right(right), extent, sums, start);
+}
+
+// dots = left x right, with a head's dimensions for depth. Activations T of f32 are fine enough to show what
+// one long sum loses, so theirs is taken in stretches.
+template <class T, class E, class W>
+TONIC_INLINE void multiply_heads(View<E> left, Right<W> right, Extent extent, View<float> dots) {
+  const int64_t stretch = std::is_same_v<T, float> ? 32 : extent.depth;
+  for (int64_t first = 0; first < extent.depth; first += stretch) {
+    multiply(Left<E>{left.data + first, left.stride}, right.from(0, first / kGroupDepth<W>),
+             {extent.rows, extent.cols, std::min(stretch, extent.depth - first)}, dots,
+             first == 0 ? Start::from_zero : Start::apart);
+  }
 }
 
 }  // namespace tonic::cpu::TONIC_ISA
