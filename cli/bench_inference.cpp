@@ -29,11 +29,6 @@ double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return values[values.size() / 2];
-}
-
 ModelSource open_source(const InferenceBenchOptions& options, std::string_view length_flag) {
   ModelSource source = ModelSource::open_or_preset(options.model, options.arch);
   require(options.length <= source.spec().context, "{} {} is past the context of {}, which is {}",

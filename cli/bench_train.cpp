@@ -68,8 +68,7 @@ double median_step_seconds(Trainer& trainer, const Settings& settings, int64_t w
   for (double spent = 0; step < warm_up_steps && spent < kWarmUpSeconds;) spent += time_step();
   std::vector<double> seconds(settings.steps);
   std::ranges::generate(seconds, time_step);
-  std::ranges::sort(seconds);
-  return seconds[seconds.size() / 2];
+  return median(std::move(seconds));
 }
 
 }  // namespace

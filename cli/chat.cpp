@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "core/error.h"
+#include "core/files.h"
 #include "engine/model_runner.h"
 #include "model_source.h"
 
@@ -63,13 +64,12 @@ class Conversation {
 
 // The next line that is not blank. One that ends in a backslash goes on.
 std::optional<std::string> read_turn(bool on_terminal) {
-  constexpr std::string_view kMark = "\uFEFF";  // Of byte order, in a file that is piped in.
   std::string turn;
   while (true) {
     if (on_terminal) fmt::print(stderr, "{}", turn.empty() ? "\n> " : "  ");
     std::string line;
     if (!std::getline(std::cin, line)) return turn.empty() ? std::nullopt : std::optional(turn);
-    if (line.starts_with(kMark)) line.erase(0, kMark.size());
+    if (line.starts_with(kByteOrderMark)) line.erase(0, kByteOrderMark.size());  // A file may be piped in.
     if (line.ends_with('\r')) line.pop_back();
     turn += line;
     if (line.ends_with('\\')) {
@@ -89,7 +89,7 @@ void run_chat(const ChatCommandOptions& options) {
   const Tokenizer tokenizer = source.tokenizer();
   const ServedModel model(source.name(), tokenizer, source.eos_ids(tokenizer));
   require(model.chat_template.has_value(), "{} has no chat template: use 'tonic generate'", options.model);
-  const Sampling defaults = sampling_defaults(source, options.generation_config);
+  const Sampling defaults = source.sampling_defaults(options.generation_config);
   const LoadedModel loaded = load_model(source, options.device, options.context);
   ModelRunner runner(*loaded.model, {.max_sequences = 1});
   Scheduler scheduler(runner.limits());  // Its prefix cache keeps the earlier turns.

@@ -12,7 +12,6 @@
 #include "grammar/grammar.h"
 #include "model_source.h"
 #include "output.h"
-#include "server/settings.h"
 
 namespace tonic {
 
@@ -23,10 +22,6 @@ Sampling SamplingFlags::over(const Sampling& defaults) const {
           .top_k = top_k.value_or(defaults.top_k),
           .min_p = min_p.value_or(defaults.min_p),
           .repetition_penalty = repetition_penalty.value_or(defaults.repetition_penalty)};
-}
-
-Sampling sampling_defaults(const ModelSource& source, const std::string& generation_config) {
-  return default_sampling(generation_config == "auto" ? source.config().generation_config : "");
 }
 
 PrintedReply print_reply(Runner& runner, Scheduler& scheduler, const Completion& completion,
@@ -61,7 +56,7 @@ int generate_as_rank(const GenerateOptions& options, const Ranks& ranks) {
   const Tokenizer tokenizer = source.tokenizer();
   Request request{.prompt = tokenizer.encode(options.prompt),
                   .max_tokens = options.max_tokens,
-                  .sampling = options.sampling.over(sampling_defaults(source, options.generation_config)),
+                  .sampling = options.sampling.over(source.sampling_defaults(options.generation_config)),
                   .stop_tokens = source.eos_ids(tokenizer)};
   const ModelSpec& spec = source.spec();
   if (!options.json_schema.empty()) {

@@ -10,8 +10,6 @@
 
 namespace tonic {
 
-class ModelSource;
-
 struct SamplingFlags {
   std::optional<uint64_t> seed;
   std::optional<float> temperature;
@@ -22,9 +20,6 @@ struct SamplingFlags {
 
   Sampling over(const Sampling& defaults) const;
 };
-
-// What --generation-config leaves of the model's own sampling settings.
-Sampling sampling_defaults(const ModelSource& source, const std::string& generation_config);
 
 struct GenerateOptions {
   std::string model;

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "data/data_file.h"
 #include "hub/hub.h"
+#include "server/settings.h"
 #include "train/recipe.h"
 
 namespace tonic {
@@ -101,6 +102,10 @@ std::vector<int32_t> ModelSource::eos_ids(const Tokenizer& tokenizer) const {
   std::vector<int32_t> ids = config_.eos_ids;
   if (const auto own = tokenizer.eos_id(); own && std::ranges::count(ids, *own) == 0) ids.push_back(*own);
   return ids;
+}
+
+Sampling ModelSource::sampling_defaults(const std::string& generation_config) const {
+  return default_sampling(generation_config == "auto" ? config_.generation_config : "");
 }
 
 ModelFormat ModelSource::format(const std::string& dtype) const {

@@ -9,6 +9,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "device_flags.h"
+#include "engine/request.h"
 #include "model/model.h"
 #include "pull.h"
 #include "text/tokenizer.h"
@@ -45,6 +46,9 @@ class ModelSource {
 
   // The tokens that end a reply: those that the model's configuration lists, and the tokenizer's own.
   std::vector<int32_t> eos_ids(const Tokenizer& tokenizer) const;
+
+  // What --generation-config leaves of the model's own sampling settings.
+  Sampling sampling_defaults(const std::string& generation_config) const;
 
   // What --dtype means for this model: "auto" is bf16, with FP8 projections if the checkpoint's are. MXFP4
   // experts stay so in any dtype, since widening them would change no value.

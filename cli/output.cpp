@@ -1,5 +1,6 @@
 #include "output.h"
 
+#include <algorithm>
 #include <cerrno>
 #include <chrono>
 #include <cmath>
@@ -35,6 +36,11 @@ std::function<void(const std::string&, int64_t, int64_t)> transfer_progress(cons
         fmt::print(stderr, "{}{} {}: {} of {}{}", is_terminal ? "\033[K" : "", verb, file, format_bytes(done),
                    format_bytes(total), is_terminal && done < total ? '\r' : '\n');
       };
+}
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
 }
 
 double rounded(double value) { return std::round(value * 1e3) / 1e3; }

@@ -4,7 +4,6 @@
 
 #include "core/sizes.h"
 #include "engine/shared_steps.h"
-#include "generate.h"
 #include "model_source.h"
 #include "text/bpe_trainer.h"
 
@@ -61,7 +60,7 @@ void serve_as_rank(const ServeOptions& options, const Ranks& ranks) {
   const Tokenizer tokenizer = load_tokenizer(source, options.chat_template);
   ServedModel served(options.served_name.empty() ? source.name() : options.served_name, tokenizer,
                      source.eos_ids(tokenizer), options.text);
-  served.default_sampling = sampling_defaults(source, options.generation_config);
+  served.default_sampling = source.sampling_defaults(options.generation_config);
   describe_defaults(served.default_sampling);
 
   // A port that is taken is reported before the weights are read. Early clients wait in the backlog.

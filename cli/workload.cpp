@@ -119,11 +119,8 @@ std::vector<double> Workload::median_seconds(const std::vector<Steps>& runs) {
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
     samples[turn % runs.size()].push_back(taken.count() / repeats);
   }
-  std::vector<double> medians;
-  for (std::vector<double>& times : samples) {
-    std::ranges::sort(times);
-    medians.push_back(times[times.size() / 2]);
-  }
+  std::vector<double> medians(runs.size());
+  std::ranges::transform(samples, medians.begin(), median);
   return medians;
 }
 

@@ -63,7 +63,6 @@ void OutputFile::finish() {
 }
 
 std::string read_text(const Path& path) {
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   const MappedFile file(path);
   return std::string(
       file.bytes().substr(file.bytes().starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0));

@@ -39,6 +39,8 @@ class OutputFile {
   int descriptor_;
 };
 
+constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+
 // The file's text, less any UTF-8 byte order mark.
 std::string read_text(const Path& path);
 

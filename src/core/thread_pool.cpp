@@ -27,13 +27,14 @@ ThreadPool::ThreadPool(int threads) {
     for (int worker = 1; worker < threads; ++worker) workers_.emplace_back([this, worker] { work(worker); });
   } catch (const std::system_error& refusal) {
     // The workers that did start are joined as this unwinds, and no destructor runs to stop them.
-    unclaimed_ = kStopping;
-    unclaimed_.notify_all();
+    stop();
     throw std::system_error(refusal.code(), fmt::format("cannot start {} threads", threads));
   }
 }
 
-ThreadPool::~ThreadPool() {
+ThreadPool::~ThreadPool() { stop(); }
+
+void ThreadPool::stop() {
   unclaimed_ = kStopping;
   unclaimed_.notify_all();
 }

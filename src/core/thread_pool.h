@@ -33,6 +33,7 @@ class ThreadPool {
   void run(int64_t count, const void* closure, Invoke invoke);
   bool run_one_task(int worker);
   void work(int worker);
+  void stop();
 
   // A worker reads the job only after it has claimed a task, which keeps the job from ending.
   Invoke invoke_ = nullptr;

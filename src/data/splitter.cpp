@@ -4,6 +4,7 @@
 #include <initializer_list>
 #include <utility>
 
+#include "core/files.h"
 #include "core/sizes.h"
 #include "data/byte_stream.h"
 #include "text/utf8.h"
@@ -16,7 +17,6 @@ constexpr int64_t kMaxLineBytes = 64 << 20;
 constexpr size_t kNowhere = std::string_view::npos;
 constexpr std::string_view kBlank = " \t\r\n";
 constexpr std::string_view kSeparator = "<|endoftext|>";
-constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 
 // The best place to end a document that has gone on for long, as early in `text` as may be.
 size_t find_break(std::string_view text) {
