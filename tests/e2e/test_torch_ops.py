@@ -242,8 +242,7 @@ def test_linear_cross_entropy(ops, dtype, tokens, width, classes):
         lambda x, weight: ops.linear_cross_entropy(x, weight, targets),
         lambda x, weight: F.cross_entropy((x @ weight.T)[0], targets[0]),
         strided(1, tokens, width, dtype=dtype),
-        # For one token by a transposed weight, cuBLAS gives PyTorch a tree of sums, and our copy a chain.
-        transposed if tokens > 1 else transposed.contiguous(),
+        transposed,
     )
 
 

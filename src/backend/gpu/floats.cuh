@@ -152,6 +152,10 @@ __device__ __forceinline__ float exp_for(float x) {
   return std::is_same_v<T, float> ? expf(x) : fast_exp2(x * std::numbers::log2e_v<float>);
 }
 
+// For the plain kernels' long sums, whose errors should stay below the rounding of a T.
+template <class T>
+using Wider = std::conditional_t<std::is_same_v<T, float>, double, float>;
+
 // Shares a row among a block's threads: calls visit(column) for each of this thread's runs of N columns.
 template <int N, class Visit>
 __device__ __forceinline__ void for_my_columns(int width, Visit visit) {

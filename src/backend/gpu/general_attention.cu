@@ -1,10 +1,11 @@
-// Attention and its gradient in plain float arithmetic, for any head dimension. A wave takes one row of one
+// Attention and its gradient without tensor cores, for any head dimension. A wave takes one row of one
 // head. Lanes take a key each to find the weights, then a few dimensions each to mix the keys' rows in order.
-// Long sums are taken in runs, which keeps their rounding errors near those of a tree.
+// In f32, long sums and the weights' exponents are doubles.
 
 #include <cfloat>
 
 #include "backend/gpu/attention.cuh"
+#include "backend/gpu/floats.cuh"
 #include "backend/gpu/reduce.cuh"
 
 namespace tonic::gpu {
@@ -12,17 +13,16 @@ namespace {
 
 constexpr int kWaves = 8;
 constexpr int kBlocksPerTile = Tile::kRows / kWaves;
-constexpr int kDotRun = 16;
 
-template <class A, class B>
-__device__ float dot(const A* a, const B* b, int dim) {
-  float sum = 0;
-  for (int first = 0; first < dim; first += kDotRun) {
-    float run = 0;
-    for (int d = first; d < min(first + kDotRun, dim); ++d)
-      run = fmaf(static_cast<float>(a[d]), static_cast<float>(b[d]), run);
-    sum += run;
-  }
+template <class T>
+__device__ Wider<T> widened(auto element) {
+  return static_cast<float>(element);
+}
+
+template <class T, class Other>
+__device__ Wider<T> dot(const T* a, const Other* b, int dim) {
+  Wider<T> sum = 0;
+  for (int d = 0; d < dim; ++d) sum = fma(widened<T>(a[d]), widened<T>(b[d]), sum);
   return sum;
 }
 
@@ -31,22 +31,20 @@ template <class T, class Weight, class Row>
 __device__ void mix(T* out, int dim, int count, Weight weight, Row row) {
   constexpr int kEach = 4;
   for (int first_dim = lane_index(); first_dim - lane_index() < dim; first_dim += kEach * kWave) {
-    float sums[kEach] = {};
+    Wider<T> sums[kEach] = {};
     for (int first = 0; first < count; first += kWave) {
       const float mine = first + lane_index() < count ? weight(first + lane_index()) : 0;
-      float runs[kEach] = {};
       for (int i = 0; i < min(kWave, count - first); ++i) {
-        const float factor = __uint_as_float(shuffle(__float_as_uint(mine), i));
+        const Wider<T> factor = __uint_as_float(shuffle(__float_as_uint(mine), i));
         const auto* source = row(first + i) + first_dim;
         for (int j = 0; j < kEach; ++j) {
-          if (first_dim + j * kWave < dim)
-            runs[j] = fmaf(factor, static_cast<float>(source[j * kWave]), runs[j]);
+          if (first_dim + j * kWave < dim) sums[j] = fma(factor, widened<T>(source[j * kWave]), sums[j]);
         }
       }
-      for (int j = 0; j < kEach; ++j) sums[j] += runs[j];
     }
     for (int j = 0; j < kEach; ++j) {
-      if (first_dim + j * kWave < dim) out[first_dim + j * kWave] = static_cast<T>(sums[j]);
+      if (first_dim + j * kWave < dim)
+        out[first_dim + j * kWave] = static_cast<T>(static_cast<float>(sums[j]));
     }
   }
 }
@@ -78,19 +76,19 @@ __global__ void attend(AttentionOperands<T> op) {
     float largest = -FLT_MAX;
     float sum = 0;
     for (int i = lane_index(); i < keys.count(); i += kWave) {
-      const float value = score(i);
+      const Wider<T> value = score(i);
       const float raised = fmaxf(largest, value);
-      sum = fmaf(sum, expf(largest - raised), expf(value - raised));
+      sum = fmaf(sum, expf(largest - raised), exp(value - raised));
       largest = raised;
     }
     const float row_largest = fmaxf(wave_reduce(largest, Max{}), op.sink(head));
     const float row_sum =
         wave_reduce(sum * expf(largest - row_largest), Sum{}) + expf(op.sink(head) - row_largest);
 
-    if (op.log_sums && lane_index() == 0) op.log_sums[row][head] = row_largest + logf(row_sum);
+    if (op.log_sums && lane_index() == 0) op.log_sums[row][head] = row_largest + log(Wider<T>{row_sum});
     mix(
         op.out[row] + head * dim, dim, row_sum == 0 ? 0 : keys.count(),
-        [&](int i) { return expf(score(i) - row_largest) / row_sum; },
+        [&](int i) { return exp(score(i) - row_largest) / row_sum; },
         [&](int i) { return source.value(keys.first + i); });
   });
 }
@@ -110,7 +108,7 @@ struct Pair {
 
   __device__ float weight() const {
     if (op.is_hidden(key_row)) return 0;
-    return expf(op.scale * dot(query(), key(), op.heads.dim) - op.log_sums[query_row][head]);
+    return exp(op.scale * dot(query(), key(), op.heads.dim) - op.log_sums[query_row][head]);
   }
 
   __device__ float d_score() const {

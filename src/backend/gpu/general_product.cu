@@ -1,6 +1,7 @@
-// The products in plain float arithmetic. A block takes a 64 x 64 tile of the output and a thread 4 x 4 of
+// The products without tensor cores. A block takes a 64 x 64 tile of the output and a thread 4 x 4 of
 // it. Each output walks the inner dimension in order, in one accumulator.
 
+#include "backend/gpu/floats.cuh"
 #include "backend/gpu/kernels.h"
 #include "backend/gpu/orthogonalise.h"
 #include "backend/gpu/products.cuh"
@@ -32,14 +33,14 @@ struct Lines {
 };
 
 // Calls put(i, j, a's line i . b's line j) over one tile.
-template <class A, class B, class Put>
+template <class Sum = float, class A, class B, class Put>
 __device__ void multiply(const Lines<A>& a, const Lines<B>& b, int depth, Put put) {
   __shared__ float a_panel[kDepth][kTile + 1];
   __shared__ float b_panel[kDepth][kTile + 1];
   const int my_i = threadIdx.x / kSide;
   const int my_j = threadIdx.x % kSide;
 
-  float sums[kEach][kEach] = {};
+  Sum sums[kEach][kEach] = {};
   for (int first = 0; first < depth; first += kDepth) {
     __syncthreads();
     a.load(a_panel, first, depth);
@@ -48,7 +49,7 @@ __device__ void multiply(const Lines<A>& a, const Lines<B>& b, int depth, Put pu
     for (int k = 0; k < kDepth; ++k) {
       for (int i = 0; i < kEach; ++i) {
         for (int j = 0; j < kEach; ++j) {
-          sums[i][j] = fmaf(a_panel[k][my_i + i * kSide], b_panel[k][my_j + j * kSide], sums[i][j]);
+          sums[i][j] = fma(Sum{a_panel[k][my_i + i * kSide]}, Sum{b_panel[k][my_j + j * kSide]}, sums[i][j]);
         }
       }
     }
@@ -92,6 +93,7 @@ __global__ void linear(Matrix<In> x, Matrix<Stored> weight, Matrix<uint8_t> expo
            });
 }
 
+// Under a loss, one term dwarfs a whole vocabulary of others, and a float would lose a little of each.
 template <class T>
 __global__ void input_grad(Matrix<T> d_out, Matrix<T> weight, Matrix<T> addend, RowRuns runs, Matrix<T> d_x) {
   begin_kernel();
@@ -99,13 +101,14 @@ __global__ void input_grad(Matrix<T> d_out, Matrix<T> weight, Matrix<T> addend, 
   const int64_t first_input = blockIdx.x / runs.slots() * kTile;
   if (run.count == 0) return;
 
-  multiply(lines(run.count, true, [&](int i, int k) { return d_out[run.first + i][k]; }),
-           lines(d_x.cols - first_input, false,
-                 [&](int j, int k) { return weight[run.expert * d_out.cols + k][first_input + j]; }),
-           d_out.cols, [&](int i, int j, float sum) {
-             if (addend) sum += static_cast<float>(addend[run.first + i][first_input + j]);
-             d_x[run.first + i][first_input + j] = static_cast<T>(sum);
-           });
+  multiply<Wider<T>>(
+      lines(run.count, true, [&](int i, int k) { return d_out[run.first + i][k]; }),
+      lines(d_x.cols - first_input, false,
+            [&](int j, int k) { return weight[run.expert * d_out.cols + k][first_input + j]; }),
+      d_out.cols, [&](int i, int j, float sum) {
+        if (addend) sum += static_cast<float>(addend[run.first + i][first_input + j]);
+        d_x[run.first + i][first_input + j] = static_cast<T>(sum);
+      });
 }
 
 template <class T, class Total>

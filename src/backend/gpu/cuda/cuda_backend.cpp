@@ -206,6 +206,8 @@ class CudaBackend final : public GpuBackend {
     if ((op.gated || !op.gate_up) && suits_large(op, op.d_out, op.d_x, op.weight.cols))
       return prepare_large_product(device_, op);
     if (has_epilogue(op)) return prepare_unfused(*this, op);
+    // For a single row, cuBLASLt's chain of float sums is less exact than a matrix-vector product should be.
+    if (op.d_x.dtype == DType::f32 && op.d_x.rows == 1) return gpu::prepare(device_, op);
     return choose_gradient(op, {op.d_out, false, op.weight, false, op.addend, op.d_x});
   }
   Kernel choose(const LinearWeightGrad& op) {

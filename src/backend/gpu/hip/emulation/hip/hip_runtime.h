@@ -42,8 +42,11 @@ std::common_type_t<A, B> max(A a, B b) {
   return std::max<std::common_type_t<A, B>>(a, b);
 }
 
+using std::exp;
+using std::fma;
 using std::isfinite;
 using std::isnan;
+using std::log;
 
 inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
