@@ -50,11 +50,6 @@ Scheduler with_random_prompts(const Limits& limits, const InferenceBenchOptions&
   return scheduler;
 }
 
-// The head is for the last token alone.
-double prefill_flops(const Model& model, int64_t length) {
-  return length * layer_flops(model, length) + head_flops(model);
-}
-
 Json describe(const char* bench, const ModelSource& source, const Model& model, int64_t batch) {
   const ModelFormat& format = model.format();
   return {{"bench", bench},
@@ -139,8 +134,10 @@ void run_decode_bench(const InferenceBenchOptions& options) {
       const auto start = Clock::now();
       while (scheduler.can_plan()) {
         const Step& step = scheduler.plan();
+        const bool is_full = step.rows == options.batch && std::ssize(step.pieces) == options.batch;
+        if (!is_full && !keys.empty() && keys.back() > 0) break;  // Leaves a full step as the one to profile.
         keys.push(0);
-        if (step.rows == options.batch && std::ssize(step.pieces) == options.batch) {
+        if (is_full) {
           for (const Piece& piece : step.pieces) keys.back() += piece.first_position + 1;
         }
         runner.start(step);

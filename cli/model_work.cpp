@@ -31,6 +31,16 @@ double layer_flops(const Model& model, int64_t length) {
 
 double head_flops(const Model& model) { return 2.0 * model.spec().vocabulary * model.spec().hidden; }
 
+double prefill_flops(const Model& model, int64_t length) {
+  double spared = 0;
+  for (const Parameter& parameter : model.parameters()) {
+    const bool follows_attention =
+        parameter.layer + 1 == std::ssize(model.spec().layers) && parameter.role != Role::qkv;
+    if (is_layer_product(parameter) && follows_attention) spared += 2.0 * parameter.active_count();
+  }
+  return length * layer_flops(model, length) - (length - 1) * spared + head_flops(model);
+}
+
 double decode_bytes(const Model& model, int64_t sequences, double context) {
   double bytes = model.weight(Role::head).values.bytes();
   for (int index = 0; index < model.parameters().size(); ++index) {

@@ -40,7 +40,8 @@ class ModelRunner final : public Runner {
 
   int64_t cache_bytes() const { return limits_.pages * layout_.page_bytes(); }
 
-  // The program of the latest step. Running it again repeats that step.
+  // The program of the latest step. Running it again repeats that step, if the one before had as many
+  // outputs.
   const Executable& latest_program() const { return programs_.at(latest_).executable; }
 
  private:

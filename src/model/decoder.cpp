@@ -35,8 +35,14 @@ GluShape glu_of(const FeedForwardSpec& spec) {
 class DecoderEmitter {
  public:
   DecoderEmitter(Program& program, const Model& model, const BatchInputs& batch, const KvCache* cache,
-                 const Fp8Projections* fp8)
-      : program_(program), model_(model), spec_(model.spec()), batch_(batch), cache_(cache), fp8_(fp8) {}
+                 const Fp8Projections* fp8, const Tensor* wanted)
+      : program_(program),
+        model_(model),
+        spec_(model.spec()),
+        batch_(batch),
+        cache_(cache),
+        fp8_(fp8),
+        wanted_(wanted) {}
 
   Tensor emit() {
     residual_ = look_up(Role::embedding, batch_.tokens, batch_.order, spec_.padding_token.value_or(-1));
@@ -44,6 +50,11 @@ class DecoderEmitter {
       pending_ = look_up(Role::positions, batch_.positions, batch_.position_order, -1);
     program_.end_segment();
     for (int layer = 0; layer < std::ssize(spec_.layers); ++layer) {
+      if (drops_rows(layer) && wanted_->rows == 0) {
+        prepare_qkv(layer, block_input(layer, Role::attention_norm));
+        program_.end_segment();
+        return {};
+      }
       block(layer, Role::attention_norm, &DecoderEmitter::attention);
       block(layer, Role::feed_forward_norm, &DecoderEmitter::feed_forward);
       program_.end_segment();
@@ -57,13 +68,26 @@ class DecoderEmitter {
   using Body = Tensor (DecoderEmitter::*)(int layer, const Tensor& x);
 
   void block(int layer, Role norm, Body body) {
-    if (spec_.layers[layer].norm_placement == NormPlacement::pre) {
-      const Tensor x = normalised_stream(norm, layer);
-      pending_ = summed((this->*body)(layer, x));
+    const Tensor output = summed((this->*body)(layer, block_input(layer, norm)));
+    if (normalises_first(layer)) {
+      pending_ = output;
     } else {
-      const Tensor x = stream();
-      residual_ = emit_norm(norm, layer, {.x = summed((this->*body)(layer, x)), .add_after = x}).out;
+      residual_ = emit_norm(norm, layer, {.x = output, .add_after = residual_}).out;
     }
+  }
+
+  Tensor block_input(int layer, Role norm) {
+    return normalises_first(layer) ? normalised_stream(norm, layer) : stream();
+  }
+
+  bool normalises_first(int layer) const { return spec_.layers[layer].norm_placement == NormPlacement::pre; }
+
+  // Rows meet only in attention, so after the last layer's, those that nobody wants have done their part.
+  bool drops_rows(int layer) const { return wanted_ != nullptr && layer + 1 == std::ssize(spec_.layers); }
+
+  Tensor wanted_rows(const Tensor& x) {
+    return program_.emit(Gather{.table = x, .indices = *wanted_, .out = activations(wanted_->rows, x.cols)})
+        .out;
   }
 
   // Under tensor parallelism, a block's body gives this rank's share of its output.
@@ -71,39 +95,49 @@ class DecoderEmitter {
     return emit_rank_sum(program_, model_.format().tensor_parallel, share);
   }
 
-  Tensor attention(int layer, const Tensor& x) {
+  PageInputs pages(int layer) const {
+    return cache_ != nullptr ? batch_.pages[cache_->group_of(layer)] : PageInputs{};
+  }
+
+  QkvPrepare prepare_qkv(int layer, const Tensor& x) {
     const AttentionSpec& spec = spec_.layers[layer].attention;
     const Heads heads = heads_of(spec);
     const Tensor cache = cache_ != nullptr ? cache_->layer(layer) : Tensor{};
-    const PageInputs pages = cache_ != nullptr ? batch_.pages[cache_->group_of(layer)] : PageInputs{};
-
     const Tensor qkv = project(x, Role::qkv, layer);
     QkvPrepare prepared{.qkv = qkv,
                         .q_gain = model_.values(Role::q_norm, layer),
                         .k_gain = model_.values(Role::k_norm, layer),
                         .positions = batch_.positions,
                         .rotary = model_.rotary_table(layer),
-                        .slots = pages.slots,
+                        .slots = pages(layer).slots,
                         .cache = cache,
                         .out = activations(x.rows, cache ? heads.q_width() : qkv.cols),
                         .heads = heads,
                         .eps = static_cast<float>(spec_.norm_eps),
                         .clip = static_cast<float>(spec.clip)};
     emit_shared_qk_norm(program_, model_.format().tensor_parallel, prepared);
-    program_.emit(prepared);
+    return program_.emit(prepared);
+  }
+
+  Tensor attention(int layer, const Tensor& x) {
+    const AttentionSpec& spec = spec_.layers[layer].attention;
+    const Heads heads = heads_of(spec);
+    const QkvPrepare prepared = prepare_qkv(layer, x);
     const Attention mixed =
         program_.emit(Attention{.qkv = prepared.out,
                                 .tiles = batch_.tiles,
                                 .tile_count = batch_.tile_count,
-                                .cache = cache,
-                                .page_table = pages.table,
+                                .cache = prepared.cache,
+                                .page_table = pages(layer).table,
                                 .out = activations(x.rows, heads.q_width()),
                                 .log_sums = has_gradient() ? wide(x.rows, heads.query) : Tensor{},
                                 .heads = heads,
                                 .scale = static_cast<float>(1 / std::sqrt(spec.head_dim)),
                                 .window = static_cast<int32_t>(spec.window),
                                 .sinks = model_.values(Role::sinks, layer)});
-    return project(mixed.out, Role::attention_out, layer);
+    if (!drops_rows(layer)) return project(mixed.out, Role::attention_out, layer);
+    residual_ = wanted_rows(residual_);
+    return project(wanted_rows(mixed.out), Role::attention_out, layer);
   }
 
   Tensor feed_forward(int layer, const Tensor& x) {
@@ -216,6 +250,7 @@ class DecoderEmitter {
   const BatchInputs& batch_;
   const KvCache* cache_;
   const Fp8Projections* fp8_;
+  const Tensor* wanted_;  // Null for every row.
 
   // The residual stream is residual_ + pending_: a block's output waits for the next norm to add it in
   // passing.
@@ -236,7 +271,12 @@ Tensor emit_lora(Program& program, const LoraWeights& lora, Tensor x) {
 
 Tensor emit_decoder(Program& program, const Model& model, const BatchInputs& batch, const KvCache* cache,
                     const Fp8Projections* fp8) {
-  return DecoderEmitter(program, model, batch, cache, fp8).emit();
+  return DecoderEmitter(program, model, batch, cache, fp8, nullptr).emit();
+}
+
+Tensor emit_decoder_rows(Program& program, const Model& model, const BatchInputs& batch, const KvCache& cache,
+                         const Tensor& rows) {
+  return DecoderEmitter(program, model, batch, &cache, nullptr, &rows).emit();
 }
 
 Tensor emit_linear(Program& program, const Model& model, const Tensor& x, Role role, int layer,

@@ -14,6 +14,10 @@ namespace tonic {
 Tensor emit_decoder(Program& program, const Model& model, const BatchInputs& batch, const KvCache* cache,
                     const Fp8Projections* fp8 = nullptr);
 
+// The same, but it returns only the listed rows, if any. Of the others it computes what the cache needs.
+Tensor emit_decoder_rows(Program& program, const Model& model, const BatchInputs& batch, const KvCache& cache,
+                         const Tensor& rows);
+
 // Emits a role's product, bias and adapter, in the device's arithmetic for that weight's dtype. `offsets` is
 // for experts.
 Tensor emit_linear(Program& program, const Model& model, const Tensor& x, Role role, int layer = kNoLayer,

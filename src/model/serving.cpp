@@ -32,15 +32,13 @@ Program serving_program(const Model& model, const BatchInputs& batch, const KvCa
   if (model.backend().info().fused_projections) program.fuse_projections();
   if (batch.token_sources)
     program.emit(Gather{.table = batch.words, .indices = batch.token_sources, .out = batch.tokens});
-  const Tensor hidden = emit_decoder(program, model, batch, &cache);
+  const Tensor hidden = emit_decoder_rows(program, model, batch, cache, head.rows);
   const int64_t outputs = head.rows.rows;
   if (outputs == 0) return borrow_weights(model, std::move(program));
 
-  const Gather chosen = program.emit(Gather{
-      .table = hidden, .indices = head.rows, .out = program.temporary(hidden.dtype, outputs, hidden.cols)});
   const Tensor logits =
       emit_whole_logits(program, model.format().tensor_parallel,
-                        emit_linear(program, model, chosen.out, Role::head), model.spec().vocabulary);
+                        emit_linear(program, model, hidden, Role::head), model.spec().vocabulary);
   Tensor adjusted = logits;
   if (adjustments != nullptr) {
     adjusted = program.temporary(wide_type(logits.dtype), outputs, logits.cols);
