@@ -1,4 +1,4 @@
-// A norm whose result goes straight on to FP8. A block takes a row.
+// A Projection's input on its way to FP8, through the norm if it has one. A block takes a row.
 
 #include "backend/gpu/cuda/input_row.cuh"
 #include "backend/gpu/cuda/skinny_product.h"
@@ -21,16 +21,16 @@ __global__ void __launch_bounds__(kMostNormThreads)
 }  // namespace
 
 bool suits_norm_quantize(const Projection& op) {
-  const Tensor& x = op.norm.x;
-  return op.norm.out && op.quantize.out && x.dtype == DType::bf16 && x.cols % kRunLength == 0 &&
+  const Tensor& x = op.quantize.x;
+  return op.quantize.out && x.dtype == DType::bf16 && x.cols % kRunLength == 0 &&
          norm_threads(x.cols) <= kMostNormThreads;
 }
 
 Kernel prepare_norm_quantize(const Device& device, const Projection& op) {
-  return bind_kernel(
-      "norm_quantize", device, norm_quantize,
-      {blocks(op.norm.x.rows), norm_threads(op.norm.x.cols), static_cast<int>(op.norm.x.row_bytes())}, op,
-      op.quantize.out, op.quantize.scales);
+  const Tensor& x = op.quantize.x;
+  return bind_kernel("norm_quantize", device, norm_quantize,
+                     {blocks(x.rows), norm_threads(x.cols), static_cast<int>(op.norm.x.row_bytes())}, op,
+                     op.quantize.out, op.quantize.scales);
 }
 
 }  // namespace tonic::gpu
