@@ -19,15 +19,17 @@
 namespace tonic {
 namespace {
 
-// Ranks on one machine need no network. The user's own settings come first.
-constexpr const char* kLocalSettings[][2] = {{"OMPI_MCA_pml", "ob1"},
+constexpr const char* kLauncherVariable = "TONIC_LAUNCHER_PID";
+
+// Ranks on one machine need no network, and explain their own failures. The user's own settings come first.
+constexpr const char* kLocalSettings[][2] = {{"OMPI_MCA_orte_execute_quiet", "1"},
+                                             {"OMPI_MCA_pml", "ob1"},
                                              {"OMPI_MCA_btl", "^tcp,openib,ofi,uct,usnic"},
                                              {"OMPI_MCA_oob_tcp_if_include", "lo"},
                                              {"NCCL_SOCKET_IFNAME", "lo"}};
 
 std::vector<std::string> mpirun_command(int count) {
   std::vector<std::string> command = {"mpirun",
-                                      "--quiet",
                                       "--allow-run-as-root",
                                       "--oversubscribe",
                                       "--bind-to",
@@ -66,6 +68,7 @@ std::string preloads() {
   prctl(PR_SET_PDEATHSIG, SIGTERM);
   dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
   for (const auto& [name, value] : kLocalSettings) setenv(name, value, /*replace=*/0);
+  setenv(kLauncherVariable, std::to_string(getppid()).c_str(), /*replace=*/1);
   setenv("LD_PRELOAD", preloaded.c_str(), /*replace=*/1);
   std::vector<char*> words(command.size() + 1);
   for (size_t i = 0; i < command.size(); ++i) words[i] = command[i].data();
@@ -76,7 +79,23 @@ std::string preloads() {
 }
 
 volatile std::sig_atomic_t mpirun = 0;
+volatile std::sig_atomic_t leader = 0;
 volatile std::sig_atomic_t passed_on = 0;
+
+// Signals go round mpirun, which either kills the ranks on them or, in some builds, loses them. Until there
+// is a leader, there is also nothing to save.
+void pass_signals_on() {
+  struct sigaction introduction {};
+  introduction.sa_flags = SA_SIGINFO | SA_RESTART;
+  introduction.sa_sigaction = [](int, siginfo_t* sent, void*) { leader = sent->si_pid; };
+  sigaction(SIGUSR2, &introduction, nullptr);
+  for (const int signal : {SIGINT, SIGTERM, SIGUSR1}) {
+    std::signal(signal, [](int received) {
+      passed_on = received;
+      leader != 0 ? kill(leader, received) : kill(mpirun, SIGTERM);
+    });
+  }
+}
 
 }  // namespace
 
@@ -87,23 +106,23 @@ int launch_ranks(int count) {
   if (child == 0) become_mpirun(mpirun_command(count), preloaded);
 
   mpirun = child;
-  for (const int signal : {SIGINT, SIGTERM, SIGUSR1}) {
-    std::signal(signal, [](int received) {
-      passed_on = received;
-      kill(mpirun, SIGUSR1);
-    });
-  }
+  pass_signals_on();
   int outcome = 0;
   waitpid(child, &outcome, 0);
   const int status = WIFEXITED(outcome) ? WEXITSTATUS(outcome) : 128 + WTERMSIG(outcome);
   if (status == 0) return 0;
   if (status == kExplainedStatus) return 1;
+  if (passed_on != 0) return 128 + passed_on;
   require(status > 128, "mpirun ended with status {}: to hear why, put `mpirun -n {}` before the command",
           status, count);
-  if (passed_on != 0) return 128 + passed_on;
   fmt::print(stderr, "tonic: the job ended because one of its processes got signal {} ({})\n", status - 128,
              strsignal(status - 128));
   return status;
+}
+
+void introduce_leader() {
+  if (const char* launcher = std::getenv(kLauncherVariable))
+    kill(static_cast<pid_t>(std::strtol(launcher, nullptr, 10)), SIGUSR2);
 }
 
 }  // namespace tonic

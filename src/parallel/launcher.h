@@ -9,4 +9,7 @@ constexpr int kExplainedStatus = 3;
 // status. Meanwhile SIGINT and SIGTERM go to the leading rank, and the job dies if this process does.
 int launch_ranks(int count);
 
+// Tells that process, if the job has one, that the caller is the leading rank.
+void introduce_leader();
+
 }  // namespace tonic

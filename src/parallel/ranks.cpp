@@ -30,10 +30,11 @@ std::vector<int> offsets_of(const std::vector<int>& sizes) {
 }
 
 // The leader decides when to stop, and needs the others until it has. mpirun kills its ranks a second after a
-// SIGINT or a SIGTERM, but it passes SIGUSR1 on, so that stands for them.
+// SIGINT or a SIGTERM, so SIGUSR1 stands for them.
 void route_signals(bool leads) {
   if (leads) {
     std::signal(SIGUSR1, [](int) { kill(getpid(), SIGTERM); });
+    introduce_leader();
     return;
   }
   for (const int signal : {SIGINT, SIGTERM, SIGUSR1}) std::signal(signal, SIG_IGN);
