@@ -84,7 +84,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   __shared__ int32_t chosen[kFewRoutes];
   __shared__ float chosen_weights[kFewRoutes];
   __shared__ int32_t my_places[kFewRoutes];
-  begin_kernel();
+  wait_for_earlier_kernels();
+  admit_next_kernel();  // Any sooner, and the experts' blocks would crowd round those of earlier products.
   const int token = blockIdx.x;
   const int active = experts.cols;
   const int routes = experts.rows * active;

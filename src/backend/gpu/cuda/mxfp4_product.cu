@@ -5,10 +5,14 @@
 // it, which permutes the inner dimension. Its two halves are summed apart and then added, so that one token
 // gives every multiprocessor enough warps. The order is the same for any number of tokens.
 //
+// Blocks stay where there was room when they were admitted, and the fullest multiprocessor sets the time. So
+// the router admits this kernel, and this kernel the next, only once those before are leaving.
+//
 // With SwiGLU, each sixteen rows are eight gates and their ups, so that a lane ends up with both.
 
 #include "backend/gpu/cuda/matrix_kernels.h"
 #include "backend/gpu/cuda/mma.cuh"
+#include "backend/gpu/cuda/residency.cuh"
 #include "backend/gpu/cuda/widen.cuh"
 #include "backend/gpu/products.cuh"
 #include "backend/gpu/swiglu.cuh"
@@ -150,6 +154,7 @@ __device__ __forceinline__ const uint8_t* start_copy_of_exponents(uint4* kept, M
                                                                   int row) {
   const int block_count = exponents.cols;
   const int64_t first = int64_t{row} * block_count;
+#pragma unroll 1
   for (int chunk = lane_index(); chunk < exponent_chunks(block_count); chunk += kWave) {
     const int64_t offset = (first / 16 + chunk) * 16;
     start_small_copy(kept + chunk, exponents.data + offset,
@@ -194,7 +199,7 @@ template <class Shape>
 __global__ void __launch_bounds__(kThreads) product(const __grid_constant__ Operands op, RowRuns runs) {
   using Sums = typename Shape::Sums;
   auto& all_stages = shared_memory<typename Shape::Stages>();
-  begin_kernel();
+  wait_for_earlier_kernels();
   const RowRun run = runs[blockIdx.x % runs.slots()];
   if (run.count == 0) return;
 
@@ -243,7 +248,9 @@ __global__ void __launch_bounds__(kThreads) product(const __grid_constant__ Oper
 
   Sums sums{};
   Sums other_half{};
-  pipeline<Shape::kStages>(0, 2 * half_steps / Shape::kTeams, load, [&](int step, int stage) {
+  const int steps = 2 * half_steps / Shape::kTeams;
+  pipeline<Shape::kStages>(0, steps, load, [&](int step, int stage) {
+    if (step + 2 >= steps) admit_next_kernel();
     if (Shape::kTeams == 1 && step == half_steps) other_half = std::exchange(sums, {});
     add_stage(sums, stages[stage], first_row, exponents, first_block_in(step));
   });
@@ -272,6 +279,7 @@ Kernel bind_product(const Device& device, const Linear& op) {
   const RowRunsOf runs{op.offsets, op.x.rows, Shape::kTokens};
   const Grid grid{blocks(runs.slots() * ceil_div(op.outputs(), Shape::kRows)), kThreads,
                   Shape::shared_bytes(op.weight_exponents.cols)};
+  leave_shared_for_others(product<Shape>);
   return bind_kernel("mxfp4_" + std::to_string(Shape::kTokens) + "x" + std::to_string(Shape::kRows), device,
                      product<Shape>, grid, op, runs);
 }

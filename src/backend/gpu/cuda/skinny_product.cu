@@ -203,9 +203,10 @@ __global__ void __maxnreg__(kTokens <= kFewTokens ? 88 : 255)
 
 // Two blocks of one product on a multiprocessor would halve each other's speed. Products that narrow and that
 // widen take turns in a decoder, so the former ask for just over half of the shared memory, and leave the
-// latter one place beside each.
+// latter one place beside each. A router follows a narrowing product, and has too few blocks to meet its own.
 constexpr int kLargerHalf = 113 << 10;
 constexpr int kSmallerHalf = 109 << 10;
+constexpr int kRouterSlabs = 16;
 
 template <int kTokens, int kBoxes, bool kHolds>
 Kernel bind_skinny(const Device& device, const Projection& op) {
@@ -224,7 +225,8 @@ Kernel bind_skinny(const Device& device, const Projection& op) {
   const int held_bytes =
       std::max<int>(plan.fills * kBoxes * kBoxBytes, op.norm.x.row_bytes()) + kBoxAlignment;
   const int after = std::max(kHolds ? held_bytes : 0, kSlabsInTile * slab_bytes(kBoxes) - plan.stage_bytes);
-  const int half = linear.outputs() <= linear.x.cols ? kLargerHalf : kSmallerHalf;
+  const bool is_router = plan.slabs <= kRouterSlabs;
+  const int half = linear.outputs() <= linear.x.cols && !is_router ? kLargerHalf : kSmallerHalf;
   const int room = kTokens <= kFewTokens ? half : kLargerHalf + kSmallerHalf;
   plan.stages = std::min({(room - after) / plan.stage_bytes, plan.tiles * plan.fills, kDeepestRing});
 
