@@ -61,7 +61,7 @@ AttentionProblem problem_of(Steps& steps, const Device& device, const AttendGrad
 // Fills a gradient's statistics, for kernels that do not find them on their way.
 void add_query_statistics(Steps& steps, const Device& device, const AttentionProblem& problem);
 
-// In plain float arithmetic: the output or the gradient of any problem.
+// Without tensor cores: the output or the gradient of any problem.
 void add_general_attention(Steps& steps, const Device& device, const AttentionProblem& problem);
 
 }  // namespace tonic::gpu

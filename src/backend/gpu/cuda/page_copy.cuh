@@ -2,6 +2,7 @@
 
 // Brings blocks of the KV cache into shared memory: through the tensor copy engine, or from FP8 by hand.
 
+#include "backend/gpu/cuda/mma.cuh"
 #include "backend/gpu/cuda/online_softmax.cuh"
 #include "backend/gpu/cuda/wgmma.cuh"
 #include "backend/gpu/cuda/widen.cuh"
@@ -14,41 +15,59 @@ inline BoxesOf page_boxes(const Tensor& cache, int dim) {
   return {cache.view(0, cache.count() / width, width), kPageTokens};
 }
 
-// copy_pages() for an FP8 cache. The loads are waited for a few at a time, so the pages go to the L2 cache
-// first.
+constexpr int kPagesInBlock = kKeyBlock / kPageTokens;
+
+// One warp cannot widen FP8 as fast as the consumers use it. So a block's keys take the even two of four
+// consecutive warps, and its values the odd two.
+constexpr int kWideningWarps = 4;
+
+// copy_pages() for an FP8 cache, by two warps that take every other page. Each run of sixteen codes lands
+// where its first eight values belong, and the lane that asked for it widens it there.
 template <int kDim, class Slot>
 __device__ void widen_pages(Slot slot, const AttentionOperands<Bf16>& op, const int32_t* pages, int keys,
                             int head) {
-  constexpr int kLanesInRow = kDim / sizeof(uint4);
-  constexpr int kRowsInLoad = kWave / kLanesInRow;
-  constexpr int kLoads = 4;
-  const int column = lane_index() % kLanesInRow * sizeof(uint4);
+  constexpr int kRuns = kPageTokens * kDim / sizeof(uint4) / kWave;  // Of a page, for each lane.
+  const auto row = [](int run) { return run % 2 * 8 + lane_index() / 4; };
+  const auto column = [](int run) { return run / 2 * 64 + lane_index() % 4 * 16; };
+  const int first_page = wave_index() % kWideningWarps / 2;
+
   const bool has_page = lane_index() * kPageTokens < min(keys, 2 * kKeyBlock);
   const int my_page = has_page ? pages[lane_index()] : 0;
-  if (has_page) prefetch(cached_head(op.fp8_cache, kDim, my_page, head, 0), kPageTokens * kDim);
-
 #pragma unroll 1
-  for (int first = 0; first < kKeyBlock; first += kLoads * kRowsInLoad) {
-    const auto key = [&](int i) { return first + i * kRowsInLoad + lane_index() / kLanesInRow; };
-    uint4 codes[kLoads] = {};
+  for (int page = first_page; page < kPagesInBlock; page += 2) {
+    const Fp8* codes = cached_head(op.fp8_cache, kDim, shuffle(my_page, page), head, 0);
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const Fp8* row =
-          cached_head(op.fp8_cache, kDim, shuffle(my_page, key(i) / kPageTokens), head, key(i) % kPageTokens);
-      if (key(i) < keys) codes[i] = __ldcg(reinterpret_cast<const uint4*>(row + column));
+    for (int run = 0; run < kRuns; ++run) {
+      const int key = page * kPageTokens + row(run);
+      start_small_copy(&slot.item.chunk(key, column(run)), codes + row(run) * kDim + column(run),
+                       key < keys ? sizeof(uint4) : 0);
     }
-    const auto widened = [](uint32_t low, uint32_t high) {
-      return uint4{widen_fp8<0, 1>(low), widen_fp8<2, 3>(low), widen_fp8<0, 1>(high), widen_fp8<2, 3>(high)};
-    };
+  }
+  commit_small_copies();
+  if (has_page && lane_index() >= kPagesInBlock && lane_index() % 2 == first_page)
+    prefetch(cached_head(op.fp8_cache, kDim, my_page, head, 0), kPageTokens * kDim);
+  await_small_copies<0>();
+
+  const auto widened = [](uint32_t low, uint32_t high) {
+    return uint4{widen_fp8<0, 1>(low), widen_fp8<2, 3>(low), widen_fp8<0, 1>(high), widen_fp8<2, 3>(high)};
+  };
+#pragma unroll 1
+  for (int page = first_page; page < kPagesInBlock; page += 2) {
+    uint4 codes[kRuns];
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      slot.item.chunk(key(i), column) = widened(codes[i].x, codes[i].y);
-      slot.item.chunk(key(i), column + 8) = widened(codes[i].z, codes[i].w);
+    for (int run = 0; run < kRuns; ++run)
+      codes[run] = slot.item.chunk(page * kPageTokens + row(run), column(run));
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const int key = page * kPageTokens + row(run);
+      slot.item.chunk(key, column(run)) = widened(codes[run].x, codes[run].y);
+      slot.item.chunk(key, column(run) + 8) = widened(codes[run].z, codes[run].w);
     }
   }
   publish_shared_writes();
-  __syncwarp();
-  if (lane_index() == 0) slot.filled.arrive();
+  constexpr int kFirstBarrier = 3;  // Those before are the block's and the consumers'.
+  asm volatile("bar.sync %0, %1;" ::"r"(kFirstBarrier + wave_index() % 2), "n"(2 * kWave) : "memory");
+  if (first_page == 0 && lane_index() == 0) slot.filled.arrive();
 }
 
 // By a whole warp, a page for each lane: fills a channel's slot with one key block of one head, where `head`
@@ -59,15 +78,14 @@ __device__ void widen_pages(Slot slot, const AttentionOperands<Bf16>& op, const 
 template <int kDim, class Slot>
 __device__ void copy_pages(Slot slot, const AttentionOperands<Bf16>& op, const TensorMap& cache,
                            const Tile& tile, int block, int head) {
-  constexpr int kPages = kKeyBlock / kPageTokens;
-  const int32_t* pages = op.page_table + tile.first_page + block * kPages;
+  const int32_t* pages = op.page_table + tile.first_page + block * kPagesInBlock;
   const int keys_left = tile.first_position + tile.rows - block * kKeyBlock;
   if (op.fp8_cache) return widen_pages<kDim>(slot, op, pages, keys_left, head);
   const int keys = min(keys_left, kKeyBlock);
   const int by_hand = head >= op.heads.kv && keys % kPageTokens != 0 ? keys / kPageTokens : -1;
 
-  const int page = lane_index() % kPages;
-  const int box = lane_index() / kPages;
+  const int page = lane_index() % kPagesInBlock;
+  const int box = lane_index() / kPagesInBlock;
   if (box < slot.item.kBoxes && page != by_hand) {
     const int row =
         page * kPageTokens < keys ? (pages[page] * 2 * op.heads.kv + head) * kPageTokens : -kPageTokens;
@@ -83,7 +101,8 @@ __device__ void copy_pages(Slot slot, const AttentionOperands<Bf16>& op, const T
     publish_shared_writes();
   }
   __syncwarp();
-  if (lane_index() == 0) slot.filled.arrive_expecting(sizeof slot.item / kPages * (kPages - (by_hand >= 0)));
+  if (lane_index() == 0)
+    slot.filled.arrive_expecting(sizeof slot.item / kPagesInBlock * (kPagesInBlock - (by_hand >= 0)));
 }
 
 }  // namespace tonic::gpu

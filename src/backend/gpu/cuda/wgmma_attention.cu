@@ -26,7 +26,6 @@ struct Layout {
     queries.init(kConsumerThreads);
     keys.init(kConsumerThreads);
     values.init(kConsumerThreads);
-    schedule.init();
   }
 };
 
@@ -188,12 +187,14 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     fill(shared.queries.reserve(round), HeadSource(q, pair.tile.first_row), 0, pair.head);
     stream<T, kDim>(shared.keys, index, op, pair, k, cache, 0);
   };
-  const auto bring_values = [&](const Pair& pair, unsigned) {
-    stream<T, kDim>(shared.values, index, op, pair, v, cache, op.heads.kv);
+  const auto bring_values_or_help = [&](const Pair& pair, unsigned) {
+    const bool helps = wave_index() % 2 == 0;  // With the keys of an FP8 cache.
+    stream<T, kDim>(helps ? shared.keys : shared.values, index, op, pair, v, cache, helps ? 0 : op.heads.kv);
   };
   specialise<56>(
       shared, [&] { shared.schedule.lead(agenda, op.tiles, bring_queries_and_keys); },
-      [&] { shared.schedule.follow_all(bring_values); }, [&](int group) { consume(shared, op, group); });
+      [&] { shared.schedule.follow_all(bring_values_or_help); },
+      [&](int group) { consume(shared, op, group); }, op.fp8_cache ? kWideningWarps : 2);
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 #pragma once
 
 // The frame of the wgmma attention kernels. One block stays on each multiprocessor and works through (tile,
-// head) pairs. Its two producer warps run ahead, across pairs too, and its two consumer warpgroups take 64 of
+// head) pairs. Its producer warps run ahead, across pairs too, and its two consumer warpgroups take 64 of
 // a tile's rows each.
 
 #include "backend/gpu/cuda/head_map.h"
@@ -96,7 +96,7 @@ struct Agenda {
 // warps follow it. Who computes a pair has no bearing on the result.
 class Schedule {
  public:
-  __device__ void init() { pairs_.init(kConsumerThreads + kWave); }
+  __device__ void init(int producer_warps) { pairs_.init(kConsumerThreads + (producer_warps - 1) * kWave); }
 
   template <class Visit>
   __device__ __forceinline__ void lead(const Agenda& agenda, const TileList& tiles, Visit visit) {
@@ -154,15 +154,19 @@ Kernel bind_persistent(const char* name, Device device, Function kernel, const A
 // Splits the block into its roles, once the layout's barriers are ready. The producers hand their spare
 // registers over.
 template <int kProducerRegisters, class Layout, class Lead, class Follow, class Consume>
-__device__ __forceinline__ void specialise(Layout& shared, Lead lead, Follow follow, Consume consume) {
+__device__ __forceinline__ void specialise(Layout& shared, Lead lead, Follow follow, Consume consume,
+                                           int producer_warps = 2) {
   constexpr int kConsumerRegisters = (504 - kProducerRegisters) / kConsumerGroups / 8 * 8;
-  if (threadIdx.x == 0) shared.init();
+  if (threadIdx.x == 0) {
+    shared.init();
+    shared.schedule.init(producer_warps);
+  }
   __syncthreads();
   begin_kernel();
   if (const int group = warpgroup_index(); group == kConsumerGroups) {
     yield_registers<kProducerRegisters>();
     if (wave_index() == kConsumerWarps) lead();
-    if (wave_index() == kConsumerWarps + 1) follow();
+    if (wave_index() > kConsumerWarps && wave_index() < kConsumerWarps + producer_warps) follow();
   } else {
     claim_registers<kConsumerRegisters>();
     consume(group);

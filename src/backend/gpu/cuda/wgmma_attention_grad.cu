@@ -54,7 +54,6 @@ struct Layout {
   __device__ void init() {
     for (auto& channel : kept) channel.init(kWarpgroup);
     streamed.init(kConsumerThreads);
-    schedule.init();
   }
 
   __device__ __forceinline__ void bring_kept(const TwinMaps& maps, const Pair& pair, unsigned round) {
