@@ -76,7 +76,8 @@ double median_step_seconds(Trainer& trainer, const Settings& settings, int64_t w
 void run_bench_train(const BenchTrainOptions& options) {
   const ModelSource source = ModelSource::open_or_preset(options.model, options.arch);
   const std::unique_ptr<Backend> backend = open_device(options.device);
-  const DType dtype = training_dtype(options.device.dtype, backend->info());
+  const DType dtype =
+      training_dtype(options.device.dtype, backend->info(), source.spec(), source.checkpoint() == nullptr);
   const bool on_host = backend->info().is_host;
   const Settings settings = bench_settings(options, source.spec(), on_host);
   const std::optional<Ceilings> ceilings =

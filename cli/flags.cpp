@@ -277,7 +277,7 @@ void add_device_flags(CLI::App& command, DeviceFlags& flags) {
   add_choice(command, "--device", flags.device, {"auto", "cpu", "cuda", "hip", "reference"},
              "Where to run; auto takes a GPU if there is one");
   add_choice(command, "--dtype", flags.dtype, {"auto", "f32", "bf16", "fp8"},
-             "Precision; auto is bf16, or FP8 for a model stored so");
+             "Precision; auto is bf16, or FP8 for a model stored so and to pretrain a wide one");
   command.add_option("--threads", flags.threads, "Threads of the CPU back end [one a core]")
       ->check(CLI::Range(1, 1024).description(""))
       ->type_name("N");

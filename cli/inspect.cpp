@@ -101,8 +101,9 @@ void run_inspect(const InspectOptions& options) {
   const ModelFormat format = source.format(options.device.dtype);
 
   const std::unique_ptr<Backend> backend = open_device(options.device);
-  const DType trained =
-      options.pass == "train" ? training_dtype(options.device.dtype, backend->info()) : format.activations;
+  const DType trained = options.pass == "train" ? training_dtype(options.device.dtype, backend->info(), spec,
+                                                                 source.checkpoint() == nullptr)
+                                                : format.activations;
   const Method method =
       method_for(trained, source.checkpoint() != nullptr ? Settings()
                                                          : read_recipe(options.model, options.arch).settings);

@@ -68,7 +68,8 @@ TrainingJob read_job(const TrainOptions& options) {
 int train_as_rank(const TrainOptions& options, const Ranks& ranks) {
   TrainingJob job = leader_first(ranks, [&] { return read_job(options); });
   const RankDevice device = open_device(options.device, ranks);
-  job.dtype = training_dtype(options.device.dtype, device.backend->info());
+  job.dtype =
+      training_dtype(options.device.dtype, device.backend->info(), job.model.spec, job.base == nullptr);
   const Workplace place{*device.backend, ranks, device.communicator.get(), device.sharers};
   if (!ranks.leads()) {
     Team(place, job).follow();

@@ -10,7 +10,8 @@ while read -r arguments; do
 done <<'EOF'
 kernels
 train small --arch llama --batch 64 --seq 1024 --profile
-train medium --arch llama --batch 8 --seq 2048
+train medium --arch llama --batch 8 --seq 2048 --dtype bf16
+train medium --arch llama --batch 8 --seq 2048 --dtype fp8
 train small --arch mixtral --batch 32 --seq 1024
 decode llama-1b
 decode llama-8b --profile

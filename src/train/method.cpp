@@ -1,8 +1,23 @@
 #include "train/method.h"
 
+#include <algorithm>
+
 #include "core/error.h"
+#include "model/fp8_projections.h"
 
 namespace tonic {
+namespace {
+
+// In narrower models the casts take much of what the products save.
+bool gains_from_fp8(const ModelSpec& spec) {
+  constexpr int64_t kNarrowest = 1536;
+  return spec.hidden >= kNarrowest &&
+         std::ranges::all_of(ParameterTable(spec), [](const Parameter& parameter) {
+           return parameter.kind != ParameterKind::projection || Fp8Projections::takes(parameter);
+         });
+}
+
+}  // namespace
 
 Method method_for(DType dtype, const Settings& settings) {
   Method method{.dtype = dtype,
@@ -14,7 +29,10 @@ Method method_for(DType dtype, const Settings& settings) {
   return method;
 }
 
-DType training_dtype(std::string_view asked, const DeviceInfo& device) {
+DType training_dtype(std::string_view asked, const DeviceInfo& device, const ModelSpec& spec,
+                     bool is_pretraining) {
+  const bool is_faster = device.kind == "cuda" && gains_from_fp8(spec);  // On AMD it has not been measured.
+  if (asked == "auto") return is_pretraining && is_faster ? DType::fp8 : DType::bf16;
   require(asked != "fp8" || device.kind == "cuda" || device.kind == "hip",
           "--dtype fp8 trains only on a GPU: on {}, train in bf16 and run `tonic export --quantize fp8`",
           device.kind);

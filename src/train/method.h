@@ -33,7 +33,8 @@ struct Method {
 // All but LoRA, which depends on the model.
 Method method_for(DType dtype, const Settings& settings);
 
-// What a value of --dtype means in training.
-DType training_dtype(std::string_view asked, const DeviceInfo& device);
+// What a value of --dtype means in training. Only pretraining takes FP8 unasked.
+DType training_dtype(std::string_view asked, const DeviceInfo& device, const ModelSpec& spec,
+                     bool is_pretraining);
 
 }  // namespace tonic
