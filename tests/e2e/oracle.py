@@ -63,10 +63,10 @@ def random_model(family: str = "llama", **fields: Any) -> Any:
     return randomise(AutoModelForCausalLM.from_config(config, **EAGER))
 
 
-def load(folder: Path, dtype: Any = torch.float32) -> Any:
+def load(folder: Path, dtype: Any = torch.float32, **options: Any) -> Any:
     """Loads a folder, in which every tensor must find its place."""
     model, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, output_loading_info=True, **EAGER
+        folder, dtype=dtype, output_loading_info=True, **EAGER, **options
     )
     assert not any(report.values()), report
     return model

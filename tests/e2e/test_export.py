@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import FineGrainedFP8Config
 
 import oracle
 from harness import attempt, export, refusal, tonic
@@ -73,7 +74,9 @@ def test_transformers_loads_fp8_blocks(
         assert torch.equal(
             stored[name].float(), (blocks / scales).to(torch.float8_e4m3fn).float().view_as(weight)
         )
-    oracle.assert_same_model(folder, oracle.load(folder))
+    # Beside a GPU, transformers would otherwise download a kernel that also rounds the activations.
+    widened = FineGrainedFP8Config(dequantize=True)
+    oracle.assert_same_model(folder, oracle.load(folder, quantization_config=widened))
 
 
 def test_blocks_that_fit_nothing_are_refused(tmp_path: Path) -> None:
