@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <ranges>
 
 #include <CLI/CLI.hpp>
 
@@ -263,8 +264,11 @@ void add_serve_bench(CLI::App& bench) {
   add_number(command, "--shared-prefix", options->shared_tokens, "How many of them all prompts share [0]", 0);
   add_number(command, "--max-tokens", options->reply_tokens, "Tokens in each reply [64]");
   command.add_flag("--json", options->json, "Print the result as JSON");
+  const size_t load_flags = command.get_options().size();
   add_engine_flags(command, options->engine);
   add_device_flags(command, options->device);
+  for (CLI::Option* server_flag : command.get_options() | std::views::drop(load_flags))
+    server_flag->excludes(url);
   command.footer(
       "Examples:\n  tonic bench serve llama-8b --batch 64 --seq 512\n  tonic bench serve --url "
       "http://127.0.0.1:8000 --request-rate 5");

@@ -40,20 +40,20 @@ std::string describe_base(const std::string& base) {
   if (is_repo_id(base)) return "`" + base + "`";
   const Path run = Path(base).parent_path();
   std::error_code unreadable;
-  return as_code(exists(run / "run.json", unreadable) ? run.string() : base);
+  return as_code(exists(run / RunFolder::kRunFile, unreadable) ? run.string() : base);
 }
 
 void read_training(const Path& checkpoint, ModelSummary& summary) {
   const Path run = canonical(checkpoint).parent_path();
-  if (!exists(run / "run.json") || !is_directory(checkpoint / "training")) return;
-  const Json facts = read_versioned(run / "run.json");
+  if (!exists(run / RunFolder::kRunFile) || !is_directory(checkpoint / "training")) return;
+  const Json facts = read_versioned(run / RunFolder::kRunFile);
   TrainingSummary& training = summary.training.emplace();
   try {
     summary.base = facts.at("base");
     for (const Json& source : facts.at("sources"))
       training.sources.push_back({source.at("name"), source.at("weight")});
   } catch (const Json::exception& error) {
-    fail("{} is damaged: {}", (run / "run.json").string(), error.what());
+    fail("{} is damaged: {}", (run / RunFolder::kRunFile).string(), error.what());
   }
   const int64_t step = RunState::read(checkpoint).step;
   std::ifstream metrics(run / "metrics.jsonl");

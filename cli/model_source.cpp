@@ -8,6 +8,7 @@
 #include "hub/hub.h"
 #include "server/settings.h"
 #include "train/recipe.h"
+#include "train/run_folder.h"
 
 namespace tonic {
 namespace {
@@ -33,7 +34,7 @@ Path own_folder(const std::string& model, Needs needs) {
   require(exists(folder), "there is no model folder {}", model);
   if (is_regular_file(folder)) refuse_pickle(folder);
   require(is_directory(folder), "{} is a file, but a model is a folder", model);
-  if (!exists(folder / "run.json")) return is_symlink(folder) ? canonical(folder) : folder;
+  if (!exists(folder / RunFolder::kRunFile)) return is_symlink(folder) ? canonical(folder) : folder;
 
   // The link is followed once, so that every file comes from one checkpoint even while the run goes on.
   require(exists(folder / "latest"), "the training run {} has no checkpoint yet", model);

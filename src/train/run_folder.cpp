@@ -18,7 +18,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kRunFile = "run.json";
 constexpr std::string_view kStepPrefix = "step-";
 constexpr size_t kMostDifferences = 4;  // In one message.
 
@@ -139,9 +138,9 @@ void RunFolder::link(const char* name, const Path& checkpoint) const {
 bool belongs_to_unfinished_run(const Path& model) {
   const Path checkpoint = canonical(model);
   const Path run = checkpoint.parent_path();
-  if (!is_checkpoint(checkpoint) || !exists(run / kRunFile)) return false;
+  if (!is_checkpoint(checkpoint) || !exists(run / RunFolder::kRunFile)) return false;
   const int64_t steps =
-      read_versioned(run / kRunFile).value(Json::json_pointer("/definition/steps"), int64_t{0});
+      read_versioned(run / RunFolder::kRunFile).value(Json::json_pointer("/definition/steps"), int64_t{0});
   return !exists(run / checkpoint_name(steps));
 }
 

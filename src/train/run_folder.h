@@ -20,6 +20,7 @@ namespace tonic {
 class RunFolder {
  public:
   static constexpr int kVersion = 2;
+  static constexpr const char* kRunFile = "run.json";
 
   // Creates the folder if need be, and locks it against other processes. Refuses one that holds other files.
   explicit RunFolder(Path path);

@@ -32,7 +32,7 @@ def skip_unless_ci(reason: str) -> NoReturn:
 def command(*args: object) -> list[str]:
     """The command line, with the device under test."""
     words = [str(arg) for arg in args]
-    needs_device = words and words[0] in RUNS_A_MODEL and "--device" not in words
+    needs_device = words and words[0] in RUNS_A_MODEL and not {"--device", "--url"} & set(words)
     return [str(TONIC), *words, *(["--device", DEVICE] if needs_device else [])]
 
 

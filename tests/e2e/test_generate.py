@@ -1,6 +1,7 @@
 """`generate`, `chat` and the inference benchmarks."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -86,9 +87,15 @@ def test_bench_decode_counts_the_weights_and_the_cache() -> None:
     assert result["gb_s"] == pytest.approx(2 * (weights + cache) * steps_s / 1e9, rel=1e-3, abs=1e-3)
 
 
+def test_bench_decode_profiles_a_step_of_the_whole_batch() -> None:
+    profile = tonic("bench", "decode", "tiny", "--batch", 24, "--context", 100, "--profile")
+    assert re.search(r"^sample +24x1000 ", profile, re.MULTILINE)
+
+
 def test_bench_prefill_takes_a_whole_context() -> None:
     result = attempt("bench", "prefill", "tiny", "--seq", 512, "--json", "--profile")
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["tokens_s"] > 0
-    assert "attention" in result.stderr
+    assert re.search(r"^attention +512x", result.stderr, re.MULTILINE)
+    assert re.search(r"^\w+ +1x256x512 +\S+ +1 ", result.stderr, re.MULTILINE), "the last layer takes one row"
     assert "--seq 513" in refusal("bench", "prefill", "tiny", "--seq", 513)

@@ -163,6 +163,7 @@ def test_bench_serve(fp8_export: Path) -> None:
 
     with serving(fp8_export, "--api-key", "sesame") as server:
         assert "401" in refusal("bench", "serve", "--url", server.url)
+        assert "--kv-cache-dtype" in refusal("bench", "serve", "--url", server.url, "--kv-cache-dtype", "fp8")
         target = ["--url", server.url + "/v1", "--api-key", "sesame"]
         table = tonic("bench", "serve", *target, *load, "--request-rate", 100, "--shared-prefix", 32)
         assert re.search(r"^between tokens( +[\d.]+){3}$", table, re.MULTILINE)

@@ -29,6 +29,7 @@ LOCAL_MPI = {
     "OMPI_MCA_btl": "self,vader",
     "OMPI_MCA_oob_tcp_if_include": "lo",
     "OMPI_MCA_mpi_yield_when_idle": "1",
+    "OMPI_MCA_ess_base_forward_signals": "none",  # Some builds lose them, so nothing may count on them.
     "NCCL_SOCKET_IFNAME": "lo",
 }
 
