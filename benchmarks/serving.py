@@ -44,6 +44,7 @@ def plot(results: Path, image: Path) -> None:
     import matplotlib.pyplot as plt  # Measuring does not need it.
 
     records = [json.loads(line) for line in results.read_text().splitlines()]
+    records = [record for record in records if "bench" in record]
     ceilings = {record["bench"]: record for record in records}
     rows = [record for record in records if record["bench"] in ("decode", "prefill")]
     rows.sort(key=lambda row: ROWS.index(row["row"].removeprefix("PyTorch: ")), reverse=True)
