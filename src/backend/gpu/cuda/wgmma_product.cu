@@ -50,6 +50,10 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup + kWave)
   std::byte* base = &aligned_shared_memory<std::byte>();
 
   admit_next_kernel();
+  if (threadIdx.x == 0) {
+    prefetch_map(x);
+    prefetch_map(weight);
+  }
   if (runs.routed()) wait_for_earlier_kernels();
 
   // Neighbouring blocks share the larger operand, so that it passes through the L2 cache once.
@@ -75,7 +79,6 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup + kWave)
                  kGroups == 1 ? Reuse::never : Reuse::normal);
     };
     for (int stage = 0; stage < ring.stages; ++stage) request_weights(stage, stage);
-    prefetch_map(x);
     wait_for_earlier_kernels();
 
     Wheel at;
@@ -129,19 +132,22 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup + kWave)
     await_products<0>(sums);
   }
 
+  // All scales are read before any result is stored, or each would wait for memory in turn.
+  const auto token = [&](int i) { return 16 * wave_index() + Sums::row(i); };
+  const int cols = min(static_cast<int>(out.cols) - first_output, kCols);
+  sums.for_each([&](float& sum, int i, int j) {
+    sum = finish(sum, run.first + min(token(i), run.count - 1), first_weight + min(Sums::col(j), cols - 1));
+  });
   sums.for_each([&](float, int i, int j) {
-    const int token = run.first + 16 * wave_index() + Sums::row(i);
     const int col = Sums::col(j);
-    if (j % 2 != 0 || token >= run.first + run.count || first_output + col >= out.cols) return;
-    const bool both = first_output + col + 1 < out.cols;
-    const Floats<2> pair = each<2>(
-        [&](int next) { return finish(sums.values[i][j | next], token, first_weight + col + next * both); });
-    Bf16* target = out[token] + first_output + col;
+    if (j % 2 != 0 || token(i) >= run.count || col >= cols) return;
+    const Floats<2> pair{sums.values[i][j], sums.values[i][j | 1]};
+    Bf16* target = out[run.first + token(i)] + first_output + col;
     if (out.cols % 2 == 0) {
       store(target, pair);
     } else {
       target[0] = Bf16(pair[0]);
-      if (both) target[1] = Bf16(pair[1]);
+      if (col + 1 < cols) target[1] = Bf16(pair[1]);
     }
   });
 }
@@ -178,10 +184,11 @@ Kernel prepare_wgmma_product(const Device& device, const Linear& op) {
   runs.longest = std::min(round_up(op.offsets ? 2 * mean_tokens : mean_tokens, 8), kSkinnyRows);
 
   // Every block reads all of its tokens, so more of them call for wider blocks, as long as most
-  // multiprocessors get one.
+  // multiprocessors get one. So do narrow blocks too many to run at once, since each is slow to start.
   const auto suits = [&](int64_t cols) {
     const int64_t busy_blocks = std::min(op.out.rows, runs.experts()) * (op.out.cols / cols);
-    return cols <= 4 * runs.longest && busy_blocks >= device.multiprocessors * 2 / 3;
+    return busy_blocks > device.multiprocessors ||
+           (cols <= 4 * runs.longest && busy_blocks >= device.multiprocessors * 2 / 3);
   };
   if (suits(128)) return bind_product<1, 128>(device, op, runs);
   if (suits(64)) return bind_product<1, 64>(device, op, runs);
