@@ -23,10 +23,10 @@ struct View {
 // A matrix for each worker.
 template <class T>
 struct PerWorker {
-  View<T> all;
-  int64_t rows;
+  View<T> all;  // A row of this holds a worker's matrix.
+  int64_t stride;
 
-  View<T> operator[](int worker) const { return all.from(worker * rows, 0); }
+  View<T> operator[](int worker) const { return {all[worker], stride}; }
 };
 
 // One launch of a kernel: its threads and its workspace.
@@ -59,9 +59,13 @@ class Job {
     return {reinterpret_cast<T*>(start), row_bytes / kBytes};
   }
 
+  // A gap follows each matrix, or a core that fetches ahead would keep taking lines from the next worker's.
   template <class T>
   PerWorker<T> per_worker(int64_t rows, int64_t cols) {
-    return {shared<T>(threads() * rows, cols), rows};
+    constexpr int64_t kBytes = sizeof(T);
+    constexpr int64_t kGapBytes = 4096;
+    const int64_t stride = round_up(cols * kBytes, kCacheLine) / kBytes;
+    return {shared<T>(threads(), rows * stride + kGapBytes / kBytes), stride};
   }
 
   // Runs one stage of a kernel, whose scratch the next may use again.
