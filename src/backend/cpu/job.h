@@ -52,7 +52,7 @@ class Job {
   template <class T>
   View<T> shared(int64_t rows, int64_t cols) {
     constexpr int64_t kBytes = sizeof(T);
-    const int64_t row_bytes = round_up(cols * kBytes, kCacheLine);
+    const int64_t row_bytes = row_bytes_for<T>(cols);
     std::byte* start = is_rehearsal_ ? nullptr : workspace_ + taken_;
     taken_ += rows * row_bytes;
     most_taken_ = std::max(most_taken_, taken_);
@@ -64,7 +64,7 @@ class Job {
   PerWorker<T> per_worker(int64_t rows, int64_t cols) {
     constexpr int64_t kBytes = sizeof(T);
     constexpr int64_t kGapBytes = 4096;
-    const int64_t stride = round_up(cols * kBytes, kCacheLine) / kBytes;
+    const int64_t stride = row_bytes_for<T>(cols) / kBytes;
     return {shared<T>(threads(), rows * stride + kGapBytes / kBytes), stride};
   }
 
@@ -104,6 +104,11 @@ class Job {
   static constexpr int64_t kTaskElements = 16384;
 
  private:
+  template <class T>
+  static int64_t row_bytes_for(int64_t cols) {
+    return round_up(cols * int64_t{sizeof(T)}, kCacheLine);
+  }
+
   ThreadPool& pool_;
   std::byte* workspace_;
   int64_t taken_ = 0;
