@@ -90,6 +90,15 @@ OpTable plan_training(const Trainer& trainer) {
   return table;
 }
 
+// What `tonic train` would do. Beside a serving pass, --dtype fp8 is about the weights alone.
+Method method_of_train(const InspectOptions& options, const ModelSource& source, const DeviceInfo& device) {
+  const bool is_pretraining = source.checkpoint() == nullptr;
+  const std::string_view asked =
+      options.device.dtype == "fp8" && options.pass != "train" ? "auto" : options.device.dtype.c_str();
+  return method_for(training_dtype(asked, device, source.spec(), is_pretraining),
+                    is_pretraining ? read_recipe(options.model, options.arch).settings : Settings());
+}
+
 }  // namespace
 
 void run_inspect(const InspectOptions& options) {
@@ -101,12 +110,7 @@ void run_inspect(const InspectOptions& options) {
   const ModelFormat format = source.format(options.device.dtype);
 
   const std::unique_ptr<Backend> backend = open_device(options.device);
-  const DType trained = options.pass == "train" ? training_dtype(options.device.dtype, backend->info(), spec,
-                                                                 source.checkpoint() == nullptr)
-                                                : format.activations;
-  const Method method =
-      method_for(trained, source.checkpoint() != nullptr ? Settings()
-                                                         : read_recipe(options.model, options.arch).settings);
+  const Method method = method_of_train(options, source, backend->info());
   const Model model(*backend, spec, format);
   const Trainer keeping(*backend, spec, method, {options.batch, length, options.batch, Recompute::none});
   const Trainer recomputing(*backend, spec, method, {options.batch, length, options.batch, Recompute::full});
@@ -117,14 +121,13 @@ void run_inspect(const InspectOptions& options) {
   print_spec(source);
   print_field("weights in memory", fmt::format("{} in {}", format_bytes(model.bytes()), describe(format)));
   print_field("KV cache", format_bytes(CacheLayout(model).token_bytes()) + " a token");
-  print_field("optimizer", fmt::format("{}, with state in {}", method.muon_momentum ? "Muon" : "AdamW",
-                                       name_of(method.state)));
+  print_field("training", fmt::format("in {} by {}, with state in {}", name_of(method.dtype),
+                                      method.muon_momentum ? "Muon" : "AdamW", name_of(method.state)));
   print_field("training memory", fmt::format("{} for {} x {} tokens at a time, or {} with recomputation",
                                              format_bytes(keeping.bytes()), options.batch, length,
                                              format_bytes(recomputing.bytes())));
   print_field("free memory", format_bytes(backend->free_bytes()));
-  if (options.devices > 1)
-    fmt::print("\n{}", describe_ranks(options.devices, model, trained, keeping.plan()));
+  if (options.devices > 1) fmt::print("\n{}", describe_ranks(options.devices, model, method, keeping.plan()));
   print_line(fmt::format("\nOne {} step of {} x {} tokens:", options.pass, options.batch, length));
   fmt::print("{}", ops.costs());
 }

@@ -31,7 +31,7 @@ int64_t sent_bytes(const Executable& executable) {
 std::string describe_training(const Model& whole, const Method& method, StepPlan plan) {
   constexpr const char* kRow = "{:<12}{:>12}{:>12}{:>20}{:>16}{:>24}\n";
   std::string text =
-      fmt::format("Training with AdamW on {} devices, each with {} x {} tokens at a time. On each device:\n",
+      fmt::format("Training on {} devices, each with {} x {} tokens at a time. On each device:\n",
                   method.ranks->size(), plan.micro_batch, plan.seq_len);
   text += fmt::format(kRow, "ZeRO stage", "state", "memory", "with recomputation", "sent in a step",
                       "per extra micro-batch");
@@ -68,9 +68,10 @@ std::string describe_serving(const Model& whole, Communicator& ranks, int64_t se
 
 }  // namespace
 
-std::string describe_ranks(int count, const Model& whole, DType dtype, StepPlan plan) {
+std::string describe_ranks(int count, const Model& whole, Method method, StepPlan plan) {
   PlannedRanks ranks(count);
-  const std::string training = describe_training(whole, {.dtype = dtype, .ranks = &ranks}, plan);
+  method.ranks = &ranks;
+  const std::string training = describe_training(whole, method, plan);
   try {
     return training + "\n" + describe_serving(whole, ranks, plan.micro_batch);
   } catch (const Error& error) {

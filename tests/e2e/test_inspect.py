@@ -28,6 +28,14 @@ def test_training_memory_follows_the_optimizer(
     assert gibibytes * 2**30 / parameters == pytest.approx(bytes_each, abs=0.5)
 
 
+@pytest.mark.parametrize("flags", [(), ("--pass", "decode", "--dtype", "fp8")])
+def test_training_is_planned_alike_beside_any_pass(flags: tuple[str, ...]) -> None:
+    def training(*flags: str) -> list[str]:
+        return re.findall(r"^training .*", tonic("inspect", "medium", *flags), re.MULTILINE)
+
+    assert training(*flags) == training("--pass", "train") != []
+
+
 def test_a_configuration_keeps_its_presets_mxfp4_experts(tmp_path: Path) -> None:
     report = inspect_config(tmp_path, preset="gpt-oss-20b", model={"num_hidden_layers": 2})
     assert "with MXFP4 experts" in report

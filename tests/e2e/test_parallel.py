@@ -267,8 +267,10 @@ def test_bad_input_gets_one_message(text: Path, alone: Path, tmp_path: Path) -> 
     assert not (tmp_path / "run").exists()
 
 
-def test_inspect_plans_for_several_devices() -> None:
-    report = tonic("inspect", "xlarge", "--devices", 8)
+def test_inspect_plans_for_several_devices(tmp_path: Path) -> None:
+    config = tmp_path / "adamw.yaml"
+    config.write_text("version: 1\npreset: xlarge\ntraining: {optimizer: adamw}\n")
+    report = tonic("inspect", config, "--devices", 8)
     parameters = int(re.search(r"^parameters +(\d+)", report, re.MULTILINE)[1])
     rows = re.findall(r"^\d +(\S+) GiB +\S+ GiB +\S+ GiB +(\S+) GiB", report, re.MULTILINE)
     held = [2 + 4 + 12, 2 + 4 + 12 / 8, 2 + (4 + 12) / 8, (2 + 4 + 12) / 8]
@@ -277,6 +279,10 @@ def test_inspect_plans_for_several_devices() -> None:
     for (state, traffic), bytes_held, bytes_sent in zip(rows, held, sent, strict=True):
         assert float(state) == pytest.approx(parameters * bytes_held / 2**30, rel=0.01)
         assert float(traffic) == pytest.approx(parameters * bytes_sent * 7 / 8 / 2**30, rel=0.01)
+
+    # The preset's own optimizer is Muon, which leaves only the tables their second moments.
+    unshared = re.search(r"^0 +(\S+) GiB", tonic("inspect", "xlarge", "--devices", 8), re.MULTILINE)[1]
+    assert float(unshared) == pytest.approx(parameters * (14 + 4 * tables) / 2**30, rel=0.01)
 
 
 # All but GPT-2 have two KV heads. Most of the feed-forward widths do not come out equal.
