@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import FineGrainedFP8Config
 
 import oracle
-from harness import attempt, export, refusal, tonic
+from harness import attempt, command, export, refusal, tonic
 
 WHOLE_BLOCKS = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4, "head_dim": 64}
 
@@ -122,6 +123,16 @@ def test_bad_data_leaves_no_export(trained_run: Path, tmp_path: Path) -> None:
     assert "absent.txt" in refusal("export", *flags, "--data", tmp_path / "absent.txt")
     assert "--max-shard-size" in refusal("export", *flags, "--max-shard-size", "0")
     assert not any(tmp_path.iterdir())
+
+
+def test_a_mount_point_is_refused(bf16_export: Path, tmp_path: Path) -> None:
+    mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', str(tmp_path)]
+    if subprocess.run([*mounted, "true"], capture_output=True, check=False).returncode != 0:
+        pytest.skip("this user may not mount in a namespace")
+    words = command("export", "--checkpoint", bf16_export, "--output-dir", tmp_path)
+    result = subprocess.run([*mounted, *words], capture_output=True, text=True, check=False)
+    assert result.returncode == 1
+    assert "a mount point" in result.stderr
 
 
 def test_a_folder_that_cannot_be_written_or_replaced_is_refused(bf16_export: Path, tmp_path: Path) -> None:

@@ -126,6 +126,15 @@ def test_a_large_file_streams_through_a_bounded_cache(
     assert hub.events["request"] == requests
 
 
+def test_cached_data_serves_with_a_warning_when_the_hub_does_not(hub: Server, bf16_export: Path) -> None:
+    words = ("data", bf16_export, "--data", "oscar", "--limit", 2)
+    expected = tonic(*words)
+    hub.commit = "a captive portal's answer"
+    result = attempt(*words)
+    assert (result.returncode, result.stdout) == (0, expected)
+    assert "using the cached list" in result.stderr
+
+
 def test_a_run_that_meets_a_broken_record_saves_and_resumes_exactly(
     hub: Server, datasets: Path, bf16_export: Path, tmp_path: Path
 ) -> None:
