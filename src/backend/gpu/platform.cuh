@@ -4,6 +4,7 @@
 //
 //   kWave                      lanes that run in lockstep
 //   shuffle, shuffle_xor       one 32-bit word from another lane
+//   ballot                     a bit from each lane
 //   pack_bf16, pack_f16        two floats, rounded into one word
 //   pack_fp8                   four floats likewise
 //   max_of_halves              of two words, each taken as two unsigned 16-bit numbers

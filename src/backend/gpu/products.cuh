@@ -49,16 +49,16 @@ class RowRuns {
 
   __device__ RowRun operator[](int slot) const {
     if (!routed()) return {0, slot * longest_, min(longest_, rows_ - slot * longest_)};
-    for (int expert = lane_index(); expert - lane_index() < experts_; expert += kWave) {
+    for (int base = 0; base < experts_; base += kWave) {
+      const int expert = base + lane_index();
       const int begin = offsets_[min(expert, experts_)];
       const int end = offsets_[min(expert + 1, experts_)];
       const int runs = (end - begin + longest_ - 1) / longest_;
       const int through_mine = wave_prefix_sum(runs);
-      const int owner = wave_reduce(through_mine <= slot ? 1 : 0, Sum{});
+      const int owner = __popcll(ballot(through_mine <= slot));
       if (owner < kWave) {
         const int first = shuffle(begin + (slot - (through_mine - runs)) * longest_, owner);
-        return {expert - lane_index() + owner, first,
-                min(longest_, static_cast<int>(shuffle(end, owner)) - first)};
+        return {base + owner, first, min(longest_, static_cast<int>(shuffle(end, owner)) - first)};
       }
       slot -= shuffle(through_mine, kWave - 1);
     }

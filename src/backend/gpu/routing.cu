@@ -151,26 +151,32 @@ __global__ void balance_grad(Matrix<T> logits, const int32_t* counts, const int3
   }
 }
 
-// A block for each expert, in which each thread takes a consecutive share of the routes.
+// A block for each expert. Its waves take consecutive shares of the routes, and count before they place.
 __global__ void __launch_bounds__(kMaxThreads)
     sort_routes(const int32_t* experts, int routes, int32_t* places, int32_t* offsets) {
   begin_kernel();
   const int expert = blockIdx.x;
-  const int share = ceil_div(routes, blockDim.x);
-  const int begin = threadIdx.x * share;
-  const int end = min(begin + share, routes);
+  const int steps = ceil_div(routes, blockDim.x);
+  const auto route_at = [&](int step) { return (wave_index() * steps + step) * kWave + lane_index(); };
+  const auto expert_at = [&](int step) {
+    return route_at(step) < routes ? experts[route_at(step)] : INT_MAX;
+  };
   int lower = 0;
   int mine = 0;
-  for (int route = begin; route < end; ++route) {
-    lower += experts[route] < expert;
-    mine += experts[route] == expert;
+#pragma unroll 8
+  for (int step = 0; step < steps; ++step) {
+    lower += expert_at(step) < expert;
+    mine += expert_at(step) == expert;
   }
   const int offset = block_reduce(lower, Sum{});
   if (threadIdx.x == 0) offsets[expert] = offset;
 
-  int next = offset + block_prefix_sum(mine) - mine;
-  for (int route = begin; route < end; ++route) {
-    if (experts[route] == expert) places[route] = next++;
+  int next = shuffle(offset + block_prefix_sum(mine) - mine, 0);
+  for (int step = 0; step < steps; ++step) {
+    const bool is_mine = expert_at(step) == expert;
+    const uint64_t lanes = ballot(is_mine);
+    if (is_mine) places[route_at(step)] = next + __popcll(lanes & ((uint64_t{1} << lane_index()) - 1));
+    next += __popcll(lanes);
   }
 }
 

@@ -18,6 +18,8 @@ __device__ __forceinline__ uint32_t shuffle_xor(uint32_t word, int mask) {
   return __shfl_xor_sync(~0U, word, mask);
 }
 
+__device__ __forceinline__ uint64_t ballot(bool vote) { return __ballot_sync(~0U, vote); }
+
 __device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
   uint32_t word;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));

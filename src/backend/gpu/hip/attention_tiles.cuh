@@ -241,8 +241,7 @@ __device__ __forceinline__ void mask_keys(BlockScores& scores, const AttentionOp
   if (!covers(seen_by_all, block)) scores.mask(block * kBlockRows, op.keys_seen(tile, place(my_line())));
   if (op.key_mask == nullptr) return;
   const int position = min(block * kBlockRows + lane_index(), tile.end_position - 1);
-  const uint64_t hidden =
-      __builtin_amdgcn_ballot_w64(op.is_hidden(op.key_origin(tile) + position)) >> scores.first_row();
+  const uint64_t hidden = ballot(op.is_hidden(op.key_origin(tile) + position)) >> scores.first_row();
   scores.update([&](float score, int row) { return (hidden >> row & 1) != 0 ? -INFINITY : score; });
 }
 

@@ -23,6 +23,8 @@ __device__ __forceinline__ uint32_t shuffle_xor(uint32_t word, int mask) {
   return shuffle(word, threadIdx.x ^ mask);
 }
 
+__device__ __forceinline__ uint64_t ballot(bool vote) { return __builtin_amdgcn_ballot_w64(vote); }
+
 // A wave's lanes run in lockstep, so this only keeps the compiler from moving their accesses to LDS.
 __device__ __forceinline__ void sync_wave() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");

@@ -48,6 +48,7 @@ using std::isfinite;
 using std::isnan;
 using std::log;
 
+inline int __popcll(uint64_t bits) { return std::popcount(bits); }
 inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 
