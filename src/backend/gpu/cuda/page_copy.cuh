@@ -17,9 +17,11 @@ inline BoxesOf page_boxes(const Tensor& cache, int dim) {
 
 constexpr int kPagesInBlock = kKeyBlock / kPageTokens;
 
-// One warp cannot widen FP8 as fast as the consumers use it. So a block's keys take the even two of four
-// consecutive warps, and its values the odd two.
+// Of consecutive producer warps, the even ones bring keys and the odd ones values. One warp cannot widen FP8
+// as fast as the consumers use it, so there each has a partner.
 constexpr int kWideningWarps = 4;
+
+__device__ __forceinline__ bool brings_values() { return wave_index() % 2 != 0; }
 
 // copy_pages() for an FP8 cache, by two warps that take every other page. Each run of sixteen codes lands
 // where its first eight values belong, and the lane that asked for it widens it there.
@@ -66,7 +68,7 @@ __device__ void widen_pages(Slot slot, const AttentionOperands<Bf16>& op, const 
   }
   publish_shared_writes();
   constexpr int kFirstBarrier = 3;  // Those before are the block's and the consumers'.
-  asm volatile("bar.sync %0, %1;" ::"r"(kFirstBarrier + wave_index() % 2), "n"(2 * kWave) : "memory");
+  asm volatile("bar.sync %0, %1;" ::"r"(kFirstBarrier + brings_values()), "n"(2 * kWave) : "memory");
   if (first_page == 0 && lane_index() == 0) slot.filled.arrive();
 }
 

@@ -188,8 +188,9 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     stream<T, kDim>(shared.keys, index, op, pair, k, cache, 0);
   };
   const auto bring_values_or_help = [&](const Pair& pair, unsigned) {
-    const bool helps = wave_index() % 2 == 0;  // With the keys of an FP8 cache.
-    stream<T, kDim>(helps ? shared.keys : shared.values, index, op, pair, v, cache, helps ? 0 : op.heads.kv);
+    const bool values = brings_values();  // Otherwise it helps with the keys of an FP8 cache.
+    stream<T, kDim>(values ? shared.values : shared.keys, index, op, pair, v, cache,
+                    values ? op.heads.kv : 0);
   };
   specialise<56>(
       shared, [&] { shared.schedule.lead(agenda, op.tiles, bring_queries_and_keys); },
