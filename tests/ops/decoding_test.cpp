@@ -117,32 +117,41 @@ TEST_P(Decoding, AttentionGivesTheBitsOfTheTrainingForward) {
 
 // More tokens for each expert call for other kernels. Exponents past 128 take another path in the first.
 TEST_P(Decoding, Mxfp4ExpertsGiveARowTheSameBitsInAnyBatch) {
-  constexpr int64_t kRows = 100;
-  constexpr int64_t kOutputs = 2 * 44;
+  constexpr int64_t kRows = 200;
+  constexpr int64_t kOutputs = 2 * 138;
   constexpr int64_t kInputs = 27 * kMxBlock;
   for (const double lowest : {115.0, 124.0}) {
     Rig rig(backend(), dtype(), dtype(), false);
     std::vector<double> exponents = rig.random_ids(2 * kOutputs * kInputs / kMxBlock, 7);
     for (double& exponent : exponents) exponent += lowest;
-    Linear op{.x = rig.activations(kRows, kInputs),
-              .weight = rig.given(DType::u8, 2 * kOutputs, rig.random_ids(kOutputs * kInputs, 256), 2),
-              .out = rig.poisoned(dtype(), kRows, kOutputs),
-              .bias = rig.activations(2 * kOutputs, 1),
-              .offsets = rig.given(DType::i32, 3, {0, 1, kRows}),
-              .weight_exponents = rig.given(DType::u8, 2 * kOutputs, exponents, 2),
-              .glu = {1.702F, 7, 1}};
-    rig.emit(Glu{rig.emit(op).out, rig.output("whole", kRows, kOutputs / 2), op.glu});
+    const Linear op{.x = rig.activations(kRows, kInputs),
+                    .weight = rig.given(DType::u8, 2 * kOutputs, rig.random_ids(kOutputs * kInputs, 256), 2),
+                    .out = rig.output("plain", kRows, kOutputs),
+                    .bias = rig.activations(2 * kOutputs, 1),
+                    .offsets = rig.given(DType::i32, 3, {0, 1, kRows}),
+                    .weight_exponents = rig.given(DType::u8, 2 * kOutputs, exponents, 2),
+                    .glu = {1.702F, 7, 1}};
+    rig.emit(Glu{rig.emit(op).out, rig.output("gated", kRows, kOutputs / 2), op.glu});
 
-    op.out = {};
-    for (const int rows : {100, 30, 8, 1}) {
-      op.x = op.x.slice(0, rows);
-      op.offsets = rig.given(DType::i32, 3, {0, 1, static_cast<double>(rows)});
-      op.gated = rig.output(fmt::format("{} rows", rows), rows, kOutputs / 2);
-      rig.emit(op);
+    // The rows in batches of these sizes in turn. Only the very first goes to the first expert.
+    using Sizes = std::vector<int64_t>;
+    for (const Sizes& sizes : {Sizes{kRows}, Sizes{1, 8, 30, 50, 111}, Sizes(kRows / 8, 8)}) {
+      const Tensor plain = rig.output("plain", kRows, kOutputs);
+      const Tensor gated = rig.output("gated", kRows, kOutputs / 2);
+      int64_t first = 0;
+      for (const int64_t rows : sizes) {
+        Linear batch = op;
+        batch.x = op.x.slice(first, rows);
+        batch.offsets = rig.given(DType::i32, 3, {0, first == 0 ? 1.0 : 0.0, static_cast<double>(rows)});
+        batch.out = plain.slice(first, rows);
+        rig.emit(batch);
+        batch.out = {};
+        batch.gated = gated.slice(first, rows);
+        rig.emit(batch);
+        first += rows;
+      }
     }
-    const std::vector<Rig::Result> results = rig.run();
-    for (const Rig::Result& part : results)
-      EXPECT_TRUE(std::equal(part.values.begin(), part.values.end(), results[0].values.begin())) << part.name;
+    expect_namesakes_equal(rig);
   }
 }
 

@@ -111,7 +111,8 @@ void add_product_cases(OpCases& cases) {
                                      {4, 72, 2880, {0, 1, 2, 2, 3, 4}},
                                      {37, 21, 19, {0, 20, 20, 37}},
                                      {45, 35, 96, {0, 33, 34, 36, 45}},
-                                     {601, 136, 160, {0, 0, 300, 301, 429, 601}}};
+                                     {601, 136, 160, {0, 0, 300, 301, 429, 601}},
+                                     {270, 130, 800, {0, 20, 70, 270}}};
   for (const Shape& shape : shapes) {
     const std::string name = fmt::format("{}x{}x{}{}", shape.rows, shape.outputs, shape.inputs,
                                          shape.offsets.empty() ? "" : "_routed");
@@ -122,6 +123,9 @@ void add_product_cases(OpCases& cases) {
     cases.add("mxfp4_linear", name, mxfp4_linear, shape, 121);
     if (shape.rows < 10) cases.add("mxfp4_linear", name + "_large", mxfp4_linear, shape, 129);
   }
+  // More tiles than a GPU has multiprocessors.
+  cases.add("mxfp4_linear", "100x6000x64_routed", mxfp4_linear,
+            Shape{100, 6000, 64, {0, 1, 3, 40, 45, 50, 98, 100}}, 121);
 }
 
 }  // namespace tonic

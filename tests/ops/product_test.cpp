@@ -27,17 +27,6 @@ class ProductForms : public DeviceTest<> {
     op.x_scales = quantized.scales;
     return op;
   }
-
-  // Results that share a name must be equal.
-  static void expect_namesakes_equal(Rig& rig) {
-    const std::vector<Rig::Result> results = rig.run();
-    for (const Rig::Result& result : results) {
-      const Rig::Result& first = *std::ranges::find(results, result.name, &Rig::Result::name);
-      const int64_t same = std::ranges::mismatch(result.values, first.values).in1 - result.values.begin();
-      EXPECT_EQ(same, std::ssize(result.values))
-          << result.name << " differs at row " << same / result.cols << ", column " << same % result.cols;
-    }
-  }
 };
 
 TEST_P(ProductForms, EpiloguesGiveTheBitsOfSeparateOps) {

@@ -141,4 +141,14 @@ std::vector<Rig::Result> Rig::run() {
   return results;
 }
 
+void expect_namesakes_equal(Rig& rig) {
+  const std::vector<Rig::Result> results = rig.run();
+  for (const Rig::Result& result : results) {
+    const Rig::Result& first = *std::ranges::find(results, result.name, &Rig::Result::name);
+    const int64_t same = std::ranges::mismatch(result.values, first.values).in1 - result.values.begin();
+    EXPECT_EQ(same, std::ssize(result.values))
+        << result.name << " differs at row " << same / result.cols << ", column " << same % result.cols;
+  }
+}
+
 }  // namespace tonic

@@ -83,4 +83,7 @@ class Rig {
   std::vector<std::pair<Tensor, Result>> expected_;
 };
 
+// Runs the rig. Results that share a name must be equal.
+void expect_namesakes_equal(Rig& rig);
+
 }  // namespace tonic

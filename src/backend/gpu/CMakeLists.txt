@@ -14,9 +14,9 @@ tonic_layer(backend_gpu
     general_attention.cu general_product.cu norm.cu norm_grad.cu optimizer.cu orthogonalise.cu qkv_prepare.cu quantize.cu
     relayout.cu rope.cu routing.cu sample.cu softmax.cu
     cuda/cublaslt.cpp cuda/cuda_backend.cpp cuda/status.cpp cuda/tensor_map.cpp
-    cuda/cluster_sample.cu cuda/decode_attention.cu cuda/large_product.cu cuda/large_weight_grad.cu cuda/mma_attention.cu
-    cuda/mxfp4_product.cu cuda/norm_quantize.cu cuda/skinny_product.cu cuda/split_attention.cu cuda/wgmma_attention.cu
-    cuda/wgmma_attention_grad.cu cuda/wgmma_product.cu
+    cuda/cluster_sample.cu cuda/decode_attention.cu cuda/large_mxfp4_product.cu cuda/large_product.cu
+    cuda/large_weight_grad.cu cuda/mma_attention.cu cuda/mxfp4_product.cu cuda/quantize_input.cu cuda/skinny_product.cu
+    cuda/split_attention.cu cuda/wgmma_attention.cu cuda/wgmma_attention_grad.cu cuda/wgmma_product.cu
   USES ops
   PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 target_compile_definitions(tonic_backend_gpu INTERFACE TONIC_WITH_CUDA)

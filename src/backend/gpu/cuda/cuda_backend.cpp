@@ -42,8 +42,11 @@ bool suits_mxfp4_product(const Linear& op) {
          !(op.gated && op.out);
 }
 
-// With both scales and a bias, the library is free to fuse a multiply-add where our kernel does not.
-bool suits_cublas(const Linear& op) {
+// The library's tiles for FP8, and for a router, are too large to spread a small product over the GPU. With
+// both scales and a bias, it is free to fuse a multiply-add where our kernel does not.
+bool suits_cublas(const Device& device, const Linear& op) {
+  constexpr int64_t kMostRouterOutputs = 128;
+  if ((op.x_scales || op.out.cols <= kMostRouterOutputs) && is_small_product(device, op)) return false;
   return op.out.rows > kSkinnyRows && !op.offsets && op.out.row_bytes() % 16 == 0 &&
          !(op.x_scales && op.bias);
 }
@@ -125,13 +128,18 @@ class CudaBackend final : public GpuBackend {
                                                : gpu::prepare(device_, op);
   }
 
+  Kernel choose(const Quantize& op) {
+    const Projection input{.quantize = op};
+    return suits_quantize_input(input) ? prepare_quantize_input(device_, input) : gpu::prepare(device_, op);
+  }
+
   // The parts that the product cannot take run before and after it.
   Kernel choose(Projection op) {
     const bool is_skinny = suits_skinny_product(op.linear);
     Steps steps;
     if (!is_skinny || !folds_input(op)) {
-      if (suits_norm_quantize(op)) {
-        steps.add(prepare_norm_quantize(device_, op));
+      if (suits_quantize_input(op)) {
+        steps.add(prepare_quantize_input(device_, op));
       } else {
         if (op.norm.out) steps.add(prepare(op.norm));
         if (op.quantize.out) steps.add(prepare(op.quantize));
@@ -173,7 +181,7 @@ class CudaBackend final : public GpuBackend {
     if (op.x.dtype != op.weight.dtype)
       fail("linear: on a GPU, FP8 weights need FP8 inputs, not {}", op.x.describe());
     if (op.out.dtype != DType::bf16 || op.x.row_bytes() % 16 != 0) return gpu::prepare(device_, op);
-    if (!suits_cublas(op)) return prepare_wgmma_product(device_, op);
+    if (!suits_cublas(device_, op)) return prepare_wgmma_product(device_, op);
     const std::optional<Kernel> kernel = cublas_.prepare({op.x,
                                                           false,
                                                           op.weight,
@@ -193,7 +201,7 @@ class CudaBackend final : public GpuBackend {
   bool suits_large(const auto& op, const Tensor& x, const Tensor& result, int64_t cols) const {
     if (result.dtype != DType::bf16 || x.dtype != op.weight.dtype) return false;
     if (op.weight.row_bytes() % 16 != 0 || x.row_bytes() % 16 != 0 || result.cols % 8 != 0) return false;
-    if (op.offsets) return x.rows / (op.offsets.rows - 1) >= kLargeExpertRows;
+    if (op.offsets) return x.rows / (op.offsets.rows - 1) >= large_expert_rows(x.dtype);
     // A pass over the result takes as long as this much of the inner dimension.
     constexpr double kPassBytes = 680;
     constexpr double kCublasLead = 1.04;

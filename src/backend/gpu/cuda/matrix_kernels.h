@@ -12,7 +12,10 @@ namespace tonic::gpu {
 constexpr int64_t kSkinnyRows = 64;
 
 // From this many tokens for the average expert on, the large product is the faster.
-constexpr int64_t kLargeExpertRows = 192;
+constexpr int64_t large_expert_rows(DType dtype) { return dtype == DType::fp8 ? 112 : 192; }
+
+// Whether a dense product has no more tiles of 64 x 64 than there are multiprocessors.
+bool is_small_product(const Device& device, const Linear& op);
 
 // For rows of x whose length is a multiple of 16 bytes, which the tensor copy engine needs.
 Kernel prepare_wgmma_product(const Device& device, const Linear& op);

@@ -1,9 +1,6 @@
-// Experts' products with MXFP4 weights, which are widened in registers on their way to mma.sync.
+// Experts' products with MXFP4 weights for a few tokens, on mma.sync, in the order of mxfp4.cuh.
 //
 // A block takes some rows of one expert's weights for a few routes, and streams both through shared memory.
-// The weights are the left operand, and the four lanes that share a row each widen one whole MXFP4 block of
-// it, which permutes the inner dimension. Its two halves are summed apart and then added, so that one token
-// gives every multiprocessor enough warps. The order is the same for any number of tokens.
 //
 // Blocks stay where there was room when they were admitted, and the fullest multiprocessor sets the time. So
 // the router admits this kernel, and this kernel the next, only once those before are leaving.
@@ -12,32 +9,30 @@
 
 #include "backend/gpu/cuda/matrix_kernels.h"
 #include "backend/gpu/cuda/mma.cuh"
+#include "backend/gpu/cuda/mxfp4.cuh"
 #include "backend/gpu/cuda/residency.cuh"
-#include "backend/gpu/cuda/widen.cuh"
 #include "backend/gpu/products.cuh"
-#include "backend/gpu/swiglu.cuh"
-#include "core/mxfp4.h"
 
 namespace tonic::gpu {
 namespace {
 
+using namespace mxfp4;
+
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWave;
-constexpr int kStageBlocks = 8;  // MXFP4 blocks of each row in a stage.
-constexpr int kLanesInRow = 4;
-constexpr int kWordsInBlock = 4;
+constexpr int kWarpRows = 16;
 
 // Both operands are placed so that the eight lanes of two rows read different banks.
 template <int kRows, int kTokens>
 struct Stage {
   uint4 codes[kRows][kStageBlocks];
-  uint4 inputs[kTokens][kStageBlocks * kWordsInBlock + kLanesInRow];
+  uint4 inputs[kTokens][kStageBlocks * kWordsInBlock + kRoundBlocks];
 
-  __device__ uint4& block_of(int row, int block) { return codes[row][block ^ row % 2 * kLanesInRow]; }
+  __device__ uint4& block_of(int row, int block) { return codes[row][block ^ row % 2 * kRoundBlocks]; }
 
   // The eight inputs that meet one word of a block's codes.
   __device__ uint4& inputs_of(int token, unsigned block, int word) {
-    return inputs[token][(block / kLanesInRow * kWordsInBlock + word) * kLanesInRow + block % kLanesInRow];
+    return inputs[token][(block / kRoundBlocks * kWordsInBlock + word) * kRoundBlocks + block % kRoundBlocks];
   }
 };
 
@@ -47,77 +42,28 @@ __host__ __device__ int exponent_chunks(int block_count) {
   return ceil_div(8 * block_count + 2 * kStageBlocks, 16) + 1;
 }
 
-// Undoes widen_fp4()'s factor and applies a block's exponent. One product does both up to kUsual, which is
-// far above any trained weight's.
-struct BlockScale {
-  static constexpr uint32_t kUsual = 128;
-  static constexpr uint32_t kExponents = 0x00800080;
-
-  uint32_t first;
-  uint32_t second;
-
-  __device__ explicit BlockScale(uint32_t exponent)
-      : first(exponent == 0 ? 0 : (min(exponent, kUsual) + 126) * kExponents),
-        second((max(exponent, kUsual) - 1) * kExponents) {}
-
-  template <bool kIsUsual>
-  __device__ uint32_t times(uint32_t pair) const {
-    return kIsUsual ? multiply_pairs(pair, first) : multiply_pairs(multiply_pairs(pair, first), second);
-  }
-};
-
 // Adds one MXFP4 block from each lane to a warp's sums.
 template <bool kIsUsual, class Sums, class Inputs>
 __device__ __forceinline__ void add_blocks(Sums& sums, const uint4 (&codes)[Sums::kMyRows],
                                            const uint32_t (&exponents)[Sums::kMyRows], Inputs inputs) {
 #pragma unroll
   for (int word = 0; word < kWordsInBlock; ++word) {
-    uint32_t left[Sums::kMyRows / 2][2][4];
+    uint32_t left[2][4];
 #pragma unroll
-    for (int i = 0; i < Sums::kMyRows; ++i) {
-      const BlockScale scale(exponents[i]);
-      const uint32_t words[] = {codes[i].x, codes[i].y, codes[i].z, codes[i].w};
-#pragma unroll
-      for (int byte = 0; byte < 4; ++byte)
-        left[i / 2][byte / 2][byte % 2 * 2 + i % 2] = scale.times<kIsUsual>(widen_fp4(words[word], byte));
-    }
+    for (int i = 0; i < Sums::kMyRows; ++i)
+      widen_word<kIsUsual>(left, i, codes[i], word, BlockScale(exponents[i]));
 #pragma unroll
     for (int n = 0; n < Sums::kMyCols / 2; ++n) {
       const uint4 right = inputs(Sums::row(n), word);
-#pragma unroll
-      for (int m = 0; m < Sums::kMyRows / 2; ++m) {
-        add_half_block(sums, m, n, left[m][0], {right.x, right.y});
-        add_half_block(sums, m, n, left[m][1], {right.z, right.w});
-      }
+      add_half_block(sums, 0, n, left[0], {right.x, right.y});
+      add_half_block(sums, 0, n, left[1], {right.z, right.w});
     }
   }
 }
 
-struct Operands {
-  Matrix<Bf16> x;
-  Matrix<uint4> codes;
-  Matrix<uint8_t> exponents;
-  Matrix<Bf16> out;
-  const Bf16* bias;
-  GluShape glu;
-  bool gated;
-
-  explicit Operands(const Linear& op)
-      : x(op.x),
-        codes(op.weight),
-        exponents(op.weight_exponents),
-        out(op.result()),
-        bias(op.bias.data<Bf16>()),
-        glu(op.glu),
-        gated(op.gated) {
-    codes.cols = exponents.cols;
-  }
-};
-
 // A block's warps are one team, which takes both halves of the inner dimension, or a team for each.
-template <int kRowsOfWarp, int kMostTokens, int kStageCount, int kTeamCount = 1>
+template <int kMostTokens, int kStageCount, int kTeamCount = 1>
 struct Shape {
-  static constexpr int kWarpRows = kRowsOfWarp;
   static constexpr int kTokens = kMostTokens;
   static constexpr int kStages = kStageCount;
   static constexpr int kTeams = kTeamCount;
@@ -133,7 +79,7 @@ struct Shape {
   }
 };
 
-// A thread block's rows of the weights. Those past the last output repeat it.
+// A thread block's rows of the weights.
 struct WeightRows {
   const Operands& op;
   int expert;
@@ -143,10 +89,7 @@ struct WeightRows {
     return op.gated ? (first + row) / 16 * 8 + row % 8 : first + row;
   }
 
-  __device__ int operator[](unsigned row) const {
-    const int width = op.out.cols;
-    return (op.gated ? 2 * expert + row / 8 % 2 : expert) * width + min(output(row), width - 1);
-  }
+  __device__ int operator[](unsigned row) const { return op.weight_row(expert, output(row), row / 8 % 2); }
 };
 
 // By a warp, for eight rows from `row` on. Gives the place of the exponents of this lane's.
@@ -160,7 +103,7 @@ __device__ __forceinline__ const uint8_t* start_copy_of_exponents(uint4* kept, M
     start_small_copy(kept + chunk, exponents.data + offset,
                      std::clamp<int64_t>(exponents.rows * block_count - offset, 0, 16));
   }
-  return reinterpret_cast<const uint8_t*>(kept) + first % 16 + lane_index() / kLanesInRow * block_count;
+  return reinterpret_cast<const uint8_t*>(kept) + first % 16 + lane_index() / kRoundBlocks * block_count;
 }
 
 // Adds a stage, whose first MXFP4 block is `first`, to the sums of a warp's rows from `first_row` on. The
@@ -168,13 +111,12 @@ __device__ __forceinline__ const uint8_t* start_copy_of_exponents(uint4* kept, M
 template <class Sums, int kRows, int kTokens>
 __device__ __forceinline__ void add_stage(Sums& sums, Stage<kRows, kTokens>& stage, int first_row,
                                           const uint8_t* const (&row_exponents)[Sums::kMyRows], int first) {
-  constexpr int kMyBlocks = kStageBlocks / kLanesInRow;
-  const auto my_block = [](int b) { return b * kLanesInRow + lane_index() % kLanesInRow; };
-  uint4 codes[kMyBlocks][Sums::kMyRows];
-  uint32_t exponents[kMyBlocks][Sums::kMyRows];
+  const auto my_block = [](int b) { return b * kRoundBlocks + lane_index() % kRoundBlocks; };
+  uint4 codes[kStageRounds][Sums::kMyRows];
+  uint32_t exponents[kStageRounds][Sums::kMyRows];
   uint32_t largest = 0;
 #pragma unroll
-  for (int b = 0; b < kMyBlocks; ++b) {
+  for (int b = 0; b < kStageRounds; ++b) {
 #pragma unroll
     for (int i = 0; i < Sums::kMyRows; ++i) {
       codes[b][i] = stage.block_of(first_row + Sums::row(i), my_block(b));
@@ -184,14 +126,14 @@ __device__ __forceinline__ void add_stage(Sums& sums, Stage<kRows, kTokens>& sta
   }
   const auto add = [&]<bool kIsUsual>(std::bool_constant<kIsUsual>) {
 #pragma unroll
-    for (int b = 0; b < kMyBlocks; ++b) {
+    for (int b = 0; b < kStageRounds; ++b) {
       add_blocks<kIsUsual>(sums, codes[b], exponents[b], [&](unsigned token, int word) {
         return stage.inputs_of(token % kTokens, my_block(b), word);
       });
     }
   };
-  // With few tokens, widening is most of the work.
-  if (kTokens <= 16 && __all_sync(~0U, largest <= BlockScale::kUsual)) return add(std::true_type{});
+  // Widening is most of the work.
+  if (__all_sync(~0U, largest <= BlockScale::kUsual)) return add(std::true_type{});
   add(std::false_type{});
 }
 
@@ -206,9 +148,9 @@ __global__ void __launch_bounds__(kThreads) product(const __grid_constant__ Oper
   const WeightRows rows{op, run.expert, static_cast<int>(blockIdx.x / runs.slots() * Shape::kRows)};
   const int team = Shape::kTeams == 1 ? 0 : wave_index() / Shape::kTeamWarps;
   const int warp = wave_index() % Shape::kTeamWarps;
-  const int first_row = warp * Shape::kWarpRows;
+  const int first_row = warp * kWarpRows;
   const int block_count = op.exponents.cols;
-  const int half_steps = ceil_div(block_count, 2 * kStageBlocks);
+  const int half_steps = stages_in_half(block_count);
   const auto first_block_in = [&](int step) { return (team * half_steps + step) * kStageBlocks; };
   auto& stages = all_stages[team];
 
@@ -264,13 +206,12 @@ __global__ void __launch_bounds__(kThreads) product(const __grid_constant__ Oper
 
   sums.for_each([&](float, int i, int j) {
     const int output = rows.output(first_row + Sums::row(i));
-    if (output >= op.out.cols || Sums::col(j) >= run.count || (op.gated && i % 2 != 0)) return;
+    if (output >= op.out.cols || Sums::col(j) >= run.count || (op.gated && i != 0)) return;
     const auto result = [&](int row) {
-      return rounded<Bf16>(
-          Floats<1>{sums.values[row][j] + other_half.values[row][j] + static_cast<float>(biases[row])});
+      return joined<1>({sums.values[row][j]}, {other_half.values[row][j]}, biases[row]);
     };
     store(op.out[run.first + Sums::col(j)] + output,
-          op.gated ? Gated<1>(result(i), result(i | 1), op.glu).value() : result(i));
+          op.gated ? Gated<1>(result(i), result(1), op.glu).value() : result(i));
   });
 }
 
@@ -288,12 +229,12 @@ Kernel bind_product(const Device& device, const Linear& op) {
 
 Kernel prepare_mxfp4_product(const Device& device, const Linear& op) {
   const int64_t experts = op.offsets.rows - 1;
-  const int64_t warps = op.x.rows * ceil_div(op.outputs(), 16);
+  const int64_t warps = op.x.rows * ceil_div(op.outputs(), kWarpRows);
   if (2 * op.x.rows <= experts && warps < 2 * kWarps * device.multiprocessors)
-    return bind_product<Shape<16, 2, 3, 2>>(device, op);
-  if (op.x.rows <= 4 * experts) return bind_product<Shape<16, 8, 4>>(device, op);
-  return op.x.rows <= 16 * experts ? bind_product<Shape<16, 16, 3>>(device, op)
-                                   : bind_product<Shape<32, 64, 2>>(device, op);
+    return bind_product<Shape<2, 3, 2>>(device, op);
+  if (op.x.rows <= 4 * experts) return bind_product<Shape<8, 4>>(device, op);
+  if (op.x.rows <= 12 * experts || op.outputs() % 2 != 0) return bind_product<Shape<16, 3>>(device, op);
+  return prepare_many_tokens(device, op);
 }
 
 }  // namespace tonic::gpu

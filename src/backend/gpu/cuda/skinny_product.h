@@ -17,8 +17,8 @@ bool folds_rotation(const Projection& op);
 // For an op with no other parts than those.
 Kernel prepare_skinny_product(const Device& device, const Projection& op);
 
-// The first two parts alone, for any number of tokens.
-bool suits_norm_quantize(const Projection& op);
-Kernel prepare_norm_quantize(const Device& device, const Projection& op);
+// The first two parts alone, for any number of tokens. The norm may be absent.
+bool suits_quantize_input(const Projection& op);
+Kernel prepare_quantize_input(const Device& device, const Projection& op);
 
 }  // namespace tonic::gpu

@@ -128,10 +128,10 @@ class Descriptor {
     TONIC_WGMMA(cols, "k32.f32.e4m3.e4m3", operands ", 1, 1", "l"(a.bits()), "l"(b.bits()),               \
                 "n"(int{kKeep}));                                                                         \
   }
-#define TONIC_MIX_STEP(cols, operands)                                                               \
-  if constexpr (kCols == cols) {                                                                     \
-    TONIC_WGMMA_HALVES(cols, operands ", 1, 1, 1, 1", "r"(weights[0]), "r"(weights[1]),              \
-                       "r"(weights[2]), "r"(weights[3]), "l"(rows.bits()));                          \
+#define TONIC_HELD_STEP(cols, operands, across)                                                           \
+  if constexpr (kCols == cols) {                                                                          \
+    TONIC_WGMMA_HALVES(cols, operands ", 1, 1, 1, " across, "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),   \
+                       "l"(b.bits()), "n"(int{kAcrossB}));                                                \
   }
 // clang-format on
 
@@ -155,12 +155,13 @@ __device__ __forceinline__ void start_dot_box(WarpTile<16, kCols>& sums, Descrip
     start_dot_step<T, true>(sums, a + step, b + step);
 }
 
-// sums[i] += the sum over 16 rows of weights[i][j] * rows[j]
-template <class T, int kCols>
-__device__ __forceinline__ void start_mix_step(WarpTile<16, kCols>& sums, const uint32_t (&weights)[4],
-                                               Descriptor rows) {
-  TONIC_MIX_STEP(64, "{%32, %33, %34, %35}, %36")
-  TONIC_MIX_STEP(128, "{%64, %65, %66, %67}, %68")
+// sums[i][j] += a[i] . b[j] over one step, where a is a block of Fragments.
+template <class T, bool kAcrossB, int kCols>
+__device__ __forceinline__ void start_held_step(WarpTile<16, kCols>& sums, const uint32_t (&a)[4],
+                                                Descriptor b) {
+  TONIC_HELD_STEP(32, "{%16, %17, %18, %19}, %20", "%21")
+  TONIC_HELD_STEP(64, "{%32, %33, %34, %35}, %36", "%37")
+  TONIC_HELD_STEP(128, "{%64, %65, %66, %67}, %68", "%69")
 }
 
 // A matrix of 16-bit elements in shared memory, as boxes side by side.
@@ -217,6 +218,20 @@ __device__ __forceinline__ void start_dot_rows(WarpTile<16, kCols>& result, cons
   }
 }
 
+// sums[i][j] += a[i] . (b[j] from `first_column` on), for as many of b's rows as the sums have columns.
+template <int kCols, int kDim, class T, int kRows, int kWidth>
+__device__ __forceinline__ void start_held_dot_rows(WarpTile<16, kCols>& sums,
+                                                    const Fragments<16, kDim, T>& a,
+                                                    const BoxTile<kRows, kWidth>& b, int first_column) {
+  const Descriptor right(b.boxes);
+#pragma unroll
+  for (int k = 0; k < kDim / 16; ++k) {
+    const int byte = first_column * sizeof(T) + k * kStepBytes;
+    start_held_step<T, /*kAcrossB=*/false>(sums, a.words[0][k],
+                                           right + (byte / kBoxBytes * sizeof b.boxes[0] + byte % kBoxBytes));
+  }
+}
+
 // sums[i] += the sum over j of weights[i][j] * rows[first_row + j]
 template <int kCols, int kDim, class T, int kRows>
 __device__ __forceinline__ void start_mix_rows(WarpTile<16, kDim>& sums,
@@ -225,7 +240,8 @@ __device__ __forceinline__ void start_mix_rows(WarpTile<16, kDim>& sums,
   const Descriptor right(rows.boxes, sizeof rows.boxes[0]);
 #pragma unroll
   for (int k = 0; k < kCols / 16; ++k)
-    start_mix_step<T>(sums, weights.words[0][k], right + (first_row + 16 * k) * kBoxBytes);
+    start_held_step<T, /*kAcrossB=*/true>(sums, weights.words[0][k],
+                                          right + (first_row + 16 * k) * kBoxBytes);
 }
 
 }  // namespace tonic::gpu

@@ -73,10 +73,11 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup + kWave)
 
   if (group == kGroups) {
     if (lane_index() != 0) return;
+    const Reuse reuse = kGroups == 1 && (runs.routed() || runs.slots() == 1) ? Reuse::never : Reuse::normal;
     const auto request_weights = [&](int fill, int stage) {
       filled[stage].arrive_expecting(ring.stage_bytes());
       copy_boxes(base + ring.weight_offset(stage, 0), weight, first_weight, fill * kBoxes, filled[stage],
-                 kGroups == 1 ? Reuse::never : Reuse::normal);
+                 reuse);
     };
     for (int stage = 0; stage < ring.stages; ++stage) request_weights(stage, stage);
     wait_for_earlier_kernels();
@@ -175,18 +176,25 @@ Kernel bind_product(const Device& device, const Linear& op, const RowRunsOf& run
 
 }  // namespace
 
+bool is_small_product(const Device& device, const Linear& op) {
+  return !op.offsets &&
+         ceil_div(op.out.rows, kGroupRows) * ceil_div(op.out.cols, 64) <= device.multiprocessors;
+}
+
 Kernel prepare_wgmma_product(const Device& device, const Linear& op) {
   RowRunsOf runs{op.offsets, op.out.rows, 2 * kSkinnyRows};
   const int64_t mean_tokens = ceil_div(op.out.rows, runs.experts());
-  if (mean_tokens > kSkinnyRows) return bind_product<2, 128>(device, op, runs);
+  if (mean_tokens > kSkinnyRows && !is_small_product(device, op))
+    return bind_product<2, 128>(device, op, runs);
 
   // One run should hold most experts' tokens, though some experts have well over the mean.
   runs.longest = std::min(round_up(op.offsets ? 2 * mean_tokens : mean_tokens, 8), kSkinnyRows);
 
   // Every block reads all of its tokens, so more of them call for wider blocks, as long as most
   // multiprocessors get one. So do narrow blocks too many to run at once, since each is slow to start.
+  const int64_t busy_runs = op.offsets ? std::min(op.out.rows, runs.experts()) : runs.slots();
   const auto suits = [&](int64_t cols) {
-    const int64_t busy_blocks = std::min(op.out.rows, runs.experts()) * (op.out.cols / cols);
+    const int64_t busy_blocks = busy_runs * (op.out.cols / cols);
     return busy_blocks > device.multiprocessors ||
            (cols <= 4 * runs.longest && busy_blocks >= device.multiprocessors * 2 / 3);
   };

@@ -9,7 +9,7 @@ namespace {
 constexpr int kMostNormThreads = 512;
 
 __global__ void __launch_bounds__(kMostNormThreads)
-    norm_quantize(const __grid_constant__ InputRows rows, Matrix<Fp8> out, float* scales) {
+    quantize_input(const __grid_constant__ InputRows rows, Matrix<Fp8> out, float* scales) {
   InputRow<kNormRuns> row(rows);
   begin_kernel();
   row.take(blockIdx.x, &shared_memory<Bf16>(), /*stores=*/true);
@@ -20,15 +20,15 @@ __global__ void __launch_bounds__(kMostNormThreads)
 
 }  // namespace
 
-bool suits_norm_quantize(const Projection& op) {
+bool suits_quantize_input(const Projection& op) {
   const Tensor& x = op.quantize.x;
   return op.quantize.out && x.dtype == DType::bf16 && x.cols % kRunLength == 0 &&
          norm_threads(x.cols) <= kMostNormThreads;
 }
 
-Kernel prepare_norm_quantize(const Device& device, const Projection& op) {
+Kernel prepare_quantize_input(const Device& device, const Projection& op) {
   const Tensor& x = op.quantize.x;
-  return bind_kernel("norm_quantize", device, norm_quantize,
+  return bind_kernel("quantize_input", device, quantize_input,
                      {blocks(x.rows), norm_threads(x.cols), static_cast<int>(op.norm.x.row_bytes())}, op,
                      op.quantize.out, op.quantize.scales);
 }
