@@ -26,6 +26,7 @@ ROWS = [
     "prefill llama-8b --seq 2048",
     "prefill llama-8b --seq 2048 --dtype fp8",
     "decode gpt-oss-20b",
+    "prefill gpt-oss-20b --seq 4096",
     "decode llama-8b-32k.yaml --context 32000",
     "serve llama-8b --dtype fp8 --kv-cache-dtype fp8 --gpu-memory-utilization 0.95 "
     "--batch 512 --requests 512 --seq 1000 --max-tokens 1000",
