@@ -25,7 +25,7 @@ install(DIRECTORY docs TYPE DOC)
 
 # The terms of what is bundled or compiled in.
 set(licenses ${CMAKE_INSTALL_DOCDIR}/licenses)
-foreach(library libcli11 libfmt libsimdjson libutf8proc libyaml-cpp nlohmann-json3)
+foreach(library libcli11 libfmt libsimdjson libutf8proc libxxhash libyaml-cpp nlohmann-json3)
   install(FILES /usr/share/doc/${library}-dev/copyright DESTINATION ${licenses} RENAME ${library} OPTIONAL)
 endforeach()
 if(TONIC_PYARROW)

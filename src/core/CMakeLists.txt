@@ -5,3 +5,10 @@ find_package(Threads REQUIRED GLOBAL)
 tonic_layer(core
   SOURCES dtype.cpp files.cpp host.cpp json.cpp mxfp4.cpp sizes.cpp thread_pool.cpp
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
+
+# The kernel library stores nothing, so it builds without xxHash.
+if(NOT TONIC_KERNELS_ONLY)
+  find_library(XXHASH_LIBRARY xxhash REQUIRED)
+  target_sources(tonic_core PRIVATE checksum.cpp)
+  target_link_libraries(tonic_core PRIVATE ${XXHASH_LIBRARY})
+endif()

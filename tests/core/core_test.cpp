@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "core/checksum.h"
 #include "core/dtype.h"
 #include "core/json.h"
 #include "core/random.h"
@@ -116,6 +117,25 @@ TEST(Files, ErrorsNameThePathAndTheCause) {
   EXPECT_ERROR(write_file("/dev/full", "text"), "/dev/full: No space left on device");
   write_file(folder / "marked", "\xEF\xBB\xBFtext");
   EXPECT_EQ(read_text(folder / "marked"), "text");
+}
+
+TEST(Checksum, IsXxh3HoweverTheBytesArrive) {
+  EXPECT_EQ(checksum_of(""), "2d06800538d394c2");
+  std::string bytes;
+  for (int i = 0; i < 600'001; ++i) bytes += static_cast<char>(i % 251);
+  const std::string expected = "98be531689b0fb74";  // What xxHash's XXH3_64bits() gives.
+  EXPECT_EQ(checksum_of(bytes), expected);
+
+  Checksum pieces;
+  for (size_t at = 0, size = 1; at < bytes.size(); at += size, size += 7)
+    pieces.add(std::string_view(bytes).substr(at, size));
+  EXPECT_EQ(pieces.hex(), expected);
+
+  const ScratchFolder folder;
+  write_file(folder / "bytes", bytes);
+  EXPECT_EQ(checksum_of_file(folder / "bytes"), expected);
+  EXPECT_ERROR(checksum_of_file(folder / "absent"), "absent: No such file or directory");
+  EXPECT_ERROR(checksum_of_file(folder / "."), "Is a directory");
 }
 
 }  // namespace
