@@ -1,6 +1,7 @@
 #include "local_paths.h"
 
 #include <algorithm>
+#include <cctype>
 #include <cstdlib>
 
 #include <nlohmann/json.hpp>
@@ -31,12 +32,20 @@ bool holds_model_text(std::string_view key) {
   return ends_with_any(key, {"_token", "_tokens", "added_tokens_decoder", "_template", "stop_strings"});
 }
 
+// A word such as /think is none.
+bool is_absolute_path(std::string_view text) {
+  return (text.starts_with('/') || text.starts_with("~/")) && text.find('/', 1) != std::string_view::npos &&
+         text.find_first_not_of("~/.") != std::string_view::npos;
+}
+
 // Only its key tells a relative path from other text.
 bool is_path(const std::string& value, std::string_view key) {
-  if (value.find_first_of("/\\") == std::string::npos || value.starts_with("hf://")) return false;
+  const bool is_remote = value.find("://") != std::string::npos && !value.starts_with("file:");
+  if (is_remote || value.find_first_of("/\\") == std::string::npos ||
+      value.find_first_not_of("~/.") == std::string::npos)
+    return false;
   if (ends_with_any(key, {"name_or_path", "model"})) return !names_hub_model(value);
-  return ends_with_any(key, {"path", "file", "dir", "folder"}) || value.starts_with('/') ||
-         value.starts_with("~/");
+  return ends_with_any(key, {"path", "file", "dir", "folder"}) || is_absolute_path(value);
 }
 
 }  // namespace
@@ -81,8 +90,11 @@ std::string PathRedactor::redact_header(std::string_view header, std::string_vie
 
 std::string PathRedactor::redact_prose(std::string text) {
   for (const auto& [path, name] : replaced_) {
-    for (size_t at = 0; (at = text.find(path, at)) != std::string::npos; at += name.size())
-      text.replace(at, path.size(), name);
+    if (name == "~") continue;  // What lies below the home folder would then stay.
+    for (size_t at = 0; (at = text.find(path, at)) != std::string::npos; ++at) {
+      const bool is_a_tail = at > 0 && std::isalnum(static_cast<unsigned char>(text[at - 1])) != 0;
+      if (!is_a_tail) text.replace(at, path.size(), name);
+    }
   }
   return redact_words(text, home_folder().string() + "/");
 }
@@ -92,7 +104,7 @@ bool PathRedactor::redact(Json& value, std::string_view key) {
   if (holds_model_text(key)) return false;
   if (value.is_string()) {
     const auto& text = value.get_ref<const std::string&>();
-    std::string redacted = is_path(text, key) ? replace(text) : redact_words(text, "/");
+    std::string redacted = is_path(text, key) ? replace(text) : redact_words(text, "");
     if (redacted == text) return false;
     value = std::move(redacted);
     return true;
@@ -104,13 +116,13 @@ bool PathRedactor::redact(Json& value, std::string_view key) {
   return changed;
 }
 
-// Replaces the words that begin with `prefix` and have a folder, as a recorded command line may.
+// Replaces the words that are paths and begin with `prefix`, such as those of a recorded command line.
 std::string PathRedactor::redact_words(std::string_view text, std::string_view prefix) {
   constexpr std::string_view kBreaks = " \t\r\n\"'`=,;()[]<>|";
   std::string redacted;
   while (!text.empty()) {
     const std::string_view word = text.substr(0, std::max<size_t>(text.find_first_of(kBreaks), 1));
-    const bool is_local = word.starts_with(prefix) && word.find('/', 1) != std::string_view::npos;
+    const bool is_local = word.starts_with(prefix) && is_absolute_path(word);
     redacted += is_local ? std::string_view(replace(std::string(word))) : word;
     text.remove_prefix(word.size());
   }

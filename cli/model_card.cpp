@@ -8,9 +8,12 @@
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/checkpoint.h"
+#include "core/checksum.h"
 #include "core/error.h"
 #include "data/sources.h"
 #include "hub/hub.h"
+#include "hub/repo_id.h"
+#include "local_paths.h"
 #include "text/utf8.h"
 #include "train/run_folder.h"
 #include "train/run_state.h"
@@ -20,27 +23,28 @@ namespace {
 
 // A name as code, which Markdown and HTML leave alone.
 std::string as_code(const std::string& name) {
-  const Path path = Path(name).lexically_normal();
-  std::string text = name.starts_with(kHubPrefix)
-                         ? name
-                         : (path.has_filename() ? path : path.parent_path()).filename().string();
+  std::string text = name.starts_with(kHubPrefix) ? name : public_name(name);
   std::ranges::replace_if(
       text, [](unsigned char byte) { return byte < ' ' || byte == '`' || byte == '|'; }, '?');
   return "`" + take_complete_utf8(text) + "`";
 }
 
 // OWNER/NAME, from OWNER/NAME[@REVISION][/GLOB]. Empty if that is not how it begins.
-std::string repo_of(std::string_view name) {
-  const std::string_view repo = name.substr(0, name.find_first_of("@/", name.find('/') + 1));
-  return std::string(is_repo_id(repo) ? repo : "");
+std::string repo_of(std::string_view address) {
+  const RepoId repo(leading_repo_id(address));
+  return is_repo_id(repo.name) ? repo.name : "";
 }
 
-// A run's checkpoint goes by the run's name.
 std::string describe_base(const std::string& base) {
-  if (is_repo_id(base)) return "`" + base + "`";
-  const Path run = Path(base).parent_path();
-  std::error_code unreadable;
-  return as_code(exists(run / RunFolder::kRunFile, unreadable) ? run.string() : base);
+  return names_hub_model(base) ? "`" + base + "`" : as_code(base);
+}
+
+// A card ends with the checksum of the rest, in a comment that the Hub does not show.
+constexpr std::string_view kSealStart =
+    "\n<!-- Tonic wrote this card, and may replace it until it is edited. ";
+
+std::string sealed(std::string_view card) {
+  return fmt::format("{}{}{} -->\n", card, kSealStart, checksum_of(card));
 }
 
 void read_training(const Path& checkpoint, ModelSummary& summary) {
@@ -66,7 +70,7 @@ void read_training(const Path& checkpoint, ModelSummary& summary) {
 std::string front_matter(const ModelSummary& summary) {
   std::string text = fmt::format("---\nlibrary_name: {}\npipeline_tag: text-generation\ntags: [tonic]\n",
                                  summary.is_adapter ? "peft" : "transformers");
-  if (is_repo_id(summary.base)) text += fmt::format("base_model: {}\n", repo_of(summary.base));
+  if (names_hub_model(summary.base)) text += fmt::format("base_model: {}\n", repo_of(summary.base));
   std::set<std::string> datasets;
   for (const auto& source : summary.training.value_or(TrainingSummary()).sources) {
     if (source.name.starts_with(kHubPrefix)) datasets.insert(repo_of(source.name.substr(kHubPrefix.size())));
@@ -127,13 +131,18 @@ std::string model_card(const ModelSummary& summary) {
   text += " `tonic serve` takes its folder or its Hub id.\n";
   if (summary.training) text += training_section(*summary.training);
   if (summary.scores) text += scores_section(*summary.scores);
-  return text;
+  return sealed(text);
 }
 
 std::string kernel_card() {
-  return "---\nlibrary_name: kernels\ntags: [tonic]\n---\n\n"
-         "Tonic's kernels for PyTorch: attention, norms, rotary positions, SwiGLU and a fused loss, all "
-         "differentiable.\nLoad them with `kernels.get_kernel`.\n";
+  return sealed(
+      "---\nlibrary_name: kernels\ntags: [tonic]\n---\n\n"
+      "Tonic's kernels for PyTorch: attention, norms, rotary positions, SwiGLU and a fused loss, all "
+      "differentiable.\nLoad them with `kernels.get_kernel`.\n");
+}
+
+bool is_unedited_card(std::string_view card) {
+  return card == sealed(card.substr(0, card.rfind(kSealStart)));
 }
 
 }  // namespace tonic

@@ -4,6 +4,7 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "checkpoint/model_config.h"
@@ -48,5 +49,8 @@ ModelSummary summarize_folder(const std::string& model, const Path& folder);
 
 std::string model_card(const ModelSummary& summary);
 std::string kernel_card();
+
+// Whether it is still exactly as one of those wrote it.
+bool is_unedited_card(std::string_view card);
 
 }  // namespace tonic

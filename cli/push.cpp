@@ -1,14 +1,19 @@
 #include "push.h"
 
 #include <algorithm>
+#include <cerrno>
+#include <cstring>
 #include <list>
 
 #include <fmt/format.h>
+#include <fnmatch.h>
 #include <nlohmann/json.hpp>
+#include <sys/mman.h>
 
 #include "core/error.h"
 #include "core/sizes.h"
 #include "hub/push.h"
+#include "local_paths.h"
 #include "model_card.h"
 #include "model_source.h"
 #include "output.h"
@@ -19,7 +24,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kCard = "README.md";
+bool is_weights(const std::string& name) {
+  return name.starts_with("model") && name.ends_with(".safetensors") && !Path(name).has_parent_path();
+}
 
 // A model's folder may also hold data, logs and secrets, so files are chosen by name.
 bool is_model_file(const std::string& name) {
@@ -29,13 +36,24 @@ bool is_model_file(const std::string& name) {
       "generation_config.json",  "merges.txt",          "model.safetensors.index.json",
       "special_tokens_map.json", "tokenizer.json",      "tokenizer.model",
       "tokenizer_config.json",   "vocab.json"};
-  const bool is_weights =
-      name.starts_with("model") && name.ends_with(".safetensors") && !Path(name).has_parent_path();
-  return is_weights || name == Tokenizer::kToolTemplateFile || std::ranges::count(kNames, name) > 0;
+  return is_weights(name) || name == Tokenizer::kToolTemplateFile || std::ranges::count(kNames, name) > 0;
+}
+
+// Whether a loader would take the repo's file for part of the new model. Weights under a name such as
+// model-q4.safetensors are the owner's.
+bool would_be_loaded(const std::string& name) {
+  const bool is_shard = fnmatch("model-[0-9]*-of-[0-9]*.safetensors", name.c_str(), FNM_PATHNAME) == 0;
+  return is_shard || name == "model.safetensors" || (is_model_file(name) && !is_weights(name));
+}
+
+// The other JSON files are vocabularies.
+bool is_settings(const std::string& name) {
+  return name.ends_with(".json") && name != "tokenizer.json" && name != "vocab.json" &&
+         name != "added_tokens.json";
 }
 
 bool is_notice(const std::string& name) {
-  return name == kCard || Path(name).stem() == "LICENSE" || Path(name).stem() == "NOTICE";
+  return name == kCardFile || Path(name).stem() == "LICENSE" || Path(name).stem() == "NOTICE";
 }
 
 // What is pushed from a folder, with its files held open, so that a run may prune them meanwhile.
@@ -48,20 +66,21 @@ class Upload {
 
   Push push;
   std::vector<std::string> left_out;
+  PathRedactor redactor;
   std::string version_branch;  // Where `kernels` looks for this version of a kernel.
 
  private:
   void gather_model(const std::string& name) {
     const Path folder = model_folder(name, Needs::everything);
     const ModelSummary summary = summarize_folder(name, folder);
-    push.is_stale = is_model_file;
+    push.is_stale = would_be_loaded;
     push.foreign_file = summary.is_adapter ? "config.json" : "adapter_config.json";
     add_top_files(folder, is_model_file);
     if (const Path file = folder / Tokenizer::kToolTemplateFile; exists(file))
       add(file, Tokenizer::kToolTemplateFile);
     require(!push.files.contains(push.foreign_file), "{} holds both a model and an adapter", name);
     add_card(model_card(summary));
-    if (summary.is_adapter && !is_repo_id(summary.base)) {
+    if (summary.is_adapter && !names_hub_model(summary.base) && !names_hub_model(public_name(summary.base))) {
       fmt::print(stderr, "Its base is the folder {}, which others lack. `tonic export` merges the two.\n",
                  summary.base);
     }
@@ -69,7 +88,12 @@ class Upload {
 
   void gather_kernels(const Path& folder) {
     push.kind = RepoKind::kernel;
-    push.is_stale = [](const std::string& name) { return name.starts_with("build/"); };
+    // Variants that are not built here, such as the other vendor's, stay.
+    push.is_stale = [folder](const std::string& name) {
+      const size_t variant_end = name.find('/', std::strlen("build/"));
+      return name.starts_with("build/") && variant_end != name.npos &&
+             is_directory(folder / name.substr(0, variant_end));
+    };
     add_top_files(folder, [](const std::string& name) { return name == "build.toml"; });
     require(is_directory(folder / "build"), "{} is not built: push build/hf-kernels", folder.string());
     for (const auto& entry : fs::recursive_directory_iterator(folder / "build")) {
@@ -98,23 +122,49 @@ class Upload {
 
   void add(const Path& file, const std::string& name) {
     require(find_invalid_utf8(name) == std::string::npos, "the name of {} is not UTF-8", file.string());
-    push.files[name] = mapped_.emplace_back(file).bytes();
+    std::string_view& contents = push.files[name] = mapped_.emplace_back(file).bytes();
+    if (is_settings(name))
+      contents = texts_.emplace_back(redactor.redact_settings(read_text(file), file.string()));
+    if (name.ends_with(".safetensors")) redact_metadata(contents, file);
   }
 
-  // The folder's own card comes first.
-  void add_card(std::string card) {
-    card_ = std::move(card);
-    push.files.emplace(kCard, card_);
+  // The mapping is private, so writing to it copies the header's pages and leaves the file as it is.
+  void redact_metadata(std::string_view mapped, const Path& file) {
+    uint64_t size = 0;
+    mapped.copy(reinterpret_cast<char*>(&size), sizeof size);
+    require(mapped.size() > sizeof size && size <= mapped.size() - sizeof size, "{} has no whole header",
+            file.string());
+    const std::string_view header = mapped.substr(sizeof size, size);
+    const std::string redacted = redactor.redact_header(header, file.string());
+    if (redacted == header) return;
+    char* const start = const_cast<char*>(mapped.data());
+    if (mprotect(start, sizeof size + size, PROT_READ | PROT_WRITE) != 0)
+      fail("cannot take the paths out of {}: {}", file.string(), std::strerror(errno));
+    redacted.copy(start + sizeof size, size);
+  }
+
+  // The folder's own card comes first. One that Tonic wrote never replaces one that a person did.
+  void add_card(std::string generated) {
+    const auto own = push.files.find(kCardFile);
+    std::string card = own != push.files.end() ? std::string(own->second) : std::move(generated);
+    const bool is_owners = !is_unedited_card(card);
+    push.files[kCardFile] = texts_.emplace_back(is_owners ? redactor.redact_prose(card) : std::move(card));
+    push.may_replace_card = [is_owners](std::string_view present) {
+      return is_owners || is_unedited_card(present);
+    };
   }
 
   std::list<MappedFile> mapped_;
-  std::string card_;
+  std::list<std::string> texts_;
 };
 
 void push_and_report(const std::string& repo, const Push& push) {
   const PushResult result = push_files(repo, push);
   if (!result.removed.empty())
     fmt::print(stderr, "Removed what this replaces: {}\n", fmt::join(result.removed, ", "));
+  if (result.kept_card)
+    fmt::print(stderr, "Kept the repository's own {}. One that you write or edit here replaces it.\n",
+               kCardFile);
   if (push.is_public && !result.is_public)
     fmt::print(stderr, "It was private already, and stays so until you change its settings.\n");
   const std::string outcome = result.changed_files == 0 && result.removed.empty()
@@ -131,11 +181,13 @@ void run_push(const PushCommandOptions& options) {
   require(!options.message.empty(), "--message is empty");
   Upload upload(options.folder);
   if (!upload.left_out.empty()) fmt::print(stderr, "Left out: {}\n", fmt::join(upload.left_out, ", "));
+  for (const auto& [path, name] : upload.redactor.replaced())
+    fmt::print(stderr, "The path {} is published as {}\n", path, name);
   Push& push = upload.push;
   if (options.dry_run) {
     for (const auto& [name, contents] : push.files)
       print_line(fmt::format("{:>10}  {}", format_bytes(std::ssize(contents)), name));
-    print_line(fmt::format("\n{}", push.files.at(kCard)));
+    print_line(fmt::format("\n{}", push.files.at(kCardFile)));
     return;
   }
   push.is_public = options.is_public;

@@ -3,22 +3,29 @@
 #include <algorithm>
 #include <sstream>
 
-#include <fmt/format.h>
-
 namespace tonic {
 namespace {
+
+// C4's English variants have a folder each. mC4's languages share one, in which a file's name begins with
+// c4-LANGUAGE.tfrecord, or with c4-LANGUAGE-validation.tfrecord.
+std::string c4_pattern(const std::string& part) {
+  if (part == "en" || part.starts_with("en.") || part == "realnewslike") return part + "/c4-train.*.json.gz";
+  return "multilingual/c4-" + (part == "multilingual" ? "{??,???,??-Latn}" : part) + ".tfrecord-*.json.gz";
+}
 
 struct KnownDataset {
   std::string_view name;
   std::string_view repo;
-  std::string_view pattern;  // With {} for a part.
+  std::string (*pattern_of)(const std::string& part);
   std::string_view default_part;
 };
 
 constexpr KnownDataset kKnown[] = {
-    {"oscar", "oscar-corpus/colossal-oscar-1.0", "**/{}_meta/*.jsonl.zst", "*"},
-    {"fineweb-edu", "HuggingFaceFW/fineweb-edu", "sample/{}/*.parquet", "10BT"},
-    {"c4", "allenai/c4", "{}/c4-train.*.json.gz", "en"},
+    {"oscar", "oscar-corpus/colossal-oscar-1.0",
+     [](const std::string& language) { return "**/" + language + "_meta/*.jsonl.zst"; }, "*"},
+    {"fineweb-edu", "HuggingFaceFW/fineweb-edu",
+     [](const std::string& sample) { return "sample/" + sample + "/*.parquet"; }, "10BT"},
+    {"c4", "allenai/c4", c4_pattern, "en"},
 };
 
 }  // namespace
@@ -32,9 +39,7 @@ std::optional<HubFiles> find_known_dataset(const std::string& source) {
   HubFiles files{.repo = std::string(known->repo) + source.substr(name_end, colon - name_end)};
   std::istringstream parts(colon + 1 < source.size() ? source.substr(colon + 1)
                                                      : std::string(known->default_part));
-  for (std::string part; std::getline(parts, part, ',');) {
-    files.patterns.push_back(fmt::format(fmt::runtime(known->pattern), part));
-  }
+  for (std::string part; std::getline(parts, part, ',');) files.patterns.push_back(known->pattern_of(part));
   return files;
 }
 

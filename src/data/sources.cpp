@@ -11,6 +11,7 @@
 
 #include "data/glob.h"
 #include "data/known_datasets.h"
+#include "hub/repo_id.h"
 
 namespace tonic {
 namespace {
@@ -119,9 +120,8 @@ HubFiles parse_hub_address(const std::string& source) {
   const size_t owner_end = source.find('/', kHubPrefix.size());
   require(source.starts_with(kHubPrefix) && owner_end != std::string::npos,
           "{}: a data set's address is {}OWNER/NAME[@REVISION][/GLOB]", source, kHubPrefix);
-  const size_t name_end = std::min(source.find('/', owner_end + 1), source.size());
-  return {source.substr(kHubPrefix.size(), name_end - kHubPrefix.size()),
-          {source.substr(std::min(name_end + 1, source.size()))}};
+  const std::string repo(leading_repo_id(std::string_view(source).substr(kHubPrefix.size())));
+  return {repo, {source.substr(std::min(kHubPrefix.size() + repo.size() + 1, source.size()))}};
 }
 
 std::vector<DataFile> list_files(const std::string& source, const DataSpec& data) {

@@ -41,7 +41,7 @@ void HubDataset::list(const std::string& revision, const std::string& folder) {
   };
   try {
     if (!files_.empty() && resolve() == commit_) return;
-  } catch (const TransientError& error) {
+  } catch (const Unavailable& error) {
     fmt::print(stderr, "{}; using the cached list of the files of {}\n", error.what(), repo_);
     return;
   } catch (const Error&) {

@@ -19,8 +19,8 @@ class RemoteRepo;
 // in blocks, of which the most recent stay on disk.
 class HubDataset {
  public:
-  // `repo_id` is OWNER/NAME[@REVISION], and `folder` is empty for the top. If the Hub cannot be reached, an
-  // earlier listing serves, with a warning.
+  // `repo_id` is OWNER/NAME[@REVISION], and `folder` is empty for the top. If the Hub cannot be reached or
+  // denies access, an earlier listing serves, with a warning.
   HubDataset(const std::string& repo_id, const std::string& folder, int64_t cache_bytes,
              HubSettings settings = HubSettings::from_environment());
 

@@ -8,6 +8,9 @@
 
 #include <curl/curl.h>
 #include <dlfcn.h>
+#include <nlohmann/json.hpp>
+
+#include "core/json.h"
 
 namespace tonic {
 namespace {
@@ -110,11 +113,15 @@ struct Transfer {
   }
 };
 
-// From `RateLimit: "api";r=0;t=55`, else from Retry-After.
+// Every reply has a header such as `RateLimit: "api";r=0;t=55`: the requests that remain, and the seconds
+// until the window ends. Only a 429 with none remaining has to wait for that.
 std::chrono::seconds asked_wait(const HttpReply& reply) {
-  const std::string limit = reply.header("ratelimit");
-  const size_t at = limit.rfind("t=");
-  const std::string seconds = at != std::string::npos ? limit.substr(at + 2) : reply.header("retry-after");
+  constexpr std::string_view kSpent = ";r=0;t=";
+  std::string limit = reply.status == 429 ? reply.header("ratelimit") : "";
+  std::erase(limit, ' ');
+  const size_t at = limit.find(kSpent);
+  const std::string seconds =
+      at != std::string::npos ? limit.substr(at + kSpent.size()) : reply.header("retry-after");
   return std::chrono::seconds(std::max(0L, std::strtol(seconds.c_str(), nullptr, 10)));
 }
 
@@ -123,6 +130,12 @@ std::chrono::seconds asked_wait(const HttpReply& reply) {
 std::string HttpReply::header(const std::string& name) const {
   const auto found = headers.find(name);
   return found == headers.end() ? "" : found->second;
+}
+
+std::string HttpReply::explanation() const {
+  constexpr size_t kMaxBytes = 500;
+  const std::string message = header("x-error-message").substr(0, kMaxBytes);
+  return message.empty() ? "" : ": " + Json(message).dump(-1, ' ', true, Json::error_handler_t::replace);
 }
 
 HttpClient::HttpClient(const HubSettings& settings)
@@ -158,6 +171,7 @@ HttpReply HttpClient::follow(std::string url, const std::string& range, const Si
     HttpReply reply = exchange(url, range, sink);
     const char* next = nullptr;
     curl().easy_getinfo(handle_.get(), CURLINFO_REDIRECT_URL, &next);
+    reply.location = next != nullptr ? next : url;
     if (next == nullptr || (sink == nullptr && origin_of(next) != origin_)) return reply;
     url = next;
   }
@@ -169,8 +183,8 @@ HttpReply HttpClient::exchange(const std::string& url, const std::string& range,
                                const HttpUpload* upload) {
   const std::string origin = origin_of(url);
   std::vector<std::string> lines;
-  if (origin == origin_ && !token_.empty() && (upload == nullptr || upload->authorized))
-    lines.push_back("Authorization: Bearer " + token_);
+  const bool is_authorized = origin == origin_ && (upload == nullptr || upload->authorized);
+  if (is_authorized && !token_.empty()) lines.push_back("Authorization: Bearer " + token_);
   // libcurl leaves out a header that has no value.
   if (upload != nullptr)
     lines.insert(lines.end(),
@@ -205,6 +219,7 @@ HttpReply HttpClient::exchange(const std::string& url, const std::string& range,
         fmt::format("{} answers {}{}", origin, status, status == 429 ? " (too many requests)" : ""),
         asked_wait(transfer.reply));
   }
+  transfer.reply.is_authorized = is_authorized;
   return std::move(transfer.reply);
 }
 

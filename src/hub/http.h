@@ -6,17 +6,24 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "core/error.h"
 #include "hub/hub.h"
 
 namespace tonic {
 
+// The Hub cannot or will not give what it may well have, so a cached copy should serve.
+class Unavailable : public Error {
+ public:
+  using Error::Error;
+};
+
 // A failure that may pass: no connection, a broken one, a server error or a rate limit.
-class TransientError : public Error {
+class TransientError : public Unavailable {
  public:
   explicit TransientError(const std::string& message, std::chrono::seconds asked_wait = {})
-      : Error(message), wait(asked_wait) {}
+      : Unavailable(message), wait(asked_wait) {}
 
   std::chrono::seconds wait;
 };
@@ -25,9 +32,14 @@ struct HttpReply {
   int status = 0;
   std::map<std::string, std::string> headers;  // by lower-case name
   std::string body;                            // Only after send().
+  std::string location;                        // The address that it redirects to, or else its own.
+  bool is_authorized = false;                  // It came from where the token goes, if there is one.
 
   // Empty if absent.
   std::string header(const std::string& name) const;
+
+  // A colon and the Hub's own words on an error, quoted so that they cannot steer a terminal. Or nothing.
+  std::string explanation() const;
 };
 
 struct HttpUpload {
@@ -50,6 +62,9 @@ class HttpClient {
   using Sink = std::function<void(int status, std::string_view bytes)>;
 
   explicit HttpClient(const HubSettings& settings);
+
+  const std::string& token() const { return token_; }
+  void set_token(std::string token) { token_ = std::move(token); }
 
   // Follows redirects only within the endpoint's origin, since the Hub describes a file in the redirect to
   // it.

@@ -63,7 +63,7 @@ class Pull {
       const std::string commit = remote.resolve(repo_.revision, "config.json", /*patient=*/!cached);
       download(remote, commit);
       return cache_.snapshot(commit);
-    } catch (const TransientError& error) {
+    } catch (const Unavailable& error) {
       if (!cached) throw;
       fmt::print(stderr, "{}; using the cached {}, which may be out of date\n", error.what(), repo_.name);
       return *cached;

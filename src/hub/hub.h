@@ -18,6 +18,8 @@ struct HubSettings {
   // Where libraries keep files of their own, beside the shared cache.
   Path assets;
   std::string token;
+  // Where `hf auth login` keeps the token, and renews it. Empty if a variable gave the token.
+  Path token_file;
   bool offline = false;
   // How long a connection may stall.
   std::chrono::seconds timeout{30};
@@ -26,6 +28,9 @@ struct HubSettings {
 
   // From HF_ENDPOINT, HF_HOME, HF_HUB_CACHE, HF_TOKEN, HF_HUB_OFFLINE and their relatives.
   static HubSettings from_environment();
+
+  // What `token_file` holds now, if anything.
+  std::string saved_token() const;
 };
 
 enum class RepoKind : uint8_t { model, dataset, kernel };
@@ -48,7 +53,7 @@ bool is_repo_id(std::string_view name);
 void require_repo_id(std::string_view name);
 
 // Brings a model's or an adapter's config, tokenizer and safetensors files into the cache and returns their
-// folder. If the Hub cannot be reached, a copy that is already there serves, with a warning.
+// folder. If the Hub cannot be reached or denies access, a copy that is already there serves, with a warning.
 Path pull_model(std::string_view repo_id, const PullOptions& options = {},
                 const HubSettings& settings = HubSettings::from_environment());
 

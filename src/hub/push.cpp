@@ -17,6 +17,12 @@ bool is_same(const RepoFile& remote, const NewFile& file) {
          (kind == HashKind::sha256 && !file.sha256.empty() ? file.sha256 : hash_of(file.contents, kind));
 }
 
+bool must_keep_card(WritableRepo& repo, const std::string& branch, const Push& push) {
+  const std::vector<RepoFile> present = repo.list(branch, "");
+  const auto card = std::ranges::find(present, kCardFile, &RepoFile::name);
+  return card != present.end() && !push.may_replace_card(repo.read(branch, *card, 0, card->size));
+}
+
 PushResult push_to(WritableRepo& repo, const std::string& branch, const Push& push) {
   PushResult result{.url = repo.repo_url(), .is_public = repo.create(push.is_public)};
   require(push.is_public || !result.is_public, "it is public; pass --public to publish there");
@@ -40,19 +46,25 @@ PushResult push_to(WritableRepo& repo, const std::string& branch, const Push& pu
   std::erase_if(files, [&](const NewFile& file) {
     return present.contains(file.name) && is_same(present[file.name], file);
   });
-  result.changed_files = std::ssize(files);
 
   for (const NewFile& file : files) {
+    if (file.sha256.empty()) continue;
     const int64_t size = std::ssize(file.contents);
     const auto report = [&](int64_t done) {
       if (push.progress) push.progress(file.name, done, size);
     };
-    if (!file.sha256.empty()) {
-      if (!repo.store(branch, file, [&](int64_t sent) { report(std::min(sent, size - 1)); })) continue;
-      report(size);
-    }
+    if (!repo.store(branch, file, [&](int64_t sent) { report(std::min(sent, size - 1)); })) continue;
+    report(size);
     result.sent_bytes += size;
   }
+
+  // Only now, since the owner may well write the card while the weights are on their way.
+  const auto card = std::ranges::find(files, kCardFile, &NewFile::name);
+  result.kept_card = card != files.end() && must_keep_card(repo, branch, push);
+  if (result.kept_card) files.erase(card);
+
+  result.changed_files = std::ssize(files);
+  for (const NewFile& file : files) result.sent_bytes += file.sha256.empty() ? std::ssize(file.contents) : 0;
   if (!files.empty() || !result.removed.empty()) repo.commit(branch, push.title, files, result.removed);
   return result;
 }

@@ -9,6 +9,8 @@
 
 namespace tonic {
 
+constexpr const char* kCardFile = "README.md";
+
 struct Push {
   RepoKind kind = RepoKind::model;
   // The contents, by their paths in the repo.
@@ -16,6 +18,8 @@ struct Push {
   // Whether a file in the repo that is not among those would be mistaken for one of them, as old weights
   // would. Such files are removed.
   std::function<bool(const std::string& name)> is_stale;
+  // Whether the card among the files may take the place of one that the repo has, given its text.
+  std::function<bool(std::string_view card)> may_replace_card;
   // A file that shows the repo to hold another sort of thing, and so stops the push.
   std::string foreign_file;
   // Makes a new repo public. Without it, one that is public already is refused.
@@ -31,6 +35,7 @@ struct PushResult {
   int64_t changed_files = 0;
   int64_t sent_bytes = 0;  // Less than the changed files' where the Hub had their contents.
   std::vector<std::string> removed;
+  bool kept_card = false;
 };
 
 // Makes at most one commit, on main or on the branch in OWNER/NAME@BRANCH. The repo and the branch are

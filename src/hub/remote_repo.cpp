@@ -52,7 +52,7 @@ RemoteRepo::RemoteRepo(const HubSettings& settings, RepoKind kind, std::string r
 
 std::string RemoteRepo::resolve(const std::string& revision, const std::string& probe, bool patient) {
   HttpReply reply;
-  const auto ask = [&] { reply = client_.head(file_url(revision, probe)); };
+  const auto ask = [&] { reply = head(file_url(revision, probe)); };
   patient ? retry(kFewRetries, ask) : ask();
   std::string commit = reply.header("x-repo-commit");
   if (commit.empty() || reply.header("x-error-code") != "EntryNotFound") check(reply, probe);
@@ -74,7 +74,7 @@ std::vector<RepoFile> RemoteRepo::list(const std::string& revision, const std::s
     std::string page;
     retry(kFewRetries, [&] {
       page.clear();
-      reply = client_.get(url, "", [&](int /*status*/, std::string_view bytes) {
+      reply = get(url, "", [&](int /*status*/, std::string_view bytes) {
         require(page.append(bytes).size() <= kMaxPageBytes, "the Hub's list of files is too long");
       });
     });
@@ -102,7 +102,7 @@ void RemoteRepo::download(const std::string& commit, const RepoFile& file, Parti
       on_progress(partial.size());
     };
     const std::string range = partial.size() > 0 ? fmt::format("{}-", partial.size()) : "";
-    check(client_.get(file_url(commit, file.name), range, store), file.name);
+    check(get(file_url(commit, file.name), range, store), file.name);
     if (partial.size() < file.size) throw TransientError(file.name + " ends early");
   };
   retry(kFewRetries, attempt, furthest);
@@ -128,7 +128,8 @@ std::string RemoteRepo::read(const std::string& commit, const RepoFile& file, in
     };
     const std::string range = fmt::format("{}-{}", offset + received, offset + size - 1);
     try {
-      check(client_.get(file_url(commit, file.name), range, store), file.name);
+      const std::string url = file_url(commit, file.name);
+      check(size == file.size ? get(url, range, store) : get_part(url, range, store), file.name);
     } catch (const Enough&) {
       return;
     }
@@ -136,6 +137,62 @@ std::string RemoteRepo::read(const std::string& commit, const RepoFile& file, in
   };
   retry(kManyRetries, attempt, received);
   return part;
+}
+
+HttpReply RemoteRepo::head(const std::string& url) {
+  return with_any_token([&] { return client_.head(url); });
+}
+
+HttpReply RemoteRepo::get(const std::string& url, const std::string& range, const HttpClient::Sink& sink) {
+  return with_any_token([&] { return client_.get(url, range, sink); });
+}
+
+// The Hub allows a few thousand redirects in five minutes, so each is used until it expires or fails. It is
+// asked for without a range, since otherwise the signature may hold for that range alone.
+HttpReply RemoteRepo::get_part(const std::string& url, const std::string& range,
+                               const HttpClient::Sink& sink) {
+  const auto follow = [&] {
+    HttpReply reply = get(redirect_, range, sink);
+    if (reply.status < 400) redirected_url_ = url;
+    return reply;
+  };
+  if (std::exchange(redirected_url_, {}) == url) {
+    if (HttpReply reply = follow(); reply.status < 400) return reply;
+  }
+  HttpReply described = head(url);
+  if (described.status >= 400) return described;
+  redirect_ = described.location;
+  return follow();
+}
+
+HttpReply RemoteRepo::with_any_token(const std::function<HttpReply()>& request) {
+  HttpReply reply = request();
+  const auto is_refused = [&] { return reply.status == 401 && reply.is_authorized; };
+  if (!is_refused()) return reply;
+  if (std::string saved = settings_.saved_token();
+      !saved.empty() && saved != client_.token() && saved != refused_token_) {
+    client_.set_token(std::move(saved));
+    reply = request();
+    if (!is_refused()) return reply;
+  }
+
+  if (!client_.token().empty()) {
+    refused_token_ = client_.token();
+    const bool is_saved = !settings_.token_file.empty();
+    token_trouble_ = fmt::format("the Hub refuses {}{}; if it has expired, {}",
+                                 is_saved ? "the token in " + settings_.token_file.string() : "HF_TOKEN",
+                                 reply.explanation(), is_saved ? "run `hf auth login`" : "set another");
+    if (may_go_without_token_) {
+      client_.set_token({});
+      reply = request();
+      if (!is_refused()) {
+        static std::once_flag warned;  // A data set has a RemoteRepo for each file.
+        std::call_once(warned, [&] { fmt::print(stderr, "{}; going on without it\n", token_trouble_); });
+      }
+    }
+  }
+  if (is_refused() && !token_trouble_.empty()) throw Unavailable(token_trouble_);
+  return reply;
 }
 
 void RemoteRepo::retry(int max_retries, const std::function<void()>& attempt, const int64_t& progress) const {
@@ -182,14 +239,17 @@ std::string RemoteRepo::file_url(const std::string& revision, const std::string&
 void RemoteRepo::check(const HttpReply& reply, const std::string& file) const {
   if (reply.status < 400) return;
   const std::string code = reply.header("x-error-code");
-  const std::string_view advice = settings_.token.empty() ? "set HF_TOKEN" : "check that HF_TOKEN has access";
-  require(code != "GatedRepo", "it is gated; accept its terms at {} and {}", repo_url(), advice);
   require(code != "RevisionNotFound", "it has no such branch, tag or commit");
   require(code != "EntryNotFound", "it has no {}", file);
-  require(code != "RepoNotFound" && reply.status != 401,
-          "there is no such {} on the Hub; if it is private, {}",
-          kind_ == RepoKind::dataset ? "data set" : name_of(kind_), advice);
-  fail("the Hub answers {} for its {}", reply.status, file);
+  const char* advice = client_.token().empty() ? "set HF_TOKEN" : "check that HF_TOKEN has access";
+  if (code == "GatedRepo")
+    throw Unavailable(fmt::format("it is gated; accept its terms at {} and {}", repo_url(), advice));
+  // To a request without a token, the Hub does not tell a private repo from none.
+  if (code == "RepoNotFound" || (reply.status == 401 && reply.is_authorized)) {
+    throw Unavailable(fmt::format("there is no such {} on the Hub; if it is private, {}",
+                                  kind_ == RepoKind::dataset ? "data set" : name_of(kind_), advice));
+  }
+  throw Unavailable(fmt::format("the Hub answers {} for its {}{}", reply.status, file, reply.explanation()));
 }
 
 }  // namespace tonic

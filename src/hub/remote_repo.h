@@ -35,6 +35,12 @@ class RemoteRepo {
   // Repeats `attempt` after a TransientError. Failures count only while `progress` stays the same.
   void retry(int max_retries, const std::function<void()>& attempt, const int64_t& progress = 0) const;
 
+  // Returns the reply to `request`. The Hub answers 401 to a token that has expired, even for a public repo.
+  // So the request is then repeated with the saved token, if that has been renewed, or else with none.
+  HttpReply with_any_token(const std::function<HttpReply()>& request);
+  HttpReply head(const std::string& url);
+  HttpReply get(const std::string& url, const std::string& range, const HttpClient::Sink& sink);
+
   std::string repo_url() const;
 
   // The repo's address in the API, or that of an action such as "tree" on a revision.
@@ -46,10 +52,20 @@ class RemoteRepo {
   std::string repo_;
   std::stop_token stop_;
   HttpClient client_;
+  bool may_go_without_token_ = true;
 
  private:
   std::string file_url(const std::string& revision, const std::string& name) const;
+  HttpReply get_part(const std::string& url, const std::string& range, const HttpClient::Sink& sink);
   void check(const HttpReply& reply, const std::string& file) const;
+
+  // The last token that the Hub refused, and what to tell the user.
+  std::string refused_token_;
+  std::string token_trouble_;
+
+  // The last file that was read in parts, and the signed address that the Hub gave for it.
+  std::string redirected_url_;
+  std::string redirect_;
 };
 
 }  // namespace tonic

@@ -7,11 +7,15 @@ namespace tonic {
 
 // OWNER/NAME, or OWNER/NAME@REVISION.
 struct RepoId {
-  std::string name;
-  std::string revision;
+  explicit RepoId(std::string_view id);
 
-  explicit RepoId(std::string_view id)
-      : name(id.substr(0, id.find('@'))), revision(name == id ? "main" : id.substr(name.size() + 1)) {}
+  std::string name;
+  // As git spells it. An id may write a slash as %2F, and refs/convert/parquet as ~parquet.
+  std::string revision;
 };
+
+// The id that OWNER/NAME[@REVISION][/PATH] begins with. As in huggingface_hub, a slash ends the revision
+// unless that is refs/convert/FORMAT or refs/pr/NUMBER.
+std::string_view leading_repo_id(std::string_view address);
 
 }  // namespace tonic

@@ -18,6 +18,11 @@ Path path_variable(const char* name, const Path& if_unset) {
   return path.starts_with("~/") ? variable("HOME") + path.substr(1) : path;
 }
 
+std::string without_spaces(std::string text) {
+  std::erase_if(text, [](unsigned char byte) { return std::isspace(byte) != 0; });
+  return text;
+}
+
 }  // namespace
 
 HubSettings HubSettings::from_environment() {
@@ -29,12 +34,11 @@ HubSettings HubSettings::from_environment() {
   settings.cache = path_variable("HF_HUB_CACHE", path_variable("HUGGINGFACE_HUB_CACHE", home / "hub"));
   settings.assets = path_variable("HF_ASSETS_CACHE", home / "assets");
 
-  const Path token_file = path_variable("HF_TOKEN_PATH", home / "token");
-  settings.token = variable("HF_TOKEN", variable("HUGGING_FACE_HUB_TOKEN"));
-  if (std::error_code error; settings.token.empty() && std::filesystem::exists(token_file, error)) {
-    settings.token = read_text(token_file);
+  settings.token = without_spaces(variable("HF_TOKEN", variable("HUGGING_FACE_HUB_TOKEN")));
+  if (settings.token.empty()) {
+    settings.token_file = path_variable("HF_TOKEN_PATH", home / "token");
+    settings.token = settings.saved_token();
   }
-  std::erase_if(settings.token, [](unsigned char byte) { return std::isspace(byte) != 0; });
 
   const std::string offline = variable("HF_HUB_OFFLINE");
   for (const char* yes : {"1", "on", "yes", "true"})
@@ -45,6 +49,11 @@ HubSettings HubSettings::from_environment() {
     settings.timeout = std::chrono::seconds(seconds);
   }
   return settings;
+}
+
+std::string HubSettings::saved_token() const {
+  std::error_code unreadable;
+  return std::filesystem::exists(token_file, unreadable) ? without_spaces(read_text(token_file)) : "";
 }
 
 }  // namespace tonic

@@ -23,13 +23,6 @@ std::string base64(std::string_view bytes) {
 
 Json parse_reply(std::string_view body) { return parse_json(body, "the Hub's reply"); }
 
-// The Hub's own words, quoted so that they cannot steer a terminal.
-std::string explanation(const HttpReply& reply) {
-  constexpr size_t kMaxBytes = 500;
-  const std::string message = reply.header("x-error-message").substr(0, kMaxBytes);
-  return message.empty() ? "" : ": " + Json(message).dump(-1, ' ', true, Json::error_handler_t::replace);
-}
-
 // A part's address is under its number, which may have leading zeros.
 std::map<int64_t, std::string> part_urls(const Json& header) {
   std::map<int64_t, std::string> urls;
@@ -42,12 +35,17 @@ std::map<int64_t, std::string> part_urls(const Json& header) {
 
 }  // namespace
 
+WritableRepo::WritableRepo(const HubSettings& settings, RepoKind kind, std::string repo)
+    : RemoteRepo(settings, kind, std::move(repo)) {
+  may_go_without_token_ = false;
+}
+
 bool WritableRepo::create(bool is_public) {
   // A token for a single repo may not create any, so this looks first.
   HttpReply found;
   const auto look = [&] {
     std::string body;
-    found = client_.get(api_url(), "", [&](int /*status*/, std::string_view bytes) { body += bytes; });
+    found = get(api_url(), "", [&](int /*status*/, std::string_view bytes) { body += bytes; });
     found.body = std::move(body);
   };
   retry(kUploadRetries, look);
@@ -181,10 +179,10 @@ void WritableRepo::commit(const std::string& branch, const std::string& title, s
 
 HttpReply WritableRepo::send(const HttpUpload& upload, std::string_view purpose, int accepted) {
   HttpReply reply;
-  retry(kUploadRetries, [&] { reply = client_.send(upload); });
+  retry(kUploadRetries, [&] { reply = with_any_token([&] { return client_.send(upload); }); });
   if (reply.status < 300 || reply.status == accepted) return reply;
-  const bool is_denied = upload.authorized && (reply.status == 401 || reply.status == 403);
-  fail("asked to {}, the Hub answers {}{}{}", purpose, reply.status, explanation(reply),
+  const bool is_denied = reply.is_authorized && reply.status == 403;
+  fail("asked to {}, the Hub answers {}{}{}", purpose, reply.status, reply.explanation(),
        is_denied ? "; check that HF_TOKEN may write there" : "");
 }
 

@@ -18,7 +18,8 @@ struct NewFile {
 // The requests that change a repo.
 class WritableRepo : public RemoteRepo {
  public:
-  using RemoteRepo::RemoteRepo;
+  WritableRepo(const HubSettings& settings, RepoKind kind, std::string repo);
+
   using RemoteRepo::repo_url;
 
   // Creates the repo unless it exists, and returns whether it is public.

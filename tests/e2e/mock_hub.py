@@ -4,24 +4,32 @@ import hashlib
 import json
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import parse_qs, quote, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 TOKEN = "hf_dummy"
 PAGE_ENTRIES = 4
+PARQUET_COMMIT = "f" * 40
 
 
 class Server(ThreadingHTTPServer):
-    """The Hub itself, or the store that it redirects downloads to. `root` holds OWNER/NAME folders."""
+    """The Hub itself, or the store that it redirects downloads to.
+
+    `root` holds OWNER/NAME folders, and OWNER/NAME@parquet for the branch refs/convert/parquet.
+    """
 
     def __init__(self, root: Path, store: "Server | None") -> None:
         super().__init__(("127.0.0.1", 0), Handler)
         self.root, self.store = root, store
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commit = "a" * 40
+        self.token = TOKEN
+        self.is_gated = True
+        self.signature = "first"  # Changing the store's makes the addresses that were handed out expire.
+        self.before_download: Callable[[int], None] = lambda _offset: None
         self.events: Counter[str] = Counter()
         self.lock = threading.Lock()
 
@@ -39,6 +47,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def reply(self, status: int, headers: dict[str, str], body: bytes = b"", sent: int | None = None) -> None:
         self.send_response(status)
+        if self.server.store is not None:
+            headers = {"RateLimit": '"api";r=499;t=299'} | headers
         for name, value in {**headers, "Content-Length": str(len(body))}.items():
             self.send_header(name, value)
         self.end_headers()
@@ -48,22 +58,38 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         url = urlsplit(self.path)
         names = [unquote(name) for name in url.path.split("/")[1:]]
+        query = dict(parse_qsl(url.query))
         if self.server.store is None:
-            self.download(self.server.root.joinpath(*names))
-        elif self.server.count("request") in (2, 9):
+            return self.download(self.server.root.joinpath(*names), query)
+        request = self.server.count("request")
+        if request in (2, 9):
             self.server.count("429")
-            self.reply(429, {"RateLimit": '"api";r=0;t=0'})
-        elif names[0] == "api":
-            self.list_files(
-                self.server.root.joinpath(*names[2:4]),
-                names[6:],
-                int(parse_qs(url.query).get("cursor", "0")[0]),
-            )
-        elif self.headers["Authorization"] != f"Bearer {TOKEN}":
+            return self.reply(429, {"RateLimit": '"api";r=0;t=0'})
+        if request == 5:
+            return self.reply(502, {})
+        if self.headers["Authorization"] not in (None, f"Bearer {self.server.token}"):
+            return self.reply(401, {"X-Error-Message": "Invalid credentials in Authorization header"})
+
+        is_api = names[0] == "api"
+        _, owner, name, _, revision, *path = names[is_api:]
+        if revision in ("refs/convert/parquet", PARQUET_COMMIT):
+            repo, commit = f"{owner}/{name}@parquet", PARQUET_COMMIT
+        elif revision == "main" or len(revision) == 40 or revision == self.server.commit:
+            repo, commit = f"{owner}/{name}", self.server.commit
+        else:
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+
+        if is_api:
+            self.list_files(self.server.root / repo, path, int(query.get("cursor", 0)))
+        elif self.server.is_gated and "Authorization" not in self.headers:
             self.reply(401, {"X-Error-Code": "GatedRepo"})
         else:
-            location = f"{self.server.store.url}/{quote('/'.join(names[1:3] + names[5:]))}"
-            self.reply(302, {"Location": location, "X-Repo-Commit": self.server.commit})
+            self.server.count("resolve")
+            signed = urlencode(
+                {"signature": self.server.store.signature, "range": self.headers["Range"] or ""}
+            )
+            location = f"{self.server.store.url}/{quote('/'.join([repo, *path]))}?{signed}"
+            self.reply(302, {"Location": location, "X-Repo-Commit": commit})
 
     do_HEAD = do_GET
 
@@ -83,10 +109,17 @@ class Handler(BaseHTTPRequestHandler):
         headers = {"Link": f'<{more}>; rel="next"'} if start + PAGE_ENTRIES < len(paths) else {}
         self.reply(200, headers, json.dumps(entries).encode())
 
-    def download(self, path: Path) -> None:
+    def download(self, path: Path, signed: dict[str, str]) -> None:
         if "Authorization" in self.headers:
             self.server.count("token")
         first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+        self.server.before_download(first)
+        if signed["signature"] != self.server.signature or signed.get("range") not in (
+            None,
+            self.headers["Range"],
+        ):
+            self.server.count("403")
+            return self.reply(403, {})
         body = path.read_bytes()[first : last + 1]
         sent = len(body)
         if self.server.count("request") in (1, 4):

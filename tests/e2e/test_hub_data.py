@@ -3,6 +3,7 @@
 import base64
 import gzip
 import random
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from harness import MICRO, attempt, metrics, refusal, tonic
 from mock_hub import TOKEN, Server, mock_hub
 
 OSCAR = "oscar-corpus/colossal-oscar-1.0"
+MC4_LANGUAGES = ["bg-Latn", "de", "haw"]
 
 
 @pytest.fixture(scope="module")
@@ -44,8 +46,10 @@ def datasets(passages: list[str], tmp_path_factory: pytest.TempPathFactory) -> P
         "en/c4-train.00000-of-01024",
         "en/c4-validation.00000-of-00008",
         "en.noclean/c4-train.00000-of-07168",
+        *(f"multilingual/c4-{name}.tfrecord-00000-of-00001" for name in [*MC4_LANGUAGES, "de-validation"]),
     ]:
         write(f"allenai/c4/{name}.json.gz", "text", timestamp="2019", url="about:blank")
+    write("allenai/c4@parquet/en/train/0000.parquet", "text")
     return root
 
 
@@ -78,6 +82,12 @@ def test_names_and_addresses_choose_the_right_files(hub: Server, datasets: Path,
         "fineweb-edu": "HuggingFaceFW/fineweb-edu/sample",
         "c4": "allenai/c4/en/*train*",
         "c4:en.noclean": "allenai/c4/en.noclean",
+        "c4:multilingual": f"allenai/c4/multilingual/c4-{{{','.join(MC4_LANGUAGES)}}}.*",
+        "c4:de,haw": "allenai/c4/multilingual/c4-{de,haw}.*",
+        "hf://datasets/allenai/c4@~parquet": "allenai/c4@parquet",
+        "hf://datasets/allenai/c4@~parquet/en/train/*.parquet": "allenai/c4@parquet",
+        "hf://datasets/allenai/c4@refs/convert/parquet/en/train": "allenai/c4@parquet",
+        "hf://datasets/allenai/c4@refs%2Fconvert%2Fparquet/en": "allenai/c4@parquet",
         f"hf://datasets/{OSCAR}": OSCAR,
         f"hf://datasets/{OSCAR}@main/2023-23/en_meta/": f"{OSCAR}/2023-23/en_meta",
         "hf://datasets/allenai/c4/en.noclean": "allenai/c4/en.noclean",
@@ -95,29 +105,75 @@ def test_refusals_say_what_to_do(hub: Server, bf16_export: Path, monkeypatch: py
     def error(source: str) -> str:
         return refusal("data", bf16_export, "--data", source)
 
-    assert "no file that matches **/ger_meta" in error("oscar:de,ger")
     assert "no such data set" in error("hf://datasets/nobody/nothing")
+    assert "no such branch" in error("c4@v2")
+    monkeypatch.setenv("HF_TOKEN", "hf_expired")
+    stderr = attempt("data", bf16_export, "--data", "oscar").stderr
+    assert f'cannot get {OSCAR}: the Hub refuses HF_TOKEN: "Invalid credentials' in stderr
     monkeypatch.delenv("HF_TOKEN")
     assert f"accept its terms at {hub.url}/datasets/{OSCAR} and set HF_TOKEN" in error("oscar")
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    assert "no file that matches **/ger_meta" in error("oscar:de,ger")
 
 
-def test_a_large_file_streams_through_a_bounded_cache(
-    hub: Server, datasets: Path, bf16_export: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+def test_an_expired_token_stops_neither_public_nor_cached_data(
+    hub: Server, bf16_export: Path, tmp_path: Path
 ) -> None:
+    words = ("data", bf16_export, "--data", "c4:multilingual")
+    expected = tonic(*words)
+    hub.token = "hf_another"
+    cached = attempt(*words)
+    assert (cached.returncode, cached.stdout) == (0, expected)
+    assert re.search("refuses HF_TOKEN.*using the cached list", cached.stderr)
+
+    shutil.rmtree(tmp_path / "home")
+    hub.is_gated = False
+    public = attempt(*words)
+    assert (public.returncode, public.stdout) == (0, expected)
+    assert public.stderr.count("going on without it") == 1
+
+
+@pytest.fixture(scope="module")
+def large_file(datasets: Path) -> Path:
+    """Five blocks."""
     noise = random.Random(0)
     records = [
         {"n": [base64.b64encode(noise.randbytes(9000)).decode()], "text": f"Item {n}"} for n in range(1000)
     ]
-    local = write_records(datasets / "mock/large/data.jsonl.zst", records)
-    source, expected = "hf://datasets/mock/large", rows(bf16_export, 20, 64, "--data", local)
+    return write_records(datasets / "mock/large/data.jsonl.zst", records)
+
+
+def test_a_redirect_is_used_until_it_expires_and_a_renewed_token_is_read(
+    hub: Server, large_file: Path, bf16_export: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    def log_in(token: str) -> None:
+        hub.token = hub.store.signature = token
+        (tmp_path / "token").write_text(token)
+
+    log_in("hf_old")
+    monkeypatch.delenv("HF_TOKEN")
+    monkeypatch.setenv("HF_TOKEN_PATH", str(tmp_path / "token"))
+    hub.store.events["request"] = 100  # Past the connections that it drops.
+    hub.store.before_download = lambda offset: log_in("hf_new") if offset >= 2**22 else None
+    streamed = rows(bf16_export, 20, 64, "--data", "hf://datasets/mock/large")
+    assert streamed == rows(bf16_export, 20, 64, "--data", large_file)
+    assert hub.store.events["bytes"] == large_file.stat().st_size
+    assert hub.store.events["403"] == 1
+    assert hub.events["resolve"] == 3  # For the commit, the file's address, and its address again.
+
+
+def test_a_large_file_streams_through_a_bounded_cache(
+    hub: Server, large_file: Path, bf16_export: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    source, expected = "hf://datasets/mock/large", rows(bf16_export, 20, 64, "--data", large_file)
 
     def cached_bytes() -> int:
         return sum(path.stat().st_size for path in (tmp_path / "home").rglob("*") if path.is_file())
 
     tonic("data", bf16_export, "--data", source, "--limit", 1)
-    assert hub.store.events["bytes"] < local.stat().st_size / 2
+    assert hub.store.events["bytes"] < large_file.stat().st_size / 2
     assert rows(bf16_export, 20, 64, "--data", source, "--data-cache", 0.005) == expected
-    assert 0 < cached_bytes() <= 0.005 * 2**30 < local.stat().st_size
+    assert 0 < cached_bytes() <= 0.005 * 2**30 < large_file.stat().st_size
 
     assert rows(bf16_export, 20, 64, "--data", source) == expected
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

@@ -1,15 +1,17 @@
 """`tonic push`, against a mock that huggingface_hub also uploads to and downloads from."""
 
+import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
 from huggingface_hub import HfApi, ModelCard, constants
+from safetensors.torch import load, load_file, save_file
 
-from harness import TONIC, attempt, export, metrics, refusal, tonic
+from harness import ROOT, TONIC, attempt, export, metrics, refusal, tonic
 from mock_hub import TOKEN
-from writable_hub import Files, State, writable_hub
+from writable_hub import Files, Repo, State, writable_hub
 
 
 @pytest.fixture
@@ -37,6 +39,10 @@ def contents(folder: Path) -> Files:
 def pushed(hub: State, name: str, kind: str = "model", branch: str = "main") -> Files:
     files = hub.repos[kind, name].files(branch)
     return {path: file for path, file in files.items() if path != ".gitattributes"}
+
+
+def assert_no_paths(files: Files, *folders: Path) -> None:
+    assert not [(name, folder) for name, file in files.items() for folder in folders if bytes(folder) in file]
 
 
 @pytest.mark.parametrize("shard_size", ["5GB", "200kB"])
@@ -82,9 +88,10 @@ def test_what_is_there_is_not_sent_again(hub: State, bf16_export: Path, tmp_path
 
 def test_old_weights_go_and_other_files_stay(hub: State, bf16_export: Path, tmp_path: Path) -> None:
     tonic("push", bf16_export, "me/model")
-    hub.repos["model", "me/model"].files()["notes/model.safetensors"] = b"kept"
+    others = dict.fromkeys(["notes/model.safetensors", "model-q4.safetensors", "LICENSE"], b"kept")
+    hub.repos["model", "me/model"].files().update(others)
     folder = export(bf16_export, tmp_path / "shards", "--max-shard-size", "200kB")
-    expected = contents(folder) | {"notes/model.safetensors": b"kept"}
+    expected = contents(folder) | others
     for name in (".env", "chats.jsonl"):
         (folder / name).write_text("secret")
     assert "Left out: .env, chats.jsonl" in attempt("push", folder, "me/model").stderr
@@ -114,7 +121,7 @@ def test_a_failed_push_changes_nothing_and_resumes(hub: State, bf16_export: Path
     hub.faults = {"commit": [403]}
     result = attempt("push", bf16_export, "me/model")
     assert result.returncode == 1
-    assert '403: "Out of order"' in result.stderr
+    assert '403: "Out of order"; check that HF_TOKEN may write' in result.stderr
     assert pushed(hub, "me/model") == {}
     hub.requests.clear()
     tonic("push", bf16_export, "me/model")
@@ -168,13 +175,134 @@ def test_an_adapter_comes_back_with_its_base(
     )
 
 
+def test_an_adapter_of_a_local_base_names_no_path(
+    hub: State, trained_run: Path, unseen_english: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    run = tmp_path / "run"
+    tonic(
+        "train",
+        "--model",
+        trained_run,
+        "--lora",
+        2,
+        "--data",
+        unseen_english,
+        "--steps",
+        1,
+        "--output-dir",
+        run,
+    )
+    before = contents(run)
+    tonic("push", run, "me/adapter")
+    files = pushed(hub, "me/adapter")
+    assert_no_paths(files, tmp_path.parent)
+    assert json.loads(files["adapter_config.json"])["base_model_name_or_path"] == trained_run.name
+    assert contents(run) == before
+
+    monkeypatch.chdir(trained_run.parent)
+    scoring = ("--data", unseen_english, "--limit", 2, "--logprobs")
+    assert tonic("eval", "me/adapter", *scoring) == tonic("eval", run, *scoring)
+
+
+def test_a_base_from_the_cache_goes_by_its_id(
+    hub: State, bf16_export: Path, unseen_english: Path, tmp_path: Path
+) -> None:
+    tonic("push", bf16_export, "me/base")
+    base, run = tonic("pull", "me/base").strip(), tmp_path / "run"
+    tonic("train", "--model", base, "--lora", 2, "--data", unseen_english, "--steps", 1, "--output-dir", run)
+    tonic("push", run, "me/adapter")
+    assert (
+        json.loads(pushed(hub, "me/adapter")["adapter_config.json"])["base_model_name_or_path"] == "me/base"
+    )
+
+
+def test_paths_that_other_tools_wrote_stay_here(
+    hub: State, bf16_export: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setenv("HOME", "/home/ada")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "secret/base").mkdir(parents=True)
+    folder = shutil.copytree(bf16_export, tmp_path / "model")
+    fields = {  # As written, and as published.
+        "_name_or_path": ("/mnt/secret client/base/", "base"),
+        "name_or_path": ("secret/base", "base"),
+        "teacher_name_or_path": ("Qwen/Qwen3-8B",) * 2,
+        "vocab_file": ("../secret/v2/vocab.json", "vocab.json"),
+        "cache_dir": ("C:\\Users\\secret\\cache", "cache"),
+        "notes": ({"sources": ["~/secret/a.txt", "/home/ada"]}, {"sources": ["a.txt", "~"]}),
+        "command": ("train --data=/secret/a.txt /no_think 1/2", "train --data=a.txt /no_think 1/2"),
+        "paper": ("https://example.com/a/b",) * 2,
+        "mask_token": ("/a/b",) * 2,
+    }
+    written, published = ({key: pair[side] for key, pair in fields.items()} for side in range(2))
+    names = ["config.json", "generation_config.json", "tokenizer_config.json"]
+    settings = {name: json.loads((folder / name).read_text()) for name in names}
+    for name in names:
+        (folder / name).write_text(json.dumps(settings[name] | {"training": written}))
+    tensors = load_file(bf16_export / "model.safetensors")
+    save_file(
+        tensors, folder / "model.safetensors", {"format": "pt", "run": json.dumps({"out": "/secret/run"})}
+    )
+    card = "From [{}](x), on `{}`. POST to /v1/chat/completions."
+    (folder / "README.md").write_text(card.format(written["_name_or_path"], "/home/ada/secret/a.txt"))
+    before = contents(folder)
+
+    assert "The path /secret/run is published as run" in attempt("push", folder, "me/model").stderr
+    files = pushed(hub, "me/model")
+    assert not [name for name, file in files.items() if b"secret" in file and name != "tokenizer.json"]
+    for name in names:
+        assert json.loads(files[name]) == settings[name] | {"training": published}
+    assert files["README.md"].decode() == card.format("base", "a.txt")
+    assert files["tokenizer.json"] == before["tokenizer.json"]
+    arrived = load(files["model.safetensors"])
+    assert all(arrived[name].equal(tensor) for name, tensor in tensors.items())
+    assert contents(folder) == before
+    assert tonic("push", folder, "me/model").startswith("Up to date")
+
+
+def test_the_owners_card_stays(
+    hub: State, trained_run: Path, bf16_export: Path, fp8_export: Path, tmp_path: Path
+) -> None:
+    def card() -> bytes:
+        return pushed(hub, "me/model")["README.md"]
+
+    def write_on_the_hub(text: bytes) -> None:
+        hub.repos["model", "me/model"].files()["README.md"] = text
+
+    hub.after_verify = lambda: write_on_the_hub(b"Written during the upload")
+    tonic("push", bf16_export, "me/model")
+    assert card() == b"Written during the upload"
+    hub.after_verify = lambda: None
+
+    write_on_the_hub((bf16_export / "README.md").read_bytes())
+    tonic("push", fp8_export, "me/model")
+    assert card() == (fp8_export / "README.md").read_bytes()
+
+    for edited in (card().replace(b"parameters", b"weights"), card() + b"More", b""):
+        write_on_the_hub(edited)
+        for folder in (trained_run, bf16_export):  # One has no card, and the other Tonic's.
+            assert "Kept the repository's own README.md" in attempt("push", folder, "me/model").stderr
+            assert pushed(hub, "me/model")["config.json"] != (fp8_export / "config.json").read_bytes()
+            assert card() == edited
+
+    folder = shutil.copytree(bf16_export, tmp_path / "model")
+    (folder / "README.md").write_bytes(b"Edited here. " + (folder / "README.md").read_bytes())
+    tonic("push", folder, "me/model")
+    assert card() == (folder / "README.md").read_bytes()
+
+
 def test_kernels_go_to_the_branch_of_their_version(hub: State) -> None:
     folder = TONIC.parents[1] / "hf-kernels"
+    other_variant = {"build/torch-xpu/__init__.py": b"kept"}
+    hub.repos["kernel", "me/tonic-ops"] = repo = Repo(private=True)
+    repo.files().update({"build/torch-cpu/old.py": b"stale", **other_variant})
     tonic("push", folder, "me/tonic-ops")
     files = pushed(hub, "me/tonic-ops", "kernel", "v1")
     assert files == pushed(hub, "me/tonic-ops", "kernel")
+    assert_no_paths(files, ROOT)
     assert ModelCard(files.pop("README.md").decode()).data.library_name == "kernels"
-    assert files == {name: file for name, file in contents(folder).items() if "__pycache__" not in name}
+    built = {name: file for name, file in contents(folder).items() if "__pycache__" not in name}
+    assert files == built | other_variant
 
 
 def test_refusals(hub: State, bf16_export: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
@@ -189,5 +317,5 @@ def test_refusals(hub: State, bf16_export: Path, tmp_path: Path, monkeypatch: py
 
     monkeypatch.setenv("HF_TOKEN", "hf_wrong")
     message = refusal("push", bf16_export, "me/model")
-    assert "check that HF_TOKEN may write" in message
+    assert "the Hub refuses HF_TOKEN" in message
     assert "hf_wrong" not in message

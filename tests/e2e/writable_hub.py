@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -57,6 +57,7 @@ class State:
     # The statuses that the next requests of each action get in place of an answer. Zero cuts the connection.
     faults: dict[str, list[int]] = field(default_factory=dict)
     misplaced_tokens: int = 0
+    after_verify: Callable[[], None] = lambda: None
 
 
 class Server(ThreadingHTTPServer):
@@ -94,6 +95,7 @@ class Handler(BaseHTTPRequestHandler):
     def reply(self, status: int, body: Any = b"", **headers: str) -> None:
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.send_response(status)
+        self.send_header("RateLimit", '"api";r=0;t=0' if status == 429 else '"api";r=499;t=299')
         for name, value in {**headers, "Content-Length": str(len(body))}.items():
             self.send_header(name.replace("_", "-"), value)
         self.end_headers()
@@ -121,7 +123,7 @@ class Handler(BaseHTTPRequestHandler):
         if is_signed or self.server.url != self.hub.url:
             self.hub.misplaced_tokens += "Authorization" in self.headers
         elif self.headers["Authorization"] != f"Bearer {TOKEN}":
-            return self.reply(401, X_Error_Message="Invalid credentials")
+            return self.reply(401, X_Error_Message="Invalid credentials in Authorization header")
         if "name" in names:
             names["repo"] = self.hub.repos.get((names.pop("kind", "model"), names.pop("name")))
             if names["repo"] is None:
@@ -206,6 +208,7 @@ class Handler(BaseHTTPRequestHandler):
     def verify(self) -> None:
         request = json.loads(self.body)
         assert len(self.hub.objects[request["oid"]]) == request["size"]
+        self.hub.after_verify()
         self.reply(200, {})
 
     def commit(self, repo: Repo, revision: str) -> None:

@@ -8,6 +8,7 @@
 #include <fmt/format.h>
 
 #include "hub/loopback_server.h"
+#include "hub/repo_id.h"
 #include "support/expect_error.h"
 #include "support/scratch_folder.h"
 
@@ -86,6 +87,16 @@ class HubTest : public ::testing::Test {
 
   void always_answer(const std::string& answer) {
     interfere = [answer](const std::string&) { return answer; };
+  }
+
+  // The Hub refuses a bad token even for a public repo.
+  void accept_only(const std::string& token, bool is_public) {
+    interfere = [=](const std::string& request) -> std::optional<std::string> {
+      const std::string given = between(request, "Bearer ", "\r");
+      if (given == token || (given.empty() && is_public)) return std::nullopt;
+      return reply(401, given.empty() ? "X-Error-Message: Invalid username or password.\r\n"
+                                      : "X-Error-Message: Invalid credentials in Authorization header\r\n");
+    };
   }
 
   std::map<std::string, MockFile> files = {{"config.json", kConfig},
@@ -195,6 +206,46 @@ TEST_F(HubTest, RetriesServerErrorsAndRateLimits) {
   EXPECT_EQ(read_text(pull() / "model.safetensors"), kWeights.contents);
 }
 
+// A wait this long is not sat out, so the pull succeeds only if the window is passed over.
+TEST_F(HubTest, TheRateLimitsWindowCountsOnlyOnceItIsSpent) {
+  const auto answer_once = [&](const std::string& answer) {
+    interfere = [once = std::optional(answer)](const std::string&) mutable {
+      return std::exchange(once, {});
+    };
+    fs::remove_all(repo_folder());
+  };
+  for (const std::string& answer : {reply(503, "RateLimit: \"api\";r=0;t=9999\r\n"),
+                                    reply(429, "RateLimit: \"api\";r=20;t=9999\r\nRetry-After: 0\r\n"),
+                                    reply(429, "RateLimit: \"api\"; r=0; t=0\r\nRetry-After: 9999\r\n")}) {
+    answer_once(answer);
+    EXPECT_EQ(read_text(pull() / "model.safetensors"), kWeights.contents) << answer;
+  }
+  answer_once(reply(503, "RateLimit: \"api\";r=20;t=0\r\nRetry-After: 9999\r\n"));
+  EXPECT_ERROR(pull(), "answers 503");
+}
+
+TEST_F(HubTest, APublicModelComesWithoutAnExpiredToken) {
+  accept_only("renewed", /*is_public=*/true);
+  EXPECT_EQ(read_text(pull() / "model.safetensors"), kWeights.contents);
+  EXPECT_THAT(hub.take_requests(), Contains(HasSubstr("Bearer")).Times(1));
+}
+
+TEST_F(HubTest, AnExpiredTokenIsNamedAndTheCacheServes) {
+  accept_only("renewed", /*is_public=*/false);
+  EXPECT_ERROR(pull(), R"(the Hub refuses HF_TOKEN: "Invalid credentials in Authorization header")");
+  settings.token_file = cache / "token";
+  EXPECT_ERROR(pull(), "run `hf auth login`");
+
+  write_file(settings.token_file, "renewed\n");
+  const Path folder = pull();
+
+  accept_only("renewed again", /*is_public=*/false);
+  ::testing::internal::CaptureStderr();
+  EXPECT_EQ(pull(), folder);
+  EXPECT_THAT(::testing::internal::GetCapturedStderr(),
+              ::testing::ContainsRegex("refuses the token in .*using the cached owner/name"));
+}
+
 TEST_F(HubTest, GivesUpOnAnEndlessWaitOrRedirect) {
   always_answer(reply(429, "RateLimit: \"api\";r=0;t=9999\r\n"));
   EXPECT_ERROR(pull(), "too many requests");
@@ -252,6 +303,23 @@ TEST(RepoId, IsOwnerAndName) {
        {"", "a", "/a", "a/", "./a", "a/..", "a/b/c", "a/b c", "a--b/c", "a/b@", "a/b@../c"}) {
     EXPECT_FALSE(is_repo_id(id)) << id;
   }
+}
+
+TEST(RepoId, TakesTheHubsSpellingsOfARevision) {
+  const std::map<std::string, std::string> revisions = {
+      {"a/b", "main"},
+      {"a/b@v1", "v1"},
+      {"a/b@~parquet", "refs/convert/parquet"},
+      {"a/b@refs/convert/parquet", "refs/convert/parquet"},
+      {"a/b@refs%2Fconvert%2fparquet", "refs/convert/parquet"},
+      {"a/b@refs/pr/12", "refs/pr/12"}};
+  for (const auto& [id, revision] : revisions) {
+    EXPECT_TRUE(is_repo_id(id)) << id;
+    EXPECT_EQ(RepoId(id).revision, revision);
+    for (const char* path : {"", "/", "/refs/pr/1@x/*.parquet"})
+      EXPECT_EQ(leading_repo_id(id + path), id) << path;
+  }
+  EXPECT_FALSE(is_repo_id("a/b@x%2F..%2Fc"));
 }
 
 TEST(HubSettings, FollowTheEnvironment) {
