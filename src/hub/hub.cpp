@@ -17,10 +17,16 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kToolTemplate = "additional_chat_templates/tool_use.jinja";
-constexpr const char* kSmallFiles[] = {
-    "config.json",           "generation_config.json",  "tokenizer.json",
-    "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
-    "adapter_config.json",   "adapter_base.json",       kToolTemplate};
+constexpr const char* kSmallFiles[] = {"config.json",
+                                       "generation_config.json",
+                                       "tokenizer.json",
+                                       "tokenizer_config.json",
+                                       "special_tokens_map.json",
+                                       "added_tokens.json",
+                                       "chat_template.jinja",
+                                       "adapter_config.json",
+                                       "adapter_base.json",
+                                       kToolTemplate};
 constexpr const char* kWeights = "model.safetensors";
 constexpr const char* kAdapterWeights = "adapter_model.safetensors";
 constexpr const char* kIndex = "model.safetensors.index.json";

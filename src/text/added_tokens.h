@@ -16,6 +16,7 @@ struct AddedToken {
   int32_t id = 0;
   std::string content;
   bool special = false;
+  bool normalized = false;   // is sought in the normalized text
   bool single_word = false;  // does not match inside a word
   bool lstrip = false;       // swallows the spaces before it
   bool rstrip = false;       // swallows the spaces after it

@@ -22,6 +22,12 @@ size_t find_second_word(std::string_view text) {
   return text.find(kSpaceMark, first);
 }
 
+std::string_view pop_character(std::string_view& word) {
+  size_t length = 1;
+  while (length < word.size() && is_continuation_byte(word[length])) ++length;
+  return std::exchange(word, word.substr(length)).substr(0, length);
+}
+
 // One line of a direct-mapped cache from words to their ids.
 struct alignas(64) CachedWord {
   uint32_t model = 0;
@@ -72,6 +78,8 @@ void Bpe::read_vocabulary(const Field& vocab) {
   });
   for (int32_t id = 0; id < std::ssize(tokens_); ++id) {
     if (!tokens_[id].empty()) ids_.emplace(tokens_[id], id);
+    for (const uint8_t byte : tokens_[id])
+      longest_token_with_[byte] = std::max(longest_token_with_[byte], tokens_[id].size());
   }
 }
 
@@ -109,6 +117,24 @@ void Bpe::encode(std::string_view word, std::vector<int32_t>& ids) const {
   }
 }
 
+// A character fills at least so much of whichever token it ends up in. Those outside the vocabulary may
+// vanish, unless they fall back to bytes.
+int64_t Bpe::fewest_tokens(std::string_view word, int64_t enough) const {
+  const auto share_of = [&](std::string_view symbol) {
+    return static_cast<double>(symbol.size()) / longest_token_with_[static_cast<uint8_t>(symbol.back())];
+  };
+  double tokens = 0;
+  while (!word.empty() && static_cast<int64_t>(tokens) <= enough) {
+    const std::string_view character = pop_character(word);
+    if (find(character)) {
+      tokens += share_of(character);
+    } else if (falls_back(character)) {
+      for (const uint8_t byte : character) tokens += share_of(tokens_[*fallback_bytes_[byte]]);
+    }
+  }
+  return static_cast<int64_t>(tokens);
+}
+
 void Bpe::encode_cached(std::string_view word, std::vector<int32_t>& ids) const {
   static thread_local std::vector<CachedWord> cache(kCachedWords);
   CachedWord& line = cache[std::hash<std::string_view>{}(word) % kCachedWords];
@@ -132,20 +158,19 @@ void Bpe::encode_cached(std::string_view word, std::vector<int32_t>& ids) const 
   }
 }
 
+bool Bpe::falls_back(std::string_view character) const {
+  return std::ranges::all_of(character, [&](uint8_t byte) { return fallback_bytes_[byte].has_value(); });
+}
+
 // A character outside the vocabulary becomes its bytes' tokens, else the unknown token, else nothing.
 void Bpe::append_characters(std::string_view word, std::vector<int32_t>& ids) const {
-  const auto fallback = [&](char byte) { return fallback_bytes_[static_cast<uint8_t>(byte)]; };
   for (bool after_unknown = false; !word.empty();) {
-    size_t length = 1;
-    while (length < word.size() && is_continuation_byte(word[length])) ++length;
-    const std::string_view character = word.substr(0, length);
-    word.remove_prefix(length);
-
+    const std::string_view character = pop_character(word);
     const bool may_fuse = std::exchange(after_unknown, false) && fuse_unknown_;
     if (const auto id = find(character)) {
       ids.push_back(*id);
-    } else if (std::ranges::all_of(character, [&](char byte) { return fallback(byte).has_value(); })) {
-      for (const char byte : character) ids.push_back(*fallback(byte));
+    } else if (falls_back(character)) {
+      for (const uint8_t byte : character) ids.push_back(*fallback_bytes_[byte]);
     } else if (unknown_) {
       if (!may_fuse) ids.push_back(*unknown_);
       after_unknown = true;

@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "text/added_tokens.h"
 #include "text/bpe.h"
+#include "text/declared_tokens.h"
 #include "text/normalizer.h"
 #include "text/pre_tokenizer.h"
 #include "text/token_decoder.h"
@@ -21,31 +22,53 @@ struct Tokenizer::Parts {
     bool special = false;
   };
 
-  explicit Parts(const Field& root)
-      : normalizer(root["normalizer"]),
+  Parts(const Field& root, Files all_files, const Path& folder)
+      : files(std::move(all_files)),
+        normalizer(root["normalizer"]),
         pre_tokenizer(root["pre_tokenizer"]),
         model(root["model"]),
         decoder(root["decoder"]) {
     for (const std::string& token : model.tokens())
       tokens.push_back({token.empty() ? "" : decoder.bytes_of(token)});
-    if (!root["added_tokens"].is_null())
-      root["added_tokens"].for_each([&](const Field& token) { add(token); });
+
+    std::vector<AddedToken> added;
+    if (!root["added_tokens"].is_null()) {
+      root["added_tokens"].for_each([&](const Field& field) {
+        added.push_back(read_added_token(field));
+        give_id(added.back(), field["id"].token_id());
+      });
+    }
+    DeclaredTokens declared(files, folder, added);
+    for (AddedToken& token : declared.added) {
+      if (token.content.empty()) continue;
+      give_id(token, find(token.content).value_or(static_cast<int32_t>(tokens.size())));
+      added.push_back(std::move(token));
+    }
+    index(added);
+
+    named_tokens = std::move(declared.named);
+    // GPT-2's files name no token, and leave it to a default in transformers.
+    if (added_ids.contains("<|endoftext|>")) named_tokens.emplace("eos_token", "<|endoftext|>");
+
     for (const Field& step : root["post_processor"].steps("processors")) add_post_processor(step);
   }
 
-  void add(const Field& field) {
-    AddedToken token{.id = field["id"].token_id(),
-                     .content = field["content"].string(),
-                     .special = field["special"].flag(false),
-                     .single_word = field["single_word"].flag(false),
-                     .lstrip = field["lstrip"].flag(false),
-                     .rstrip = field["rstrip"].flag(false)};
-    added_ids[token.content] = token.id;
-    const bool normalized = field["normalized"].flag(!token.special);
-    if (normalized) token.content = normalizer.apply(token.content);
-    if (token.id >= std::ssize(tokens)) tokens.resize(token.id + 1);
-    tokens[token.id] = {decoder.bytes_of(token.content), token.special};
-    (normalized ? normalized_tokens : raw_tokens).add(std::move(token));
+  void give_id(AddedToken& token, int32_t id) {
+    added_ids[token.content] = token.id = id;
+    if (id >= std::ssize(tokens)) tokens.resize(id + 1);
+  }
+
+  // Of several tokens with one text, the last is sought.
+  void index(const std::vector<AddedToken>& added) {
+    std::map<std::string_view, const AddedToken*> last;
+    for (const AddedToken& token : added) last[token.content] = &token;
+    for (const AddedToken& given : added) {
+      AddedToken token = given;
+      if (token.normalized) token.content = normalizer.apply(token.content);
+      tokens[token.id] = {decoder.bytes_of(token.content), token.special};
+      if (last.at(given.content) == &given)
+        (given.normalized ? normalized_tokens : raw_tokens).add(std::move(token));
+    }
   }
 
   void add_post_processor(const Field& step) {
@@ -66,14 +89,6 @@ struct Tokenizer::Parts {
     });
     if (texts != 1) step["single"].refuse("should hold the text once");
     prefix.insert(prefix.begin(), before.begin(), before.end());
-  }
-
-  // Entries such as "eos_token": "</s>" or "eos_token": {"content": "</s>"}. The first one read counts.
-  void add_named_tokens(const Field& config) {
-    config.for_each_member([&](const std::string& name, const Field& value) {
-      if (!name.ends_with("_token") || !(value.is_string() || value.is_object())) return;
-      named_tokens.emplace(name, value.is_string() ? value.string() : value["content"].string());
-    });
   }
 
   std::optional<int32_t> find(std::string_view token) const {
@@ -101,11 +116,13 @@ struct Tokenizer::Parts {
   std::map<std::string, std::string, std::less<>> named_tokens;
 };
 
+TooManyTokens::TooManyTokens(int64_t most) : Error(fmt::format("the text has more than {} tokens", most)) {}
+
 Tokenizer Tokenizer::load(const Path& folder) {
   Files files;
   files["tokenizer.json"] = read_text(folder / "tokenizer.json");
-  for (const char* name :
-       {"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", kToolTemplateFile}) {
+  for (const char* name : {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+                           "chat_template.jinja", kToolTemplateFile}) {
     if (std::filesystem::exists(folder / name)) files[name] = read_text(folder / name);
   }
   return Tokenizer(std::move(files), folder);
@@ -113,18 +130,8 @@ Tokenizer Tokenizer::load(const Path& folder) {
 
 Tokenizer::Tokenizer(Files files, const Path& folder) {
   const std::string path = folder / "tokenizer.json";
-  auto parts = std::make_shared<Parts>(Field(parse_json(files["tokenizer.json"], path), path));
-  for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"}) {
-    const std::string config_path = folder / name;
-    if (files.contains(name))
-      parts->add_named_tokens(Field(parse_json(files[name], config_path), config_path));
-  }
-  // GPT-2's files name no token, and leave it to a default in transformers.
-  if (!parts->named_tokens.contains("eos_token") && parts->added_ids.contains("<|endoftext|>")) {
-    parts->named_tokens["eos_token"] = "<|endoftext|>";
-  }
-  parts->files = std::move(files);
-  parts_ = std::move(parts);
+  const Json root = parse_json(files["tokenizer.json"], path);
+  parts_ = std::make_shared<Parts>(Field(root, path), std::move(files), folder);
 }
 
 void Tokenizer::save(const Path& folder) const {
@@ -148,13 +155,23 @@ std::vector<int32_t> Tokenizer::encode(std::string_view text, const EncodeOption
   std::vector<int32_t> ids;
   if (options.add_special) ids = parts.prefix;
 
+  const auto stop_past_limit = [&](int64_t more = 0) {
+    if (std::ssize(ids) + more > options.max_tokens) throw TooManyTokens(options.max_tokens);
+  };
   bool at_start = true;
   const auto encode_stretch = [&](MarkedView stretch, bool& first, std::vector<int32_t>& out) {
     const auto add_token = [&](int32_t id, size_t /*end*/) {
       out.push_back(id);
       first = false;
+      stop_past_limit();
     };
-    const auto add_word = [&](std::string_view word) { parts.model.encode(word, out); };
+    const auto add_word = [&](std::string_view word) {
+      // Merging is slow, so a word that may be too long is first measured.
+      if (&out == &ids && std::ssize(ids) + std::ssize(word) > options.max_tokens)
+        stop_past_limit(parts.model.fewest_tokens(word, options.max_tokens));
+      parts.model.encode(word, out);
+      stop_past_limit();
+    };
     const auto add_words = [&](MarkedView part) { parts.pre_tokenizer.split(part.text, first, add_word); };
     if (parts.normalizer.empty()) return parts.normalized_tokens.split(stretch, add_words, add_token);
     parts.normalized_tokens.split(parts.normalizer.apply(stretch).view(), add_words, add_token);
@@ -166,6 +183,7 @@ std::vector<int32_t> Tokenizer::encode(std::string_view text, const EncodeOption
     while (has_place_before(end)) *place++ = std::ssize(ids);
     ids.push_back(id);
     at_start = false;
+    stop_past_limit();
   };
   // Normalizing loses offsets, so a place is found as the first token that the text before it does not give.
   const auto add_stretch = [&](MarkedView stretch) {
@@ -185,6 +203,7 @@ std::vector<int32_t> Tokenizer::encode(std::string_view text, const EncodeOption
   std::fill(place, options.places.end(), std::ssize(ids));
 
   if (options.add_special) ids.insert(ids.end(), parts.suffix.begin(), parts.suffix.end());
+  stop_past_limit();
   return ids;
 }
 

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/error.h"
 #include "core/files.h"
 
 namespace tonic {
@@ -26,6 +27,12 @@ struct EncodeOptions {
   std::span<const TextRange> plain;
   // Offsets of characters in the text, in order. Each is replaced by the index of the token that holds it.
   std::span<int64_t> places;
+  // The work stops with TooManyTokens as soon as the text is known to have more.
+  int64_t max_tokens = INT64_MAX;
+};
+
+struct TooManyTokens : Error {
+  explicit TooManyTokens(int64_t most);
 };
 
 struct DecodeOptions {
@@ -34,7 +41,7 @@ struct DecodeOptions {
   bool continuation = false;
 };
 
-// A BPE tokenizer in the format of the `tokenizers` library, giving that library's ids. Copies are cheap and
+// A BPE tokenizer in the format of the `tokenizers` library, giving transformers' ids. Copies are cheap and
 // share their tables, and any number of threads may use one at once.
 class Tokenizer {
  public:

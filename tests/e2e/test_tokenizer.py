@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import snapshot_download
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from harness import ROOT, skip_unless_ci, tonic
 
@@ -204,6 +204,71 @@ def test_published_tokenizers(repo: str) -> None:
     except OSError as error:
         skip_unless_ci(f"cannot download {repo}: {error}")
     assert_same_ids(Path(folder), odd_text(3) + SOURCE_CODE)
+
+
+def entry(content: str, **flags: bool) -> dict[str, object]:
+    return {"content": content, "special": True, "normalized": False, **flags}
+
+
+# What the other files declare, given the first id that tokenizer.json leaves free.
+DECLARATIONS: dict[str, Callable[[int], dict[str, dict[str, object]]]] = {
+    "turn_marks": lambda free: {
+        "tokenizer_config": {
+            "added_tokens_decoder": {free + 1: entry("<turn>"), free: entry("<end>", rstrip=True)},
+            "eos_token": "<end>",
+        }
+    },
+    "ids_with_gaps": lambda free: {
+        "tokenizer_config": {"added_tokens_decoder": {free + 9: entry("<turn>"), free + 70: entry("<end>")}}
+    },
+    "other_flags": lambda free: {
+        "tokenizer_config": {
+            "added_tokens_decoder": {
+                free - 7: entry(END, lstrip=True),
+                free - 6: entry("<left>"),
+                free - 1: entry("cafe\u0301", special=False),
+                5: entry("x", single_word=True),
+            }
+        }
+    },
+    "named_and_listed": lambda free: {
+        "tokenizer_config": {
+            "additional_special_tokens": ["<tool>", END],
+            "image_token": "<image>",
+            "pad_token": "<pad>",
+            "eos_token": {"__type": "AddedToken", "content": "<end>", "lstrip": True},
+            "bos_token": "<turn>",
+            "unk_token": "_",
+            "add_bos_token": True,
+        }
+    },
+    "older_files": lambda free: {
+        "tokenizer_config": {"eos_token": "<image>"},
+        "special_tokens_map": {
+            "eos_token": {"content": "<end>", "rstrip": True},
+            "additional_special_tokens": ["<pad>"],
+        },
+        "added_tokens": {"<tool>": free + 1, "<turn>": free, "<left>": free - 6},
+    },
+    "older_files_left_aside": lambda free: {
+        "tokenizer_config": {"added_tokens_decoder": {free: entry("<turn>")}},
+        "special_tokens_map": {"pad_token": "<pad>"},
+        "added_tokens": {"<tool>": free + 1},
+    },
+}
+
+
+@pytest.mark.parametrize("name", DECLARATIONS)
+def test_tokens_that_other_files_declare(name: str, tmp_path: Path) -> None:
+    tokenizer = PIPELINES["qwen"]()
+    save(tokenizer, tmp_path)
+    for stem, contents in DECLARATIONS[name](tokenizer.get_vocab_size()).items():
+        (tmp_path / f"{stem}.json").write_text(json.dumps(contents))
+    marks = ["<turn>", "<end>", "<tool>", "<image>", "<pad>"]
+    text = odd_text(5, 300) + "".join(f"a {mark} b{mark}" for mark in marks)
+    expected = PreTrainedTokenizerFast.from_pretrained(tmp_path).encode(text)
+    assert expected != tokenizer.encode(text).ids
+    assert json.loads(tonic("tokenize", tmp_path, stdin=text)) == expected
 
 
 def test_transformers_loads_a_trained_tokenizer(trained_run: Path) -> None:

@@ -5,10 +5,12 @@
 #include <thread>
 
 #include <fmt/format.h>
+#include <nlohmann/json.hpp>
 
 #include "core/random.h"
 #include "support/expect_error.h"
 #include "support/scratch_folder.h"
+#include "text/bpe.h"
 #include "text/bpe_trainer.h"
 #include "text/utf8.h"
 
@@ -50,6 +52,38 @@ Tokenizer sentence_piece() {
       {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"}, {"type": "Fuse"},
       {"type": "Strip", "content": " ", "start": 1, "stop": 0}]})",
       R"("vocab": {"▁": 0, "a": 1, "▁a": 2, "<0xC3>": 3, "<0xA9>": 4}, "merges": ["▁ a"], "byte_fallback": true)");
+}
+
+TEST(Tokenizer, ALimitRefusesExactlyTheTextsThatArePastIt) {
+  for (const Tokenizer& tokenizer : {trained(), sentence_piece(), small(kNoFields)}) {
+    for (uint64_t seed = 0; seed < 200; ++seed) {
+      const std::string text =
+          "ab" + random_text(Random(seed), 30) + std::string(seed, 'a') + "<|im_end|><s>";
+      const std::vector<int32_t> ids = tokenizer.encode(text);
+      EXPECT_EQ(tokenizer.encode(text, {.max_tokens = std::ssize(ids)}), ids);
+      EXPECT_THROW(tokenizer.encode(text, {.max_tokens = std::ssize(ids) - 1}), TooManyTokens);
+    }
+  }
+}
+
+TEST(Tokenizer, ALongWordIsMeasuredWithoutMergingIt) {
+  const Json model =
+      parse_json(R"({"vocab": {"a": 0, "aa": 1, "b": 2, "bbbbbbbb": 3}, "merges": ["a a"]})", "it");
+  const Bpe bpe(Field(model, "it"));
+  EXPECT_EQ(bpe.fewest_tokens(std::string(1000, 'a') + "ccc", 10'000), 500);
+  EXPECT_EQ(bpe.fewest_tokens(std::string(1000, 'a'), 10), 11);
+}
+
+TEST(Tokenizer, KeepsTheTokensOfEveryFileWhenSaved) {
+  Tokenizer::Files files = small(kNoFields).files();
+  files["added_tokens.json"] = R"({"<turn>": 3})";
+  files["special_tokens_map.json"] = R"({"eos_token": "<end>"})";
+  const ScratchFolder folder;
+  Tokenizer(files).save(folder.path());
+  const Tokenizer loaded = Tokenizer::load(folder.path());
+  EXPECT_THAT(loaded.encode("<turn>ab<end>"), ElementsAre(3, 2, 4));
+  EXPECT_EQ(loaded.eos_id(), 4);
+  EXPECT_TRUE(loaded.is_special(4));
 }
 
 TEST(Tokenizer, DecodesWhatItEncodes) {
