@@ -1,26 +1,26 @@
 #include "core/host.h"
 
 #include <algorithm>
-#include <fstream>
-#include <optional>
+#include <limits>
 #include <set>
-#include <string>
 
 #include <sched.h>
+#include <sys/resource.h>
 
+#include "core/cgroups.h"
 #include "core/error.h"
-#include "core/sizes.h"
 
 namespace tonic {
 namespace {
 
-// The number that follows `key` in a file of the kernel's, or its first word if there is no key.
-std::optional<int64_t> read_number(const std::string& path, const std::string& key = {}) {
-  std::ifstream file(path);
-  for (std::string word; word != key && file >> word;) {
-  }
-  int64_t number = 0;
-  return file >> number ? std::optional(number) : std::nullopt;
+constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max();
+
+// What is left of a limit such as `ulimit -v`, whose use /proc/self/status gives under `key`.
+int64_t left_of_rlimit(int resource, const char* key) {
+  rlimit limit{};
+  if (getrlimit(resource, &limit) != 0 || limit.rlim_cur >= kUnlimited) return kUnlimited;
+  const int64_t used = read_kernel_number("/proc/self/status", key).value_or(0) * 1024;
+  return std::max<int64_t>(static_cast<int64_t>(limit.rlim_cur) - used, 0);
 }
 
 }  // namespace
@@ -33,25 +33,17 @@ int usable_cores() {
   for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
     if (!CPU_ISSET(cpu, &allowed)) continue;
     const auto siblings = fmt::format("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu);
-    cores.insert(read_number(siblings).value_or(cpu));
+    cores.insert(read_kernel_number(siblings).value_or(cpu));
   }
-  auto count = static_cast<int64_t>(cores.size());
-  int64_t quota = 0;
-  int64_t period = 0;
-  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period) {
-    count = std::min(count, ceil_div(quota, period));
-  }
-  return static_cast<int>(std::max<int64_t>(count, 1));
+  static const int64_t quota = Cgroups().cores().value_or(kUnlimited);
+  return static_cast<int>(std::clamp<int64_t>(std::ssize(cores), 1, quota));
 }
 
 int64_t available_host_bytes() {
-  const auto available_kib = read_number("/proc/meminfo", "MemAvailable:");
+  const auto available_kib = read_kernel_number("/proc/meminfo", "MemAvailable:");
   require(available_kib.has_value(), "cannot read MemAvailable from /proc/meminfo");
-  int64_t bytes = *available_kib * 1024;
-  if (const auto limit = read_number("/sys/fs/cgroup/memory.max")) {
-    bytes = std::min(bytes, *limit - read_number("/sys/fs/cgroup/memory.stat", "anon").value_or(0));
-  }
-  return bytes;
+  return std::min({*available_kib * 1024, Cgroups().free_bytes().value_or(kUnlimited),
+                   left_of_rlimit(RLIMIT_AS, "VmSize:"), left_of_rlimit(RLIMIT_DATA, "VmData:")});
 }
 
 }  // namespace tonic
