@@ -11,9 +11,7 @@ import resource
 import shutil
 import signal
 import subprocess
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +19,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from harness import DEVICE, MICRO, attempt, command, metrics, parse_lines, refusal, tonic, write_jsonl
+from stopping import frozen_when
 
 STEPS = 40
 
@@ -34,23 +33,6 @@ def short_run(data: Path, run: Path, *flags: object) -> tuple[object, ...]:
         *("train", "--config", MICRO, "--data", data, "--output-dir", run),
         *("--steps", STEPS, "--batch-size", 2, "--seq-len", 64, *flags),
     )
-
-
-@contextmanager
-def frozen_when(arguments: tuple[object, ...], ready: Callable[[], bool]) -> Iterator[subprocess.Popen[str]]:
-    """Lets a trainer run a millisecond at a time, and holds it stopped as soon as `ready` is true."""
-    with subprocess.Popen(command(*arguments), stderr=subprocess.PIPE, text=True) as process:
-        try:
-            while True:
-                process.send_signal(signal.SIGSTOP)
-                assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1]), "the trainer ended first"
-                if ready():
-                    break
-                process.send_signal(signal.SIGCONT)
-                time.sleep(0.001)
-            yield process
-        finally:
-            process.kill()
 
 
 def stop_after_first_step(data: Path, run: Path, stop: signal.Signals = signal.SIGINT) -> None:
