@@ -6,6 +6,7 @@
 #include "model_card.h"
 #include "model_source.h"
 #include "output.h"
+#include "train/run_checksums.h"
 
 namespace tonic {
 namespace {
@@ -57,6 +58,7 @@ void print_comparison(int64_t bytes_before, int64_t bytes_after, const ExportSco
 void run_export(const ExportOptions& options) {
   require(!options.output_dir.empty(), "--output-dir is empty");
   const ModelSource source = ModelSource::open(options.checkpoint);
+  verify_weights(source.folder());
   const Target target = target_of(options.quantize);
   const double unquantized = target.format == WeightFormat::bf16 ? 0 : check_quantizable(source, target);
   const std::optional<Tokenizer> tokenizer = source.tokenizer_if_any();

@@ -8,6 +8,7 @@
 #include "hub/hub.h"
 #include "server/settings.h"
 #include "train/recipe.h"
+#include "train/run_checksums.h"
 #include "train/run_folder.h"
 
 namespace tonic {
@@ -124,6 +125,7 @@ LoadedModel load_model(const ModelSource& source, const DeviceFlags& flags, int6
                        const Ranks& ranks) {
   require(context <= source.spec().context, "{} has a context of {} tokens, so it cannot take {}",
           source.name(), source.spec().context, context);
+  if (source.checkpoint() != nullptr && ranks.leads()) verify_weights(source.folder());
   ModelFormat format = source.format(flags.dtype);
   format.context = context;
 

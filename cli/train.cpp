@@ -1,10 +1,14 @@
 #include "train.h"
 
+#include <cinttypes>
+#include <cstdio>
+
 #include "core/error.h"
 #include "core/sizes.h"
 #include "model_source.h"
 #include "output.h"
 #include "train/recipe.h"
+#include "train/run_checksums.h"
 #include "train/training_run.h"
 
 namespace tonic {
@@ -26,6 +30,7 @@ TrainingJob job_from_scratch(const TrainOptions& options) {
 
 TrainingJob fine_tuning_job(const TrainOptions& options) {
   const ModelSource source = ModelSource::open(options.model);
+  verify_weights(source.folder());
   const Recipe recipe = fine_tuning_recipe(source.config(), options.settings.contains("lora"));
   const bool is_local = exists(Path(options.model));
   return {.model = recipe.model,
@@ -77,8 +82,9 @@ int train_as_rank(const TrainOptions& options, const Ranks& ranks) {
   }
   const TrainingOutcome outcome = run_training(place, std::move(job));
   if (outcome.stop_signal != 0) {
-    fmt::print(stderr, "Stopped and saved after step {}. The same command resumes the run.\n",
-               outcome.state.step);
+    // Unlike fmt::print, this does not throw if the terminal has gone.
+    std::fprintf(stderr, "Stopped and saved after step %" PRId64 ". The same command resumes the run.\n",
+                 outcome.state.step);
     return 128 + outcome.stop_signal;
   }
   print_outcome(outcome, options.output_dir);

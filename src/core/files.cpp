@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "core/error.h"
+#include "core/write_watcher.h"
 
 namespace tonic {
 namespace {
@@ -44,6 +45,7 @@ OutputFile::OutputFile(Path path)
     : path_(std::move(path)),
       descriptor_(open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
   if (descriptor_ < 0) fail_to("write", path_);
+  if (WriteWatcher* watcher = WriteWatcher::current()) watcher->created(path_);
 }
 
 OutputFile::~OutputFile() {
@@ -56,6 +58,8 @@ void OutputFile::write(const void* data, int64_t bytes) {
     if (written < 0 && errno != EINTR) fail_to("write", path_);
     if (written > 0) done += written;
   }
+  if (WriteWatcher* watcher = WriteWatcher::current())
+    watcher->appended(path_, {static_cast<const char*>(data), static_cast<size_t>(bytes)});
 }
 
 void OutputFile::finish() {

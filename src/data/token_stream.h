@@ -84,7 +84,4 @@ class TokenStream {
   std::unique_ptr<Parts> parts_;
 };
 
-// Trains a byte-level BPE (text/bpe_trainer.h) on the sources' text, or on a sample of it if there is much.
-Tokenizer train_tokenizer(const DataSpec& data, int64_t vocab_size);
-
 }  // namespace tonic

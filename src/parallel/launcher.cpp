@@ -89,7 +89,8 @@ void pass_signals_on() {
   introduction.sa_flags = SA_SIGINFO | SA_RESTART;
   introduction.sa_sigaction = [](int, siginfo_t* sent, void*) { leader = sent->si_pid; };
   sigaction(SIGUSR2, &introduction, nullptr);
-  for (const int signal : {SIGINT, SIGTERM, SIGUSR1}) {
+  for (const int signal : {SIGHUP, SIGINT, SIGTERM, SIGUSR1}) {
+    if (signal == SIGHUP && std::signal(SIGHUP, SIG_IGN) == SIG_IGN) continue;  // Under nohup.
     std::signal(signal, [](int received) {
       passed_on = received;
       leader != 0 ? kill(leader, received) : kill(mpirun, SIGTERM);

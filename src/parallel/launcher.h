@@ -6,7 +6,7 @@ namespace tonic {
 constexpr int kExplainedStatus = 3;
 
 // Has mpirun start this process's command line `count` times on this machine, and returns the job's exit
-// status. Meanwhile SIGINT and SIGTERM go to the leading rank, and the job dies if this process does.
+// status. Meanwhile SIGHUP, SIGINT and SIGTERM go to the leading rank, and the job dies if this process does.
 int launch_ranks(int count);
 
 // Tells that process, if the job has one, that the caller is the leading rank.

@@ -37,7 +37,7 @@ void route_signals(bool leads) {
     introduce_leader();
     return;
   }
-  for (const int signal : {SIGINT, SIGTERM, SIGUSR1}) std::signal(signal, SIG_IGN);
+  for (const int signal : {SIGHUP, SIGINT, SIGTERM, SIGUSR1}) std::signal(signal, SIG_IGN);
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "core/error.h"
+#include "core/host.h"
 
 namespace tonic {
 namespace {
@@ -20,11 +21,15 @@ int64_t balanced(int64_t batch_size, int64_t limit) {
   return ceil_div(batch_size, ceil_div(batch_size, limit));
 }
 
+int64_t within_max_memory(int64_t bytes, const Settings& settings) {
+  return settings.max_memory > 0 ? std::min(bytes, static_cast<int64_t>(settings.max_memory * 0x1p30))
+                                 : bytes;
+}
+
 // The rest of the free memory is left for the data, the samples and whatever else is running.
 int64_t budget_of(const Backend& backend, int sharers, const Settings& settings) {
-  const int64_t spare = backend.free_bytes() / sharers / 100 * (backend.info().is_host ? 85 : 95);
-  return settings.max_memory > 0 ? std::min(spare, static_cast<int64_t>(settings.max_memory * 0x1p30))
-                                 : spare;
+  return within_max_memory(backend.free_bytes() / sharers / 100 * (backend.info().is_host ? 85 : 95),
+                           settings);
 }
 
 // ZeRO's stages that may be taken, of which the first moves least and the last holds least.
@@ -168,6 +173,10 @@ std::unique_ptr<Trainer> fit_trainer(Backend& backend, const ModelSpec& spec, co
   if (method.ranks != nullptr) need += fmt::format(" on each of {} ranks", method.ranks->size());
   fail("{}, but the {} device has {} to spare: {}", need, backend.info().kind, format_bytes(budget),
        fitter.advice(method, settings));
+}
+
+int64_t tokenizer_memory(const Settings& settings) {
+  return within_max_memory(static_cast<int64_t>(std::bit_floor<uint64_t>(available_host_bytes())), settings);
 }
 
 int64_t expected_peak_bytes(const Trainer& trainer) {

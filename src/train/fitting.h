@@ -18,6 +18,10 @@ void require_step_size(int64_t sequences, int64_t seq_len);
 std::unique_ptr<Trainer> fit_trainer(Backend& backend, const ModelSpec& spec, const Method& method,
                                      const Settings& settings, int64_t micro_batch_hint = 0);
 
+// The host's memory that training a tokenizer may take. A tokenizer can depend on it, so it moves in large
+// steps.
+int64_t tokenizer_memory(const Settings& settings);
+
 // The most of the device's memory that will be in use, asked before allocating. On the host, that includes
 // what the process holds already.
 int64_t expected_peak_bytes(const Trainer& trainer);

@@ -193,6 +193,14 @@ void Optimizer::for_each_moment(const Visit& visit) const {
   }
 }
 
+int64_t Optimizer::moment_bytes() const {
+  int64_t elements = 0;
+  for_each_moment([&](const std::string& /*name*/, Slot /*slot*/, int index) {
+    elements += model_.trained()[index].rows * model_.trained()[index].cols;
+  });
+  return elements * size_of(dtype());
+}
+
 void Optimizer::save_moments(const Path& file, const StateReader& read) const {
   std::vector<TensorEntry> entries;
   for_each_moment([&](const std::string& name, Slot /*slot*/, int index) {

@@ -41,6 +41,7 @@ class Optimizer {
   int64_t read_owned(Slot slot, int index, int64_t first_row, int64_t rows, float* values) const;
 
   // The file has whole tensors, whoever owns them.
+  int64_t moment_bytes() const;
   void save_moments(const Path& file, const StateReader& read) const;
   void load_moments(const Path& file);
 

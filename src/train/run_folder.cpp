@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <charconv>
+#include <limits>
 #include <system_error>
 
 #include <fcntl.h>
@@ -12,6 +14,9 @@
 
 #include "checkpoint/staged_folder.h"
 #include "core/error.h"
+#include "core/sizes.h"
+#include "train/run_checksums.h"
+#include "train/run_state.h"
 
 namespace tonic {
 namespace {
@@ -19,25 +24,49 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kStepPrefix = "step-";
-constexpr size_t kMostDifferences = 4;  // In one message.
-
-bool is_checkpoint(const Path& path) {
-  const std::string name = path.filename();
-  return name.starts_with(kStepPrefix) && name.size() > kStepPrefix.size() &&
-         name.find_first_not_of("0123456789", kStepPrefix.size()) == std::string::npos;
-}
+constexpr const char* kRunFileCopy = "training/run.json";  // In each checkpoint.
 
 std::string checkpoint_name(int64_t step) { return fmt::format("{}{:06}", kStepPrefix, step); }
+
+// Zero unless the path is named as a checkpoint.
+int64_t step_of(const Path& path) {
+  const std::string name = path.filename();
+  int64_t step = 0;
+  if (name.starts_with(kStepPrefix)) std::from_chars(&name[kStepPrefix.size()], &name[name.size()], step);
+  return step > 0 && name == checkpoint_name(step) ? step : 0;
+}
+
+Path set_aside(Path checkpoint) { return checkpoint += ".damaged"; }
 
 std::vector<Path> entries_of(const Path& folder) {
   return {fs::directory_iterator(folder), fs::directory_iterator()};
 }
 
-// It follows "whose". A hash would tell the user nothing.
-std::string describe_difference(const std::string& key, const Json& earlier, const Json& now) {
-  if (key == "data_fingerprint") return "data or tokenizer differs";
-  if (key == "initial_weights") return "initial weights (--model) differ";
-  return fmt::format("{} is {} and not {}", key, earlier.dump(), now.dump());
+// Why `check` fails, or nothing if it does not.
+std::string fault_of(const std::function<void()>& check) {
+  try {
+    check();
+    return "";
+  } catch (const Error& error) {
+    return error.what();
+  }
+}
+
+// Some network file systems tell of no space at all, and are given the benefit of the doubt.
+int64_t free_disk_bytes(const Path& folder) {
+  constexpr uintmax_t kPlenty = std::numeric_limits<int64_t>::max();
+  std::error_code unknown;
+  const fs::space_info disk = fs::space(folder, unknown);
+  return static_cast<int64_t>(disk.capacity == 0 ? kPlenty : std::min(disk.available, kPlenty));
+}
+
+// How many checkpoints the steps after `step` may write. Those that go by the clock cannot be foreseen, so
+// they count as one.
+int64_t saves_after(int64_t step, const Settings& settings, bool has_held_out) {
+  const auto before_last = [&](int64_t every) { return (settings.steps - 1) / every - step / every; };
+  const int64_t periodic = settings.save_every == Settings::kAutomatic ? 1 : before_last(settings.save_every);
+  return std::min(settings.steps - step,
+                  1 + periodic + (has_held_out ? before_last(settings.eval_every) : 0));
 }
 
 }  // namespace
@@ -55,101 +84,156 @@ RunFolder::Lock::Lock(const Path& folder) {
 RunFolder::Lock::~Lock() { close(descriptor_); }
 
 RunFolder::RunFolder(Path path) : path_(std::move(path)), is_new_(!exists(path_)), lock_(path_) {
-  require(exists(path_ / kRunFile) || std::ranges::all_of(entries_of(path_), StagedFolder::is_staging_path),
-          "{} is not empty and holds no training run: choose another --output-dir", path_.string());
+  const std::vector<Path> entries = entries_of(path_);
+  const auto has_copy = [](const Path& entry) { return step_of(entry) > 0 && exists(entry / kRunFileCopy); };
+  const bool has_run = exists(path_ / kRunFile) || std::ranges::any_of(entries, has_copy);
+  require(has_run || std::ranges::all_of(entries, StagedFolder::is_staging_path),
+          "{} is not empty and holds no training run (it has no {}): choose another --output-dir",
+          path_.string(), kRunFile);
+  for (const Path& entry : entries) {
+    if (StagedFolder::is_staging_path(entry)) remove_all(entry);  // Now, so that its room counts as free.
+  }
+  if (!has_run) return;
+  find_resume_point();
+  read_definition();
 }
 
 RunFolder::~RunFolder() {
   if (is_new_) rmdir(path_.c_str());  // Succeeds only if the run never began.
 }
 
-std::vector<Path> RunFolder::checkpoints() const {
-  std::vector<Path> found = entries_of(path_);
-  std::erase_if(found, std::not_fn(is_checkpoint));
-  std::ranges::sort(found, {},
-                    [](const Path& path) { return std::pair(path.native().size(), path.native()); });
-  return found;
-}
-
-std::optional<Path> RunFolder::newest_checkpoint() const {
-  const std::vector<Path> found = checkpoints();
-  return found.empty() ? std::nullopt : std::optional(found.back());
-}
-
-void RunFolder::require_same(const Json& definition) const {
-  if (!exists(path_ / kRunFile)) return;
-  const Json run = read_versioned(path_ / kRunFile);
-  const auto stored = run.find("definition");
-  require(stored != run.end() && stored->is_object(), "{} has no definition", (path_ / kRunFile).string());
-  std::vector<std::string> differences;
-  for (const auto& [key, value] : definition.items()) {
-    const Json earlier = stored->contains(key) ? stored->at(key) : Json();
-    if (earlier != value) differences.push_back(describe_difference(key, earlier, value));
+void RunFolder::find_resume_point() {
+  std::string newest_fault;
+  for (std::vector<int64_t> steps = saved_steps(); !steps.empty(); steps.pop_back()) {
+    const Path checkpoint = checkpoint_at(steps.back());
+    const std::string fault = fault_of([&] { verify_training(checkpoint); });
+    if (fault.empty()) {
+      resume_point_ = checkpoint;
+      return;
+    }
+    if (newest_fault.empty()) newest_fault = fault;
+    damaged_steps_.push_back(steps.back());
+    repairs_.push_back(
+        fmt::format("A damaged checkpoint is set aside as {}: {}", set_aside(checkpoint).string(), fault));
   }
-  differences.resize(std::min(differences.size(), kMostDifferences));
-  require(
-      differences.empty(),
-      "{} holds a different run, whose {}: repeat its command to resume it, or choose another --output-dir",
-      path_.string(), fmt::join(differences, ", whose "));
+  require(newest_fault.empty(),
+          "{}, and the run has no sound checkpoint to fall back on: restore that file, or choose another "
+          "--output-dir",
+          newest_fault);
 }
 
-void RunFolder::begin(const Json& definition, const Json& facts) {
+void RunFolder::read_definition() {
+  Path file = path_ / kRunFile;
+  const std::string fault = fault_of([&] { read_json(file); });
+  if (!fault.empty() && resume_point_ && exists(*resume_point_ / kRunFileCopy)) {
+    file = *resume_point_ / kRunFileCopy;
+    repairs_.push_back(fmt::format("{} is restored from {}: {}", kRunFile, resume_point_->string(), fault));
+  }
+  stored_ = RunDefinition(file);
+}
+
+std::vector<int64_t> RunFolder::saved_steps() const {
+  std::vector<int64_t> steps;
   for (const Path& entry : entries_of(path_)) {
-    if (StagedFolder::is_staging_path(entry)) remove_all(entry);
+    const int64_t step = step_of(entry);
+    if (step > 0 && std::ranges::count(damaged_steps_, step) == 0) steps.push_back(step);
   }
-  if (exists(path_ / kRunFile)) return;
-  Json run = {{"version", kVersion}, {"definition", definition}};
-  run.update(facts);
-  replace_file(path_ / kRunFile, run.dump(2) + '\n');
+  std::ranges::sort(steps);
+  return steps;
+}
+
+// What a finished run left may have become an adapter's base, so it stays when the run is extended.
+std::vector<int64_t> RunFolder::removable_steps() const {
+  std::vector<int64_t> steps = saved_steps();
+  std::erase_if(steps, [finish = stored_.earlier_finish()](int64_t step) { return step <= finish; });
+  return steps;
 }
 
 Path RunFolder::checkpoint_at(int64_t step) const { return path_ / checkpoint_name(step); }
 
+void RunFolder::require_same(const Json& definition) const {
+  const std::string differences = stored_.differences(definition);
+  require(
+      differences.empty(),
+      "{} holds a different run, whose {}: repeat its command to resume it, or choose another --output-dir",
+      path_.string(), differences);
+}
+
+void RunFolder::require_room(const Settings& settings, int64_t step, int64_t bytes, bool has_held_out) const {
+  if (step >= settings.steps) return;
+  // make_room() lets a new checkpoint take the place of the oldest that is kept, unless that is the only one.
+  const int64_t most_at_once = std::max<int64_t>(settings.keep, 2) + (has_held_out ? 1 : 0);
+  const int64_t more =
+      std::min(saves_after(step, settings, has_held_out), most_at_once - std::ssize(removable_steps()));
+  const int64_t free = free_disk_bytes(path_);
+  require(
+      more <= free / bytes,
+      "the run needs room for {} of {}, but the disk of {} has {} free: {}free some space or choose another "
+      "--output-dir",
+      more == 1 ? "a checkpoint" : fmt::format("{} checkpoints", more), format_bytes(bytes), path_.string(),
+      format_bytes(free), settings.keep > 2 ? "lower --keep, " : "");
+}
+
+void RunFolder::begin(const Json& definition, const Json& facts) {
+  for (const int64_t step : std::exchange(damaged_steps_, {})) {
+    remove_all(set_aside(checkpoint_at(step)));
+    rename_durably(checkpoint_at(step), set_aside(checkpoint_at(step)));
+  }
+  stored_.begin(definition, facts);
+  const Path file = path_ / kRunFile;
+  if (!exists(file) || read_text(file) != stored_.text()) replace_file(file, stored_.text());
+}
+
+void RunFolder::make_room(int64_t bytes, int64_t keep) {
+  if (free_disk_bytes(path_) < bytes) prune(std::max<int64_t>(keep - 1, 1));
+}
+
 void RunFolder::save(int64_t step, const std::function<void(const Path&)>& write) {
   StagedFolder staged(checkpoint_at(step));
-  write(staged.path());
+  write_with_checksums(staged.path(), [&] {
+    write(staged.path());
+    write_file(staged.path() / kRunFileCopy, stored_.text_without_facts());
+  });
   staged.commit();
 }
 
-void RunFolder::update_links(int64_t best_step) {
-  if (const auto newest = newest_checkpoint()) link("latest", *newest);
-  if (exists(checkpoint_at(best_step))) link("best", checkpoint_at(best_step));
+void RunFolder::tidy(int64_t keep, int64_t best_step) {
+  const std::vector<int64_t> steps = saved_steps();
+  link("latest", steps.empty() ? 0 : steps.back());
+  link("best", best_step);
+  best_step_ = best_step;
+  prune(keep);
 }
 
-void RunFolder::prune(int64_t keep, int64_t best_step) {
-  const std::vector<Path> all = checkpoints();
-  for (int64_t i = 0; i < std::ssize(all) - keep; ++i) {
-    if (all[i].filename() == checkpoint_at(best_step).filename()) continue;
-    const Path hidden = StagedFolder::staging_path(all[i]);  // Half a checkpoint must not keep its name.
-    rename_durably(all[i], hidden);
+void RunFolder::prune(int64_t keep) {
+  const std::vector<int64_t> steps = removable_steps();
+  for (int64_t i = 0; i < std::ssize(steps) - keep; ++i) {
+    if (steps[i] == best_step_) continue;
+    const Path checkpoint = checkpoint_at(steps[i]);
+    const Path hidden = StagedFolder::staging_path(checkpoint);  // Half a checkpoint must not keep its name.
+    rename_durably(checkpoint, hidden);
     remove_all(hidden);
   }
 }
 
-void RunFolder::link(const char* name, const Path& checkpoint) const {
-  const Path target = path_ / name;
+void RunFolder::link(const char* name, int64_t step) const {
+  const Path link = path_ / name;
   // A copy of the run that followed its links has folders in their place.
-  require(!exists(target) || is_symlink(target), "{} should be a link to a checkpoint: remove it",
-          target.string());
-  create_directory_symlink(checkpoint.filename(), StagedFolder::staging_path(target));
-  rename_durably(StagedFolder::staging_path(target), target);
+  require(!exists(link) || is_symlink(link), "{} should be a link to a checkpoint: remove it", link.string());
+  if (!exists(checkpoint_at(step))) {
+    fs::remove(link);
+  } else if (!exists(link) || read_symlink(link) != checkpoint_name(step)) {
+    create_directory_symlink(checkpoint_name(step), StagedFolder::staging_path(link));
+    rename_durably(StagedFolder::staging_path(link), link);
+  }
 }
 
 bool belongs_to_unfinished_run(const Path& model) {
   const Path checkpoint = canonical(model);
-  const Path run = checkpoint.parent_path();
-  if (!is_checkpoint(checkpoint) || !exists(run / RunFolder::kRunFile)) return false;
-  const int64_t steps =
-      read_versioned(run / RunFolder::kRunFile).value(Json::json_pointer("/definition/steps"), int64_t{0});
-  return !exists(run / checkpoint_name(steps));
-}
-
-Json read_versioned(const Path& file) {
-  Json json = read_json(file);
-  require(json.contains("version") && json["version"] == RunFolder::kVersion,
-          "{} is not in version {} of its format, which is the one that this release reads", file.string(),
-          RunFolder::kVersion);
-  return json;
+  const Path folder = checkpoint.parent_path();
+  if (step_of(checkpoint) == 0 || !exists(folder / RunFolder::kRunFile)) return false;
+  const RunDefinition run(folder / RunFolder::kRunFile);
+  return step_of(checkpoint) > run.earlier_finish() && !exists(folder / checkpoint_name(run.steps()));
 }
 
 }  // namespace tonic

@@ -5,7 +5,8 @@
 #include "checkpoint/staged_folder.h"
 #include "checkpoint/write_model.h"
 #include "core/error.h"
-#include "train/run_folder.h"
+#include "train/run_checksums.h"
+#include "train/run_definition.h"
 
 namespace tonic {
 namespace {
@@ -14,7 +15,7 @@ constexpr const char* kStateFile = "training/state.json";
 constexpr const char* kMomentsFile = "training/optimizer.safetensors";
 
 void write_state(const Path& file, const RunState& state) {
-  Json json = {{"version", RunFolder::kVersion},
+  Json json = {{"version", kRunVersion},
                {"step", state.step},
                {"device", state.device},
                {"micro_batch", state.micro_batch},
@@ -59,6 +60,30 @@ void save_training(const Path& checkpoint, const TrainingJob& job, const Trainer
   create_folder((checkpoint / kStateFile).parent_path());
   trainer.optimizer().save_moments(checkpoint / kMomentsFile, read);
   write_state(checkpoint / kStateFile, state);
+}
+
+int64_t checkpoint_bytes(const TrainingJob& job, const Trainer& trainer) {
+  constexpr int64_t kSmallFiles = 64 << 10;
+  constexpr int64_t kHeadersOfATensor = 1 << 10;
+  const Optimizer& optimizer = trainer.optimizer();
+  int64_t bytes = kSmallFiles + optimizer.moment_bytes();
+  for (const TrainedTensor& tensor : trainer.model().trained())
+    bytes += kHeadersOfATensor + tensor.rows * tensor.cols * size_of(optimizer.dtype());
+  if (job.tokenizer) {
+    for (const auto& [name, contents] : job.tokenizer->files()) bytes += std::ssize(contents);
+  }
+  return bytes;
+}
+
+void verify_training(const Path& checkpoint) {
+  verify_files(checkpoint);
+  read_json(checkpoint / kStateFile);
+  const TensorFiles moments(checkpoint / kMomentsFile);
+  if (exists(checkpoint / "adapter_model.safetensors") || Adapter::is_in(checkpoint)) {
+    const Adapter adapter(checkpoint);
+  } else {
+    const Checkpoint model(checkpoint);
+  }
 }
 
 void load_training(const std::optional<Path>& checkpoint, const TrainingJob& job, Trainer& trainer) {

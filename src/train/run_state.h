@@ -5,6 +5,7 @@
 //   training/state.json              a RunState
 //   training/optimizer.safetensors   the moments
 //
+// RunFolder adds a copy of the run's definition there, and the checksums of all the files.
 // These have a folder of their own, because some loaders take every *.safetensors at the top for weights.
 
 #include <optional>
@@ -35,6 +36,12 @@ struct RunState {
 // Writes into an existing folder.
 void save_training(const Path& checkpoint, const TrainingJob& job, const Trainer& trainer,
                    const StateReader& read, const RunState& state);
+
+// What save_training() writes, or a little more.
+int64_t checkpoint_bytes(const TrainingJob& job, const Trainer& trainer);
+
+// Throws an Error that names the file, if the checkpoint is damaged. One without checksums is only opened.
+void verify_training(const Path& checkpoint);
 
 // Gives an allocated trainer its weights and moments: a checkpoint's, or else those that the job starts from.
 void load_training(const std::optional<Path>& checkpoint, const TrainingJob& job, Trainer& trainer);

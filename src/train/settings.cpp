@@ -4,7 +4,6 @@
 #include <charconv>
 #include <cmath>
 #include <limits>
-#include <numbers>
 #include <type_traits>
 
 #include <nlohmann/json.hpp>
@@ -14,6 +13,7 @@
 #include "core/sizes.h"
 #include "spec/model_spec.h"
 #include "text/utf8.h"
+#include "train/schedule.h"
 
 namespace tonic {
 namespace {
@@ -29,14 +29,15 @@ constexpr int64_t kMaxSeed = std::numeric_limits<int64_t>::max();
 
 constexpr Setting kSettings[] = {
     {"steps", defines_run, Integer{&Settings::steps, 1, kMaxSteps},
-     "Optimizer steps [four passes over the data, within the preset's budget]"},
+     "Optimizer steps; a larger number extends a run [four passes over the data, within the preset's "
+     "budget]"},
     {"batch_size", defines_run, Integer{&Settings::batch_size, 1, kMaxBatch},
      "Sequences in a step [the preset's; with --model 8, or fewer for little data]"},
     {"seq_len", defines_run, Integer{&Settings::seq_len, 1, ModelSpec::kMaxExtent},
      "Tokens in a sequence [the preset's]"},
     {"lr", defines_run, Real{&Settings::lr, 0, 100}, "Peak learning rate [the preset's]"},
-    {"schedule", defines_run, Choice{&Settings::schedule, "cosine|wsd"},
-     "After the warm-up: a cosine decay, or a stable rate and then a linear decay [cosine]"},
+    {"schedule", defines_run, Choice{&Settings::schedule, "cosine|linear|constant|wsd"},
+     "The learning rate after the warm-up. wsd is constant at first, and linear at the end [cosine]"},
     {"warmup_steps", defines_run, Integer{&Settings::warmup_steps, 0, kMaxSteps},
      "Steps of linear warm-up [a tenth of all, at most 2000]"},
     {"decay_share", defines_run, Real{&Settings::decay_share, 0, 1},
@@ -103,18 +104,6 @@ std::string parse(const Choice& choice, std::string_view text, std::string_view 
   require(listed && text.find('|') == std::string_view::npos, "{}: \"{}\" is not supported, only {}", origin,
           text, choice.choices);
   return std::string(text);
-}
-
-double learning_rate(const Settings& settings, int64_t step) {
-  if (step <= settings.warmup_steps) return settings.lr * step / settings.warmup_steps;
-  const bool is_cosine = settings.schedule == "cosine";
-  const int64_t decay_steps =
-      is_cosine ? settings.steps : std::llround(settings.decay_share * settings.steps);
-  const int64_t last_at_peak = std::max(settings.warmup_steps, settings.steps - decay_steps);
-  if (step <= last_at_peak) return settings.lr;
-  const double progress = static_cast<double>(step - last_at_peak) / (settings.steps - last_at_peak);
-  const double height = is_cosine ? (1 + std::cos(std::numbers::pi * progress)) / 2 : 1 - progress;
-  return settings.lr * std::lerp(settings.final_lr_ratio, 1.0, height);
 }
 
 }  // namespace

@@ -7,13 +7,21 @@
 #include <string>
 #include <string_view>
 #include <variant>
+#include <vector>
 
 #include "core/json.h"
 #include "ops/records.h"
 
 namespace tonic {
 
-// See all_settings() for what each means.
+// A run of `earlier_steps` was made longer when it had taken `after_step` of them.
+struct Extension {
+  int64_t after_step;
+  int64_t earlier_steps;
+};
+
+// See all_settings() for what each means. A new setting that defines a run starts here at the value that
+// leaves a run as it was without the setting, since runs that were stored before it have that value.
 struct Settings {
   static constexpr int64_t kAutomatic = -1;
 
@@ -52,6 +60,8 @@ struct Settings {
   // The bounds of automatic `steps`.
   int64_t fewest_steps = 100;
   int64_t step_budget = 0;
+
+  std::vector<Extension> extensions;  // Oldest first.
 
   int64_t step_tokens() const { return batch_size * seq_len; }
 };

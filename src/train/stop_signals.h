@@ -5,7 +5,9 @@
 namespace tonic {
 
 // While it lives, the first SIGINT or SIGTERM is noted instead of ending the process. A second of the same
-// kind ends it as usual. SIGPIPE is ignored, since Ctrl-C also ends whatever standard error is piped into.
+// kind ends it as usual. SIGHUP is noted however often it comes, since the kernel and the shell each send
+// one, unless it is being ignored, as under nohup. SIGPIPE is ignored, since Ctrl-C also ends whatever
+// standard error is piped into.
 class StopSignals {
  public:
   StopSignals();
@@ -18,6 +20,7 @@ class StopSignals {
  private:
   struct sigaction earlier_interrupt_ {};
   struct sigaction earlier_terminate_ {};
+  struct sigaction earlier_hangup_ {};
   struct sigaction earlier_pipe_ {};
 };
 

@@ -9,11 +9,13 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "data/train_tokenizer.h"
 #include "text/utf8.h"
 #include "train/fitting.h"
 #include "train/monitor.h"
 #include "train/run_folder.h"
 #include "train/run_log.h"
+#include "train/schedule.h"
 #include "train/stop_signals.h"
 
 namespace tonic {
@@ -47,10 +49,11 @@ class TrainingRun {
         method_(job_.method()),
         team_(place, job_),
         folder_(job_.folder),
-        resumed_from_(folder_.newest_checkpoint()) {
+        resumed_from_(folder_.resume_point()) {
     Json definition = job_.model_definition();
     folder_.require_same(definition);
     if (resumed_from_) state_ = RunState::read(*resumed_from_);
+    folder_.stored().inherit(settings_);
     const int64_t first_size =
         std::max<int64_t>(settings_.batch_size, 1);  // An automatic one awaits the data.
     fit(first_size, settings_.seq_len);
@@ -60,6 +63,7 @@ class TrainingRun {
     definition["data_fingerprint"] = stream_->fingerprint();
     folder_.require_same(definition);
     settle_schedule(settings_, stream_->rows_per_epoch());
+    folder_.stored().extend(settings_, state_.step);
     // A handful of chats would otherwise be mostly padding.
     const int64_t row_tokens = std::min(settings_.seq_len, round_up(stream_->most_row_tokens(), Tile::kRows));
     if (settings_.batch_size != first_size || row_tokens < settings_.seq_len)
@@ -70,10 +74,14 @@ class TrainingRun {
     if (resumed_from_) stream_->seek(parse_json(state_.data_position, resumed_from_->string()));
     monitor_.emplace(job_, *stream_, team_);
 
+    const auto holds_out = [](const SourceInfo& source) { return !source.held_out.empty(); };
+    folder_.require_room(settings_, state_.step, checkpoint_bytes(job_, team_.trainer()),
+                         std::ranges::any_of(stream_->sources(), holds_out));
     folder_.begin(definition, facts());
-    folder_.update_links(state_.best_step);
-    log_.emplace(job_.folder, outline(definition), state_.step);
+    folder_.tidy(settings_.keep, state_.best_step);
     progress_.emplace(settings_.steps);
+    for (const std::string& repair : folder_.repairs()) progress_->note(repair);
+    log_.emplace(job_.folder, outline(definition), state_.step, *progress_);
   }
 
   TrainingOutcome run() {
@@ -83,11 +91,12 @@ class TrainingRun {
       try {
         stop_signal = take_steps();
       } catch (const Error& error) {
-        report_failure(error);
+        log_->write_report(RunStatus::failed, as_utf8(error.what()));
         throw;
       }
     } else {
-      progress_->note(fmt::format("{} has taken all of its {} steps", job_.folder.string(), settings_.steps));
+      progress_->note(fmt::format("{} has taken all of its {} steps: a larger --steps trains it for longer",
+                                  job_.folder.string(), settings_.steps));
     }
     team_.dismiss();
     log_->write_report(stop_signal != 0 ? RunStatus::stopped : RunStatus::finished);
@@ -102,8 +111,9 @@ class TrainingRun {
   void open_data() {
     const int64_t vocabulary = job_.model.spec.vocabulary;
     if (job_.base == nullptr && !job_.tokenizer) {
-      job_.tokenizer =
-          resumed_from_ ? Tokenizer::load(*resumed_from_) : train_tokenizer(job_.data, vocabulary);
+      job_.tokenizer = resumed_from_ ? Tokenizer::load(*resumed_from_)
+                                     : train_tokenizer(job_.data, vocabulary, tokenizer_memory(settings_),
+                                                       [](std::string_view line) { Progress(0).note(line); });
     }
     // Enough is held out to read the loss to a few hundredths, and little beside the cost of training. In
     // fine-tuning the batch size may follow from the data, so it has no say.
@@ -166,6 +176,7 @@ class TrainingRun {
     }
     if (!resumed_from_) return;
     progress_->note(fmt::format("Resuming after step {}, from {}", state_.step, resumed_from_->string()));
+    if (!settings_.extensions.empty()) progress_->note(describe_extension(settings_));
     if (state_.ranks != team_.size()) {
       progress_->note(
           fmt::format("The number of ranks was {}, so sums will round differently", state_.ranks));
@@ -185,11 +196,11 @@ class TrainingRun {
     stage_next();
     monitor_->offer_prompts(staged_.rows.rows);
 
-    const StopSignals signals;
+    signals_.emplace();
     auto last_save = Clock::now();
     while (true) {
       take_step();
-      const int stop_signal = signals.received();
+      const int stop_signal = signals_->received();
       const bool is_last = state_.step == settings_.steps;
       const bool save_is_due = settings_.save_every == Settings::kAutomatic
                                    ? Clock::now() - last_save >= kAutomaticSaveInterval
@@ -268,19 +279,11 @@ class TrainingRun {
   }
 
   void save() {
+    folder_.make_room(checkpoint_bytes(job_, team_.trainer()), settings_.keep);
     folder_.save(state_.step, [&](const Path& checkpoint) {
       save_training(checkpoint, job_, team_.trainer(), std::bind_front(&Team::read, &team_), state_);
     });
-    folder_.update_links(state_.best_step);
-    folder_.prune(settings_.keep, state_.best_step);
-  }
-
-  void report_failure(const Error& error) {
-    try {
-      log_->write_report(RunStatus::failed, as_utf8(error.what()));
-    } catch (const Error& second) {
-      progress_->note(second.what());  // The disk may be what failed.
-    }
+    folder_.tidy(settings_.keep, state_.best_step);
   }
 
   Backend& backend_;
@@ -293,8 +296,9 @@ class TrainingRun {
   RunState state_;
   std::optional<TokenStream> stream_;
   std::optional<Monitor> monitor_;
-  std::optional<RunLog> log_;
   std::optional<Progress> progress_;
+  std::optional<RunLog> log_;
+  std::optional<StopSignals> signals_;
 
   StepData staged_;
   std::optional<std::string> data_error_;

@@ -9,6 +9,7 @@
 
 #include "core/random.h"
 #include "data/cursor.h"
+#include "data/train_tokenizer.h"
 #include "data_fixture.h"
 
 namespace tonic {
