@@ -3,12 +3,14 @@
 #include <exception>
 #include <new>
 
+#include "core/host.h"
 #include "flags.h"
 
 int main(int argc, char** argv) {
   // A write past the file size limit should fail with a message, as on a full disk.
   std::signal(SIGXFSZ, SIG_IGN);
   try {
+    tonic::conserve_address_space();
     return tonic::run_command_line(argc, argv);
   } catch (const std::bad_alloc&) {
     std::fputs("tonic: out of memory\n", stderr);

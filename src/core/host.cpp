@@ -4,6 +4,7 @@
 #include <limits>
 #include <set>
 
+#include <malloc.h>
 #include <sched.h>
 #include <sys/resource.h>
 
@@ -43,7 +44,13 @@ int64_t available_host_bytes() {
   const auto available_kib = read_kernel_number("/proc/meminfo", "MemAvailable:");
   require(available_kib.has_value(), "cannot read MemAvailable from /proc/meminfo");
   return std::min({*available_kib * 1024, Cgroups().free_bytes().value_or(kUnlimited),
-                   left_of_rlimit(RLIMIT_AS, "VmSize:"), left_of_rlimit(RLIMIT_DATA, "VmData:")});
+                   available_address_bytes(), left_of_rlimit(RLIMIT_DATA, "VmData:")});
+}
+
+int64_t available_address_bytes() { return left_of_rlimit(RLIMIT_AS, "VmSize:"); }
+
+void conserve_address_space() {
+  if (available_address_bytes() != kUnlimited) mallopt(M_ARENA_MAX, 1);
 }
 
 }  // namespace tonic

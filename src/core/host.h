@@ -1,6 +1,6 @@
 #pragma once
 
-// What this process may use of the machine, within its affinity mask and its container's limits.
+// What this process may use of the machine, within its affinity mask, its cgroups' limits and its rlimits.
 
 #include <cstdint>
 
@@ -10,5 +10,12 @@ namespace tonic {
 int usable_cores();
 
 int64_t available_host_bytes();
+
+// What is left under `ulimit -v`, which counts mapped files too.
+int64_t available_address_bytes();
+
+// Under that limit, makes all threads share one heap, where each would otherwise reserve 64 MiB of it. Call
+// this before starting any.
+void conserve_address_space();
 
 }  // namespace tonic

@@ -39,6 +39,9 @@ constexpr size_t kMaxWordBytes = 128;
 constexpr double kWordsShare = 0.7;
 constexpr double kPairsShare = 0.3;
 
+// With fewer, the pairs that are remembered could run out before the vocabulary is full.
+constexpr int64_t kFewestPairsAToken = 4;
+
 // The texts are counted in this many runs, whatever the number of cores.
 constexpr int64_t kRuns = 32;
 
@@ -135,7 +138,8 @@ Tokenizer BpeTrainer::train(const std::function<void(int64_t)>& on_token) && {
 
   Json merges = Json::array();
   {
-    PairCounts pairs(words_->counts, static_cast<int64_t>(kPairsShare * memory_));
+    const auto affordable = static_cast<int64_t>(kPairsShare * memory_) / PairCounts::kPairBytes;
+    PairCounts pairs(words_->counts, std::max(affordable, kFewestPairsAToken * vocab_size_));
     words_.reset();
     while (std::ssize(tokens) < vocab_size_) {
       const auto pair = pairs.merge_commonest(static_cast<int32_t>(tokens.size()));

@@ -6,19 +6,12 @@
 #include "text/bpe.h"
 
 namespace tonic {
-namespace {
-
-// A slot in a table that is being doubled, a rank in a heap likewise, and the smallest block for its words.
-constexpr int64_t kBytesOfAPair = 224;
-
-}  // namespace
 
 // Each byte is a token of 4 bytes, and an entry of 4 in a pair's list. A merge ends one entry and begins two,
 // so the lists at most double. The rest is for slack in the tables and the heap.
 int64_t PairCounts::word_bytes(int64_t length) { return 80 + 13 * length; }
 
-PairCounts::PairCounts(const WordCounts& counts, int64_t pair_memory)
-    : most_pairs_(pair_memory / kBytesOfAPair) {
+PairCounts::PairCounts(const WordCounts& counts, int64_t most_pairs) : most_pairs_(most_pairs) {
   size_t bytes = 0;
   for (const auto& [text, count] : counts) bytes += text.size();
   tokens_.reserve(bytes);

@@ -16,15 +16,18 @@ using WordCounts = boost::unordered_flat_map<std::string_view, int64_t>;
 // adjacent in the text.
 //
 // All the occurrences of a pair arise in the merge that makes its newer token, and from then on its count can
-// only fall. So a pair is forgotten as soon as it occurs less than twice. If the pairs outgrow their memory,
+// only fall. So a pair is forgotten as soon as it occurs less than twice. If the pairs outgrow their limit,
 // the rarer half goes too, which changes nothing unless the merges get down to pairs that rare.
 class PairCounts {
  public:
   // The most memory that a distinct word of this many bytes takes, here and in the WordCounts together.
   static int64_t word_bytes(int64_t length);
 
-  // The words' first tokens are their bytes. `pair_memory` is in addition to their word_bytes().
-  PairCounts(const WordCounts& counts, int64_t pair_memory);
+  // And that a pair takes: a slot in a table that is being doubled, a place in the heap, and a small block.
+  static constexpr int64_t kPairBytes = 224;
+
+  // The words' first tokens are their bytes.
+  PairCounts(const WordCounts& counts, int64_t most_pairs);
 
   // Replaces the commonest pair by `id` everywhere and returns it, unless no pair occurs twice.
   std::optional<std::pair<int32_t, int32_t>> merge_commonest(int32_t id);

@@ -27,9 +27,17 @@ int64_t within_max_memory(int64_t bytes, const Settings& settings) {
 }
 
 // The rest of the free memory is left for the data, the samples and whatever else is running.
-int64_t budget_of(const Backend& backend, int sharers, const Settings& settings) {
-  return within_max_memory(backend.free_bytes() / sharers / 100 * (backend.info().is_host ? 85 : 95),
-                           settings);
+int64_t budget_of(const Backend& backend, const ModelSpec& spec, const Method& method,
+                  const Settings& settings) {
+  const int64_t free = backend.free_bytes() / method.sharers;
+  if (!backend.info().is_host) return within_max_memory(free / 100 * 95, settings);
+
+  // A run that starts has to be able to resume, for which it maps the file of its moments.
+  const ParameterTable table(spec);
+  const int64_t moments =
+      checked_product({2, method.lora ? method.lora->count(table) : table.count(), size_of(method.state)});
+  const int64_t mappable = std::max<int64_t>(available_address_bytes() - moments, 0);
+  return within_max_memory(std::min(free, mappable) / 100 * 85, settings);
 }
 
 // ZeRO's stages that may be taken, of which the first moves least and the last holds least.
@@ -158,7 +166,7 @@ std::unique_ptr<Trainer> fit_trainer(Backend& backend, const ModelSpec& spec, co
           settings.seq_len, spec.context);
   require_step_size(settings.batch_size, settings.seq_len);
 
-  const int64_t budget = budget_of(backend, method.sharers, settings);
+  const int64_t budget = budget_of(backend, spec, method, settings);
   const Fitter fitter(backend, spec, budget);
   const int64_t state = state_bytes(backend, spec, method, settings);
   std::string need =

@@ -32,9 +32,9 @@ class WrittenChecksums : public WriteWatcher {
   std::map<Path, Checksum> checksums_;
 };
 
-void verify_chosen(const Path& checkpoint, const std::function<bool(const Path&)>& is_chosen) {
+bool verify_chosen(const Path& checkpoint, const std::function<bool(const Path&)>& is_chosen) {
   const Path list = checkpoint / kChecksumsFile;
-  if (!exists(list)) return;
+  if (!exists(list)) return false;
   const Json files = read_versioned(list).value("xxh3", Json());
   require(files.is_object(), "{} has no checksums", list.string());
   for (const auto& [name, checksum] : files.items()) {
@@ -42,6 +42,7 @@ void verify_chosen(const Path& checkpoint, const std::function<bool(const Path&)
     require(checksum == checksum_of_file(checkpoint / name), "{} has changed since it was saved",
             (checkpoint / name).string());
   }
+  return true;
 }
 
 }  // namespace
@@ -57,8 +58,8 @@ void write_with_checksums(const Path& checkpoint, const std::function<void()>& w
   write_json(checkpoint / kChecksumsFile, {{"version", kRunVersion}, {"xxh3", files}});
 }
 
-void verify_files(const Path& checkpoint) {
-  verify_chosen(checkpoint, [](const Path&) { return true; });
+bool verify_files(const Path& checkpoint) {
+  return verify_chosen(checkpoint, [](const Path&) { return true; });
 }
 
 void verify_weights(const Path& model) {

@@ -76,14 +76,13 @@ int64_t checkpoint_bytes(const TrainingJob& job, const Trainer& trainer) {
 }
 
 void verify_training(const Path& checkpoint) {
-  verify_files(checkpoint);
+  // An adapter's configuration has no checksum, since users may edit it.
+  const bool is_adapter = Adapter::is_in(checkpoint) || exists(checkpoint / "adapter_model.safetensors");
+  if (is_adapter) const Adapter adapter(checkpoint);
+  if (verify_files(checkpoint)) return;
   read_json(checkpoint / kStateFile);
   const TensorFiles moments(checkpoint / kMomentsFile);
-  if (exists(checkpoint / "adapter_model.safetensors") || Adapter::is_in(checkpoint)) {
-    const Adapter adapter(checkpoint);
-  } else {
-    const Checkpoint model(checkpoint);
-  }
+  if (!is_adapter) const Checkpoint model(checkpoint);
 }
 
 void load_training(const std::optional<Path>& checkpoint, const TrainingJob& job, Trainer& trainer) {

@@ -27,10 +27,12 @@ STEPS = 40
 def training(run: Path, *flags: object, steps: int | None = STEPS) -> tuple[object, ...]:
     """A checkpoint of this model takes about 160 kB."""
     config = run.parent / "model.yaml"
-    config.write_text(json.dumps({"preset": "tiny", "model": SHAPE, "training": {"lr": 1e-2}}))
+    config.write_text(
+        json.dumps({"preset": "tiny", "model": SHAPE, "training": {"lr": 1e-2, "held_out": 0.1}})
+    )
     return (
         *("train", "--config", config, "--data", DATA / "log", "--output-dir", run, "--seq-len", 32),
-        *("--held-out", 0.1, "--sample-tokens", 0, "--threads", 1, *flags),
+        *("--sample-tokens", 0, "--threads", 1, *flags),
         *(("--steps", steps) if steps else ()),
     )
 
@@ -83,6 +85,13 @@ def killed(tmp_path_factory: pytest.TempPathFactory) -> Path:
     return run
 
 
+@pytest.fixture(params=[1, 2])
+def ranks(request: pytest.FixtureRequest) -> int:
+    if request.param > 1 and shutil.which("mpirun") is None:
+        skip_unless_ci("needs Open MPI: install Debian's openmpi-bin")
+    return request.param
+
+
 def test_fifty_damaged_files_change_no_bit(unbroken: Path, killed: Path, tmp_path: Path) -> None:
     """With two checkpoints, the loss of no one file has to be refused."""
     chance = random.Random(17)
@@ -118,10 +127,7 @@ def test_fifty_damaged_files_change_no_bit(unbroken: Path, killed: Path, tmp_pat
         )
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
 def test_zeroed_weights_are_found_and_set_aside(ranks: int, tmp_path: Path) -> None:
-    if ranks > 1 and shutil.which("mpirun") is None:
-        skip_unless_ci("needs Open MPI: install Debian's openmpi-bin")
     run = tmp_path / "run"
     arguments = training(run, "--devices", ranks, "--save-every", 2, steps=4)
     tonic(*arguments)
@@ -170,13 +176,12 @@ def test_an_adapter_whose_base_has_moved_is_not_damaged(unbroken: Path, tmp_path
     moved, config = base.rename(tmp_path / "moved"), run / "latest/adapter_config.json"
     config.write_text(config.read_text().replace(str(base), str(moved)))
     assert "Resuming after step 2" in said_by("train", "--model", moved, *flags, "--steps", 3)
+    (run / "latest/adapter_config.json").unlink()
+    assert "step-000003.damaged" in said_by("train", "--model", moved, *flags, "--steps", 3)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
 def test_a_lost_terminal_saves_first(ranks: int, tmp_path: Path) -> None:
     """The kernel sends one SIGHUP and the shell another, and from then on nothing can be printed."""
-    if ranks > 1 and shutil.which("mpirun") is None:
-        skip_unless_ci("needs Open MPI: install Debian's openmpi-bin")
     run = tmp_path / "run"
     arguments = command(*training(run, "--devices", ranks, "--eval-every", 10**6, steps=10**6))
     screen, terminal = pty.openpty()
@@ -194,10 +199,7 @@ def test_a_lost_terminal_saves_first(ranks: int, tmp_path: Path) -> None:
     assert "<b>Stopped</b>" in (run / "report.html").read_text()
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
 def test_under_nohup_it_trains_on(ranks: int, tmp_path: Path) -> None:
-    if ranks > 1 and shutil.which("mpirun") is None:
-        skip_unless_ci("needs Open MPI: install Debian's openmpi-bin")
     run = tmp_path / "run"
     with subprocess.Popen(["nohup", *command(*training(run, "--devices", ranks, steps=10**6))]) as process:
         try:
@@ -221,15 +223,16 @@ def on_a_disk_of(kibibytes: int, folder: Path, script: str) -> subprocess.Comple
     return subprocess.run([*private, f"{mount} && {script}"], capture_output=True, text=True, timeout=600)
 
 
-def test_a_disk_that_passes_the_check_is_enough(tmp_path: Path) -> None:
+@pytest.mark.parametrize(("held_out", "needed"), [(0.1, 4), (0, 3)])
+def test_a_disk_that_passes_the_check_is_enough(held_out: float, needed: int, tmp_path: Path) -> None:
     run = tmp_path / "run"
-    script = shlex.join(command(*training(run, "--save-every", 3, "--keep", 3)))
+    script = shlex.join(command(*training(run, "--save-every", 3, "--keep", 3, "--held-out", held_out)))
     outcomes = set()
-    for kibibytes in range(100, 1300, 100):
+    for kibibytes in range(100, 1300, 50):
         result = on_a_disk_of(kibibytes, run, script)
         outcomes.add(result.returncode)
         if result.returncode != 0:
-            assert "the run needs room for 4 checkpoints" in result.stderr
+            assert f"the run needs room for {needed} checkpoints" in result.stderr
             assert "step 1" not in result.stderr
     assert outcomes == {0, 1}
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import DEVICE, MICRO, ROOT, attempt, command
+from harness import DEVICE, ROOT, attempt, command
 
 FULL = bool(os.environ.get("TONIC_FULL"))
 LOG = ROOT / "tests/released/data/log"
@@ -58,14 +58,21 @@ def test_a_tokenizer_is_trained_within_max_memory(tmp_path: Path) -> None:
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="limits the host's memory")
 @pytest.mark.parametrize("kind", ["RLIMIT_AS", "RLIMIT_DATA"])
-def test_the_plan_heeds_an_rlimit(kind: str, tmp_path: Path) -> None:
-    def limited(*flags: object) -> subprocess.CompletedProcess[str]:
+def test_under_an_rlimit_a_run_is_refused_or_trains_and_resumes(kind: str, tmp_path: Path) -> None:
+    config = tmp_path / "model.yaml"
+    config.write_text(json.dumps({"preset": "tiny", "model": {"vocab_size": 40_000, "num_hidden_layers": 1}}))
+
+    def train(mebibytes: int, steps: int) -> subprocess.CompletedProcess[str]:
         return attempt(
-            *("train", "--data", LOG, "--output-dir", tmp_path / "run", "--steps", 1, "--threads", 2, *flags),
-            preexec_fn=lambda: resource.setrlimit(getattr(resource, kind), (1 << 30, 1 << 30)),
+            *("train", "--config", config, "--data", LOG, "--output-dir", tmp_path / "run", "--steps", steps),
+            *("--seq-len", 32, "--optimizer", "adamw", "--sample-tokens", 2, "--threads", 2),
+            preexec_fn=lambda: resource.setrlimit(getattr(resource, kind), (mebibytes << 20,) * 2),
         )
 
-    assert "to spare" in limited("--config", "small").stderr
-    assert not (tmp_path / "run").exists()
-    fitting = limited("--config", MICRO)
-    assert fitting.returncode == 0, fitting.stderr
+    limit = 200
+    assert "to spare" in train(limit, 1).stderr
+    while "to spare" in (first := train(limit, 1)).stderr:
+        limit += 25
+    assert first.returncode == 0, first.stderr
+    resumed = train(limit, 2)
+    assert resumed.returncode == 0, resumed.stderr
