@@ -7,6 +7,8 @@
 #include "model_source.h"
 #include "output.h"
 #include "train/run_checksums.h"
+#include "train/run_folder.h"
+#include "train/run_state.h"
 
 namespace tonic {
 namespace {
@@ -41,6 +43,25 @@ double check_quantizable(const ModelSource& source, const Target& target) {
   return 1 - share;
 }
 
+struct ChosenModel {
+  std::string model;
+  std::string note;  // Why, if it is not plain from the command.
+};
+
+// A finished run stands for its checkpoint with the lowest held-out loss.
+ChosenModel choose_checkpoint(const std::string& model) {
+  const Path run = model;
+  if (!exists(run / RunFolder::kRunFile) || !exists(run / "best") || !exists(run / "latest") ||
+      belongs_to_unfinished_run(run / "latest"))
+    return {model};
+  const RunState last = RunState::read(run / "latest");
+  std::string note = fmt::format("Took the best checkpoint, with a held-out loss of {:.3f} after step {}",
+                                 last.best_loss, last.best_step);
+  if (last.best_step == last.step) return {model, note + ", the last."};
+  if (last.held_out_loss) note += fmt::format(", against {:.3f} at the end", *last.held_out_loss);
+  return {run / "best", fmt::format("{}. The last is {}.", note, (run / "latest").string())};
+}
+
 int64_t weight_bytes(const Path& folder) { return TensorFiles::of_model(folder).file_bytes(); }
 
 void print_comparison(int64_t bytes_before, int64_t bytes_after, const ExportScores& scores) {
@@ -57,11 +78,14 @@ void print_comparison(int64_t bytes_before, int64_t bytes_after, const ExportSco
 
 void run_export(const ExportOptions& options) {
   require(!options.output_dir.empty(), "--output-dir is empty");
-  const ModelSource source = ModelSource::open(options.checkpoint);
+  const ChosenModel chosen = choose_checkpoint(options.checkpoint);
+  const ModelSource source = ModelSource::open(chosen.model);
   verify_weights(source.folder());
   const Target target = target_of(options.quantize);
   const double unquantized = target.format == WeightFormat::bf16 ? 0 : check_quantizable(source, target);
   const std::optional<Tokenizer> tokenizer = source.tokenizer_if_any();
+  ModelConfig config = source.config();
+  if (tokenizer && tokenizer->eos_id()) add_eos_id(config, *tokenizer->eos_id());
   ModelSummary summary = summarize_folder(options.checkpoint, source.folder());
   summary.is_adapter = false;
   summary.description = describe(source.config(), target.detail);
@@ -72,8 +96,7 @@ void run_export(const ExportOptions& options) {
   // First, so that a fault in the data shows before the long write.
   if (const std::vector<std::string>& data = options.scoring.data.sources; !data.empty())
     summary.scores = {.sources = data, .before = evaluate(source, options.scoring)};
-  write_model(output.path(), source.config(), target.format, source.checkpoint()->rows(),
-              options.shard_bytes);
+  write_model(output.path(), config, target.format, source.checkpoint()->rows(), options.shard_bytes);
   if (tokenizer) tokenizer->save(output.path());
   if (summary.scores) summary.scores->after = evaluate(ModelSource::open(output.path()), options.scoring);
   write_file(output.path() / "README.md", model_card(summary));
@@ -85,6 +108,7 @@ void run_export(const ExportOptions& options) {
   if (unquantized > 0)
     fmt::print(stderr, "{:.0f}% of the projections stay in bf16, since {}.\n", 100 * unquantized,
                target.misfit);
+  if (!chosen.note.empty()) print_line(chosen.note);
   print_line(
       fmt::format("Exported {} of {} weights: {}", format_bytes(bytes), target.name, options.output_dir));
   if (summary.scores) print_comparison(bytes_before, bytes, *summary.scores);

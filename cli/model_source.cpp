@@ -19,7 +19,31 @@ std::string folder_name(const Path& folder) {
   return (normal.has_filename() ? normal : normal.parent_path()).filename();
 }
 
-Path own_folder(const std::string& model, Needs needs) {
+Path base_folder(const Path& adapter, const std::string& base, Needs needs) {
+  try {
+    return model_folder(base, needs);
+  } catch (const Error& error) {
+    fail("the adapter {} needs its base_model_name_or_path: {}", adapter.string(), error.what());
+  }
+}
+
+bool has_tokenizer(const Path& folder) { return exists(folder / "tokenizer.json"); }
+
+// An adapter may bring a template alone, or its own settings for the base's vocabulary.
+Tokenizer borrowed_tokenizer(const Path& adapter, const Path& base) {
+  Tokenizer::Files files = {{"tokenizer.json", read_text(base / "tokenizer.json")}};
+  const bool has_settings = exists(adapter / "tokenizer_config.json");
+  for (const char* name : {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+                           "chat_template.jinja", Tokenizer::kToolTemplateFile}) {
+    const Path file = (has_settings || exists(adapter / name) ? adapter : base) / name;
+    if (exists(file)) files[name] = read_text(file);
+  }
+  return Tokenizer(std::move(files), has_settings ? adapter : base);
+}
+
+}  // namespace
+
+Path model_folder(const std::string& model, Needs needs) {
   const Path folder = model;
   if (!exists(folder) && is_repo_id(model)) {
     // A slip such as runs/tinny is not worth a request, and its name is nobody else's business.
@@ -42,32 +66,22 @@ Path own_folder(const std::string& model, Needs needs) {
   return canonical(folder / "latest");
 }
 
-Path base_folder(const Adapter& adapter, Needs needs) {
-  try {
-    return own_folder(adapter.base().name, needs);
-  } catch (const Error& error) {
-    fail("the adapter {} needs its base_model_name_or_path: {}", adapter.folder().string(), error.what());
-  }
-}
-
-bool has_tokenizer(const Path& folder) { return exists(folder / "tokenizer.json"); }
-
-}  // namespace
-
-Path model_folder(const std::string& model, Needs needs) {
-  const Path folder = own_folder(model, needs);
-  const bool borrows = needs == Needs::tokenizer && Adapter::is_in(folder) && !has_tokenizer(folder);
-  return borrows ? base_folder(Adapter(folder), needs) : folder;
+Tokenizer load_tokenizer(const std::string& model) {
+  const Path folder = model_folder(model, Needs::tokenizer);
+  if (has_tokenizer(folder) || !Adapter::is_in(folder)) return Tokenizer::load(folder);
+  return borrowed_tokenizer(folder,
+                            base_folder(folder, AdapterOptions(folder).base_name(), Needs::tokenizer));
 }
 
 ModelSource ModelSource::open(const std::string& model) {
-  const Path folder = own_folder(model, Needs::everything);
+  const Path folder = model_folder(model, Needs::everything);
   const auto adapter = Adapter::is_in(folder) ? std::make_shared<const Adapter>(folder) : nullptr;
+  const std::string& base = adapter ? adapter->base().name : model;
+  const Path weights = adapter ? base_folder(folder, base, Needs::everything) : folder;
   ModelSource source;
-  source.checkpoint_ = std::make_shared<const Checkpoint>(
-      adapter ? base_folder(*adapter, Needs::everything) : folder, adapter);
+  source.checkpoint_ = std::make_shared<const Checkpoint>(weights, adapter);
+  source.base_name_ = exists(Path(base)) ? canonical(weights).string() : base;
   source.folder_ = folder;
-  source.tokenizer_folder_ = has_tokenizer(folder) ? folder : source.checkpoint_->folder();
   source.config_ = source.checkpoint_->config();
   source.name_ = exists(Path(model)) ? folder_name(model) : model;
   return source;
@@ -92,11 +106,13 @@ ModelSource ModelSource::open_or_preset(const std::string& model, const std::str
 
 Tokenizer ModelSource::tokenizer() const {
   require(checkpoint_ != nullptr, "the preset {} has no tokenizer", name_);
-  return Tokenizer::load(tokenizer_folder_);
+  if (has_tokenizer(folder_) || !checkpoint_->adapter()) return Tokenizer::load(folder_);
+  return borrowed_tokenizer(folder_, checkpoint_->folder());
 }
 
 std::optional<Tokenizer> ModelSource::tokenizer_if_any() const {
-  if (checkpoint_ == nullptr || !has_tokenizer(tokenizer_folder_)) return std::nullopt;
+  if (checkpoint_ == nullptr || !(has_tokenizer(folder_) || has_tokenizer(checkpoint_->folder())))
+    return std::nullopt;
   return tokenizer();
 }
 

@@ -17,8 +17,11 @@
 namespace tonic {
 
 // The folder that holds MODEL's files: a Hugging Face folder itself, a training run's newest checkpoint, or a
-// Hub model's place in the cache. An adapter that has no tokenizer of its own stands for its base's.
+// Hub model's place in the cache.
 Path model_folder(const std::string& model, Needs needs);
+
+// MODEL's tokenizer, for which no weights are fetched. An adapter takes from its base what it lacks.
+Tokenizer load_tokenizer(const std::string& model);
 
 // A checkpoint, an adapter on one, or a preset that stands for one with random weights. Opening it reads no
 // weights.
@@ -31,6 +34,8 @@ class ModelSource {
 
   // The folder's name, the Hub id or the preset.
   const std::string& name() const { return name_; }
+  // How an adapter names this model, or an adapter's base: by its Hub id, or by its folder's absolute path.
+  const std::string& base_name() const { return base_name_; }
   // A model's or an adapter's own, as model_folder() gives it.
   const Path& folder() const { return folder_; }
   const ModelConfig& config() const { return config_; }
@@ -56,9 +61,9 @@ class ModelSource {
 
  private:
   std::string name_;
+  std::string base_name_;
   ModelConfig config_;
   Path folder_;
-  Path tokenizer_folder_;
   std::shared_ptr<const Checkpoint> checkpoint_;
 };
 

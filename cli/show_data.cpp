@@ -102,7 +102,7 @@ void show_rows(const ShowDataOptions& options, const Tokenizer& tokenizer) {
 }  // namespace
 
 void run_show_data(const ShowDataOptions& options) {
-  const Tokenizer tokenizer = Tokenizer::load(model_folder(options.model, Needs::tokenizer));
+  const Tokenizer tokenizer = load_tokenizer(options.model);
   options.rows > 0 ? show_rows(options, tokenizer) : show_documents(options, tokenizer);
 }
 

@@ -39,7 +39,7 @@ void print_chat_prompt(const ChatTemplate& chat, const Json& request, bool allow
 }  // namespace
 
 void run_tokenize(const TokenizeOptions& options) {
-  const Tokenizer tokenizer = Tokenizer::load(model_folder(options.model, Needs::tokenizer));
+  const Tokenizer tokenizer = load_tokenizer(options.model);
   if (!options.chat) {
     print_json(tokenizer.encode(read_input()));
     return;

@@ -19,7 +19,7 @@ TrainingJob job_from_scratch(const TrainOptions& options) {
   TrainingJob job{.model = recipe.model, .settings = recipe.settings};
   if (options.tokenizer.empty()) return job;
 
-  job.tokenizer = Tokenizer::load(model_folder(options.tokenizer, Needs::tokenizer));
+  job.tokenizer = load_tokenizer(options.tokenizer);
   int64_t& vocabulary = job.model.spec.vocabulary;
   if (!recipe.fixed_vocabulary) vocabulary = round_up(job.tokenizer->vocab_size(), 64);  // For whole tiles.
   require(vocabulary >= job.tokenizer->vocab_size(),
@@ -31,12 +31,12 @@ TrainingJob job_from_scratch(const TrainOptions& options) {
 TrainingJob fine_tuning_job(const TrainOptions& options) {
   const ModelSource source = ModelSource::open(options.model);
   verify_weights(source.folder());
+  verify_weights(source.folder());
   const Recipe recipe = fine_tuning_recipe(source.config(), options.settings.contains("lora"));
-  const bool is_local = exists(Path(options.model));
   return {.model = recipe.model,
           .settings = recipe.settings,
           .base = source.shared_checkpoint(),
-          .base_name = is_local ? canonical(source.checkpoint()->folder()).string() : options.model,
+          .base_name = source.base_name(),
           .base_fingerprint = source.checkpoint()->fingerprint(),
           .tokenizer = source.tokenizer_if_any()};
 }

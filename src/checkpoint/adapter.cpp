@@ -2,208 +2,216 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
 
 #include <nlohmann/json.hpp>
 
+#include "checkpoint/config_reader.h"
 #include "core/error.h"
 
 namespace tonic {
 namespace {
 
-constexpr const char* kConfigFile = "adapter_config.json";
-constexpr const char* kWeightsFile = "adapter_model.safetensors";
-
-// Tonic's own addition. It is a file apart, because peft warns of fields that it does not know.
 constexpr const char* kBaseFile = "adapter_base.json";
-constexpr int kBaseVersion = 1;
+constexpr int kBaseVersion = 2;
 
-// Options that only say how the adapter was made, or which tensors its file holds.
-constexpr std::string_view kHarmlessOptions[] = {
-    "auto_mapping",        "eva_config",   "exclude_modules", "fan_in_fan_out", "inference_mode",
-    "layers_pattern",      "lora_dropout", "megatron_core",   "peft_version",   "qalora_group_size",
-    "layers_to_transform", "task_type",    "target_modules"};
-
-// peft gains options with each release, and writes them all. One that is switched off changes nothing.
-void refuse_other_options(const Json& options, const ConfigReader& fields) {
-  for (const auto& [key, value] : options.items()) {
-    if (fields.was_read(key) || std::ranges::count(kHarmlessOptions, key) > 0) continue;
-    require(value.empty() || value == false, "{}: Tonic does not support the option {}", fields.origin(),
-            key);
-  }
+std::string in_module(const StoredPart& part, std::string_view name) {
+  return fmt::format("base_model.model.{}.{}", part.module(), name);
 }
 
-std::string module_of(const StoredPart& part) { return part.name.substr(0, part.name.rfind('.')); }
-
-std::string factor_name(const StoredPart& part, TrainedTensor::Kind kind) {
-  return fmt::format("base_model.model.{}.lora_{}.weight", module_of(part),
-                     kind == TrainedTensor::lora_a ? 'A' : 'B');
+Path weights_file(const Path& folder) {
+  const Path pickle = folder / "adapter_model.bin";
+  if (!exists(folder / Adapter::kWeightsFile) && exists(pickle)) refuse_pickle(pickle);
+  return folder / Adapter::kWeightsFile;
 }
 
-// One of the file's tensors, and where it lies in a TrainedTensor.
-struct Factor {
-  TensorEntry entry;
-  StoredPart place;  // Its rows, which in a B are ordered as the base's are.
-  int64_t first_col;
-};
-
-std::vector<Factor> factors_of(const TrainedTensor& tensor, const std::vector<StoredPart>& parts,
-                               int64_t rank) {
-  std::vector<Factor> factors;
-  for (int64_t first = 0; const StoredPart& part : parts) {
-    const std::string name = factor_name(part, tensor.kind);
-    if (tensor.kind == TrainedTensor::lora_a) {
-      factors.push_back({{name, DType::f32, {rank, part.cols}}, {.first_row = first, .rows = rank}, 0});
-    } else {
-      factors.push_back({{name, DType::f32, {part.rows, rank}}, part, first});
-    }
-    first += rank;
-  }
-  return factors;
+AdapterBase read_base(const Path& folder, const std::string& name) {
+  if (!exists(folder / kBaseFile)) return {name};
+  const Json record = read_json(folder / kBaseFile);
+  ConfigReader fields(record, (folder / kBaseFile).string());
+  fields.support_only("version", fmt::format("1, {}", kBaseVersion));
+  return {name, fields.text("fingerprint"), fields.integer("version", 1) > 1 ? fields.text("checksum") : ""};
 }
 
-void write_options(const Path& folder, const ModelConfig& config, const LoraSpec& lora,
-                   const std::string& base) {
-  std::set<std::string> targets;
-  bool transposed = false;
-  for (const Parameter& parameter : ParameterTable(config.spec)) {
-    if (lora.blocks(parameter).empty()) continue;
-    for (const StoredPart& part : config.family->parts(parameter, config.spec)) {
-      const std::string module = module_of(part);
-      targets.insert(module.substr(module.rfind('.') + 1));
-      transposed = part.transposed;
-    }
+// Some columns of a matrix, as rows.
+std::vector<float> read_columns(const StoredTensor& matrix, int64_t first, int64_t count) {
+  const int64_t height = matrix.shape.front();
+  std::vector<float> line(count);
+  std::vector<float> columns(count * height);
+  for (int64_t row = 0; row < height; ++row) {
+    matrix.read(row * matrix.shape.back() + first, count, line.data());
+    for (int64_t i = 0; i < count; ++i) columns[i * height + row] = line[i];
   }
-  const size_t at = base.starts_with('/') ? std::string::npos : base.find('@');
-  write_json(folder / kConfigFile,
-             {{"peft_type", "LORA"},
-              {"task_type", "CAUSAL_LM"},
-              {"base_model_name_or_path", base.substr(0, at)},
-              {"revision", at == std::string::npos ? Json() : Json(base.substr(at + 1))},
-              {"r", lora.rank},
-              {"lora_alpha", lora.alpha},
-              {"lora_dropout", 0.0},
-              {"bias", "none"},
-              {"fan_in_fan_out", transposed},
-              {"target_modules", targets}});
+  return columns;
+}
+
+void set_norm(std::span<float> row, float norm) {
+  double squares = 0;
+  for (const double value : row) squares += value * value;
+  const auto factor = static_cast<float>(norm / std::sqrt(squares));
+  for (float& value : row) value *= factor;
 }
 
 }  // namespace
 
-// A folder with a model of its own is that model, whatever else it holds.
-bool Adapter::is_in(const Path& folder) {
-  return exists(folder / kConfigFile) && !exists(folder / "config.json");
+std::string peft_names::factor(const StoredPart& part, char letter) {
+  return in_module(part, fmt::format("lora_{}.weight", letter));
 }
 
-Adapter::Adapter(Path folder) : folder_(std::move(folder)), files_(folder_ / kWeightsFile) {
-  const Json options = read_json(folder_ / kConfigFile);
-  ConfigReader fields(options, (folder_ / kConfigFile).string());
-  fields.support_only("peft_type", R"("LORA")");
-  fields.support_only("bias", R"("none")");
-  fields.support_only("init_lora_weights",
-                      R"(true, false, "gaussian", "eva", "orthogonal")");  // Others alter W.
-  base_.name = fields.text("base_model_name_or_path");
-  if (const std::string revision = fields.text("revision", ""); !revision.empty())
-    base_.name += "@" + revision;
-  rank_ = fields.size("r", ModelSpec::kMaxExtent, 8);
-  const auto rank = static_cast<double>(rank_);
-  scale_ = fields.number("lora_alpha", 8) / (fields.flag("use_rslora", false) ? std::sqrt(rank) : rank);
-  refuse_other_options(options, fields);
-
-  if (!exists(folder_ / kBaseFile)) return;
-  const Json base = read_json(folder_ / kBaseFile);
-  ConfigReader base_fields(base, (folder_ / kBaseFile).string());
-  base_fields.support_only("version", std::to_string(kBaseVersion));
-  base_.fingerprint = base_fields.text("fingerprint");
+std::string peft_names::token_rows(const StoredPart& table) {
+  return in_module(table, "token_adapter.trainable_tokens_delta");
 }
 
-std::optional<Adapter::Update> Adapter::update_of(const StoredPart& part) const {
-  const std::string a = factor_name(part, TrainedTensor::lora_a);
-  if (part.shape.size() != 2 || !files_.tensors().contains(a)) return std::nullopt;
-  return Update{&files_.at(a, {rank_, part.cols}),
-                &files_.at(factor_name(part, TrainedTensor::lora_b), {part.rows, rank_}),
-                static_cast<float>(scale_)};
+std::string peft_names::whole(const StoredPart& part, std::string_view wrapper) {
+  return in_module(part, fmt::format("{}{}", wrapper, part.name.substr(part.module().size() + 1)));
 }
 
-void Adapter::Update::add_to(const StoredPart& part, int64_t first_row, int64_t rows, float* values,
-                             ThreadPool& threads) const {
-  const int64_t rank = a->shape.front();
+bool peft_names::is_spare(std::string_view tensor) {
+  return tensor.find(".modules_to_save.") != std::string_view::npos ||
+         tensor.find(".original_module.") != std::string_view::npos;
+}
+
+void AdapterBase::write_record(const Path& folder) const {
+  write_json(folder / kBaseFile,
+             {{"version", kBaseVersion}, {"fingerprint", fingerprint}, {"checksum", checksum}});
+}
+
+void Adapter::Pair::apply(const StoredPart& part, int64_t first_row, int64_t rows, float* values,
+                          ThreadPool& threads) const {
   const int64_t cols = part.cols;
-  std::vector<float> a_values(rank * cols);
-  a->read(0, rank * cols, a_values.data());
+  std::vector<float> lefts(rows * rank);
+  std::vector<float> rights(rank * cols);
+  if (transposed) {
+    lefts = read_columns(*left, first_row, rows);
+    rights = read_columns(*right, 0, rank);
+  } else {
+    for (int64_t row = 0; row < rows; ++row)
+      left->read(part.stored_row(first_row + row) * rank, rank, &lefts[row * rank]);
+    right->read(0, rank * cols, rights.data());
+  }
   threads.for_each(rows, [&](int64_t row, int /*worker*/) {
-    std::vector<float> b_row(rank);
-    b->read(part.stored_row(first_row + row) * rank, rank, b_row.data());
     std::vector<float> product(cols);
     for (int64_t k = 0; k < rank; ++k) {
-      for (int64_t col = 0; col < cols; ++col) product[col] += b_row[k] * a_values[k * cols + col];
+      const float factor = lefts[row * rank + k];
+      for (int64_t col = 0; col < cols; ++col) product[col] += factor * rights[k * cols + col];
     }
-    for (int64_t col = 0; col < cols; ++col) values[row * cols + col] += scale * product[col];
+    const std::span<float> merged(values + row * cols, cols);
+    for (int64_t col = 0; col < cols; ++col) merged[col] += static_cast<float>(scale) * product[col];
+    if (magnitudes == nullptr) return;
+    float magnitude = 0;
+    magnitudes->read(part.stored_row(first_row + row), 1, &magnitude);
+    set_norm(merged, magnitude);
   });
 }
 
-RowReader Adapter::rows(const ModelConfig& config, const LoraSpec& lora) const {
-  const ParameterTable table(config.spec);
-  return [this, config, table, tensors = trained_tensors(table, lora)](int index, int64_t first_row,
-                                                                       int64_t rows, float* values) {
-    const TrainedTensor& tensor = tensors[index];
-    std::fill_n(values, rows * tensor.cols, 0.0F);
-    for (const auto& [entry, place, first_col] :
-         factors_of(tensor, config.family->parts(table[tensor.parameter], config.spec), rank_)) {
-      const StoredTensor& stored = files_.at(entry.name, entry.shape);
-      const int64_t width = entry.shape.back();
-      const int64_t end = std::min(first_row + rows, place.first_row + place.rows);
-      for (int64_t row = std::max(first_row, place.first_row); row < end; ++row) {
-        stored.read(place.stored_row(row - place.first_row) * width, width,
-                    values + (row - first_row) * tensor.cols + first_col);
-      }
-    }
+void Adapter::TokenRows::apply(int64_t cols, int64_t first_row, int64_t rows, float* table) const {
+  for (int64_t i = 0; i < std::ssize(ids); ++i) {
+    const int64_t row = ids[i] - first_row;
+    if (row >= 0 && row < rows) values->read(i * cols, cols, table + row * cols);
+  }
+}
+
+// A folder with a model of its own is that model, whatever else it holds.
+bool Adapter::is_in(const Path& folder) {
+  return exists(folder / AdapterOptions::kFile) && !exists(folder / "config.json");
+}
+
+Adapter::Adapter(Path folder)
+    : folder_(std::move(folder)),
+      options_(folder_),
+      files_(weights_file(folder_)),
+      base_(read_base(folder_, options_.base_name())) {}
+
+const StoredTensor* Adapter::find(const std::string& name) const {
+  const auto found = files_.tensors().find(name);
+  return found == files_.tensors().end() ? nullptr : &found->second;
+}
+
+std::string Adapter::replacement_of(const StoredPart& part) const {
+  for (const std::string_view wrapper : {{}, {"base_layer."}, peft_names::kTokenWrapper}) {
+    if (std::string name = peft_names::whole(part, wrapper); find(name) != nullptr) return name;
+  }
+  return {};
+}
+
+std::optional<Adapter::Pair> Adapter::pair_of(const StoredPart& part) const {
+  const std::string embedding_a = in_module(part, "lora_embedding_A");
+  const bool transposed = find(embedding_a) != nullptr;
+  if (part.shape.size() != 2 || (!transposed && find(peft_names::factor(part, 'A')) == nullptr))
+    return std::nullopt;
+  const int64_t rank = options_.rank_of(part.module());
+  Pair pair{.transposed = transposed, .rank = rank, .scale = options_.scale_of(part.module())};
+  if (transposed) {
+    require(!options_.uses_dora(), "{}: Tonic does not support use_dora on an embedding",
+            find(embedding_a)->origin);
+    pair.left = &files_.at(embedding_a, {rank, part.rows});
+    pair.right = &files_.at(in_module(part, "lora_embedding_B"), {part.cols, rank});
+    return pair;
+  }
+  pair.right = &files_.at(peft_names::factor(part, 'A'), {rank, part.cols});
+  pair.left = &files_.at(peft_names::factor(part, 'B'), {part.rows, rank});
+  if (options_.uses_dora())
+    pair.magnitudes = &files_.at(in_module(part, "lora_magnitude_vector"), {part.rows});
+  return pair;
+}
+
+std::optional<Adapter::TokenRows> Adapter::tokens_of(const StoredPart& table,
+                                                     std::vector<int32_t> ids) const {
+  const std::string name = peft_names::token_rows(table);
+  if (ids.empty() || find(name) == nullptr) return std::nullopt;
+  const StoredTensor& values = files_.at(name, {std::ssize(ids), table.cols});
+  return TokenRows{std::move(ids), &values};
+}
+
+Adapter::Change Adapter::change_of(const StoredPart& part) const {
+  return {.replacement = replacement_of(part), .pair = pair_of(part)};
+}
+
+bool Adapter::changes_alike(const Change& embedding, const Change& head) const {
+  const auto whole = [&](const Change& change) {
+    return change.replacement.empty() ? "" : find(change.replacement)->bytes;
   };
+  const auto rows = [](const Change& change) {
+    return change.tokens ? std::pair(change.tokens->ids, change.tokens->values->bytes)
+                         : std::pair<std::vector<int32_t>, std::string_view>();
+  };
+  return !embedding.pair && !head.pair && whole(embedding) == whole(head) && rows(embedding) == rows(head);
 }
 
-LoraSpec lora_for(const ModelConfig& config, int64_t rank, double alpha) {
-  const ModelSpec& spec = config.spec;
-  const ParameterTable table(spec);
-  require(rank <= spec.hidden, "a LoRA rank of {} is past the model's width of {}", rank, spec.hidden);
-  return {.rank = rank,
-          .alpha = alpha,
-          .by_segment = config.family->parts(table[table.index_of(Role::qkv, 0)], spec).size() > 1,
-          .feed_forward = std::ranges::none_of(table, &Parameter::routed)};
-}
+Adapter::Tables Adapter::tables(StoredPart embedding, StoredPart head, const ModelSpec& base) const {
+  const std::vector<int32_t> embedding_ids = options_.tokens_of(embedding.module(), true);
+  std::vector<int32_t> head_ids = options_.tokens_of(head.module(), false);
+  if (head_ids.empty() && base.tied_head) head_ids = embedding_ids;
+  Tables tables{
+      .embedding = {.replacement = replacement_of(embedding), .tokens = tokens_of(embedding, embedding_ids)},
+      .head = {.replacement = replacement_of(head), .tokens = tokens_of(head, head_ids)},
+      .vocabulary = base.vocabulary};
 
-void write_adapter(const Path& folder, const ModelConfig& config, const LoraSpec& lora,
-                   const AdapterBase& base, const RowReader& read_rows) {
-  const ParameterTable table(config.spec);
-  const std::vector<TrainedTensor> tensors = trained_tensors(table, lora);
-  std::vector<std::vector<Factor>> factors;
-  std::vector<TensorEntry> entries;
-  for (const TrainedTensor& tensor : tensors) {
-    factors.push_back(
-        factors_of(tensor, config.family->parts(table[tensor.parameter], config.spec), lora.rank));
-    for (const Factor& factor : factors.back()) entries.push_back(factor.entry);
+  // What is loaded into one of a tied pair shows in both, unless it goes into a copy of that module.
+  const bool copies_embedding = options_.saves_whole(embedding.module());
+  const bool copies_head =
+      options_.saves_whole(head.module()) || (copies_embedding && options_.keeps_tying());
+  if (base.tied_head) {
+    if (tables.head.replacement.empty() && !copies_embedding)
+      tables.head.replacement = tables.embedding.replacement;
+    if (tables.embedding.replacement.empty() && !copies_head)
+      tables.embedding.replacement = tables.head.replacement;
+    if (!tables.head.tokens) tables.head.tokens = tables.embedding.tokens;
   }
 
-  TensorWriter writer(folder / kWeightsFile, entries);
-  for (int index = 0; index < std::ssize(tensors); ++index) {
-    const int64_t cols = tensors[index].cols;
-    std::vector<float> values(tensors[index].rows * cols);
-    read_rows(index, 0, tensors[index].rows, values.data());
-    require(std::ranges::all_of(values, [](float value) { return std::isfinite(value); }),
-            "{} holds a value that is not finite", tensors[index].name);
-    for (const auto& [entry, place, first_col] : factors[index]) {
-      const int64_t width = entry.shape.back();
-      std::vector<float> stored(place.rows * width);
-      for (int64_t row = 0; row < place.rows; ++row) {
-        std::copy_n(&values[(place.first_row + row) * cols + first_col], width,
-                    &stored[place.stored_row(row) * width]);
-      }
-      writer.write(stored.data(), std::ssize(stored) * size_of(DType::f32));
-    }
+  for (const Change* change : {&tables.head, &tables.embedding}) {
+    const StoredTensor* whole = find(change->replacement);
+    if (whole != nullptr && !whole->shape.empty()) tables.vocabulary = whole->shape.front();
   }
-  writer.finish();
-  write_options(folder, config, lora, base.name);
-  write_generation_config(folder, config);
-  write_json(folder / kBaseFile, {{"version", kBaseVersion}, {"fingerprint", base.fingerprint}});
+  for (const Change* change : {&tables.head, &tables.embedding}) {
+    if (change->tokens)
+      tables.vocabulary = std::max<int64_t>(tables.vocabulary, std::ranges::max(change->tokens->ids) + 1);
+  }
+  embedding.rows = head.rows = tables.vocabulary;
+  tables.embedding.pair = pair_of(embedding);
+  tables.head.pair = pair_of(head);
+  tables.tied =
+      base.tied_head && copies_embedding == copies_head && changes_alike(tables.embedding, tables.head);
+  return tables;
 }
 
 }  // namespace tonic

@@ -37,51 +37,94 @@ Checkpoint::Checkpoint(Path folder, std::shared_ptr<const Adapter> adapter)
   files_.rename([&](const std::string& stored) { return config_.family->usual_name(stored); });
   if (config_.spec.tied_head) settle_tied_head();
 
-  std::set<bool> experts_are_mxfp4;
   for (const Parameter& parameter : ParameterTable(config_.spec)) {
     std::vector<Part>& parts = parts_.emplace_back();
-    for (StoredPart& part : config_.family->parts(parameter, config_.spec)) {
-      parts.push_back({PartReader(files_, std::move(part), config_.scale_block)});
-      const PartReader& reader = parts.back().reader;
-      if (parameter.kind != ParameterKind::projection) continue;
-      is_fp8_ = is_fp8_ && reader.is_fp8_by_row();
-      if (parameter.routed) experts_are_mxfp4.insert(reader.is_mxfp4());
+    for (const StoredPart& part : config_.family->parts(parameter, config_.spec))
+      parts.push_back({part, PartReader(files_, part, config_.scale_block)});
+  }
+  refuse_unused_tensors();
+  if (adapter_) attach_adapter();
+  note_encodings();
+}
+
+void Checkpoint::note_encodings() {
+  const ParameterTable table(config_.spec);
+  std::set<bool> experts_are_mxfp4;
+  is_fp8_ = !adapter_;
+  for (int index = 0; index < table.size(); ++index) {
+    if (table[index].kind != ParameterKind::projection) continue;
+    for (const Part& part : parts_[index]) {
+      is_fp8_ = is_fp8_ && part.reader.is_fp8_by_row();
+      if (table[index].routed) experts_are_mxfp4.insert(part.reader.is_mxfp4());
     }
   }
   config_.mxfp4_experts = experts_are_mxfp4 == std::set{true};
-  refuse_unused_tensors();
-  if (adapter_) attach_adapter();
 }
 
 void Checkpoint::attach_adapter() {
-  const std::string& expected = adapter_->base().fingerprint;
-  require(expected.empty() || expected == hex(hash_samples(files_)),
-          "{} no longer holds the weights that the adapter {} was trained on", folder_.string(),
-          adapter_->folder().string());
+  require_base_of(*adapter_);
+  ModelSpec& spec = config_.spec;
+  const StoredPart embedding = table_part(config_, Role::embedding);
+  const StoredPart head = table_part(config_, Role::head);
+  const StoredPart& stored_head = spec.tied_head ? embedding : head;
+  const Adapter::Tables tables = adapter_->tables(embedding, head, spec);
+  was_untied_ = spec.tied_head && !tables.tied;
+  spec.vocabulary = tables.vocabulary;
+  spec.tied_head = tables.tied;
   read_generation_config(adapter_->folder(), config_);
-  is_fp8_ = false;
-  std::set<const StoredTensor*> used;
-  for (std::vector<Part>& parts : parts_) {
-    for (auto& [reader, update] : parts) {
-      update = adapter_->update_of(reader.part());
-      if (update) used.insert({update->a, update->b});
+
+  parts_.clear();
+  for (const Parameter& parameter : ParameterTable(spec)) {
+    std::vector<Part>& parts = parts_.emplace_back();
+    for (const StoredPart& part : config_.family->parts(parameter, spec)) {
+      parts.push_back(parameter.role == Role::embedding ? adapted(part, embedding, tables.embedding)
+                      : parameter.role == Role::head    ? adapted(part, stored_head, tables.head)
+                                                        : adapted(part, part, adapter_->change_of(part)));
     }
   }
-  for (const auto& [name, tensor] : adapter_->files().tensors()) {
-    require(used.contains(&tensor), "{} adapts no projection of {}", tensor.origin, folder_.string());
-  }
+  refuse_unused_changes(tables.head);
 }
 
-std::string Checkpoint::table_tensor(Role role) const {
-  const Parameter table{.role = role, .layer = kNoLayer, .kind = ParameterKind::table};
-  return config_.family->parts(table, config_.spec).front().name;
+// `stored` is where the base has it.
+Checkpoint::Part Checkpoint::adapted(const StoredPart& place, StoredPart stored,
+                                     const Adapter::Change& change) const {
+  if (!change.replacement.empty()) {
+    stored = place;
+    stored.name = change.replacement;
+    return {place, PartReader(adapter_->files(), stored, {}), change};
+  }
+  const auto is_new = [&](int32_t id) { return id >= stored.rows; };
+  const int64_t given = change.tokens ? std::ranges::count_if(change.tokens->ids, is_new) : 0;
+  require(stored.rows + given >= place.rows,
+          "the adapter {} has {} tokens, but lacks rows of {} for some past its base's {}",
+          adapter_->folder().string(), place.rows, place.name, stored.rows);
+  return {place, PartReader(files_, stored, config_.scale_block), change};
+}
+
+// A head that stays tied is not among the parts.
+void Checkpoint::refuse_unused_changes(const Adapter::Change& head) const {
+  const auto& tensors = adapter_->files().tensors();
+  std::set<const StoredTensor*> used;
+  const auto use = [&](const Adapter::Change& change) {
+    if (!change.replacement.empty()) used.insert(&tensors.at(change.replacement));
+    if (change.pair) used.insert({change.pair->left, change.pair->right, change.pair->magnitudes});
+    if (change.tokens) used.insert(change.tokens->values);
+  };
+  use(head);
+  for (const std::vector<Part>& parts : parts_) {
+    for (const Part& part : parts) use(part.change);
+  }
+  for (const auto& [name, tensor] : tensors) {
+    require(used.contains(&tensor) || peft_names::is_spare(name), "{} adapts nothing in {}", tensor.origin,
+            folder_.string());
+  }
 }
 
 // A tied pair may be saved under either name or under both, and a head that was trained apart is often saved
 // with the flag still set. The tensors decide, as in transformers.
 void Checkpoint::settle_tied_head() {
-  const std::string head = table_tensor(Role::head);
-  const std::string embedding = table_tensor(Role::embedding);
+  const std::string head = table_part(config_, Role::head).name;
+  const std::string embedding = table_part(config_, Role::embedding).name;
   const auto& tensors = files_.tensors();
   if (!tensors.contains(head)) return;
   if (tensors.contains(embedding)) {
@@ -94,9 +137,9 @@ void Checkpoint::settle_tied_head() {
 void Checkpoint::refuse_unused_tensors() const {
   std::set<const StoredTensor*> used;
   for (const std::vector<Part>& parts : parts_) {
-    for (const auto& [reader, update] : parts) used.insert({reader.values(), reader.scales()});
+    for (const Part& part : parts) used.insert({part.reader.values(), part.reader.scales()});
   }
-  const std::string head = table_tensor(Role::head);
+  const std::string head = table_part(config_, Role::head).name;
   for (const auto& [name, tensor] : files_.tensors()) {
     require(used.contains(&tensor) || name == head || is_redundant(name),
             "{} has no place in the {} model that config.json describes", tensor.origin,
@@ -109,24 +152,42 @@ std::string Checkpoint::fingerprint() const {
   return hex(adapter_ ? hash_samples(adapter_->files(), hash) : hash);
 }
 
+AdapterBase Checkpoint::as_base(std::string name) const {
+  return {std::move(name), hex(hash_samples(files_)), files_.checksum()};
+}
+
+void Checkpoint::require_base_of(const Adapter& adapter) const {
+  const AdapterBase& recorded = adapter.base();
+  require((recorded.fingerprint.empty() || recorded.fingerprint == hex(hash_samples(files_))) &&
+              (recorded.checksum.empty() || recorded.checksum == files_.checksum()),
+          "{} no longer holds the weights that the adapter {} was trained on", folder_.string(),
+          adapter.folder().string());
+}
+
+void Checkpoint::require_unchanged() const {
+  files_.require_unchanged();
+  if (adapter_) adapter_->files().require_unchanged();
+}
+
 int Checkpoint::merging_threads() const { return adapter_ ? usable_cores() : 1; }
 
 void Checkpoint::Part::read(int64_t first_row, int64_t rows, float* values, ThreadPool& threads) const {
-  reader.read(first_row, rows, values);
-  if (update) update->add_to(reader.part(), first_row, rows, values, threads);
+  reader.read(first_row, std::min(rows, reader.part().rows - first_row), values);
+  if (change.pair) change.pair->apply(place, first_row, rows, values, threads);
+  if (change.tokens) change.tokens->apply(place.cols, first_row, rows, values);
 }
 
 RowReader Checkpoint::rows() const {
   const auto threads = std::make_shared<ThreadPool>(merging_threads());
   return [this, threads](int parameter, int64_t first_row, int64_t rows, float* values) {
     for (const Part& part : parts_[parameter]) {
-      const StoredPart& stored = part.reader.part();
-      const int64_t begin = std::max(first_row, stored.first_row);
-      const int64_t end = std::min(first_row + rows, stored.first_row + stored.rows);
+      const StoredPart& place = part.place;
+      const int64_t begin = std::max(first_row, place.first_row);
+      const int64_t end = std::min(first_row + rows, place.first_row + place.rows);
       if (begin < end)
-        part.read(begin - stored.first_row, end - begin, values + (begin - first_row) * stored.cols,
-                  *threads);
+        part.read(begin - place.first_row, end - begin, values + (begin - first_row) * place.cols, *threads);
     }
+    require_unchanged();
   };
 }
 
@@ -134,17 +195,19 @@ void Checkpoint::load_into(Model& model) const {
   ThreadPool threads(merging_threads());
   for (int parameter = 0; parameter < std::ssize(parts_); ++parameter) {
     for (const Part& part : parts_[parameter]) {
-      if (!part.update) {
+      const StoredPart& place = part.place;
+      const bool merges = part.change.pair && !model.weight(parameter).lora;
+      if (!merges && !part.change.tokens && part.reader.part().rows == place.rows) {
         part.reader.load_into(model, parameter);
         continue;
       }
-      const StoredPart& stored = part.reader.part();
-      for_each_row_block(stored.rows, stored.cols, [&](int64_t first, int64_t rows, float* values) {
+      for_each_row_block(place.rows, place.cols, [&](int64_t first, int64_t rows, float* values) {
         part.read(first, rows, values, threads);
-        model.load_rows(parameter, stored.first_row + first, rows, values, DType::f32);
+        model.load_rows(parameter, place.first_row + first, rows, values, DType::f32);
       });
     }
   }
+  require_unchanged();
 }
 
 }  // namespace tonic

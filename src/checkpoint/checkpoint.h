@@ -20,7 +20,11 @@ class Checkpoint {
 
   const Path& folder() const { return folder_; }
   const ModelConfig& config() const { return config_; }
-  bool has_adapter() const { return adapter_ != nullptr; }
+  const std::shared_ptr<const Adapter>& adapter() const { return adapter_; }
+
+  // What the adapter does to a parameter that is one tensor, and whether it made a tied pair differ.
+  const Adapter::Change& change_of(int parameter) const { return parts_[parameter].front().change; }
+  bool was_untied() const { return was_untied_; }
 
   // Every projection is in FP8, with a scale for each row or for the whole. Other FP8 has to be widened.
   bool is_fp8() const { return is_fp8_; }
@@ -28,24 +32,34 @@ class Checkpoint {
   // Sixteen hex digits from a sample of every tensor, which tell one set of weights from another.
   std::string fingerprint() const;
 
+  // How an adapter would know the folder's own weights, which takes reading them all.
+  AdapterBase as_base(std::string name) const;
+
+  // Throws unless those are the weights that the adapter records, if it records any.
+  void require_base_of(const Adapter& adapter) const;
+
   // Reads the weights as floats, for one thread at a time and as long as this object lives.
   RowReader rows() const;
 
-  // Fills an allocated model of this spec.
+  // Fills an allocated model of this spec. Pairs that the model trains are not merged into it.
   void load_into(Model& model) const;
 
  private:
   struct Part {
-    PartReader reader;
-    std::optional<Adapter::Update> update;
+    StoredPart place;
+    PartReader reader;  // In a table that an adapter resized, it may have other rows than `place`.
+    Adapter::Change change;
 
     void read(int64_t first_row, int64_t rows, float* values, ThreadPool& threads) const;
   };
 
-  std::string table_tensor(Role role) const;
   void settle_tied_head();
   void refuse_unused_tensors() const;
   void attach_adapter();
+  Part adapted(const StoredPart& place, StoredPart stored, const Adapter::Change& change) const;
+  void refuse_unused_changes(const Adapter::Change& head) const;
+  void note_encodings();
+  void require_unchanged() const;
   int merging_threads() const;
 
   Path folder_;
@@ -53,7 +67,8 @@ class Checkpoint {
   TensorFiles files_;
   std::shared_ptr<const Adapter> adapter_;
   std::vector<std::vector<Part>> parts_;  // For each parameter.
-  bool is_fp8_ = true;
+  bool is_fp8_ = false;
+  bool was_untied_ = false;
 };
 
 }  // namespace tonic

@@ -10,6 +10,21 @@ namespace {
 constexpr const char* kNoiseFields[] = {"attention_dropout", "attn_pdrop",  "dropout",
                                         "embd_pdrop",        "resid_pdrop", "router_jitter_noise"};
 
+// These describe the files, the code or the program that a model came from, so they would be false of a copy.
+constexpr std::string_view kSourceFields[] = {
+    "architectures", "auto_map",     "compression_config", "custom_pipelines",     "dtype",
+    "eos_token_id",  "name_or_path", "torch_dtype",        "transformers_version", "transformers_weights"};
+
+// A name that starts with an underscore is transformers' own, and may hold a local path.
+Json unread_fields(const Json& json, const ConfigReader& fields) {
+  Json::object_t unread;
+  for (const auto& [key, value] : json.items()) {
+    if (!fields.was_read(key) && !key.starts_with('_') && std::ranges::count(kSourceFields, key) == 0)
+      unread.emplace_back(key, value);
+  }
+  return unread;
+}
+
 // transformers' defaults often lie outside a small model's vocabulary, and such ids mean nothing.
 std::vector<int32_t> read_ids(ConfigReader& fields, std::string_view key, int64_t vocabulary) {
   std::vector<int32_t> ids;
@@ -34,11 +49,20 @@ Json token_id_fields(const ModelConfig& config) {
   return fields;
 }
 
+// Looking a key up takes linear time, so only Tonic's few fields are searched.
+void append_new_fields(const Json& others, Json& fields) {
+  const Json own = fields;
+  for (const auto& [key, value] : others.items()) {
+    if (!own.contains(key)) fields.get_ref<Json::object_t&>().emplace_back(key, value);
+  }
+}
+
 }  // namespace
 
 ModelConfig read_model_fields(const Family& family, ConfigReader& fields) {
   ModelConfig config{.family = &family, .spec = family.read_spec(fields)};
-  for (const char* key : {"sliding_window", "clip_qkv"}) {
+  fields.support_only("is_causal", "true");
+  for (const char* key : {"sliding_window", "attention_chunk_size", "clip_qkv"}) {
     if (!fields.was_read(key)) fields.support_only(key, "null");
   }
   try {
@@ -61,6 +85,15 @@ Json model_fields(const ModelConfig& config) {
   return fields;
 }
 
+StoredPart table_part(const ModelConfig& config, Role role) {
+  const Parameter table{.role = role,
+                        .layer = kNoLayer,
+                        .kind = ParameterKind::table,
+                        .rows = config.spec.vocabulary,
+                        .cols = config.spec.hidden};
+  return config.family->parts(table, config.spec).front();
+}
+
 ModelConfig read_model_config(const Path& folder) {
   const Path path = folder / "config.json";
   const Json json = read_json(path);
@@ -70,6 +103,8 @@ ModelConfig read_model_config(const Path& folder) {
   ModelConfig config = read_model_fields(family, fields);
   config.scale_block = read_quantization(fields.section("quantization_config"));
   read_token_ids(fields, config);
+  if (&family.saved_as() == &family)
+    config.other_fields = std::make_shared<const Json>(unread_fields(json, fields));
   read_generation_config(folder, config);
   return config;
 }
@@ -92,26 +127,26 @@ void write_model_config(const Path& folder, const ModelConfig& config, WeightFor
   if (format == WeightFormat::fp8) fields["quantization_config"] = fp8_row_quantization(unquantized_modules);
   if (format == WeightFormat::fp8_block)
     fields["quantization_config"] = fp8_block_quantization(unquantized_modules);
+  if (config.other_fields) append_new_fields(*config.other_fields, fields);
   write_json(folder / "config.json", fields);
   write_generation_config(folder, config);
 }
 
+// transformers takes a reply's end from this file alone, if there is one.
 void write_generation_config(const Path& folder, const ModelConfig& config) {
   const Path generation = folder / "generation_config.json";
-  if (config.generation_config.empty()) {
-    write_json(generation, token_id_fields(config));
-  } else {
-    write_file(generation, config.generation_config);
-  }
+  const Json ids = token_id_fields(config);
+  if (config.generation_config.empty()) return write_json(generation, ids);
+  Json settings = parse_json(config.generation_config, generation.string());
+  if (config.eos_ids.empty() || settings["eos_token_id"] == ids["eos_token_id"])
+    return write_file(generation, config.generation_config);
+  settings["eos_token_id"] = ids["eos_token_id"];
+  write_json(generation, settings);
 }
 
 void add_eos_id(ModelConfig& config, int32_t id) {
-  if (std::ranges::count(config.eos_ids, id) > 0) return;
-  config.eos_ids.push_back(id);
-  if (config.generation_config.empty()) return;
-  Json settings = parse_json(config.generation_config, "generation_config.json");
-  settings["eos_token_id"] = config.eos_ids;
-  config.generation_config = settings.dump(2) + '\n';
+  if (id < config.spec.vocabulary && std::ranges::count(config.eos_ids, id) == 0)
+    config.eos_ids.push_back(id);
 }
 
 }  // namespace tonic

@@ -24,6 +24,9 @@ struct ModelConfig {
   // be changed afterwards.
   std::shared_ptr<const Json> fields;
 
+  // The fields of config.json that Tonic has no use for, which are carried along. It may be null.
+  std::shared_ptr<const Json> other_fields;
+
   // Every expert's projections are in MXFP4: in a Checkpoint's files, or in the model that a preset stands
   // for.
   bool mxfp4_experts = false;
@@ -44,6 +47,9 @@ ModelConfig read_model_fields(const Family& family, ConfigReader& fields);
 
 // The fields that describe the model, beginning with its `model_type`.
 Json model_fields(const ModelConfig& config);
+
+// The tensor of the embedding, or of the head as if it were not tied.
+StoredPart table_part(const ModelConfig& config, Role role);
 
 ModelConfig read_model_config(const Path& folder);
 void write_model_config(const Path& folder, const ModelConfig& config, WeightFormat format,

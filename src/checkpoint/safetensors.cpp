@@ -9,9 +9,12 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
+#include "core/checksum.h"
 #include "core/error.h"
+#include "core/host.h"
 #include "core/json.h"
 #include "core/sizes.h"
+#include "core/thread_pool.h"
 
 namespace tonic {
 namespace {
@@ -84,6 +87,7 @@ void require_end_to_end(std::vector<const StoredTensor*> tensors, std::string_vi
 
 StoredType stored_type(DType dtype) {
   if (dtype == DType::f32) return StoredType::f32;
+  if (dtype == DType::f16) return StoredType::f16;
   if (dtype == DType::bf16) return StoredType::bf16;
   require(dtype == DType::fp8, "{} tensors cannot be stored", name_of(dtype));
   return StoredType::fp8;
@@ -127,7 +131,7 @@ TensorFiles TensorFiles::of_model(const Path& folder) {
 }
 
 void TensorFiles::add_file(const Path& path) {
-  std::string_view bytes = files_.emplace_back(path).bytes();
+  std::string_view bytes = files_.emplace_back(std::make_unique<WatchedFile>(path))->bytes();
   uint64_t header_bytes = 0;
   require(bytes.size() >= sizeof(header_bytes), "{} is too short to be a safetensors file", path.string());
   std::memcpy(&header_bytes, bytes.data(), sizeof(header_bytes));
@@ -154,8 +158,26 @@ void TensorFiles::add_file(const Path& path) {
 
 int64_t TensorFiles::file_bytes() const {
   int64_t bytes = 0;
-  for (const MappedFile& file : files_) bytes += std::ssize(file.bytes());
+  for (const auto& file : files_) bytes += std::ssize(file->bytes());
   return bytes;
+}
+
+std::string TensorFiles::checksum() const {
+  std::vector<const StoredTensor*> all;
+  std::vector<std::string> lines;
+  for (const auto& [name, tensor] : tensors_) {
+    all.push_back(&tensor);
+    lines.push_back(name + describe(tensor.shape));
+  }
+  ThreadPool(usable_cores()).for_each(std::ssize(all), [&](int64_t index, int /*worker*/) {
+    lines[index] += checksum_of(all[index]->bytes);
+  });
+  require_unchanged();
+  return checksum_of(fmt::format("{}", fmt::join(lines, "\n")));
+}
+
+void TensorFiles::require_unchanged() const {
+  for (const auto& file : files_) file->require_unchanged();
 }
 
 void TensorFiles::rename(const std::function<std::string(const std::string&)>& rename) {

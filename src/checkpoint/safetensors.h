@@ -7,13 +7,14 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "checkpoint/watched_file.h"
 #include "core/dtype.h"
-#include "core/files.h"
 
 namespace tonic {
 
@@ -49,6 +50,13 @@ class TensorFiles {
 
   int64_t file_bytes() const;
 
+  // Of each tensor's name, shape and bytes, so it does not depend on how they fall into shards.
+  std::string checksum() const;
+
+  // Throws if a file was written to since it was opened. Whoever reads a tensor's bytes calls this
+  // afterwards.
+  void require_unchanged() const;
+
   // Gives each tensor the name that rename(name) returns. Errors go on using the file's own.
   void rename(const std::function<std::string(const std::string&)>& rename);
 
@@ -62,7 +70,7 @@ class TensorFiles {
   void add_file(const Path& path);
 
   Path origin_;
-  std::vector<MappedFile> files_;
+  std::vector<std::unique_ptr<WatchedFile>> files_;
   std::map<std::string, StoredTensor> tensors_;
 };
 

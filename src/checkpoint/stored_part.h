@@ -24,6 +24,7 @@ struct StoredPart {
   int64_t interleaved_rows = 0;
   int64_t group_rows = 0;
 
+  std::string module() const { return name.substr(0, name.rfind('.')); }
   int64_t matrix_rows() const { return rows / matrices; }
   bool is_plain() const { return !transposed && interleaved_rows == 0; }
 

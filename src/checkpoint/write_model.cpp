@@ -68,8 +68,7 @@ std::vector<std::string> unquantized_modules(const ModelConfig& config, std::spa
     const Parameter& parameter = table[output.parameter];
     const bool is_router = parameter.role == Role::router && parameter.kind != ParameterKind::bias;
     const bool is_linear = is_router || (parameter.kind == ParameterKind::projection && !parameter.routed);
-    if (is_linear && output.entry.dtype == DType::bf16)
-      modules.push_back(output.part.name.substr(0, output.part.name.rfind('.')));
+    if (is_linear && output.entry.dtype == DType::bf16) modules.push_back(output.part.module());
   }
   // vLLM takes even a stack of experts for linear layers, and asks after each by a name of its own making.
   const auto is_wide_expert = [&](const Output& output) {

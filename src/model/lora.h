@@ -1,7 +1,7 @@
 #pragma once
 
 // Low-rank adaptation: the model's own weights stay as they are, and each projection W acts as
-// W + scale * B A, where A and B have a small rank and are all that is trained.
+// W + scale * B A, where A and B have a small rank and are trained in its place.
 //
 // A fused projection has a pair for each of its blocks of rows, such as q, k and v. The As are stacked and
 // the Bs lie along a diagonal, so that two products serve them all:
@@ -9,8 +9,13 @@
 //       | Aq |         | Bq  0   0  |
 //   A = | Ak |     B = | 0   Bk  0  |
 //       | Av |         | 0   0   Bv |
+//
+// Each block has room for the largest rank among them. What it does not use is zero in both factors, so
+// neither gets a gradient there.
 
+#include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -18,27 +23,44 @@
 
 namespace tonic {
 
+struct LoraBlock {
+  int64_t rows;
+  int64_t rank = 0;  // Zero if these rows are not adapted.
+  double scale = 0;
+
+  bool operator==(const LoraBlock&) const = default;
+};
+
+// Parameters go by their name().
 struct LoraSpec {
+  using Blocks = std::map<std::string, std::vector<LoraBlock>>;
+
   int64_t rank;
   double alpha;
-  bool by_segment = true;  // Otherwise a fused projection is one block.
-  bool feed_forward = true;
 
-  double scale() const { return alpha / static_cast<double>(rank); }
+  // Without a choice, every segment of every dense projection has that rank and a scale of alpha / rank.
+  std::optional<Blocks> chosen;
 
-  // The rows in each block of a parameter. Empty if it is not adapted.
-  std::vector<int64_t> blocks(const Parameter& parameter) const;
+  // What is trained directly: some tokens' rows of a table, as model/token_rows.h says, and whole parameters.
+  std::map<std::string, std::vector<int32_t>> tokens;
+  std::set<std::string> whole;
 
-  // The rows of its A, and the columns of its B.
-  int64_t width(const Parameter& parameter) const { return rank * std::ssize(blocks(parameter)); }
+  // Empty if the parameter has no pair.
+  std::vector<LoraBlock> blocks(const Parameter& parameter) const;
 
-  // Scalars in all the adapters, without the zeros off the diagonals.
+  // The rows of its A and the columns of its B: those of one block, and of all.
+  int64_t block_width(const Parameter& parameter) const;
+  int64_t width(const Parameter& parameter) const {
+    return block_width(parameter) * std::ssize(blocks(parameter));
+  }
+
+  // Scalars that are trained, without those that stay zero.
   int64_t count(const ParameterTable& table) const;
 };
 
-// A tensor that training changes: a parameter, or a factor of its adapter.
+// A tensor that training changes: a parameter, a factor of its adapter, or some of its rows.
 struct TrainedTensor {
-  enum Kind : uint8_t { whole, lora_a, lora_b };
+  enum Kind : uint8_t { whole, lora_a, lora_b, token_rows };
 
   int parameter;
   Kind kind;
@@ -47,12 +69,11 @@ struct TrainedTensor {
   int64_t cols;
 };
 
-// Without LoRA these are the table's parameters, and with it each adapter's A and B, in the table's order.
+// Without LoRA these are the table's parameters. They are in the table's order.
 std::vector<TrainedTensor> trained_tensors(const ParameterTable& table, const std::optional<LoraSpec>& lora);
 
-// Writes one row of such a tensor's initial value. As in peft, A is uniform within +-1 / sqrt(inputs), and B
-// is zero.
-void initial_row(const ParameterTable& table, const TrainedTensor& tensor, uint64_t seed, int64_t row,
-                 float* values);
+// Writes one row of a new pair's factor. As in peft, A is uniform within +-1 / sqrt(inputs), and B is zero.
+void initial_row(const LoraSpec& lora, const Parameter& parameter, const TrainedTensor& factor, uint64_t seed,
+                 int64_t row, float* values);
 
 }  // namespace tonic

@@ -137,13 +137,17 @@ Weight Model::declare(const Parameter& parameter, const Cut& cut) {
   }
   if (is_projection && format_.fp8_projections)
     return {.values = matrix(DType::fp8, cols), .scales = pool_.add(DType::f32, rows, 1)};
-  return {.values = matrix(format_.activations, cols), .lora = declare_lora(parameter)};
+  return {.values = matrix(format_.activations, cols),
+          .lora = declare_lora(parameter),
+          .tokens = declare_tokens(parameter)};
 }
 
 // Adapters are small, and stay whole on every rank.
 void Model::declare_shards() {
-  const std::vector<RowShare> shares =
-      share_rows(parameters_, trained_tensors(parameters_, {}), format_.sharding);
+  std::vector<RowShare> shares = share_rows(parameters_, trained_tensors(parameters_, {}), format_.sharding);
+  for (size_t index = 0; index < trained_.size(); ++index) {
+    if (trained_[index].kind == TrainedTensor::whole) shares[trained_[index].parameter] = shares_[index];
+  }
   for (int index = 0; index < parameters_.size(); ++index) {
     const Parameter& parameter = parameters_[index];
     const RowShare& share = shares[index];
@@ -153,6 +157,7 @@ void Model::declare_shards() {
         share.rows > 0 ? pool_.add(format_.activations, share.rows, parameter.cols) : Tensor{};
     weights_.push_back({.values = Tensor::unplaced(format_.activations, parameter.rows, parameter.cols),
                         .lora = declare_lora(parameter),
+                        .tokens = declare_tokens(parameter),
                         .shard = WeightShard{owned, share.bounds}});
   }
 }
@@ -165,9 +170,20 @@ std::optional<LoraWeights> Model::declare_lora(const Parameter& parameter) {
                      .b = pool_.add(format_.activations, parameter.rows, width)};
 }
 
+std::optional<TokenRows> Model::declare_tokens(const Parameter& parameter) {
+  constexpr int64_t kAlignedWidth = 16;  // So that the selector's products take the fast kernels.
+  if (!format_.lora || !format_.lora->tokens.contains(parameter.name())) return std::nullopt;
+  const std::vector<int32_t>& ids = format_.lora->tokens.at(parameter.name());
+  return TokenRows{
+      .ids = ids,
+      .values = pool_.add(format_.activations, std::ssize(ids), parameter.cols),
+      .selector = pool_.add(format_.activations, parameter.rows, round_up(std::ssize(ids), kAlignedWidth))};
+}
+
 const Tensor& Model::values(const TrainedTensor& tensor) const {
   const Weight& weight = weights_[tensor.parameter];
   if (tensor.kind == TrainedTensor::whole) return weight.values;
+  if (tensor.kind == TrainedTensor::token_rows) return weight.tokens->values;
   return tensor.kind == TrainedTensor::lora_a ? weight.lora->a : weight.lora->b;
 }
 
@@ -184,14 +200,29 @@ void Model::allocate() {
     upload_rotary_table(backend_, rotary_tables_[layer], spec_.layers[layer].attention.rotary,
                         !spec_.learned_positions);
   }
-  for (const Weight& weight : weights_) {
-    if (!weight.lora) continue;
-    const Tensor& scale = weight.lora->scale;
-    upload_produced_rows(backend_, {scale}, Cut::whole(scale.rows, scale.cols), 0, scale.rows,
+  for (int index = 0; index < parameters_.size(); ++index)
+    upload_adapter_constants(parameters_[index], weights_[index]);
+}
+
+void Model::upload_adapter_constants(const Parameter& parameter, const Weight& weight) {
+  const auto upload_diagonal = [&](const Tensor& matrix, int64_t first_row, int64_t first_col, int64_t rows,
+                                   double value) {
+    upload_produced_rows(backend_, {matrix}, Cut::whole(matrix.rows, matrix.cols), first_row, rows,
                          [&](int64_t row, float* values) {
-                           std::fill_n(values, scale.cols, 0.0F);
-                           values[row] = static_cast<float>(format_.lora->scale());
+                           std::fill_n(values, matrix.cols, 0.0F);
+                           values[first_col + row] = static_cast<float>(value);
                          });
+  };
+  if (weight.lora) {
+    const int64_t width = format_.lora->block_width(parameter);
+    for (int64_t first = 0; const LoraBlock& block : format_.lora->blocks(parameter)) {
+      upload_diagonal(weight.lora->scale, first, first, width, block.scale);
+      first += width;
+    }
+  }
+  if (weight.tokens) {
+    for (int64_t col = 0; const int32_t id : weight.tokens->ids)
+      upload_diagonal(weight.tokens->selector, id, col++, 1, 1);
   }
 }
 

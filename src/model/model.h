@@ -30,11 +30,18 @@ struct ModelFormat {
   Communicator* tensor_parallel = nullptr;
 };
 
-// As model/lora.h lays it out. The scale is a multiple of the identity, so that a product applies it.
+// As model/lora.h lays it out. The scale is a diagonal matrix, so that a product applies it.
 struct LoraWeights {
   Tensor a;
   Tensor scale;
   Tensor b;
+};
+
+// As model/token_rows.h says.
+struct TokenRows {
+  std::vector<int32_t> ids;
+  Tensor values;    // A row for each of them.
+  Tensor selector;  // [vocabulary, at least as many]
 };
 
 // What a rank keeps of a weight in ZeRO's last stage.
@@ -48,6 +55,7 @@ struct Weight {
   Tensor scales;     // f32 [rows, 1], when the values are FP8.
   Tensor exponents;  // When the values are MXFP4.
   std::optional<LoraWeights> lora;
+  std::optional<TokenRows> tokens;
 
   // With a shard, `values` has no memory. It stands in for the weight until borrow_weights() has passed.
   std::optional<WeightShard> shard;
@@ -107,6 +115,8 @@ class Model {
   Weight declare(const Parameter& parameter, const Cut& cut);
   void declare_shards();
   std::optional<LoraWeights> declare_lora(const Parameter& parameter);
+  std::optional<TokenRows> declare_tokens(const Parameter& parameter);
+  void upload_adapter_constants(const Parameter& parameter, const Weight& weight);
   Tensor values_of(std::optional<int> parameter) const {
     return parameter ? weight(*parameter).values : Tensor{};
   }

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <map>
 
 #include "model/decoder.h"
+#include "model/token_rows.h"
 
 namespace tonic {
 namespace {
@@ -99,8 +101,17 @@ Program gradient_program(const Model& model, const BatchInputs& batch, const Los
 
   const Tensor d_hidden = program.temporary_like(hidden);
   Gradients known = {{hidden.storage.get(), d_hidden}};
-  for (size_t i = 0; i < gradients.size(); ++i)
-    known[model.values(model.trained()[i]).storage.get()] = gradients[i];
+  std::map<size_t, Tensor> stand_ins;  // For the gradients of tables that have token rows.
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    const TrainedTensor& tensor = model.trained()[i];
+    if (tensor.kind == TrainedTensor::token_rows) {
+      const Tensor& table = model.weight(tensor.parameter).values;
+      known[table.storage.get()] = stand_ins[i] =
+          Tensor::unplaced(wide_type(table.dtype), table.rows, table.cols);
+    } else {
+      known[model.values(tensor).storage.get()] = gradients[i];
+    }
+  }
 
   // The head is differentiated on the spot, while each chunk's logits exist.
   const Tensor& weight = model.weight(Role::head).values;
@@ -116,6 +127,8 @@ Program gradient_program(const Model& model, const BatchInputs& batch, const Los
 
   if (balances_experts(model)) seed_balancing(program, model, head, scale, known);
   append_backward(program, std::move(known), recompute, device);
+  for (const auto& [i, stand_in] : stand_ins)
+    narrow_to_token_rows(program, *model.weight(model.trained()[i].parameter).tokens, stand_in, gradients[i]);
   return borrow_weights(model, std::move(program));
 }
 

@@ -27,10 +27,10 @@ Tensor add_flat(Pool& pool, const Model& model, DType dtype) {
 
 // Cuts each row of a B into one cell for each block, and lists the cells and one more past their end. Those
 // on the diagonal stand for themselves, and all others for that last one.
-std::vector<int32_t> diagonal_cells(const std::vector<int64_t>& blocks, int64_t cells) {
+std::vector<int32_t> diagonal_cells(const std::vector<LoraBlock>& blocks, int64_t cells) {
   std::vector<int32_t> indices(cells, static_cast<int32_t>(cells - 1));
   for (int64_t block = 0, row = 0; block < std::ssize(blocks); ++block) {
-    for (const int64_t end = row + blocks[block]; row < end; ++row) {
+    for (const int64_t end = row + blocks[block].rows; row < end; ++row) {
       const int64_t cell = row * std::ssize(blocks) + block;
       indices[cell] = static_cast<int32_t>(cell);
     }
@@ -71,8 +71,9 @@ Optimizer::Optimizer(Pool& pool, Model& model, std::optional<float> muon_momentu
     line += lines_of(tensor, rows);
     whole_line += lines_of(tensor, tensor.rows);
 
-    const bool by_muon = muon_momentum && tensor.kind == TrainedTensor::whole &&
-                         model.parameters()[tensor.parameter].kind == ParameterKind::projection;
+    const Parameter& parameter = model.parameters()[tensor.parameter];
+    const bool by_muon =
+        muon_momentum && tensor.kind == TrainedTensor::whole && parameter.kind == ParameterKind::projection;
     if (share.rows == 0) {
       states_.push_back({by_muon});
       continue;
@@ -80,7 +81,8 @@ Optimizer::Optimizer(Pool& pool, Model& model, std::optional<float> muon_momentu
     const auto add = [&] { return pool.add(state, share.rows, tensor.cols); };
     const Tensor weight = model.owned_values(index);
     const bool is_master = weight.dtype == state;
-    const int64_t blocks = tensor.kind == TrainedTensor::lora_b ? tensor.cols / model.format().lora->rank : 1;
+    const int64_t blocks =
+        tensor.kind == TrainedTensor::lora_b ? std::ssize(model.format().lora->blocks(parameter)) : 1;
     states_.push_back(
         {.by_muon = by_muon,
          .first_draw = first_draw,
@@ -120,8 +122,9 @@ Program Optimizer::update_program(const Tensor& gradient_norm) const {
 // so it goes there and back.
 void Optimizer::keep_diagonal(Program& program, int index) const {
   const Tensor& indices = states_[index].diagonal;
+  const Parameter& parameter = model_.parameters()[model_.trained()[index].parameter];
   const Tensor cells = all_gradients_.view(gradients_[index].offset / size_of(dtype()), indices.rows,
-                                           model_.format().lora->rank);
+                                           model_.format().lora->block_width(parameter));
   const Gather kept =
       program.emit(Gather{.table = cells, .indices = indices, .out = program.temporary_like(cells)});
   program.emit(Gather{.table = kept.out, .indices = indices, .out = cells});
@@ -231,6 +234,7 @@ void Optimizer::load_moments(const Path& file) {
       upload_floats(model_.backend(), moment.slice(first, rows), values);
     });
   });
+  files.require_unchanged();
 }
 
 }  // namespace tonic

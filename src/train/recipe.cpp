@@ -66,6 +66,14 @@ struct Entry {
     require(value.IsScalar(), "{} must have one plain value", origin);
     return value.Scalar();
   }
+
+  // A list stands for its values with commas between, as a flag would give them.
+  std::string list_text() const {
+    if (!value.IsSequence()) return text();
+    std::vector<std::string> items;
+    for (const YAML::Node& item : value) items.push_back(Entry{origin, item}.text());
+    return fmt::format("{}", fmt::join(items, ","));
+  }
 };
 
 using Entries = std::map<std::string, Entry>;
@@ -131,7 +139,7 @@ void assign_settings(const Entries& entries, Settings& settings) {
   for (const Setting& setting : all_settings()) {
     names.push_back(setting.name);
     const auto entry = entries.find(std::string(setting.name));
-    if (entry != entries.end()) setting.assign(settings, entry->second.text(), entry->second.origin);
+    if (entry != entries.end()) setting.assign(settings, entry->second.list_text(), entry->second.origin);
   }
   refuse_unknown_keys(entries, names);
 }

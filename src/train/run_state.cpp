@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/staged_folder.h"
+#include "checkpoint/trained_adapter.h"
 #include "checkpoint/write_model.h"
 #include "core/error.h"
 #include "train/run_checksums.h"
@@ -51,7 +52,7 @@ void save_training(const Path& checkpoint, const TrainingJob& job, const Trainer
                    const StateReader& read, const RunState& state) {
   const RowReader masters = std::bind_front(read, Slot::master);
   if (const std::optional<LoraSpec>& lora = trainer.model().format().lora) {
-    write_adapter(checkpoint, job.model, *lora, {job.base_name, job.base_fingerprint}, masters);
+    write_adapter(checkpoint, job.model, *lora, job.adapter_base, job.earlier_adapter.get(), masters);
   } else {
     const bool is_narrow = trainer.optimizer().dtype() == DType::bf16;
     write_model(checkpoint, job.model, is_narrow ? WeightFormat::bf16 : WeightFormat::f32, masters);
@@ -69,6 +70,7 @@ int64_t checkpoint_bytes(const TrainingJob& job, const Trainer& trainer) {
   int64_t bytes = kSmallFiles + optimizer.moment_bytes();
   for (const TrainedTensor& tensor : trainer.model().trained())
     bytes += kHeadersOfATensor + tensor.rows * tensor.cols * size_of(optimizer.dtype());
+  if (job.earlier_adapter) bytes += job.earlier_adapter->files().file_bytes();  // It may all be carried.
   if (job.tokenizer) {
     for (const auto& [name, contents] : job.tokenizer->files()) bytes += std::ssize(contents);
   }
@@ -90,13 +92,11 @@ void load_training(const std::optional<Path>& checkpoint, const TrainingJob& job
   const std::optional<LoraSpec>& lora = trainer.model().format().lora;
   if (lora) job.base->load_into(trainer.model());
   if (!checkpoint) {
-    const bool is_random = lora || job.base == nullptr;
-    optimizer.load_weights(is_random ? initial_weights(trainer.model(), job.settings.seed)
-                                     : job.base->rows());
+    optimizer.load_weights(job.starting_weights(trainer.model()));
     return;
   }
   if (lora) {
-    optimizer.load_weights(Adapter(*checkpoint).rows(job.model, *lora));
+    optimizer.load_weights(adapter_rows(Adapter(*checkpoint), job.model, *lora));
   } else {
     const Checkpoint saved(*checkpoint);
     require(saved.config().spec == job.model.spec, "{} does not hold this run's model", checkpoint->string());

@@ -63,6 +63,8 @@ constexpr Setting kSettings[] = {
      "With --model, train adapters of this rank and leave the weights alone"},
     {"lora_alpha", defines_run, Real{&Settings::lora_alpha, 1e-3, 1e6},
      "Adapters are scaled by this over the rank [twice the rank]"},
+    {"lora_target_modules", defines_run, Choice{&Settings::lora_target_modules, ""},
+     "The projections to adapt, by peft's names with commas between, such as q_proj,v_proj [all-linear]"},
     {"held_out", defines_run, Real{&Settings::held_out, 0, 0.5},
      "Largest share of the data to set aside for the held-out loss [0.02]"},
     {"micro_batch", may_change, Integer{&Settings::micro_batch, 1, kMaxBatch},
@@ -124,8 +126,9 @@ Json defining_settings(const Settings& settings) {
   Json values = Json::object();
   for (const Setting& setting : kSettings) {
     if (setting.scope != defines_run) continue;
-    std::visit([&](const auto& typed) { values[std::string(setting.name)] = settings.*typed.field; },
-               setting.value);
+    Json& value = values[std::string(setting.name)];
+    std::visit([&](const auto& typed) { value = settings.*typed.field; }, setting.value);
+    if (value == "") value = nullptr;
   }
   return values;
 }

@@ -45,6 +45,7 @@ struct Settings {
   double z_loss = 0;
   int64_t lora = 0;
   double lora_alpha = kAutomatic;
+  std::string lora_target_modules;
   double held_out = 0.02;
 
   int64_t micro_batch = kAutomatic;
@@ -95,7 +96,7 @@ struct Setting {
 
 std::span<const Setting> all_settings();
 
-// The settings that define a run, by name.
+// The settings that define a run, by name. Text that was not given is null, as in a run that predates it.
 Json defining_settings(const Settings& settings);
 
 // Gives the automatic counts their values, for data that fills this many sequences.

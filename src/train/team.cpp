@@ -65,7 +65,8 @@ Team::Team(const Workplace& place, TrainingJob& job)
 
 void Team::fit(int64_t batch_size, int64_t seq_len, int64_t micro_batch_hint) {
   require_step_size(batch_size, seq_len);
-  order(Order::fit, batch_size, seq_len, micro_batch_hint);
+  order(Order::fit, batch_size, seq_len, micro_batch_hint, job_.chat_tokens);
+  method_.lora = job_.method().lora;
   Settings settings = job_.settings;
   settings.batch_size = ceil_div(batch_size, size());
   settings.seq_len = seq_len;
@@ -185,6 +186,7 @@ void Team::follow() {
     switch (parcel.next<Order>()) {
       case Order::fit: {
         const auto [batch_size, seq_len, hint] = parcel.next<int64_t, int64_t, int64_t>();
+        job_.chat_tokens = parcel.next<std::vector<int32_t>>();
         fit(batch_size, seq_len, hint);
         break;
       }

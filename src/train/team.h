@@ -30,7 +30,7 @@ class Team {
   // This rank's, once there has been a fit(). Its plan has one rank's share of the batch.
   const Trainer& trainer() const { return *trainer_; }
 
-  // Plans steps that fit every rank, as fit_trainer() does for one.
+  // Plans steps that fit every rank, as fit_trainer() does for one, for the leader's chat tokens.
   void fit(int64_t batch_size, int64_t seq_len, int64_t micro_batch_hint);
 
   // Allocates the trainers and loads them: from a checkpoint, or with what the job starts from.

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/host.h"
 #include "core/thread_pool.h"
+#include "model/token_rows.h"
 #include "program/overwriting.h"
 #include "train/exchanges.h"
 
@@ -20,6 +21,11 @@ int64_t scoring_rows(const StepPlan& plan) {
 // Samples may run on past the end of a short training sequence.
 int64_t context_of(const ModelSpec& spec, const StepPlan& plan) {
   return std::min(spec.context, std::max<int64_t>(plan.seq_len, 2048));
+}
+
+// Follows an update with what brings its results to wherever the forward pass reads them.
+Program handing_round(const Model& model, Program update) {
+  return placing_token_rows(model, sharing_updates(model, std::move(update)));
 }
 
 }  // namespace
@@ -49,8 +55,8 @@ Trainer::Trainer(Backend& backend, const ModelSpec& spec, const Method& method, 
       route_sum_(backend, route_sum_program()),
       gradient_pass_(backend, summing_gradients(model_, optimizer_.gradients(), optimizer_.dtype(),
                                                 std::bind_front(&Trainer::gradient_pass_program, this))),
-      update_(backend, sharing_updates(model_, optimizer_.update_program(results_.slice(batch_.rows(), 1)))),
-      weight_sharing_(backend, sharing_updates(model_, Program())),
+      update_(backend, handing_round(model_, optimizer_.update_program(results_.slice(batch_.rows(), 1)))),
+      weight_sharing_(backend, handing_round(model_, Program())),
       scorer_(pool_, model_, scoring_rows(plan)) {
   if (method.ranks != nullptr && plan.zero < 2 && plan.passes() > 1)
     local_pass_.emplace(backend, gradient_pass_program(optimizer_.gradients()));
@@ -153,8 +159,11 @@ RowReader initial_weights(const Model& model, uint64_t seed) {
   const auto threads = std::make_shared<ThreadPool>(usable_cores());
   return [&model, seed, threads](int index, int64_t first_row, int64_t rows, float* values) {
     const TrainedTensor& tensor = model.trained()[index];
+    const Parameter& parameter = model.parameters()[tensor.parameter];
     threads->for_each(rows, [&](int64_t row, int /*worker*/) {
-      initial_row(model.parameters(), tensor, seed, first_row + row, values + row * tensor.cols);
+      float* target = values + row * tensor.cols;
+      if (tensor.kind == TrainedTensor::whole) return initial_row(parameter, seed, first_row + row, target);
+      initial_row(*model.format().lora, parameter, tensor, seed, first_row + row, target);
     });
   };
 }

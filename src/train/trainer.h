@@ -111,7 +111,7 @@ class Trainer {
   int64_t launched_targets_ = 0;
 };
 
-// The initial value of each of a model's trained() tensors.
+// Random initial values of a model's trained() tensors: of its parameters, or of new pairs.
 RowReader initial_weights(const Model& model, uint64_t seed);
 
 }  // namespace tonic

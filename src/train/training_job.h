@@ -20,7 +20,7 @@ struct TrainingJob {
   // The weights to start from, until they have been loaded. Without them, weights start at random.
   std::shared_ptr<const Checkpoint> base;
 
-  // How an adapter knows them: by their folder or Hub id, and by Checkpoint::fingerprint().
+  // Their folder or Hub id, which for an adapter is its base's, and their Checkpoint::fingerprint().
   std::string base_name;
   std::string base_fingerprint;
 
@@ -30,6 +30,12 @@ struct TrainingJob {
   DataSpec data;
   Path folder;
 
+  // From prepare_adapter(): what the checkpoints record of the base, the adapter that training goes on from
+  // if there is one, and the tokens whose rows are trained because the base never was on them.
+  AdapterBase adapter_base;
+  std::shared_ptr<const Adapter> earlier_adapter;
+  std::vector<int32_t> chat_tokens;
+
   // Throws if the settings ask for what cannot be done together.
   Method method() const;
 
@@ -38,6 +44,13 @@ struct TrainingJob {
 
   // Makes the model's replies stop where its data will teach them to.
   void adopt_stop_tokens(bool has_chats);
+
+  // With LoRA, settles those three. A run that resumes from `checkpoint` trains the tokens that it began
+  // with.
+  void prepare_adapter(const std::optional<Path>& checkpoint, bool has_chats);
+
+  // The values that the trained() tensors start from. It reads the base, and must not outlive it.
+  RowReader starting_weights(const Model& trained) const;
 };
 
 }  // namespace tonic

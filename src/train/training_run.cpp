@@ -66,7 +66,7 @@ class TrainingRun {
     folder_.stored().extend(settings_, state_.step);
     // A handful of chats would otherwise be mostly padding.
     const int64_t row_tokens = std::min(settings_.seq_len, round_up(stream_->most_row_tokens(), Tile::kRows));
-    if (settings_.batch_size != first_size || row_tokens < settings_.seq_len)
+    if (settings_.batch_size != first_size || row_tokens < settings_.seq_len || !job_.chat_tokens.empty())
       fit(settings_.batch_size, row_tokens);
     if (method_.lora) settings_.lora_alpha = method_.lora->alpha;
     definition.update(defining_settings(settings_));
@@ -126,6 +126,7 @@ class TrainingRun {
                       .held_out_share = settings_.held_out,
                       .held_out_targets = std::max<int64_t>(16384, sequences * settings_.seq_len)});
     job_.adopt_stop_tokens(stream_->has_chats());
+    job_.prepare_adapter(resumed_from_, stream_->has_chats());
   }
 
   std::string describe_model() const {
@@ -133,8 +134,11 @@ class TrainingRun {
     std::string text = fmt::format("{} with {} parameters, in {}", job_.model.family->name(),
                                    format_count(model.parameters().count()), name_of(job_.dtype));
     if (!method_.lora) return text;
-    return fmt::format("{}; LoRA of rank {} trains {} more", text, settings_.lora,
-                       format_count(method_.lora->count(model.parameters())));
+    const LoraSpec& lora = *model.format().lora;
+    text += fmt::format("; LoRA of rank {} trains {} more", lora.rank,
+                        format_count(lora.count(model.parameters())));
+    if (lora.tokens.empty()) return text;
+    return fmt::format("{}, with the rows of {} tokens", text, lora.tokens.begin()->second.size());
   }
 
   // What run.json tells beside the definition. A model card is written from it.

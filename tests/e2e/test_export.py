@@ -1,8 +1,11 @@
 """Shards, FP8 in blocks, and the report of what an export costs."""
 
 import json
+import os
 import shutil
+import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -11,7 +14,7 @@ from safetensors.torch import load_file
 from transformers import FineGrainedFP8Config
 
 import oracle
-from harness import attempt, command, export, refusal, tonic
+from harness import attempt, command, export, metrics, refusal, tonic, write_jsonl
 
 WHOLE_BLOCKS = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4, "head_dim": 64}
 
@@ -147,3 +150,84 @@ def test_a_missing_tokenizer_is_reported(tmp_path: Path) -> None:
     result = attempt("export", "--checkpoint", saved(tmp_path / "model"), "--output-dir", tmp_path / "out")
     assert result.returncode == 0
     assert "has no tokenizer.json" in result.stderr
+
+
+def test_a_finished_run_gives_its_best_checkpoint(
+    bf16_export: Path, passages: list[str], tmp_path: Path
+) -> None:
+    data, run = (
+        write_jsonl(tmp_path / "few.jsonl", ({"text": text} for text in passages[:40])),
+        tmp_path / "run",
+    )
+    overfit = ("--held-out", 0.3, "--steps", 60, "--lr", 5e-3, "--seq-len", 128, "--batch-size", 4)
+    saves = ("--eval-every", 10, "--save-every", 10)
+    tonic("train", "--model", bf16_export, "--data", data, *overfit, *saves, "--output-dir", run)
+    losses = {line["step"]: line["held_out_loss"] for line in metrics(run) if "held_out_loss" in line}
+    best = min((step for step in losses if step > 0), key=losses.get)
+    assert best < 50
+
+    def assert_exports(source: Path, step: int) -> str:
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+        report = tonic("export", "--checkpoint", source, "--output-dir", tmp_path / "out")
+        exported = load_file(tmp_path / "out/model.safetensors")
+        for name, weight in load_file(run / f"step-{step:06}/model.safetensors").items():
+            assert torch.equal(exported[name], weight.bfloat16())
+        return report
+
+    assert f"best checkpoint, with a held-out loss of {losses[best]:.3f} after step {best}" in assert_exports(
+        run, best
+    )
+    assert "best checkpoint" not in assert_exports(run / "latest", 60)
+
+    shutil.rmtree(run / "step-000060")
+    (run / "latest").unlink()
+    (run / "latest").symlink_to("step-000050")
+    assert "best checkpoint" not in assert_exports(run, 50)
+
+
+@pytest.mark.parametrize("damage", ["shrinks", "changes", "is removed"])
+def test_a_source_that_changes_meanwhile_leaves_no_export(damage: str, tmp_path: Path) -> None:
+    weights = saved(tmp_path / "model", vocab_size=40_000) / "model.safetensors"
+    expected = (export(weights.parent, tmp_path / "expected") / weights.name).read_bytes()
+    words = command("export", "--checkpoint", weights.parent, "--output-dir", tmp_path / "out")
+
+    # The export runs a moment at a time, until it has begun to write.
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        while not (begun := list(tmp_path.glob(".out.partial-*"))) and not (tmp_path / "out").exists():
+            process.send_signal(signal.SIGCONT)
+            time.sleep(1e-4)
+            process.send_signal(signal.SIGSTOP)
+            assert process.poll() is None
+        too_late = not begun or any(begun[0].glob("*.json"))
+        if damage == "shrinks":
+            os.truncate(weights, 8192)
+        elif damage == "changes":
+            with weights.open("r+b") as file:
+                file.seek(-4, os.SEEK_END)
+                file.write(bytes(4))
+        else:
+            weights.unlink()
+        process.send_signal(signal.SIGCONT)
+        error = process.communicate()[1]
+    if damage == "is removed" or (too_late and process.returncode == 0):
+        assert (tmp_path / "out" / weights.name).read_bytes() == expected
+    else:
+        assert (process.returncode, error) == (1, f"tonic: {weights} changed while it was being read\n")
+        assert {path.name for path in tmp_path.iterdir()} == {"model", "expected"}
+
+
+def test_unknown_keys_of_the_configuration_are_carried(tmp_path: Path) -> None:
+    model, run = saved(tmp_path / "model"), tmp_path / "run"
+    kept = {"our_lab": {"trial": [1, 2]}, "initializer_range": 0.5, "use_cache": False}
+    stale = {"_name_or_path": str(tmp_path), "auto_map": {"AutoModel": "code.Model"}, "dtype": "float16"}
+    oracle.edit_config(model, **kept, **stale)
+    data = oracle.write_ids(tmp_path / "ids.jsonl", oracle.DOCUMENTS)
+    tonic("train", "--model", model, "--data", data, "--steps", 1, "--output-dir", run)
+    for folder in (run / "latest", export(run, tmp_path / "export")):
+        config = json.loads((folder / "config.json").read_text())
+        assert kept.items() <= config.items()
+        assert not stale.keys() & config.keys()
+        assert oracle.load(folder).config.our_lab == kept["our_lab"]
+
+    oracle.edit_config(model, is_causal=False)
+    assert "is_causal" in refusal("inspect", model)

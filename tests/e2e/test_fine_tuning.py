@@ -146,21 +146,10 @@ def test_pefts_own_rank_stabilised_adapter(tmp_path: Path) -> None:
     oracle.assert_same_model(tmp_path / "adapter", model)
 
 
-@pytest.mark.parametrize(
-    ("option", "value"), [("use_dora", True), ("rank_pattern", {"q_proj": 2}), ("modules_to_save", ["norm"])]
-)
-def test_other_adapter_options_are_refused(option: str, value: object, tmp_path: Path) -> None:
-    pefts_adapter(tmp_path, target_modules=["q_proj"], **{option: value})
-    assert option in refusal("inspect", tmp_path / "adapter")
-
-
 def test_an_adapter_knows_its_base(tmp_path: Path) -> None:
     model = oracle.random_model()
     model.save_pretrained(tmp_path / "base")
     run = train_adapter(tmp_path, oracle.random_documents([9]))
-    again = ("train", "--model", run, "--lora", 2, "--data", tmp_path / "ids.jsonl")
-    assert "merge that first" in refusal(*again, "--output-dir", tmp_path / "again")
-
     oracle.randomise(model).save_pretrained(tmp_path / "base")
     assert "no longer holds the weights" in refusal("inspect", run)
     shutil.rmtree(tmp_path / "base")

@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 import oracle
 from harness import DEVICE, MICRO, command, export, metrics, refusal, skip_unless_ci, tonic, write_jsonl
 from serving import serving, wait_until
+from test_adapters import pefts_adapter, train_on_chats, with_untrained_marks
 from test_families import VARIANTS, give_mxfp4_experts
 
 STEPS = 4
@@ -139,6 +140,26 @@ def test_every_method_shards(method: str, tmp_path: Path) -> None:
     tonic(*fine_tuning(tmp_path, "alone", *flags))
     tonic(*fine_tuning(tmp_path, "run", *flags, "--devices", ranks, "--zero", zero))
     assert_same_run(tmp_path / "run", tmp_path / "alone")
+
+
+@pytest.mark.parametrize(("tied", "zero"), [(True, 0), (False, 1), (False, 2), (True, 3), (False, 3)])
+def test_token_rows_and_saved_modules_shard(tied: bool, zero: int, tmp_path: Path) -> None:
+    """The run of tokens from 68 to 73 lies across two ranks' rows."""
+    tokens = [200, 3, *range(68, 74)]
+    pefts_adapter(tmp_path, tied, trainable_token_indices=tokens, modules_to_save=["norm", "down_proj"])
+    for run, ranks in {"alone": (), "run": ("--devices", 3, "--zero", zero)}.items():
+        words = fine_tuning(tmp_path, run, "--lora", 4, *ranks)
+        tonic(*(tmp_path / "adapter" if word == tmp_path / "base" else word for word in words))
+    assert_same_run(tmp_path / "run", tmp_path / "alone")
+
+
+def test_ranks_learn_which_chat_tokens_are_untrained(bf16_export: Path, tmp_path: Path) -> None:
+    with_untrained_marks(bf16_export, tmp_path / "base", tied=False)
+    flags = ("--steps", 3, "--batch-size", 2, "--dtype", "f32", "--adam-eps", 1e-5, *ONE_THREAD)
+    tonic(*train_on_chats(tmp_path / "base", tmp_path / "alone", *flags))
+    tonic(*train_on_chats(tmp_path / "base", tmp_path / "run", *flags, "--devices", 2, "--zero", 3))
+    assert_same_run(tmp_path / "run", tmp_path / "alone")
+    assert "trainable_token_indices" in (tmp_path / "run/latest/adapter_config.json").read_text()
 
 
 @pytest.mark.parametrize(("state", "zero"), [("f32", 1), ("bf16", 3)])
