@@ -56,11 +56,12 @@ TEST(Report, StaysSmallAndEscapesNames) {
 TEST(RunLog, GoesOnFromAStepWhateverACrashLeft) {
   const ScratchFolder folder;
   const Path file = folder.path() / "metrics.jsonl";
-  const std::string kept = record_at(1).line() + std::string(9, '\0') + "\n" + record_at(4).line();
+  const std::string damaged = record_at(1).line() + std::string(9, '\0') + "\n" + record_at(4).line();
+  Progress progress(5);
   for (const std::string& tail : {record_at(5).line(), record_at(5).line().substr(0, 20)}) {
-    write_file(file, kept + tail);
-    RunLog(folder.path(), outline(), 4).append(record_at(5));
-    EXPECT_EQ(read_text(file), kept + record_at(5).line());
+    write_file(file, damaged + tail);
+    RunLog(folder.path(), outline(), 4, progress).append(record_at(5));
+    EXPECT_EQ(read_text(file), record_at(1).line() + record_at(4).line() + record_at(5).line());
   }
 }
 
