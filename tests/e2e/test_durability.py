@@ -333,3 +333,11 @@ def test_extending_a_stable_rate_is_as_planning_the_longer_run(tmp_path: Path) -
     kill_after(21, extended, training(extended, *flags))
     tonic(*training(extended, *flags, steps=60))
     assert figures(extended, "loss") == figures(planned, "loss")
+
+
+def test_only_a_checkpoint_that_will_stay_can_be_an_adapters_base(unbroken: Path, tmp_path: Path) -> None:
+    run = copy(unbroken, tmp_path)
+    kill_after(70, run, training(run, "--save-every", 10, steps=1000))
+    flags = ("--lora", 2, "--data", DATA / "notes.jsonl", "--output-dir", tmp_path / "lora", "--steps", 1)
+    assert "may yet remove" in refusal("train", "--model", run, *flags)
+    tonic("train", "--model", run / f"step-{STEPS:06}", *flags)
