@@ -12,7 +12,8 @@ namespace tonic {
 std::unique_ptr<Backend> open_device(const DeviceFlags& flags) { return open_device(flags, Ranks()).backend; }
 
 RankDevice open_device(const DeviceFlags& flags, const Ranks& ranks) {
-  RankDevice opened = open_rank_device(ranks, flags.device, flags.threads, flags.collectives);
+  RankDevice opened =
+      open_rank_device(ranks, flags.device, flags.threads, flags.collectives, flags.enforce_eager);
   const DeviceInfo& info = opened.backend->info();
   std::string line = fmt::format("Device: {} ({})", info.kind, info.description);
   if (opened.communicator) {
@@ -28,9 +29,10 @@ RankDevice open_device(const DeviceFlags& flags, const Ranks& ranks) {
 int run_on_ranks(const DeviceFlags& flags, const std::function<int(const Ranks&)>& body) {
   const int launched = Ranks::launched();
   const int wanted = flags.ranks > 0 ? flags.ranks : std::max(launched, 1);
+  if (wanted > 1 || flags.collectives == "nccl") set_collectives_environment();
   if (wanted == 1 && flags.collectives != "mpi") return body(Ranks());
   if (launched < std::min(wanted, 2)) std::exit(launch_ranks(wanted));
-  return Ranks::join([&](const Ranks& ranks) {
+  return Ranks::join(std::chrono::seconds(flags.rank_timeout_s), [&](const Ranks& ranks) {
     require(ranks.size() == wanted, "{} ranks were started, but the command asks for {}", ranks.size(),
             wanted);
     return body(ranks);

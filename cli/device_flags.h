@@ -14,10 +14,12 @@ struct DeviceFlags {
   std::string device = "auto";
   std::string dtype = "auto";
   int threads = 0;
+  bool enforce_eager = false;
 
-  // Only some commands have these two. Zero ranks means as many as mpirun or srun started.
+  // Only some commands have these three. Zero ranks means as many as mpirun or srun started.
   int ranks = 1;
   std::string collectives = "auto";
+  int rank_timeout_s = 1800;
 };
 
 // Opens the device and says on standard error which one it is.

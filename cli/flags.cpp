@@ -281,6 +281,8 @@ void add_device_flags(CLI::App& command, DeviceFlags& flags) {
   command.add_option("--threads", flags.threads, "Threads of the CPU back end [one a core]")
       ->check(CLI::Range(1, 1024).description(""))
       ->type_name("N");
+  command.add_flag("--enforce-eager", flags.enforce_eager,
+                   "Launch a GPU's kernels one by one, without graphs");
 }
 
 void add_rank_flags(CLI::App& command, DeviceFlags& flags, const char* count_flag, const char* help) {
@@ -289,6 +291,11 @@ void add_rank_flags(CLI::App& command, DeviceFlags& flags, const char* count_fla
       ->type_name("N");
   add_choice(command, "--collectives", flags.collectives, {"auto", "nccl", "mpi"},
              "What joins them; auto is NCCL or RCCL where each has its own GPU");
+  command
+      .add_option("--rank-timeout", flags.rank_timeout_s,
+                  "End the job if one of them hangs for this long [1800]")
+      ->check(CLI::Range(3, 10'000'000).description(""))
+      ->type_name("SECONDS");
 }
 
 void add_model_argument(CLI::App& command, std::string& model) {

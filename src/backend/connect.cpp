@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cstdlib>
 
 #include <sched.h>
 #include <unistd.h>
@@ -59,11 +60,32 @@ int count_at(const Ranks& ranks, const Place& place, int below = Ranks::kMost) {
   return static_cast<int>(std::count(places.begin(), places.begin() + std::min(below, ranks.size()), place));
 }
 
+bool on_any_rank(const Ranks& ranks, bool own) { return std::ranges::max(ranks.gather(int{own})) != 0; }
+
+// NCCL wants a collective captured on every rank or on none.
+void settle_graphs([[maybe_unused]] const Ranks& ranks, [[maybe_unused]] Backend& backend,
+                   [[maybe_unused]] bool eager) {
+  if constexpr (kHasGpus) {
+    if (!backend.info().is_host && on_any_rank(ranks, eager || !uses_graphs(backend))) forgo_graphs(backend);
+  }
+}
+
 }  // namespace
 
+void set_collectives_environment() {
+  // Sums within an NVSwitch need not repeat (NVIDIA/nccl issue 1497), so a resumed run would lose its bits.
+  setenv("NCCL_ALGO", "^NVLS,NVLSTree", /*replace=*/0);
+  // RCCL needs this on gfx942 with older firmware or runtimes. ROCm reads it as it starts.
+  setenv("HSA_NO_SCRATCH_RECLAIM", "1", /*replace=*/0);
+}
+
 RankDevice open_rank_device(const Ranks& ranks, std::string_view device, int threads,
-                            std::string_view collectives) {
-  if (ranks.size() == 1 && collectives == "auto") return {open_backend(device, threads)};
+                            std::string_view collectives, bool eager) {
+  if (ranks.size() == 1 && collectives == "auto") {
+    RankDevice alone{open_backend(device, threads)};
+    settle_graphs(ranks, *alone.backend, eager);
+    return alone;
+  }
 
   [[maybe_unused]] const int local_rank = count_at(ranks, this_machine(), ranks.rank());
   const int own_cores = std::max(usable_cores() / count_at(ranks, cores_in_use()), 1);
@@ -75,16 +97,21 @@ RankDevice open_rank_device(const Ranks& ranks, std::string_view device, int thr
   opened.sharers = count_at(ranks, memory_of(backend));
 
   const bool is_host = backend.info().is_host;
-  require(std::ranges::count(ranks.gather(int{is_host}), int{is_host}) == ranks.size(),
+  require(on_any_rank(ranks, is_host) != on_any_rank(ranks, !is_host),
           "some ranks have a GPU and others none: choose with --device");
+  settle_graphs(ranks, backend, eager);
   const bool suits_nccl = !is_host && std::ranges::max(ranks.gather(opened.sharers)) == 1;
   require(suits_nccl || collectives != "nccl", "--collectives nccl needs a GPU for each rank");
   if (collectives == "mpi" || !suits_nccl) {
     opened.communicator = open_mpi_communicator(backend, ranks);
     opened.collectives = "MPI";
   } else if constexpr (kHasGpus) {
-    opened.communicator = gpu::open_nccl(backend, ranks.rank(), ranks.size(),
-                                         [&](const gpu::NcclId& id) { return ranks.gather(id).front(); });
+    opened.communicator = gpu::open_nccl(
+        backend, {.rank = ranks.rank(),
+                  .size = ranks.size(),
+                  .leaders_id = [&](const gpu::NcclId& id) { return ranks.gather(id).front(); },
+                  .on_any_rank = [&](bool own) { return on_any_rank(ranks, own); },
+                  .end_job = [&](const std::string& cause) { ranks.abort(cause); }});
     opened.collectives = backend.info().kind == "hip" ? "RCCL" : "NCCL";
   }
   return opened;

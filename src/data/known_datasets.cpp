@@ -10,7 +10,7 @@ namespace {
 // c4-LANGUAGE.tfrecord, or with c4-LANGUAGE-validation.tfrecord.
 std::string c4_pattern(const std::string& part) {
   if (part == "en" || part.starts_with("en.") || part == "realnewslike") return part + "/c4-train.*.json.gz";
-  return "multilingual/c4-" + (part == "multilingual" ? "{??,???,??-Latn}" : part) + ".tfrecord-*.json.gz";
+  return "multilingual/c4-" + (part == "multilingual" ? "{??,???,*-Latn}" : part) + ".tfrecord-*.json.gz";
 }
 
 struct KnownDataset {

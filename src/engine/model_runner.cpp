@@ -139,11 +139,11 @@ const Executable& ModelRunner::program_for(const Shape& shape) {
     Executable executable = build(shape, *cache_);
 
     // A smaller shape can need more than the largest, where its kernels use a workspace to fill the device.
-    if (executable.arena_bytes() > arena_bytes_) {
+    if (executable.any_rank_recaptures(executable.arena_bytes() > arena_bytes_)) {
       backend_.synchronize();
       programs_.clear();
       arena_.reset();
-      arena_bytes_ = executable.arena_bytes();
+      arena_bytes_ = std::max(arena_bytes_, executable.arena_bytes());
       arena_ = backend_.allocate(arena_bytes_);
     }
     if (programs_.size() == kMaxPrograms) {

@@ -19,6 +19,10 @@ class Communicator {
   // Whether its launches only enqueue work, so that a graph can hold them.
   virtual bool can_be_captured() const { return false; }
 
+  // Graphs that hold collectives must be captured by all ranks together. So each asks this with its own wish
+  // to capture them anew, and all get one answer. Ranks whose launches cannot be captured need not agree.
+  virtual bool agree_to_recapture(bool wishes_to) { return wishes_to; }
+
  private:
   int rank_;
   int size_;

@@ -1,27 +1,22 @@
 #pragma once
 
-// The little of Open MPI that Tonic uses. It is opened rather than linked, so that the program builds and
-// starts without it. Versions 3 to 5 share this binary interface, in which every handle is a pointer.
+// The little of Open MPI that Tonic uses. It is opened rather than linked, so that the program starts
+// without it. Versions 3 to 5 share one binary interface, so the headers of any will do.
 //
 // No call's result is checked: MPI's own handler ends the job on any error.
 
 #include <dlfcn.h>
+#include <mpi.h>
 
 #include "core/error.h"
 
 namespace tonic {
 
 struct Mpi {
-  using Handle = void*;
-  using Reduction = void(void* addend, void* sum, int* count, Handle* type);
-  static constexpr int kThreadSerialized = 2;
-
   static const Mpi& library() {
     static const Mpi opened;
     return opened;
   }
-
-  static void* in_place() { return reinterpret_cast<void*>(1); }  // NOLINT(performance-no-int-to-ptr)
 
   void* module = dlopen("libmpi.so.40", RTLD_NOW | RTLD_GLOBAL);  // Its plug-ins need its symbols.
 
@@ -31,32 +26,36 @@ struct Mpi {
     return address;
   }
 
-  Handle world = find("ompi_mpi_comm_world");
-  Handle sum = find("ompi_mpi_op_sum");
-  Handle u8 = find("ompi_mpi_uint8_t");
-  Handle u16 = find("ompi_mpi_uint16_t");
-  Handle i32 = find("ompi_mpi_int32_t");
-  Handle f32 = find("ompi_mpi_float");
-  Handle f64 = find("ompi_mpi_double");
+  // MPI_COMM_WORLD and the like stand for these symbols' addresses, which only a linked program could take.
+  MPI_Comm world = static_cast<MPI_Comm>(find("ompi_mpi_comm_world"));
+  MPI_Op sum = static_cast<MPI_Op>(find("ompi_mpi_op_sum"));
+  MPI_Datatype u8 = static_cast<MPI_Datatype>(find("ompi_mpi_uint8_t"));
+  MPI_Datatype u16 = static_cast<MPI_Datatype>(find("ompi_mpi_uint16_t"));
+  MPI_Datatype i32 = static_cast<MPI_Datatype>(find("ompi_mpi_int32_t"));
+  MPI_Datatype f32 = static_cast<MPI_Datatype>(find("ompi_mpi_float"));
+  MPI_Datatype f64 = static_cast<MPI_Datatype>(find("ompi_mpi_double"));
 
-#define TONIC_IMPORT(name, ...) \
-  int (*name)(__VA_ARGS__) = reinterpret_cast<decltype(name)>(find("MPI_" #name))
-  TONIC_IMPORT(Init_thread, int*, char***, int, int*);
-  TONIC_IMPORT(Finalize, void);
-  TONIC_IMPORT(Abort, Handle, int);
-  TONIC_IMPORT(Comm_rank, Handle, int*);
-  TONIC_IMPORT(Comm_size, Handle, int*);
-  TONIC_IMPORT(Op_create, Reduction*, int, Handle*);
-  TONIC_IMPORT(Test, Handle*, int*, void*);
-  TONIC_IMPORT(Ibcast, void*, int, Handle, int, Handle, Handle*);
-  TONIC_IMPORT(Iallgather, const void*, int, Handle, void*, int, Handle, Handle, Handle*);
-  TONIC_IMPORT(Bcast, void*, int, Handle, int, Handle);
-  TONIC_IMPORT(Scatterv, const void*, const int*, const int*, Handle, void*, int, Handle, int, Handle);
-  TONIC_IMPORT(Gatherv, const void*, int, Handle, void*, const int*, const int*, Handle, int, Handle);
-  TONIC_IMPORT(Allreduce, const void*, void*, int, Handle, Handle, Handle);
-  TONIC_IMPORT(Reduce_scatter, const void*, void*, const int*, Handle, Handle, Handle);
-  TONIC_IMPORT(Allgatherv, const void*, int, Handle, void*, const int*, const int*, Handle, Handle);
-  TONIC_IMPORT(Alltoall, const void*, int, Handle, void*, int, Handle, Handle);
+#define TONIC_IMPORT(name) decltype(&MPI_##name) name = reinterpret_cast<decltype(name)>(find("MPI_" #name))
+  TONIC_IMPORT(Init_thread);
+  TONIC_IMPORT(Finalize);
+  TONIC_IMPORT(Abort);
+  TONIC_IMPORT(Comm_rank);
+  TONIC_IMPORT(Comm_size);
+  TONIC_IMPORT(Op_create);
+  TONIC_IMPORT(Test);
+  TONIC_IMPORT(Request_free);
+  TONIC_IMPORT(Isend);
+  TONIC_IMPORT(Iprobe);
+  TONIC_IMPORT(Recv);
+  TONIC_IMPORT(Ibcast);
+  TONIC_IMPORT(Iallgather);
+  TONIC_IMPORT(Bcast);
+  TONIC_IMPORT(Scatterv);
+  TONIC_IMPORT(Gatherv);
+  TONIC_IMPORT(Allreduce);
+  TONIC_IMPORT(Reduce_scatter);
+  TONIC_IMPORT(Allgatherv);
+  TONIC_IMPORT(Alltoall);
 #undef TONIC_IMPORT
 };
 

@@ -10,7 +10,7 @@
 namespace tonic {
 namespace {
 
-void add_bf16(void* addend, void* sum, int* count, Mpi::Handle* /*type*/) {
+void add_bf16(void* addend, void* sum, int* count, MPI_Datatype* /*type*/) {
   const auto* addends = static_cast<const Bf16*>(addend);
   auto* sums = static_cast<Bf16*>(sum);
   for (int i = 0; i < *count; ++i)
@@ -22,7 +22,7 @@ void add_bf16(void* addend, void* sum, int* count, Mpi::Handle* /*type*/) {
 class MpiCommunicator final : public Communicator {
  public:
   MpiCommunicator(Backend& backend, const Ranks& ranks)
-      : Communicator(ranks.rank(), ranks.size()), backend_(backend) {
+      : Communicator(ranks.rank(), ranks.size()), backend_(backend), ranks_(ranks) {
     mpi_.Op_create(add_bf16, /*commutes=*/1, &sum_of_bf16_);
   }
 
@@ -68,6 +68,7 @@ class MpiCommunicator final : public Communicator {
   void finish(const Collective& op) {
     const Transfer transfer = std::move(transfers_.extract(op.whole.data()).mapped());
     transfer.done.get();
+    ranks_.note_progress();
     if (!transfer.part.empty()) backend_.upload(op.part, transfer.part.data());
     if (!transfer.staged.empty() && (op.kind == Kind::all_gather || op.kind == Kind::all_reduce))
       backend_.upload(op.whole, transfer.staged.data());
@@ -80,18 +81,18 @@ class MpiCommunicator final : public Communicator {
       counts.push_back(static_cast<int>((op.bounds[rank + 1] - op.bounds[rank]) * op.whole.cols));
       offsets.push_back(static_cast<int>(op.bounds[rank] * op.whole.cols));
     }
-    const Mpi::Handle type = type_of(op.whole.dtype);
-    const Mpi::Handle sum = op.whole.dtype == DType::bf16 ? sum_of_bf16_ : mpi_.sum;
+    MPI_Datatype type = type_of(op.whole.dtype);
+    MPI_Op sum = op.whole.dtype == DType::bf16 ? sum_of_bf16_ : mpi_.sum;
     const auto cols = static_cast<int>(op.whole.cols);
     switch (op.kind) {
       case Kind::all_reduce:
-        mpi_.Allreduce(Mpi::in_place(), whole, static_cast<int>(op.whole.count()), type, sum, mpi_.world);
+        mpi_.Allreduce(MPI_IN_PLACE, whole, static_cast<int>(op.whole.count()), type, sum, mpi_.world);
         break;
       case Kind::reduce_scatter:
         mpi_.Reduce_scatter(whole, part, counts.data(), type, sum, mpi_.world);
         break;
       case Kind::all_gather:
-        mpi_.Allgatherv(Mpi::in_place(), 0, type, whole, counts.data(), offsets.data(), type, mpi_.world);
+        mpi_.Allgatherv(MPI_IN_PLACE, 0, type, whole, counts.data(), offsets.data(), type, mpi_.world);
         break;
       case Kind::all_to_all:
         mpi_.Alltoall(whole, cols, type, part, cols, type, mpi_.world);
@@ -99,7 +100,7 @@ class MpiCommunicator final : public Communicator {
     }
   }
 
-  Mpi::Handle type_of(DType dtype) const {
+  MPI_Datatype type_of(DType dtype) const {
     if (dtype == DType::f64) return mpi_.f64;
     if (dtype == DType::f32) return mpi_.f32;
     if (dtype == DType::i32) return mpi_.i32;
@@ -108,7 +109,8 @@ class MpiCommunicator final : public Communicator {
 
   const Mpi& mpi_ = Mpi::library();
   Backend& backend_;
-  Mpi::Handle sum_of_bf16_ = nullptr;
+  const Ranks& ranks_;
+  MPI_Op sum_of_bf16_ = nullptr;
   std::unordered_map<const std::byte*, Transfer> transfers_;  // Those begun, by the address of their whole.
   std::shared_future<void> latest_;
 };

@@ -12,6 +12,7 @@
 #include "core/sizes.h"
 #include "parallel/launcher.h"
 #include "parallel/mpi.h"
+#include "parallel/watchdog.h"
 
 namespace tonic {
 namespace {
@@ -27,6 +28,17 @@ std::vector<int> offsets_of(const std::vector<int>& sizes) {
   std::vector<int> offsets(sizes.size());
   std::exclusive_scan(sizes.begin(), sizes.end(), offsets.begin(), 0);
   return offsets;
+}
+
+// MPI's own wait would keep a core busy for as long as a server is idle. This one adds at most a sixteenth to
+// the time, and at most a millisecond.
+void wait_for(const Mpi& mpi, MPI_Request request) {
+  using Clock = std::chrono::steady_clock;
+  const auto start = Clock::now();
+  for (int done = 0; mpi.Test(&request, &done, MPI_STATUS_IGNORE), done == 0;) {
+    const Clock::duration waited = Clock::now() - start;
+    if (waited > 2ms) std::this_thread::sleep_for(std::min<Clock::duration>(waited / 16, 1ms));
+  }
 }
 
 // The leader decides when to stop, and needs the others until it has. mpirun kills its ranks a second after a
@@ -51,9 +63,10 @@ int Ranks::launched() {
 
 Ranks::Ranks(const Mpi& mpi) : mpi_(&mpi) {
   int granted = 0;
-  mpi.Init_thread(nullptr, nullptr, Mpi::kThreadSerialized, &granted);
+  mpi.Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &granted);
   mpi.Comm_rank(mpi.world, &rank_);
   mpi.Comm_size(mpi.world, &size_);
+  require(granted == MPI_THREAD_MULTIPLE, "this build of Open MPI does not support threads");
   require(size_ == launched(),
           "{} processes were started, but Open MPI finds {}: start them with its own mpirun, or with "
           "srun --mpi=pmix",
@@ -61,10 +74,19 @@ Ranks::Ranks(const Mpi& mpi) : mpi_(&mpi) {
   route_signals(leads());
 }
 
-int Ranks::join(const std::function<int(const Ranks&)>& body) {
-  const Ranks ranks(Mpi::library());
+int Ranks::join(std::chrono::seconds timeout, const std::function<int(const Ranks&)>& body) {
+  Ranks ranks(Mpi::library());
   try {
-    const int status = body(ranks);
+    int status = 0;
+    {
+      Watchdog watchdog(*ranks.mpi_, ranks.rank_, ranks.size_, timeout,
+                        [&](const std::string& cause) { ranks.abort(cause); });
+      ranks.watchdog_ = &watchdog;
+      status = body(ranks);
+      // The heartbeats go on until the leader has finished, and then until the others have.
+      ranks.broadcast();
+      ranks.gather(status);
+    }
     ranks.mpi_->Finalize();
     return status;
   } catch (const std::bad_alloc&) {
@@ -75,36 +97,34 @@ int Ranks::join(const std::function<int(const Ranks&)>& body) {
 }
 
 // Most errors strike every rank alike. The followers hold theirs back, so that the user reads just one.
-void Ranks::abort(const char* cause) const {
+void Ranks::abort(std::string_view cause) const {
   if (!leads()) std::this_thread::sleep_for(2s + std::min(rank_, 16) * 200ms);
   fmt::print(stderr, "tonic: {}{}\n", leads() ? "" : fmt::format("rank {}: ", rank_), cause);
+  if (mpi_ == nullptr) std::_Exit(EXIT_FAILURE);
   mpi_->Abort(mpi_->world, kExplainedStatus);
   std::_Exit(kExplainedStatus);
 }
 
-// MPI's own wait would keep a core busy for as long as a server is idle. This one adds at most a sixteenth to
-// the time, and at most a millisecond.
-void Ranks::wait(void* request) const {
-  using Clock = std::chrono::steady_clock;
-  const auto start = Clock::now();
-  for (int done = 0; mpi_->Test(&request, &done, nullptr), done == 0;) {
-    const Clock::duration waited = Clock::now() - start;
-    if (waited > 2ms) std::this_thread::sleep_for(std::min<Clock::duration>(waited / 16, 1ms));
-  }
+void Ranks::note_progress() const {
+  if (watchdog_ != nullptr) watchdog_->note_progress();
 }
 
 void Ranks::gather_bytes(const void* own, int bytes, void* all) const {
-  Mpi::Handle request = nullptr;
+  MPI_Request request = nullptr;
   mpi_->Iallgather(own, bytes, mpi_->u8, all, bytes, mpi_->u8, mpi_->world, &request);
-  wait(request);
+  wait_for(*mpi_, request);
+  note_progress();
 }
 
 Parcel Ranks::broadcast(Parcel parcel) const {
   if (size_ == 1) return parcel;
   int bytes = parcel_size(parcel.bytes().size());
-  Mpi::Handle request = nullptr;
+  MPI_Request request = nullptr;
   mpi_->Ibcast(&bytes, 1, mpi_->i32, 0, mpi_->world, &request);
-  wait(request);
+  watchdog_->set_idle(true);
+  wait_for(*mpi_, request);
+  watchdog_->set_idle(false);
+  note_progress();
   parcel.bytes().resize(bytes);
   mpi_->Bcast(parcel.bytes().data(), bytes, mpi_->u8, 0, mpi_->world);
   return parcel;

@@ -3,8 +3,10 @@
 // The processes of a job, and what their hosts say to one another. Rank 0 leads: it alone reads data, takes
 // requests, heeds signals and writes files. The others follow its orders.
 
+#include <chrono>
 #include <functional>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "parallel/parcel.h"
@@ -12,6 +14,7 @@
 namespace tonic {
 
 struct Mpi;
+class Watchdog;
 
 // Every rank makes the same calls in the same order, from one thread at a time. A rank that has long to wait
 // sleeps.
@@ -25,8 +28,9 @@ class Ranks {
   // How many processes mpirun or srun started along with this one. Zero if neither did.
   static int launched();
 
-  // Runs `body` as one of those, and returns its exit status. If it throws, the whole job ends.
-  static int join(const std::function<int(const Ranks&)>& body);
+  // Runs `body` as one of those, and returns its exit status. If it throws, the whole job ends. So
+  // it does if a rank hangs for `timeout`.
+  static int join(std::chrono::seconds timeout, const std::function<int(const Ranks&)>& body);
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -49,14 +53,19 @@ class Ranks {
     return all;
   }
 
+  // Tells the watchdog of an exchange that went round this class.
+  void note_progress() const;
+
+  // Ends the whole job with a message. Any thread may call it.
+  [[noreturn]] void abort(std::string_view cause) const;
+
  private:
   explicit Ranks(const Mpi& mpi);
 
   void gather_bytes(const void* own, int bytes, void* all) const;
-  void wait(void* request) const;
-  [[noreturn]] void abort(const char* cause) const;
 
   const Mpi* mpi_ = nullptr;
+  Watchdog* watchdog_ = nullptr;
   int rank_ = 0;
   int size_ = 1;
 };

@@ -72,6 +72,14 @@ void Executable::capture() {
   });
 }
 
+bool Executable::any_rank_recaptures(bool this_one_does) const {
+  for (const Step& step : steps_) {
+    if (const auto* collective = std::get_if<Collective>(&step.op))
+      return collective->ranks->agree_to_recapture(this_one_does);
+  }
+  return this_one_does;
+}
+
 void Executable::run() const {
   if (replay_) {
     replay_();

@@ -34,6 +34,10 @@ class Executable {
   // final address.
   void capture();
 
+  // Whether this rank, or any other that shares the program's collectives, wishes to drop its graphs. They
+  // all ask at the same point.
+  bool any_rank_recaptures(bool this_one_does) const;
+
   // Enqueues the program.
   void run() const;
 

@@ -21,6 +21,16 @@ MICRO = ROOT / "configs/micro.yaml"
 
 RUNS_A_MODEL = {"train", "eval", "inspect", "bench", "generate", "chat", "serve"}
 
+# Shared memory and loopback only, and polite to a machine with fewer cores than ranks.
+LOCAL_MPI = {
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+    "OMPI_MCA_mpi_yield_when_idle": "1",
+    "OMPI_MCA_ess_base_forward_signals": "none",  # Some builds lose them, so nothing may count on them.
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+
 
 def skip_unless_ci(reason: str) -> NoReturn:
     """CI has everything that the tests need, so there a skip would hide a fault."""

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -16,23 +17,25 @@ import torch
 from safetensors.torch import load_file
 
 import oracle
-from harness import DEVICE, MICRO, command, export, metrics, refusal, skip_unless_ci, tonic, write_jsonl
+from harness import (
+    DEVICE,
+    LOCAL_MPI,
+    MICRO,
+    attempt,
+    command,
+    export,
+    metrics,
+    refusal,
+    skip_unless_ci,
+    tonic,
+    write_jsonl,
+)
 from serving import serving, wait_until
 from test_adapters import pefts_adapter, train_on_chats, with_untrained_marks
 from test_families import VARIANTS, give_mxfp4_experts
 
 STEPS = 4
 ONE_THREAD = ("--threads", 1)
-
-# Shared memory and loopback only, and polite to a machine with fewer cores than ranks.
-LOCAL_MPI = {
-    "OMPI_MCA_pml": "ob1",
-    "OMPI_MCA_btl": "self,vader",
-    "OMPI_MCA_oob_tcp_if_include": "lo",
-    "OMPI_MCA_mpi_yield_when_idle": "1",
-    "OMPI_MCA_ess_base_forward_signals": "none",  # Some builds lose them, so nothing may count on them.
-    "NCCL_SOCKET_IFNAME": "lo",
-}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -103,6 +106,13 @@ def test_ranks_train_as_one_does(ranks: int, zero: int, text: Path, alone: Path,
 def test_nccl_with_one_rank(zero: int, text: Path, alone: Path, tmp_path: Path) -> None:
     tonic(*pretraining(text, tmp_path, "--collectives", "nccl", "--zero", zero))
     assert_same_run(tmp_path, alone)
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
+def test_graphs_change_no_bit(text: Path, alone: Path, tmp_path: Path) -> None:
+    assert "without graphs" in attempt(*pretraining(text, tmp_path, "--enforce-eager")).stderr
+    assert_same_run(tmp_path, alone, tolerance=0)
+    assert metrics(tmp_path)[-1]["samples"] == metrics(alone)[-1]["samples"]
 
 
 # Three ranks divide few tensors evenly, and a batch of two leaves one of them with nothing to do.
@@ -232,9 +242,11 @@ def is_running(pid: int) -> bool:
 
 
 @contextmanager
-def endless_run(text: Path, run: Path) -> Iterator[subprocess.Popen[str]]:
+def endless_run(text: Path, run: Path, *flags: object) -> Iterator[subprocess.Popen[str]]:
     """Yields once it has saved a new checkpoint, and then checks that no rank outlives it."""
-    arguments = command(*pretraining(text, run, "--devices", 2, "--zero", 3, "--save-every", 1, steps=10**6))
+    arguments = command(
+        *pretraining(text, run, "--devices", 2, "--zero", 3, "--save-every", 1, *flags, steps=10**6)
+    )
     earlier = (run / "latest").resolve()
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as launcher:
         try:
@@ -263,6 +275,27 @@ def test_a_job_ends_with_any_of_its_processes(text: Path, tmp_path: Path) -> Non
     assert steps == list(range(1, len(steps) + 1))
     assert "Resuming after step" in log
     assert f"Stopped and saved after step {steps[-1]}." in log
+
+
+@pytest.mark.parametrize("victim", range(2))
+def test_a_frozen_rank_is_named_and_ends_the_job(victim: int, text: Path, tmp_path: Path) -> None:
+    with endless_run(text, tmp_path, "--rank-timeout", 9) as launcher:
+        os.kill(ranks_of(launcher)[victim], signal.SIGSTOP)
+        assert f"rank {victim} has been silent for 3 s" in launcher.communicate(timeout=60)[1]
+        assert launcher.returncode == 1
+
+
+def test_neither_an_idle_server_nor_a_suspended_one_has_hung(alone: Path) -> None:
+    with serving(alone, *ONE_THREAD, "--tensor-parallel-size", 2, "--rank-timeout", 6) as server:
+        ranks = ranks_of(server.process)
+        time.sleep(7)
+        for rank in ranks:
+            os.kill(rank, signal.SIGSTOP)
+        time.sleep(3)
+        for rank in ranks:
+            os.kill(rank, signal.SIGCONT)
+        time.sleep(1)
+        assert server.complete(prompt="The", max_tokens=2)["finish_reason"]
 
 
 def test_a_local_job_listens_only_on_loopback(text: Path, tmp_path: Path) -> None:

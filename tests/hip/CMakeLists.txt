@@ -5,4 +5,11 @@ if(TONIC_HIP_EMULATED)
   target_sources(hip_test PRIVATE emulation_test.cpp)
   target_include_directories(hip_test PRIVATE ${PROJECT_SOURCE_DIR}/src/backend/gpu/hip/emulation)
   target_compile_options(hip_test PRIVATE -fno-extern-tls-init)
+
+  # test_hip.py has the program load this as librccl.so.1.
+  add_library(mock_rccl SHARED mock_rccl.cpp)
+  target_include_directories(mock_rccl PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/src/backend/gpu/hip/emulation)
+  target_compile_definitions(mock_rccl PRIVATE OMPI_SKIP_MPICXX)
+  target_link_libraries(mock_rccl PRIVATE PkgConfig::OPEN_MPI)
+  set_target_properties(mock_rccl PROPERTIES OUTPUT_NAME rccl SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/mock)
 endif()

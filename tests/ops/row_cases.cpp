@@ -24,6 +24,7 @@ void gather(Rig& rig, int64_t tokens, int64_t width) {
 void add(Rig& rig, int64_t rows, int64_t width) {
   rig.emit(Add{rig.activations(rows, width), rig.activations(rows, width), rig.output("out", rows, width)});
   rig.emit(Clear{rig.output("cleared", rows, width)});
+  rig.emit(Clear{rig.expect_exactly("partly cleared", rig.activations(rows + 2, width)).slice(1, rows)});
 }
 
 void norm(Rig& rig, int64_t rows, int64_t width) {

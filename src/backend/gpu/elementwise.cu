@@ -31,6 +31,20 @@ __global__ void add(Matrix<T> a, Matrix<T> b, Matrix<T> out) {
   });
 }
 
+constexpr int kClearedBytes = sizeof(Floats<4>);
+
+// A thread takes one aligned unit of memory, of which the first and the last may lie partly outside x.
+__global__ void clear(uint8_t* x, int64_t bytes) {
+  begin_kernel();
+  const auto misalignment = static_cast<int64_t>(reinterpret_cast<uintptr_t>(x) % kClearedBytes);
+  const int64_t first = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kClearedBytes - misalignment;
+  if (first >= 0 && first + kClearedBytes <= bytes)
+    return store(reinterpret_cast<float*>(x + first), Floats<4>{});
+  for (int64_t i = first; i < first + kClearedBytes && i < bytes; ++i) {
+    if (i >= 0) x[i] = 0;
+  }
+}
+
 // A row's ups, or their gradients: in a matrix of their own, or after the gates.
 template <class T>
 __device__ __forceinline__ T* ups_of(Matrix<T> gate_up, Matrix<T> up, int row) {
@@ -93,6 +107,12 @@ Kernel prepare(const Device& device, const Add& op) {
   return for_packing(op.out.dtype, op.out.cols, [&]<class T, int N>(Packing<T, N>) {
     return bind_kernel("add", device, add<T, N>, grid_over<N>(op.out), op.a, op.b, op.out);
   });
+}
+
+// Not a memset, which ROCm 7.0 replays from a graph with stale bytes left behind (pytorch/pytorch 197017).
+Kernel prepare(const Device& device, const Clear& op) {
+  const Grid grid{blocks(ceil_div(op.x.bytes() + kClearedBytes - 1, kThreads * kClearedBytes)), kThreads};
+  return bind_kernel("clear", device, clear, grid, op.x, op.x.bytes());
 }
 
 Kernel prepare(const Device& device, const Glu& op) {

@@ -1,8 +1,8 @@
 #include "backend/gpu/gpu_backend.h"
 
 #include <cstdlib>
+#include <utility>
 
-#include "backend/gpu/kernels.h"
 #include "backend/gpu/open_gpu.h"
 #include "core/error.h"
 #include "core/sizes.h"
@@ -94,7 +94,12 @@ std::function<void()> GpuBackend::mark() {
   return [event, owner] { require_success(GPU_API(EventSynchronize)(event), "finish its work"); };
 }
 
+void GpuBackend::forgo_graphs(std::string_view reason) {
+  if (std::exchange(uses_graphs_, false)) info_.description += fmt::format(", without graphs{}", reason);
+}
+
 std::function<void()> GpuBackend::capture(std::function<void()> launches) {
+  if (!uses_graphs_) return launches;
   require_success(GPU_API(StreamBeginCapture)(stream_.get(), GPU_API(StreamCaptureModeThreadLocal)),
                   "begin a graph");
   launches();
@@ -132,17 +137,17 @@ void GpuBackend::check_dtypes(const Op& op) {
   if (const Cast* cast = std::get_if<Cast>(&op)) check(cast->x.dtype == DType::bf16, cast->x.dtype);
 }
 
-Kernel prepare(const Device& device, const Clear& op) {
-  return {"memset", [x = op.x, stream = static_cast<GPU_API(Stream_t)>(device.stream)](std::byte*) {
-            require_success(GPU_API(MemsetAsync)(x.data(), 0, x.bytes(), stream), "clear memory");
-          }};
-}
-
 }  // namespace tonic::gpu
 
 namespace tonic {
 
 bool gpu_present() { return gpu::visible_gpus() > 0; }
+
+bool uses_graphs(const Backend& backend) {
+  return dynamic_cast<const gpu::GpuBackend&>(backend).uses_graphs();
+}
+
+void forgo_graphs(Backend& backend) { dynamic_cast<gpu::GpuBackend&>(backend).forgo_graphs(); }
 
 void select_gpu(int index) {
   if (!gpu_present()) return;  // Opening one will say so.

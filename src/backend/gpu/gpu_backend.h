@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string_view>
 #include <type_traits>
 
 #include "backend/gpu/device.h"
@@ -29,6 +30,11 @@ class GpuBackend : public Backend {
 
   const Device& device() const { return device_; }
 
+  bool uses_graphs() const { return uses_graphs_; }
+
+  // From now on capture() leaves launches as they are, and the device's description says so.
+  void forgo_graphs(std::string_view reason = {});
+
  protected:
   GpuBackend(DeviceInfo info, int multiprocessors);
 
@@ -42,6 +48,7 @@ class GpuBackend : public Backend {
 
  private:
   std::unique_ptr<StagedUpload> staged_upload_;  // From the first large upload on.
+  bool uses_graphs_ = true;
 };
 
 }  // namespace tonic::gpu

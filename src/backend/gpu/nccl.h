@@ -3,6 +3,7 @@
 #include <array>
 #include <functional>
 #include <memory>
+#include <string>
 
 #include "ops/communicator.h"
 
@@ -11,9 +12,17 @@ namespace tonic::gpu {
 // How the ranks of one communicator find each other.
 using NcclId = std::array<char, 128>;
 
-// Collectives through NCCL, or on AMD through RCCL. Every rank calls this, and `share` returns the id that
-// rank 0 gave it. The back end is a GPU's, and outlives the communicator.
-std::unique_ptr<Communicator> open_nccl(Backend& backend, int rank, int size,
-                                        const std::function<NcclId(const NcclId&)>& share);
+// What a communicator needs of the ranks' hosts. All ranks call the first two together.
+struct NcclHosts {
+  int rank;
+  int size;
+  std::function<NcclId(const NcclId& own)> leaders_id;
+  std::function<bool(bool own)> on_any_rank;
+  std::function<void(const std::string& cause)> end_job;  // From any thread.
+};
+
+// Collectives through NCCL, or on AMD through RCCL. Every rank calls this. The back end is a GPU's, and
+// outlives the communicator.
+std::unique_ptr<Communicator> open_nccl(Backend& backend, NcclHosts hosts);
 
 }  // namespace tonic::gpu

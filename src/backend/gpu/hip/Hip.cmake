@@ -2,6 +2,9 @@
 
 file(GLOB kernels CONFIGURE_DEPENDS *.cu hip/*.cu)
 file(GLOB host_sources CONFIGURE_DEPENDS *.cpp hip/*.cpp)
+if(TONIC_KERNELS_ONLY)
+  list(FILTER host_sources EXCLUDE REGEX "/nccl\\.cpp$")  # It needs RCCL's header.
+endif()
 
 if(TONIC_HIP_EMULATED)
   set(emulation hip/emulation/instructions.cpp hip/emulation/lanes.cpp hip/emulation/runtime.cpp)

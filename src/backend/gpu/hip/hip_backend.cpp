@@ -28,6 +28,14 @@ hipDeviceProp_t gfx942_properties() {
   return properties;
 }
 
+// On gfx942, ROCm 7.2.0 to 7.2.3 give wrong results from graphs in some processes (ROCm/clr issue 279). HIP
+// has one version number from 7.2.1 to 7.2.4, so all of 7.2 counts.
+bool runtime_corrupts_graphs() {
+  int version = 0;  // 10,000,000 x major + 100,000 x minor + patch
+  require_success(hipRuntimeGetVersion(&version), "tell its version");
+  return version / 100'000 == 702;
+}
+
 bool suits_mfma(const AttentionProblem& problem) {
   return problem.out.dtype != DType::f32 && problem.heads.dim % 8 == 0 && problem.heads.dim <= 128 &&
          problem.scale > 0;
@@ -42,7 +50,9 @@ class HipBackend final : public GpuBackend {
                     .description = properties.name,
                     .fp8_products = true,
                     .bf16_weight_gradients = true},
-                   properties.multiProcessorCount) {}
+                   properties.multiProcessorCount) {
+    if (runtime_corrupts_graphs()) forgo_graphs(", which ROCm 7.2 corrupts");
+  }
 
   void upload_rows(const Tensor& target, int64_t first_row, int64_t rows, const void* source) override {
     if (target.dtype != DType::fp8) return GpuBackend::upload_rows(target, first_row, rows, source);

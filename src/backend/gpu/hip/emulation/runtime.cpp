@@ -4,18 +4,14 @@
 #include <memory>
 #include <new>
 #include <utility>
-#include <vector>
 
 #include <hip/hip_runtime.h>
 
+#include "backend/gpu/hip/emulation/stream.h"
 #include "core/host.h"
 
-struct EmulatedGraph {
-  std::vector<std::function<void()>> nodes;
-};
-
-struct EmulatedStream {
-  std::unique_ptr<EmulatedGraph> capture;
+struct EmulatedEvent {
+  std::shared_ptr<EmulatedGraph*> capture;  // That of the stream which recorded it.
 };
 
 namespace {
@@ -24,17 +20,24 @@ constexpr std::align_val_t kDeviceAlignment{256};
 
 thread_local hipError_t last_error = hipSuccess;
 thread_local bool capturing = false;
+thread_local int current_device = 0;
 
 hipError_t enqueue(hipStream_t stream, std::function<void()> work) {
-  stream != nullptr && stream->capture ? stream->capture->nodes.push_back(std::move(work)) : work();
+  stream != nullptr ? stream->enqueue(std::move(work)) : work();
   return hipSuccess;
 }
 
-// So few that small tests fill the device, and reach the kernels that large models do.
-int compute_units() {
-  const char* chosen = std::getenv("TONIC_EMULATED_UNITS");
-  return chosen != nullptr ? std::max(1L, std::strtol(chosen, nullptr, 10)) : 3;
+int setting(const char* name, int if_unset) {
+  const char* chosen = std::getenv(name);
+  return chosen != nullptr ? static_cast<int>(std::max(1L, std::strtol(chosen, nullptr, 10))) : if_unset;
 }
+
+// So few that small tests fill the device, and reach the kernels that large models do.
+int compute_units() { return setting("TONIC_EMULATED_UNITS", 3); }
+
+// The emulation has the known faults of the release that it is told to be.
+int runtime_version() { return setting("TONIC_EMULATED_HIP_VERSION", 60443484); }
+bool is_rocm(int major, int minor) { return runtime_version() / 100'000 == 100 * major + minor; }
 
 }  // namespace
 
@@ -57,18 +60,28 @@ const char* hipGetErrorString(hipError_t error) {
 
 hipError_t hipGetLastError() { return std::exchange(last_error, hipSuccess); }
 
+hipError_t hipRuntimeGetVersion(int* version) {
+  *version = runtime_version();
+  return hipSuccess;
+}
+
 hipError_t hipGetDeviceCount(int* count) {
-  *count = 1;
+  *count = setting("TONIC_EMULATED_GPUS", 1);
   return hipSuccess;
 }
 
 hipError_t hipGetDevice(int* device) {
-  *device = 0;
+  *device = current_device;
   return hipSuccess;
 }
 
-hipError_t hipDeviceGetPCIBusId(char* text, int length, int /*device*/) {
-  std::snprintf(text, length, "0000:00:00.0");
+hipError_t hipSetDevice(int device) {
+  current_device = device;
+  return hipSuccess;
+}
+
+hipError_t hipDeviceGetPCIBusId(char* text, int length, int device) {
+  std::snprintf(text, length, "0000:%02x:00.0", device);
   return hipSuccess;
 }
 
@@ -94,6 +107,7 @@ hipError_t hipFree(void* address) {
 }
 
 hipError_t hipMemsetAsync(void* target, int value, size_t bytes, hipStream_t stream) {
+  if (capturing && is_rocm(7, 0)) bytes /= 2;  // Stale bytes are left.
   return enqueue(stream, [=] { std::memset(target, value, bytes); });
 }
 
@@ -117,17 +131,38 @@ hipError_t hipStreamDestroy(hipStream_t stream) {
 }
 
 hipError_t hipStreamSynchronize(hipStream_t stream) {
-  return stream->capture ? hipErrorStreamCaptureUnsupported : hipSuccess;
+  return stream->graph() != nullptr ? hipErrorStreamCaptureUnsupported : hipSuccess;
+}
+
+hipError_t hipEventCreateWithFlags(hipEvent_t* event, unsigned /*flags*/) {
+  *event = new EmulatedEvent;
+  return hipSuccess;
+}
+
+hipError_t hipEventDestroy(hipEvent_t event) {
+  delete event;
+  return hipSuccess;
+}
+
+hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) {
+  event->capture = stream->capture;
+  return hipSuccess;
+}
+
+// A stream joins a capture by waiting for one of its events.
+hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned /*flags*/) {
+  if (event->capture && *event->capture != nullptr) stream->capture = event->capture;
+  return hipSuccess;
 }
 
 hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode /*mode*/) {
-  stream->capture = std::make_unique<EmulatedGraph>();
+  stream->capture = std::make_shared<EmulatedGraph*>(new EmulatedGraph{.number = ++stream->captures});
   capturing = true;
   return hipSuccess;
 }
 
 hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* graph) {
-  *graph = stream->capture.release();
+  *graph = std::exchange(*stream->capture, nullptr);
   capturing = false;
   return hipSuccess;
 }
@@ -135,6 +170,7 @@ hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* graph) {
 hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* instance, hipGraph_t graph,
                                         unsigned long long /*flags*/) {
   *instance = new EmulatedGraph(*graph);
+  if (is_rocm(7, 2)) (*instance)->nodes.resize(graph->nodes.size() / 2);  // Replays go wrong.
   return hipSuccess;
 }
 

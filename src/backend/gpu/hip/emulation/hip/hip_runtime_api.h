@@ -1,7 +1,6 @@
 #pragma once
 
-// As much of HIP's runtime as Tonic calls, for an emulated gfx942 in the process's own memory. A stream does
-// its work at once, unless it is being captured.
+// As much of HIP's runtime as Tonic calls, for an emulated gfx942 in the process's own memory.
 
 #include <cstddef>
 
@@ -36,8 +35,10 @@ struct dim3 {
 const char* hipGetErrorString(hipError_t error);
 hipError_t hipGetLastError();
 
+hipError_t hipRuntimeGetVersion(int* version);
 hipError_t hipGetDeviceCount(int* count);
 hipError_t hipGetDevice(int* device);
+hipError_t hipSetDevice(int device);
 hipError_t hipDeviceGetPCIBusId(char* text, int length, int device);
 hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int device);
 
@@ -53,6 +54,11 @@ hipError_t hipStreamCreateWithPriority(hipStream_t* stream, unsigned flags, int 
 hipError_t hipStreamDestroy(hipStream_t stream);
 hipError_t hipStreamSynchronize(hipStream_t stream);
 
+hipError_t hipEventCreateWithFlags(hipEvent_t* event, unsigned flags);
+hipError_t hipEventDestroy(hipEvent_t event);
+hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream);
+hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags);
+
 hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode mode);
 hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* graph);
 hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* instance, hipGraph_t graph, unsigned long long flags);
@@ -60,12 +66,7 @@ hipError_t hipGraphLaunch(hipGraphExec_t instance, hipStream_t stream);
 hipError_t hipGraphDestroy(hipGraph_t graph);
 hipError_t hipGraphExecDestroy(hipGraphExec_t instance);
 
-// With one device, one memory and no work ever pending, these have nothing to do.
-inline hipError_t hipSetDevice(int) { return hipSuccess; }
+// With one memory and no work ever pending, these have nothing to do.
 inline hipError_t hipHostRegister(void*, size_t, unsigned) { return hipSuccess; }
 inline hipError_t hipHostUnregister(void*) { return hipSuccess; }
-inline hipError_t hipEventCreateWithFlags(hipEvent_t*, unsigned) { return hipSuccess; }
-inline hipError_t hipEventRecord(hipEvent_t, hipStream_t) { return hipSuccess; }
 inline hipError_t hipEventSynchronize(hipEvent_t) { return hipSuccess; }
-inline hipError_t hipEventDestroy(hipEvent_t) { return hipSuccess; }
-inline hipError_t hipStreamWaitEvent(hipStream_t, hipEvent_t, unsigned) { return hipSuccess; }
