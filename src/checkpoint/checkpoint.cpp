@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "checkpoint/centered_tables.h"
+#include "checkpoint/nan_check.h"
 #include "core/error.h"
 #include "core/host.h"
 #include "core/random.h"
@@ -192,6 +194,8 @@ RowReader Checkpoint::rows() const {
 }
 
 void Checkpoint::load_into(Model& model) const {
+  std::future<void> nan_check = begin_nan_check(files_);
+  if (adapter_) begin_nan_check(adapter_->files()).get();
   ThreadPool threads(merging_threads());
   for (int parameter = 0; parameter < std::ssize(parts_); ++parameter) {
     for (const Part& part : parts_[parameter]) {
@@ -207,7 +211,9 @@ void Checkpoint::load_into(Model& model) const {
       });
     }
   }
+  center_tables(model, rows());
   require_unchanged();
+  nan_check.get();
 }
 
 }  // namespace tonic

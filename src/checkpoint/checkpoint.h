@@ -41,7 +41,8 @@ class Checkpoint {
   // Reads the weights as floats, for one thread at a time and as long as this object lives.
   RowReader rows() const;
 
-  // Fills an allocated model of this spec. Pairs that the model trains are not merged into it.
+  // Fills an allocated model of this spec. Pairs that the model trains are not merged into it, and GPT-2's
+  // tables are centered. Throws if any weight is NaN.
   void load_into(Model& model) const;
 
  private:

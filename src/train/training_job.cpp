@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "checkpoint/centered_tables.h"
 #include "checkpoint/trained_adapter.h"
 #include "core/error.h"
 #include "train/chat_tokens.h"
@@ -77,7 +78,7 @@ RowReader TrainingJob::starting_weights(const Model& trained) const {
   const auto seed = static_cast<uint64_t>(settings.seed);
   if (base == nullptr) return initial_weights(trained, seed);
   const std::optional<LoraSpec>& lora = trained.format().lora;
-  if (!lora) return base->rows();
+  if (!lora) return with_centered_tables(trained, base->rows()).value_or(base->rows());
   const RowReader factors =
       base->adapter() ? adapter_rows(*base->adapter(), model, *lora) : initial_weights(trained, seed);
   return

@@ -18,9 +18,7 @@ from serving import serving
 FULL = bool(os.environ.get("TONIC_FULL"))
 PROMPTS, REPLY_TOKENS = (20, 64) if FULL else (3, 12)
 
-# GPT-2's logits lie near -100, where rounding to bf16 moves a log-probability by 0.2. It takes this much text
-# for the mean's standard error to be a quarter of the tolerance.
-SCORED_PASSAGES = {"gpt2": 600, "llama": 100}
+SCORED_PASSAGES = 100
 
 
 @pytest.fixture(scope="module", params=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
@@ -60,7 +58,7 @@ def test_greedy_replies_in_f32(published: tuple[Path, Any], passages: list[str])
 
 def test_perplexity_in_bf16(published: tuple[Path, Any], passages: list[str], tmp_path: Path) -> None:
     folder, model = published
-    texts = sorted((text[:2000] for text in passages[: SCORED_PASSAGES[model.config.model_type]]), key=len)
+    texts = sorted((text[:2000] for text in passages[:SCORED_PASSAGES]), key=len)
     data = write_jsonl(tmp_path / "text.jsonl", ({"text": text} for text in texts))
     lines = parse_lines(tonic("eval", folder, "--data", data, "--logprobs", "--dtype", "bf16"))
     ours = torch.tensor([value for line in lines for value in line["logprobs"][1:]])
@@ -68,7 +66,25 @@ def test_perplexity_in_bf16(published: tuple[Path, Any], passages: list[str], tm
         ids = [line["ids"] for line in lines]
         theirs = torch.cat([oracle.logprobs(model, ids[at : at + 5]) for at in range(0, len(ids), 5)])
     print(f"perplexity {(-ours.mean()).exp():.3f}, and {(-theirs.mean()).exp():.3f} from transformers in f32")
+    print(f"mean distance of a log-probability {(ours - theirs).abs().mean():.4f}")
     assert abs((ours - theirs).mean()) < math.log(1.005)
+    assert (ours - theirs).abs().mean() < 2**-4  # Half of bf16's step at a logit of 16 to 32.
+
+
+@pytest.mark.parametrize("published", ["openai-community/gpt2"], indirect=True)
+def test_the_trainer_starts_from_the_weights_that_are_served(
+    published: tuple[Path, Any], english: Path, tmp_path: Path
+) -> None:
+    """GPT-2's tables are centered as they are loaded, which must happen alike, and once."""
+    folder, _ = published
+    unmoved = ["--steps", 1, "--lr", 1e-30, "--seq-len", 16, "--batch-size", 1, "--dtype", "bf16"]
+    tonic("train", "--model", folder, "--data", english, "--output-dir", tmp_path / "run", *unmoved)
+    text = "The river runs to the sea."
+    data = write_jsonl(tmp_path / "text.jsonl", [{"text": text}])
+    (scored,) = parse_lines(tonic("eval", tmp_path / "run", "--data", data, "--logprobs"))
+    with serving(folder, "--max-model-len", 64) as server:
+        served = server.complete(prompt=scored["ids"], max_tokens=0, echo=True, logprobs=0)
+    assert served["logprobs"]["token_logprobs"] == scored["logprobs"]
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs TONIC_DEVICE=cuda")
