@@ -3,7 +3,7 @@
 import re
 import subprocess
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,10 +12,10 @@ DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @contextmanager
-def served(model: str, *flags: str) -> Iterator[str]:
-    """Gives the server's URL, on a free port of loopback."""
+def served(model: str, *flags: str, prepare: Callable[[], None] | None = None) -> Iterator[str]:
+    """Gives the server's URL, on a free port of loopback. `prepare` runs in its process first."""
     command = [str(TONIC), "serve", model, "--port", "0", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=prepare) as server:
         try:
             log = ""
             for line in server.stderr or []:

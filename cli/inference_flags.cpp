@@ -111,7 +111,7 @@ void add_chat_format_flags(CLI::App& command, ServeOptions& options) {
 }
 
 void add_operation_flags(CLI::App& command, ServeOptions& options) {
-  add_number(command, "--max-queue", options.api.max_queue, "Choices running or waiting at once [4096]");
+  add_number(command, "--max-queue", options.api.queue.choices, "Choices running or waiting at once [4096]");
   const auto set_grace = [&options](int seconds) { options.http.grace = std::chrono::seconds(seconds); };
   command
       .add_option_function<int>("--shutdown-timeout", set_grace,

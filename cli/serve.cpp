@@ -2,6 +2,7 @@
 
 #include <csignal>
 
+#include "core/host.h"
 #include "core/sizes.h"
 #include "engine/shared_steps.h"
 #include "model_source.h"
@@ -64,10 +65,13 @@ void serve_as_rank(const ServeOptions& options, const Ranks& ranks) {
   describe_defaults(served.default_sampling);
 
   // A port that is taken is reported before the weights are read. Early clients wait in the backlog.
-  HttpServer server(options.host, options.port, options.http);
+  HttpLimits http = options.http;
+  ApiOptions api_options = options.api;
+  fit_to_memory(available_host_bytes(), http, api_options);
+  HttpServer server(options.host, options.port, http);
   allow_many_files();
   run_engine(options, source, ranks, [&](Runner& runner) {
-    Api api(server, runner, served, options.api);
+    Api api(server, runner, served, api_options);
     std::signal(SIGPIPE, SIG_IGN);
     server.stop_on_signals();
     fmt::print(stderr, "Serving {} at {}\n", served.name, server.url());

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/interruption.h"
 
 namespace tonic {
 namespace {
@@ -64,6 +65,7 @@ class JsonBuilder final : public Json::json_sax_t {
   };
 
   bool add(Json value) {
+    interruption_point();
     (open_.empty() ? root_ : open_.back().values.emplace_back()) = std::move(value);
     return true;
   }

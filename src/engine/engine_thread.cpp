@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <new>
 #include <utility>
 
 #include "engine/scheduler.h"
@@ -15,7 +16,7 @@ EngineThread::EngineThread(Runner& runner, Listener listener)
       thread_([this](const std::stop_token& stop) {
         std::exception_ptr failure;  // Handed over whole: this thread keeps no reference to it.
         try {
-          work(stop);
+          keep_working(stop);
         } catch (...) {
           failure = std::current_exception();
         }
@@ -53,8 +54,7 @@ std::vector<Update> EngineThread::take_updates() {
 EngineCounters EngineThread::counters() const {
   const std::lock_guard lock(mutex_);
   EngineCounters counters = counters_;
-  counters.waiting +=
-      std::ranges::count_if(orders_, [](const Order& order) { return order.request.has_value(); });
+  for (const Order& order : orders_) counters.waiting += std::ssize(order.requests);
   return counters;
 }
 
@@ -63,14 +63,30 @@ void EngineThread::record(const EngineCounters& counters) {
   counters_ = counters;
 }
 
+// A scheduler that has thrown is of no further use, but a runner can start afresh.
+void EngineThread::keep_working(const std::stop_token& stop) {
+  while (!stop.stop_requested()) {
+    try {
+      work(stop);
+    } catch (const std::bad_alloc&) {
+      listener_.on_restart();
+    }
+  }
+}
+
 void EngineThread::work(const std::stop_token& stop) {
   Scheduler scheduler(runner_.limits());
   while (!stop.stop_requested()) {
     for (Order& order : receive(stop, scheduler.idle())) {
-      if (order.request) {
-        scheduler.add(order.id, std::move(*order.request));
-      } else {
+      if (order.kind == Order::add) {
+        for (RequestId id = order.id; Request & request : order.requests)
+          scheduler.add(id++, std::move(request), order.id);
+      } else if (order.kind == Order::cancel) {
         scheduler.cancel(order.id);
+      } else if (order.kind == Order::cancel_group) {
+        scheduler.cancel_group(order.id);
+      } else {
+        scheduler.pause(order.id, order.kind == Order::pause);
       }
     }
     record(scheduler.counters());

@@ -4,7 +4,6 @@
 #include <exception>
 #include <functional>
 #include <mutex>
-#include <optional>
 #include <thread>
 #include <vector>
 
@@ -13,23 +12,27 @@
 
 namespace tonic {
 
-// A scheduler and a runner on a thread of their own. Any thread may call these; add() and cancel() take
+// A scheduler and a runner on a thread of their own. Any thread may call these; orders take
 // effect at the next step.
 class EngineThread {
  public:
   // Called on the engine's thread, which waits for them.
   struct Listener {
-    std::function<void()> on_updates;                    // take_updates() has something again.
+    std::function<void()> on_updates;  // take_updates() has something again.
+    std::function<void()>
+        on_restart;  // Memory ran out within a step, and it has dropped what it was running.
     std::function<void(std::exception_ptr)> on_failure;  // The engine has stopped.
   };
 
   EngineThread(Runner& runner, Listener listener);
 
-  // The request has passed check().
-  void add(RequestId id, Request request) { send({id, std::move(request)}); }
+  // Adds requests that have passed check(), as a group. Their ids count up from the group's.
+  void add(GroupId group, std::vector<Request> requests) { send({Order::add, group, std::move(requests)}); }
 
   // Updates that are already on their way still arrive.
-  void cancel(RequestId id) { send({id, std::nullopt}); }
+  void cancel(RequestId id) { send({Order::cancel, id}); }
+  void cancel_group(GroupId group) { send({Order::cancel_group, group}); }
+  void pause(GroupId group, bool paused) { send({paused ? Order::pause : Order::resume, group}); }
 
   // The engine pauses while many are waiting to be taken.
   std::vector<Update> take_updates();
@@ -39,8 +42,9 @@ class EngineThread {
 
  private:
   struct Order {
-    RequestId id;
-    std::optional<Request> request;  // Nothing cancels it.
+    enum Kind : uint8_t { add, cancel, cancel_group, pause, resume } kind;
+    uint64_t id;
+    std::vector<Request> requests;
   };
 
   void send(Order order);
@@ -48,6 +52,7 @@ class EngineThread {
   void publish(const std::stop_token& stop, std::vector<Update> updates);
   void record(const EngineCounters& counters);
   void work(const std::stop_token& stop);
+  void keep_working(const std::stop_token& stop);
 
   Runner& runner_;
   Listener listener_;

@@ -13,6 +13,7 @@ void generate(Runner& runner, Scheduler& scheduler, Request request,
   while (!scheduler.idle()) {
     while (scheduler.can_plan()) runner.start(scheduler.plan());
     for (const Update& update : scheduler.advance(runner.finish())) {
+      if (update.failure) std::rethrow_exception(update.failure);
       if (!on_update(update)) scheduler.cancel(0);
     }
   }

@@ -3,6 +3,7 @@
 // What goes into the engine and what comes out: token ids, never text.
 
 #include <cstdint>
+#include <exception>
 #include <memory>
 #include <string>
 #include <vector>
@@ -14,6 +15,7 @@ namespace tonic {
 struct Grammar;
 
 using RequestId = uint64_t;
+using GroupId = uint64_t;  // Of the requests that one client has made at once, such as a prompt's choices.
 
 // Each draw is keyed by the seed and the token's position, so a reply does not depend on the load.
 struct Sampling {
@@ -76,6 +78,7 @@ enum class Finish : uint8_t {
   none,
   stop,    // The last token is one of the stop tokens.
   length,  // Of max_tokens or of the context. Or the grammar allows no further token.
+  error,   // It cannot go on. Other requests are unaffected.
 };
 
 // What one step gave a request. Each token is reported once, in order.
@@ -83,7 +86,8 @@ struct Update {
   RequestId request;
   std::vector<Token> tokens;
   Finish finish = Finish::none;
-  int64_t cached_tokens = 0;  // How many of the prompt's tokens came from the prefix cache.
+  int64_t cached_tokens = 0;   // How many of the prompt's tokens came from the prefix cache.
+  std::exception_ptr failure;  // With Finish::error.
 };
 
 // The sizes that an engine is built for, with sequences <= step_outputs <= step_tokens.

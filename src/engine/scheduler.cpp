@@ -1,44 +1,82 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
+#include <cmath>
+#include <new>
+#include <ranges>
 #include <utility>
 
+#include "core/error.h"
 #include "core/sizes.h"
 
 namespace tonic {
+namespace {
 
-void Scheduler::add(RequestId id, Request request) {
+constexpr int64_t kShares = 16;               // Of the slots. See FairQueue.
+constexpr int64_t kMaskWorkInAStep = 50'000;  // For one group, in the Matcher's steps: a few milliseconds.
+
+// Steering is the one part of a request whose memory its client chooses.
+void end_if_out_of_memory(Sequence& sequence, const auto& steer) {
+  try {
+    steer();
+  } catch (const std::bad_alloc&) {
+    sequence.steering.reset();
+    sequence.failure = std::current_exception();
+  }
+}
+
+}  // namespace
+
+Scheduler::Scheduler(const Limits& limits)
+    : limits_(limits), pages_(limits), queue_(std::max<int64_t>(limits.sequences / kShares, 1)) {}
+
+void Scheduler::add(RequestId id, Request request, std::optional<GroupId> group) {
   check(request, limits_);
   std::vector<int32_t> tokens = std::move(request.prompt);
   const int64_t length = std::ssize(tokens);
   const int64_t unreported = request.score_prompt ? 1 : length;
   const int64_t end = length + std::min(request.max_tokens, limits_.context - length);
-  waiting_.push_back({id, std::move(request), std::move(tokens), length, unreported, end});
+  queue_.add(group.value_or(id), {id, std::move(request), std::move(tokens), length, unreported, end});
+  make_way();
 }
 
 void Scheduler::cancel(RequestId id) {
-  const auto remove_from = [&](auto& sequences) {
-    const auto found = std::ranges::find(sequences, id, &Sequence::id);
-    if (found == sequences.end()) return false;
-    pages_.end(found->lease);
-    sequences.erase(found);
-    return true;
-  };
-  if (!remove_from(running_)) remove_from(waiting_);
+  if (const auto place = std::ranges::find(running_, id, &Sequence::id); place != running_.end()) {
+    pages_.end(place->lease);
+    queue_.retire(*place);
+    running_.erase(place);
+  } else if (std::optional<Sequence> waiting = queue_.remove(id)) {
+    pages_.end(waiting->lease);
+  }
+}
+
+void Scheduler::cancel_group(GroupId id) {
+  while (const RequestGroup* group = queue_.find(id)) {
+    cancel(group->waiting.empty() ? std::ranges::find(running_, group, &Sequence::group)->id
+                                  : group->waiting.front().id);
+  }
+}
+
+void Scheduler::pause(GroupId id, bool paused) {
+  RequestGroup* const group = queue_.find(id);
+  if (group == nullptr) return;
+  group->paused = paused;
+  for (int64_t index = std::ssize(running_) - 1; paused && index >= 0; --index) {
+    if (running_[index].group == group) preempt(running_.begin() + index);
+  }
 }
 
 EngineCounters Scheduler::counters() const {
   EngineCounters counters = totals_;
   counters.running = std::ssize(running_);
-  counters.waiting = std::ssize(waiting_);
+  counters.waiting = queue_.size();
   counters.used_pages = limits_.pages - pages_.available_pages();
   counters.cached_pages = pages_.cached_pages();
   counters.total_pages = limits_.pages;
   return counters;
 }
 
-// Steering needs each token on the host before the next, and a sequence cannot be preempted while it awaits
-// outputs.
+// Steering needs each token on the host before the next. A step that had to preempt might come out empty.
 bool Scheduler::can_plan() const {
   if (unfinished_steps() == 0) return !idle();
   if (unfinished_steps() > 1 || !limits_.overlaps_steps) return false;
@@ -48,31 +86,72 @@ bool Scheduler::can_plan() const {
     if (sequence.steering) return false;
     if (sequence.unplanned() == sequence.end) continue;
     any_goes_on = true;
-    const int64_t length = std::min(std::ssize(sequence.tokens) + sequence.awaits_token(),
-                                    sequence.computed + limits_.step_tokens);
-    new_pages += ceil_div(length, kPageTokens) * limits_.groups.count() - std::ssize(sequence.lease.pages);
+    new_pages += pages_to_compute(sequence, std::min(sequence.uncomputed(), limits_.step_tokens));
   }
   return any_goes_on && new_pages <= pages_.available_pages();
+}
+
+int64_t Scheduler::pages_to_compute(const Sequence& sequence, int64_t tokens) const {
+  return ceil_div(sequence.computed + tokens, kPageTokens) * limits_.groups.count() -
+         std::ssize(sequence.lease.pages);
 }
 
 const Step& Scheduler::plan() {
   step_.clear();
   step_.is_ahead = unfinished_steps() > 0;
   step_budget_ = limits_.step_tokens;
-  const size_t under_way = step_.is_ahead ? running_.size() : 0;
-  for (size_t next = 0; next < running_.size() || admit(); ++next) {
-    if (next < under_way && running_[next].unplanned() == running_[next].end) continue;
-    if (!plan_piece(running_[next])) break;
+  overtake();
+  while (step_.pieces.empty()) {  // Every group may be sitting out.
+    mask_clock_ += mask_allowance();
+    plan_pieces();
   }
   if (!step_.adjustments.empty()) step_.adjustments.resize(step_.controls.size());
   ++totals_.steps;
   return step_;
 }
 
+// A group that is alone holds up only whoever may arrive meanwhile.
+int64_t Scheduler::mask_allowance() const { return kMaskWorkInAStep * (queue_.groups() > 1 ? 1 : 16); }
+
+void Scheduler::plan_pieces() {
+  const size_t under_way = step_.is_ahead ? running_.size() : 0;
+  for (size_t next = 0; next < running_.size() || admit(queue_.next(), running_.end()); ++next) {
+    Sequence& sequence = running_[next];
+    if (next < under_way && sequence.unplanned() == sequence.end) continue;
+    if (prepare_steering(sequence) && !plan_piece(sequence)) break;
+  }
+}
+
+// Frees one slot and its pages for the group whose turn it is, if that needs them and another has too many.
+void Scheduler::make_way() {
+  RequestGroup* const needy = queue_.next();
+  if (needy == nullptr || running_.empty()) return;
+  bool& lacks_pages = needy->waiting.front().lacks_pages;
+  if (std::ssize(running_) < limits_.sequences && !lacks_pages) return;
+  const auto victim = std::ranges::max_element(std::views::reverse(running_), {},
+                                               [](const Sequence& one) { return one.group->running; });
+  if (!queue_.must_yield(*victim->group, *needy)) return;
+  lacks_pages = false;
+  preempt(std::prev(victim.base()));
+}
+
+// A sequence that has been preempted is not overtaken, or newcomers could take its pages again and again.
+void Scheduler::overtake() {
+  const auto prompt =
+      std::ranges::find_if(running_, [](const Sequence& one) { return one.uncomputed() > 1; });
+  if (prompt == running_.end() || running_.back().was_preempted) return;
+  RequestGroup* const newcomer = queue_.newcomer_with_shortest_prompt();
+  if (newcomer == nullptr || 2 * std::ssize(newcomer->waiting.front().tokens) > prompt->uncomputed()) return;
+  int64_t promised_pages = 0;
+  for (const Sequence& sequence : running_)
+    promised_pages += pages_to_compute(sequence, sequence.uncomputed());
+  admit(newcomer, prompt, promised_pages);
+}
+
 // Pages are left for each running sequence that may need more, or the newcomer would be preempted within a
 // few steps.
-bool Scheduler::admit() {
-  if (waiting_.empty() || std::ssize(running_) == limits_.sequences) return false;
+bool Scheduler::admit(RequestGroup* group, Place place, int64_t promised_pages) {
+  if (group == nullptr || std::ssize(running_) == limits_.sequences) return false;
   const int groups = limits_.groups.count();
   const int64_t growing = std::ranges::count_if(running_, [&](const Sequence& sequence) {
     const int64_t stored = sequence.end - 1;  // The last token is not fed back.
@@ -80,11 +159,12 @@ bool Scheduler::admit() {
   });
 
   // The row that predicts the first token to report must be computed, whatever the cache holds.
-  Sequence& first = waiting_.front();
+  Sequence& first = group->waiting.front();
   const std::span<const int32_t> reusable = std::span(first.tokens).first(first.unreported - 1);
   first.lease.salt = first.request.cache_salt;
   const std::optional<int64_t> cached =
-      pages_.start(first.lease, reusable, std::ssize(first.tokens), growing * groups);
+      pages_.start(first.lease, reusable, std::ssize(first.tokens), promised_pages + growing * groups);
+  first.lacks_pages = !cached;
   if (!cached) return false;
 
   first.computed = *cached;
@@ -93,11 +173,32 @@ bool Scheduler::admit() {
     totals_.prompt_tokens += first.prompt_length;
     totals_.cached_prompt_tokens += *cached;
     if (needs_steering(first.request)) {
-      first.steering = std::make_unique<Steering>(first.request, first.tokens, limits_.vocabulary);
+      end_if_out_of_memory(first, [&] {
+        first.steering = std::make_unique<Steering>(first.request, first.tokens, limits_.vocabulary);
+      });
     }
   }
-  running_.push_back(std::move(first));
-  waiting_.pop_front();
+  running_.insert(place, queue_.take(*group));
+  return true;
+}
+
+// Any outputs that it awaits are computed again, with the same result.
+void Scheduler::preempt(Place place) {
+  pages_.end(place->lease);
+  place->awaited = {};
+  place->was_preempted = true;
+  queue_.put_back(std::move(*place));
+  running_.erase(place);
+  ++totals_.preemptions;
+}
+
+// Finds the sequence's next mask, unless it must sit out this step.
+bool Scheduler::prepare_steering(Sequence& sequence) {
+  if (!sequence.steering) return true;
+  int64_t& paid_at = sequence.group->masks_paid_at;
+  paid_at = std::max(paid_at, mask_clock_ - mask_allowance());
+  if (paid_at >= mask_clock_) return false;
+  end_if_out_of_memory(sequence, [&] { paid_at += sequence.steering->prepare(); });
   return true;
 }
 
@@ -110,7 +211,10 @@ bool Scheduler::plan_piece(Sequence& sequence) {
 
   // The row at position p predicts the token at p + 1.
   const int64_t begin = sequence.computed;
-  const int64_t end = std::min({length, begin + step_budget_ - step_.rows, unplanned - 1 + free_outputs});
+  const bool is_last = &sequence == &running_.back();
+  const auto portion = [&](int64_t rest) { return is_last ? rest : ceil_div(rest, 2); };
+  const int64_t end =
+      std::min({length, begin + portion(step_budget_ - step_.rows), unplanned - 1 + portion(free_outputs)});
   if (!make_room(sequence, end)) return false;
   being_planned(sequence).first = static_cast<int32_t>(step_.controls.size());
   for (int64_t position = unplanned; position <= end && position < sequence.end; ++position) {
@@ -131,10 +235,11 @@ bool Scheduler::plan_piece(Sequence& sequence) {
   if (end - begin > 1) publish(sequence);
 
   const bool is_replying = length > sequence.prompt_length && begin == length - 1;
-  if (is_replying && limits_.prompt_tokens_beside_replies > 0) {
+  if ((is_replying || (end == length && !is_last)) && limits_.prompt_tokens_beside_replies > 0) {
     step_budget_ = std::min(limits_.step_tokens, step_.rows + limits_.prompt_tokens_beside_replies);
   }
-  return end == length && step_.rows < step_budget_ && being_planned(sequence).count < free_outputs;
+  return (end == length || !is_last) && step_.rows < step_budget_ &&
+         being_planned(sequence).count < free_outputs;
 }
 
 void Scheduler::publish(Sequence& sequence) {
@@ -142,16 +247,13 @@ void Scheduler::publish(Sequence& sequence) {
   pages_.publish(sequence.lease, std::span(sequence.tokens).first(known));
 }
 
-// Preempts the youngest until the sequence has its pages, or is itself preempted. The oldest always gets
+// Preempts the last until the sequence has its pages, or is itself preempted. The first always gets
 // them, so all end in turn.
 bool Scheduler::make_room(Sequence& sequence, int64_t length) {
   while (!pages_.grow(sequence.lease, length)) {
-    const bool is_youngest = &sequence == &running_.back();
-    pages_.end(running_.back().lease);
-    waiting_.push_front(std::move(running_.back()));
-    running_.pop_back();
-    ++totals_.preemptions;
-    if (is_youngest) return false;
+    const bool is_last = &sequence == &running_.back();
+    preempt(running_.end() - 1);
+    if (is_last) return false;
   }
   return true;
 }
@@ -181,25 +283,39 @@ std::vector<Update> Scheduler::advance(std::vector<Token> outputs) {
     Update update{.request = sequence.id, .cached_tokens = *sequence.cached_tokens};
     const auto [first, count] = std::exchange(sequence.awaited[step % 2], {});
     for (Token& output : std::span(outputs).subspan(first, count)) {
-      update.finish = accept(sequence, std::move(output), update.tokens);
+      if (!sequence.failure) update.finish = accept(sequence, std::move(output), update.tokens);
     }
     publish(sequence);
+    update.failure = sequence.failure;
+    if (update.failure) update.finish = Finish::error;
     if (update.finish == Finish::none && sequence.unreported == sequence.end) update.finish = Finish::length;
     if (update.finish == Finish::none) {
       pages_.slide(sequence.lease, sequence.computed);
     } else {
       pages_.end(sequence.lease);
+      queue_.retire(sequence);
+      sequence.group = nullptr;
     }
     if (update.finish != Finish::none || !update.tokens.empty()) updates.push_back(std::move(update));
   }
-  std::erase_if(running_, [](const Sequence& sequence) { return sequence.lease.pages.empty(); });
+  std::erase_if(running_, [](const Sequence& sequence) { return sequence.group == nullptr; });
+  make_way();
   return updates;
 }
 
 Finish Scheduler::accept(Sequence& sequence, Token token, std::vector<Token>& reported) {
+  // A NaN or an infinity in any logit reaches every log-probability of its row.
+  if (std::isnan(token.logprob)) {
+    sequence.failure = std::make_exception_ptr(
+        Error("the model's logits hold NaN: its weights are damaged, or its activations overflow"));
+    return Finish::error;
+  }
   const int32_t id = token.id;
   const bool in_prompt = sequence.unreported++ < sequence.prompt_length;
-  if (!in_prompt && sequence.steering && !sequence.steering->accept(id)) return Finish::length;
+  bool is_allowed = true;
+  if (!in_prompt && sequence.steering)
+    end_if_out_of_memory(sequence, [&] { is_allowed = sequence.steering->accept(id); });
+  if (!is_allowed) return Finish::length;
   reported.push_back(std::move(token));
   if (in_prompt) return Finish::none;
 

@@ -1,15 +1,10 @@
 #pragma once
 
-#include <array>
-#include <deque>
-#include <memory>
-#include <optional>
 #include <vector>
 
 #include "engine/counters.h"
-#include "engine/page_pool.h"
+#include "engine/fair_queue.h"
 #include "engine/runner.h"
-#include "engine/steering.h"
 
 namespace tonic {
 
@@ -20,9 +15,14 @@ namespace tonic {
 //     deliver(scheduler.advance(runner.finish()));
 //   }
 //
-// Requests are served in order of arrival from one budget of tokens a step. A prompt that does not fit takes
-// the rest of the budget, so only the youngest running sequence is ever part-way through its prompt, and the
-// decodes come before it. When pages run out, the youngest gives up its own and is computed again later.
+// Running sequences are served in order from one budget of tokens a step. A prompt that does not fit takes
+// the rest of the budget, so prompts come last, after the decodes. When pages run out, the last sequence
+// gives up its own and is computed again later.
+//
+// No group of requests is another's wait:
+// - FairQueue decides who starts next, and a group that runs more than its share yields slots and pages.
+// - A prompt overtakes one that has at least twice as far to go, and takes up to half of each step.
+// - A group whose masks have taken more work than a step allows sits out as many steps as that was worth.
 //
 // Where the limits allow, it plans one step ahead of the outputs that it has, so that the device never waits
 // for the host. A token that is still being chosen is then fed back on the device. If it turns out to end its
@@ -32,15 +32,19 @@ namespace tonic {
 // prefix cache to one set of weights.
 class Scheduler {
  public:
-  explicit Scheduler(const Limits& limits) : limits_(limits), pages_(limits) {}
+  explicit Scheduler(const Limits& limits);
 
-  // Throws if the request fails check().
-  void add(RequestId id, Request request);
+  // Throws if the request fails check(). Without a group, it forms one of its own under its id.
+  void add(RequestId id, Request request, std::optional<GroupId> group = {});
 
   // Does nothing to a request that has ended.
   void cancel(RequestId id);
+  void cancel_group(GroupId id);
 
-  bool idle() const { return running_.empty() && waiting_.empty() && unfinished_steps() == 0; }
+  // While a group is paused, its requests wait and hold no slots or pages.
+  void pause(GroupId id, bool paused);
+
+  bool idle() const { return running_.empty() && queue_.next() == nullptr && unfinished_steps() == 0; }
   EngineCounters counters() const;
 
   bool can_plan() const;
@@ -52,36 +56,21 @@ class Scheduler {
   std::vector<Update> advance(std::vector<Token> outputs);
 
  private:
-  struct Outputs {
-    int32_t first = 0;
-    int32_t count = 0;
-  };
-
-  struct Sequence {
-    RequestId id;
-    Request request;              // Less its prompt, which starts `tokens`.
-    std::vector<int32_t> tokens;  // The prompt and the reply so far.
-    int64_t prompt_length;
-    int64_t unreported;  // The position of the next token to report.
-    int64_t end;         // The length at which it ends.
-
-    Lease lease;
-    int64_t computed = 0;  // How many of the tokens the pages hold.
-
-    // From when it first runs.
-    std::optional<int64_t> cached_tokens;
-    std::unique_ptr<Steering> steering;
-
-    std::array<Outputs, 2> awaited{};  // From unfinished steps, even and odd.
-
-    int64_t unplanned() const { return unreported + awaited[0].count + awaited[1].count; }
-    bool awaits_token() const { return unplanned() > std::ssize(tokens); }
-  };
+  using Outputs = Sequence::Outputs;
+  using Place = std::vector<Sequence>::iterator;
 
   int64_t unfinished_steps() const { return totals_.steps - finished_steps_; }
   Outputs& being_planned(Sequence& sequence) const { return sequence.awaited[totals_.steps % 2]; }
 
-  bool admit();
+  int64_t pages_to_compute(const Sequence& sequence, int64_t tokens) const;
+  bool admit(RequestGroup* group, Place place, int64_t promised_pages = 0);
+  void preempt(Place place);
+  void make_way();
+  void overtake();
+
+  int64_t mask_allowance() const;
+  void plan_pieces();
+  bool prepare_steering(Sequence& sequence);
   bool plan_piece(Sequence& sequence);
   void publish(Sequence& sequence);
   bool make_room(Sequence& sequence, int64_t length);
@@ -90,10 +79,11 @@ class Scheduler {
 
   Limits limits_;
   PagePool pages_;
-  std::vector<Sequence> running_;  // Oldest first, and all older than those waiting.
-  std::deque<Sequence> waiting_;
+  std::vector<Sequence> running_;
+  FairQueue queue_;
   EngineCounters totals_;
   int64_t finished_steps_ = 0;
+  int64_t mask_clock_ = 0;  // The mask work that one group could have earned by now.
 
   Step step_;
   int64_t step_budget_ = 0;  // In rows.

@@ -47,6 +47,7 @@ class LeadingRunner final : public Runner {
   const Limits& limits() const override { return limits_; }
 
   void start(const Step& step) override {
+    require(!is_in_step_, "the ranks cannot go on after a step that failed half way");
     ranks_.broadcast(parcel_of(step));
     is_in_step_ = true;
     own_.start(step);

@@ -16,6 +16,9 @@ class Steering {
  public:
   Steering(const Request& request, std::span<const int32_t> prompt, int64_t vocabulary);
 
+  // Finds the next token's mask, and returns the work that it took, in the Matcher's steps.
+  int64_t prepare() { return matcher_ ? matcher_->prepare() : 0; }
+
   // For the step's latest output, which chooses the reply's next token.
   void add_to(Step& step);
 

@@ -12,6 +12,7 @@ namespace {
 // Steps that a token leaves unused are saved for later ones, up to a point.
 constexpr int64_t kStepsForAToken = 100'000;
 constexpr int64_t kMostSavedSteps = 2'000'000;
+constexpr int64_t kNodesInAStep = 32;  // Following known transitions for this many takes about as long.
 
 constexpr int64_t kMemoryEntries = 1 << 17;  // Past this many, what has been worked out is forgotten.
 constexpr int64_t kEntriesInAState = 8;
@@ -79,9 +80,16 @@ bool Matcher::accept(int32_t token) {
 }
 
 const TokenMask& Matcher::allowed() {
-  if (mask_rule_ == rule_) return mask_;
+  prepare();
+  return mask_;
+}
+
+int64_t Matcher::prepare() {
+  if (mask_rule_ == rule_) return 0;
+  const int64_t allowance = std::min(saved_steps_ + kStepsForAToken, kMostSavedSteps);
+  nodes_tried_ = 0;
   try {
-    rules_.allow_steps(std::min(saved_steps_ + kStepsForAToken, kMostSavedSteps));
+    rules_.allow_steps(allowance);
     find_allowed();
     saved_steps_ = rules_.steps_left();
   } catch (const Error&) {
@@ -89,7 +97,7 @@ const TokenMask& Matcher::allowed() {
     mask_ = vocabulary_->plain_tokens_up_to(0);
   }
   mask_rule_ = rule_;
-  return mask_;
+  return allowance - rules_.steps_left() + nodes_tried_ / kNodesInAStep;
 }
 
 void Matcher::find_allowed() {
@@ -134,7 +142,7 @@ std::optional<int> Matcher::plain_reach(State state) {
 
 void Matcher::allow_spelled(std::span<const Vocabulary::TrieNode> trie, State start) {
   std::vector<State> path(vocabulary_->longest_token() + 1, start);
-  for (size_t index = 0; index < trie.size();) {
+  for (size_t index = 0; index < trie.size(); ++nodes_tried_) {
     const Vocabulary::TrieNode& node = trie[index];
     const State state = next(path[node.depth], node.byte);
     if (state == kDead) {

@@ -23,6 +23,9 @@ class Matcher {
   // The tokens that may come next.
   const TokenMask& allowed();
 
+  // Finds them, if that is still to do, and returns the work that it took, in steps.
+  int64_t prepare();
+
   // Moves on by a token if it is allowed, and says whether it was.
   bool accept(int32_t token);
 
@@ -58,6 +61,7 @@ class Matcher {
   Rule rule_;  // What the rest of the reply must match.
   int64_t saved_steps_;
   int64_t size_limit_ = 0;
+  int64_t nodes_tried_ = 0;  // Of the vocabulary's trie, for the latest mask.
 
   // Bytes that no rule tells apart form a class, and share a column of the table.
   std::array<uint8_t, 256> class_of_{};

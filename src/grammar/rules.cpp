@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/interruption.h"
 #include "core/random.h"
 
 namespace tonic {
@@ -28,6 +29,7 @@ Rules::Rules(const Rules* base) : base_(base), base_size_(static_cast<int32_t>(b
 Rules Rules::on_top_of(const Rules& base) { return Rules(&base); }
 
 void Rules::spend(int64_t steps) {
+  interruption_point();
   steps_left_ -= steps;
   require(steps_left_ >= 0, "the schema or pattern is too complex");
 }

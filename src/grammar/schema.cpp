@@ -1,7 +1,6 @@
 #include "grammar/schema.h"
 
 #include <algorithm>
-#include <ctime>
 #include <map>
 #include <numeric>
 #include <utility>
@@ -9,6 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/interruption.h"
 #include "grammar/constraints.h"
 #include "grammar/json_syntax.h"
 #include "grammar/numbers.h"
@@ -19,12 +19,6 @@ namespace {
 constexpr int kMaxSchemaDepth = 256;  // Counting the schemas that $ref leads into.
 constexpr size_t kMaxProperties = 1000;
 constexpr int64_t kStepsForASubschema = 16;
-
-int64_t thread_microseconds() {
-  timespec time{};
-  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-  return time.tv_sec * 1'000'000 + time.tv_nsec / 1000;
-}
 
 // A schema that says nothing of its type but has `properties`, say, is after an object.
 JsonTypes types_to_write(const Constraints& constraints) {

@@ -5,6 +5,7 @@ tonic_layer(server
           conversation.cpp harmony_parser.cpp http.cpp job.cpp log.cpp metrics.cpp page.cpp parameters.cpp
           reply_grammar.cpp routes.cpp schema.cpp served_model.cpp settings.cpp stop_filter.cpp tag_parser.cpp
           tokenization.cpp tools.cpp
+          dispatcher.cpp lazy_json.cpp request_body.cpp scored_prompt.cpp work_lanes.cpp
   USES engine grammar text
   PRIVATE Boost::headers)
 

@@ -1,11 +1,10 @@
 #include "server/api.h"
 
+#include <algorithm>
 #include <ctime>
 
 #include <nlohmann/json.hpp>
 
-#include "grammar/grammar.h"
-#include "server/job.h"
 #include "server/log.h"
 #include "server/page.h"
 #include "server/tokenization.h"
@@ -22,10 +21,21 @@ ParsedRequest parse_request(Resource resource, std::string_view body, const Serv
   } catch (const ApiError& error) {
     return error_response(error);
   } catch (const Error& error) {
-    return error_response({400, error.what()});
-  } catch (const std::exception& error) {
-    return error_response({500, error.what()});
+    return error_response(ApiError(400, error.what()));
+  } catch (const std::exception&) {
+    return error_response(std::current_exception());
   }
+}
+
+void fit_to_memory(int64_t free_bytes, HttpLimits& http, ApiOptions& api) {
+  const auto fit = [&](int64_t& limit, int64_t parts_of_32) {
+    limit = std::min(limit, std::max(free_bytes / 32 * parts_of_32, http.body_bytes));
+  };
+  fit(http.arriving_bytes, 2);
+  fit(api.max_unparsed_bytes, 2);  // Three times.
+  fit(api.max_unread_bytes, 2);
+  fit(api.queue.grammar_bytes, 2);
+  fit(api.queue.token_bytes, 4);
 }
 
 Api::Api(HttpServer& server, Runner& runner, const ServedModel& model, ApiOptions options)
@@ -34,12 +44,13 @@ Api::Api(HttpServer& server, Runner& runner, const ServedModel& model, ApiOption
       model_(model),
       options_(std::move(options)),
       started_(std::time(nullptr)),
-      engine_(runner, {.on_updates = std::bind_front(&Api::on_updates, this),
-                       .on_failure = std::bind_front(&Api::on_failure, this)}) {
+      unread_(options_.max_unread_bytes),
+      dispatcher_(server, runner, model, options_.queue, metrics_),
+      workers_(options_.max_unparsed_bytes) {
   if (!options_.log_activity) return;
   static constexpr std::chrono::seconds kInterval(10);
   server_.every(kInterval, [this, before = EngineCounters{}]() mutable {
-    const EngineCounters now = engine_.counters();
+    const EngineCounters now = dispatcher_.counters();
     log_activity(std::exchange(before, now), now, kInterval);
   });
 }
@@ -75,7 +86,9 @@ void Api::handle(HttpRequest request, std::shared_ptr<Responder> reply) {
   }
 }
 
-HttpResponse Api::refusal(int status, std::string message) { return error_response({status, message}); }
+HttpResponse Api::refusal(int status, std::string message) {
+  return error_response(ApiError(status, message));
+}
 
 HttpHeaders Api::headers_for(const HttpRequest& request) {
   return cross_origin_headers(options_.access, request);
@@ -95,7 +108,7 @@ HttpResponse Api::get(const HttpRoute& route, std::string_view path) const {
       check_model_name(wildcard_of(route, path), model_);
       return json_response(describe_model());
     case Resource::metrics:
-      return metrics_response(metrics_, engine_.counters(), model_.name);
+      return metrics_response(metrics_, dispatcher_.counters(), model_.name);
     case Resource::page:
       return page_response(PageFile::html);
     case Resource::page_style:
@@ -116,88 +129,39 @@ Json Api::describe_model() const {
           {"has_chat_template", model_.chat_template.has_value()}};
 }
 
-// The reply is moved from task to task, so that the server's thread is the one to destroy it.
 void Api::prepare(Resource resource, std::string body, std::shared_ptr<Responder> reply) {
+  const uint64_t number = next_number_++;
+  Unparsed& request = unparsed_[number] = {std::move(reply), Clock::now()};
+  request.reply->on_abandoned(
+      [this, number] { unparsed_.extract(number).mapped().abandoned.request_stop(); });
+
   const int64_t bytes = std::ssize(body);
-  if (unparsed_bytes_ + bytes > options_.max_unparsed_bytes) {
-    reply->send(refusal(503, "too much text is waiting to be tokenized"));
-    return;
-  }
-  unparsed_bytes_ += bytes;
-  const Clock::time_point arrival = Clock::now();
-  server_.offload([this, resource, bytes, arrival, body = std::move(body),
-                   reply = std::move(reply)]() mutable {
-    ParsedRequest outcome = parse_request(resource, body, model_, limits_);
-    server_.post([this, bytes, arrival, outcome = std::move(outcome), reply = std::move(reply)]() mutable {
-      unparsed_bytes_ -= bytes;
-      if (auto* completion = std::get_if<Completion>(&outcome)) {
-        start(std::move(*completion), reply, arrival);
-      } else {
-        reply->send(std::get<HttpResponse>(std::move(outcome)));
-      }
+  auto parse = [this, number, resource, body = std::move(body)] {
+    server_.post([this, number, outcome = parse_request(resource, body, model_, limits_)]() mutable {
+      answer(number, std::move(outcome));
     });
-  });
+  };
+  if (!workers_.offer({bytes, request.abandoned.get_token(), std::move(parse)}))
+    answer(number, refusal(503, "too much text is waiting to be tokenized"));
 }
 
-void Api::start(Completion completion, const std::shared_ptr<Responder>& reply, Clock::time_point arrival) {
-  if (reply->abandoned()) return;
-  const int64_t choices = completion.choices();
-  if (std::ssize(running_) + choices > options_.max_queue) {
-    reply->send(refusal(choices > options_.max_queue ? 400 : 503,
-                        fmt::format("the queue holds {} of at most {} choices, and cannot take {} more",
-                                    running_.size(), options_.max_queue, choices)));
-    return;
+void Api::answer(uint64_t number, ParsedRequest outcome) {
+  constexpr int64_t kSmallReplyBytes = 64 << 10;
+  const auto entry = unparsed_.extract(number);
+  if (entry.empty()) return;
+  const std::shared_ptr<Responder>& reply = entry.mapped().reply;
+  reply->on_abandoned(nullptr);
+  try {
+    if (auto* completion = std::get_if<Completion>(&outcome))
+      return dispatcher_.start(std::move(*completion), reply, entry.mapped().arrival);
+    auto& response = std::get<HttpResponse>(outcome);
+    const int64_t bytes = std::ssize(response.body);
+    if (bytes > kSmallReplyBytes && !unread_.admit(reply, bytes))
+      throw ApiError(503, "too many large replies are waiting to be read");
+    reply->send(std::move(response));
+  } catch (const std::exception&) {
+    reply->send(error_response(std::current_exception()));
   }
-  if (completion.settings.grammar && !admit(completion.settings.grammar)) {
-    reply->send(refusal(503, "the schemas of the requests in the queue take up too much memory"));
-    return;
-  }
-
-  const auto job = std::make_shared<Job>(std::move(completion), model_, reply, metrics_, arrival);
-  const RequestId first = next_id_;
-  for (int64_t index = 0; index < choices; ++index, ++next_id_) {
-    running_[next_id_] = {job, index};
-    engine_.add(next_id_, job->completion().request_for(index));
-  }
-  reply->on_abandoned([this, first, end = next_id_] {
-    for (RequestId id = first; id < end; ++id) metrics_.cancelled_choices += cancel(id) ? 1 : 0;
-  });
-}
-
-// Counts the grammar for as long as it lives, unless there is no room for it beside the others.
-bool Api::admit(const std::shared_ptr<const Grammar>& grammar) {
-  std::erase_if(grammars_, [](const HeldGrammar& held) { return held.grammar.expired(); });
-  const int64_t bytes = grammar->bytes();
-  int64_t total = bytes;
-  for (const HeldGrammar& held : grammars_) total += held.bytes;
-  if (total > options_.max_grammar_bytes && !grammars_.empty()) return false;
-  grammars_.push_back({grammar, bytes});
-  return true;
-}
-
-void Api::on_updates() {
-  server_.post([this] {
-    for (Update& update : engine_.take_updates()) deliver(std::move(update));
-  });
-}
-
-void Api::on_failure(std::exception_ptr failure) {
-  server_.post([failure = std::move(failure)] { std::rethrow_exception(failure); });
-}
-
-void Api::deliver(Update update) {
-  const RequestId id = update.request;
-  const auto found = running_.find(id);
-  if (found == running_.end()) return;
-  const auto& [job, index] = found->second;
-  if (job->accept(index, std::move(update))) cancel(id);  // After a stop string, the engine would go on.
-}
-
-// Returns whether the choice was still running.
-bool Api::cancel(RequestId id) {
-  if (running_.erase(id) == 0) return false;
-  engine_.cancel(id);
-  return true;
 }
 
 }  // namespace tonic

@@ -4,30 +4,28 @@
 #include <unordered_map>
 #include <variant>
 
-#include "engine/engine_thread.h"
-#include "server/completion.h"
-#include "server/metrics.h"
+#include "server/dispatcher.h"
 #include "server/routes.h"
+#include "server/work_lanes.h"
 
 namespace tonic {
 
-class Job;
-
 struct ApiOptions {
   Access access;
+  QueueLimits queue;
 
-  // The most choices that may be running or waiting at once.
-  int64_t max_queue = 4096;
-
-  // Of all the bodies that are waiting to be parsed and tokenized.
+  // Of the bodies that are waiting to be parsed and tokenized, for each of three ranges of size.
   int64_t max_unparsed_bytes = 256 << 20;
 
-  // Of the grammars of all the requests that are running or waiting.
-  int64_t max_grammar_bytes = 1 << 30;
+  // Of the large replies from /tokenize and /detokenize that their clients have not yet read.
+  int64_t max_unread_bytes = 256 << 20;
 
   bool log_requests = false;
   bool log_activity = false;
 };
+
+// Lowers the limits on memory so that, all together, clients can make the server hold half of `free_bytes`.
+void fit_to_memory(int64_t free_bytes, HttpLimits& http, ApiOptions& api);
 
 // What a POST comes to once it has been read: work for the engine, or a reply, which may be a refusal.
 using ParsedRequest = std::variant<Completion, HttpResponse>;
@@ -49,28 +47,18 @@ class Api final : public HttpService {
   void record(const HttpRequest& request, int status, Seconds duration) override;
 
  private:
-  struct RunningChoice {
-    std::shared_ptr<Job> job;
-    int64_t index;
-  };
-
-  struct HeldGrammar {
-    std::weak_ptr<const Grammar> grammar;
-    int64_t bytes;
+  // A request that the workers have. They know it by its number, and never touch its reply.
+  struct Unparsed {
+    std::shared_ptr<Responder> reply;
+    Clock::time_point arrival;
+    std::stop_source abandoned;
   };
 
   HttpResponse get(const HttpRoute& route, std::string_view path) const;
   Json describe_model() const;
 
   void prepare(Resource resource, std::string body, std::shared_ptr<Responder> reply);
-  void start(Completion completion, const std::shared_ptr<Responder>& reply, Clock::time_point arrival);
-  bool admit(const std::shared_ptr<const Grammar>& grammar);
-  void deliver(Update update);
-  bool cancel(RequestId id);
-
-  // On the engine's thread.
-  void on_updates();
-  void on_failure(std::exception_ptr failure);
+  void answer(uint64_t number, ParsedRequest outcome);
 
   HttpServer& server_;
   const Limits limits_;
@@ -79,11 +67,11 @@ class Api final : public HttpService {
   const int64_t started_;
 
   Metrics metrics_;
-  int64_t unparsed_bytes_ = 0;
-  std::unordered_map<RequestId, RunningChoice> running_;
-  std::vector<HeldGrammar> grammars_;
-  RequestId next_id_ = 0;
-  EngineThread engine_;
+  std::unordered_map<uint64_t, Unparsed> unparsed_;
+  uint64_t next_number_ = 0;
+  MemoryBudget unread_;
+  Dispatcher dispatcher_;
+  WorkLanes workers_;
 };
 
 }  // namespace tonic

@@ -1,5 +1,7 @@
 #include "server/api_error.h"
 
+#include <new>
+
 #include <nlohmann/json.hpp>
 
 namespace tonic {
@@ -19,6 +21,16 @@ HttpResponse error_response(const ApiError& error) {
   if (error.status == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
   if (error.status == 503) response.headers.emplace_back("Retry-After", "1");
   return response;
+}
+
+HttpResponse error_response(const std::exception_ptr& failure) try {
+  std::rethrow_exception(failure);
+} catch (const ApiError& error) {
+  return error_response(error);
+} catch (const std::bad_alloc&) {
+  return error_response(ApiError(503, kOutOfMemory));
+} catch (const std::exception& error) {
+  return error_response(ApiError(500, error.what()));
 }
 
 }  // namespace tonic

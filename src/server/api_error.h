@@ -1,5 +1,6 @@
 #pragma once
 
+#include <exception>
 #include <string>
 #include <utility>
 
@@ -21,5 +22,8 @@ struct ApiError : Error {
 
 HttpResponse json_response(const Json& body, int status = 200);
 HttpResponse error_response(const ApiError& error);
+
+// Any exception but an ApiError is the server's fault.
+HttpResponse error_response(const std::exception_ptr& failure);
 
 }  // namespace tonic

@@ -10,6 +10,7 @@
 #include "server/api_error.h"
 #include "server/conversation.h"
 #include "server/reply_grammar.h"
+#include "server/request_body.h"
 #include "server/settings.h"
 
 namespace tonic {
@@ -17,6 +18,7 @@ namespace {
 
 constexpr int64_t kMaxChoicesPerPrompt = 128;
 constexpr int64_t kMaxChoices = 2048;
+constexpr int64_t kMaxPromptTokens = 1 << 24;  // Over all choices.
 constexpr size_t kMaxStops = 64;
 constexpr size_t kMaxStopBytes = 256;
 constexpr int64_t kMaxAlternatives = SamplingControls::kMaxTopTokens;
@@ -69,11 +71,43 @@ void read_reply_options(Parameters& parameters, Completion& completion) {
     refuse_parameter("prompt_logprobs", "cannot be streamed");
 }
 
+// A prompt that is a little too long is told by how much. Tokenizing stops soon after.
+int64_t most_counted(const Limits& limits) { return limits.context + (1 << 16); }
+
+const char* prompt_parameter(Endpoint endpoint) { return endpoint == Endpoint::chat ? "messages" : "prompt"; }
+
+// Clients such as LiteLLM know this error by its second sentence.
+[[noreturn]] void refuse_long_prompt(Endpoint endpoint, const Limits& limits, std::string_view length) {
+  throw ApiError(400,
+                 fmt::format("The prompt has {}. This model's maximum context length is {} tokens.", length,
+                             limits.context),
+                 prompt_parameter(endpoint), "context_length_exceeded");
+}
+
+// Each is checked before the next is tokenized.
+void add_prompt(Completion& completion, Prompt prompt, const Limits& limits) {
+  const int64_t length = std::ssize(prompt.ids);
+  if (length == 0) throw ApiError(400, "the prompt is empty", prompt_parameter(completion.endpoint));
+  if (length + std::min<int64_t>(completion.settings.max_tokens, 1) > limits.context) {
+    refuse_long_prompt(completion.endpoint, limits,
+                       fmt::format("{} tokens{}", length,
+                                   length == limits.context ? ", which leaves no room for a reply" : ""));
+  }
+  completion.prompts.push_back(std::move(prompt));
+  int64_t tokens = 0;
+  for (const Prompt& one : completion.prompts) tokens += std::ssize(one.ids) * completion.choices_per_prompt;
+  if (tokens > kMaxPromptTokens) {
+    refuse_parameter(prompt_parameter(completion.endpoint),
+                     fmt::format("and 'n' come to more than {} tokens over all choices", kMaxPromptTokens));
+  }
+}
+
 Prompt read_prompt(const Json& value, bool echo, bool add_special, const Tokenizer& tokenizer,
                    const Limits& limits) {
   if (value.is_string()) {
     const auto& text = value.get_ref<const std::string&>();
-    return {tokenizer.encode(text, {.add_special = add_special}), echo ? text : ""};
+    return {tokenizer.encode(text, {.add_special = add_special, .max_tokens = most_counted(limits)}),
+            echo ? text : ""};
   }
   if (!value.is_array()) {
     refuse_parameter("prompt", "must be a string, a list of token ids, or a list of either");
@@ -106,7 +140,7 @@ void read_text_request(Parameters& parameters, const ServedModel& model, const L
     refuse_parameter("prompt", fmt::format("and 'n' ask for more than {} choices", kMaxChoices));
   }
   for (const Json& prompt : prompts) {
-    completion.prompts.push_back(read_prompt(prompt, echo, add_special, model.tokenizer, limits));
+    add_prompt(completion, read_prompt(prompt, echo, add_special, model.tokenizer, limits), limits);
   }
   if (format) completion.settings.grammar = text_grammar(*format, model, limits);
 }
@@ -147,33 +181,24 @@ void read_chat_request(Parameters& parameters, const ServedModel& model, const L
   Conversation chat =
       render_conversation(parameters, offer.callable.empty() ? nullptr : parameters.find("tools"), model);
   parameters.refuse_the_rest();
+  add_prompt(completion, {std::move(chat.prompt.ids)}, limits);
   completion.form = reply_form(offer, chat, model.traits);
   completion.settings.grammar = chat_grammar(format, offer, *completion.form, model, limits);
-  completion.prompts.push_back({std::move(chat.prompt.ids)});
-}
-
-void check_prompts(const Completion& completion, const Limits& limits) {
-  for (int64_t choice = 0; choice < completion.choices(); choice += completion.choices_per_prompt) {
-    const Request request = completion.request_for(choice);
-    try {
-      check(request, limits);
-    } catch (const Error& error) {
-      const bool too_long = std::ssize(request.prompt) >= limits.context;
-      if (!too_long && !request.prompt.empty()) throw;
-      throw ApiError(400, error.what(), completion.endpoint == Endpoint::chat ? "messages" : "prompt",
-                     too_long ? "context_length_exceeded" : "");
-    }
-  }
 }
 
 }  // namespace
 
-// A prompt's first choice takes the seed itself, so it is the same alone, in a batch and for any n.
+// A prompt's first choice takes the seed itself, so it is the same alone, in a batch and for any n. It alone
+// scores the prompt, which the others then find in the prefix cache.
 Request Completion::request_for(int64_t choice) const {
   Request request = settings;
   request.prompt = prompt_of(choice).ids;
   const int64_t repeat = choice % choices_per_prompt;
-  if (repeat > 0) request.sampling.seed = Random(settings.sampling.seed).bits(repeat);
+  if (repeat > 0) {
+    request.sampling.seed = Random(settings.sampling.seed).bits(repeat);
+    request.score_prompt = false;
+    request.alternatives = alternatives;
+  }
   return request;
 }
 
@@ -185,19 +210,25 @@ void check_model_name(const std::optional<std::string>& name, const ServedModel&
 
 Completion parse_completion(Endpoint endpoint, std::string_view body, const ServedModel& model,
                             const Limits& limits) {
-  const Json object = parse_json(body, "the request's body");
-  Parameters parameters(object);
+  const RequestBody object(body, /*may_list_tokens=*/endpoint == Endpoint::text);
+  Parameters parameters(object.json());
   check_model_name(parameters.text("model"), model);
 
   Completion completion{.endpoint = endpoint, .settings = read_settings(parameters, model, limits)};
   read_reply_options(parameters, completion);
-  (endpoint == Endpoint::chat ? read_chat_request : read_text_request)(parameters, model, limits, completion);
+  try {
+    (endpoint == Endpoint::chat ? read_chat_request : read_text_request)(parameters, model, limits,
+                                                                         completion);
+  } catch (const TooManyTokens&) {
+    refuse_long_prompt(endpoint, limits, fmt::format("more than {} tokens", most_counted(limits)));
+  }
 
   Request& settings = completion.settings;
   settings.score_prompt = completion.echo_logprobs || completion.prompt_alternatives;
   settings.alternatives = std::max(completion.alternatives, completion.prompt_alternatives.value_or(0));
   if (settings.min_tokens > settings.max_tokens) refuse_parameter("min_tokens", "is more than 'max_tokens'");
-  check_prompts(completion, limits);
+  for (int64_t choice = 0; choice < completion.choices(); choice += completion.choices_per_prompt)
+    check(completion.request_for(choice), limits);
   return completion;
 }
 

@@ -41,7 +41,8 @@ struct Completion {
   bool tokens_as_ids = false;
 
   int64_t choices() const { return std::ssize(prompts) * choices_per_prompt; }
-  const Prompt& prompt_of(int64_t choice) const { return prompts[choice / choices_per_prompt]; }
+  int64_t prompt_index(int64_t choice) const { return choice / choices_per_prompt; }
+  const Prompt& prompt_of(int64_t choice) const { return prompts[prompt_index(choice)]; }
   Request request_for(int64_t choice) const;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <new>
 #include <sstream>
 #include <tuple>
 
@@ -11,7 +12,6 @@
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/signal_set.hpp>
 #include <boost/asio/steady_timer.hpp>
-#include <boost/asio/thread_pool.hpp>
 #include <boost/beast/core/flat_buffer.hpp>
 #include <boost/beast/http.hpp>
 #include <sys/resource.h>
@@ -89,7 +89,7 @@ class Connection {
   Connection(tcp::socket socket, HttpService& service, const HttpLimits& limits, Traffic& traffic)
       : socket_(std::move(socket)),
         deadline_(socket_.get_executor()),
-        buffer_(2 * (limits.header_bytes + limits.body_bytes)),
+        buffer_(limits.header_bytes + 2 * kReadBytes),
         service_(service),
         limits_(limits),
         traffic_(traffic) {}
@@ -105,9 +105,14 @@ class Connection {
   enum class Wait : uint8_t { for_input, for_room };
 
   static constexpr size_t kDiscardBytes = 16 << 10;
+  static constexpr int64_t kReadBytes = 64
+                                        << 10;  // The most that is read at once, or ahead of a reply's end.
 
-  awaitable<void> serve_requests() {
+  // Neither this nor transmit() may throw: `||` would then wait for its other operand.
+  awaitable<void> serve_requests() try {
     for (bool open = true; open;) open = co_await serve_request();
+  } catch (const std::bad_alloc&) {
+    co_return;
   }
 
   // Returns whether the connection can take another.
@@ -148,6 +153,12 @@ class Connection {
 
   // Returns a refusal, if there is cause for one.
   awaitable<std::optional<HttpResponse>> receive_body(Parser& parser) {
+    try {  // Here, since the parser could not report a failure.
+      parser.get().body().reserve(body_bound(parser));
+      buffer_.reserve(std::min(body_bound(parser), kReadBytes));
+    } catch (const std::bad_alloc&) {
+      co_return service_.refusal(503, kOutOfMemory);
+    }
     if (beast::iequals(parser.get()[http::field::expect], "100-continue")) {
       co_await write("HTTP/1.1 100 Continue\r\n\r\n");
     }
@@ -181,10 +192,15 @@ class Connection {
     const auto outbox = std::make_shared<Outbox>(socket_.get_executor(), std::move(terms));
     HttpRequest request = head;
     request.body = std::move(parser.get().body());
-    service_.handle(std::move(request), outbox);
-
-    const auto first_to_end = co_await (transmit(*outbox) || watch_for_departure());
-    const bool delivered = first_to_end.index() == 0 && std::get<0>(first_to_end);
+    request.body.shrink_to_fit();
+    bool delivered = false;
+    try {
+      service_.handle(std::move(request), outbox);
+      const auto first_to_end = co_await (transmit(*outbox) || watch_for_departure());
+      delivered = first_to_end.index() == 0 && std::get<0>(first_to_end);
+    } catch (const std::bad_alloc&) {
+      delivered = false;
+    }
     if (!delivered) outbox->abandon();
     service_.record(head, delivered ? outbox->status() : HttpService::kAbandoned, Clock::now() - start);
     co_return delivered && outbox->keep_alive();
@@ -208,13 +224,15 @@ class Connection {
     }
   }
 
-  awaitable<bool> transmit(Outbox& outbox) {
+  awaitable<bool> transmit(Outbox& outbox) try {
     while (true) {
       allow_any_time();
       const std::string bytes = co_await outbox.take();
       if (bytes.empty()) co_return true;
       if (!co_await write(bytes)) co_return false;
     }
+  } catch (const std::bad_alloc&) {
+    co_return false;
   }
 
   awaitable<bool> write(std::string_view bytes) {
@@ -228,13 +246,14 @@ class Connection {
   }
 
   // Only a read notices that a client has left while we have nothing to send. What it reads instead is the
-  // start of the next request.
+  // start of the next request, and the rest of a long one stays in the socket.
   awaitable<void> watch_for_departure() {
-    while (std::cmp_less_equal(buffer_.size(), limits_.header_bytes + limits_.body_bytes)) {
+    while (std::cmp_less(buffer_.size(), kReadBytes)) {
       const auto [error, count] = co_await socket_.async_read_some(buffer_.prepare(512), kTry);
       buffer_.commit(count);
       if (error) co_return;
     }
+    co_await socket_.async_wait(tcp::socket::wait_error, kTry);
   }
 
   void allow(Wait wait, std::chrono::milliseconds time) {
@@ -289,7 +308,12 @@ struct HttpServer::State {
   tcp::acceptor acceptor{context};
   asio::signal_set signals{context};
   asio::steady_timer grace{context};
-  asio::thread_pool workers{2};
+
+  void start_accepting(HttpService& service) {
+    asio::co_spawn(context, accept(service), [this, &service](const std::exception_ptr& out_of_memory) {
+      if (out_of_memory && !traffic.draining()) start_accepting(service);
+    });
+  }
 
   awaitable<void> accept(HttpService& service) {
     asio::steady_timer pause(context);
@@ -375,19 +399,14 @@ void HttpServer::every(std::chrono::milliseconds interval, std::function<void()>
 }
 
 void HttpServer::run(HttpService& service) {
-  // Offloaded tasks refer to the service, so none may outlast this call.
-  const auto finish = [this] {
-    state_->workers.stop();
-    state_->workers.join();
-  };
-  asio::co_spawn(state_->context, state_->accept(service), asio::detached);
-  try {
-    state_->context.run();
-  } catch (...) {
-    finish();
-    throw;
+  state_->start_accepting(service);
+  while (!state_->context.stopped()) {
+    try {
+      state_->context.run();
+    } catch (const std::bad_alloc&) {
+      continue;  // The connection whose handler threw has been destroyed.
+    }
   }
-  finish();
 }
 
 void HttpServer::stop() { state_->context.stop(); }
@@ -397,7 +416,5 @@ void HttpServer::drain() {
 }
 
 void HttpServer::post(std::function<void()> task) { asio::post(state_->context, std::move(task)); }
-
-void HttpServer::offload(std::function<void()> task) { asio::post(state_->workers, std::move(task)); }
 
 }  // namespace tonic

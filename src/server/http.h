@@ -18,6 +18,8 @@ using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 using HttpHeaders = std::vector<std::pair<std::string, std::string>>;
 
+constexpr const char* kOutOfMemory = "the server has run out of memory for this request";
+
 struct HttpLimits {
   int64_t header_bytes = 16 << 10;
   int64_t body_bytes = 16 << 20;
@@ -64,10 +66,13 @@ class Responder {
   virtual void write(std::string_view data) = 0;
   virtual void end() = 0;
 
-  virtual bool abandoned() const = 0;
+  // Closes the connection with the reply incomplete.
+  virtual void abort() = 0;
 
-  // Sets what to call if the client leaves before the reply is complete.
+  // Until the reply is complete, these set what to call if the client leaves, and each time that the
+  // connection has taken all that was written.
   virtual void on_abandoned(std::function<void()> callback) = 0;
+  virtual void on_drained(std::function<void()> callback) = 0;
 };
 
 // Called on the server's thread.
@@ -111,14 +116,14 @@ class HttpServer {
   // Runs the task on the server's thread, over and over. Called before run().
   void every(std::chrono::milliseconds interval, std::function<void()> task);
 
-  // Serves until stopped, once. An exception from a posted task ends it too, and is passed on.
+  // Serves until stopped, once. An exception from a posted task ends it too, and is passed on,
+  // unless it is a failed allocation.
   void run(HttpService& service);
 
   // Any thread may call the rest.
   void stop();
-  void drain();                              // Takes no more requests, and stops once none is under way.
-  void post(std::function<void()> task);     // Runs it on the server's thread.
-  void offload(std::function<void()> task);  // Runs it on another, where slow work holds up no connection.
+  void drain();                           // Takes no more requests, and stops once none is under way.
+  void post(std::function<void()> task);  // Runs it on the server's thread.
 
  private:
   struct State;

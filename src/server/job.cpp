@@ -1,17 +1,38 @@
 #include "server/job.h"
 
+#include <new>
+
+#include "server/api_error.h"
+
 namespace tonic {
+namespace {
+
+constexpr size_t kPieceBytes = 16 << 10;
+constexpr int64_t kMaxBacklogBytes = 1 << 20;
+
+}  // namespace
+
+int64_t Job::initial_bytes(const Completion& completion) {
+  int64_t bytes = 0;
+  for (const Prompt& prompt : completion.prompts)
+    bytes += std::span(prompt.ids).size_bytes() + prompt.echo.size();
+  return bytes * (1 + completion.choices_per_prompt);
+}
 
 Job::Job(Completion completion, const ServedModel& model, std::shared_ptr<Responder> reply, Metrics& metrics,
          Clock::time_point arrival)
     : completion_(std::move(completion)),
-      schema_(completion_, model),
       reply_(std::move(reply)),
       metrics_(metrics),
       arrival_(arrival),
       progress_(completion_.choices()),
-      unfinished_(completion_.choices()) {
-  for (const Prompt& prompt : completion_.prompts) usage_.prompt_tokens += std::ssize(prompt.ids);
+      unfinished_(completion_.choices()),
+      held_bytes_(initial_bytes(completion_)),
+      schema_(completion_, scored_prompts_, model, text_) {
+  for (const Prompt& prompt : completion_.prompts) {
+    usage_.prompt_tokens += std::ssize(prompt.ids);
+    if (completion_.settings.score_prompt) scored_prompts_.emplace_back(prompt, model.tokenizer);
+  }
   choices_.reserve(completion_.choices());
   for (int64_t index = 0; index < completion_.choices(); ++index) {
     choices_.emplace_back(completion_, index, model.tokenizer);
@@ -20,26 +41,52 @@ Job::Job(Completion completion, const ServedModel& model, std::shared_ptr<Respon
     // Without the second header, nginx would hold the events back.
     reply_->begin({.content_type = "text/event-stream; charset=utf-8",
                    .headers = {{"Cache-Control", "no-cache"}, {"X-Accel-Buffering", "no"}}});
+    has_begun_ = true;
   }
 }
 
-bool Job::accept(int64_t index, Update update) {
+// Lists keep room to grow, so this is generous.
+int64_t Job::bytes_of(int64_t tokens) const {
+  constexpr int64_t kIdAndText = 24;
+  const int64_t score = 2 * sizeof(PlacedToken) + sizeof(Candidate) * completion_.settings.alternatives;
+  return tokens * (kIdAndText + (completion_.logprobs || completion_.settings.score_prompt ? score : 0));
+}
+
+void Job::accept(int64_t index, Update update) {
+  const bool is_first_choice = index % completion_.choices_per_prompt == 0;
+  if (is_first_choice && !scored_prompts_.empty()) {
+    const int64_t reported = std::ssize(update.tokens);
+    scored_prompts_[completion_.prompt_index(index)].take_from(update.tokens);
+    held_bytes_ += bytes_of(reported - std::ssize(update.tokens));
+    if (update.tokens.empty() && update.finish == Finish::none) return write_piece();
+  }
+
+  Progress& progress = progress_[index];
+  const bool first = !std::exchange(progress.begun, true);
+  if (first && is_first_choice) usage_.cached_tokens += update.cached_tokens;
+  const int64_t tokens = std::ssize(update.tokens);
+  usage_.completion_tokens += tokens;
+  if (tokens > 0) time_token(progress);
+
   Choice& choice = choices_[index];
-  const bool first = !std::exchange(progress_[index].begun, true);
-  if (first && index % completion_.choices_per_prompt == 0) usage_.cached_tokens += update.cached_tokens;
-
-  const int64_t earlier_tokens = choice.generated_tokens();
   choice.accept(std::move(update));
-  usage_.completion_tokens += choice.generated_tokens() - earlier_tokens;
-  if (choice.generated_tokens() > earlier_tokens) time_token(progress_[index]);
-
   const Finish ending = choice.delta().finish;
-  if (completion_.stream) reply_->write(schema_.event(index, choice.take_delta(), first, usage_));
-  if (ending == Finish::none) return false;
-  ++(ending == Finish::stop ? metrics_.stopped_choices : metrics_.cut_choices);
-  metrics_.latency.observe(Clock::now() - arrival_);
-  if (--unfinished_ == 0) finish();
-  return true;
+  if (completion_.stream) {
+    backlog_.push_back(
+        {{index, choice.take_delta(), first, usage_}, int64_t{sizeof(QueuedEvent)} + bytes_of(tokens)});
+    backlog_bytes_ += backlog_.back().bytes;
+    is_backed_up_ |= backlog_bytes_ > kMaxBacklogBytes && can_write_event();
+  } else {
+    held_bytes_ += bytes_of(tokens);
+  }
+
+  if (ending != Finish::none) {
+    progress.finished = true;
+    ++(ending == Finish::stop ? metrics_.stopped_choices : metrics_.cut_choices);
+    metrics_.latency.observe(Clock::now() - arrival_);
+    if (--unfinished_ == 0 && !completion_.stream) schema_.add_whole(choices_, usage_);
+  }
+  write_piece();
 }
 
 void Job::time_token(Progress& progress) {
@@ -49,13 +96,58 @@ void Job::time_token(Progress& progress) {
   progress.latest_token = now;
 }
 
-void Job::finish() {
-  if (completion_.stream) {
-    reply_->write(schema_.last_events(usage_));
-    reply_->end();
-  } else {
-    reply_->send({.content_type = "application/json", .body = schema_.whole(choices_, usage_)});
+void Job::on_drained() {
+  awaits_connection_ = false;
+  write_piece();
+}
+
+// A choice may begin before its prompt has been scored, and then its events wait.
+bool Job::can_write_event() const {
+  return !backlog_.empty() &&
+         (scored_prompts_.empty() ||
+          scored_prompts_[completion_.prompt_index(backlog_.front().event.index)].is_complete());
+}
+
+void Job::write_events(std::string& piece) {
+  while (piece.size() < kPieceBytes && can_write_event()) {
+    if (text_.empty()) schema_.add_event(backlog_.front().event);
+    text_.write(piece, kPieceBytes);
+    if (!text_.empty()) return;
+    backlog_bytes_ -= backlog_.front().bytes;
+    backlog_.pop_front();
   }
+  is_backed_up_ &= can_write_event();
+  if (backlog_.empty() && unfinished_ == 0) piece += schema_.last_events(usage_);
+}
+
+// A whole reply of one piece is sent with its length.
+void Job::write_piece() {
+  if (awaits_connection_) return;
+  std::string piece;
+  completion_.stream ? write_events(piece) : text_.write(piece, kPieceBytes);
+  if (piece.empty()) return;
+  const bool is_last = unfinished_ == 0 && backlog_.empty() && text_.empty();
+  if (is_last && !has_begun_) {
+    reply_->send({.content_type = "application/json", .body = std::move(piece)});
+  } else {
+    if (!std::exchange(has_begun_, true)) reply_->begin({.content_type = "application/json"});
+    reply_->write(piece);
+    if (is_last) reply_->end();
+  }
+  awaits_connection_ = true;
+  is_over_ = is_last;
+}
+
+void Job::fail(const std::exception_ptr& failure) try {
+  is_over_ = true;
+  choices_.clear();  // In case memory has run out.
+  HttpResponse error = error_response(failure);
+  if (!has_begun_) return reply_->send(std::move(error));
+  if (!completion_.stream || !text_.empty()) return reply_->abort();
+  reply_->write(ReplySchema::error_events(error.body));
+  reply_->end();
+} catch (const std::bad_alloc&) {
+  reply_->abort();
 }
 
 }  // namespace tonic

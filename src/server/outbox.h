@@ -2,6 +2,7 @@
 
 // The sending half of a connection. Only http.cpp includes this, since Boost is slow to compile.
 
+#include <list>
 #include <sstream>
 
 #include <boost/asio/as_tuple.hpp>
@@ -34,7 +35,7 @@ class Outbox final : public Responder {
   void send(HttpResponse response) override {
     response.headers.emplace_back("Content-Length", std::to_string(response.body.size()));
     push_head(response);
-    if (terms_.with_body) push(response.body);
+    if (terms_.with_body) push(std::move(response.body));
     complete();
   }
 
@@ -47,9 +48,7 @@ class Outbox final : public Responder {
 
   void write(std::string_view data) override {
     if (data.empty()) return;
-    if (terms_.chunked) push(fmt::format("{:x}\r\n", data.size()));
-    push(data);
-    if (terms_.chunked) push("\r\n");
+    push(terms_.chunked ? fmt::format("{:x}\r\n{}\r\n", data.size(), data) : std::string(data));
   }
 
   void end() override {
@@ -57,11 +56,17 @@ class Outbox final : public Responder {
     complete();
   }
 
-  bool abandoned() const override { return abandoned_; }
+  void abort() override {
+    terms_.keep_alive = false;
+    complete();
+  }
+
   void on_abandoned(std::function<void()> callback) override { on_abandoned_ = std::move(callback); }
+  void on_drained(std::function<void()> callback) override { on_drained_ = std::move(callback); }
 
   void abandon() {
     abandoned_ = true;
+    on_drained_ = nullptr;
     if (const auto callback = std::exchange(on_abandoned_, nullptr)) callback();
   }
 
@@ -70,8 +75,13 @@ class Outbox final : public Responder {
 
   // Waits for more bytes. Returns none once the reply is complete.
   boost::asio::awaitable<std::string> take() {
+    // A copy, since it may end the reply.
+    if (const auto callback = pending_.empty() ? on_drained_ : nullptr) callback();
     while (pending_.empty() && !complete_) co_await bell_.async_wait(kTry);
-    co_return std::exchange(pending_, {});
+    if (pending_.empty()) co_return std::string();
+    std::string bytes = std::move(pending_.front());
+    pending_.pop_front();
+    co_return bytes;
   }
 
  private:
@@ -89,24 +99,33 @@ class Outbox final : public Responder {
     push(text.str());
   }
 
-  void push(std::string_view bytes) {
-    if (!abandoned_) pending_ += bytes;
+  // Small pieces are joined, to save system calls, and large ones are not copied.
+  void push(std::string bytes) {
+    constexpr size_t kSmallBytes = 64 << 10;
+    if (abandoned_ || bytes.empty()) return;
+    if (!pending_.empty() && pending_.back().size() + bytes.size() <= kSmallBytes) {
+      pending_.back() += bytes;
+    } else {
+      pending_.push_back(std::move(bytes));
+    }
     bell_.cancel();
   }
 
   void complete() {
     complete_ = true;
     on_abandoned_ = nullptr;
+    on_drained_ = nullptr;
     bell_.cancel();
   }
 
   Terms terms_;
   boost::asio::steady_timer bell_;  // Never expires: cancelling it wakes take().
-  std::string pending_;
+  std::list<std::string> pending_;
   int status_ = 0;
   bool complete_ = false;
   bool abandoned_ = false;
   std::function<void()> on_abandoned_;
+  std::function<void()> on_drained_;
 };
 
 }  // namespace tonic

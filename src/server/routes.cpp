@@ -15,6 +15,7 @@ constexpr HttpRoute kRoutes[] = {
     {Resource::models, "GET", "/v1/models"},
     {Resource::model, "GET", "/v1/models/*"},
     {Resource::health, "GET", "/health", Guard::none, true},
+    {Resource::health, "GET", "/health/", Guard::none, true},
     {Resource::metrics, "GET", "/metrics", Guard::key, true},
     {Resource::page, "GET", "/", Guard::origin},
     {Resource::page_style, "GET", "/chat.css", Guard::origin},

@@ -1,5 +1,6 @@
 #include "server/schema.h"
 
+#include <algorithm>
 #include <cmath>
 #include <ctime>
 
@@ -29,48 +30,59 @@ Json describe(const Usage& usage) {
           {"prompt_tokens_details", {{"cached_tokens", usage.cached_tokens}}}};
 }
 
-std::string as_event(const Json& value) { return "data: " + value.dump() + "\n\n"; }
+// The engine reports as many alternatives as the prompt or the reply wants, whichever is more.
+std::span<const Candidate> best_alternatives(const Token& token, size_t count) {
+  return std::span(token.alternatives).first(std::min(token.alternatives.size(), count));
+}
+
+constexpr const char* kEventBegin = "data: ";
+constexpr const char* kEventEnd = "\n\n";
+
+std::string as_event(std::string_view data) { return fmt::format("{}{}{}", kEventBegin, data, kEventEnd); }
 
 }  // namespace
 
-ReplySchema::ReplySchema(const Completion& completion, const ServedModel& model)
+ReplySchema::ReplySchema(const Completion& completion, const std::vector<ScoredPrompt>& scored_prompts,
+                         const ServedModel& model, LazyJson& text)
     : completion_(completion),
+      scored_prompts_(scored_prompts),
       model_(model),
+      text_(text),
       chat_(completion.endpoint == Endpoint::chat),
       id_(fmt::format("{}-{:016x}{:016x}", chat_ ? "chatcmpl" : "cmpl", fresh_seed(), fresh_seed())),
       call_seed_(fresh_seed()),
       created_(std::time(nullptr)) {}
 
-std::string ReplySchema::whole(std::span<const Choice> choices, const Usage& usage) const {
-  Json list = Json::array();
-  for (int64_t index = 0; index < std::ssize(choices); ++index) {
-    list.push_back(choice(index, choices[index].delta(), true));
-  }
-  Json reply = envelope(std::move(list));
+void ReplySchema::add_whole(std::span<const Choice> choices, const Usage& usage) const {
+  Json reply = envelope(text_.list(std::ssize(choices), [this, choices](int64_t index) {
+    return choice(index, choices[index].delta(), true);
+  }));
   reply["usage"] = describe(usage);
   if (chat_ && completion_.return_token_ids) reply["prompt_token_ids"] = completion_.prompt_of(0).ids;
-  if (chat_ && completion_.prompt_alternatives)
-    reply["prompt_logprobs"] = prompt_logprobs(choices.front().delta());
-  return reply.dump();
+  if (chat_ && completion_.prompt_alternatives) reply["prompt_logprobs"] = prompt_logprobs(0);
+  text_.add_json(reply);
 }
 
-std::string ReplySchema::event(int64_t index, const Delta& delta, bool first, const Usage& usage) const {
+void ReplySchema::add_event(const Event& event) const {
   Json list = Json::array();
-  list.push_back(choice(index, delta, first));
+  list.push_back(choice(event.index, event.delta, event.first));
   Json chunk = envelope(std::move(list));
-  if (completion_.stream_usage) chunk["usage"] = completion_.running_usage ? describe(usage) : Json();
-  if (chat_ && completion_.return_token_ids && first)
+  if (completion_.stream_usage) chunk["usage"] = completion_.running_usage ? describe(event.usage) : Json();
+  if (chat_ && completion_.return_token_ids && event.first)
     chunk["prompt_token_ids"] = completion_.prompt_of(0).ids;
-  return as_event(chunk);
+  text_.add(kEventBegin);
+  text_.add_json(chunk);
+  text_.add(kEventEnd);
 }
 
 std::string ReplySchema::last_events(const Usage& usage) const {
-  std::string done = "data: [DONE]\n\n";
-  if (!completion_.stream_usage) return done;
+  if (!completion_.stream_usage) return as_event("[DONE]");
   Json chunk = envelope(Json::array());
   chunk["usage"] = describe(usage);
-  return as_event(chunk) + done;
+  return as_event(chunk.dump()) + as_event("[DONE]");
 }
+
+std::string ReplySchema::error_events(std::string_view error) { return as_event(error) + as_event("[DONE]"); }
 
 Json ReplySchema::envelope(Json choices) const {
   const char* chat_object = completion_.stream ? "chat.completion.chunk" : "chat.completion";
@@ -87,7 +99,7 @@ Json ReplySchema::choice(int64_t index, const Delta& delta, bool first) const {
     choice[completion_.stream ? "delta" : "message"] = message(index, delta.message, first);
   } else {
     choice["text"] = delta.message.content;
-    if (completion_.prompt_alternatives) choice["prompt_logprobs"] = prompt_logprobs(delta);
+    if (completion_.prompt_alternatives) choice["prompt_logprobs"] = prompt_logprobs(index);
   }
   choice["finish_reason"] = finish_reason(delta);
   if (completion_.return_token_ids) {
@@ -95,7 +107,11 @@ Json ReplySchema::choice(int64_t index, const Delta& delta, bool first) const {
     choice["token_ids"] = delta.generated;
   }
   Json& logprobs = choice["logprobs"];
-  if (completion_.logprobs) logprobs = chat_ ? chat_logprobs(delta) : text_logprobs(delta);
+  if (completion_.logprobs) {
+    const auto prompt =
+        completion_.echo_logprobs && first ? scored_prompt_of(index) : std::span<const PlacedToken>();
+    logprobs = chat_ ? chat_logprobs(delta.tokens) : text_logprobs(prompt, delta.tokens);
+  }
   return choice;
 }
 
@@ -123,54 +139,61 @@ Json ReplySchema::message(int64_t index, const Message& message, bool first) con
   return fields;
 }
 
+std::span<const PlacedToken> ReplySchema::scored_prompt_of(int64_t index) const {
+  return scored_prompts_[completion_.prompt_index(index)].tokens();
+}
+
 // A token's rank is known only if it is among the alternatives.
-Json ReplySchema::prompt_logprobs(const Delta& delta) const {
-  Json::array_t positions(1);
-  for (const Token& token : delta.prompt_tokens) {
-    Json& candidates = positions.emplace_back();
+Json ReplySchema::prompt_logprobs(int64_t index) const {
+  const std::span<const PlacedToken> prompt = scored_prompt_of(index);
+  return text_.list(std::ssize(prompt), [this, prompt](int64_t position) {
+    const auto& [token, offset, scored] = prompt[position];
+    Json candidates;
     const auto add = [&](int32_t id, float logprob, const Json& rank) {
       candidates[std::to_string(id)] = {
           {"logprob", logprob_number(logprob)}, {"rank", rank}, {"decoded_token", spelling(id)}};
     };
-    add(token.id, token.logprob, nullptr);
-    for (int rank = 0; const Candidate& other : token.alternatives) add(other.id, other.logprob, ++rank);
-  }
-  return positions;
+    if (scored) add(token.id, token.logprob, nullptr);
+    for (int rank = 0; const Candidate& other : best_alternatives(token, *completion_.prompt_alternatives))
+      add(other.id, other.logprob, ++rank);
+    return candidates;
+  });
 }
 
-Json ReplySchema::text_logprobs(const Delta& delta) const {
-  Json::array_t tokens;
-  Json::array_t logprobs;
-  Json::array_t alternatives;
-  Json::array_t offsets;
-  for (const auto& [token, offset, scored] : delta.tokens) {
-    tokens.emplace_back(spelling(token.id));
-    offsets.emplace_back(offset);
-    Json& logprob = logprobs.emplace_back();
-    Json& likeliest = alternatives.emplace_back();
-    if (!scored) continue;
-    logprob = logprob_number(token.logprob);
-    for (const Candidate& other : token.alternatives) {
-      likeliest.emplace(spelling(other.id), logprob_number(other.logprob));
-    }
-    likeliest.emplace(spelling(token.id), logprob_number(token.logprob));
-  }
-  return {{"tokens", std::move(tokens)},
-          {"token_logprobs", std::move(logprobs)},
-          {"top_logprobs", std::move(alternatives)},
-          {"text_offset", std::move(offsets)}};
+Json ReplySchema::text_logprobs(std::span<const PlacedToken> prompt,
+                                std::span<const PlacedToken> reply) const {
+  const auto column = [&](auto field) {
+    return text_.list(
+        std::ssize(prompt) + std::ssize(reply), [prompt, reply, field](size_t position) -> Json {
+          return field(position < prompt.size() ? prompt[position] : reply[position - prompt.size()]);
+        });
+  };
+  const auto likeliest = [this](const PlacedToken& placed) {
+    Json logprobs;
+    for (const Candidate& other : best_alternatives(placed.token, completion_.alternatives))
+      logprobs.emplace(spelling(other.id), logprob_number(other.logprob));
+    if (placed.scored) logprobs.emplace(spelling(placed.token.id), logprob_number(placed.token.logprob));
+    return logprobs;
+  };
+  return {{"tokens", column([this](const PlacedToken& placed) { return spelling(placed.token.id); })},
+          {"token_logprobs", column([](const PlacedToken& placed) {
+             return placed.scored ? Json(logprob_number(placed.token.logprob)) : Json();
+           })},
+          {"top_logprobs", column(likeliest)},
+          {"text_offset", column([](const PlacedToken& placed) { return placed.offset; })}};
 }
 
-Json ReplySchema::chat_logprobs(const Delta& delta) const {
-  Json::array_t content;
-  for (const PlacedToken& placed : delta.tokens) {
+Json ReplySchema::chat_logprobs(std::span<const PlacedToken> reply) const {
+  const auto entry = [this, reply](int64_t position) {
+    const Token& token = reply[position].token;
     Json::array_t likeliest;
-    for (const Candidate& other : placed.token.alternatives)
+    for (const Candidate& other : best_alternatives(token, completion_.alternatives))
       likeliest.push_back(chat_token(other.id, other.logprob));
-    content.push_back(chat_token(placed.token.id, placed.token.logprob));
-    content.back()["top_logprobs"] = std::move(likeliest);
-  }
-  return {{"content", std::move(content)}};
+    Json fields = chat_token(token.id, token.logprob);
+    fields["top_logprobs"] = std::move(likeliest);
+    return fields;
+  };
+  return {{"content", text_.list(std::ssize(reply), entry)}};
 }
 
 Json ReplySchema::chat_token(int32_t id, float logprob) const {

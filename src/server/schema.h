@@ -6,6 +6,8 @@
 #include <string>
 
 #include "server/choice.h"
+#include "server/lazy_json.h"
+#include "server/scored_prompt.h"
 
 namespace tonic {
 
@@ -15,29 +17,43 @@ struct Usage {
   int64_t completion_tokens = 0;
 };
 
+// What one update gave a choice of a stream.
+struct Event {
+  int64_t index;
+  Delta delta;
+  bool first;  // Of its choice.
+  Usage usage;
+};
+
 class ReplySchema {
  public:
-  // Both outlive the schema.
-  ReplySchema(const Completion& completion, const ServedModel& model);
+  // All outlive the schema. There is a scored prompt for each prompt, if the request asks for that.
+  ReplySchema(const Completion& completion, const std::vector<ScoredPrompt>& scored_prompts,
+              const ServedModel& model, LazyJson& text);
 
-  std::string whole(std::span<const Choice> choices, const Usage& usage) const;
+  // These add to the text. What they are given must last until that has been written.
+  void add_whole(std::span<const Choice> choices, const Usage& usage) const;
+  void add_event(const Event& event) const;
 
-  // `first` says that the choice has had no event yet.
-  std::string event(int64_t index, const Delta& delta, bool first, const Usage& usage) const;
+  // Either ends a stream.
   std::string last_events(const Usage& usage) const;
+  static std::string error_events(std::string_view error);
 
  private:
   Json envelope(Json choices) const;
   Json choice(int64_t index, const Delta& delta, bool first) const;
   Json message(int64_t index, const Message& message, bool first) const;
-  Json prompt_logprobs(const Delta& delta) const;
-  Json text_logprobs(const Delta& delta) const;
-  Json chat_logprobs(const Delta& delta) const;
+  std::span<const PlacedToken> scored_prompt_of(int64_t index) const;
+  Json prompt_logprobs(int64_t index) const;
+  Json text_logprobs(std::span<const PlacedToken> prompt, std::span<const PlacedToken> reply) const;
+  Json chat_logprobs(std::span<const PlacedToken> reply) const;
   Json chat_token(int32_t id, float logprob) const;
   std::string spelling(int32_t id) const;
 
   const Completion& completion_;
+  const std::vector<ScoredPrompt>& scored_prompts_;
   const ServedModel& model_;
+  LazyJson& text_;
   bool chat_;
   std::string id_;
   uint64_t call_seed_;

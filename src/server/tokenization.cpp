@@ -2,22 +2,26 @@
 
 #include <nlohmann/json.hpp>
 
+#include "core/sizes.h"
 #include "server/api_error.h"
 #include "server/completion.h"
 #include "server/conversation.h"
+#include "server/lazy_json.h"
+#include "server/request_body.h"
 #include "server/tools.h"
 #include "text/utf8.h"
 
 namespace tonic {
 namespace {
 
-// A short list of ids may stand for a great deal of text.
-constexpr size_t kMaxTokens = 1 << 21;
+constexpr int64_t kMaxTokens = 1 << 21;
+constexpr int64_t kMaxTextBytes = 32 << 20;  // A short list of ids may stand for a great deal of text.
 
 std::vector<int32_t> read_tokens(Parameters& parameters, const ServedModel& model) {
   if (parameters.find("messages") == nullptr) {
     const bool add_special = parameters.flag("add_special_tokens", true);
-    return model.tokenizer.encode(parameters.required_text("prompt"), {.add_special = add_special});
+    return model.tokenizer.encode(parameters.required_text("prompt"),
+                                  {.add_special = add_special, .max_tokens = kMaxTokens});
   }
   const bool has_tools = !read_tool_offer(parameters).callable.empty();
   return render_conversation(parameters, has_tools ? parameters.find("tools") : nullptr, model).prompt.ids;
@@ -26,28 +30,38 @@ std::vector<int32_t> read_tokens(Parameters& parameters, const ServedModel& mode
 }  // namespace
 
 HttpResponse tokenize(std::string_view body, const ServedModel& model, const Limits& limits) {
-  const Json object = parse_json(body, "the request's body");
-  Parameters parameters(object);
+  const RequestBody object(body, /*may_list_tokens=*/false);
+  Parameters parameters(object.json());
   check_model_name(parameters.text("model"), model);
   const bool spell = parameters.flag("return_token_strs");
   const std::vector<int32_t> ids = read_tokens(parameters, model);
   parameters.refuse_the_rest();
-  require(ids.size() <= kMaxTokens, "the text has {} tokens, and the limit is {}", ids.size(), kMaxTokens);
 
-  Json reply = {{"count", ids.size()}, {"max_model_len", limits.context}, {"tokens", ids}};
-  Json& spellings = reply["token_strs"] = spell ? Json::array() : Json();
-  for (size_t i = 0; spell && i < ids.size(); ++i) spellings.push_back(spell_token(model.tokenizer, ids[i]));
-  return json_response(reply);
+  LazyJson text;
+  const auto id = [&](int64_t index) { return ids[index]; };
+  const auto spelling = [&](int64_t index) { return spell_token(model.tokenizer, ids[index]); };
+  text.add_json({{"count", ids.size()},
+                 {"max_model_len", limits.context},
+                 {"tokens", text.list(std::ssize(ids), id)},
+                 {"token_strs", spell ? text.list(std::ssize(ids), spelling) : Json()}});
+  HttpResponse response{.content_type = "application/json"};
+  text.write(response.body, SIZE_MAX);
+  return response;
 }
 
 HttpResponse detokenize(std::string_view body, const ServedModel& model, const Limits& limits) {
-  const Json object = parse_json(body, "the request's body");
-  Parameters parameters(object);
+  const RequestBody object(body, /*may_list_tokens=*/true);
+  Parameters parameters(object.json());
   check_model_name(parameters.text("model"), model);
   if (parameters.find("tokens") == nullptr) parameters.refuse("tokens", "is required");
   const std::vector<int32_t> ids = read_token_ids(parameters.list("tokens"), "tokens", limits.vocabulary);
   parameters.refuse_the_rest();
-  if (ids.size() > kMaxTokens) parameters.refuse("tokens", fmt::format("takes up to {} ids", kMaxTokens));
+  if (std::ssize(ids) > kMaxTokens)
+    parameters.refuse("tokens", fmt::format("takes up to {} ids", kMaxTokens));
+  int64_t bytes = 0;
+  for (const int32_t id : ids) bytes += std::ssize(model.tokenizer.token_bytes(id));
+  if (bytes > kMaxTextBytes)
+    parameters.refuse("tokens", "stand for more text than " + format_bytes(kMaxTextBytes));
   return json_response({{"prompt", model.tokenizer.decode(ids)}});
 }
 

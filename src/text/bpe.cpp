@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/interruption.h"
 #include "text/utf8.h"
 
 namespace tonic {
@@ -136,6 +137,7 @@ int64_t Bpe::fewest_tokens(std::string_view word, int64_t enough) const {
 }
 
 void Bpe::encode_cached(std::string_view word, std::vector<int32_t>& ids) const {
+  interruption_point();
   static thread_local std::vector<CachedWord> cache(kCachedWords);
   CachedWord& line = cache[std::hash<std::string_view>{}(word) % kCachedWords];
   if (line.model == serial_ && std::string_view(line.text, line.bytes) == word) {
@@ -201,6 +203,7 @@ void Bpe::merge(std::vector<int32_t>& ids, size_t begin) const {
   };
   std::priority_queue<uint64_t, std::vector<uint64_t>, std::greater<>> candidates;
   const auto offer = [&](int32_t at) {
+    interruption_point();
     if (const Merge* merge = merge_at(at)) candidates.push(pair_key(merge->rank, at));
   };
   for (int32_t at = 0; at < count; ++at) offer(at);

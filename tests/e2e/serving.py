@@ -74,13 +74,13 @@ def wait_until(condition: Callable[[], object]) -> None:
 
 
 @contextmanager
-def serving(model: Path, *flags: object) -> Iterator[Server]:
+def serving(model: Path, *flags: object, **options: Any) -> Iterator[Server]:
     """Also checks that the server lives to the end, and then exits cleanly on SIGTERM.
 
     Nobody reads its log meanwhile, which must not hold it up.
     """
     arguments = command("serve", model, "--port", 0, *flags)
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, **options) as process:
         try:
             assert process.stderr is not None
             log = ""

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "engine/fake_runner.h"
+#include "grammar/grammar.h"
 #include "support/expect_error.h"
 
 namespace tonic {
@@ -116,6 +117,7 @@ TEST(Scheduler, AnyLoadGivesEachRequestWhatItGetsAlone) {
     Harness harness(limits);
     std::vector<Request> requests;
     std::map<RequestId, size_t> tokens_when_cancelled;
+    GroupId group = 0;
     for (RequestId id = 0; id < 25; ++id) {
       Request request{.max_tokens = between(0, 3) == 0 ? 0 : between(1, 70),
                       .sampling = {.seed = random()},
@@ -130,7 +132,9 @@ TEST(Scheduler, AnyLoadGivesEachRequestWhatItGetsAlone) {
         std::copy_n(exchange.begin(), std::min(exchange.size(), request.prompt.size()),
                     request.prompt.begin());
       }
-      harness.scheduler.add(id, requests.emplace_back(request));
+      if (between(0, 3) == 0) group = id;
+      harness.scheduler.add(id, requests.emplace_back(request), group);
+      harness.scheduler.pause(between(0, id), between(0, 1) == 0);
       for (int64_t steps = between(0, 6); steps > 0 && !harness.scheduler.idle(); --steps) harness.step();
       if (between(0, 4) == 0) {
         const RequestId victim = between(0, id);
@@ -138,6 +142,7 @@ TEST(Scheduler, AnyLoadGivesEachRequestWhatItGetsAlone) {
         tokens_when_cancelled.emplace(victim, harness.outcomes[victim].tokens.size());
       }
     }
+    for (GroupId id = 0; id < requests.size(); ++id) harness.scheduler.pause(id, false);
     harness.drain();
 
     for (RequestId id = 0; id < requests.size(); ++id) {
@@ -174,11 +179,106 @@ TEST(Scheduler, ALongPromptTakesOnlyWhatTheDecodesLeave) {
   harness.scheduler.add(1, request_of(2, 20));
   EXPECT_THAT(harness.step(), ElementsAre(3, 2));
   harness.scheduler.add(2, request_of(30, 20, 8));
-  harness.scheduler.add(3, request_of(5, 20));
+  harness.scheduler.add(3, request_of(9, 20));
   EXPECT_THAT(harness.step(), ElementsAre(1, 1, 14));
   EXPECT_THAT(harness.step(), ElementsAre(1, 1, 14));
-  EXPECT_THAT(harness.step(), ElementsAre(1, 1, 2, 5));
+  EXPECT_THAT(harness.step(), ElementsAre(1, 1, 2, 9));
   EXPECT_THAT(harness.step(), ElementsAre(1, 1, 1, 1));
+}
+
+TEST(Fairness, AShortPromptOvertakesALongOneWithHalfOfEachStep) {
+  Harness harness(kRoomy);
+  harness.scheduler.add(0, request_of(60, 1));
+  harness.scheduler.add(1, request_of(60, 1, 8));
+  EXPECT_THAT(harness.step(), ElementsAre(16));
+  harness.scheduler.add(2, request_of(11, 1, 9));
+  EXPECT_THAT(harness.step(), ElementsAre(8, 8));
+  EXPECT_THAT(harness.step(), ElementsAre(3, 13));
+  harness.expect_as_alone(2, request_of(11, 1, 9));
+}
+
+TEST(Fairness, AGroupYieldsSlotsAndPagesToANewcomer) {
+  for (const int64_t pages : {1000, 12}) {
+    Harness harness({.vocabulary = 50,
+                     .context = 64,
+                     .pages = pages,
+                     .sequences = 32,
+                     .step_tokens = 64,
+                     .step_outputs = 64});
+    for (RequestId id = 0; id < 64; ++id) harness.scheduler.add(id, request_of(2, 60), 0);
+    harness.step();
+    harness.scheduler.add(64, request_of(2, 1, 9));
+    for (int step = 0; step < 3; ++step) harness.step();
+    harness.expect_as_alone(64, request_of(2, 1, 9));
+    harness.drain();
+    for (RequestId id = 0; id < 64; ++id) harness.expect_as_alone(id, request_of(2, 60));
+  }
+}
+
+TEST(Fairness, ABatchOfPromptsTakesTurnsWithOthers) {
+  Harness harness(kRoomy);
+  for (int32_t id = 0; id < 40; ++id) harness.scheduler.add(id, request_of(16, 1, id), 0);
+  harness.scheduler.add(40, request_of(16, 1, 40));
+  for (int step = 0; step < 2; ++step) harness.step();
+  harness.expect_as_alone(40, request_of(16, 1, 40));
+}
+
+TEST(Fairness, GroupsNoLargerThanAShareRunTogetherInOrder) {
+  Harness harness({.vocabulary = 50,
+                   .context = 64,
+                   .pages = 999,
+                   .sequences = 64,
+                   .step_tokens = 256,
+                   .step_outputs = 64});
+  for (RequestId id = 0; id < 400; ++id) harness.scheduler.add(id, request_of(2, 10), id / 4);
+  harness.step();
+  EXPECT_EQ(harness.outcomes.size(), 64);
+  EXPECT_EQ(harness.outcomes.rbegin()->first, 63);
+  harness.drain();
+  EXPECT_EQ(harness.scheduler.counters().preemptions, 0);
+}
+
+TEST(Fairness, APausedGroupHoldsNothing) {
+  Harness harness(kRoomy);
+  for (RequestId id = 0; id < 6; ++id) harness.scheduler.add(id, request_of(2, 20), 0);
+  harness.step();
+  harness.scheduler.pause(0, true);
+  EXPECT_TRUE(harness.scheduler.idle());
+  EXPECT_EQ(harness.scheduler.counters().used_pages, 0);
+  harness.scheduler.pause(0, false);
+  harness.drain();
+  for (RequestId id = 0; id < 6; ++id) harness.expect_as_alone(id, request_of(2, 20));
+}
+
+TEST(Fairness, CostlyMasksAreSpreadOverSteps) {
+  std::vector<std::string> tokens(kRoomy.vocabulary);
+  for (size_t id = 0; id < tokens.size(); ++id) tokens[id].assign(1 + 5 * id, 'a');
+  GrammarBuilder builder(std::make_shared<Vocabulary>(tokens));
+  const Rule ambiguous = builder.regex(R"((\w+ ?){1,700})");
+  Request costly = request_of(2, 1);
+  costly.grammar = std::move(builder).build(ambiguous);
+
+  Harness harness(kRoomy);
+  for (RequestId id = 0; id < 3; ++id) harness.scheduler.add(id, costly, 0);
+  harness.scheduler.add(3, request_of(3, 2));
+  EXPECT_THAT(harness.step(), ElementsAre(2, 3));
+  EXPECT_THAT(harness.step(), ElementsAre(1));
+  harness.drain();
+  EXPECT_EQ(harness.outcomes.size(), 4);
+}
+
+TEST(Scheduler, ANanEndsItsRequestAlone) {
+  Harness harness(kRoomy);
+  for (RequestId id = 0; id < 2; ++id) harness.scheduler.add(id, request_of(2, 5));
+  harness.runner.start(harness.scheduler.plan());
+  std::vector<Token> tokens = harness.runner.finish();
+  tokens[0].logprob = NAN;
+  const std::vector<Update> updates = harness.scheduler.advance(tokens);
+  ASSERT_EQ(updates[0].finish, Finish::error);
+  EXPECT_TRUE(updates[0].tokens.empty());
+  EXPECT_ERROR(std::rethrow_exception(updates[0].failure), "NaN");
+  harness.drain();
+  EXPECT_EQ(harness.outcomes[1].tokens.size(), 4);
 }
 
 TEST(Scheduler, StepsAreShortOnlyWhileSomeoneIsWaitingForAToken) {

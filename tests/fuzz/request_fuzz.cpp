@@ -46,7 +46,13 @@ void write_reply(const Completion& completion, const ServedModel& model, std::st
   }
   Choice choice(completion, 0, model.tokenizer);
   choice.accept(std::move(update));
-  ReplySchema(completion, model).whole({&choice, 1}, {});
+  const std::vector scored_prompts = {ScoredPrompt(completion.prompts.front(), model.tokenizer)};
+  LazyJson text;
+  const ReplySchema schema(completion, scored_prompts, model, text);
+  schema.add_whole({&choice, 1}, {});
+  std::string whole;
+  text.write(whole, SIZE_MAX);
+  if (!Json::accept(whole)) std::abort();
 }
 
 void try_everywhere(std::string_view body) {

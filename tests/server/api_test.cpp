@@ -26,6 +26,8 @@ using namespace std::chrono_literals;
 // request that is never cancelled blocks the next for hours. Its steps overlap, as a GPU's do.
 class ScriptedRunner final : public Runner {
  public:
+  static constexpr int32_t kExhaustingToken = 298;  // As a prompt.
+
   explicit ScriptedRunner(std::vector<int32_t> script) : script_(std::move(script)) {}
 
   const Limits& limits() const override { return limits_; }
@@ -33,6 +35,8 @@ class ScriptedRunner final : public Runner {
 
   void start(const Step& step) override {
     require(!script_.empty(), "the device is lost");
+    if (!step.is_ahead) unfinished_ = {};
+    if (step.pieces.front().tokens.front() == kExhaustingToken) throw std::bad_alloc();
     working_ = true;
     working_.notify_all();
     std::this_thread::sleep_for(1ms);
@@ -191,7 +195,7 @@ TEST(Api, AnUnstreamedRequestIsCancelledWhenItsClientLeaves) {
 }
 
 TEST(Api, AFullQueueRefusesAtOnce) {
-  const TestServer server(script("a"), {}, {.max_queue = 2, .max_unparsed_bytes = 100});
+  const TestServer server(script("a"), {}, {.queue = {.choices = 2}, .max_unparsed_bytes = 100});
   EXPECT_THAT(server.exchange(post(std::string(101, ' '))), StartsWith("HTTP/1.1 503"));
   Client first(server.port());
   first.send(post(kEndlessStream));
@@ -201,7 +205,7 @@ TEST(Api, AFullQueueRefusesAtOnce) {
 }
 
 TEST(Api, GrammarsShareABudget) {
-  const TestServer server(script("a"), {}, {.max_grammar_bytes = 1});
+  const TestServer server(script("a"), {}, {.queue = {.grammar_bytes = 1}});
   const std::string guided = post(R"({"prompt": "?", "max_tokens": 1, "guided_regex": "a+"})");
   {
     Client first(server.port());
@@ -219,6 +223,21 @@ TEST(Api, AClientThatStopsReadingIsCancelled) {
   Client stalled(server.port());
   stalled.send(post(kEndlessStream));
   stalled.read_until("data: ");
+  EXPECT_EQ(server.complete(R"("max_tokens": 2)"), ending("aa", "length"));
+}
+
+TEST(Api, TheEngineOutlivesAFailedAllocation) {
+  const TestServer server(script("a"));
+  EXPECT_THAT(server.exchange(post(R"({"prompt": [298]})")),
+              AllOf(StartsWith("HTTP/1.1 503"), HasSubstr("out of memory")));
+  EXPECT_EQ(server.complete(R"("max_tokens": 2)"), ending("aa", "length"));
+}
+
+TEST(Api, HeldTokensShareABudget) {
+  const TestServer server(script("a"), {}, {.queue = {.token_bytes = 4000}});
+  EXPECT_THAT(server.exchange(post(R"({"prompt": "?", "logprobs": 0, "max_tokens": 100})")),
+              AllOf(StartsWith("HTTP/1.1 503"), HasSubstr("stream it")));
+  EXPECT_THAT(server.exchange(post(R"({"prompt": "Name a river.", "n": 128})")), StartsWith("HTTP/1.1 400"));
   EXPECT_EQ(server.complete(R"("max_tokens": 2)"), ending("aa", "length"));
 }
 
