@@ -231,6 +231,12 @@ LoraSpec continued_lora(const Checkpoint& model) {
 void add_token_rows(LoraSpec& lora, const Checkpoint& model, const std::vector<int32_t>& tokens) {
   if (tokens.empty() || model.was_untied() || (model.adapter() && model.adapter()->options().has_tokens()))
     return;
+  // Adam moves a row's logit in proportion to the width, and the usual rates suit the usual widths. At those
+  // rates, a narrow model would end a short run still unsure where to stop.
+  constexpr double kUsualWidth = 4096;
+  constexpr double kMostRate = 10;
+  lora.token_rate = std::clamp(kUsualWidth / static_cast<double>(model.config().spec.hidden), 1.0, kMostRate);
+
   const ParameterTable table(model.config().spec);
   for (const Role role : {Role::embedding, Role::head}) {
     const int index = table.index_of(role);

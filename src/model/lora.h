@@ -44,6 +44,7 @@ struct LoraSpec {
   // What is trained directly: some tokens' rows of a table, as model/token_rows.h says, and whole parameters.
   std::map<std::string, std::vector<int32_t>> tokens;
   std::set<std::string> whole;
+  double token_rate = 1;  // The learning rate of those rows, over that of the rest.
 
   // Empty if the parameter has no pair.
   std::vector<LoraBlock> blocks(const Parameter& parameter) const;

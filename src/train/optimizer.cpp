@@ -58,7 +58,7 @@ void download_floats(Backend& backend, const Tensor& source, float* values) {
 Optimizer::Optimizer(Pool& pool, Model& model, std::optional<float> muon_momentum, DType state)
     : model_(model),
       muon_momentum_(muon_momentum),
-      controls_(pool.add_records<AdamControls>(2)),
+      controls_(pool.add_records<AdamControls>(3)),
       all_gradients_(add_flat(pool, model, state)) {
   int64_t line = 0;
   int64_t whole_line = 0;
@@ -104,14 +104,15 @@ Program Optimizer::update_program(const Tensor& gradient_norm) const {
   for (int index = 0; index < std::ssize(states_); ++index) {
     const State& state = states_[index];
     if (!state.second) continue;
-    program.emit(AdamW{.controls = controls_.slice(0, 1),
+    const TrainedTensor& tensor = model_.trained()[index];
+    program.emit(AdamW{.controls = controls_.slice(tensor.kind == TrainedTensor::token_rows ? 2 : 0, 1),
                        .gradient_norm = gradient_norm,
                        .gradient = state.gradient,
                        .first = state.first,
                        .second = state.second,
                        .master = state.master,
                        .weight = state.rounded,
-                       .decays = model_.parameters()[model_.trained()[index].parameter].decays,
+                       .decays = model_.parameters()[tensor.parameter].decays,
                        .first_draw = state.first_draw});
   }
   emit_muon(program, muon_matrices(), controls_.slice(1, 1), gradient_norm);
@@ -155,9 +156,10 @@ std::vector<MuonMatrix> Optimizer::muon_matrices() const {
 }
 
 void Optimizer::set_controls(const AdamControls& controls) {
-  AdamControls both[] = {controls, controls};
-  both[1].beta1 = muon_momentum_.value_or(0);
-  model_.backend().upload(controls_, both);
+  AdamControls all[] = {controls, controls, controls};
+  all[1].beta1 = muon_momentum_.value_or(0);
+  if (const auto& lora = model_.format().lora) all[2].learning_rate *= static_cast<float>(lora->token_rate);
+  model_.backend().upload(controls_, all);
 }
 
 void Optimizer::load_weights(const RowReader& read_rows) {

@@ -71,7 +71,7 @@ class Optimizer {
 
   Model& model_;
   std::optional<float> muon_momentum_;
-  Tensor controls_;       // AdamW's record, then Muon's.
+  Tensor controls_;       // AdamW's record, Muon's, and AdamW's for token rows.
   Tensor all_gradients_;  // Each of gradients_ is a part of it, so that one op takes the norm.
   std::vector<Tensor> gradients_;
   std::vector<State> states_;
