@@ -11,6 +11,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
+#include <string>
 #include <string_view>
 #include <thread>
 
@@ -40,7 +41,7 @@ void insist(bool condition, const char* rule) {
   std::abort();
 }
 
-std::string_view variable(const char* name) {
+std::string variable(const char* name) {
   const char* value = std::getenv(name);
   return value != nullptr ? value : "";
 }
@@ -108,7 +109,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int rank) {
   insist(std::string_view(id.internal) == "the leader's", "every rank needs the leader's id");
   insist(variable("HSA_NO_SCRATCH_RECLAIM") == "1", "older firmware needs HSA_NO_SCRATCH_RECLAIM=1");
-  std::fprintf(stderr, "mock RCCL: NCCL_ALGO=%s\n", variable("NCCL_ALGO").data());
+  std::fprintf(stderr, "mock RCCL: NCCL_ALGO=%s\n", variable("NCCL_ALGO").c_str());
   *comm = new ncclComm{rank, size};
   return ncclSuccess;
 }
