@@ -54,10 +54,11 @@ ChosenModel choose_checkpoint(const std::string& model) {
   if (!exists(run / RunFolder::kRunFile) || !exists(run / "best") || !exists(run / "latest") ||
       belongs_to_unfinished_run(run / "latest"))
     return {model};
+  const RunState best = RunState::read(run / "best");
   const RunState last = RunState::read(run / "latest");
   std::string note = fmt::format("Took the best checkpoint, with a held-out loss of {:.3f} after step {}",
-                                 last.best_loss, last.best_step);
-  if (last.best_step == last.step) return {model, note + ", the last."};
+                                 best.best_loss, best.step);
+  if (best.step == last.step) return {model, note + ", the last."};
   if (last.held_out_loss) note += fmt::format(", against {:.3f} at the end", *last.held_out_loss);
   return {run / "best", fmt::format("{}. The last is {}.", note, (run / "latest").string())};
 }
