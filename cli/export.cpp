@@ -1,5 +1,6 @@
 #include "export.h"
 
+#include "checkpoint/centered_tables.h"
 #include "checkpoint/staged_folder.h"
 #include "core/error.h"
 #include "core/sizes.h"
@@ -97,7 +98,9 @@ void run_export(const ExportOptions& options) {
   // First, so that a fault in the data shows before the long write.
   if (const std::vector<std::string>& data = options.scoring.data.sources; !data.empty())
     summary.scores = {.sources = data, .before = evaluate(source, options.scoring)};
-  write_model(output.path(), config, target.format, source.checkpoint()->rows(), options.shard_bytes);
+  const RowReader rows = source.checkpoint()->rows();
+  write_model(output.path(), config, target.format, with_centered_tables(config.spec, rows).value_or(rows),
+              options.shard_bytes);
   if (tokenizer) tokenizer->save(output.path());
   if (summary.scores) summary.scores->after = evaluate(ModelSource::open(output.path()), options.scoring);
   write_file(output.path() / "README.md", model_card(summary));

@@ -9,8 +9,8 @@ namespace {
 // An adapter that trains the tables stores their rows as its base has them.
 bool can_center(const Model& model) {
   const std::optional<LoraSpec>& lora = model.format().lora;
-  return model.format().activations == DType::bf16 && model.spec().learned_positions &&
-         model.spec().tied_head && (!lora || (lora->tokens.empty() && lora->whole.empty()));
+  return model.format().activations == DType::bf16 &&
+         (!lora || (lora->tokens.empty() && lora->whole.empty()));
 }
 
 // The mean of a sample of the rows, if in some column it dwarfs that column's spread and passes the table's.
@@ -40,11 +40,12 @@ std::optional<std::vector<float>> common_offset(const Parameter& table, int inde
 
 }  // namespace
 
-std::optional<RowReader> with_centered_tables(const Model& model, const RowReader& read_rows) {
-  if (!can_center(model)) return std::nullopt;
-  const int tokens = model.parameters().index_of(Role::embedding);
-  const int positions = model.parameters().index_of(Role::positions);
-  std::optional<std::vector<float>> found = common_offset(model.parameters()[tokens], tokens, read_rows);
+std::optional<RowReader> with_centered_tables(const ModelSpec& spec, const RowReader& read_rows) {
+  if (!spec.learned_positions || !spec.tied_head) return std::nullopt;
+  const ParameterTable table(spec);
+  const int tokens = table.index_of(Role::embedding);
+  const int positions = table.index_of(Role::positions);
+  std::optional<std::vector<float>> found = common_offset(table[tokens], tokens, read_rows);
   if (!found) return std::nullopt;
   return [=, offset = std::move(*found)](int parameter, int64_t first_row, int64_t rows, float* values) {
     read_rows(parameter, first_row, rows, values);
@@ -53,6 +54,10 @@ std::optional<RowReader> with_centered_tables(const Model& model, const RowReade
       for (const float shift : offset) *values++ += parameter == tokens ? -shift : shift;
     }
   };
+}
+
+std::optional<RowReader> with_centered_tables(const Model& model, const RowReader& read_rows) {
+  return can_center(model) ? with_centered_tables(model.spec(), read_rows) : std::nullopt;
 }
 
 void center_tables(Model& model, const RowReader& read_rows) {

@@ -16,6 +16,9 @@ namespace tonic {
 
 // Reads the same weights with the mean so moved. Nothing, unless the model would gain by that, which it does
 // not once it has been moved.
+std::optional<RowReader> with_centered_tables(const ModelSpec& spec, const RowReader& read_rows);
+
+// Likewise, but only for a model whose format calls for it.
 std::optional<RowReader> with_centered_tables(const Model& model, const RowReader& read_rows);
 
 // Replaces those two tables in a loaded model.

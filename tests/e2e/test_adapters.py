@@ -428,3 +428,18 @@ def test_token_rows_in_bf16(flags: tuple[str, ...], tmp_path: Path) -> None:
     moved = rows.detach() - after
     assert oracle.relative_error(moved / (1 - moved.abs()), rows.grad) < 2**-4
     assert_resumes_to_the_bit(command, run)
+
+
+def test_a_run_that_began_without_token_rows_goes_on_without(bf16_export: Path, tmp_path: Path) -> None:
+    """The first release left such runs."""
+    with_untrained_marks(bf16_export, tmp_path / "base", tied=True)
+    run, first = tmp_path / "run", tmp_path / "run/step-000001"
+    command = train_on_chats(tmp_path / "base", run, "--steps", 2, "--save-every", 1)
+    tonic(*command)
+    shutil.rmtree(run / "step-000002")
+    (first / "training/checksums.json").unlink()
+    edit_json(first / "adapter_config.json", trainable_token_indices=None)
+    pairs = {name: weight for name, weight in load_file(first / WEIGHTS).items() if ".lora_" in name}
+    save_file(pairs, first / WEIGHTS)
+    tonic(*command)
+    assert load_file(run / "step-000002" / WEIGHTS).keys() == pairs.keys()

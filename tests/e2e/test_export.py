@@ -231,3 +231,15 @@ def test_unknown_keys_of_the_configuration_are_carried(tmp_path: Path) -> None:
 
     oracle.edit_config(model, is_causal=False)
     assert "is_causal" in refusal("inspect", model)
+
+
+def test_rounding_spares_a_table_whose_rows_share_an_offset(tmp_path: Path) -> None:
+    """GPT-2's has such columns, which bf16 would flatten."""
+    model = oracle.random_model("gpt2")
+    with torch.no_grad():
+        model.transformer.wte.weight[:, :4] += 50
+        model.transformer.wpe.weight[:, :4] -= 50
+    model.save_pretrained(tmp_path / "model")
+    exported = oracle.load(export(tmp_path / "model", tmp_path / "out"))
+    ours, expected = (oracle.logprobs(each, oracle.DOCUMENTS) for each in (exported, model))
+    assert oracle.relative_error(ours, expected) < 2**-8
