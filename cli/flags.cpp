@@ -131,7 +131,7 @@ void add_export(CLI::App& app) {
   const auto [command, options] = add_command<ExportOptions>(
       app, "export", "Write a model in bf16 or FP8, for Tonic, transformers and vLLM", run_export);
   add_text(command, "--checkpoint", options.checkpoint, "MODEL",
-           "A training run, a model, or an adapter to merge into its base")
+           "A model, an adapter to merge into its base, or a run: its best checkpoint if it has finished")
       ->required();
   add_text(command, "--output-dir", options.output_dir, "DIR", "A new or empty folder")->required();
   add_choice(command, "--quantize", options.quantize, {"fp8", "fp8-block"},

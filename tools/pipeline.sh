@@ -8,7 +8,7 @@ Trains a model, exports it to FP8, serves it and asks it something. Running it a
 
 Usage: tonic-pipeline --output-dir DIR --data SOURCE (--config PRESET|FILE | --model MODEL) [FLAG...]
 
-  --output-dir DIR    Gets the run, in DIR/run, and the export, in DIR/fp8
+  --output-dir DIR    Gets the run, in DIR/run, and the export of its best checkpoint, in DIR/fp8
   --eval-data SOURCE  Report the perplexity on this, before and after FP8
   --prompt TEXT       What to ask [The meaning of life is]
   --chat              Ask it as a chat's first message
