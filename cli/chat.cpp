@@ -31,9 +31,9 @@ class InterruptGuard {
   void (*previous_)(int);
 };
 
-class Conversation {
+class ChatHistory {
  public:
-  Conversation(ChatTemplate chat_template, const ChatCommandOptions& options)
+  ChatHistory(ChatTemplate chat_template, const ChatCommandOptions& options)
       : template_(std::move(chat_template)), allow_special_(options.allow_special_tokens) {
     if (!options.system.empty()) add("system", options.system);
     first_turn_ = messages_.size();
@@ -103,13 +103,13 @@ void run_chat(const ChatCommandOptions& options) {
                source.name());
   }
 
-  Conversation conversation(*model.chat_template, options);
+  ChatHistory conversation(*model.chat_template, options);
   while (const std::optional<std::string> turn = read_turn(on_terminal)) {
     if (*turn == "/reset") {
       conversation.reset();
       continue;
     }
-    Conversation next = conversation;
+    ChatHistory next = conversation;
     next.add("user", *turn);
     Completion completion{.endpoint = Endpoint::chat,
                           .settings = {.max_tokens = options.max_tokens,

@@ -66,27 +66,7 @@ void add_count(CLI::App& command, const char* flag, int64_t& value, const char* 
   command.add_option(flag, value, help)->check(range)->type_name("N");
 }
 
-// --data, and how its sources are read.
-void add_source_flags(CLI::App& command, DataSpec& data) {
-  command
-      .add_option("--data", data.sources,
-                  "Text, JSONL or Parquet: a file, a folder, a glob, hf://datasets/OWNER/NAME[/GLOB], "
-                  "oscar[:LANGUAGES], fineweb-edu or c4. May be repeated")
-      ->type_name("SOURCE")
-      ->required()
-      ->allow_extra_args(command.get_option_no_throw("MODEL") == nullptr);
-  command
-      .add_option("--text-field", data.fields, "The field that holds the text, or one for each source [auto]")
-      ->type_name("NAME,...")
-      ->delimiter(',')
-      ->allow_extra_args(false);
-  command.add_flag("--skip-bad-records", data.skip_bad_records,
-                   "Report broken records and go on without them");
-  command.add_option("--data-cache", data.cache_gib, "Disk space for what is streamed from the Hub [4]")
-      ->type_name("GIB");
-}
-
-// Those, and how the sources are mixed.
+// --data, how its sources are read, and how they are mixed.
 void add_data_flags(CLI::App& command, DataSpec& data) {
   add_source_flags(command, data);
   command.add_option("--weights", data.weights, "Each source's share of the tokens [by their sizes]")
@@ -99,17 +79,23 @@ void add_train(CLI::App& app, int& status) {
   const auto [command, options] =
       add_command<TrainOptions>(app, "train", "Train a model from scratch, or fine-tune one",
                                 [&status](const TrainOptions& chosen) { status = run_train(chosen); });
-  CLI::Option* config = add_text(command, "--config", options.config, "PRESET|FILE",
-                                 "Start from scratch, with a YAML file or one of " + preset_names());
+  add_text(command, "--config", options.config, "PRESET|FILE",
+           "A YAML file, or start from scratch with one of " + preset_names());
   CLI::Option* arch = add_text(command, "--arch", options.arch, "FAMILY",
                                "A family, such as llama, olmo2 or mixtral [the preset's]");
   CLI::Option* tokenizer = add_text(command, "--tokenizer", options.tokenizer, "MODEL",
                                     "Use this model's tokenizer [train one on the data]");
   add_text(command, "--model", options.model, "MODEL",
            "Fine-tune this model: all its weights, or adapters with --lora")
-      ->excludes(config, arch, tokenizer);
+      ->excludes(arch, tokenizer);
   add_data_flags(command, options.data);
-  add_text(command, "--output-dir", options.output_dir, "RUN", "The run's folder")->required();
+  command.get_option("--data")->required(false);  // The YAML file may name it.
+  command
+      .add_option("--eval-data", options.data.eval_sources,
+                  "Measure the held-out loss on this [a part of --data]")
+      ->type_name("SOURCE");
+  add_chat_template_flag(command, options.chat_template);
+  add_text(command, "--output-dir", options.output_dir, "RUN", "The run's folder");
   add_device_flags(command, options.device);
   add_rank_flags(command, options.device, "--devices",
                  "Train on this many GPUs, or CPU processes [1, or as mpirun or srun started]");
@@ -142,15 +128,16 @@ void add_export(CLI::App& app) {
       ->check(CLI::Range(uint64_t{1}, uint64_t{1} << 50).description(""))
       ->type_name("SIZE");
 
-  add_source_flags(command, options.scoring.data);
-  command.get_option("--data")->required(false)->description(
-      "Report the perplexity on this, before and after. As in `tonic eval`");
+  add_source_flags(command, options.scoring.data)
+      ->required(false)
+      ->description("Report the perplexity on this, before and after. As in `tonic eval`");
   add_count(command, "--limit", options.scoring.limit, "Take only this many documents of each source [all]");
   add_count(command, "--seq-len", options.scoring.seq_len,
             "Cut longer documents into windows of this [the context]");
   add_device_flags(command, options.scoring.device);
   command.remove_option(command.get_option("--dtype"));
-  for (const char* flag : {"--text-field", "--skip-bad-records", "--data-cache", "--limit", "--seq-len"})
+  for (const char* flag : {"--text-field", "--columns", "--exclude", "--skip-bad-records", "--data-cache",
+                           "--limit", "--seq-len"})
     command.get_option(flag)->needs("--data");
   command.footer(
       "Examples:\n  tonic export --checkpoint runs/tiny --output-dir tiny-bf16\n"
@@ -163,9 +150,10 @@ void add_show_data(CLI::App& app) {
       run_show_data);
   add_model_argument(command, options.model);
   add_data_flags(command, options.data);
+  add_chat_template_flag(command, options.chat_template);
   add_count(command, "--limit", options.limit, "Documents to show of each source [5]");
   command.add_flag("--all", options.all, "Show every document")->excludes("--limit");
-  add_count(command, "--seq-len", options.seq_len, "Tokens in a row");
+  add_count(command, "--seq-len", options.seq_len, "Tokens in a row, to which chats are split [the context]");
   CLI::Option* rows =
       command.add_option("--rows", options.rows, "Show a run's first rows instead, none held out")
           ->check(CLI::Range(int64_t{1}, int64_t{1} << 40).description(""))
@@ -174,8 +162,7 @@ void add_show_data(CLI::App& app) {
           ->excludes("--limit", "--all");
   command.add_option("--seed", options.seed, "The run's seed [0]")->type_name("N");
   command.add_flag("--time", options.time, "Print how fast the rows come, and not the rows");
-  for (const char* flag : {"--seq-len", "--seed", "--weights", "--time"})
-    command.get_option(flag)->needs(rows);
+  for (const char* flag : {"--seed", "--weights", "--time"}) command.get_option(flag)->needs(rows);
   command.add_flag("--json", options.json, "Print token ids, a line for each document or row");
   command.footer("Example:\n  tonic data HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl");
 }
@@ -185,13 +172,19 @@ void add_eval(CLI::App& app) {
       add_command<EvalOptions>(app, "eval", "Measure a model's loss on some documents", run_eval);
   add_model_argument(command, options.model);
   command.add_flag("--allow-preset", options.allow_preset, "Accept a preset, with random weights, as MODEL");
+  CLI::Option* against = add_text(command, "--against", options.against, "MODEL",
+                                  "Compare with this model: both losses, KL divergence and top-1 agreement");
   add_source_flags(command, options.data);
+  add_chat_template_flag(command, options.chat_template);
   add_count(command, "--limit", options.limit, "Take only this many documents of each source [all]");
   add_count(command, "--seq-len", options.seq_len, "Cut longer documents into windows of this [the context]");
   command.add_flag("--json", options.json, "Print the result as JSON");
-  command.add_flag("--logprobs", options.logprobs, "Print each document's ids and log-probabilities instead");
+  command.add_flag("--logprobs", options.logprobs, "Print each document's ids and log-probabilities instead")
+      ->excludes(against);
   add_device_flags(command, options.device);
-  command.footer("Example:\n  tonic eval tiny-fp8 --data held-out.jsonl --json");
+  command.footer(
+      "Examples:\n  tonic eval tiny-fp8 --data held-out.jsonl --json\n  tonic eval tiny-fp8 --data "
+      "held-out.jsonl --against runs/tiny");
 }
 
 void add_tokenize(CLI::App& app) {
@@ -296,6 +289,58 @@ void add_rank_flags(CLI::App& command, DeviceFlags& flags, const char* count_fla
                   "End the job if one of them hangs for this long [1800]")
       ->check(CLI::Range(3, 10'000'000).description(""))
       ->type_name("SECONDS");
+}
+
+CLI::Option* add_source_flags(CLI::App& command, DataSpec& data, const char* flag) {
+  using Groups = std::vector<std::vector<std::string>>;
+  const auto take_sources = [&command, &data](Groups groups) {
+    // The flag takes every word that follows it, since the shell may have made many of a glob.
+    CLI::Option* model = command.get_option_no_throw("MODEL");
+    for (std::vector<std::string>& names : groups) {
+      if (model != nullptr && model->empty() && names.size() > 1) {
+        model->add_result(names.back())->run_callback();
+        names.pop_back();
+      }
+      data.sources.insert(data.sources.end(), names.begin(), names.end());
+      data.flag_sizes.push_back(std::ssize(names));
+    }
+  };
+  CLI::Option* sources =
+      command
+          .add_option_function<Groups>(
+              flag, take_sources,
+              "Text, JSON, JSONL, CSV or Parquet: a file, a folder, a glob, "
+              "hf://datasets/OWNER/NAME[/GLOB], oscar[:LANGUAGES], fineweb-edu or c4. May be repeated")
+          ->type_name("SOURCE")
+          ->required();
+  const auto add_list = [&](const char* name, std::vector<std::string>& words, const char* type_name,
+                            const char* help) {
+    return command.add_option(name, words, help)->type_name(type_name)->allow_extra_args(false);
+  };
+  add_list("--text-field", data.fields, "NAME,...",
+           "The field that holds the text, or one for each source [auto]")
+      ->delimiter(',');
+  add_list("--columns", data.columns, "ROLE=FIELD,...",
+           "What fields of other names are for, as in question=q,answer=a")
+      ->delimiter(',');
+  add_list("--exclude", data.excluded, "GLOB", "Leave such files out of folders and globs. May be repeated");
+  command.add_flag("--skip-bad-records", data.skip_bad_records,
+                   "Report broken records and go on without them");
+  command.add_option("--data-cache", data.cache_gib, "Disk space for what is streamed from the Hub [4]")
+      ->type_name("GIB");
+  CLI::Option* allow = command.add_flag_callback(
+      "--allow-special-tokens", [&data] { data.special_tokens = SpecialTokens::allowed; },
+      "Let any text or message spell special tokens [only a text that a chat template has written]");
+  command
+      .add_flag_callback(
+          "--no-special-tokens", [&data] { data.special_tokens = SpecialTokens::plain; },
+          "Let none spell them")
+      ->excludes(allow);
+  return sources;
+}
+
+void add_chat_template_flag(CLI::App& command, std::string& file) {
+  add_text(command, "--chat-template", file, "FILE", "Use this template, not the model's");
 }
 
 void add_model_argument(CLI::App& command, std::string& model) {

@@ -6,11 +6,13 @@
 
 #include <string>
 
+#include "data/data_spec.h"
 #include "device_flags.h"
 
 namespace CLI {
 class App;
-}
+class Option;
+}  // namespace CLI
 
 namespace tonic {
 
@@ -22,6 +24,11 @@ void add_device_flags(CLI::App& command, DeviceFlags& flags);
 
 // The flag that counts the ranks, and --collectives.
 void add_rank_flags(CLI::App& command, DeviceFlags& flags, const char* count_flag, const char* help);
+
+// A flag that names sources, such as --data, and the flags for how they are read.
+CLI::Option* add_source_flags(CLI::App& command, DataSpec& data, const char* flag = "--data");
+
+void add_chat_template_flag(CLI::App& command, std::string& file);
 
 // The positional MODEL, for ModelSource::open().
 void add_model_argument(CLI::App& command, std::string& model);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <deque>
 
 #include <nlohmann/json.hpp>
 
@@ -9,9 +10,9 @@
 #include "engine/generate.h"
 #include "engine/model_runner.h"
 #include "engine/shared_steps.h"
-#include "grammar/grammar.h"
 #include "model_source.h"
 #include "output.h"
+#include "queries.h"
 
 namespace tonic {
 
@@ -51,29 +52,58 @@ PrintedReply print_reply(Runner& runner, Scheduler& scheduler, const Completion&
 
 namespace {
 
+Json to_json(const Query& query, const Delta& reply) {
+  Json line = {{"prompt", parse_json(query.shown, "the prompt")}, {"completion", reply.message.content}};
+  if (!reply.message.reasoning.empty()) line["reasoning"] = reply.message.reasoning;
+  for (const CallPiece& call : reply.message.calls)
+    line["tool_calls"].push_back(
+        {{"type", "function"}, {"function", {{"name", call.name}, {"arguments", call.arguments}}}});
+  line["finish_reason"] = reply.finish == Finish::length ? "length"
+                          : reply.has_called             ? "tool_calls"
+                                                         : "stop";
+  return line;
+}
+
+// A JSON line for each, in their order.
+void print_replies(Runner& runner, Scheduler& scheduler, const std::vector<Query>& queries,
+                   const Tokenizer& tokenizer) {
+  std::deque<Choice> unprinted;
+  int64_t printed = 0;
+  const auto start = [&](int64_t index) {
+    unprinted.emplace_back(queries[index].completion, 0, tokenizer);
+    return queries[index].completion.request_for(0);
+  };
+  generate(runner, scheduler, std::ssize(queries), start, [&](const Update& update) {
+    Choice& choice = unprinted[update.request - printed];
+    choice.accept(update);
+    const bool goes_on = choice.delta().finish == Finish::none;
+    for (; !unprinted.empty() && unprinted.front().delta().finish != Finish::none; unprinted.pop_front())
+      print_json(to_json(queries[printed++], unprinted.front().delta()));
+    return goes_on;
+  });
+}
+
 int generate_as_rank(const GenerateOptions& options, const Ranks& ranks) {
   const ModelSource source = leader_first(ranks, [&] { return ModelSource::open(options.model); });
-  const Tokenizer tokenizer = source.tokenizer();
-  Request request{.prompt = tokenizer.encode(options.prompt),
-                  .max_tokens = options.max_tokens,
-                  .sampling = options.sampling.over(source.sampling_defaults(options.generation_config)),
-                  .stop_tokens = source.eos_ids(tokenizer)};
-  const ModelSpec& spec = source.spec();
-  if (!options.json_schema.empty()) {
-    request.grammar =
-        grammar_of_schema(Vocabulary::of(tokenizer, spec.vocabulary), read_json(options.json_schema));
-  }
-  check(request, {.vocabulary = spec.vocabulary, .context = spec.context});
+  const Tokenizer tokenizer = with_chat_template(source.tokenizer(), options.chat_template);
+  const std::vector<Query> queries =
+      leader_first(ranks, [&] { return read_queries(options, source, tokenizer); });
 
-  const int64_t context = std::min(spec.context, std::ssize(request.prompt) + options.max_tokens);
+  int64_t longest = 0;
+  for (const Query& query : queries)
+    longest = std::max(longest, std::ssize(query.completion.prompt_of(0).ids));
+  const int64_t context = std::min(source.spec().context, longest + options.max_tokens);
   const LoadedModel loaded = load_model(source, options.device, context, ranks);
-  ModelRunner own(*loaded.model, {.max_sequences = 1, .sharers = loaded.sharers});
+  constexpr int64_t kFewQueries = 64;  // Past this, the runner knows best how many to take at once.
+  ModelRunner own(*loaded.model,
+                  {.max_sequences = std::ssize(queries) <= kFewQueries ? std::ssize(queries) : 0,
+                   .sharers = loaded.sharers});
   share_steps(ranks, own, [&](Runner& runner) {
     Scheduler scheduler(runner.limits());
-    const Completion completion{
-        .endpoint = Endpoint::text, .prompts = {{request.prompt}}, .settings = request};
-    const PrintedReply reply = print_reply(runner, scheduler, completion, tokenizer);
-    require(!request.grammar || Json::accept(reply.content), "the JSON is cut short: raise --max-tokens");
+    if (!options.prompts.sources.empty()) return print_replies(runner, scheduler, queries, tokenizer);
+    const PrintedReply reply = print_reply(runner, scheduler, queries.front().completion, tokenizer);
+    require(options.json_schema.empty() || Json::accept(reply.content),
+            "the JSON is cut short: raise --max-tokens");
   });
   return 0;
 }

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "data/data_spec.h"
 #include "device_flags.h"
 #include "engine/scheduler.h"
 #include "server/choice.h"
@@ -25,6 +26,10 @@ struct GenerateOptions {
   std::string model;
   DeviceFlags device;
   std::string prompt;
+  DataSpec prompts{.use = DataUse::prompts};  // In place of that.
+  bool chat = false;                          // A text is a user's message.
+  std::string system;
+  std::string chat_template;  // A file.
   int64_t max_tokens = 256;
   std::string json_schema;  // A file.
   std::string generation_config = "auto";

@@ -99,8 +99,7 @@ void add_chat_format_flags(CLI::App& command, ServeOptions& options) {
   static const std::map<std::string, CallStyle> kParsers = {
       {"hermes", CallStyle::qwen}, {"llama3_json", CallStyle::llama}, {"openai", CallStyle::harmony}};
   const auto set_style = [&options](const std::string& name) { options.text.call_style = kParsers.at(name); };
-  command.add_option("--chat-template", options.chat_template, "Use this template, not the model's")
-      ->type_name("FILE");
+  add_chat_template_flag(command, options.chat_template);
   command
       .add_option_function<std::string>("--tool-call-parser", set_style,
                                         "How the model calls tools [as its template does]")
@@ -179,9 +178,19 @@ void add_serve(CLI::App& app) {
 
 void add_generate(CLI::App& app) {
   const auto options = std::make_shared<GenerateOptions>();
-  CLI::App& command = *app.add_subcommand("generate", "Continue a text");
+  CLI::App& command =
+      *app.add_subcommand("generate", "Continue a text, or answer a message or a file of them");
   add_model_argument(command, options->model);
-  command.add_option("--prompt", options->prompt, "The text to continue")->required();
+  CLI::Option* prompt = command.add_option("--prompt", options->prompt, "The text to continue");
+  CLI::Option* prompts =
+      add_source_flags(command, options->prompts, "--prompts")
+          ->required(false)
+          ->excludes(prompt)
+          ->description("Answer each line or record of this, many at once, and print a JSON line for each");
+  command.add_flag("--chat", options->chat, "Take each text as a user's message");
+  command.add_option("--system", options->system, "A system message, for chats that have none")
+      ->type_name("TEXT");
+  add_chat_template_flag(command, options->chat_template);
   add_number(command, "--max-tokens", options->max_tokens, "Longest continuation [256]");
   command.add_option("--json-schema", options->json_schema, "Write JSON that is valid under this schema")
       ->type_name("FILE");
@@ -189,8 +198,13 @@ void add_generate(CLI::App& app) {
   add_generation_config_flag(command, options->generation_config);
   add_device_flags(command, options->device);
   add_tensor_parallel_flags(command, options->device);
-  command.footer("Example:\n  tonic generate tiny-fp8 --prompt 'Once upon a time' --temperature 0.7");
-  command.callback([options] { run_generate(*options); });
+  command.footer(
+      "Examples:\n  tonic generate tiny-fp8 --prompt 'Once upon a time' --temperature 0.7\n"
+      "  tonic generate runs/chat --chat --prompts questions.txt > answers.jsonl");
+  command.callback([options, prompt, prompts] {
+    if (prompt->empty() && prompts->empty()) throw CLI::RequiredError("--prompt or --prompts");
+    run_generate(*options);
+  });
 }
 
 void add_chat(CLI::App& app) {

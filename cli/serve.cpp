@@ -30,12 +30,8 @@ void describe_defaults(const Sampling& sampling) {
 }
 
 Tokenizer load_tokenizer(const ModelSource& source, const std::string& chat_template) {
-  Tokenizer tokenizer = source.checkpoint() != nullptr ? source.tokenizer() : train_bpe({}, kMinTrainedVocab);
-  if (chat_template.empty()) return tokenizer;
-  Tokenizer::Files files = tokenizer.files();
-  files["chat_template.jinja"] = read_text(chat_template);
-  files.erase(Tokenizer::kToolTemplateFile);
-  return Tokenizer(std::move(files));
+  return with_chat_template(
+      source.checkpoint() != nullptr ? source.tokenizer() : train_bpe({}, kMinTrainedVocab), chat_template);
 }
 
 // Loads this rank's part of the model. The leader then calls use(runner), and the others take its steps.

@@ -5,8 +5,10 @@
 
 #include <nlohmann/json.hpp>
 
+#include "checkpoint/adapter.h"
 #include "core/sizes.h"
-#include "data/examples.h"
+#include "data/in_order.h"
+#include "data/packing.h"
 #include "data/token_stream.h"
 #include "model_source.h"
 #include "output.h"
@@ -49,9 +51,33 @@ Json to_json(Excerpt excerpt) {
           {"targets", Json::array_t(excerpt.targets.begin(), excerpt.targets.end())}};
 }
 
+// What no row of `seq_len` has room for is not trained.
+Example as_trained(Example example, int64_t seq_len) {
+  if (example.has_prompt)
+    std::fill(example.targets.begin() + usable_part(example, seq_len).size(), example.targets.end(),
+              kNoTarget);
+  return example;
+}
+
+// A folder may hold a tokenizer alone.
+int64_t context_of(const std::string& model) {
+  const Path folder = model_folder(model, Needs::tokenizer);
+  const Path base =
+      Adapter::is_in(folder) ? model_folder(Adapter(folder).base().name, Needs::tokenizer) : folder;
+  const Json config = exists(base / "config.json") ? read_json(base / "config.json") : Json();
+  for (const char* key : {"max_position_embeddings", "n_positions"}) {
+    if (config.contains(key) && config[key].is_number_unsigned())
+      return std::clamp<int64_t>(config[key], 1, InOrder::kAll);
+  }
+  return InOrder::kAll;
+}
+
 void show_documents(const ShowDataOptions& options, const Tokenizer& tokenizer) {
+  constexpr int64_t kSummarizedBytes = 4 << 20;
+  const int64_t seq_len = options.seq_len > 0 ? options.seq_len : context_of(options.model);
   const auto show = [&](const Source& source, std::span<const Example> examples) {
-    for (const Example& example : examples) {
+    for (const Example& whole : examples) {
+      const Example example = as_trained(whole, seq_len);
       if (options.json) {
         print_json({{"ids", example.ids}, {"trained", example.trained_flags()}});
         continue;
@@ -62,8 +88,12 @@ void show_documents(const ShowDataOptions& options, const Tokenizer& tokenizer) 
                              marked_text(tokenizer, example.ids, example.trained().targets)));
     }
   };
-  for_each_example(options.data, &tokenizer, tokenizer.vocab_size(), show,
-                   options.all ? kEveryExample : options.limit);
+  const InOrder reading{.vocabulary = tokenizer.vocab_size(),
+                        .seq_len = seq_len,
+                        .documents = options.all ? InOrder::kAll : options.limit,
+                        .summarized_bytes = kSummarizedBytes};
+  for (const std::string& summary : for_each_example(options.data, &tokenizer, reading, show))
+    fmt::print(options.json ? stderr : stdout, "{}Data: {}\n", options.json ? "" : "\n", summary);
 }
 
 void time_rows(const ShowDataOptions& options, TokenStream& stream) {
@@ -102,7 +132,7 @@ void show_rows(const ShowDataOptions& options, const Tokenizer& tokenizer) {
 }  // namespace
 
 void run_show_data(const ShowDataOptions& options) {
-  const Tokenizer tokenizer = load_tokenizer(options.model);
+  const Tokenizer tokenizer = with_chat_template(load_tokenizer(options.model), options.chat_template);
   options.rows > 0 ? show_rows(options, tokenizer) : show_documents(options, tokenizer);
 }
 

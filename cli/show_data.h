@@ -10,10 +10,11 @@ namespace tonic {
 struct ShowDataOptions {
   std::string model;
   DataSpec data;
+  std::string chat_template;  // A file.
   int64_t limit = 5;
   bool all = false;
-  int64_t rows = 0;  // Zero means documents.
-  int64_t seq_len = 0;
+  int64_t rows = 0;     // Zero means documents.
+  int64_t seq_len = 0;  // Zero means the model's context.
   uint64_t seed = 0;
   bool time = false;
   bool json = false;

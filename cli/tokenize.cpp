@@ -5,11 +5,11 @@
 
 #include <nlohmann/json.hpp>
 
+#include "chat/chat_template.h"
 #include "checkpoint/config_reader.h"
 #include "core/error.h"
 #include "model_source.h"
 #include "output.h"
-#include "text/chat_template.h"
 
 namespace tonic {
 namespace {

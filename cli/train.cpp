@@ -28,11 +28,12 @@ TrainingJob job_from_scratch(const TrainOptions& options) {
   return job;
 }
 
-TrainingJob fine_tuning_job(const TrainOptions& options) {
+TrainingJob fine_tuning_job(const TrainOptions& options, bool with_lora) {
+  require(options.arch.empty() && options.tokenizer.empty(),
+          "a model to fine-tune has its own --arch and --tokenizer");
   const ModelSource source = ModelSource::open(options.model);
   verify_weights(source.folder());
-  verify_weights(source.folder());
-  const Recipe recipe = fine_tuning_recipe(source.config(), options.settings.contains("lora"));
+  const Recipe recipe = fine_tuning_recipe(source.config(), with_lora, options.config);
   return {.model = recipe.model,
           .settings = recipe.settings,
           .base = source.shared_checkpoint(),
@@ -44,7 +45,10 @@ TrainingJob fine_tuning_job(const TrainOptions& options) {
 void print_outcome(const TrainingOutcome& outcome, const Path& folder) {
   const RunState& state = outcome.state;
   print_line(fmt::format("Trained {} steps: {}", state.step, (folder / "latest").string()));
-  if (state.held_out_loss) {
+  if (state.held_out_loss && state.initial_loss) {
+    print_line(fmt::format("Held-out loss {:.3f} nats, from {:.3f} before the first step",
+                           *state.held_out_loss, *state.initial_loss));
+  } else if (state.held_out_loss) {
     print_line(fmt::format("Held-out loss {:.3f} nats, against a unigram entropy of {:.3f}",
                            *state.held_out_loss, outcome.unigram_entropy));
   }
@@ -54,12 +58,34 @@ void print_outcome(const TrainingOutcome& outcome, const Path& folder) {
   }
 }
 
-TrainingJob read_job(const TrainOptions& options) {
+// Flags win.
+void fill_in(TrainOptions& options, JobFile file) {
+  const auto fill = [](auto& flag, auto& from_file) {
+    if (flag.empty()) flag = std::move(from_file);
+  };
+  fill(options.model, file.model);
+  fill(options.chat_template, file.chat_template);
+  fill(options.output_dir, file.output_dir);
+  if (options.data.sources.empty()) fill(options.data.weights, file.data.weights);
+  for (const auto list : {&DataSpec::sources, &DataSpec::fields, &DataSpec::columns, &DataSpec::excluded,
+                          &DataSpec::eval_sources})
+    fill(options.data.*list, file.data.*list);
+}
+
+TrainingJob read_job(TrainOptions options) {
   require(!options.config.empty() || !options.model.empty(),
           "train needs --config to start from scratch, or --model to fine-tune");
-  require(!options.output_dir.empty(), "--output-dir is empty");
+  const JobFile file = read_job_file(options.config);
+  fill_in(options, file);
+  require(!options.data.sources.empty(), "--data is required");
+  require(!options.output_dir.empty(), "--output-dir is required, and may not be empty");
+  const auto has_flag = [&](std::string_view name) { return options.settings.contains(name); };
+  require(!has_flag("epochs") || !has_flag("steps"), "--epochs rules out --steps");
 
-  TrainingJob job = options.model.empty() ? job_from_scratch(options) : fine_tuning_job(options);
+  TrainingJob job = options.model.empty() ? job_from_scratch(options)
+                                          : fine_tuning_job(options, has_flag("lora") || file.has_lora);
+  if (has_flag("steps")) job.settings.epochs = 0;
+  job.chat_template = options.chat_template;
   job.data = options.data;
   job.data.output_folder = options.output_dir;
   job.folder = options.output_dir;
@@ -80,6 +106,7 @@ int train_as_rank(const TrainOptions& options, const Ranks& ranks) {
     Team(place, job).follow();
     return 0;
   }
+  const Path folder = job.folder;
   const TrainingOutcome outcome = run_training(place, std::move(job));
   if (outcome.stop_signal != 0) {
     // Unlike fmt::print, this does not throw if the terminal has gone.
@@ -87,7 +114,7 @@ int train_as_rank(const TrainOptions& options, const Ranks& ranks) {
                  outcome.state.step);
     return 128 + outcome.stop_signal;
   }
-  print_outcome(outcome, options.output_dir);
+  print_outcome(outcome, folder);
   return 0;
 }
 

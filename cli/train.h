@@ -14,6 +14,7 @@ struct TrainOptions {
   std::string tokenizer;
   std::string model;
   DataSpec data;
+  std::string chat_template;  // A file.
   std::string output_dir;
 
   // The text of each setting's flag that was given, by the setting's name.

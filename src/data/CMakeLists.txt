@@ -3,10 +3,11 @@ find_package(simdjson REQUIRED GLOBAL)
 find_library(ZSTD_LIBRARY zstd REQUIRED)
 
 tonic_layer(data
-  SOURCES byte_stream.cpp chat_record.cpp cursor.cpp data_file.cpp examples.cpp excerpt.cpp
-          fingerprint.cpp glob.cpp known_datasets.cpp packing.cpp record.cpp record_reader.cpp
-          source_stream.cpp sources.cpp splitter.cpp token_stream.cpp train_tokenizer.cpp
-  USES hub text
+  SOURCES byte_stream.cpp chat_record.cpp cursor.cpp data_file.cpp examples.cpp excerpt.cpp fingerprint.cpp glob.cpp
+          in_order.cpp json_splitter.cpp known_datasets.cpp packing.cpp python_literal.cpp record_layout.cpp
+          record_reader.cpp selection.cpp shapes.cpp source_stream.cpp sources.cpp spelled_tokens.cpp splitter.cpp
+          table_splitter.cpp tally.cpp text_splitter.cpp token_record.cpp token_stream.cpp train_tokenizer.cpp
+  USES chat hub
   PRIVATE ZLIB::ZLIB simdjson::simdjson ${ZSTD_LIBRARY} ${CMAKE_DL_LIBS})
 target_compile_definitions(tonic_data PRIVATE ZLIB_CONST TONIC_PARQUET_MODULE="../lib/tonic/parquet.so")
 

@@ -1,105 +1,275 @@
 #include "data/chat_record.h"
 
 #include <algorithm>
+#include <map>
 
 #include <fmt/format.h>
-#include <nlohmann/json.hpp>
 
-#include "core/error.h"
+#include "chat/conversation.h"
 #include "data/data_file.h"
-#include "data/excerpt.h"
-#include "text/content_parts.h"
+#include "data/python_literal.h"
 
 namespace tonic {
 namespace {
 
-// Templates expect the arguments as an object, and would quote a string again.
-void unquote_arguments(Json& call) {
-  Json& function = call.contains("function") ? call["function"] : call;
-  if (!function.contains("arguments") || !function["arguments"].is_string()) return;
-  function["arguments"] =
-      parse_json(function["arguments"].get_ref<const std::string&>(), "a call's arguments");
+// Null if absent.
+Json take_field(Json& object, const char* name) {
+  return object.contains(name) ? std::move(object[name]) : Json();
 }
 
-void normalize(Json& message, size_t number) {
-  require(message.contains("role") && message["role"].is_string(), R"(message {} has no "role")", number);
-  std::string role = lower_case(message["role"]);
-  std::erase(role, ' ');
+bool is_blank(const Json& value) {
+  if (!value.is_string()) return value.empty();
+  return value.get_ref<const std::string&>().find_first_not_of(" \t\r\n") == std::string::npos;
+}
+
+// A table cannot hold values of different shapes in one column, so data sets keep them as text.
+Json unquoted(Json value, std::string_view name) {
+  if (!value.is_string()) return value;
+  if (is_blank(value)) return nullptr;
+  return parse_json(python_to_json(value.get_ref<const std::string&>()), fmt::format(R"("{}")", name));
+}
+
+Json::array_t list_of(Json value, std::string_view name) {
+  value = unquoted(std::move(value), name);
+  if (value.is_null()) return {};
+  Json::array_t items =
+      value.is_array() ? std::move(value.get_ref<Json::array_t&>()) : Json::array_t{std::move(value)};
+  for (Json& item : items) item = unquoted(std::move(item), name);
+  return items;
+}
+
+bool holds_messages(const Json& value) {
+  if (value.is_string()) return spells_messages(value.get_ref<const std::string&>());
+  return value.is_array() && !value.empty() && value.front().is_object() && !value.front().contains("text");
+}
+
+// A number or an object is written as JSON, and a list of strings a line each.
+std::string text_of(const Json& value) {
+  if (value.is_null()) return {};
+  if (value.is_string()) return value;
+  if (!value.is_array() || !std::ranges::all_of(value, &Json::is_string)) return value.dump();
+  return fmt::to_string(fmt::join(value.get<std::vector<std::string>>(), "\n"));
+}
+
+// A spreadsheet writes FALSE.
+bool is_false(const Json& value) {
+  return value == false || (value.is_string() && lower_case(value) == "false");
+}
+
+std::string api_role(const Json& given, size_t number) {
+  static const std::map<std::string, std::string> kRoles = {
+      {"system", "system"},     {"developer", "system"},    {"user", "user"},
+      {"human", "user"},        {"assistant", "assistant"}, {"gpt", "assistant"},
+      {"chatgpt", "assistant"}, {"model", "assistant"},     {"bot", "assistant"},
+      {"bard", "assistant"},    {"bing", "assistant"},      {"function_call", "call"},
+      {"tool_call", "call"},    {"tool", "tool"},           {"ipython", "tool"},
+      {"function", "tool"},     {"observation", "tool"},    {"function_response", "tool"},
+      {"tool_response", "tool"}};
+  require(given.is_string(), R"(message {} has no "role")", number);
+  std::string name = lower_case(given);
+  std::erase(name, ' ');
   // Most templates write any role, so an answer under another name would silently go untrained.
-  constexpr std::string_view kRoles[] = {"system", "developer", "user",    "assistant",
-                                         "tool",   "ipython",   "function"};
-  require(std::ranges::count(kRoles, role) > 0, "message {} has the role {}, which is none of {}", number,
-          message["role"].dump(), fmt::join(kRoles, ", "));
-  message["role"] = role == "developer" ? "system" : role;  // As the server renders it.
-  // Some templates ask only whether the key is there.
-  if (message.contains("tool_calls") && message["tool_calls"].empty()) message.erase("tool_calls");
-  const bool has_calls = message.contains("tool_calls");
-  if (has_calls) std::ranges::for_each(message["tool_calls"], unquote_arguments);
-
-  Json& content = message["content"];
-  if (content.is_array()) {
-    const std::optional<std::string> text = join_text_parts(content);
-    require(text.has_value(), "message {} has a part that is not text", number);
-    content = *text;
-  }
-  if (content.is_null() && has_calls) content = "";
-  require(content.is_string(), R"(message {} has no text as its "content")", number);
+  require(kRoles.contains(name),
+          "message {} has the role {}, which is none of system, user, assistant and tool", number,
+          given.dump());
+  return kRoles.at(name);
 }
 
-Json read_chat(std::string_view json) {
-  Json chat = parse_json(json, "the chat");
-  size_t number = 0;
-  for (Json& message : chat["messages"]) normalize(message, ++number);
-  // A table cannot hold schemas of different shapes, so data sets keep them as text.
-  if (Json& tools = chat["tools"]; tools.is_string()) {
-    const std::string text = tools;
-    tools = text.empty() ? Json() : parse_json(text, R"("tools")");
+// Data sets often leave out the {"type": "function", "function": ...} around a tool or a call.
+Json::array_t wrapped_functions(Json value, std::string_view name) {
+  Json::array_t items = list_of(std::move(value), name);
+  for (Json& item : items) {
+    if (!item.is_object() || !item.value("function", Json()).is_null()) continue;
+    Json wrapper = {{"type", "function"}};
+    if (item.contains("id")) wrapper["id"] = item["id"];
+    for (const char* outer : {"function", "type", "id"}) item.erase(outer);
+    wrapper["function"] = std::move(item);
+    item = std::move(wrapper);
   }
-  return chat;
+  return items;
 }
 
-// A template that knows no tools drops calls without a word, which would teach the model to say nothing.
-void require_calls_written(const Json& message, const std::string& answer) {
-  for (const Json& call : message["tool_calls"]) {
-    const Json& function = call.contains("function") ? call["function"] : call;
-    require(function.contains("name") && function["name"].is_string(), R"(a tool call has no "name")");
-    require(answer.find(function["name"].get_ref<const std::string&>()) != std::string::npos,
-            "the model's chat template does not write the call of {}", function["name"].dump());
+Json said_by(const char* role, Json content) { return {{"role", role}, {"content", std::move(content)}}; }
+
+class MessageList {
+ public:
+  explicit MessageList(ChatRecord& record) : record_(record) {}
+
+  Json::array_t& messages() { return messages_; }
+
+  void add(Json message, bool is_trained) {
+    messages_.push_back(std::move(message));
+    record_.is_trained.push_back(is_trained);
   }
+
+  void add_all(Json::array_t given, bool are_trained) {
+    for (Json& message : given) add_given(std::move(message), are_trained);
+  }
+
+  // Messages that have a system message of their own keep it.
+  void add_system(Json content) {
+    if (is_blank(content) || messages_.empty()) return;
+    if (messages_.front()["role"] != "system") {
+      messages_.insert(messages_.begin(), said_by("system", std::move(content)));
+      record_.is_trained.insert(record_.is_trained.begin(), false);
+    } else if (messages_.front()["content"] != content) {
+      record_.left_out.insert("system");
+    }
+  }
+
+ private:
+  void add_given(Json given, bool is_trained) {
+    const size_t number = messages_.size() + 1;
+    require(given.is_object(), R"(message {} has no "role")", number);
+    Json message = {{"role", nullptr}};
+    std::string unknown_text;
+    for (auto& [spelling, value] : given.get_ref<Json::object_t&>()) {
+      if (value.is_null()) continue;
+      std::string key = lower_case(spelling);
+      key = key == "from" ? "role" : key == "value" ? "content" : key == "function_call" ? "tool_calls" : key;
+      if (std::ranges::count(kMessageMembers, key) > 0) {
+        message[key] = std::move(value);
+      } else if (key == "weight" || key == "train" || key == "training" || key == "loss") {
+        is_trained &= !is_false(value) && value != 0;
+      } else if (!is_blank(value)) {
+        record_.left_out.insert("messages[]." + spelling);
+        if (!value.is_primitive() || value.is_string()) unknown_text = spelling;
+      }
+    }
+    message["role"] = api_role(message["role"], number);
+    if (message["role"] == "call")
+      message = {{"role", "assistant"}, {"tool_calls", std::move(message["content"])}};
+    if (message.contains("tool_calls"))
+      message["tool_calls"] = wrapped_functions(std::move(message["tool_calls"]), "tool_calls");
+
+    // A tool's result may be any value, and an answer a number.
+    Json& content = message["content"];
+    const bool is_in_parts = content.is_array() && (content.empty() || content.front().contains("text") ||
+                                                    message["role"] != "tool");
+    if (!content.is_null() && !content.is_string() && !is_in_parts) content = content.dump();
+    const bool is_silent = content.is_null() && message.value("tool_calls", Json()).empty();
+    require(!is_silent || unknown_text.empty(), R"(message {} has no "content", and its "{}" is not read)",
+            number, unknown_text);
+    require(!is_silent || message["role"] == "assistant", R"(message {} has no text as its "content")",
+            number);
+    add(std::move(message), is_trained);
+  }
+
+  ChatRecord& record_;
+  Json::array_t messages_;
+};
+
+// Alpaca's instruction and its input are one message. A prompt beside those is the same once more, formatted.
+Json::array_t question_of(Json& fields, ChatRecord& record) {
+  if (fields.contains("instruction") && !take_field(fields, "prompt").is_null())
+    record.left_out.insert("prompt");
+  if (holds_messages(fields.value("prompt", Json()))) return list_of(take_field(fields, "prompt"), "prompt");
+  std::string text;
+  for (const char* name : {"instruction", "prompt", "question", "input"}) {
+    if (const Json part = take_field(fields, name); !is_blank(part))
+      text += (text.empty() ? "" : "\n\n") + text_of(part);
+  }
+  return {said_by("user", std::move(text))};
+}
+
+void add_exchange(Json& fields, MessageList& list, ChatRecord& record) {
+  for (const Json& pair : list_of(take_field(fields, "history"), "history")) {
+    require(pair.is_array() && pair.size() == 2, R"("history" should be a list of [question, answer] pairs)");
+    list.add(said_by("user", text_of(pair[0])), false);
+    list.add(said_by("assistant", text_of(pair[1])), true);
+  }
+  Json::array_t question = question_of(fields, record);
+  if (fields.contains("output") && fields.contains("completion")) record.left_out.insert("completion");
+  Json answer = take_field(fields, fields.contains("output") ? "output" : "completion");
+  if (!holds_messages(answer)) {
+    list.add_all(std::move(question), false);
+    if (is_blank(answer)) return;  // It would teach the model to say nothing.
+    Json message = said_by("assistant", text_of(answer));
+    if (fields.contains("reasoning")) message["reasoning"] = text_of(fields["reasoning"]);
+    return list.add(std::move(message), true);
+  }
+  // Sets of preferences repeat the question in each answer's messages.
+  Json::array_t turns = list_of(std::move(answer), "completion");
+  const auto content_of = [](const Json& message) {
+    return message.contains("content") ? message["content"] : Json();
+  };
+  const auto asks = [&](const Json& message) { return content_of(message) == content_of(question.back()); };
+  if (turns.size() == 1 || std::ranges::none_of(turns.begin(), turns.end() - 1, asks))
+    list.add_all(std::move(question), false);
+  list.add_all(std::move(turns), true);
+}
+
+// With a prompt alone, as when generating, there is nothing to complete it with.
+bool is_plain_completion(const Json& fields) {
+  const auto is_plain = [&](const char* name) {
+    return !fields.contains(name) || !holds_messages(fields[name]);
+  };
+  for (const char* name : {"messages", "instruction", "question", "input", "output"}) {
+    if (fields.contains(name)) return false;
+  }
+  return is_plain("prompt") && (!fields.contains("completion") || fields["completion"].is_primitive());
 }
 
 }  // namespace
 
-ChatTokens encode_chat(const ChatTemplate& chat, const Tokenizer& tokenizer, std::string_view json) {
-  const Json record = read_chat(json);
-  const Json& messages = record["messages"];
-  if (messages.empty()) return {};
-  ChatExample example = chat.example(messages, record["tools"].empty() ? nullptr : &record["tools"]);
+ChatRecord::ChatRecord(std::string_view json) : request(std::make_shared<Json>(Json::object())) {
+  Json fields = parse_json(json, "the record");
+  const Json label = fields.value("label", Json());
+  const bool is_good = !is_false(label);  // Unpaired preferences mark their bad answers so.
+  if (is_good && !is_blank(label) && label != true && lower_case(text_of(label)) != "true")
+    left_out.insert("label");
 
-  std::vector<int32_t> targets(std::max<size_t>(example.ids.size(), 1) - 1, kNoTarget);
-  for (const ChatExample::Answer& answer : example.answers) {
-    const Json& message = messages[answer.message];
-    if (message.contains("weight") && message["weight"] == 0) continue;
-    if (message.contains("tool_calls")) {
-      require_calls_written(
-          message, tokenizer.decode(std::span(example.ids).subspan(answer.begin, answer.end - answer.begin)));
+  if (is_plain_completion(fields)) {
+    const Json text = take_field(fields, "completion");
+    completion = {text_of(take_field(fields, "prompt")), text_of(text), is_good && !is_blank(text)};
+    for (const auto& [name, value] : fields.get_ref<const Json::object_t&>()) {
+      if (name != "label" && !is_blank(value)) left_out.insert(name);
     }
-    for (int64_t at = std::max<int64_t>(answer.begin, 1); at < answer.end; ++at)
-      targets[at - 1] = example.ids[at];
+    return;
   }
-  return {std::move(example.ids), std::move(targets)};
+
+  MessageList list(*this);
+  if (fields.contains("messages")) {
+    list.add_all(list_of(std::move(fields["messages"]), "messages"), true);
+  } else {
+    add_exchange(fields, list, *this);
+  }
+  list.add_system(take_field(fields, "system"));
+  if (!is_good) is_trained.assign(is_trained.size(), false);
+
+  Json& out = *request;
+  out["messages"] = std::move(list.messages());
+  Json tools = take_field(fields, "tools");
+  out["tools"] =
+      wrapped_functions(is_blank(tools) ? take_field(fields, "functions") : std::move(tools), "tools");
+  out["chat_template_kwargs"] = unquoted(take_field(fields, "chat_template_kwargs"), "chat_template_kwargs");
+  for (const char* name : {"tool_choice", "reasoning_effort"}) {
+    if (Json value = take_field(fields, name); !is_blank(value)) out[name] = std::move(value);
+  }
 }
 
-std::string chat_text(std::string_view json) {
+Conversation ChatRecord::conversation(const TemplateTraits& traits) const {
+  if (!traits.reads_reasoning_effort && !traits.reads_enable_thinking) request->erase("reasoning_effort");
+  Parameters parameters(*request);
+  return read_conversation(parameters, traits);
+}
+
+bool spells_messages(std::string_view text) {
+  std::string start(text.substr(0, 64));
+  std::erase_if(start, [](char c) { return c == ' ' || c == '\n' || c == '"' || c == '\''; });
+  return std::ranges::any_of(std::initializer_list<const char*>{"role", "content", "from", "value"},
+                             [&](const char* key) { return start.starts_with(fmt::format("[{{{}:", key)); });
+}
+
+std::string chat_text(std::string_view json) try {
+  const ChatRecord record(json);
+  if (record.completion) return record.completion->prompt + record.completion->text;
   std::string text;
-  const Json chat = parse_json(json, "the chat");
-  for (const Json& message : chat["messages"]) {
-    if (!message.contains("content")) continue;
-    const Json& content = message["content"];
-    if (content.is_string()) text += content.get_ref<const std::string&>() + '\n';
-    if (content.is_array()) text += join_text_parts(content).value_or("") + '\n';
-  }
+  for (const Conversation chat = record.conversation({}); const Json& message : chat.messages)
+    text += message["content"].get_ref<const std::string&>() + '\n';
   return text;
+} catch (const Error&) {
+  return {};
 }
 
 }  // namespace tonic

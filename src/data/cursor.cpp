@@ -37,7 +37,9 @@ RecordWindow Cursor::read(const CursorPosition& from) {
   for (int64_t room = window_bytes_; room > 0 && !lanes_.empty(); fill_lanes()) {
     Lane lane = std::move(lanes_.front());
     lanes_.pop_front();
-    if (take_turn(lane, from.epoch, room, window)) lanes_.push_back(std::move(lane));
+    const bool has_more = take_turn(lane, from.epoch, room, window);
+    lane.reader->report(window.fields);
+    if (has_more) lanes_.push_back(std::move(lane));
   }
 
   if (lanes_.empty()) end = {.epoch = from.epoch + 1};

@@ -34,6 +34,7 @@ struct CursorPosition {
 struct RecordWindow {
   std::vector<Record> records;  // In the order of the files, and all of one epoch.
   double stored_bytes = 0;      // How much of the files they account for.
+  FieldUse fields;
   CursorPosition end;
 };
 

@@ -25,15 +25,16 @@ Path unpacked_name(const Path& path) {
   return compression_of(path) == Compression::none ? path : path.stem();
 }
 
+// Unknown extensions are text.
+DataFormat format_of(const Path& path) {
+  const Path unpacked = unpacked_name(path);
+  if (has_extension(unpacked, {".parquet", ".pq"})) return DataFormat::parquet;
+  if (has_extension(unpacked, {".csv", ".tsv"})) return DataFormat::csv;
+  return has_extension(unpacked, {".jsonl", ".ndjson", ".json"}) ? DataFormat::json : DataFormat::text;
+}
+
 DataFile describe(std::string name, int64_t size) {
-  const Path unpacked = unpacked_name(name);
-  require(!has_extension(unpacked, {".bz2", ".xz", ".lz4", ".7z", ".zip", ".tar", ".tgz"}),
-          "{}: only gzip and zstd are read, and no archives; unpack it first", name);
-  require(!has_extension(unpacked, {".arrow", ".csv", ".tsv", ".xlsx"}),
-          "{}: tables are read only as JSONL or Parquet; convert it first", name);
   DataFile file{.size = size, .format = format_of(name), .compression = compression_of(name)};
-  require(file.format != DataFormat::parquet || file.compression == Compression::none,
-          "{}: Parquet cannot be read through a second compression; unpack it first", name);
   file.name = std::move(name);
   return file;
 }
@@ -53,10 +54,21 @@ std::string lower_case(std::string text) {
   return text;
 }
 
-DataFormat format_of(const Path& path) {
+std::string extension_of(const Path& path) { return lower_case(unpacked_name(path).extension()); }
+
+std::optional<std::string_view> why_unreadable(const Path& path) {
   const Path unpacked = unpacked_name(path);
-  if (has_extension(unpacked, {".parquet", ".pq"})) return DataFormat::parquet;
-  return has_extension(unpacked, {".jsonl", ".ndjson", ".json"}) ? DataFormat::jsonl : DataFormat::text;
+  if (has_extension(unpacked, {".bz2", ".xz", ".lz4", ".7z", ".rar", ".zip", ".tar", ".tgz"}))
+    return "only gzip and zstd are read, and no archives; unpack it first";
+  if (has_extension(unpacked, {".xlsx", ".xls", ".ods"}))
+    return "spreadsheets are not read; save it as CSV in UTF-8";
+  if (has_extension(unpacked, {".arrow", ".feather"}))
+    return "Arrow's own files are not read; save it as Parquet";
+  if (has_extension(unpacked, {".pdf", ".doc", ".docx", ".odt", ".epub"}))
+    return "only its text could be read; extract that first";
+  if (format_of(path) == DataFormat::parquet && unpacked != path)
+    return "Parquet cannot be read through a second compression; unpack it first";
+  return std::nullopt;
 }
 
 DataFile DataFile::on_disk(const Path& path) {

@@ -13,7 +13,7 @@
 
 namespace tonic {
 
-enum class DataFormat : uint8_t { text, jsonl, parquet };
+enum class DataFormat : uint8_t { text, json, parquet, csv };
 enum class Compression : uint8_t { none, gzip, zstd };
 
 // A fault in a file's contents, which --skip-bad-records may pass over, unlike one in reaching them.
@@ -21,6 +21,9 @@ class BadData : public Error {
  public:
   using Error::Error;
 };
+
+constexpr std::string_view kNotUtf8 =
+    "this is not UTF-8 text; convert the file if it is text in another encoding";
 
 // A file of documents, on a disk or on the Hub.
 struct DataFile {
@@ -34,13 +37,16 @@ struct DataFile {
   std::shared_ptr<const HubDataset> dataset;  // On the Hub.
   const RepoFile* in_dataset = nullptr;
 
-  // The extensions give the format. Both throw for one that cannot be read.
+  // The extensions give the format.
   static DataFile on_disk(const Path& path);
   static DataFile on_hub(std::string name, std::shared_ptr<const HubDataset> dataset, const RepoFile& file);
 };
 
-// By the extension before any of compression. Unknown ones are text.
-DataFormat format_of(const Path& path);
+// In lower case, and before any of compression: ".csv" for "A.CSV.gz".
+std::string extension_of(const Path& path);
+
+// Why a file of that name cannot be read, if it is of a kind that may hold documents all the same.
+std::optional<std::string_view> why_unreadable(const Path& path);
 
 std::string lower_case(std::string text);
 

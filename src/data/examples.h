@@ -3,36 +3,45 @@
 // From records to tokens.
 
 #include <cstdint>
-#include <functional>
-#include <limits>
 #include <mutex>
 #include <optional>
 #include <set>
 #include <span>
 #include <stop_token>
+#include <string>
 #include <tuple>
 #include <vector>
 
+#include "chat/chat_encoder.h"
 #include "core/thread_pool.h"
+#include "data/chat_record.h"
 #include "data/excerpt.h"
 #include "data/record.h"
 #include "data/sources.h"
-#include "text/chat_template.h"
+#include "data/spelled_tokens.h"
 
 namespace tonic {
 
-// A tokenized document. One of n tokens has n - 1 targets.
+// A tokenized document, or one of the sequences that a chat becomes. One of n tokens has n - 1 targets.
 struct Example {
   std::vector<int32_t> ids;      // Never empty.
-  std::vector<int32_t> targets;  // Only for a chat: see ChatTokens.
-  bool is_chat = false;
+  std::vector<int32_t> targets;  // If it has a prompt: for each id but the last, what follows, or kNoTarget.
+  bool has_prompt = false;       // Only some of it is trained, so it cannot be cut in two.
+  bool is_chat = false;          // It has been through the chat template.
   int64_t text_bytes = 0;  // The UTF-8 bytes of what is trained, for bits per byte. Zero without a tokenizer.
   RecordId id;
   Place place;
 
+  // For the summary of its source.
+  std::string_view shape;
+  std::set<std::string> fields_left_out;
+  bool lacks_history = false;  // As ChatExample's.
+  bool lacks_reasoning = false;
+  Spelling spelling = Spelling::none;
+
   // With every token as a target, or with only those that are trained.
   Excerpt whole() const { return {std::span(ids).first(ids.size() - 1), std::span(ids).subspan(1)}; }
-  Excerpt trained() const { return is_chat ? Excerpt{whole().tokens, targets} : whole(); }
+  Excerpt trained() const { return has_prompt ? Excerpt{whole().tokens, targets} : whole(); }
 
   // For each id, 1 if the model learns to predict it, else 0.
   std::vector<int> trained_flags() const;
@@ -43,32 +52,37 @@ struct Example {
 class Encoder {
  public:
   // `tokenizer` may be null if every record holds ids, all of which must be below `vocabulary`.
-  Encoder(const Tokenizer* tokenizer, int64_t vocabulary);
+  Encoder(const DataSpec& data, const Tokenizer* tokenizer, int64_t vocabulary);
 
-  // In order. The first broken record throws, unless the source skips them: then the first few are reported.
-  std::vector<Example> encode(const Source& source, std::vector<Record> records,
+  // As list_sources(), for this encoder.
+  std::vector<Source> open_sources(const DataSpec& data) const;
+
+  // In order. Chats are split at turns to fit rows of `seq_len`. The first broken record throws, unless the
+  // source skips them: then the first few are reported.
+  std::vector<Example> encode(const Source& source, std::vector<Record> records, int64_t seq_len,
                               const std::stop_token& stop = {});
 
  private:
-  void prepare_for(const Source& source, const Record& record);
-  Example encode(const Record& record) const;
+  std::vector<Example> encode(const Record& record, int64_t seq_len) const;
+  Example encode_text(const std::string& text) const;
+  Example encode_completion(const ChatRecord::Completion& completion) const;
+  std::vector<Example> encode_chat(const ChatRecord& chat, int64_t seq_len) const;
+  std::vector<int32_t> ids_of(const std::string& text, Spelling spelling) const;
+  int32_t eos() const;
   void report_skipped(const Source& source, const Record& broken);
 
   std::optional<Tokenizer> tokenizer_;
   int64_t vocabulary_;
+  std::optional<SpelledTokens> spelled_;
+  std::optional<ChatEncoder> chat_;
+  std::string why_no_chats_;
 
   std::mutex turn_;
   ThreadPool workers_;
-  std::optional<ChatTemplate> chat_;
   std::set<std::tuple<const Source*, RecordId>> reported_;
 };
 
-constexpr int64_t kEveryExample = std::numeric_limits<int64_t>::max();
-
-// Passes on the documents of the sources in the order of their files, some megabytes at a time, and at most
-// `limit` of each source. Throws for a source without any.
-void for_each_example(const DataSpec& data, const Tokenizer* tokenizer, int64_t vocabulary,
-                      const std::function<void(const Source&, std::span<const Example>)>& visit,
-                      int64_t limit = kEveryExample);
+// YYYY-MM-DD, in the local time zone, as the server's chat template sees it.
+std::string today();
 
 }  // namespace tonic

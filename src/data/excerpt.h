@@ -27,6 +27,9 @@ struct Excerpt {
   void cut(int64_t max_length, std::vector<Excerpt>& pieces) const;
 };
 
+// As many of the first excerpts as fill a batch of `rows` tokens. Throws if not even one fits.
+std::span<const Excerpt> first_batch(std::span<const Excerpt> excerpts, int64_t rows);
+
 // Excerpts whose lengths add up to at most the sequence length.
 using Row = std::vector<Excerpt>;
 

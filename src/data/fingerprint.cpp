@@ -27,7 +27,8 @@ void Fingerprint::add(std::string_view bytes) {
 }
 
 void Fingerprint::add(const Source& source) {
-  add(source.field);
+  add(source.fields.document);
+  for (const auto& [field, role] : source.fields.columns) add(fmt::format("{}={}", name_of(role), field));
   add(source.files.size());
   const int64_t stride = sample_stride(source);
   int64_t sample = 0;  // Where the next one starts, from the file's start. It may start in the file before.

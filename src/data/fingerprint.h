@@ -14,8 +14,8 @@ class Fingerprint {
   void add(uint64_t word);
   void add(std::string_view bytes);
 
-  // Its field, and its files' formats, sizes and contents. The Hub tells a hash of each file. Those on a disk
-  // are read whole up to 256 MiB in all, and past that in as much of even samples.
+  // The fields named for it, and its files' formats, sizes and contents. The Hub tells a hash of each file.
+  // Those on a disk are read whole up to 256 MiB in all, and past that in as much of even samples.
   void add(const Source& source);
 
   std::string hex() const;

@@ -8,7 +8,7 @@ namespace tonic {
 
 Excerpt usable_part(const Example& example, int64_t seq_len) {
   const Excerpt all = example.trained();
-  if (!example.is_chat) return all;
+  if (!example.has_prompt) return all;
   int64_t length = std::min(all.size(), seq_len);
   while (length > 0 && all.targets[length - 1] == kNoTarget) --length;
   return all.slice(0, length);
@@ -16,27 +16,36 @@ Excerpt usable_part(const Example& example, int64_t seq_len) {
 
 HeldOut::HeldOut(std::span<const Example> examples, int64_t tokens, int64_t seq_len) {
   struct Candidate {
-    const Example* example;
+    RecordId id;
     int64_t begin;
-    Excerpt excerpt;
+    std::vector<Excerpt> excerpts;
+    int64_t size = 0;
   };
   // Stretches are short enough for the held-out text to come from many places.
-  const int64_t text_stretch = std::max<int64_t>(256, tokens / 16);
+  const int64_t text_stretch = std::max(kShortestStretch, tokens / 16);
   std::vector<Candidate> candidates;
   for (const Example& example : examples) {
     const Excerpt usable = usable_part(example, seq_len);
-    const int64_t stretch = example.is_chat ? seq_len : text_stretch;
+    const int64_t stretch = example.has_prompt ? seq_len : text_stretch;
     for (int64_t begin = 0; begin < usable.size(); begin += stretch) {
-      candidates.push_back({&example, begin, usable.slice(begin, std::min(stretch, usable.size() - begin))});
+      // The examples of one chat share their history, so they go together.
+      if (!example.has_prompt || candidates.empty() || candidates.back().id != example.id)
+        candidates.push_back({example.id, begin});
+      candidates.back().excerpts.push_back(usable.slice(begin, std::min(stretch, usable.size() - begin)));
+      candidates.back().size += candidates.back().excerpts.back().size();
     }
   }
   shuffle(candidates, Random(0));
-  for (const auto& [example, begin, excerpt] : candidates) {
-    if (excerpt.size() > tokens) continue;
-    tokens -= excerpt.size();
-    const Stretch& kept = stretches_[example->id][begin] = {{excerpt.tokens.begin(), excerpt.tokens.end()},
-                                                            {excerpt.targets.begin(), excerpt.targets.end()}};
-    Excerpt{kept.tokens, kept.targets}.cut(seq_len, excerpts_);
+  for (const Candidate& candidate : candidates) {
+    if (candidate.size > tokens) continue;
+    tokens -= candidate.size;
+    stretches_[candidate.id][candidate.begin] = candidate.size;
+    for (const Excerpt& excerpt : candidate.excerpts) {
+      const auto keep = [&](std::span<const int32_t> ids) {
+        return std::span(kept_.emplace_back(ids.begin(), ids.end()));
+      };
+      Excerpt{keep(excerpt.tokens), keep(excerpt.targets)}.cut(seq_len, excerpts_);
+    }
   }
 }
 
@@ -47,9 +56,9 @@ void HeldOut::add_rest(const RecordId& id, Excerpt usable, std::vector<Excerpt>&
     if (end > at) rest.push_back(usable.slice(at, end - at));
   };
   if (const auto found = stretches_.find(id); found != stretches_.end()) {
-    for (const auto& [begin, stretch] : found->second) {
+    for (const auto& [begin, size] : found->second) {
       add_until(begin);
-      at = begin + std::ssize(stretch.tokens);
+      at = begin + size;
     }
   }
   add_until(usable.size());
@@ -96,7 +105,7 @@ std::vector<Row> pack(std::span<const Example> examples, const HeldOut& held_out
   std::vector<Excerpt> chats;
   for (const int64_t index : permutation(std::ssize(examples), random.fork(0))) {
     const Example& example = examples[index];
-    held_out.add_rest(example.id, usable_part(example, seq_len), example.is_chat ? chats : texts);
+    held_out.add_rest(example.id, usable_part(example, seq_len), example.has_prompt ? chats : texts);
   }
   std::vector<Row> rows;
   pack_texts(texts, seq_len, rows);

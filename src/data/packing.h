@@ -12,14 +12,16 @@
 
 namespace tonic {
 
-// What can be trained of an example in rows of `seq_len`. Text goes on in another row, but a chat cannot, as
-// an answer means nothing without its question. So a chat ends with the last trained target that fits, and
-// may come out empty.
+// What can be trained of an example in rows of `seq_len`. Text goes on in another row, but an answer cannot,
+// as it means nothing without its prompt. So it ends with the last trained target that fits, and may come out
+// empty.
 Excerpt usable_part(const Example& example, int64_t seq_len);
 
 // The stretches of a source's documents that are never trained on.
 class HeldOut {
  public:
+  static constexpr int64_t kShortestStretch = 256;
+
   HeldOut() = default;
 
   // Sets aside at most `tokens` tokens from all over the examples, the same on every call. It takes whole
@@ -35,12 +37,8 @@ class HeldOut {
   void add_rest(const RecordId& id, Excerpt usable, std::vector<Excerpt>& rest) const;
 
  private:
-  struct Stretch {
-    std::vector<int32_t> tokens;
-    std::vector<int32_t> targets;
-  };
-
-  std::map<RecordId, std::map<int64_t, Stretch>> stretches_;  // By where they begin.
+  std::map<RecordId, std::map<int64_t, int64_t>> stretches_;  // Their sizes, by where they begin.
+  std::vector<std::vector<int32_t>> kept_;                    // What the excerpts point into.
   std::vector<Excerpt> excerpts_;
 };
 

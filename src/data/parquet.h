@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "data/record.h"
+#include "data/record_layout.h"
 
 namespace tonic {
 

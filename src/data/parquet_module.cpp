@@ -4,6 +4,7 @@
 
 #include <arrow/array.h>
 #include <arrow/buffer.h>
+#include <arrow/extension_type.h>
 #include <arrow/io/interfaces.h>
 #include <arrow/memory_pool.h>
 #include <arrow/record_batch.h>
@@ -67,19 +68,6 @@ class Input final : public arrow::io::RandomAccessFile {
   std::exception_ptr error_;
 };
 
-void write_string(std::string_view text, std::string& json) {
-  constexpr std::string_view kDigits = "0123456789abcdef";
-  json += '"';
-  for (const char byte : text) {
-    if (static_cast<unsigned char>(byte) < ' ' || byte == '"' || byte == '\\') {
-      json.append("\\u00").append({kDigits[byte >> 4], kDigits[byte & 15]});
-    } else {
-      json += byte;
-    }
-  }
-  json += '"';
-}
-
 void write_value(const arrow::Array& array, int64_t index, std::string& json);
 
 // A column of structs has the members of all its rows, so those that are null are left out.
@@ -89,7 +77,7 @@ void write_object(const arrow::FieldVector& fields, const arrow::ArrayVector& ar
   for (size_t member = 0; member < fields.size(); ++member) {
     if (arrays[member]->IsNull(index)) continue;
     if (json.back() != '{') json += ',';
-    write_string(fields[member]->name(), json);
+    append_json_string(fields[member]->name(), json);
     write_value(*arrays[member], index, json += ':');
   }
   json += '}';
@@ -114,10 +102,10 @@ void write_value(const arrow::Array& array, int64_t index, std::string& json) {
       return;
     case Type::STRING:
     case Type::BINARY:
-      return write_string(static_cast<const arrow::BinaryArray&>(array).GetView(index), json);
+      return append_json_string(static_cast<const arrow::BinaryArray&>(array).GetView(index), json);
     case Type::LARGE_STRING:
     case Type::LARGE_BINARY:
-      return write_string(static_cast<const arrow::LargeBinaryArray&>(array).GetView(index), json);
+      return append_json_string(static_cast<const arrow::LargeBinaryArray&>(array).GetView(index), json);
     case Type::INT32:
       json += std::to_string(static_cast<const arrow::Int32Array&>(array).Value(index));
       return;
@@ -133,6 +121,8 @@ void write_value(const arrow::Array& array, int64_t index, std::string& json) {
     case Type::STRUCT:
       return write_object(array.type()->fields(), static_cast<const arrow::StructArray&>(array).fields(),
                           index, json);
+    case Type::EXTENSION:
+      return write_value(*static_cast<const arrow::ExtensionArray&>(array).storage(), index, json);
     case Type::DICTIONARY: {
       const auto& coded = static_cast<const arrow::DictionaryArray&>(array);
       return write_value(*coded.dictionary(), coded.GetValueIndex(index), json);
@@ -140,7 +130,7 @@ void write_value(const arrow::Array& array, int64_t index, std::string& json) {
     default:
       const std::string text = array.GetScalar(index).ValueOrDie()->ToString();
       if (!arrow::is_numeric(array.type_id()) && array.type_id() != Type::BOOL)
-        return write_string(text, json);
+        return append_json_string(text, json);
       json += text;
   }
 }
@@ -171,7 +161,6 @@ class ArrowSplitter final : public ParquetSplitter {
     pages.set_buffer_size(256 << 10);
     parquet::ArrowReaderProperties batches(/*use_threads=*/false);
     batches.set_pre_buffer(false);
-    batches.set_batch_size(128);
 
     parquet::arrow::FileReaderBuilder builder;
     input_->check(builder.Open(input_, pages));
@@ -208,7 +197,10 @@ class ArrowSplitter final : public ParquetSplitter {
   std::optional<std::string_view> next() override {
     if (row_ == first_rows_[group_ + 1]) return std::nullopt;
     ++row_;
-    if (!batches_) batches_ = input_->checked(file_->GetRecordBatchReader({group_}, leaves_));
+    if (!batches_) {
+      file_->set_batch_size(batch_rows());
+      batches_ = input_->checked(file_->GetRecordBatchReader({group_}, leaves_));
+    }
     while (!batch_ || in_batch_ == batch_->num_rows()) {
       input_->check(batches_->ReadNext(&batch_));
       if (!batch_) throw BadData("the row group has fewer rows than the file says");
@@ -227,6 +219,13 @@ class ArrowSplitter final : public ParquetSplitter {
   }
 
  private:
+  // About a mebibyte of the group's rows.
+  int64_t batch_rows() const {
+    const auto group = file_->parquet_reader()->metadata()->RowGroup(group_);
+    return std::clamp<int64_t>((group->num_rows() << 20) / std::max<int64_t>(group->total_byte_size(), 1), 1,
+                               128);
+  }
+
   int64_t size_;
   std::shared_ptr<Input> input_;
   std::unique_ptr<parquet::arrow::FileReader> file_;

@@ -5,7 +5,7 @@
 #include <optional>
 #include <stop_token>
 
-#include "data/record.h"
+#include "data/record_layout.h"
 #include "data/sources.h"
 
 namespace tonic {
@@ -14,7 +14,7 @@ namespace tonic {
 // decides what to do about them.
 class RecordReader {
  public:
-  // For `split_above`, see split_text().
+  // For `split_above`, see split_lines().
   RecordReader(const Source& source, int64_t file, int64_t split_above, const std::stop_token& stop);
 
   int64_t parts() const { return splitter_ ? splitter_->parts() : 1; }
@@ -28,19 +28,31 @@ class RecordReader {
   int64_t items_read() const { return next_id_.item; }
   double stored_bytes_read() const { return splitter_ ? splitter_->stored_bytes_read() : 0; }
 
+  // Adds what has become of the fields of the records so far.
+  void report(FieldUse& use) const {
+    if (layout_) layout_->report(use);
+  }
+
  private:
-  RecordLayout choose_layout(std::span<const RecordField> fields, const std::string& wanted) const;
-  void open_parquet(const std::string& field);
-  std::vector<RecordField> first_fields();
+  RecordLayout choose_layout(std::span<const RecordField> fields, const Source& source) const;
+  void open_parquet(const Source& source);
   std::optional<std::string_view> next_item();
 
   StoredBytes stored_;
   std::unique_ptr<Splitter> splitter_;  // Null if the file is damaged from the start.
   std::optional<RecordLayout> layout_;  // Unless it is a text file.
   RecordId next_id_;
-  std::string damage_;  // It counts as the part's last item.
+  std::string fault_;  // Of the last item. If the part has ended with it, it is damage to the file.
   bool has_ended_ = false;
 };
+
+// What the first records of a file of JSON, or of a table, show of it.
+struct FileSample {
+  std::vector<RecordField> fields;
+  int64_t items = 0;
+};
+
+FileSample sample_file(const DataFile& file, const FieldNames& names);
 
 // Throws, naming the file and the line, unless the source skips bad records.
 void refuse_unless_skipped(const Source& source, const Record& broken);

@@ -11,6 +11,7 @@
 
 #include "data/cursor.h"
 #include "data/packing.h"
+#include "data/tally.h"
 #include "data/token_stream.h"
 
 namespace tonic {
@@ -21,30 +22,34 @@ struct SourcePosition {
   int64_t rows = 0;    // Dealt from it.
 };
 
-// What a first window shows of a source. It is drawn with a seed of its own, so that runs with different
-// seeds hold out the same text.
+// A first window of a source. It is drawn with a seed of its own, so that runs with different seeds hold out
+// the same text.
 struct Survey {
+  // Throws if the window has nothing to train on.
+  Survey(const Source& source, Encoder& encoder, int64_t window_bytes, int64_t seq_len,
+         const std::stop_token& stop);
+
   bool is_whole = false;
   double scale = 1;  // The source's size over the window's.
+  std::vector<Example> examples;
+  Tally tally;
 
-  int64_t documents = 0;
-  int64_t tokens = 0;  // Usable ones.
-  int64_t rows = 0;    // For a whole source, without what is held out.
-  int64_t chats = 0;
-  int64_t chats_cut = 0;
-  int64_t chats_dropped = 0;
-  int64_t skipped = 0;
-  std::vector<int32_t> target_counts;  // By token id.
+  int64_t example_bytes = 0;
+  int64_t streaming_bytes = 0;  // The memory that it takes to go on from window to window.
 };
 
 class SourceStream {
  public:
-  // Surveys the source. `options` are this source's share of them.
-  SourceStream(const Source& source, Encoder& encoder, const StreamOptions& options,
-               const std::stop_token& stop);
+  // `options` are this source's share of them. The survey's examples fit their `seq_len`. `version` is
+  // DataSpec's.
+  SourceStream(const Source& source, Encoder& encoder, const StreamOptions& options, int version,
+               Survey survey, const std::stop_token& stop);
 
-  const Survey& survey() const { return survey_; }
+  const Survey& survey() const { return survey_; }  // Only a whole one keeps its examples.
   const HeldOut& held_out() const { return held_out_; }
+
+  // The rows that hold all the source once, or an estimate of them.
+  double rows_per_epoch() const { return rows_per_epoch_; }
 
   // Starts on the first window in the background.
   void prefetch();
@@ -62,9 +67,9 @@ class SourceStream {
     CursorPosition end;
   };
 
-  void tally(std::span<const Example> examples);
   void start_loading(const CursorPosition& start, int64_t number);
   Window load(const CursorPosition& start, int64_t number);
+  void report_news(Tally tally);
 
   const Source& source_;
   Encoder& encoder_;
@@ -73,8 +78,9 @@ class SourceStream {
   Random random_;
   Survey survey_;
   HeldOut held_out_;
-  std::vector<Example> whole_;
+  double rows_per_epoch_ = 0;
   Cursor cursor_;
+  Tally reported_;  // What the user has been told of.
 
   SourcePosition position_;
   std::optional<Window> current_;

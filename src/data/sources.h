@@ -9,22 +9,34 @@
 
 #include "data/data_file.h"
 #include "data/data_spec.h"
+#include "data/shapes.h"
 
 namespace tonic {
 
 constexpr std::string_view kHubPrefix = "hf://datasets/";
 
+// Files that a folder or a glob has and that are not read.
+struct LeftOutFiles {
+  std::string_view reason;
+  std::vector<std::string> names;  // From the folder.
+};
+
 struct Source {
   std::string name;
-  std::string field;            // Empty if it is to be found.
-  std::vector<DataFile> files;  // Sorted by path. There is at least one.
+  std::vector<DataFile> files;       // Sorted by path. There is at least one.
+  std::vector<DataFile> validation;  // Its validation split, if it has one and is for training.
+  std::vector<LeftOutFiles> left_out;
+
+  FieldNames fields;
+  bool has_line_documents = false;  // In its text files.
   bool skip_bad_records = false;
+  bool rewrites_turns = false;  // As ChatEncoder's. It bears on how many chats fill a window.
 
   int64_t bytes() const;
 };
 
-// Checks the spec and lists its sources. Folders and globs leave out hidden files and, beside JSONL or
-// Parquet, the likes of README.md. Several links to a file count once.
+// Checks the spec and lists its sources. Folders and globs leave out hidden files and what selection.h says.
+// Several links to a file count once.
 std::vector<Source> list_sources(const DataSpec& data);
 
 }  // namespace tonic

@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <future>
+#include <deque>
 #include <limits>
+#include <map>
 #include <numeric>
 
 #include <nlohmann/json.hpp>
@@ -16,58 +17,82 @@
 namespace tonic {
 namespace {
 
-constexpr int kPositionVersion = 1;
-
-StreamOptions share_of(StreamOptions options, size_t index, int64_t sources) {
-  constexpr int64_t kSmallestWindow = 1 << 20;
+StreamOptions share_of(StreamOptions options, size_t index, int64_t sources, int version) {
+  const int64_t smallest_window = version > 1 ? 64 << 10 : 1 << 20;
   options.seed = Random(options.seed).bits(index);
   options.window_bytes =
-      std::max(options.window_bytes / sources, std::min(options.window_bytes, kSmallestWindow));
-  options.held_out_targets =
-      std::max(options.held_out_targets / sources, std::min(options.held_out_targets, options.seq_len));
+      std::max(options.window_bytes / sources, std::min(options.window_bytes, smallest_window));
+  const int64_t held_out = std::max(options.held_out_targets, options.held_out_rows * options.seq_len);
+  options.held_out_targets = std::max(held_out / sources, std::min(held_out, options.seq_len));
   return options;
 }
 
-std::string fingerprint_of(std::span<const Source> sources, std::span<const double> weights,
+std::string fingerprint_of(std::span<const Source> sources, const DataSpec& data,
                            const Tokenizer* tokenizer) {
   Fingerprint fingerprint;
   for (const Source& source : sources) fingerprint.add(source);
-  for (const double weight : weights) fingerprint.add(std::bit_cast<uint64_t>(weight));
-  if (tokenizer != nullptr) {
-    for (const auto& [name, contents] : tokenizer->files()) fingerprint.add(contents);
+  for (const double weight : data.weights) fingerprint.add(std::bit_cast<uint64_t>(weight));
+  if (data.version > 1) fingerprint.add(static_cast<uint64_t>(data.special_tokens));
+  for (const auto& [name, contents] : tokenizer != nullptr ? tokenizer->files() : Tokenizer::Files()) {
+    if (data.version > 1 || name != "added_tokens.json") fingerprint.add(contents);
   }
   return fingerprint.hex();
-}
-
-std::string counted(int64_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
 std::string summarize(const Source& source, const Survey& survey, const SourceInfo& info) {
   std::string line = source.name + ": ";
   if (survey.is_whole) {
-    line +=
-        fmt::format("{} tokens in {}", format_count(survey.tokens), counted(survey.documents, "document"));
+    line += fmt::format("{} tokens in {}", format_count(survey.tally.tokens),
+                        counted(survey.tally.documents, "document"));
   } else {
-    line += fmt::format("about {} tokens in {} of {}", format_count(survey.scale * survey.tokens),
+    line += fmt::format("about {} tokens in {} of {}", format_count(survey.scale * survey.tally.tokens),
                         counted(std::ssize(source.files), "file"), format_bytes(source.bytes()));
   }
   if (const auto& dataset = source.files.front().dataset) line += ", at commit " + dataset->commit();
-  if (info.weight < 1) line += fmt::format("; {:.3g}% of the mix", 100 * info.weight);
+  if (info.weight > 0 && info.weight < 1) line += fmt::format("; {:.3g}% of the mix", 100 * info.weight);
 
   int64_t held_out = 0;
   for (const Excerpt& excerpt : info.held_out) held_out += excerpt.size();
   line += fmt::format("; {} held out", held_out > 0 ? format_count(held_out) : "none");
+  if (held_out > 0 && !source.validation.empty()) line += " from the validation split";
+  if (held_out == 0 && !source.validation.empty()) line += "; the validation split is left out";
+  return line + describe_findings(source, survey.tally, survey.is_whole);
+}
 
-  const auto note = [&](int64_t count, std::string_view noun, std::string_view what) {
-    if (count == 0) return;
-    line += fmt::format("; {} {}", counted(count, noun), what);
-    if (!survey.is_whole) line += fmt::format(" in a sample of {}", survey.documents + survey.skipped);
-  };
-  note(survey.chats_cut, "chat", "cut short by --seq-len");
-  note(survey.chats_dropped, "chat", "left out for want of an answer within --seq-len");
-  note(survey.skipped, "record", "skipped");
-  return line;
+// Over the sources that have weights.
+double unigram_entropy_of(std::span<const std::optional<Survey>> surveys, std::span<const double> weights,
+                          const StreamOptions& options) {
+  std::vector<double> counts(options.vocabulary);
+  for (size_t index = 0; index < weights.size(); ++index) {
+    const double worth = weights[index] / surveys[index]->tally.tokens;
+    for (const Example& example : surveys[index]->examples) {
+      for (const int32_t target : usable_part(example, options.seq_len).targets) {
+        if (target != kNoTarget) counts[target] += worth;
+      }
+    }
+  }
+  const double total = std::accumulate(counts.begin(), counts.end(), 0.0);
+  double entropy = 0;
+  for (const double count : counts) {
+    if (count > 0) entropy -= count / total * std::log(count / total);
+  }
+  return entropy;
+}
+
+// Calls task(index) for each index, several at once, since each may wait for the network.
+template <class Task>
+void for_each_at_once(int64_t count, std::stop_source& stop, const Task& task) {
+  constexpr int64_t kMostThreads = 8;
+  std::exception_ptr first_error;
+  ThreadPool(static_cast<int>(std::clamp<int64_t>(count, 1, kMostThreads)))
+      .for_each(count, [&](int64_t index, int /*worker*/) {
+        try {
+          task(index);
+        } catch (...) {
+          if (stop.request_stop()) first_error = std::current_exception();
+        }
+      });
+  if (first_error) std::rethrow_exception(first_error);
 }
 
 Json to_json(const SourcePosition& position) {
@@ -102,106 +127,174 @@ SourcePosition read_position(const Json& json, int64_t files) {
 }  // namespace
 
 struct TokenStream::Parts {
-  Parts(const DataSpec& data, const Tokenizer* tokenizer, int64_t vocabulary)
-      : sources(list_sources(data)), encoder(tokenizer, vocabulary) {}
+  Parts(DataSpec spec, const Tokenizer* tokenizer, const StreamOptions& stream_options)
+      : data(dated(std::move(spec))), options(stream_options), encoder(data, tokenizer, options.vocabulary) {
+    list();
+    survey();
+    open_streams();
+    fingerprint = fingerprint_of(sources, data, tokenizer);
+  }
   ~Parts() { stop.request_stop(); }
 
-  // All at once, since each may wait for the network.
-  void survey(const StreamOptions& options) {
-    const auto start = [&](size_t index) {
-      return std::make_unique<SourceStream>(sources[index], encoder,
-                                            share_of(options, index, std::ssize(sources)), stop.get_token());
-    };
-    std::vector<std::future<std::unique_ptr<SourceStream>>> started(sources.size());
-    try {
-      for (size_t index = 0; index < sources.size(); ++index)
-        started[index] = std::async(std::launch::async, start, index);
-      for (auto& stream : started) streams.push_back(stream.get());
-    } catch (...) {
-      stop.request_stop();
-      throw;
+  static DataSpec dated(DataSpec spec) {
+    if (spec.date.empty()) spec.date = today();
+    return spec;
+  }
+
+  // The sources to train on come first. Then come those of --eval-data, or else the validation splits.
+  void list() {
+    sources = encoder.open_sources(data);
+    trained_sources = std::ssize(sources);
+    if (!data.eval_sources.empty()) {
+      DataSpec eval = data;
+      eval.sources = data.eval_sources;
+      eval.flag_sizes = {};
+      eval.weights = {};
+      eval.use = DataUse::evaluation;
+      if (eval.fields.size() > 1) eval.fields = {};
+      std::ranges::move(encoder.open_sources(eval), std::back_inserter(sources));
+      return;
     }
+    for (int64_t index = 0; index < trained_sources && options.held_out_share > 0; ++index) {
+      if (sources[index].validation.empty()) continue;
+      Source split = sources[index];
+      split.name += " (its validation split)";
+      split.files = std::exchange(split.validation, {});
+      validation_of[index] = std::ssize(sources);
+      sources.push_back(std::move(split));
+    }
+  }
+
+  StreamOptions options_of(int64_t source) const {
+    return share_of(options, source, trained_sources, data.version);
+  }
+
+  void survey() {
+    surveys.resize(sources.size());
+    const auto take = [&](int64_t index) {
+      surveys[index].reset();
+      surveys[index].emplace(sources[index], encoder, options_of(index).window_bytes, options.seq_len,
+                             stop.get_token());
+    };
+    for_each_at_once(std::ssize(sources), stop, take);
+    for (int64_t index = 0; index < std::ssize(sources); ++index) {
+      const Survey& found = *surveys[index];
+      first.longest_prompted = std::max(first.longest_prompted, found.tally.longest_prompted);
+      first.are_whole &= found.is_whole;
+      const bool streams_on = index < trained_sources && !found.is_whole;
+      first.stream_bytes += streams_on ? found.streaming_bytes : found.example_bytes;
+      first.bytes_to_come += streams_on ? found.streaming_bytes - found.example_bytes : 0;
+    }
+    if (!options.choose_seq_len) return;
+    options.seq_len = options.choose_seq_len(first);
+    for_each_at_once(std::ssize(sources), stop, [&](int64_t index) {
+      if (surveys[index]->tally.longest_prompted > options.seq_len) take(index);
+    });
+  }
+
+  std::span<const Excerpt> hold_out(int64_t source, int64_t most_tokens) {
+    return others_held_out
+        .emplace_back(std::exchange(surveys[source]->examples, {}), most_tokens, options.seq_len)
+        .excerpts();
+  }
+
+  void open_streams() {
+    std::vector<double> weights = data.weights;
+    for (int64_t index = 0; data.weights.empty() && index < trained_sources; ++index)
+      weights.push_back(surveys[index]->scale * surveys[index]->tally.tokens);
+    const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
+    for (double& weight : weights) weight /= total;
+    entropy = unigram_entropy_of(surveys, weights, options);
+
+    for (int64_t index = 0; index < trained_sources; ++index) {
+      StreamOptions own = options_of(index);
+      if (validation_of.contains(index) || !data.eval_sources.empty()) own.held_out_share = 0;
+      const SourceStream& stream = *streams.emplace_back(std::make_unique<SourceStream>(
+          sources[index], encoder, own, data.version, std::move(*surveys[index]), stop.get_token()));
+      const std::span<const Excerpt> held_out = validation_of.contains(index)
+                                                    ? hold_out(validation_of[index], own.held_out_targets)
+                                                    : stream.held_out().excerpts();
+      infos.push_back({.name = sources[index].name,
+                       .weight = weights[index],
+                       .held_out = {held_out.begin(), held_out.end()}});
+      infos.back().summary = summarize(sources[index], stream.survey(), infos.back());
+      modified.push_back(sampled_files_modified(sources[index]));
+    }
+    for (int64_t index = trained_sources; !data.eval_sources.empty() && index < std::ssize(sources);
+         ++index) {
+      const std::span<const Excerpt> held_out = hold_out(index, std::numeric_limits<int32_t>::max());
+      eval_infos.push_back({.name = sources[index].name, .held_out = {held_out.begin(), held_out.end()}});
+      eval_infos.back().summary = summarize(sources[index], *surveys[index], eval_infos.back());
+    }
+    surveys.clear();
   }
 
   // The source that is furthest behind its share. So none is ever more than about a row from it.
   size_t most_due() const {
     const auto due_at = [&](const SourceInfo& info) {
-      return (info.tokens_served + seq_len / 2.0) / info.weight;
+      return (info.tokens_served + options.seq_len / 2.0) / info.weight;
     };
     return std::ranges::min_element(infos, {}, due_at) - infos.begin();
   }
 
-  std::vector<Source> sources;
+  DataSpec data;
+  StreamOptions options;
   Encoder encoder;
+  std::vector<Source> sources;
+  int64_t trained_sources = 0;
+  std::map<int64_t, int64_t> validation_of;  // Indices of sources.
   std::stop_source stop;
+  std::vector<std::optional<Survey>> surveys;  // Until the streams are open.
+
   std::vector<std::unique_ptr<SourceStream>> streams;
   std::vector<SourceInfo> infos;
-  std::vector<int64_t> modified;  // See sampled_files_modified().
+  std::vector<SourceInfo> eval_infos;
+  std::deque<HeldOut> others_held_out;  // From the sources that are not trained on.
+  std::vector<int64_t> modified;        // See sampled_files_modified().
+  FirstWindows first;
   std::string fingerprint;
-  int64_t seq_len = 0;
+  double entropy = 0;
 };
 
-TokenStream::TokenStream(const DataSpec& data, const Tokenizer* tokenizer, const StreamOptions& options)
-    : parts_(std::make_unique<Parts>(data, tokenizer, options.vocabulary)) {
+TokenStream::TokenStream(const DataSpec& data, const Tokenizer* tokenizer, const StreamOptions& options) {
   require(options.seq_len > 0, "cannot pack rows of {} tokens", options.seq_len);
-  Parts& parts = *parts_;
-  parts.seq_len = options.seq_len;
-  parts.survey(options);
-
-  std::vector<double> weights = data.weights;
-  for (const auto& stream : parts.streams) {
-    if (data.weights.empty()) weights.push_back(stream->survey().scale * stream->survey().tokens);
-  }
-  const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
-  for (size_t index = 0; index < parts.sources.size(); ++index) {
-    const Source& source = parts.sources[index];
-    const SourceStream& stream = *parts.streams[index];
-    SourceInfo& info = parts.infos.emplace_back(SourceInfo{
-        .name = source.name, .weight = weights[index] / total, .held_out = stream.held_out().excerpts()});
-    info.summary = summarize(source, stream.survey(), info);
-    parts.modified.push_back(sampled_files_modified(source));
-  }
-  parts.fingerprint = fingerprint_of(parts.sources, data.weights, tokenizer);
+  parts_ = std::make_unique<Parts>(data, tokenizer, options);
 }
 
 TokenStream::~TokenStream() = default;
 
 std::span<const SourceInfo> TokenStream::sources() const { return parts_->infos; }
 
+std::span<const SourceInfo> TokenStream::eval_sources() const { return parts_->eval_infos; }
+
+int64_t TokenStream::seq_len() const { return parts_->options.seq_len; }
+
+const FirstWindows& TokenStream::first_windows() const { return parts_->first; }
+
 const std::string& TokenStream::fingerprint() const { return parts_->fingerprint; }
 
 int64_t TokenStream::rows_per_epoch() const {
   double rows = 0;
-  for (const auto& stream : parts_->streams) rows += stream->survey().scale * stream->survey().rows;
+  for (const auto& stream : parts_->streams) rows += stream->rows_per_epoch();
   return std::llround(rows);
 }
 
 int64_t TokenStream::most_row_tokens() const {
   int64_t most = 0;
   for (const auto& stream : parts_->streams) {
-    most = std::max(
-        most, stream->survey().is_whole ? stream->survey().tokens : std::numeric_limits<int32_t>::max());
+    most = std::max(most, stream->survey().is_whole ? stream->survey().tally.tokens : seq_len());
+  }
+  for (const HeldOut& held_out : parts_->others_held_out) {
+    for (const Excerpt& excerpt : held_out.excerpts()) most = std::max(most, excerpt.size());
   }
   return most;
 }
 
-double TokenStream::unigram_entropy() const {
-  std::vector<double> counts(parts_->streams.front()->survey().target_counts.size());
-  for (size_t index = 0; index < parts_->streams.size(); ++index) {
-    const Survey& survey = parts_->streams[index]->survey();
-    const double worth = parts_->infos[index].weight / survey.tokens;
-    for (size_t id = 0; id < counts.size(); ++id) counts[id] += worth * survey.target_counts[id];
-  }
-  const double total = std::accumulate(counts.begin(), counts.end(), 0.0);
-  double entropy = 0;
-  for (const double count : counts) {
-    if (count > 0) entropy -= count / total * std::log(count / total);
-  }
-  return entropy;
-}
+double TokenStream::unigram_entropy() const { return parts_->entropy; }
 
 bool TokenStream::has_chats() const {
-  return std::ranges::any_of(parts_->streams, [](const auto& stream) { return stream->survey().chats > 0; });
+  return std::ranges::any_of(parts_->streams,
+                             [](const auto& stream) { return stream->survey().tally.chats > 0; });
 }
 
 OwnedRows TokenStream::next(int64_t rows) {
@@ -209,7 +302,7 @@ OwnedRows TokenStream::next(int64_t rows) {
 
   // It never outgrows this, so the excerpts' spans stay good.
   auto tokens = std::make_shared<std::vector<int32_t>>();
-  tokens->reserve(checked_product({2, rows, parts_->seq_len}));
+  tokens->reserve(checked_product({2, rows, seq_len()}));
   const auto keep = [&](std::span<const int32_t> ids) {
     return std::span<const int32_t>(tokens->insert(tokens->end(), ids.begin(), ids.end()), ids.size());
   };
@@ -232,12 +325,13 @@ Json TokenStream::position() const {
     source["tokens"] = parts_->infos[index].tokens_served;
     source["modified"] = parts_->modified[index];
   }
-  return {{"version", kPositionVersion}, {"fingerprint", fingerprint()}, {"sources", std::move(sources)}};
+  return {{"version", parts_->data.version},
+          {"date", parts_->data.date},
+          {"fingerprint", fingerprint()},
+          {"sources", std::move(sources)}};
 }
 
 void TokenStream::seek(const Json& position) try {
-  require(position.at("version") == kPositionVersion, "the saved position in the data has version {}, not {}",
-          position.at("version").dump(), kPositionVersion);
   require(position.at("fingerprint") == fingerprint(),
           "the data, its weights or the tokenizer have changed since the position in them was saved");
   for (size_t index = 0; index < parts_->streams.size(); ++index) {
@@ -254,6 +348,18 @@ void TokenStream::seek(const Json& position) try {
     }
   }
   for (const auto& stream : parts_->streams) stream->prefetch();
+} catch (const Json::exception& error) {
+  fail("the saved position in the data is damaged: {}", error.what());
+}
+
+void continue_from(const Json& position, DataSpec& data) try {
+  const Json& version = position.at("version");
+  require(version == 1 || version == DataSpec::kVersion,
+          "the saved position in the data has version {}, and this release reads 1 and {}", version.dump(),
+          DataSpec::kVersion);
+  data.version = version;
+  data.date = data.version > 1 ? position.at("date").get<std::string>() : "2025-01-01";
+  if (data.version == 1) data.special_tokens = SpecialTokens::plain;
 } catch (const Json::exception& error) {
   fail("the saved position in the data is damaged: {}", error.what());
 }

@@ -4,6 +4,7 @@
 // are a function of the data, the tokenizer and the options alone. Memory does not grow with the data.
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -16,15 +17,29 @@
 
 namespace tonic {
 
+// What the first window of each source shows.
+struct FirstWindows {
+  int64_t longest_prompted = 0;  // The shortest row in which no example with a prompt would be cut or split.
+  bool are_whole = true;         // They are all the data.
+  int64_t stream_bytes = 0;      // About the most memory that the stream will take,
+  int64_t bytes_to_come = 0;     // and how much of that it takes only once rows are asked for.
+};
+
 struct StreamOptions {
   int64_t vocabulary = 0;  // The model's. Every id must be below it.
   int64_t seq_len = 0;
+
+  // If set, `seq_len` is only the most, and this returns the length to use.
+  std::function<int64_t(const FirstWindows&)> choose_seq_len;
+
   uint64_t seed = 0;
 
-  // A source sets aside this share of its targets, unless that is less than a sequence. All together set
-  // aside at most `held_out_targets`. The choice does not depend on the seed.
+  // A source with no validation split sets aside this share of its tokens, unless it is tiny. All together
+  // hold out at most `held_out_targets`, or `held_out_rows` if those hold more. The choice does not depend on
+  // the seed.
   double held_out_share = 0;
   int64_t held_out_targets = 0;
+  int64_t held_out_rows = 0;
 
   // How much text is shuffled at a time, over all the sources.
   int64_t window_bytes = 16 << 20;
@@ -52,6 +67,12 @@ class TokenStream {
 
   std::span<const SourceInfo> sources() const;
 
+  // What --eval-data names, with no weight. If there is any, the sources hold nothing out.
+  std::span<const SourceInfo> eval_sources() const;
+
+  int64_t seq_len() const;
+  const FirstWindows& first_windows() const;
+
   // Sixteen hex digits that change with the files' contents, the weights, the fields and the tokenizer, but
   // not with where the files lie.
   const std::string& fingerprint() const;
@@ -59,7 +80,7 @@ class TokenStream {
   // The rows that hold all the data once. For a source larger than its window, this is an estimate.
   int64_t rows_per_epoch() const;
 
-  // No row can hold more tokens than this, even where sequences may be longer.
+  // No row, and nothing held out, has more tokens than this, even where sequences may be longer.
   int64_t most_row_tokens() const;
 
   // Of the targets in the first windows, in nats: the loss of a model that knows only how common tokens are.
@@ -83,5 +104,9 @@ class TokenStream {
 
   std::unique_ptr<Parts> parts_;
 };
+
+// Makes `data` what it was for the stream that gave this position, before a stream is opened to go on from
+// it.
+void continue_from(const Json& position, DataSpec& data);
 
 }  // namespace tonic

@@ -14,4 +14,10 @@ void generate(Runner& runner, Request request, const std::function<bool(const Up
 void generate(Runner& runner, Scheduler& scheduler, Request request,
               const std::function<bool(const Update&)>& on_update);
 
+// The same for `count` requests, which run as many at once as the runner takes. An update's `request` is the
+// index for which request_of() made it.
+void generate(Runner& runner, Scheduler& scheduler, int64_t count,
+              const std::function<Request(int64_t)>& request_of,
+              const std::function<bool(const Update&)>& on_update);
+
 }  // namespace tonic

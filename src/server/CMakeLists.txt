@@ -2,11 +2,10 @@ find_package(Boost 1.81 REQUIRED CONFIG GLOBAL)
 
 tonic_layer(server
   SOURCES access.cpp answer_format.cpp api.cpp api_client.cpp api_error.cpp call_reader.cpp choice.cpp completion.cpp
-          conversation.cpp harmony_parser.cpp http.cpp job.cpp log.cpp metrics.cpp page.cpp parameters.cpp
-          reply_grammar.cpp routes.cpp schema.cpp served_model.cpp settings.cpp stop_filter.cpp tag_parser.cpp
-          tokenization.cpp tools.cpp
-          dispatcher.cpp lazy_json.cpp request_body.cpp scored_prompt.cpp work_lanes.cpp
-  USES engine grammar text
+          conversation.cpp dispatcher.cpp harmony_parser.cpp http.cpp job.cpp lazy_json.cpp log.cpp metrics.cpp
+          page.cpp reply_grammar.cpp request_body.cpp routes.cpp schema.cpp scored_prompt.cpp served_model.cpp
+          settings.cpp stop_filter.cpp tag_parser.cpp tokenization.cpp tools.cpp work_lanes.cpp
+  USES chat engine grammar
   PRIVATE Boost::headers)
 
 # The chat page's files become string literals.

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "server/parameters.h"
+#include "chat/parameters.h"
 
 namespace tonic {
 

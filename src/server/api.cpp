@@ -5,6 +5,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "chat/parameters.h"
 #include "server/log.h"
 #include "server/page.h"
 #include "server/tokenization.h"
@@ -20,6 +21,8 @@ ParsedRequest parse_request(Resource resource, std::string_view body, const Serv
                             limits);
   } catch (const ApiError& error) {
     return error_response(error);
+  } catch (const ParameterError& error) {
+    return error_response(ApiError(400, error.what(), error.name));
   } catch (const Error& error) {
     return error_response(ApiError(400, error.what()));
   } catch (const std::exception&) {

@@ -151,7 +151,7 @@ Reasoning reasoning_within(std::string_view content) {
 }
 
 // Any model can be forced to call a tool, in Llama's style if it has none of its own.
-ReplyForm reply_form(const ToolOffer& offer, const Conversation& chat, const TemplateTraits& traits) {
+ReplyForm reply_form(const ToolOffer& offer, const RenderedChat& chat, const TemplateTraits& traits) {
   if (!offer.callable.empty() && !offer.forced && !(traits.shows_tools && traits.call_style)) {
     refuse_parameter(
         "tools", fmt::format("needs a 'tool_choice' that forces a call, since this model's chat template {}",
@@ -178,8 +178,7 @@ void read_chat_request(Parameters& parameters, const ServedModel& model, const L
 
   const std::optional<AnswerFormat> format = read_answer_format(parameters);
   const ToolOffer offer = read_tool_offer(parameters);
-  Conversation chat =
-      render_conversation(parameters, offer.callable.empty() ? nullptr : parameters.find("tools"), model);
+  RenderedChat chat = render_conversation(parameters, model, most_counted(limits));
   parameters.refuse_the_rest();
   add_prompt(completion, {std::move(chat.prompt.ids)}, limits);
   completion.form = reply_form(offer, chat, model.traits);

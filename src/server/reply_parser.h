@@ -9,29 +9,9 @@
 #include <string_view>
 #include <vector>
 
+#include "chat/traits.h"
+
 namespace tonic {
-
-// How a model writes its calls. All but harmony may first reason between <think> and </think>.
-enum class CallStyle : uint8_t {
-  qwen,     // <tool_call>{"name": NAME, "arguments": {...}}</tool_call>, anywhere in the answer
-  llama,    // {"name": NAME, "parameters": {...}}, in place of an answer
-  harmony,  // <|channel|>commentary to=functions.NAME<|message|>{...}, with reasoning on its own channel
-};
-
-constexpr std::string_view kThinkBegin = "<think>";
-constexpr std::string_view kThinkEnd = "</think>";
-constexpr std::string_view kCallBegin = "<tool_call>";
-constexpr std::string_view kCallEnd = "</tool_call>";
-
-// What the prompt's last words say about reasoning.
-enum class Reasoning : uint8_t { possible, begun, over };
-
-// A template may open the reasoning for the model, or close it to turn it off.
-inline Reasoning reasoning_after(std::string_view prompt) {
-  prompt = prompt.substr(0, prompt.find_last_not_of(" \n") + 1);
-  if (prompt.ends_with(kThinkBegin)) return Reasoning::begun;
-  return prompt.ends_with(kThinkEnd) ? Reasoning::over : Reasoning::possible;
-}
 
 // What one request's replies may hold.
 struct ReplyForm {

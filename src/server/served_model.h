@@ -6,25 +6,14 @@
 #include <string>
 #include <vector>
 
+#include "chat/chat_template.h"
 #include "engine/request.h"
 #include "server/reply_parser.h"
-#include "text/chat_template.h"
 #include "text/tokenizer.h"
 
 namespace tonic {
 
 class Vocabulary;
-
-// What a chat template does with the parts of a request that not every template knows.
-struct TemplateTraits {
-  std::optional<CallStyle> call_style;  // None if it writes no calls, or writes them in some other way.
-  bool shows_tools = false;
-  bool reads_reasoning_effort = false;
-  bool reads_enable_thinking = false;
-};
-
-// Finds them out by rendering a few conversations.
-TemplateTraits probe(const ChatTemplate& chat_template);
 
 constexpr Sampling kNeutralSampling{.temperature = 1};
 

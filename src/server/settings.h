@@ -1,7 +1,7 @@
 #pragma once
 
+#include "chat/parameters.h"
 #include "engine/request.h"
-#include "server/parameters.h"
 #include "server/served_model.h"
 
 namespace tonic {

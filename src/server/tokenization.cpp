@@ -23,8 +23,8 @@ std::vector<int32_t> read_tokens(Parameters& parameters, const ServedModel& mode
     return model.tokenizer.encode(parameters.required_text("prompt"),
                                   {.add_special = add_special, .max_tokens = kMaxTokens});
   }
-  const bool has_tools = !read_tool_offer(parameters).callable.empty();
-  return render_conversation(parameters, has_tools ? parameters.find("tools") : nullptr, model).prompt.ids;
+  read_tool_offer(parameters);  // For its checks.
+  return render_conversation(parameters, model, kMaxTokens).prompt.ids;
 }
 
 }  // namespace

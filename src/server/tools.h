@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "server/parameters.h"
+#include "chat/parameters.h"
 
 namespace tonic {
 

@@ -5,20 +5,19 @@
 
 #include <nlohmann/json.hpp>
 
+#include "chat/chat_template.h"
+#include "chat/traits.h"
 #include "core/error.h"
-#include "text/chat_template.h"
 
 namespace tonic {
 namespace {
 
-constexpr std::string_view kProbeAnswer = "Quite so";
-
-// A question and that answer, as the template writes them. Empty if there is no template, or it wants more.
+// A question and its answer, as the template writes them. Empty if there is no template, or it wants more.
 std::string probe_chat(const Tokenizer& tokenizer) {
   const std::optional<ChatTemplate> chat = ChatTemplate::of(tokenizer);
   if (!chat) return {};
   const Json messages = {{{"role", "user"}, {"content", "Is it?"}},
-                         {{"role", "assistant"}, {"content", kProbeAnswer}}};
+                         {{"role", "assistant"}, {"content", "Quite so"}}};
   try {
     return chat->apply(messages, {.add_generation_prompt = false}).text;
   } catch (const Error&) {
@@ -111,13 +110,8 @@ void find_untrained(const RowReader& read_rows, int parameter, const ModelSpec& 
 }  // namespace
 
 std::optional<int32_t> end_of_turn(const Tokenizer& tokenizer) {
-  const std::string text = probe_chat(tokenizer);
-  const size_t at = text.rfind(kProbeAnswer);
-  if (at == std::string::npos) return std::nullopt;
-  for (const int32_t id : tokenizer.encode(text.substr(at), {.add_special = false})) {
-    if (tokenizer.is_special(id)) return id;
-  }
-  return std::nullopt;
+  const std::optional<ChatTemplate> chat = ChatTemplate::of(tokenizer);
+  return chat ? probe(*chat).end_of_turn : std::nullopt;
 }
 
 std::vector<int32_t> untrained_chat_tokens(const Checkpoint& model, const Tokenizer& tokenizer) {

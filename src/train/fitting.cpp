@@ -13,6 +13,8 @@
 namespace tonic {
 namespace {
 
+constexpr int64_t kShortestSequence = 64;
+
 // Past this, a larger micro-batch costs memory and gains no speed.
 int64_t most_pass_tokens(const Backend& backend) { return backend.info().is_host ? 4096 : 131072; }
 
@@ -28,7 +30,7 @@ int64_t within_max_memory(int64_t bytes, const Settings& settings) {
 
 // The rest of the free memory is left for the data, the samples and whatever else is running.
 int64_t budget_of(const Backend& backend, const ModelSpec& spec, const Method& method,
-                  const Settings& settings) {
+                  const Settings& settings, int64_t data_bytes) {
   const int64_t free = backend.free_bytes() / method.sharers;
   if (!backend.info().is_host) return within_max_memory(free / 100 * 95, settings);
 
@@ -37,7 +39,8 @@ int64_t budget_of(const Backend& backend, const ModelSpec& spec, const Method& m
   const int64_t moments =
       checked_product({2, method.lora ? method.lora->count(table) : table.count(), size_of(method.state)});
   const int64_t mappable = std::max<int64_t>(available_address_bytes() - moments, 0);
-  return within_max_memory(std::min(free, mappable) / 100 * 85, settings);
+  const int64_t spare = std::min(free, mappable) / 100 * 85;
+  return std::max<int64_t>(within_max_memory(spare + data_bytes, settings) - data_bytes, 0);
 }
 
 // ZeRO's stages that may be taken, of which the first moves least and the last holds least.
@@ -79,21 +82,28 @@ class Fitter {
     return trainer;
   }
 
+  std::optional<StepPlan> longest_plan(const Method& method, Settings settings) const {
+    if (state_bytes(backend_, spec_, method, settings) > budget_) return std::nullopt;
+    while (true) {
+      if (const auto trainer = best(method, settings); fits(*trainer)) return trainer->plan();
+      if (settings.seq_len <= kShortestSequence) return std::nullopt;
+      settings.seq_len = static_cast<int64_t>(std::bit_floor<uint64_t>(settings.seq_len - 1));
+    }
+  }
+
   // The mildest change of flags with which the job would fit. Each has been planned, not guessed.
   std::string advice(Method method, Settings settings) const {
-    constexpr int64_t kShortestSequence = 64;
     constexpr int64_t kUsualRank = 8;
     const Settings asked = settings;
     settings.micro_batch = Settings::kAutomatic;
     settings.recompute = "auto";
     settings.zero = "auto";
-    if (const auto plan = longest_plan(method, settings, kShortestSequence)) {
+    if (const auto plan = longest_plan(method, settings)) {
       return fmt::format("it would fit with {}", fmt::join(flags_for(*plan, asked), " "));
     }
     Method narrow = method;
     narrow.state = method.activations();
-    if (const auto plan =
-            narrow.state != method.state ? longest_plan(narrow, settings, kShortestSequence) : std::nullopt) {
+    if (const auto plan = narrow.state != method.state ? longest_plan(narrow, settings) : std::nullopt) {
       std::vector<std::string> flags = flags_for(*plan, asked);
       flags.insert(flags.begin(), "--optimizer-state bf16");
       return fmt::format("it would fit with {}", fmt::join(flags, " "));
@@ -101,7 +111,7 @@ class Fitter {
     const int64_t state = state_bytes(backend_, spec_, method, settings);
     const bool may_lower_rank = !method.lora || method.lora->rank > kUsualRank;
     method = {.dtype = method.activations(), .lora = LoraSpec{kUsualRank, 1}, .ranks = method.ranks};
-    const auto plan = may_lower_rank ? longest_plan(method, settings, kShortestSequence) : std::nullopt;
+    const auto plan = may_lower_rank ? longest_plan(method, settings) : std::nullopt;
 
     const auto parameters = static_cast<double>(ParameterTable(spec_).count());
     std::string text = fmt::format("a model of up to about {} parameters would fit",
@@ -123,15 +133,6 @@ class Fitter {
       const int64_t fewer =
           ceil_div(trainer->bytes() - budget_, ceil_div(trainer->activation_bytes(), plan.micro_batch));
       plan.micro_batch = balanced(plan.batch_size, std::max<int64_t>(plan.micro_batch - fewer, 1));
-    }
-  }
-
-  std::optional<StepPlan> longest_plan(const Method& method, Settings settings, int64_t shortest) const {
-    if (state_bytes(backend_, spec_, method, settings) > budget_) return std::nullopt;
-    while (true) {
-      if (const auto trainer = best(method, settings); fits(*trainer)) return trainer->plan();
-      if (settings.seq_len <= shortest) return std::nullopt;
-      settings.seq_len = static_cast<int64_t>(std::bit_floor<uint64_t>(settings.seq_len - 1));
     }
   }
 
@@ -161,12 +162,12 @@ void require_step_size(int64_t sequences, int64_t seq_len) {
 }
 
 std::unique_ptr<Trainer> fit_trainer(Backend& backend, const ModelSpec& spec, const Method& method,
-                                     const Settings& settings, int64_t micro_batch_hint) {
+                                     const Settings& settings, int64_t micro_batch_hint, int64_t data_bytes) {
   require(settings.seq_len <= spec.context, "a sequence length of {} is past the model's context of {}",
           settings.seq_len, spec.context);
   require_step_size(settings.batch_size, settings.seq_len);
 
-  const int64_t budget = budget_of(backend, spec, method, settings);
+  const int64_t budget = budget_of(backend, spec, method, settings, data_bytes);
   const Fitter fitter(backend, spec, budget);
   const int64_t state = state_bytes(backend, spec, method, settings);
   std::string need =
@@ -178,9 +179,18 @@ std::unique_ptr<Trainer> fit_trainer(Backend& backend, const ModelSpec& spec, co
     need = fmt::format("training on {} x {} tokens at a time needs {} of memory", trainer->plan().micro_batch,
                        settings.seq_len, format_bytes(trainer->bytes()));
   }
+  if (backend.info().is_host && settings.max_memory > 0 && data_bytes > budget / 100)
+    need += fmt::format(" beside {} for the data", format_bytes(data_bytes));
   if (method.ranks != nullptr) need += fmt::format(" on each of {} ranks", method.ranks->size());
   fail("{}, but the {} device has {} to spare: {}", need, backend.info().kind, format_bytes(budget),
        fitter.advice(method, settings));
+}
+
+int64_t longest_fitting_sequence(Backend& backend, const ModelSpec& spec, const Method& method,
+                                 const Settings& settings, int64_t data_bytes) {
+  const Fitter fitter(backend, spec, budget_of(backend, spec, method, settings, data_bytes));
+  const std::optional<StepPlan> plan = fitter.longest_plan(method, settings);
+  return plan ? plan->seq_len : std::min(settings.seq_len, kShortestSequence);
 }
 
 int64_t tokenizer_memory(const Settings& settings) {

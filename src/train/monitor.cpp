@@ -5,8 +5,8 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
+#include "chat/chat_template.h"
 #include "core/error.h"
-#include "text/chat_template.h"
 
 namespace tonic {
 namespace {
@@ -41,7 +41,7 @@ Monitor::Monitor(const TrainingJob& job, const TokenStream& stream, Team& team)
             "--sample-prompt has {} tokens, but must have fewer than {}", prompts_.front().size(), context);
     return;
   }
-  for (const SourceInfo& source : stream.sources()) {
+  for (const SourceInfo& source : stream.eval_sources().empty() ? stream.sources() : stream.eval_sources()) {
     const std::optional<Prompt> opening = opening_of(source.held_out);
     if (opening && prompts_.size() < kMostSamples) prompts_.push_back(*opening);
   }
@@ -59,7 +59,8 @@ void Monitor::evaluate(StepRecord& record, Progress& progress) {
   if (job_.tokenizer && job_.settings.sample_tokens > 0 && !prompts_.empty()) sample(record, progress);
 }
 
-// Sources count as they do in training, however much each holds out.
+// Sources count as they do in training, however much each holds out. Those of --eval-data count by their
+// tokens.
 void Monitor::score(StepRecord& record, Progress& progress) {
   std::vector<double> losses;
   double sum = 0;
@@ -70,11 +71,18 @@ void Monitor::score(StepRecord& record, Progress& progress) {
     sum += source.weight * losses.back();
     weight += source.weight;
   }
+  for (const SourceInfo& source : stream_.eval_sources()) {
+    const Score score = team_.score(source.held_out);
+    sum += score.nats;
+    weight += static_cast<double>(score.targets);
+  }
   if (weight == 0) return;
   record.held_out_loss = sum / weight;
   record.source_losses = losses;
   progress.note(fmt::format("step {}: held-out loss {:.3f}{}", record.step, sum / weight,
-                            losses.size() > 1 ? fmt::format(" ({:.3f})", fmt::join(losses, ", ")) : ""));
+                            losses.size() > 1 && stream_.eval_sources().empty()
+                                ? fmt::format(" ({:.3f})", fmt::join(losses, ", "))
+                                : ""));
 }
 
 void Monitor::sample(StepRecord& record, Progress& progress) {

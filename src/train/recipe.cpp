@@ -41,7 +41,7 @@ const Defaults& defaults_of(std::string_view preset) {
   fail("the preset {} has no training settings", preset);
 }
 
-constexpr Defaults kFineTuningDefaults = {10'000, Settings::kAutomatic, 1024, 3e-5};
+constexpr Defaults kFineTuningDefaults = {10'000, Settings::kAutomatic, Settings::kAutomatic, 3e-5};
 
 Recipe recipe_of(const ModelConfig& model, const Defaults& defaults) {
   return {.model = model,
@@ -67,12 +67,20 @@ struct Entry {
     return value.Scalar();
   }
 
+  // One value, a list of them, or a mapping whose lines become KEY=VALUE.
+  std::vector<std::string> words() const {
+    if (value.IsScalar()) return {text()};
+    std::vector<std::string> items;
+    for (const auto& item : value) {
+      items.push_back(value.IsMap() ? item.first.Scalar() + '=' + Entry{origin, item.second}.text()
+                                    : Entry{origin, item}.text());
+    }
+    return items;
+  }
+
   // A list stands for its values with commas between, as a flag would give them.
   std::string list_text() const {
-    if (!value.IsSequence()) return text();
-    std::vector<std::string> items;
-    for (const YAML::Node& item : value) items.push_back(Entry{origin, item}.text());
-    return fmt::format("{}", fmt::join(items, ","));
+    return value.IsSequence() ? fmt::to_string(fmt::join(words(), ",")) : text();
   }
 };
 
@@ -142,23 +150,51 @@ void assign_settings(const Entries& entries, Settings& settings) {
     if (entry != entries.end()) setting.assign(settings, entry->second.list_text(), entry->second.origin);
   }
   refuse_unknown_keys(entries, names);
+  if (entries.contains("epochs") && entries.contains("steps"))
+    fail("{} rules out steps", entries.at("epochs").origin);
 }
 
 const Family& chosen_family(const std::string& preset, const std::string& arch) {
   return arch.empty() ? preset_family(preset) : find_family(arch, "--arch");
 }
 
-Recipe read_yaml_recipe(const std::string& file, const std::string& arch) {
-  const Entries top = entries_of({file, parse_yaml(file)}, file);
-  refuse_unknown_keys(top, {"version", "preset", "arch", "model", "training"});
-  const auto section = [&](const char* key) {
-    return top.contains(key) ? entries_of(top.at(key), file) : Entries{};
-  };
-  if (top.contains("version")) {
-    require(top.at("version").text() == "1", "{} must be 1 for this release", top.at("version").origin);
+class YamlFile {
+ public:
+  explicit YamlFile(std::string file) : file_(std::move(file)) {
+    require(exists(Path(file_)), "{} is neither a file nor a preset ({})", file_, preset_names());
+    top = entries_of({file_, parse_yaml(file_)}, file_);
+    refuse_unknown_keys(
+        top, {"version", "preset", "arch", "model", "training", "data", "weights", "text_field", "columns",
+              "exclude", "eval_data", "chat_template", "output_dir"});
+    if (top.contains("version")) {
+      require(top.at("version").text() == "1", "{} must be 1 for this release", top.at("version").origin);
+    }
   }
 
-  require(top.contains("preset"), "{} needs a `preset:` line, with one of {}", file, preset_names());
+  Entries section(const char* key) const {
+    return top.contains(key) ? entries_of(top.at(key), file_) : Entries{};
+  }
+  std::string text(const char* key) const { return top.contains(key) ? top.at(key).text() : ""; }
+
+  std::vector<std::string> words(const char* key) const {
+    return top.contains(key) ? top.at(key).words() : std::vector<std::string>();
+  }
+
+  // `model` is either the name of one or the fields that change a preset.
+  bool names_model() const { return top.contains("model") && top.at("model").value.IsScalar(); }
+
+  Entries top;
+
+ private:
+  std::string file_;
+};
+
+Recipe read_yaml_recipe(const std::string& file, const std::string& arch) {
+  const YamlFile yaml(file);
+  const Entries& top = yaml.top;
+  require(top.contains("preset"),
+          "{} needs a `preset:` line, with one of {}, or a `model:` line to fine-tune that", file,
+          preset_names());
   const std::string preset = top.at("preset").text();
   require(is_preset(preset), "{} is \"{}\": choose from {}", top.at("preset").origin, preset, preset_names());
   const Family& family = arch.empty() && top.contains("arch")
@@ -166,10 +202,10 @@ Recipe read_yaml_recipe(const std::string& file, const std::string& arch) {
                              : chosen_family(preset, arch);
 
   Json overrides = Json::object();
-  for (const auto& [key, entry] : section("model")) overrides[key] = typed_value(entry, file);
+  for (const auto& [key, entry] : yaml.section("model")) overrides[key] = typed_value(entry, file);
   Recipe recipe = pretraining_recipe(preset_config(preset, family, &overrides, file), preset);
   recipe.fixed_vocabulary = overrides.contains("vocab_size");
-  assign_settings(section("training"), recipe.settings);
+  assign_settings(yaml.section("training"), recipe.settings);
   return recipe;
 }
 
@@ -179,18 +215,49 @@ Recipe read_recipe(const std::string& config, const std::string& arch) {
   if (is_preset(config)) {
     return pretraining_recipe(preset_config(config, chosen_family(config, arch)), config);
   }
-  require(exists(Path(config)), "{} is neither a file nor a preset ({})", config, preset_names());
   return read_yaml_recipe(config, arch);
 }
 
-Recipe fine_tuning_recipe(const ModelConfig& model, bool with_lora) {
+Recipe fine_tuning_recipe(const ModelConfig& model, bool with_lora, const std::string& config) {
   Recipe recipe = recipe_of(model, kFineTuningDefaults);
   recipe.settings.fewest_steps = 40;
+  recipe.settings.held_out = Settings::kAutomatic;
   if (with_lora) {
     recipe.settings.lr *= 10;
     recipe.settings.weight_decay = 0;
   }
+  if (config.empty()) return recipe;
+
+  require(!is_preset(config), "--config {} starts from scratch, so it does not go with --model", config);
+  const YamlFile yaml(config);
+  for (const char* key : {"preset", "arch", "model"}) {
+    const bool shapes_model =
+        yaml.top.contains(key) && !(yaml.names_model() && key == std::string_view("model"));
+    if (shapes_model)
+      fail("{} is for starting from scratch, and a model to fine-tune has its own shape",
+           yaml.top.at(key).origin);
+  }
+  assign_settings(yaml.section("training"), recipe.settings);
   return recipe;
+}
+
+JobFile read_job_file(const std::string& config) {
+  if (config.empty() || is_preset(config)) return {};
+  const YamlFile yaml(config);
+  JobFile job{.model = yaml.names_model() ? yaml.text("model") : "",
+              .has_lora = yaml.section("training").contains("lora"),
+              .data = {.sources = yaml.words("data"),
+                       .fields = yaml.words("text_field"),
+                       .columns = yaml.words("columns"),
+                       .excluded = yaml.words("exclude"),
+                       .eval_sources = yaml.words("eval_data")},
+              .chat_template = yaml.text("chat_template"),
+              .output_dir = yaml.text("output_dir")};
+  for (const std::string& weight : yaml.words("weights")) {
+    require(YAML::convert<double>::decode(YAML::Node(weight), job.data.weights.emplace_back()),
+            "{} must be a list of numbers", yaml.top.at("weights").origin);
+  }
+  return job;
 }
 
 }  // namespace tonic

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "checkpoint/model_config.h"
+#include "data/data_spec.h"
 #include "train/settings.h"
 
 namespace tonic {
@@ -20,7 +21,18 @@ struct Recipe {
 // family.
 Recipe read_recipe(const std::string& config, const std::string& arch);
 
-// For weights that have been trained already.
-Recipe fine_tuning_recipe(const ModelConfig& model, bool with_lora);
+// For weights that have been trained already. `config` is a YAML file, or empty.
+Recipe fine_tuning_recipe(const ModelConfig& model, bool with_lora, const std::string& config = {});
+
+// What a YAML file says in place of the flags that are no settings. A preset says nothing.
+struct JobFile {
+  std::string model;  // To fine-tune.
+  bool has_lora = false;
+  DataSpec data;
+  std::string chat_template;
+  std::string output_dir;
+};
+
+JobFile read_job_file(const std::string& config);
 
 }  // namespace tonic

@@ -78,6 +78,8 @@ std::string figure(std::string_view name, const std::string& value) {
 Report::Report(RunOutline outline) : outline_(std::move(outline)), source_losses_(outline_.sources.size()) {}
 
 void Report::add(const StepRecord& record) {
+  if (record.step == 1) first_ = record;
+  if (record.initial_held_out_loss) held_out_loss_.add(0, *record.initial_held_out_loss);
   latest_ = record;
   latest_.source_tokens.resize(outline_.sources.size());
   skipped_ += record.skipped ? 1 : 0;
@@ -111,7 +113,8 @@ std::string Report::html(RunStatus status, std::string_view error) const {
   page += "</p>\n";
   if (!error.empty()) page += fmt::format("<p class=\"error\">{}</p>\n", escape_html(error));
   page += fmt::format("<progress value=\"{}\" max=\"{}\"></progress>\n", latest_.step, outline_.steps);
-  if (latest_.step > 0) page += figures() + charts() + data_table() + samples();
+  if (latest_.step > 0) page += figures() + charts();
+  page += "<h2>Data</h2>\n" + (latest_.step > 0 ? data_table() : "") + data_summaries() + samples();
 
   page += "<h2>Settings</h2>\n<dl class=\"card\">";
   for (const auto& [name, value] : outline_.settings) {
@@ -122,6 +125,8 @@ std::string Report::html(RunStatus status, std::string_view error) const {
 
 std::string Report::figures() const {
   std::string html = figure("Training loss", format_loss(latest_.loss));
+  if (first_.initial_held_out_loss)
+    html += figure("Held out, before training", format_loss(*first_.initial_held_out_loss));
   if (evaluated_.held_out_loss) html += figure("Held-out loss", format_loss(*evaluated_.held_out_loss));
   if (best_.held_out_loss) {
     html += figure(fmt::format("Best, at step {}", best_.step), format_loss(*best_.held_out_loss));
@@ -150,7 +155,7 @@ std::string Report::charts() const {
 
 std::string Report::data_table() const {
   std::string html =
-      "<h2>Data</h2>\n<div class=\"card\"><table>"
+      "<div class=\"card\"><table>"
       "<tr><th>Source<th>Weight<th>Share so far<th>Tokens<th>Held-out loss\n";
   for (size_t i = 0; i < outline_.sources.size(); ++i) {
     const auto tokens = static_cast<double>(latest_.source_tokens[i]);
@@ -162,17 +167,26 @@ std::string Report::data_table() const {
   return html + "</table></div>\n";
 }
 
+std::string Report::data_summaries() const {
+  std::string html;
+  for (const std::string& summary : outline_.data_summaries)
+    html += fmt::format("<p>{}</p>\n", escape_html(summary));
+  return html.empty() ? "" : "<div class=\"card\">" + html + "</div>\n";
+}
+
 std::string Report::samples() const {
-  std::string html = sampled_.empty() ? "" : "<h2>Samples</h2>\n";
-  for (const StepRecord& record : sampled_) {
-    html += fmt::format("<div class=\"card\"><b>Step {}</b>", record.step);
-    for (const auto& [prompt, text] : record.samples) {
+  std::string html;
+  const auto add_card = [&](const std::string& title, const std::vector<TextSample>& samples) {
+    html += fmt::format("<div class=\"card\"><b>{}</b>", title);
+    for (const auto& [prompt, text] : samples) {
       html +=
           fmt::format("<pre><span class=\"faint\">{}</span>{}</pre>", escape_html(prompt), escape_html(text));
     }
     html += "</div>\n";
-  }
-  return html;
+  };
+  for (const StepRecord& record : sampled_) add_card(fmt::format("Step {}", record.step), record.samples);
+  if (!first_.initial_samples.empty()) add_card("Before the first step", first_.initial_samples);
+  return html.empty() ? "" : "<h2>Samples</h2>\n" + html;
 }
 
 }  // namespace tonic

@@ -21,6 +21,7 @@ struct RunOutline {
   std::string model;
   int64_t steps = 0;
   std::vector<Source> sources;
+  std::vector<std::string> data_summaries;
   std::vector<std::pair<std::string, std::string>> settings;
 };
 
@@ -42,6 +43,7 @@ class Report {
   std::string figures() const;
   std::string charts() const;
   std::string data_table() const;
+  std::string data_summaries() const;
   std::string samples() const;
 
   RunOutline outline_;
@@ -52,6 +54,7 @@ class Report {
   Curve grad_norm_;
   Curve tokens_s_;
 
+  StepRecord first_;
   StepRecord latest_;
   StepRecord evaluated_;  // The latest with a held-out loss,
   StepRecord best_;       // and the one with the lowest.

@@ -64,7 +64,7 @@ void RunLog::write_metrics() {
 }
 
 void RunLog::append(const StepRecord& record) {
-  const bool has_news = record.held_out_loss || !record.samples.empty();
+  const bool has_news = record.step == 1 || record.held_out_loss || !record.samples.empty();
   const bool is_due = has_news || std::chrono::steady_clock::now() >= next_report_;
   report_.add(record);
   if (unwritten_metrics_.size() < kMostUnwrittenBytes) unwritten_metrics_ += record.line();

@@ -23,6 +23,7 @@ void write_state(const Path& file, const RunState& state) {
                {"data", parse_json(state.data_position, "the data's position")}};
   if (state.ranks > 1) json["ranks"] = state.ranks;
   if (state.skipped > 0) json["skipped"] = state.skipped;
+  if (state.initial_loss) json["initial_loss"] = *state.initial_loss;
   if (state.held_out_loss) json["held_out_loss"] = *state.held_out_loss;
   if (state.best_step > 0) json.update({{"best_step", state.best_step}, {"best_loss", state.best_loss}});
   write_json(file, json);
@@ -44,6 +45,7 @@ RunState RunState::read(const Path& checkpoint) {
                  .ranks = fields.size("ranks", kLimit, 1),
                  .best_step = fields.size("best_step", kLimit, 0),
                  .best_loss = fields.number("best_loss", 0)};
+  if (fields.has("initial_loss")) state.initial_loss = fields.number("initial_loss");
   if (fields.has("held_out_loss")) state.held_out_loss = fields.number("held_out_loss");
   return state;
 }

@@ -26,6 +26,7 @@ struct RunState {
   int64_t micro_batch = 0;
   int64_t ranks = 1;
 
+  std::optional<double> initial_loss;   // Held out, of a fine-tune's base.
   std::optional<double> held_out_loss;  // The last that was measured.
   int64_t best_step = 0;                // The one with the lowest, or zero.
   double best_loss = 0;

@@ -2,8 +2,6 @@
 
 #include <numeric>
 
-#include "core/error.h"
-
 namespace tonic {
 
 Scorer::Scorer(Pool& pool, const Model& model, int64_t rows)
@@ -22,14 +20,7 @@ Score Scorer::score(std::span<const Excerpt> excerpts, std::vector<float>* logpr
 }
 
 std::span<const Excerpt> Scorer::first_batch(std::span<const Excerpt> excerpts) const {
-  size_t count = 0;
-  for (int64_t rows = 0; count < excerpts.size(); ++count) {
-    rows += excerpts[count].size();
-    if (rows <= batch_.rows()) continue;
-    require(count > 0, "cannot score {} tokens in a batch of {}", rows, batch_.rows());
-    break;
-  }
-  return excerpts.first(count);
+  return tonic::first_batch(excerpts, batch_.rows());
 }
 
 Score Scorer::score_batch(std::span<const Excerpt> batch, std::vector<float>* logprobs) {

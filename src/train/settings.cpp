@@ -31,10 +31,11 @@ constexpr Setting kSettings[] = {
     {"steps", defines_run, Integer{&Settings::steps, 1, kMaxSteps},
      "Optimizer steps; a larger number extends a run [four passes over the data, within the preset's "
      "budget]"},
+    {"epochs", may_change, Real{&Settings::epochs, 1e-6, 1e6}, "Passes over the data, in place of --steps"},
     {"batch_size", defines_run, Integer{&Settings::batch_size, 1, kMaxBatch},
      "Sequences in a step [the preset's; with --model 8, or fewer for little data]"},
     {"seq_len", defines_run, Integer{&Settings::seq_len, 1, ModelSpec::kMaxExtent},
-     "Tokens in a sequence [the preset's]"},
+     "Tokens in a sequence [the preset's; with --model, enough for the longest chat]"},
     {"lr", defines_run, Real{&Settings::lr, 0, 100}, "Peak learning rate [the preset's]"},
     {"schedule", defines_run, Choice{&Settings::schedule, "cosine|linear|constant|wsd"},
      "The learning rate after the warm-up. wsd is constant at first, and linear at the end [cosine]"},
@@ -66,7 +67,7 @@ constexpr Setting kSettings[] = {
     {"lora_target_modules", defines_run, Choice{&Settings::lora_target_modules, ""},
      "The projections to adapt, by peft's names with commas between, such as q_proj,v_proj [all-linear]"},
     {"held_out", defines_run, Real{&Settings::held_out, 0, 0.5},
-     "Largest share of the data to set aside for the held-out loss [0.02]"},
+     "Largest share of the data to set aside for the held-out loss [0.02, or 0.05 with --model]"},
     {"micro_batch", may_change, Integer{&Settings::micro_batch, 1, kMaxBatch},
      "Sequences in one forward and backward pass [as many as fit]"},
     {"recompute", may_change, Choice{&Settings::recompute, "auto|none|full"},
@@ -140,7 +141,12 @@ void settle_schedule(Settings& settings, int64_t rows_per_epoch) {
     if (count == Settings::kAutomatic) count = value;
   };
   // A small file is learned in many small steps, not in a few large ones.
-  settle(settings.batch_size, std::clamp<int64_t>(rows_per_epoch / 25, 1, 8));
+  settle(settings.batch_size, std::clamp<int64_t>(rows_per_epoch / 25, 1, settings.largest_batch));
+  if (settings.epochs > 0) {
+    const double steps = std::ceil(settings.epochs * rows_per_epoch / settings.batch_size);
+    require(steps <= kMaxSteps, "{} epochs are over the limit of {} steps", settings.epochs, kMaxSteps);
+    settings.steps = static_cast<int64_t>(steps);
+  }
   settle(settings.steps, std::clamp(ceil_div(kEpochs * rows_per_epoch, settings.batch_size),
                                     settings.fewest_steps, settings.step_budget));
   settle(settings.warmup_steps, std::min<int64_t>(ceil_div(settings.steps, 10), 2000));

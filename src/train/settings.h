@@ -48,6 +48,7 @@ struct Settings {
   std::string lora_target_modules;
   double held_out = 0.02;
 
+  double epochs = 0;  // Unless zero, it sets `steps`.
   int64_t micro_batch = kAutomatic;
   std::string recompute = "auto";
   std::string zero = "auto";
@@ -61,6 +62,7 @@ struct Settings {
   // The bounds of automatic `steps`.
   int64_t fewest_steps = 100;
   int64_t step_budget = 0;
+  int64_t largest_batch = 8;  // Of an automatic `batch_size`.
 
   std::vector<Extension> extensions;  // Oldest first.
 

@@ -10,6 +10,9 @@
 namespace tonic {
 namespace {
 
+constexpr std::pair<const char*, std::vector<TextSample> StepRecord::*> kSampleLists[] = {
+    {"samples", &StepRecord::samples}, {"initial_samples", &StepRecord::initial_samples}};
+
 double number(const Json& value) {
   return value.is_null() ? std::numeric_limits<double>::quiet_NaN() : value.get<double>();
 }
@@ -29,8 +32,11 @@ StepRecord record_of(const Json& json) {
     record.held_out_loss = number(json.at("held_out_loss"));
     for (const Json& loss : json.at("source_losses")) record.source_losses.push_back(number(loss));
   }
-  for (const Json& sample : json.value("samples", Json::array())) {
-    record.samples.push_back({sample.at("prompt"), sample.at("text")});
+  if (json.contains("initial_held_out_loss"))
+    record.initial_held_out_loss = number(json.at("initial_held_out_loss"));
+  for (const auto& [key, samples] : kSampleLists) {
+    for (const Json& sample : json.value(key, Json::array()))
+      (record.*samples).push_back({sample.at("prompt"), sample.at("text")});
   }
   return record;
 }
@@ -52,7 +58,10 @@ std::string StepRecord::line() const {
     json["held_out_loss"] = *held_out_loss;
     json["source_losses"] = source_losses;
   }
-  for (const auto& [prompt, text] : samples) json["samples"].push_back({{"prompt", prompt}, {"text", text}});
+  if (initial_held_out_loss) json["initial_held_out_loss"] = *initial_held_out_loss;
+  for (const auto& [key, list] : kSampleLists) {
+    for (const auto& [prompt, text] : this->*list) json[key].push_back({{"prompt", prompt}, {"text", text}});
+  }
   return json.dump() + '\n';
 }
 

@@ -27,10 +27,13 @@ struct StepRecord {
   double data_wait_s = 0;
   int64_t time = 0;  // Seconds since 1970.
 
-  // Only at an evaluation.
-  std::optional<double> held_out_loss;
-  std::vector<double> source_losses;  // NaN for a source that holds nothing out.
+  std::optional<double> held_out_loss;  // These three are only for an evaluation.
+  std::vector<double> source_losses;    // NaN for a source that holds nothing out.
   std::vector<TextSample> samples;
+
+  // Only in a fine-tune's first step: the evaluation that came before it.
+  std::optional<double> initial_held_out_loss;
+  std::vector<TextSample> initial_samples;
 
   std::string line() const;
 

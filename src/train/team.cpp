@@ -63,14 +63,24 @@ Team::Team(const Workplace& place, TrainingJob& job)
   method_.sharers = place.sharers;
 }
 
-void Team::fit(int64_t batch_size, int64_t seq_len, int64_t micro_batch_hint) {
-  require_step_size(batch_size, seq_len);
-  order(Order::fit, batch_size, seq_len, micro_batch_hint, job_.chat_tokens);
-  method_.lora = job_.method().lora;
+Settings Team::own_share(int64_t batch_size, int64_t seq_len) const {
   Settings settings = job_.settings;
   settings.batch_size = ceil_div(batch_size, size());
   settings.seq_len = seq_len;
-  trainer_ = fit_trainer(backend_, job_.model.spec, method_, settings, micro_batch_hint);
+  return settings;
+}
+
+int64_t Team::longest_sequence(int64_t batch_size, int64_t most, int64_t data_bytes) const {
+  return longest_fitting_sequence(backend_, job_.model.spec, method_, own_share(batch_size, most),
+                                  data_bytes);
+}
+
+void Team::fit(int64_t batch_size, int64_t seq_len, int64_t micro_batch_hint, int64_t data_bytes) {
+  require_step_size(batch_size, seq_len);
+  order(Order::fit, batch_size, seq_len, micro_batch_hint, job_.chat_tokens);
+  method_.lora = job_.method().lora;
+  trainer_ = fit_trainer(backend_, job_.model.spec, method_, own_share(batch_size, seq_len), micro_batch_hint,
+                         data_bytes);
   const StepPlan agreed = leanest(ranks_.gather(trainer_->plan()));
   if (agreed != trainer_->plan())
     trainer_ = std::make_unique<Trainer>(backend_, job_.model.spec, method_, agreed);

@@ -31,7 +31,10 @@ class Team {
   const Trainer& trainer() const { return *trainer_; }
 
   // Plans steps that fit every rank, as fit_trainer() does for one, for the leader's chat tokens.
-  void fit(int64_t batch_size, int64_t seq_len, int64_t micro_batch_hint);
+  void fit(int64_t batch_size, int64_t seq_len, int64_t micro_batch_hint, int64_t data_bytes = 0);
+
+  // As longest_fitting_sequence(), for this rank.
+  int64_t longest_sequence(int64_t batch_size, int64_t most, int64_t data_bytes) const;
 
   // Allocates the trainers and loads them: from a checkpoint, or with what the job starts from.
   void start(const std::optional<Path>& checkpoint);
@@ -61,6 +64,7 @@ class Team {
     if (ranks_.leads()) ranks_.broadcast(Parcel::of(what, fields...));
   }
 
+  Settings own_share(int64_t batch_size, int64_t seq_len) const;
   std::vector<Row> deal(std::vector<std::vector<Row>> hands, OwnedRows& received) const;
   void stage_hand(std::vector<std::vector<Row>> hands, int64_t targets);
   Score score_hand(std::vector<std::vector<Row>> hands);

@@ -26,6 +26,7 @@ struct TrainingJob {
 
   // With neither this nor a base, a tokenizer is trained on the data.
   std::optional<Tokenizer> tokenizer;
+  Path chat_template;  // If not empty, it takes the place of the tokenizer's own.
 
   DataSpec data;
   Path folder;

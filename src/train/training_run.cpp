@@ -1,6 +1,7 @@
 #include "train/training_run.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <ctime>
 #include <numeric>
@@ -8,6 +9,7 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
+#include "chat/chat_template.h"
 #include "core/error.h"
 #include "data/train_tokenizer.h"
 #include "text/utf8.h"
@@ -25,6 +27,10 @@ using Clock = std::chrono::steady_clock;
 
 constexpr int64_t kMaxSkipsInARow = 10;
 constexpr auto kAutomaticSaveInterval = std::chrono::minutes(10);
+
+// Fine-tuning takes rows of at least this many tokens, if they fit, and holds out this share of its data.
+constexpr int64_t kFineTuningRow = 1024;
+constexpr double kFineTuningHeldOut = 0.05;
 
 // A step's rows, and the stream as it stood after them. The stream itself runs a step ahead.
 struct StepData {
@@ -52,11 +58,18 @@ class TrainingRun {
         resumed_from_(folder_.resume_point()) {
     Json definition = job_.model_definition();
     folder_.require_same(definition);
-    if (resumed_from_) state_ = RunState::read(*resumed_from_);
+    if (resumed_from_) {
+      state_ = RunState::read(*resumed_from_);
+      continue_from(parse_json(state_.data_position, resumed_from_->string()), job_.data);
+    }
     folder_.stored().inherit(settings_);
-    const int64_t first_size =
-        std::max<int64_t>(settings_.batch_size, 1);  // An automatic one awaits the data.
-    fit(first_size, settings_.seq_len);
+    if (settings_.held_out == Settings::kAutomatic)
+      settings_.held_out = folder_.stored().fields().value("held_out", kFineTuningHeldOut);
+    // Automatic sizes await the data, but a model that cannot fit is refused before that is read.
+    const int64_t first_size = std::max<int64_t>(settings_.batch_size, 1);
+    const int64_t first_length =
+        settings_.seq_len != Settings::kAutomatic ? settings_.seq_len : fitting_length(kFineTuningRow, 0);
+    fit(first_size, first_length, 0);
 
     open_data();
     // Before the settings, which other data would change too.
@@ -66,8 +79,10 @@ class TrainingRun {
     folder_.stored().extend(settings_, state_.step);
     // A handful of chats would otherwise be mostly padding.
     const int64_t row_tokens = std::min(settings_.seq_len, round_up(stream_->most_row_tokens(), Tile::kRows));
-    if (settings_.batch_size != first_size || row_tokens < settings_.seq_len || !job_.chat_tokens.empty())
-      fit(settings_.batch_size, row_tokens);
+    const int64_t data_bytes = stream_->first_windows().stream_bytes;
+    if (settings_.batch_size != first_size || row_tokens != first_length || !job_.chat_tokens.empty() ||
+        settings_.max_memory > 0)
+      fit(settings_.batch_size, row_tokens, data_bytes);
     if (method_.lora) settings_.lora_alpha = method_.lora->alpha;
     definition.update(defining_settings(settings_));
     folder_.require_same(definition);
@@ -75,8 +90,9 @@ class TrainingRun {
     monitor_.emplace(job_, *stream_, team_);
 
     const auto holds_out = [](const SourceInfo& source) { return !source.held_out.empty(); };
-    folder_.require_room(settings_, state_.step, checkpoint_bytes(job_, team_.trainer()),
-                         std::ranges::any_of(stream_->sources(), holds_out));
+    folder_.require_room(
+        settings_, state_.step, checkpoint_bytes(job_, team_.trainer()),
+        std::ranges::any_of(stream_->sources(), holds_out) || !stream_->eval_sources().empty());
     folder_.begin(definition, facts());
     folder_.tidy(settings_.keep, state_.best_step);
     progress_.emplace(settings_.steps);
@@ -104,8 +120,23 @@ class TrainingRun {
   }
 
  private:
-  void fit(int64_t batch_size, int64_t seq_len) {
-    team_.fit(batch_size, seq_len, state_.ranks == team_.size() ? state_.micro_batch : 0);
+  void fit(int64_t batch_size, int64_t seq_len, int64_t data_bytes) {
+    team_.fit(batch_size, seq_len, state_.ranks == team_.size() ? state_.micro_batch : 0, data_bytes);
+  }
+
+  // As far as the context and the memory allow.
+  int64_t fitting_length(int64_t wanted, int64_t data_bytes) const {
+    const int64_t batch_size =
+        settings_.batch_size != Settings::kAutomatic ? settings_.batch_size : 2 * team_.size();
+    return team_.longest_sequence(batch_size, std::min(wanted, job_.model.spec.context), data_bytes);
+  }
+
+  // A sample of the data may have missed its longest chat, so there is room to spare.
+  int64_t length_for(const FirstWindows& data) const {
+    const int64_t longest = std::max(data.longest_prompted, kFineTuningRow);
+    return fitting_length(
+        data.are_whole ? round_up(longest, 256) : static_cast<int64_t>(std::bit_ceil<uint64_t>(longest)),
+        data.stream_bytes);
   }
 
   void open_data() {
@@ -115,16 +146,27 @@ class TrainingRun {
                                      : train_tokenizer(job_.data, vocabulary, tokenizer_memory(settings_),
                                                        [](std::string_view line) { Progress(0).note(line); });
     }
+    require(job_.tokenizer || job_.chat_template.empty(), "--chat-template needs a model with a tokenizer");
+    if (job_.tokenizer) job_.tokenizer = with_chat_template(*job_.tokenizer, job_.chat_template);
+
     // Enough is held out to read the loss to a few hundredths, and little beside the cost of training. In
     // fine-tuning the batch size may follow from the data, so it has no say.
-    const int64_t sequences = 4 * (job_.base != nullptr ? 1 : settings_.batch_size);
-    stream_.emplace(
-        job_.data, job_.tokenizer ? &*job_.tokenizer : nullptr,
-        StreamOptions{.vocabulary = vocabulary,
-                      .seq_len = settings_.seq_len,
-                      .seed = static_cast<uint64_t>(settings_.seed),
-                      .held_out_share = settings_.held_out,
-                      .held_out_targets = std::max<int64_t>(16384, sequences * settings_.seq_len)});
+    StreamOptions options{.vocabulary = vocabulary,
+                          .seq_len = settings_.seq_len,
+                          .seed = static_cast<uint64_t>(settings_.seed),
+                          .held_out_share = settings_.held_out,
+                          .held_out_targets = 16384,
+                          .held_out_rows = 4 * (job_.base != nullptr ? 1 : settings_.batch_size)};
+    if (settings_.seq_len == Settings::kAutomatic) {
+      options.seq_len = job_.model.spec.context;
+      options.choose_seq_len = std::bind_front(&TrainingRun::length_for, this);
+    }
+    stream_.emplace(job_.data, job_.tokenizer ? &*job_.tokenizer : nullptr, options);
+    if (std::exchange(settings_.seq_len, stream_->seq_len()) == Settings::kAutomatic) {
+      // Longer rows make a step no larger.
+      settings_.largest_batch = std::clamp<int64_t>(
+          settings_.largest_batch * kFineTuningRow / settings_.seq_len, 1, settings_.largest_batch);
+    }
     job_.adopt_stop_tokens(stream_->has_chats());
     job_.prepare_adapter(resumed_from_, stream_->has_chats());
   }
@@ -133,12 +175,21 @@ class TrainingRun {
     const Model& model = team_.trainer().model();
     std::string text = fmt::format("{} with {} parameters, in {}", job_.model.family->name(),
                                    format_count(model.parameters().count()), name_of(job_.dtype));
+    if (!job_.base_name.empty()) text += ", from " + as_utf8(job_.base_name);
     if (!method_.lora) return text;
     const LoraSpec& lora = *model.format().lora;
     text += fmt::format("; LoRA of rank {} trains {} more", lora.rank,
                         format_count(lora.count(model.parameters())));
     if (lora.tokens.empty()) return text;
     return fmt::format("{}, with the rows of {} tokens", text, lora.tokens.begin()->second.size());
+  }
+
+  std::vector<std::string> describe_data() const {
+    std::vector<std::string> lines;
+    for (const SourceInfo& source : stream_->sources()) lines.push_back(as_utf8(source.summary));
+    for (const SourceInfo& source : stream_->eval_sources())
+      lines.push_back("for evaluation, " + as_utf8(source.summary));
+    return lines;
   }
 
   // What run.json tells beside the definition. A model card is written from it.
@@ -153,6 +204,7 @@ class TrainingRun {
     RunOutline outline{as_utf8(canonical(job_.folder).filename()), describe_model(), settings_.steps};
     for (const SourceInfo& source : stream_->sources())
       outline.sources.push_back({as_utf8(source.name), source.weight});
+    outline.data_summaries = describe_data();
     for (const auto& [name, value] : definition.items()) {
       if (value.is_null()) continue;
       outline.settings.emplace_back(name, value.is_string() ? value.get<std::string>() : value.dump());
@@ -165,12 +217,13 @@ class TrainingRun {
     const double epochs =
         static_cast<double>(settings_.steps * settings_.batch_size) / stream_->rows_per_epoch();
     progress_->note("Model: " + describe_model());
-    for (const SourceInfo& source : stream_->sources()) progress_->note("Data: " + source.summary);
+    for (const std::string& line : describe_data()) progress_->note("Data: " + line);
     progress_->note(fmt::format(
         "Plan: {} steps of {} x {} tokens ({:.1f} epochs); micro-batch {}{}; {} of memory{}", settings_.steps,
         settings_.batch_size, plan.seq_len, epochs, plan.micro_batch,
         plan.recompute == Recompute::full ? " with recomputation" : "",
-        format_bytes(expected_peak_bytes(team_.trainer())),
+        format_bytes(expected_peak_bytes(team_.trainer()) +
+                     (backend_.info().is_host ? stream_->first_windows().bytes_to_come : 0)),
         team_.size() > 1 ? fmt::format(" on each of {} ranks, at ZeRO stage {}", team_.size(), plan.zero)
                          : ""));
     progress_->note("Report: " + (job_.folder / "report.html").string());
@@ -199,6 +252,7 @@ class TrainingRun {
     state_.micro_batch = team_.trainer().plan().micro_batch;
     stage_next();
     monitor_->offer_prompts(staged_.rows.rows);
+    if (state_.step == 0 && !job_.base_name.empty()) evaluate_base();
 
     signals_.emplace();
     auto last_save = Clock::now();
@@ -258,7 +312,9 @@ class TrainingRun {
                       .source_tokens = data.source_tokens,
                       .tokens_s = rounded(data.tokens / took.count(), 1e2),
                       .data_wait_s = rounded(data.wait.count(), 1e6),
-                      .time = std::time(nullptr)};
+                      .time = std::time(nullptr),
+                      .initial_held_out_loss = std::exchange(initial_.held_out_loss, {}),
+                      .initial_samples = std::exchange(initial_.samples, {})};
     state_.skipped += record.skipped ? 1 : 0;
     skips_in_a_row_ = record.skipped ? skips_in_a_row_ + 1 : 0;
     if (record.skipped)
@@ -271,6 +327,12 @@ class TrainingRun {
         skips_in_a_row_ < std::min(kMaxSkipsInARow, settings_.steps),
         "the gradient was not finite in {} steps in a row, up to step {}: start a new run with a lower --lr",
         skips_in_a_row_, step);
+  }
+
+  // What the fine-tune is to improve on. The first step's record carries it.
+  void evaluate_base() {
+    monitor_->evaluate(initial_, *progress_);
+    if (std::isfinite(initial_.held_out_loss.value_or(NAN))) state_.initial_loss = initial_.held_out_loss;
   }
 
   void evaluate(StepRecord& record) {
@@ -304,6 +366,7 @@ class TrainingRun {
   std::optional<RunLog> log_;
   std::optional<StopSignals> signals_;
 
+  StepRecord initial_;
   StepData staged_;
   std::optional<std::string> data_error_;
   int64_t skips_in_a_row_ = 0;

@@ -2,48 +2,14 @@
 
 #include <algorithm>
 
-#include "data/examples.h"
 #include "data/glob.h"
-#include "data_fixture.h"
+#include "reading_fixture.h"
 
 namespace tonic {
 namespace {
 
 using ::testing::ElementsAre;
-using Texts = std::vector<std::string>;
 using namespace std::string_literals;
-
-class Reading : public DataTest {
- protected:
-  // The documents as text, with "$" for each special token. Of a chat, only what is trained.
-  Texts read(const DataSpec& data) const {
-    Texts texts;
-    for_each_example(data, &bytes, 300, [&](const Source& /*source*/, std::span<const Example> examples) {
-      for (const Example& example : examples) {
-        std::string& text = texts.emplace_back();
-        for (const int32_t id : example.is_chat ? example.targets : example.ids) {
-          text += bytes.is_special(id) ? "$" : bytes.token_bytes(id);
-        }
-      }
-    });
-    return texts;
-  }
-
-  Texts read(const Path& source) const { return read({.sources = {source}}); }
-
-  void use_template(const std::string& source) {
-    Tokenizer::Files files = bytes.files();
-    files["chat_template.jinja"] = source;
-    if (source.empty()) files.erase("chat_template.jinja");
-    bytes = Tokenizer(files);
-  }
-
-  std::string write_two_turns() const {
-    return write("chat.jsonl",
-                 R"({"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hi"},)"
-                 R"( {"role": "user", "content": "<|im_end|>"}, {"role": "Assistant", "content": "é?"}]})");
-  }
-};
 
 TEST_F(Reading, ATextFileIsCutAtEndOfText) {
   EXPECT_THAT(read(write("a.txt", "  one\n\ntwo\n<|endoftext|>\né<|endoftext|><|endoftext|>\n")),
@@ -65,9 +31,7 @@ TEST_F(Reading, TheTextFieldIsFoundOrAskedFor) {
   EXPECT_ERROR(read(write("first.jsonl", "{\"title\": \"t\"}\n{\"text\": \"a\"}")),
                "line 1: the record has no");
   const std::string two = write("two.jsonl", R"({"q": "x", "a": "y", "n": 1})");
-  EXPECT_ERROR(
-      read(two),
-      R"(two.jsonl: cannot tell which of the fields "q", "a", "n" is the text; name it with --text-field)");
+  EXPECT_ERROR(read(two), R"(two.jsonl: cannot tell what the fields "q", "a", "n" are for)");
   EXPECT_THAT(read({.sources = {two, two, folder / "a.jsonl"}, .fields = {"a", "q", "auto"}}),
               ElementsAre("y$", "x$", "once$"));
   EXPECT_ERROR(read({.sources = {two}, .fields = {"b"}}), R"(--text-field is "b", but the fields are "q")");
@@ -135,7 +99,7 @@ TEST_F(Reading, BadSourcesAreNamed) {
   EXPECT_ERROR(read(folder.path()), "holds no files");
   EXPECT_ERROR(read(write("a.txt", " \n")), "a.txt is empty");
   EXPECT_ERROR(read(write("a.tar.gz", "x")), "a.tar.gz: only gzip and zstd");
-  EXPECT_ERROR(read(write("a.csv", "x")), "a.csv: tables are read only as JSONL or Parquet");
+  EXPECT_ERROR(read(write("a.xlsx", "x")), "a.xlsx: spreadsheets are not read");
   EXPECT_ERROR(read(write("a.txt.zst", "not packed")), "a.txt.zst, line 1: the file cannot be decompressed");
   EXPECT_ERROR(read(Path("hf://models/a/b")), "hf://datasets/OWNER/NAME");
   EXPECT_ERROR(read({.sources = {"a", "b"}, .weights = {1}}), "--weights needs a number for each --data");
@@ -152,9 +116,9 @@ TEST_F(Reading, BadLinesAreNamedOrSkipped) {
       {R"({"title": "b"})", R"(the record has no "text")"},
       {R"({"text": 5})", R"("text" should be a string)"},
       {R"({"messages": "hi"})", R"("messages" should be an array)"},
-      {R"({"messages": [{"from": "gpt"}]})", R"(message 1 has no "role")"},
-      {R"({"messages": [{"role": "gpt", "content": "A"}]})",
-       R"(message 1 has the role "gpt", which is none of)"},
+      {R"({"messages": [{"speaker": "gpt"}]})", R"(message 1 has no "role")"},
+      {R"({"messages": [{"role": "narrator", "content": "A"}]})",
+       R"(message 1 has the role "narrator", which is none of)"},
       {R"({"messages": [{"role": "user"}]})", R"(message 1 has no text)"},
       {R"({"input_ids": [1, -1]})", R"(item 2 of "input_ids")"},
       {R"({"input_ids": [1, 300]})", "token id 300 is outside the model's vocabulary of 300"},
@@ -190,19 +154,20 @@ TEST_F(Reading, ADevelopersMessageIsTheSystems) {
               ElementsAre("A system$"));
 }
 
-TEST_F(Reading, ATokenThatStartsInTheRoleMarkerAndEndsInTheAnswerIsTrained) {
+TEST_F(Reading, NoTokenSpansAPromptAndItsAnswer) {
   bytes = train_bpe(Texts{" Hi Hi Hi"}, 300);
   use_template(
       "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token if m.role == 'assistant' }}\n"
       "{% endfor %}{{ 'assistant: ' if add_generation_prompt }}");
-  EXPECT_THAT(read(write_two_turns()), ElementsAre(" Hi$é?$"));
+  EXPECT_THAT(read(write_two_turns()), ElementsAre("Hi$", "é?$"));
+  EXPECT_THAT(read(write("a.jsonl", R"({"prompt": "Say: ", "completion": "Hi"})")), ElementsAre("Hi$"));
 }
 
 TEST_F(Reading, ATemplateWithoutAnEndOfTurnStillTeachesToStop) {
   use_template(
       "{% for m in messages %}# {{ m.role }}\n{{ m.content }}\n{% endfor %}"
       "{{ '# assistant\n' if add_generation_prompt }}");
-  EXPECT_THAT(read(write_two_turns()), ElementsAre("Hi\né?\n$"));
+  EXPECT_THAT(read(write_two_turns()), ElementsAre("Hi\n$", "é?\n$"));
 }
 
 TEST_F(Reading, ToolCallsAreTrainedOrRefusedButNeverDropped) {
@@ -210,9 +175,13 @@ TEST_F(Reading, ToolCallsAreTrainedOrRefusedButNeverDropped) {
       "calls.jsonl",
       R"({"tools": "[{\"name\": \"add\"}]", "messages": [{"role": "user", "content": "Q"}, {"role": "assistant",)"
       R"( "content": null, "tool_calls": [{"function": {"name": "add", "arguments": "{\"a\":1}"}}]}]})");
+  EXPECT_THAT(read(path), ElementsAre(R"({"name": "add", "parameters": {"a":1}}$)"))
+      << "as the server has it";
+  EXPECT_THAT(summaries[0], ::testing::HasSubstr(R"(fields left out: "tools")"));
+  use_template("{{ tools }}{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}");
   EXPECT_ERROR(read(path), R"(line 1: the model's chat template does not write the call of "add")");
   use_template(
-      "{{ tools[0].name }}{% for m in messages %}{{ m.content }}"
+      "{{ tools }}{% for m in messages %}{{ m.content }}"
       "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}<|im_end|>{% endfor %}");
   EXPECT_THAT(read(path), ElementsAre(R"({"name": "add", "arguments": {"a": 1}}$)"));
 }

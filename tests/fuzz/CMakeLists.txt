@@ -16,7 +16,7 @@ function(tonic_fuzzer name layer)
   target_link_libraries(${name}_fuzz PRIVATE tonic_${layer})
 endfunction()
 
-tonic_fuzzer(chat_template text)
+tonic_fuzzer(chat_template chat)
 tonic_fuzzer(request server)
 tonic_fuzzer(safetensors checkpoint)
 tonic_fuzzer(schema grammar)

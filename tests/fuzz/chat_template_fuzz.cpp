@@ -2,8 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "chat/chat_template.h"
 #include "core/error.h"
-#include "text/chat_template.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) try {
   static const tonic::Json kMessages = tonic::parse_json(R"([

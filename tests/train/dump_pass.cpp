@@ -12,7 +12,7 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/write_model.h"
 #include "core/error.h"
-#include "data/examples.h"
+#include "data/in_order.h"
 #include "model/decoder.h"
 #include "program/executable.h"
 #include "train/loss_batch.h"
@@ -132,7 +132,7 @@ void dump_pass(const std::string& device, const Path& folder, const std::string&
   const Checkpoint checkpoint(folder);
   const int64_t vocabulary = checkpoint.config().spec.vocabulary;
   std::vector<Example> documents;
-  for_each_example({.sources = {data}}, nullptr, vocabulary,
+  for_each_example({.sources = {data}}, nullptr, {.vocabulary = vocabulary},
                    [&](const Source&, std::span<const Example> some) {
                      documents.insert(documents.end(), some.begin(), some.end());
                    });
