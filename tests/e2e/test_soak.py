@@ -1,4 +1,7 @@
-"""256 clients against a KV cache that is far too small. TONIC_FULL=1 keeps it up for ten minutes."""
+"""A crowd against a KV cache that is far too small, and the heaviest requests against 2 GiB of memory.
+
+TONIC_FULL=1 keeps each up for ten minutes.
+"""
 
 import asyncio
 import json
@@ -9,6 +12,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from harness import DEVICE
+from heavy_load import cap_memory, heavy_clients, heavy_load
 from serving import Server, raw_post, serving, wait_until
 
 SECONDS = 600 if os.environ.get("TONIC_FULL") else 3
@@ -121,3 +126,30 @@ def test_soak(fp8_export: Path, passages: list[str]) -> None:
     )
     assert min(outcomes["finished"], outcomes["dropped"], outcomes["malformed"], preemptions) > 0
     assert sizes[-1] - sizes[4] < 8
+
+
+def test_soak_with_the_heaviest_requests(fp8_export: Path, passages: list[str]) -> None:
+    """Ordinary requests get the replies that they get alone. A GPU's driver does not start under the cap."""
+    rng = random.Random(1)
+    requests = [make_request(rng, passages) for _ in range(20)]
+    clients = heavy_clients(reply_tokens=500 if SECONDS > 3 else 30)
+    with serving(fp8_export, preexec_fn=cap_memory if DEVICE == "cpu" else None) as server:
+
+        def reply_to(request: bytes) -> Any:
+            return substance(asyncio.run(exchange(server, request, 120)))
+
+        alone = {request: reply_to(request) for request in requests}
+        with heavy_load(server.port, clients) as outcomes:
+            end = time.monotonic() + SECONDS
+            unanswered = {(name, one.status) for name, one in clients.items() if one.manner == "reads"}
+            while time.monotonic() < end or unanswered - set(outcomes):
+                assert time.monotonic() < end + 300, unanswered - set(outcomes)
+                request = rng.choice(requests)
+                assert reply_to(request) == alone[request]
+        wait_until(
+            lambda: (
+                server.metric("vllm:num_requests_running") + server.metric("vllm:num_requests_waiting") == 0
+            )
+        )
+        assert server.metric("tonic:kv_cache_used_pages") == 0
+        print(f"{dict(outcomes)}, at most {server.memory_mib('VmHWM'):.0f} MiB resident")

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "core/error.h"
+#include "core/interruption.h"
 
 namespace tonic::jinja {
 
@@ -19,6 +20,7 @@ class Budget {
 
   static void spend(int64_t units) {
     if (current == nullptr) return;
+    interruption_point();
     current->left_ -= units;
     if (current->left_ < 0) fail("it takes too many steps");
   }
