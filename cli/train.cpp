@@ -3,6 +3,7 @@
 #include <cinttypes>
 #include <cstdio>
 
+#include "checkpoint/presets.h"
 #include "core/error.h"
 #include "core/sizes.h"
 #include "model_source.h"
@@ -75,6 +76,8 @@ void fill_in(TrainOptions& options, JobFile file) {
 TrainingJob read_job(TrainOptions options) {
   require(!options.config.empty() || !options.model.empty(),
           "train needs --config to start from scratch, or --model to fine-tune");
+  require(!is_preset(options.config) || options.model.empty(),
+          "--config {} starts from scratch, so it does not go with --model", options.config);
   const JobFile file = read_job_file(options.config);
   fill_in(options, file);
   require(!options.data.sources.empty(), "--data is required");

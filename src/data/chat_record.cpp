@@ -40,6 +40,7 @@ Json::array_t list_of(Json value, std::string_view name) {
 
 bool holds_messages(const Json& value) {
   if (value.is_string()) return spells_messages(value.get_ref<const std::string&>());
+  if (value.is_object()) return value.contains("role") || value.contains("from");
   return value.is_array() && !value.empty() && value.front().is_object() && !value.front().contains("text");
 }
 
@@ -129,7 +130,8 @@ class MessageList {
       key = key == "from" ? "role" : key == "value" ? "content" : key == "function_call" ? "tool_calls" : key;
       if (std::ranges::count(kMessageMembers, key) > 0) {
         message[key] = std::move(value);
-      } else if (key == "weight" || key == "train" || key == "training" || key == "loss") {
+      } else if (key == "weight" || key == "loss_weight" || key == "train" || key == "training" ||
+                 key == "loss") {
         is_trained &= !is_false(value) && value != 0;
       } else if (!is_blank(value)) {
         record_.left_out.insert("messages[]." + spelling);
@@ -147,6 +149,9 @@ class MessageList {
     const bool is_in_parts = content.is_array() && (content.empty() || content.front().contains("text") ||
                                                     message["role"] != "tool");
     if (!content.is_null() && !content.is_string() && !is_in_parts) content = content.dump();
+    for (Json& part : content) {
+      if (part.contains("value") && !part.contains("text")) part["text"] = take_field(part, "value");
+    }
     const bool is_silent = content.is_null() && message.value("tool_calls", Json()).empty();
     require(!is_silent || unknown_text.empty(), R"(message {} has no "content", and its "{}" is not read)",
             number, unknown_text);
@@ -163,6 +168,7 @@ class MessageList {
 Json::array_t question_of(Json& fields, ChatRecord& record) {
   if (fields.contains("instruction") && !take_field(fields, "prompt").is_null())
     record.left_out.insert("prompt");
+  if (fields.contains("messages")) return list_of(take_field(fields, "messages"), "messages");
   if (holds_messages(fields.value("prompt", Json()))) return list_of(take_field(fields, "prompt"), "prompt");
   std::string text;
   for (const char* name : {"instruction", "prompt", "question", "input"}) {
@@ -179,8 +185,12 @@ void add_exchange(Json& fields, MessageList& list, ChatRecord& record) {
     list.add(said_by("assistant", text_of(pair[1])), true);
   }
   Json::array_t question = question_of(fields, record);
-  if (fields.contains("output") && fields.contains("completion")) record.left_out.insert("completion");
-  Json answer = take_field(fields, fields.contains("output") ? "output" : "completion");
+  Json answer;
+  for (const char* name : {"output", "completion", "chosen"}) {
+    if (!fields.contains(name)) continue;
+    if (!answer.is_null()) record.left_out.insert(name);
+    if (answer.is_null()) answer = take_field(fields, name);
+  }
   if (!holds_messages(answer)) {
     list.add_all(std::move(question), false);
     if (is_blank(answer)) return;  // It would teach the model to say nothing.
@@ -229,7 +239,7 @@ ChatRecord::ChatRecord(std::string_view json) : request(std::make_shared<Json>(J
   }
 
   MessageList list(*this);
-  if (fields.contains("messages")) {
+  if (fields.contains("messages") && !fields.contains("output") && !fields.contains("chosen")) {
     list.add_all(list_of(std::move(fields["messages"]), "messages"), true);
   } else {
     add_exchange(fields, list, *this);

@@ -61,6 +61,7 @@ std::vector<int> Example::trained_flags() const {
 
 Encoder::Encoder(const DataSpec& data, const Tokenizer* tokenizer, int64_t vocabulary)
     : vocabulary_(vocabulary),
+      splits_chats_(data.version > 1),
       why_no_chats_(
           "this is a chat, but the model has no chat template; give one with --chat-template, or start "
           "from its instruct version"),
@@ -137,6 +138,7 @@ std::vector<Example> Encoder::encode(const Record& record, int64_t seq_len) cons
     example.id = record.id;
     example.place = record.place;
     example.shape = record.shape;
+    example.is_chat |= is_marked_up(example);
     if (tokenizer_ && record.kind != Record::plain)
       example.text_bytes = count_text_bytes(*tokenizer_, example.has_prompt ? example.targets : example.ids);
     int32_t largest = std::ranges::max(example.ids);
@@ -145,6 +147,14 @@ std::vector<Example> Encoder::encode(const Record& record, int64_t seq_len) cons
             vocabulary_);
   }
   return examples;
+}
+
+// Whether a text or some ids have the template's end of a turn before their last token, which may be mere
+// EOS.
+bool Encoder::is_marked_up(const Example& example) const {
+  if (!chat_ || !chat_->traits().end_of_turn || (example.spelling != Spelling::tokens && !example.has_prompt))
+    return false;
+  return std::ranges::count(example.whole().tokens, *chat_->traits().end_of_turn) > 0;
 }
 
 int32_t Encoder::eos() const {
@@ -192,7 +202,8 @@ std::vector<Example> Encoder::encode_chat(const ChatRecord& chat, int64_t seq_le
   if (chat.is_trained.empty()) return {};
   const Conversation conversation = chat.conversation(chat_->traits());
   std::vector<Example> examples;
-  for (ChatExample& encoded : chat_->encode(conversation, chat.is_trained, seq_len + 1)) {
+  for (ChatExample& encoded :
+       chat_->encode(conversation, chat.is_trained, splits_chats_ ? seq_len + 1 : INT64_MAX)) {
     Example& example = examples.emplace_back(with_answers(std::move(encoded.ids), encoded.answers));
     example.is_chat = true;
     example.lacks_history = encoded.lacks_history;

@@ -27,7 +27,7 @@ struct Example {
   std::vector<int32_t> ids;      // Never empty.
   std::vector<int32_t> targets;  // If it has a prompt: for each id but the last, what follows, or kNoTarget.
   bool has_prompt = false;       // Only some of it is trained, so it cannot be cut in two.
-  bool is_chat = false;          // It has been through the chat template.
+  bool is_chat = false;          // It has been through the chat template, here or before.
   int64_t text_bytes = 0;  // The UTF-8 bytes of what is trained, for bits per byte. Zero without a tokenizer.
   RecordId id;
   Place place;
@@ -68,11 +68,13 @@ class Encoder {
   Example encode_completion(const ChatRecord::Completion& completion) const;
   std::vector<Example> encode_chat(const ChatRecord& chat, int64_t seq_len) const;
   std::vector<int32_t> ids_of(const std::string& text, Spelling spelling) const;
+  bool is_marked_up(const Example& example) const;
   int32_t eos() const;
   void report_skipped(const Source& source, const Record& broken);
 
   std::optional<Tokenizer> tokenizer_;
   int64_t vocabulary_;
+  bool splits_chats_;  // A position of version 1 counts rows in which a long chat is cut short.
   std::optional<SpelledTokens> spelled_;
   std::optional<ChatEncoder> chat_;
   std::string why_no_chats_;

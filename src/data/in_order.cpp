@@ -5,6 +5,7 @@
 #include "core/sizes.h"
 #include "data/record_reader.h"
 #include "data/tally.h"
+#include "data/wording.h"
 
 namespace tonic {
 
@@ -44,13 +45,16 @@ std::vector<std::string> for_each_example(
       if (is_visited && !examples.empty()) visit(source, examples);
       flushed_bytes = bytes;
     };
+    // From the Hub, no more than the first block is fetched for it.
+    const int64_t summarized_bytes =
+        std::min(options.summarized_bytes, source.files.front().dataset ? 1 << 19 : InOrder::kAll);
     bool is_whole = true;
     FieldUse fields = for_each_record(source, [&](Record record) {
       bytes += record.bytes();
       records.push_back(std::move(record));
       if (bytes - flushed_bytes >= kBatchBytes || tally.documents + std::ssize(records) == options.documents)
         flush();
-      return is_whole = tally.documents < options.documents || bytes < options.summarized_bytes;
+      return is_whole = tally.documents < options.documents || bytes < summarized_bytes;
     });
     flush();
     require(tally.documents > 0, "{} is empty", source.name);

@@ -12,6 +12,7 @@
 #include "data/chat_record.h"
 #include "data/python_literal.h"
 #include "data/token_record.h"
+#include "data/wording.h"
 #include "text/utf8.h"
 
 namespace tonic {
@@ -62,6 +63,16 @@ bool is_list(dom::element value) {
   return value.is_array() || (value.get(text) == simdjson::SUCCESS && text.starts_with('['));
 }
 
+// Such messages may have their answer in a field of its own.
+bool ends_with_question(dom::element messages) {
+  dom::array list;
+  if (messages.get(list) != simdjson::SUCCESS || list.size() == 0) return false;
+  auto last = list.at(list.size() - 1);
+  std::string_view role;
+  return (last["role"].get(role) == simdjson::SUCCESS || last["from"].get(role) == simdjson::SUCCESS) &&
+         (role == "user" || role == "human");
+}
+
 std::vector<int32_t> read_integers(dom::element value, std::string_view name, int64_t lowest) {
   thread_local dom::parser cell_parser;
   if (is_list(value) && value.is_string()) {
@@ -92,9 +103,10 @@ bool has_field(std::span<const RecordField> fields, std::string_view folded) {
 }
 
 std::string quoted_names(std::span<const RecordField> fields) {
-  std::vector<std::string> quoted;
-  for (const RecordField& field : fields) quoted.push_back(fmt::format("{:?}", field.name));
-  return fmt::to_string(fmt::join(quoted, ", "));
+  std::vector<std::string> names;
+  names.reserve(fields.size());
+  for (const RecordField& field : fields) names.push_back(field.name);
+  return some_names(names, kMostFieldsShown);
 }
 
 // The roles that the user has given to fields of this file.
@@ -124,15 +136,19 @@ std::map<std::string, FieldRole, std::less<>> named_fields(std::span<const Recor
   const std::string all = quoted_names(fields);
   require(needs_answer,
           "cannot tell which of the fields {} is the prompt; name it with --columns prompt=FIELD", all);
-  if (has_field(fields, "chosen")) {
+  const auto is_chosen = [](const std::string& name) {
+    return name == "chosen" || name == "chosen_messages";
+  };
+  if (const auto chosen = std::ranges::find_if(candidates, is_chosen, lower_case);
+      chosen != candidates.end()) {
     const auto asks = [](const RecordField& field) {
       const auto match = role_named(lower_case(field.name));
       return match &&
              FieldRoles{FieldRole::prompt, FieldRole::instruction, FieldRole::question, FieldRole::input}.has(
                  match->role);
     };
-    fail("the fields {} are preferences; to train on the better answers, add {}", all,
-         std::ranges::any_of(fields, asks) ? "--columns answer=chosen" : "--text-field chosen");
+    fail("the fields {} are preferences; to train on the better answers, add {}{}", all,
+         std::ranges::any_of(fields, asks) ? "--columns answer=" : "--text-field ", *chosen);
   }
   const bool is_pair = candidates.size() == 2 &&
                        (candidates[0] + candidates[1]).find_first_of(" ,'\"$`\\") == std::string::npos;
@@ -290,6 +306,9 @@ Record RecordLayout::read(const RecordShape& shape, Values& values) const {
     require(lower_case(std::string(values[FieldRole::messages].name)) != "messages",
             R"("messages" should be an array)");
     return values.text(FieldRole::messages);
+  } else if (shape.needs.has(FieldRole::messages) &&
+             !ends_with_question(values[FieldRole::messages].element)) {
+    roles = FieldRoles{FieldRole::messages} | kChatSettings;
   }
   Record record = values.chat(roles);
   // Each answer repeats the history before it, and a message has at least a brace.

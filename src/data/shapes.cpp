@@ -24,6 +24,7 @@ constexpr std::array<std::string_view, 4> kNames[kFieldRoles] = {
     {"question", "query", "problem"},
     {"input", "context"},
     {"output", "response", "solution", "answer"},
+    {"chosen"},
     {"reasoning", "reasoning_content", "thinking"},
     {"history"},
     {"system", "system_prompt", "system_message"},
@@ -45,7 +46,7 @@ constexpr FieldRoles kExchange =
 constexpr RecordShape kShapes[] = {
     {"", {document}, {}, FieldRoles{document} | kMasks | kChatSettings},
     {"token ids", {input_ids}, {}, FieldRoles{input_ids} | kMasks},
-    {"messages", {messages}, {}, FieldRoles{messages} | kChatSettings},
+    {"messages", {messages}, {}, FieldRoles{messages, answer, chosen} | kChatSettings},
     {"prompt/completion", {prompt}, {completion}, FieldRoles{prompt, completion} | kChatSettings},
     {"Alpaca", {instruction}, {answer, completion}, kExchange},
     {"text", {text}, {}, {text}},

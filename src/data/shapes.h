@@ -27,6 +27,7 @@ enum class FieldRole : uint8_t {
   question,
   input,
   answer,
+  chosen,
   reasoning,
   history,
   system,

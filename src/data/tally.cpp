@@ -5,21 +5,10 @@
 #include <fmt/format.h>
 
 #include "data/packing.h"
+#include "data/wording.h"
 
 namespace tonic {
 namespace {
-
-// The first few, quoted so that no name can drive a terminal.
-template <class Names>
-std::string some_of(const Names& names, size_t most) {
-  std::vector<std::string> shown;
-  for (const std::string& name : names) {
-    if (shown.size() == most) break;
-    shown.push_back(fmt::format("{:?}", name));
-  }
-  const std::string more = names.size() > most ? fmt::format(" and {} more", names.size() - most) : "";
-  return fmt::format("{}{}", fmt::join(shown, ", "), more);
-}
 
 void add_document(Tally& tally, std::span<const Example> examples, int64_t seq_len) {
   const Example& first = examples.front();
@@ -30,6 +19,7 @@ void add_document(Tally& tally, std::span<const Example> examples, int64_t seq_l
   };
 
   ++tally.documents;
+  tally.chats += first.is_chat ? 1 : 0;
   if (!first.shape.empty()) tally.shapes.insert(first.shape);
   tally.fields.left_out.insert(first.fields_left_out.begin(), first.fields_left_out.end());
   tally.spell_characters += first.spelling == Spelling::characters ? 1 : 0;
@@ -42,7 +32,6 @@ void add_document(Tally& tally, std::span<const Example> examples, int64_t seq_l
   }
   if (!first.has_prompt) return;
   ++tally.prompted;
-  tally.chats += first.is_chat ? 1 : 0;
   tally.split += any(std::mem_fn(&Example::lacks_history));
   tally.cut += any([&](const Example& example) { return loses(example) && trained_in_row(example) > 0; });
   tally.dropped +=
@@ -63,23 +52,18 @@ void Tally::add(int64_t record_count, std::span<const Example> examples, int64_t
   }
 }
 
-std::string counted(int64_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-}
-
 std::string describe_findings(const Source& source, const Tally& tally, bool is_whole) {
-  constexpr size_t kMostFieldsShown = 24;
   constexpr size_t kMostFilesShown = 4;
   std::string text = fmt::format(
       "; read as {}", tally.shapes.empty() ? "documents" : fmt::to_string(fmt::join(tally.shapes, " and ")));
-  if (!tally.fields.read.empty()) text += " from " + some_of(tally.fields.read, kMostFieldsShown);
+  if (!tally.fields.read.empty()) text += " from " + some_names(tally.fields.read, kMostFieldsShown);
   text += fmt::format("; {:.0f}% of the tokens trained",
                       100.0 * tally.trained / std::max<int64_t>(tally.tokens, 1));
   if (!tally.fields.left_out.empty())
-    text += "; fields left out: " + some_of(tally.fields.left_out, kMostFieldsShown);
+    text += "; fields left out: " + some_names(tally.fields.left_out, kMostFieldsShown);
   for (const auto& [reason, names] : source.left_out) {
     text += fmt::format("; {} left out {}: {}", counted(std::ssize(names), "file"), reason,
-                        some_of(names, kMostFilesShown));
+                        some_names(names, kMostFilesShown));
   }
 
   const std::string_view answered = tally.chats > 0 ? "chat" : "document";

@@ -41,7 +41,4 @@ struct Tally {
 // may be of a sample.
 std::string describe_findings(const Source& source, const Tally& tally, bool is_whole);
 
-// "3 files", "1 file".
-std::string counted(int64_t count, std::string_view noun);
-
 }  // namespace tonic

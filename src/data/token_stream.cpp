@@ -13,6 +13,7 @@
 #include "core/sizes.h"
 #include "data/fingerprint.h"
 #include "data/source_stream.h"
+#include "data/wording.h"
 
 namespace tonic {
 namespace {

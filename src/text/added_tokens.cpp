@@ -57,7 +57,7 @@ const AddedToken* AddedTokens::longest_at(MarkedView input, size_t begin) const 
 }
 
 void AddedTokens::split(MarkedView input, const std::function<void(MarkedView)>& on_text,
-                        const std::function<void(int32_t, size_t)>& on_token) const {
+                        const std::function<void(int32_t)>& on_token) const {
   const std::string_view text = input.text;
   size_t done = 0;
   for (size_t at = 0; at < text.size() && !tokens_.empty();) {
@@ -73,7 +73,7 @@ void AddedTokens::split(MarkedView input, const std::function<void(MarkedView)>&
     std::string_view before = text.substr(done, std::max(begin, done) - done);
     if (token->lstrip) before = strip(before, pop_back_char);
     if (!before.empty()) on_text(input.slice(before));
-    on_token(token->id, at);
+    on_token(token->id);
     done = token->rstrip ? text.size() - strip(text.substr(std::max(at, done)), pop_front_char).size() : at;
   }
   if (done < text.size()) on_text(input.slice(done, text.size()));

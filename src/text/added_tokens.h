@@ -27,10 +27,9 @@ class AddedTokens {
  public:
   void add(AddedToken token);
 
-  // Calls on_token(id, the byte after it) for each added token and on_text for each stretch between them, in
-  // order.
+  // Calls on_token for each added token and on_text for each stretch between them, in order.
   void split(MarkedView input, const std::function<void(MarkedView)>& on_text,
-             const std::function<void(int32_t, size_t)>& on_token) const;
+             const std::function<void(int32_t)>& on_token) const;
 
  private:
   struct TrieNode {

@@ -159,48 +159,24 @@ std::vector<int32_t> Tokenizer::encode(std::string_view text, const EncodeOption
     if (std::ssize(ids) + more > options.max_tokens) throw TooManyTokens(options.max_tokens);
   };
   bool at_start = true;
-  const auto encode_stretch = [&](MarkedView stretch, bool& first, std::vector<int32_t>& out) {
-    const auto add_token = [&](int32_t id, size_t /*end*/) {
-      out.push_back(id);
-      first = false;
-      stop_past_limit();
-    };
-    const auto add_word = [&](std::string_view word) {
-      // Merging is slow, so a word that may be too long is first measured.
-      if (&out == &ids && std::ssize(ids) + std::ssize(word) > options.max_tokens)
-        stop_past_limit(parts.model.fewest_tokens(word, options.max_tokens));
-      parts.model.encode(word, out);
-      stop_past_limit();
-    };
-    const auto add_words = [&](MarkedView part) { parts.pre_tokenizer.split(part.text, first, add_word); };
-    if (parts.normalizer.empty()) return parts.normalized_tokens.split(stretch, add_words, add_token);
-    parts.normalized_tokens.split(parts.normalizer.apply(stretch).view(), add_words, add_token);
-  };
-
-  auto place = options.places.begin();
-  const auto has_place_before = [&](int64_t end) { return place != options.places.end() && *place < end; };
-  const auto add_token = [&](int32_t id, size_t end) {
-    while (has_place_before(end)) *place++ = std::ssize(ids);
+  const auto add_token = [&](int32_t id) {
     ids.push_back(id);
     at_start = false;
     stop_past_limit();
   };
-  // Normalizing loses offsets, so a place is found as the first token that the text before it does not give.
+  const auto add_word = [&](std::string_view word) {
+    // Merging is slow, so a word that may be too long is first measured.
+    if (std::ssize(ids) + std::ssize(word) > options.max_tokens)
+      stop_past_limit(parts.model.fewest_tokens(word, options.max_tokens));
+    parts.model.encode(word, ids);
+    stop_past_limit();
+  };
+  const auto add_words = [&](MarkedView part) { parts.pre_tokenizer.split(part.text, at_start, add_word); };
   const auto add_stretch = [&](MarkedView stretch) {
-    const int64_t begin = stretch.text.data() - text.data();
-    const int64_t first_id = std::ssize(ids);
-    const bool was_at_start = at_start;
-    encode_stretch(stretch, at_start, ids);
-    for (; has_place_before(begin + std::ssize(stretch.text)); ++place) {
-      std::vector<int32_t> before;
-      bool first = was_at_start;
-      if (*place > begin) encode_stretch(stretch.slice(0, *place - begin), first, before);
-      const auto differing = std::mismatch(ids.begin() + first_id, ids.end(), before.begin(), before.end());
-      *place = differing.first - ids.begin();
-    }
+    if (parts.normalizer.empty()) return parts.normalized_tokens.split(stretch, add_words, add_token);
+    parts.normalized_tokens.split(parts.normalizer.apply(stretch).view(), add_words, add_token);
   };
   parts.raw_tokens.split({text, marks}, add_stretch, add_token);
-  std::fill(place, options.places.end(), std::ssize(ids));
 
   if (options.add_special) ids.insert(ids.end(), parts.suffix.begin(), parts.suffix.end());
   stop_past_limit();

@@ -25,8 +25,6 @@ struct EncodeOptions {
   bool add_special = true;
   // A special token that touches one of these ranges, which are in order, is encoded as ordinary text.
   std::span<const TextRange> plain;
-  // Offsets of characters in the text, in order. Each is replaced by the index of the token that holds it.
-  std::span<int64_t> places;
   // The work stops with TooManyTokens as soon as the text is known to have more.
   int64_t max_tokens = INT64_MAX;
 };

@@ -228,7 +228,6 @@ Recipe fine_tuning_recipe(const ModelConfig& model, bool with_lora, const std::s
   }
   if (config.empty()) return recipe;
 
-  require(!is_preset(config), "--config {} starts from scratch, so it does not go with --model", config);
   const YamlFile yaml(config);
   for (const char* key : {"preset", "arch", "model"}) {
     const bool shapes_model =

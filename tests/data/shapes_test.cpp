@@ -40,6 +40,7 @@ TEST_F(Shapes, EveryShapeOfAChatGivesTheSameTokens) {
           R"({"system": "S", "instruction": "Q", "input": "", "output": "42", "text": "Q 42"})",
           R"({"system_prompt": "S", "Question": "Q", "Answer": 42})",
           R"({"system": "S", "prompt": "Q", "response": "42"})",
+          R"({"system": "S", "conversations": [{"from": "human", "value": "Q"}], "chosen": {"from": "gpt", "value": "42"}})",
           R"({"system": "S", "problem": "Q", "answer": "7", "solution": "42"})",
           R"({"system": "S", "prompt": [{"role": "user", "content": "Q"}], "completion": [{"role": "assistant", "content": "42"}]})",
       }) {

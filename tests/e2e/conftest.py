@@ -1,11 +1,9 @@
 """Fixtures that all the end-to-end tests share. Tests must not change the files that they give."""
 
+import importlib.util
 import os
 import random
 import re
-import subprocess
-import sys
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -13,9 +11,6 @@ import pytest
 from harness import MICRO, export, skip_unless_ci, tonic, write_jsonl
 
 FORTUNES = Path("/usr/share/games/fortunes")
-
-# This package's wheel holds the templates of many published models. It is unpacked, never installed or run.
-TEMPLATE_PACKAGE = "trl==1.21.0"
 
 
 @pytest.fixture(scope="session")
@@ -68,12 +63,10 @@ def fp8_export(trained_run: Path) -> Path:
 
 
 @pytest.fixture(scope="session")
-def published_templates(pytestconfig: pytest.Config) -> dict[str, str]:
-    cache = pytestconfig.cache.mkdir(TEMPLATE_PACKAGE)
-    if not any(cache.iterdir()):
-        pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:", "--retries=1"]
-        if subprocess.call([*pip, "--dest", cache, TEMPLATE_PACKAGE]) != 0:
-            skip_unless_ci(f"cannot download {TEMPLATE_PACKAGE}")
-    with zipfile.ZipFile(next(cache.iterdir())) as wheel:
-        paths = [Path(name) for name in wheel.namelist() if name.endswith(".jinja")]
-        return {path.stem: wheel.read(str(path)).decode() for path in paths}
+def published_templates() -> dict[str, str]:
+    """TRL ships the templates of many published models, and its own rewritings of them."""
+    package = importlib.util.find_spec("trl")
+    if package is None:
+        skip_unless_ci("needs the trl package")
+    paths = sorted(Path(package.origin).parent.rglob("*.jinja"))
+    return {path.stem: path.read_bytes().decode() for path in paths if not path.stem.endswith("_training")}

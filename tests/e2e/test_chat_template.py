@@ -1,8 +1,6 @@
 """`tonic tokenize --chat` renders what transformers renders, byte for byte, and gives its ids."""
 
-import itertools
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +9,7 @@ from jinja2 import TemplateError
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from harness import attempt, tonic, write_jsonl
+from harness import attempt
 
 TOOLS = [
     {
@@ -154,43 +152,8 @@ def test_language(snippet: str, folder: Path) -> None:
     "family", ["llama3", "tinyllama", "qwen2", "qwen3", "mistral", "smollm", "olmo", "gptoss"]
 )
 def test_published_templates(family: str, published_templates: dict[str, str], folder: Path) -> None:
-    names = [
-        name for name in published_templates if name.startswith(family) and not name.endswith("_training")
-    ]
+    names = [name for name in published_templates if name.startswith(family)]
     assert names
     for name in names:
         print(name)
         assert compare(folder, published_templates[name], REQUESTS) > 0
-
-
-@pytest.mark.parametrize(
-    "family", ["llama3", "tinyllama", "qwen2", "qwen3", "mistral", "smollm", "olmo", "gptoss"]
-)
-def test_training_marks_the_answers_and_their_ends(
-    family: str, published_templates: dict[str, str], folder: Path
-) -> None:
-    chat = [
-        {"role": "user", "content": "Question one"},
-        {"role": "assistant", "content": "Réponse one"},
-        {"role": "user", "content": "Question two"},
-        {"role": "assistant", "content": "Réponse two"},
-    ]
-    data = write_jsonl(folder / "chat.jsonl", [{"messages": chat}])
-    for name, template in published_templates.items():
-        if not name.startswith(family) or name.endswith("_training"):
-            continue
-        reference = PreTrainedTokenizerFast.from_pretrained(folder)
-        reference.add_tokens(re.findall(r"<\|\w+\|>", template), special_tokens=True)
-        reference.chat_template = template
-        reference.save_pretrained(folder)
-
-        example = json.loads(tonic("data", folder, "--data", data, "--json"))
-        runs = itertools.groupby(
-            zip(example["ids"], example["trained"], strict=True), key=lambda pair: pair[1]
-        )
-        parts = [reference.decode([token for token, _ in run]) for _, run in runs]
-        print(name, parts)
-        for answer, text in zip(parts[1::2], ["Réponse one", "Réponse two"], strict=True):
-            assert re.search(rf"{text}(<\|\w+\|>|</s>)$", answer)
-            assert "Question" not in answer
-            assert "assistant" not in answer

@@ -93,7 +93,8 @@ def test_bad_data(name: str, contents: bytes | None, message: str, tmp_path: Pat
         ("--config tiny --lora-alpha 8", "--lora-alpha needs --lora"),
         ("--config tiny --max-memory 0.047 --optimizer adamw", "it would fit with --seq-len"),
         ("--config tiny --max-memory 0.03", "it would fit with --optimizer-state bf16"),
-        ("--config tiny --epochs 3", "--epochs"),
+        ("--config tiny --epochs 3 --steps 5", "--epochs rules out --steps"),
+        ("--config tiny --rounds 3", "--rounds"),
     ],
 )
 def test_bad_flags(flags: str, message: str, unseen_english: Path, tmp_path: Path) -> None:

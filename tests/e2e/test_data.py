@@ -71,7 +71,7 @@ def test_broken_files_are_named(texts: list[str], bf16_export: Path, tmp_path: P
     assert len(parse_lines(skipping.stdout)) == len(texts)
     assert "holed.parquet, row 150" in skipping.stderr
 
-    assert '"q", "a" is the text; name it with --text-field' in error(
+    assert "add --columns question=q,answer=a" in error(
         write_records(tmp_path / "pairs.parquet", [{"q": "x", "a": "y"}])
     )
     for extension, cause in [("parquet", "cannot be read as Parquet"), ("jsonl.zst", "cut short")]:

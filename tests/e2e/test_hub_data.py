@@ -96,7 +96,7 @@ def test_names_and_addresses_choose_the_right_files(hub: Server, datasets: Path,
         assert documents(bf16_export, source) == documents(bf16_export, datasets / local), source
     scores = [
         tonic("eval", bf16_export, "--data", source, "--limit", 3)
-        for source in ("c4", datasets / "allenai/c4/en")
+        for source in ("c4", datasets / "allenai/c4/en/*train*")
     ]
     assert scores[0] == scores[1]
 
