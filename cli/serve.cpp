@@ -2,6 +2,8 @@
 
 #include <csignal>
 
+#include <malloc.h>
+
 #include "core/host.h"
 #include "core/sizes.h"
 #include "engine/shared_steps.h"
@@ -66,6 +68,10 @@ void serve_as_rank(const ServeOptions& options, const Ranks& ranks) {
   fit_to_memory(available_host_bytes(), http, api_options);
   HttpServer server(options.host, options.port, http);
   allow_many_files();
+
+  // malloc would put off merging a worker's millions of small blocks until some thread frees a large one of
+  // that worker's, and that is often the thread which serves every connection.
+  mallopt(M_MXFAST, 0);
   run_engine(options, source, ranks, [&](Runner& runner) {
     Api api(server, runner, served, api_options);
     std::signal(SIGPIPE, SIG_IGN);

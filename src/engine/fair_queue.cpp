@@ -45,7 +45,7 @@ RequestGroup* FairQueue::newcomer_with_shortest_prompt() {
   const auto length = [](const RequestGroup& group) { return group.waiting.front().tokens.size(); };
   RequestGroup* best = nullptr;
   for (RequestGroup& group : groups_) {
-    if (is_ready(group) && group.running == 0 && (best == nullptr || length(group) < length(*best)))
+    if (is_ready(group) && group.admissions == 0 && (best == nullptr || length(group) < length(*best)))
       best = &group;
   }
   return best;

@@ -135,11 +135,11 @@ void Scheduler::make_way() {
   preempt(std::prev(victim.base()));
 }
 
-// A sequence that has been preempted is not overtaken, or newcomers could take its pages again and again.
+// A prompt that has lost its pages once is not overtaken, or newcomers could take them again and again.
 void Scheduler::overtake() {
   const auto prompt =
       std::ranges::find_if(running_, [](const Sequence& one) { return one.uncomputed() > 1; });
-  if (prompt == running_.end() || running_.back().was_preempted) return;
+  if (prompt == running_.end() || prompt->has_lost_pages) return;
   RequestGroup* const newcomer = queue_.newcomer_with_shortest_prompt();
   if (newcomer == nullptr || 2 * std::ssize(newcomer->waiting.front().tokens) > prompt->uncomputed()) return;
   int64_t promised_pages = 0;
@@ -186,7 +186,6 @@ bool Scheduler::admit(RequestGroup* group, Place place, int64_t promised_pages) 
 void Scheduler::preempt(Place place) {
   pages_.end(place->lease);
   place->awaited = {};
-  place->was_preempted = true;
   queue_.put_back(std::move(*place));
   running_.erase(place);
   ++totals_.preemptions;
@@ -252,6 +251,7 @@ void Scheduler::publish(Sequence& sequence) {
 bool Scheduler::make_room(Sequence& sequence, int64_t length) {
   while (!pages_.grow(sequence.lease, length)) {
     const bool is_last = &sequence == &running_.back();
+    running_.back().has_lost_pages = true;
     preempt(running_.end() - 1);
     if (is_last) return false;
   }

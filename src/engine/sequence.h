@@ -29,9 +29,9 @@ struct Sequence {
   RequestGroup* group = nullptr;
 
   Lease lease;
-  int64_t computed = 0;  // How many of the tokens the pages hold.
-  bool lacks_pages = false;
-  bool was_preempted = false;
+  int64_t computed = 0;         // How many of the tokens the pages hold.
+  bool lacks_pages = false;     // It was to start, and there were too few.
+  bool has_lost_pages = false;  // It has been preempted because they ran out.
 
   // From when it first runs.
   std::optional<int64_t> cached_tokens;

@@ -7,7 +7,8 @@
 namespace tonic {
 namespace {
 
-constexpr size_t kPieceBytes = 16 << 10;
+constexpr size_t kPieceBytes = 4 << 10;
+constexpr size_t kUnchunkedBytes = 16 << 10;  // A whole reply of up to this is sent at once, with its length.
 constexpr int64_t kMaxBacklogBytes = 1 << 20;
 
 }  // namespace
@@ -120,11 +121,10 @@ void Job::write_events(std::string& piece) {
   if (backlog_.empty() && unfinished_ == 0) piece += schema_.last_events(usage_);
 }
 
-// A whole reply of one piece is sent with its length.
 void Job::write_piece() {
   if (awaits_connection_) return;
   std::string piece;
-  completion_.stream ? write_events(piece) : text_.write(piece, kPieceBytes);
+  completion_.stream ? write_events(piece) : text_.write(piece, has_begun_ ? kPieceBytes : kUnchunkedBytes);
   if (piece.empty()) return;
   const bool is_last = unfinished_ == 0 && backlog_.empty() && text_.empty();
   if (is_last && !has_begun_) {

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <new>
+#include <tuple>
+
+#include <unistd.h>
 
 #include "core/interruption.h"
 
@@ -12,11 +15,12 @@ struct LaneShape {
   int threads;
   int64_t task_bytes;
   int64_t microseconds;
+  int niceness;
 };
 
 // The heaviest work takes hundreds of megabytes, so only one thread does any.
-constexpr std::array kLaneShapes = {LaneShape{2, 256 << 10, 25'000}, LaneShape{1, 4 << 20, 500'000},
-                                    LaneShape{1, INT64_MAX, INT64_MAX}};
+constexpr std::array kLaneShapes = {LaneShape{2, 256 << 10, 25'000, 0}, LaneShape{1, 4 << 20, 500'000, 3},
+                                    LaneShape{1, INT64_MAX, INT64_MAX, 6}};
 
 }  // namespace
 
@@ -53,6 +57,7 @@ std::optional<WorkLanes::Task> WorkLanes::take(size_t lane, const std::stop_toke
 }
 
 void WorkLanes::work(size_t lane, const std::stop_token& stop) {
+  std::ignore = nice(kLaneShapes[lane].niceness);  // On Linux, of this thread alone.
   while (std::optional<Task> task = take(lane, stop)) {
     const auto is_wanted = [&] { return !task->abandoned.stop_requested() && !stop.stop_requested(); };
     const int64_t start = thread_microseconds();
