@@ -328,6 +328,8 @@ CLI::Option* add_source_flags(CLI::App& command, DataSpec& data, const char* fla
                    "Report broken records and go on without them");
   command.add_option("--data-cache", data.cache_gib, "Disk space for what is streamed from the Hub [4]")
       ->type_name("GIB");
+  add_text(command, "--chat-template-kwargs", data.template_variables, "JSON",
+           R"(Variables for the chat template, such as {"enable_thinking": true})");
   CLI::Option* allow = command.add_flag_callback(
       "--allow-special-tokens", [&data] { data.special_tokens = SpecialTokens::allowed; },
       "Let any text or message spell special tokens [only a text that a chat template has written]");

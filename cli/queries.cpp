@@ -59,6 +59,7 @@ class QueryMaker {
     }
     require(served_->chat_template.has_value(), "{} has no chat template: give one with --chat-template",
             options_.model);
+    add_template_variables(options_.prompts.template_variables, request);
     Json& messages = request["messages"];
     if (!options_.system.empty() && !messages.empty() && messages.front()["role"] != "system")
       messages.insert(messages.begin(), Json{{"role", "system"}, {"content", options_.system}});

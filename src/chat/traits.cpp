@@ -80,7 +80,6 @@ TemplateTraits probe(const ChatTemplate& chat_template) {
       .shows_tools = shows(try_to_render(chat_template, question, {.tools = &tools}), "probe"),
       .reads_reasoning_effort = reads("reasoning_effort", "low", "high"),
       .reads_enable_thinking = reads("enable_thinking", true, false),
-      .reasoning = reasoning_after(try_to_render(chat_template, question, {})),
       .end_of_turn =
           special_token_after_answer(chat_template.tokenizer(), answered("content", kProbeAnswer))};
   for (const char* field : {"reasoning", "thinking", "reasoning_content"}) {
@@ -88,8 +87,9 @@ TemplateTraits probe(const ChatTemplate& chat_template) {
   }
   const std::string stored =
       answered("content", fmt::format("{}{}{}{}", kThinkBegin, kProbeThought, kThinkEnd, kProbeAnswer));
-  traits.knows_think_tags = traits.reasoning != Reasoning::possible ||
-                            (shows(stored, kProbeAnswer) && !shows(stored, kProbeThought));
+  traits.knows_think_tags =
+      reasoning_after(try_to_render(chat_template, question, {})) != Reasoning::possible ||
+      (shows(stored, kProbeAnswer) && !shows(stored, kProbeThought));
   return traits;
 }
 

@@ -37,7 +37,6 @@ struct TemplateTraits {
   bool reads_enable_thinking = false;
 
   std::string reasoning_field = "reasoning_content";  // Where it looks for a message's reasoning.
-  Reasoning reasoning = Reasoning::possible;          // After its prompts, unless a variable says otherwise.
   bool knows_think_tags = false;                      // It writes them, or cuts them out of stored answers.
 
   std::optional<int32_t> end_of_turn;  // The special token that it writes after a plain answer.

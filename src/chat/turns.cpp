@@ -129,7 +129,6 @@ Turns::Turns(const ChatTemplate& chat_template, const TemplateTraits& traits,
       jinja::Function([date](const jinja::Arguments& format) { return jinja::format_time(date, format); }));
 
   Answer next{};
-  bool has_reasoning = false;
   for (const Json& message : messages_) {
     const Json& role = message["role"];
     if (role == "system" && system_messages_ == next.message) ++system_messages_;
@@ -137,16 +136,10 @@ Turns::Turns(const ChatTemplate& chat_template, const TemplateTraits& traits,
       if (next.question_end != next.message) next.question_begin = next.message;
       next.question_end = next.message + 1;
     }
-    if (role == "assistant") {
-      answers_.push_back(next);
-      has_reasoning |=
-          traits.reasoning == Reasoning::over && !Thought(message, traits.reasoning_field, 0).words.empty();
-    }
+    if (role == "assistant") answers_.push_back(next);
     values_.push_back(message_value(message, plain_ | jinja::kFromHistory));
     ++next.message;
   }
-  // Such a model reasons only on request, so an answer with reasoning is to that request.
-  if (has_reasoning && traits.reads_enable_thinking) variables_.emplace("enable_thinking", true);
 }
 
 jinja::List Turns::history(int64_t begins, int64_t end) const {

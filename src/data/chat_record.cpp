@@ -264,6 +264,15 @@ Conversation ChatRecord::conversation(const TemplateTraits& traits) const {
   return read_conversation(parameters, traits);
 }
 
+void add_template_variables(const std::string& variables, Json& request) {
+  Json& own = request["chat_template_kwargs"];
+  if (variables.empty() || !(own.is_null() || own.is_object())) return;
+  const Json defaults = parse_json(variables, "--chat-template-kwargs");
+  require(defaults.is_object(),
+          R"(--chat-template-kwargs must be a JSON object, such as {{"enable_thinking": true}})");
+  for (const auto& [name, value] : defaults.get_ref<const Json::object_t&>()) own.emplace(name, Json(value));
+}
+
 bool spells_messages(std::string_view text) {
   std::string start(text.substr(0, 64));
   std::erase_if(start, [](char c) { return c == ' ' || c == '\n' || c == '"' || c == '\''; });

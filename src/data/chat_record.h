@@ -40,6 +40,9 @@ struct ChatRecord {
   std::set<std::string> left_out;  // The fields that had values but have no place.
 };
 
+// Gives a request those of DataSpec::template_variables that it does not set itself.
+void add_template_variables(const std::string& variables, Json& request);
+
 // Whether a text, such as a table's cell, is a list of messages in JSON or as Python prints it.
 bool spells_messages(std::string_view text);
 

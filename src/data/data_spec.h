@@ -38,6 +38,8 @@ struct DataSpec {
   std::vector<std::string> excluded;
   // What the held-out loss is measured on, in place of a part of the sources.
   std::vector<std::string> eval_sources;
+  // A JSON object of variables for the chat template, or empty. A record's own count first.
+  std::string template_variables;
   SpecialTokens special_tokens = SpecialTokens::found;
   // Report a broken record and go on, instead of throwing.
   bool skip_bad_records = false;

@@ -62,10 +62,14 @@ std::vector<int> Example::trained_flags() const {
 Encoder::Encoder(const DataSpec& data, const Tokenizer* tokenizer, int64_t vocabulary)
     : vocabulary_(vocabulary),
       splits_chats_(data.version > 1),
+      template_variables_(data.template_variables),
       why_no_chats_(
           "this is a chat, but the model has no chat template; give one with --chat-template, or start "
           "from its instruct version"),
       workers_(std::min(usable_cores(), kMostWorkers)) {
+  Json no_request;
+  add_template_variables(template_variables_,
+                         no_request);  // So that their fault is not taken for a record's.
   if (tokenizer == nullptr) return;
   tokenizer_ = *tokenizer;
   spelled_.emplace(*tokenizer, data.special_tokens);
@@ -200,6 +204,7 @@ Example Encoder::encode_completion(const ChatRecord::Completion& completion) con
 std::vector<Example> Encoder::encode_chat(const ChatRecord& chat, int64_t seq_len) const {
   if (!chat_) throw ModelLack(why_no_chats_);
   if (chat.is_trained.empty()) return {};
+  add_template_variables(template_variables_, *chat.request);
   const Conversation conversation = chat.conversation(chat_->traits());
   std::vector<Example> examples;
   for (ChatExample& encoded :

@@ -75,6 +75,7 @@ class Encoder {
   std::optional<Tokenizer> tokenizer_;
   int64_t vocabulary_;
   bool splits_chats_;  // A position of version 1 counts rows in which a long chat is cut short.
+  std::string template_variables_;
   std::optional<SpelledTokens> spelled_;
   std::optional<ChatEncoder> chat_;
   std::string why_no_chats_;

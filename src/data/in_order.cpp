@@ -45,9 +45,8 @@ std::vector<std::string> for_each_example(
       if (is_visited && !examples.empty()) visit(source, examples);
       flushed_bytes = bytes;
     };
-    // From the Hub, no more than the first block is fetched for it.
-    const int64_t summarized_bytes =
-        std::min(options.summarized_bytes, source.files.front().dataset ? 1 << 19 : InOrder::kAll);
+    // Nothing is fetched from the Hub for a summary alone.
+    const int64_t summarized_bytes = source.files.front().dataset ? 0 : options.summarized_bytes;
     bool is_whole = true;
     FieldUse fields = for_each_record(source, [&](Record record) {
       bytes += record.bytes();

@@ -76,7 +76,8 @@ std::string describe_findings(const Source& source, const Tally& tally, bool is_
   note(tally.cut, answered, "cut short by --seq-len");
   note(tally.dropped, answered, "left out for want of an answer within --seq-len");
   note(tally.unanswered, answered, "with no answer to train");
-  note(tally.lack_reasoning, answered, "trained without reasoning that the chat template has no place for");
+  note(tally.lack_reasoning, answered,
+       "trained without reasoning, for which the chat template has no place (see --chat-template-kwargs)");
   note(tally.spell_tokens, "text", "with special tokens that are read as such (see --no-special-tokens)");
   note(tally.spell_characters, "text",
        "with special tokens that stay characters (see --allow-special-tokens)");

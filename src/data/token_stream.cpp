@@ -33,6 +33,7 @@ std::string fingerprint_of(std::span<const Source> sources, const DataSpec& data
   Fingerprint fingerprint;
   for (const Source& source : sources) fingerprint.add(source);
   for (const double weight : data.weights) fingerprint.add(std::bit_cast<uint64_t>(weight));
+  if (!data.template_variables.empty()) fingerprint.add(data.template_variables);
   if (data.version > 1) fingerprint.add(static_cast<uint64_t>(data.special_tokens));
   for (const auto& [name, contents] : tokenizer != nullptr ? tokenizer->files() : Tokenizer::Files()) {
     if (data.version > 1 || name != "added_tokens.json") fingerprint.add(contents);

@@ -139,10 +139,12 @@ TEST(ChatEncoder, ReasoningThatThePromptOpensIsWrittenAndClosed) {
   }
 }
 
-TEST(ChatEncoder, AModelThatReasonsOnRequestIsAskedToWhereTheAnswerDoes) {
-  const Chats chats(turns_of("{{ m.content }}", "<think>{{ '' if enable_thinking else '</think>' }}"));
-  EXPECT_THAT(chats.answers({asked("a"), answered("A")}), ElementsAre("A<|im_end|>"));
-  EXPECT_THAT(chats.answers({asked("a"), answered("A", "Hm")}), ElementsAre("\nHm\n</think>\n\nA<|im_end|>"));
+TEST(ChatEncoder, ReasoningThatThePromptRulesOutIsLeftOutAndFlagged) {
+  const Chats chats(turns_of("{{ m.content }}", "<think></think>"));
+  for (const Json& answer : {answered("A", "Hm"), answered("<think>Hm</think>A")}) {
+    EXPECT_THAT(chats.answers({asked("a"), answer}), ElementsAre("A<|im_end|>"));
+    EXPECT_TRUE(chats.encode({asked("a"), answer})[0].lacks_reasoning);
+  }
 }
 
 TEST(ChatEncoder, ALongChatIsSplitAtTurnsAndLosesNoAnswer) {

@@ -1,4 +1,4 @@
-"""Each answer is trained after the server's prompt and as the model would write it, in published templates."""
+"""With published templates, each answer is trained after the server's prompt, as the model writes it."""
 
 import itertools
 import os
@@ -100,10 +100,10 @@ def random_chat(features: str, draw: random.Random) -> dict[str, Any]:
     return {"messages": messages, "tools": TOOLS if has_tools else None}
 
 
-def trained_answers(model: Path, data: Path) -> list[tuple[list[int], list[int]]]:
+def trained_answers(model: Path, data: Path, *flags: object) -> list[tuple[list[int], list[int]]]:
     """Each one's prompt and its own tokens."""
     answers = []
-    for example in documents(model, data):
+    for example in documents(model, data, *flags):
         begin = 0
         for is_trained, run in itertools.groupby(example["trained"]):
             end = begin + len(list(run))
@@ -165,7 +165,6 @@ def test_reasoning_is_trained_as_the_model_would_write_it(
         else {"content": "Yes.", field: "Hm."}
     )
     exchange = [{"role": "user", "content": "Is it?"}, {"role": "assistant", **said}]
-    answers = trained_answers(
-        tmp_path / "model", write_jsonl(tmp_path / "chat.jsonl", [{"messages": exchange * 2}])
-    )
+    data = write_jsonl(tmp_path / "chat.jsonl", [{"messages": exchange * 2}])
+    answers = trained_answers(tmp_path / "model", data, "--chat-template-kwargs", '{"enable_thinking": true}')
     assert [tokenizer.decode(answer) for _, answer in answers] == [expected] * 2
