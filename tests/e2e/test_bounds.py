@@ -50,7 +50,7 @@ def test_a_request_does_not_wait_for_one_that_could_fill_every_slot(server: Serv
     with send(server, CHAT, {**QUESTION, "n": 64, "max_tokens": 4000, "ignore_eos": True}):
         wait_until(lambda: server.metric("vllm:num_requests_running") == 64)
         server.complete(prompt="?", max_tokens=1)
-        assert server.metric("vllm:num_requests_running") + server.metric("vllm:num_requests_waiting") == 64
+        wait_until(lambda: server.metric("vllm:num_requests_running") == 64)  # None of them had ended.
 
 
 def test_a_stalled_stream_waits_for_its_reader_and_loses_nothing(server: Server) -> None:

@@ -267,7 +267,8 @@ def test_a_broken_record_far_into_the_data_saves_first(bf16_export: Path, tmp_pa
     model = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     config.write_text(json.dumps({"preset": "tiny", "model": model}))
     arguments = (
-        *("train", "--config", config, "--tokenizer", bf16_export, "--data", long, *[short] * 15),
+        *("train", "--config", config, "--tokenizer", bf16_export, "--data", long),
+        *("--data", short) * 15,
         *("--output-dir", run, "--seq-len", 32, "--batch-size", 64, "--held-out", 0, "--steps", 200),
     )
     result = attempt(*arguments)
