@@ -34,7 +34,8 @@ if(TONIC_KERNELS_ONLY)
   return()
 endif()
 
-foreach(layer spec parallel backend/ref backend model checkpoint text chat grammar hub data engine train server)
+foreach(layer spec parallel backend/ref backend model checkpoint text chat grammar hub data engine train server
+              runtime bench)
   add_subdirectory(src/${layer})
 endforeach()
 add_subdirectory(cli)

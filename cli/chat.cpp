@@ -9,8 +9,6 @@
 
 #include "core/error.h"
 #include "core/files.h"
-#include "engine/model_runner.h"
-#include "model_source.h"
 
 namespace tonic {
 namespace {
@@ -82,25 +80,15 @@ std::optional<std::string> read_turn(bool on_terminal) {
   }
 }
 
-}  // namespace
-
-void run_chat(const ChatCommandOptions& options) {
-  const ModelSource source = ModelSource::open(options.model);
-  const Tokenizer tokenizer = source.tokenizer();
-  const ServedModel model(source.name(), tokenizer, source.eos_ids(tokenizer));
-  require(model.chat_template.has_value(), "{} has no chat template: use 'tonic generate'", options.model);
-  const Sampling defaults = source.sampling_defaults(options.generation_config);
-  const LoadedModel loaded = load_model(source, options.device, options.context);
-  ModelRunner runner(*loaded.model, {.max_sequences = 1});
-  Scheduler scheduler(runner.limits());  // Its prefix cache keeps the earlier turns.
-  const int64_t context = runner.limits().context;
-
+void converse(const ChatCommandOptions& options, const ServedModel& model, const Sampling& defaults,
+              Generator& generator) {
+  const Limits& limits = generator.runner().limits();
   const bool on_terminal = isatty(STDIN_FILENO) != 0;
   if (on_terminal) {
     fmt::print(stderr,
                "Chatting with {}. Ctrl-C stops a reply, /reset starts afresh and Ctrl-D leaves.\n"
                "End a line with \\ to go on writing.\n",
-               source.name());
+               model.name);
   }
 
   ChatHistory conversation(*model.chat_template, options);
@@ -116,18 +104,19 @@ void run_chat(const ChatCommandOptions& options) {
                                        .sampling = options.sampling.over(defaults),
                                        .stop_tokens = model.eos_ids}};
     try {
-      ChatPrompt prompt = next.prompt(context - std::min(options.max_tokens, context / 4));
+      ChatPrompt prompt = next.prompt(limits.context - std::min(options.max_tokens, limits.context / 4));
       completion.form = ReplyForm{.style = model.traits.call_style.value_or(CallStyle::llama),
                                   .reasoning = reasoning_after(prompt.text)};
       completion.prompts.push_back({std::move(prompt.ids)});
-      check(completion.request_for(0), runner.limits());
+      check(completion.request_for(0), limits);
     } catch (const Error& error) {
       if (!on_terminal) throw;
       fmt::print(stderr, "({})\n", error.what());
       continue;
     }
     const InterruptGuard guard;
-    const PrintedReply reply = print_reply(runner, scheduler, completion, tokenizer, &interrupted);
+    const PrintedReply reply =
+        print_reply(generator, completion, model.tokenizer, [] { return interrupted != 0; });
     if (reply.finish == Finish::length && interrupted == 0) {
       fmt::print(stderr, "(The reply has reached --max-tokens or the end of the context.)\n");
     }
@@ -135,6 +124,18 @@ void run_chat(const ChatCommandOptions& options) {
     conversation = std::move(next);
   }
   if (on_terminal) fmt::print(stderr, "\n");
+}
+
+}  // namespace
+
+void run_chat(const ChatCommandOptions& options) {
+  const ModelSource source = ModelSource::open(options.model);
+  const Tokenizer tokenizer = source.tokenizer();
+  const ServedModel model(source.name(), tokenizer, source.eos_ids(tokenizer));
+  require(model.chat_template.has_value(), "{} has no chat template: use 'tonic generate'", options.model);
+  const Sampling defaults = source.sampling_defaults(options.generation_config);
+  Generator::run(source, {options.device, options.context, {.max_sequences = 1}}, Ranks(),
+                 [&](Generator& generator) { converse(options, model, defaults, generator); });
 }
 
 }  // namespace tonic

@@ -8,13 +8,13 @@ namespace tonic {
 
 struct ChatCommandOptions {
   std::string model;
-  DeviceFlags device;
+  DeviceOptions device;
   std::string system;
   bool allow_special_tokens = false;
   int64_t max_tokens = 1024;
   int64_t context = 0;
   std::string generation_config = "auto";
-  SamplingFlags sampling;
+  SamplingOverrides sampling;
 };
 
 // Takes each line of standard input as a user's turn, until it ends.

@@ -1,24 +1,12 @@
 #include "flags.h"
 
-#include <memory>
-
-#include <CLI/CLI.hpp>
-#include <fmt/format.h>
-
-#include "bench_kernels.h"
-#include "bench_train.h"
+#include "bench/kernels.h"
+#include "bench/train.h"
 #include "checkpoint/presets.h"
+#include "commands.h"
+#include "core/console.h"
 #include "core/error.h"
-#include "eval.h"
-#include "export.h"
-#include "inference_flags.h"
-#include "inspect.h"
-#include "pull.h"
-#include "push.h"
-#include "show_data.h"
-#include "tokenize.h"
-#include "train.h"
-#include "train/settings.h"
+#include "train/run/settings.h"
 
 namespace tonic {
 namespace {
@@ -38,28 +26,6 @@ constexpr const char* kTrainExamples = R"(Running the same command again resumes
   tonic train --config small --arch llama --data 'corpus/*.jsonl' --steps 2000 --output-dir runs/small
   tonic train --model runs/small --data notes/ --lr 1e-4 --output-dir runs/notes
   tonic train --model HuggingFaceTB/SmolLM2-135M-Instruct --lora 16 --data chats.jsonl --output-dir runs/chat)";
-
-// Declares a subcommand that calls run(options), and returns both, so that flags can be bound to the options.
-template <class Options, class Run>
-std::pair<CLI::App&, Options&> add_command(CLI::App& parent, const char* name, const char* help, Run run) {
-  const auto options = std::make_shared<Options>();
-  CLI::App* command = parent.add_subcommand(name, help)->callback([options, run] { run(*options); });
-  return {*command, *options};
-}
-
-CLI::Option* add_text(CLI::App& command, const char* flag, std::string& value, const char* type_name,
-                      const std::string& help) {
-  return command.add_option(flag, value, help)->type_name(type_name);
-}
-
-void add_choice(CLI::App& command, const char* flag, std::string& value,
-                const std::vector<std::string>& choices, const char* help) {
-  const CLI::Validator listed = CLI::IsMember(choices).description("");
-  command.add_option(flag, value, help)
-      ->check(listed)
-      ->type_name(fmt::to_string(fmt::join(choices, "|")))
-      ->capture_default_str();
-}
 
 void add_count(CLI::App& command, const char* flag, int64_t& value, const char* help) {
   const CLI::Validator range = CLI::Range(int64_t{1}, ModelSpec::kMaxExtent).description("");
@@ -169,7 +135,7 @@ void add_show_data(CLI::App& app) {
 
 void add_eval(CLI::App& app) {
   const auto [command, options] =
-      add_command<EvalOptions>(app, "eval", "Measure a model's loss on some documents", run_eval);
+      add_command<EvalCommand>(app, "eval", "Measure a model's loss on some documents", run_eval);
   add_model_argument(command, options.model);
   command.add_flag("--allow-preset", options.allow_preset, "Accept a preset, with random weights, as MODEL");
   CLI::Option* against = add_text(command, "--against", options.against, "MODEL",
@@ -217,9 +183,10 @@ void add_inspect(CLI::App& app) {
 }
 
 void add_pull(CLI::App& app) {
-  const auto [command, options] = add_command<PullCommandOptions>(
-      app, "pull", "Download a model from the Hugging Face Hub and print its folder", run_pull);
-  add_text(command, "REPO", options.repo, "", "OWNER/NAME or OWNER/NAME@REVISION")->required();
+  const auto [command, repo] = add_command<std::string>(
+      app, "pull", "Download a model from the Hugging Face Hub and print its folder",
+      [](const std::string& name) { print_line(pull_with_progress(name, Needs::everything).string()); });
+  add_text(command, "REPO", repo, "", "OWNER/NAME or OWNER/NAME@REVISION")->required();
   command.footer("Example:\n  tonic pull HuggingFaceTB/SmolLM2-135M-Instruct");
 }
 
@@ -266,11 +233,14 @@ void add_bench_train(CLI::App& bench) {
 
 }  // namespace
 
-void add_device_flags(CLI::App& command, DeviceFlags& flags) {
+void add_device_flags(CLI::App& command, DeviceOptions& flags) {
   add_choice(command, "--device", flags.device, {"auto", "cpu", "cuda", "hip", "reference"},
              "Where to run; auto takes a GPU if there is one");
-  add_choice(command, "--dtype", flags.dtype, {"auto", "f32", "bf16", "fp8"},
-             "Precision; auto is bf16, or FP8 for a model stored so and to pretrain a wide one");
+  std::vector<std::string> dtypes = {"auto", "f32", "bf16"};
+  for (const Encoding& encoding : kNamedEncodings) dtypes.emplace_back(encoding.name());
+  add_choice(
+      command, "--dtype", flags.dtype, dtypes,
+      "Precision; auto is as the model is stored, with bf16 for floats, and FP8 to pretrain a wide one");
   command.add_option("--threads", flags.threads, "Threads of the CPU back end [one a core]")
       ->check(CLI::Range(1, 1024).description(""))
       ->type_name("N");
@@ -278,7 +248,7 @@ void add_device_flags(CLI::App& command, DeviceFlags& flags) {
                    "Launch a GPU's kernels one by one, without graphs");
 }
 
-void add_rank_flags(CLI::App& command, DeviceFlags& flags, const char* count_flag, const char* help) {
+void add_rank_flags(CLI::App& command, DeviceOptions& flags, const char* count_flag, const char* help) {
   command.add_option(count_flag, flags.ranks, help)
       ->check(CLI::Range(1, Ranks::kMost).description(""))
       ->type_name("N");

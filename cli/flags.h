@@ -1,29 +1,46 @@
 #pragma once
 
-// The command line. CLI11 is slow to compile, so each command is a plain struct of options and a run function
-// in a file of its own, and only the files that declare flags include the library. A subcommand runs from its
-// callback, and fails by throwing an Error.
+// What the commands' flags share. CLI11 is slow to compile, so only the files that declare flags include
+// this. A subcommand runs from its callback.
 
+#include <memory>
 #include <string>
 
-#include "data/data_spec.h"
-#include "device_flags.h"
+#include <CLI/CLI.hpp>
+#include <fmt/format.h>
 
-namespace CLI {
-class App;
-class Option;
-}  // namespace CLI
+#include "data/data_spec.h"
+#include "runtime/device.h"
 
 namespace tonic {
 
-// Parses the arguments, runs the command and returns the exit status.
-int run_command_line(int argc, char** argv);
+// Declares a subcommand that calls run(options), and returns both, so that flags can be bound to the options.
+template <class Options, class Run>
+std::pair<CLI::App&, Options&> add_command(CLI::App& parent, const char* name, const char* help, Run run) {
+  const auto options = std::make_shared<Options>();
+  CLI::App* command = parent.add_subcommand(name, help)->callback([options, run] { run(*options); });
+  return {*command, *options};
+}
+
+inline CLI::Option* add_text(CLI::App& command, const char* flag, std::string& value, const char* type_name,
+                             const std::string& help) {
+  return command.add_option(flag, value, help)->type_name(type_name);
+}
+
+inline void add_choice(CLI::App& command, const char* flag, std::string& value,
+                       const std::vector<std::string>& choices, const char* help) {
+  const CLI::Validator listed = CLI::IsMember(choices).description("");
+  command.add_option(flag, value, help)
+      ->check(listed)
+      ->type_name(fmt::to_string(fmt::join(choices, "|")))
+      ->capture_default_str();
+}
 
 // --device, --dtype and --threads.
-void add_device_flags(CLI::App& command, DeviceFlags& flags);
+void add_device_flags(CLI::App& command, DeviceOptions& flags);
 
 // The flag that counts the ranks, and --collectives.
-void add_rank_flags(CLI::App& command, DeviceFlags& flags, const char* count_flag, const char* help);
+void add_rank_flags(CLI::App& command, DeviceOptions& flags, const char* count_flag, const char* help);
 
 // A flag that names sources, such as --data, and the flags for how they are read.
 CLI::Option* add_source_flags(CLI::App& command, DataSpec& data, const char* flag = "--data");
@@ -36,5 +53,8 @@ void add_model_argument(CLI::App& command, std::string& model);
 // The positional MODEL|PRESET and --arch, for ModelSource::open_or_preset(). A `model` that is not empty is
 // the default.
 void add_model_or_preset_argument(CLI::App& command, std::string& model, std::string& arch);
+
+// serve, generate and chat, and bench's prefill, decode, serve and masks.
+void add_inference_commands(CLI::App& app, CLI::App& bench);
 
 }  // namespace tonic

@@ -1,16 +1,11 @@
-#include "inference_flags.h"
-
 #include <map>
-#include <memory>
 #include <ranges>
 
-#include <CLI/CLI.hpp>
-
-#include "bench_inference.h"
-#include "bench_masks.h"
-#include "bench_serve.h"
+#include "bench/inference.h"
+#include "bench/masks.h"
+#include "bench/serve.h"
 #include "chat.h"
-#include "generate.h"
+#include "flags.h"
 #include "serve.h"
 
 namespace tonic {
@@ -38,7 +33,7 @@ void add_step_tokens_flag(CLI::App& command, int64_t& step_tokens) {
   add_number(command, "--max-num-batched-tokens", step_tokens, "Tokens in a step [8192, or 512 on a CPU]");
 }
 
-void add_tensor_parallel_flags(CLI::App& command, DeviceFlags& flags) {
+void add_tensor_parallel_flags(CLI::App& command, DeviceOptions& flags) {
   add_rank_flags(command, flags, "--tensor-parallel-size",
                  "Divide the model among this many GPUs, or CPU processes [1]");
 }
@@ -55,7 +50,7 @@ void add_generation_config_flag(CLI::App& command, std::string& choice) {
       ->type_name("NAME");
 }
 
-void add_sampling_flags(CLI::App& command, SamplingFlags& flags,
+void add_sampling_flags(CLI::App& command, SamplingOverrides& flags,
                         const char* temperature = "the model's, or 1") {
   const std::string help = fmt::format("0 takes the likeliest token [{}]", temperature);
   add_number(command, "--temperature", flags.temperature, help.c_str(), 0, 100);
@@ -156,24 +151,23 @@ void add_engine_flags(CLI::App& command, EngineOptions& engine) {
 }
 
 void add_serve(CLI::App& app) {
-  const auto options = std::make_shared<ServeOptions>();
-  CLI::App& command = *app.add_subcommand("serve", "Serve a model over the OpenAI API");
-  add_model_argument(command, options->model);
-  command.add_flag("--allow-preset", options->allow_preset, "Accept a preset, with random weights, as MODEL");
-  command.add_option("--host", options->host, "The address to listen on [127.0.0.1]")->type_name("IP");
-  add_number(command, "--port", options->port, "0 takes a free one [8000]", 0, 65535);
-  add_access_flags(command, options->api.access);
-  command.add_option("--served-model-name", options->served_name, "[the folder's name or the Hub id]")
+  const auto [command, options] =
+      add_command<ServeOptions>(app, "serve", "Serve a model over the OpenAI API", run_serve);
+  add_model_argument(command, options.model);
+  command.add_flag("--allow-preset", options.allow_preset, "Accept a preset, with random weights, as MODEL");
+  command.add_option("--host", options.host, "The address to listen on [127.0.0.1]")->type_name("IP");
+  add_number(command, "--port", options.port, "0 takes a free one [8000]", 0, 65535);
+  add_access_flags(command, options.api.access);
+  command.add_option("--served-model-name", options.served_name, "[the folder's name or the Hub id]")
       ->type_name("NAME");
-  add_chat_format_flags(command, *options);
-  add_context_flag(command, options->context);
-  add_engine_flags(command, options->engine);
-  add_operation_flags(command, *options);
-  add_device_flags(command, options->device);
-  add_tensor_parallel_flags(command, options->device);
+  add_chat_format_flags(command, options);
+  add_context_flag(command, options.context);
+  add_engine_flags(command, options.engine);
+  add_operation_flags(command, options);
+  add_device_flags(command, options.device);
+  add_tensor_parallel_flags(command, options.device);
   accept_vllm_flags(command);
   command.footer("Example:\n  tonic serve tiny-fp8 --port 8000");
-  command.callback([options] { run_serve(*options); });
 }
 
 void add_generate(CLI::App& app) {
@@ -208,18 +202,17 @@ void add_generate(CLI::App& app) {
 }
 
 void add_chat(CLI::App& app) {
-  const auto options = std::make_shared<ChatCommandOptions>();
-  CLI::App& command = *app.add_subcommand("chat", "Talk to a model in the terminal");
-  add_model_argument(command, options->model);
-  command.add_option("--system", options->system, "The system message");
-  add_special_tokens_flag(command, options->allow_special_tokens);
-  add_number(command, "--max-tokens", options->max_tokens, "Longest reply [1024]");
-  add_context_flag(command, options->context);
-  add_sampling_flags(command, options->sampling);
-  add_generation_config_flag(command, options->generation_config);
-  add_device_flags(command, options->device);
+  const auto [command, options] =
+      add_command<ChatCommandOptions>(app, "chat", "Talk to a model in the terminal", run_chat);
+  add_model_argument(command, options.model);
+  command.add_option("--system", options.system, "The system message");
+  add_special_tokens_flag(command, options.allow_special_tokens);
+  add_number(command, "--max-tokens", options.max_tokens, "Longest reply [1024]");
+  add_context_flag(command, options.context);
+  add_sampling_flags(command, options.sampling);
+  add_generation_config_flag(command, options.generation_config);
+  add_device_flags(command, options.device);
   command.footer("Example:\n  tonic chat tiny-fp8 --system 'Answer in one line.'");
-  command.callback([options] { run_chat(*options); });
 }
 
 void add_bench_flags(CLI::App& command, InferenceBenchOptions& options) {
@@ -231,62 +224,58 @@ void add_bench_flags(CLI::App& command, InferenceBenchOptions& options) {
 }
 
 void add_prefill_bench(CLI::App& bench) {
-  const auto options = std::make_shared<InferenceBenchOptions>();
-  CLI::App& command = *bench.add_subcommand("prefill", "Time prompts, up to their first token");
-  add_bench_flags(command, *options);
-  add_number(command, "--seq", options->length, "Tokens in each prompt [512]");
-  add_step_tokens_flag(command, options->step_tokens);
+  const auto [command, options] = add_command<InferenceBenchOptions>(
+      bench, "prefill", "Time prompts, up to their first token", run_prefill_bench);
+  add_bench_flags(command, options);
+  add_number(command, "--seq", options.length, "Tokens in each prompt [512]");
+  add_step_tokens_flag(command, options.step_tokens);
   command.footer("Example:\n  tonic bench prefill llama-8b --seq 2048");
-  command.callback([options] { run_prefill_bench(*options); });
 }
 
 void add_mask_bench(CLI::App& bench) {
-  const auto options = std::make_shared<MaskBenchOptions>();
-  CLI::App& command = *bench.add_subcommand("masks", "Time the token masks of a JSON schema");
-  add_model_argument(command, options->model);
-  command.add_option("--json-schema", options->json_schema, "A schema with examples to follow")
+  const auto [command, options] =
+      add_command<MaskBenchOptions>(bench, "masks", "Time the token masks of a JSON schema", run_mask_bench);
+  add_model_argument(command, options.model);
+  command.add_option("--json-schema", options.json_schema, "A schema with examples to follow")
       ->type_name("FILE")
       ->required();
-  command.add_flag("--json", options->json, "Print the result as JSON");
+  command.add_flag("--json", options.json, "Print the result as JSON");
   command.footer("Example:\n  tonic bench masks tiny-fp8 --json-schema benchmarks/order.schema.json");
-  command.callback([options] { run_mask_bench(*options); });
 }
 
 void add_decode_bench(CLI::App& bench) {
-  const auto options = std::make_shared<InferenceBenchOptions>();
-  CLI::App& command = *bench.add_subcommand("decode", "Time a decode step");
-  add_bench_flags(command, *options);
-  add_number(command, "--context", options->length, "Tokens already in each sequence [512]");
-  add_sampling_flags(command, options->sampling, "0");
+  const auto [command, options] =
+      add_command<InferenceBenchOptions>(bench, "decode", "Time a decode step", run_decode_bench);
+  add_bench_flags(command, options);
+  add_number(command, "--context", options.length, "Tokens already in each sequence [512]");
+  add_sampling_flags(command, options.sampling, "0");
   command.footer("Example:\n  tonic bench decode llama-8b --dtype fp8 --batch 64 --profile");
-  command.callback([options] { run_decode_bench(*options); });
 }
 
 void add_serve_bench(CLI::App& bench) {
-  const auto options = std::make_shared<ServeBenchOptions>();
-  CLI::App& command = *bench.add_subcommand("serve", "Time a server under load");
-  add_model_or_preset_argument(command, options->model, options->arch);
+  const auto [command, options] =
+      add_command<ServeBenchOptions>(bench, "serve", "Time a server under load", run_serve_bench);
+  add_model_or_preset_argument(command, options.model, options.arch);
   CLI::Option* url =
-      command.add_option("--url", options->url, "Load this running server instead of starting one");
+      command.add_option("--url", options.url, "Load this running server instead of starting one");
   url->type_name("URL")->excludes("MODEL");
-  command.add_option("--api-key", options->api_key, "That server's key")->type_name("KEY")->needs(url);
-  add_number(command, "--batch,--max-concurrency", options->clients, "Clients [8]", 1, 4096);
-  add_number(command, "--requests,--num-prompts", options->requests, "Requests in all [4 for each client]");
-  add_number(command, "--request-rate", options->request_rate,
+  command.add_option("--api-key", options.api_key, "That server's key")->type_name("KEY")->needs(url);
+  add_number(command, "--batch,--max-concurrency", options.clients, "Clients [8]", 1, 4096);
+  add_number(command, "--requests,--num-prompts", options.requests, "Requests in all [4 for each client]");
+  add_number(command, "--request-rate", options.request_rate,
              "Requests a second, at random times [no pauses]", 1e-3);
-  add_number(command, "--seq,--context", options->prompt_tokens, "Tokens in each prompt [128]");
-  add_number(command, "--shared-prefix", options->shared_tokens, "How many of them all prompts share [0]", 0);
-  add_number(command, "--max-tokens", options->reply_tokens, "Tokens in each reply [64]");
-  command.add_flag("--json", options->json, "Print the result as JSON");
+  add_number(command, "--seq,--context", options.prompt_tokens, "Tokens in each prompt [128]");
+  add_number(command, "--shared-prefix", options.shared_tokens, "How many of them all prompts share [0]", 0);
+  add_number(command, "--max-tokens", options.reply_tokens, "Tokens in each reply [64]");
+  command.add_flag("--json", options.json, "Print the result as JSON");
   const size_t load_flags = command.get_options().size();
-  add_engine_flags(command, options->engine);
-  add_device_flags(command, options->device);
+  add_engine_flags(command, options.engine);
+  add_device_flags(command, options.device);
   for (CLI::Option* server_flag : command.get_options() | std::views::drop(load_flags))
     server_flag->excludes(url);
   command.footer(
       "Examples:\n  tonic bench serve llama-8b --batch 64 --seq 512\n  tonic bench serve --url "
       "http://127.0.0.1:8000 --request-rate 5");
-  command.callback([options] { run_serve_bench(*options); });
 }
 
 }  // namespace

@@ -1,15 +1,13 @@
-#include "inspect.h"
-
 #include <algorithm>
 
+#include "bench/op_table.h"
+#include "commands.h"
+#include "core/console.h"
 #include "core/error.h"
 #include "inspect_ranks.h"
 #include "model/serving.h"
-#include "model_source.h"
-#include "op_table.h"
-#include "output.h"
-#include "train/fitting.h"
-#include "train/recipe.h"
+#include "train/run/recipe.h"
+#include "train/step/fitting.h"
 
 namespace tonic {
 namespace {
@@ -93,8 +91,9 @@ OpTable plan_training(const Trainer& trainer) {
 // What `tonic train` would do. Beside a serving pass, --dtype fp8 is about the weights alone.
 Method method_of_train(const InspectOptions& options, const ModelSource& source, const DeviceInfo& device) {
   const bool is_pretraining = source.checkpoint() == nullptr;
-  const std::string_view asked =
-      options.device.dtype == "fp8" && options.pass != "train" ? "auto" : options.device.dtype.c_str();
+  const std::string_view asked = options.device.dtype.starts_with("fp8") && options.pass != "train"
+                                     ? "auto"
+                                     : options.device.dtype.c_str();
   return method_for(training_dtype(asked, device, source.spec(), is_pretraining),
                     is_pretraining ? read_recipe(options.model, options.arch).settings : Settings());
 }
@@ -119,7 +118,8 @@ void run_inspect(const InspectOptions& options) {
                           : plan_serving(model, options.batch, length, options.pass == "decode");
 
   print_spec(source);
-  print_field("weights in memory", fmt::format("{} in {}", format_bytes(model.bytes()), describe(format)));
+  print_field("weights in memory",
+              fmt::format("{} in {}", format_bytes(model.bytes()), describe(model.format())));
   print_field("KV cache", format_bytes(CacheLayout(model).token_bytes()) + " a token");
   print_field("training", fmt::format("in {} by {}, with state in {}", name_of(method.dtype),
                                       method.muon_momentum ? "Muon" : "AdamW", name_of(method.state)));

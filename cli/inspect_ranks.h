@@ -3,7 +3,7 @@
 #include <string>
 
 #include "model/model.h"
-#include "train/trainer.h"
+#include "train/step/trainer.h"
 
 namespace tonic {
 

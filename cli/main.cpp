@@ -3,8 +3,8 @@
 #include <exception>
 #include <new>
 
+#include "commands.h"
 #include "core/host.h"
-#include "flags.h"
 
 int main(int argc, char** argv) {
   // A write past the file size limit should fail with a message, as on a full disk.

@@ -6,8 +6,7 @@
 
 #include "core/host.h"
 #include "core/sizes.h"
-#include "engine/shared_steps.h"
-#include "model_source.h"
+#include "ranks.h"
 #include "text/bpe_trainer.h"
 
 namespace tonic {
@@ -36,26 +35,13 @@ Tokenizer load_tokenizer(const ModelSource& source, const std::string& chat_temp
       source.checkpoint() != nullptr ? source.tokenizer() : train_bpe({}, kMinTrainedVocab), chat_template);
 }
 
-// Loads this rank's part of the model. The leader then calls use(runner), and the others take its steps.
-void run_engine(const ServeOptions& options, const ModelSource& source, const Ranks& ranks,
-                const std::function<void(Runner&)>& use) {
-  const LoadedModel loaded = load_model(source, options.device, options.context, ranks);
-  EngineOptions engine = options.engine;
-  engine.sharers = loaded.sharers;
-  ModelRunner own(*loaded.model, engine);
-  share_steps(ranks, own, [&](Runner& runner) {
-    describe_capacity(*loaded.model, runner.limits(), own.cache_bytes());
-    use(runner);
-  });
-}
-
 void serve_as_rank(const ServeOptions& options, const Ranks& ranks) {
   check_exposure(options.api.access, options.host);
   const ModelSource source = leader_first(ranks, [&] {
     return options.allow_preset ? ModelSource::open_or_preset(options.model, "")
                                 : ModelSource::open(options.model);
   });
-  if (!ranks.leads()) return run_engine(options, source, ranks, {});
+  if (!ranks.leads()) return Generator::run(source, options, ranks, {});
   const Tokenizer tokenizer = load_tokenizer(source, options.chat_template);
   ServedModel served(options.served_name.empty() ? source.name() : options.served_name, tokenizer,
                      source.eos_ids(tokenizer), options.text);
@@ -72,8 +58,9 @@ void serve_as_rank(const ServeOptions& options, const Ranks& ranks) {
   // malloc would put off merging a worker's millions of small blocks until some thread frees a large one of
   // that worker's, and that is often the thread which serves every connection.
   mallopt(M_MXFAST, 0);
-  run_engine(options, source, ranks, [&](Runner& runner) {
-    Api api(server, runner, served, api_options);
+  Generator::run(source, options, ranks, [&](Generator& generator) {
+    describe_capacity(generator.model(), generator.runner().limits(), generator.cache_bytes());
+    Api api(server, generator.runner(), served, api_options);
     std::signal(SIGPIPE, SIG_IGN);
     server.stop_on_signals();
     fmt::print(stderr, "Serving {} at {}\n", served.name, server.url());

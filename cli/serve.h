@@ -2,24 +2,20 @@
 
 #include <string>
 
-#include "device_flags.h"
-#include "engine/model_runner.h"
-#include "server/api.h"
+#include "runtime/generator.h"
+#include "server/api/api.h"
 
 namespace tonic {
 
-struct ServeOptions {
+struct ServeOptions : GeneratorOptions {
   std::string model;
   bool allow_preset = false;
-  DeviceFlags device;
   std::string host = "127.0.0.1";
   int port = 8000;
   std::string served_name;
   std::string chat_template;  // A file to use in place of the model's own.
   std::string generation_config = "auto";
   TextOptions text;
-  int64_t context = 0;
-  EngineOptions engine;
   HttpLimits http;
   ApiOptions api{.log_requests = true, .log_activity = true};
 };

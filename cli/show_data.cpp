@@ -1,17 +1,15 @@
-#include "show_data.h"
-
 #include <chrono>
 #include <cmath>
 
 #include <nlohmann/json.hpp>
 
-#include "checkpoint/adapter.h"
+#include "checkpoint/peft/adapter.h"
+#include "commands.h"
+#include "core/console.h"
 #include "core/sizes.h"
 #include "data/in_order.h"
 #include "data/packing.h"
 #include "data/token_stream.h"
-#include "model_source.h"
-#include "output.h"
 
 namespace tonic {
 namespace {

@@ -1,5 +1,3 @@
-#include "tokenize.h"
-
 #include <iostream>
 #include <sstream>
 
@@ -7,9 +5,9 @@
 
 #include "chat/chat_template.h"
 #include "checkpoint/config_reader.h"
+#include "commands.h"
+#include "core/console.h"
 #include "core/error.h"
-#include "model_source.h"
-#include "output.h"
 
 namespace tonic {
 namespace {

@@ -15,8 +15,8 @@ from pathlib import Path
 
 BUNDLE = b"__CLANG_OFFLOAD_BUNDLE__"
 MATRIX_KERNELS = (
-    "mfma_skinny_product",
-    "mfma_tiled_product",
+    "mfma_skinny_gemm",
+    "mfma_tiled_gemm",
     "mfma_attention",
     "mfma_query_grad",
     "mfma_key_value_grad",

@@ -1,6 +1,7 @@
 #include "checkpoint/checkpoint.h"
 
 #include <algorithm>
+#include <numeric>
 #include <set>
 
 #include "checkpoint/centered_tables.h"
@@ -42,25 +43,28 @@ Checkpoint::Checkpoint(Path folder, std::shared_ptr<const Adapter> adapter)
   for (const Parameter& parameter : ParameterTable(config_.spec)) {
     std::vector<Part>& parts = parts_.emplace_back();
     for (const StoredPart& part : config_.family->parts(parameter, config_.spec))
-      parts.push_back({part, PartReader(files_, part, config_.scale_block)});
+      parts.push_back({part, PartReader(files_, part, config_.fp8_schemes)});
   }
   refuse_unused_tensors();
   if (adapter_) attach_adapter();
   note_encodings();
 }
 
+// A parameter whose parts are stored differently is widened. So is FP8 under an adapter, as it was in
+// training.
 void Checkpoint::note_encodings() {
   const ParameterTable table(config_.spec);
-  std::set<bool> experts_are_mxfp4;
-  is_fp8_ = !adapter_;
-  for (int index = 0; index < table.size(); ++index) {
-    if (table[index].kind != ParameterKind::projection) continue;
-    for (const Part& part : parts_[index]) {
-      is_fp8_ = is_fp8_ && part.reader.is_fp8_by_row();
-      if (table[index].routed) experts_are_mxfp4.insert(part.reader.is_mxfp4());
-    }
-  }
-  config_.mxfp4_experts = experts_are_mxfp4 == std::set{true};
+  config_.encodings = encode_projections(config_.spec, [&](const Parameter& parameter) {
+    const std::vector<Part>& parts = parts_[table.index_of(parameter.role, parameter.layer)];
+    Encoding common = parts.front().reader.encoding();
+    for (const Part& part : parts)
+      common.group_rows = std::gcd(common.group_rows, part.reader.encoding().group_rows);
+    const bool is_shared = std::ranges::all_of(parts, [&](const Part& part) {
+      return common.refines(part.reader.encoding()) &&
+             common.fp8_activations == part.reader.encoding().fp8_activations;
+    });
+    return is_shared && (!adapter_ || common == kMxfp4) ? common : Encoding{};
+  });
 }
 
 void Checkpoint::attach_adapter() {
@@ -100,7 +104,7 @@ Checkpoint::Part Checkpoint::adapted(const StoredPart& place, StoredPart stored,
   require(stored.rows + given >= place.rows,
           "the adapter {} has {} tokens, but lacks rows of {} for some past its base's {}",
           adapter_->folder().string(), place.rows, place.name, stored.rows);
-  return {place, PartReader(files_, stored, config_.scale_block), change};
+  return {place, PartReader(files_, stored, config_.fp8_schemes), change};
 }
 
 // A head that stays tied is not among the parts.
@@ -201,14 +205,17 @@ void Checkpoint::load_into(Model& model) const {
     for (const Part& part : parts_[parameter]) {
       const StoredPart& place = part.place;
       const bool merges = part.change.pair && !model.weight(parameter).lora;
-      if (!merges && !part.change.tokens && part.reader.part().rows == place.rows) {
+      const Encoding& encoding = model.weight(parameter).values.encoding;
+      if (!merges && !part.change.tokens && part.reader.part().rows == place.rows &&
+          part.reader.loads_as_stored(encoding)) {
         part.reader.load_into(model, parameter);
         continue;
       }
-      for_each_row_block(place.rows, place.cols, [&](int64_t first, int64_t rows, float* values) {
+      const auto load = [&](int64_t first, int64_t rows, float* values) {
         part.read(first, rows, values, threads);
         model.load_rows(parameter, place.first_row + first, rows, values, DType::f32);
-      });
+      };
+      for_each_row_block(place.rows, place.cols, load, encoding.group_rows);
     }
   }
   center_tables(model, rows());

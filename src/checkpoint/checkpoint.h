@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/adapter.h"
 #include "checkpoint/model_config.h"
 #include "checkpoint/part_reader.h"
+#include "checkpoint/peft/adapter.h"
 #include "checkpoint/row_blocks.h"
 
 namespace tonic {
@@ -25,9 +25,6 @@ class Checkpoint {
   // What the adapter does to a parameter that is one tensor, and whether it made a tied pair differ.
   const Adapter::Change& change_of(int parameter) const { return parts_[parameter].front().change; }
   bool was_untied() const { return was_untied_; }
-
-  // Every projection is in FP8, with a scale for each row or for the whole. Other FP8 has to be widened.
-  bool is_fp8() const { return is_fp8_; }
 
   // Sixteen hex digits from a sample of every tensor, which tell one set of weights from another.
   std::string fingerprint() const;
@@ -68,7 +65,6 @@ class Checkpoint {
   TensorFiles files_;
   std::shared_ptr<const Adapter> adapter_;
   std::vector<std::vector<Part>> parts_;  // For each parameter.
-  bool is_fp8_ = false;
   bool was_untied_ = false;
 };
 

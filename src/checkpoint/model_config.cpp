@@ -101,7 +101,7 @@ ModelConfig read_model_config(const Path& folder) {
   const Family& family = find_family(fields.text("model_type"), path.string() + ": model_type");
   fields.notes().clear();
   ModelConfig config = read_model_fields(family, fields);
-  config.scale_block = read_quantization(fields.section("quantization_config"));
+  config.fp8_schemes = Fp8Schemes(fields.section("quantization_config"));
   read_token_ids(fields, config);
   if (&family.saved_as() == &family)
     config.other_fields = std::make_shared<const Json>(unread_fields(json, fields));
@@ -123,10 +123,9 @@ void write_model_config(const Path& folder, const ModelConfig& config, WeightFor
   Json fields = {{"architectures", Json::array({config.family->saved_as().architecture()})}};
   fields.update(model_fields(config));
   fields.update(token_id_fields(config));
-  fields["torch_dtype"] = format == WeightFormat::f32 ? "float32" : "bfloat16";
-  if (format == WeightFormat::fp8) fields["quantization_config"] = fp8_row_quantization(unquantized_modules);
-  if (format == WeightFormat::fp8_block)
-    fields["quantization_config"] = fp8_block_quantization(unquantized_modules);
+  fields["torch_dtype"] = format.dtype == DType::f32 ? "float32" : "bfloat16";
+  if (!format.projections.is_plain())
+    fields["quantization_config"] = quantization_fields(format.projections, unquantized_modules);
   if (config.other_fields) append_new_fields(*config.other_fields, fields);
   write_json(folder / "config.json", fields);
   write_generation_config(folder, config);

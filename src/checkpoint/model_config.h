@@ -7,14 +7,17 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/family.h"
+#include "checkpoint/families/family.h"
 #include "checkpoint/quantization_fields.h"
+#include "model/model.h"
 
 namespace tonic {
 
-// How a folder stores its weights. Projections in fp8 have one scale a row, and in fp8_block one for each
-// kFp8Block. In both, the rest is bf16.
-enum class WeightFormat : uint8_t { f32, bf16, fp8, fp8_block };
+// How a folder stores its weights.
+struct WeightFormat {
+  DType dtype = DType::bf16;  // Of whatever is plain.
+  Encoding projections;       // Plain, kFp8ByRow or kFp8ByBlock.
+};
 
 struct ModelConfig {
   const Family* family = nullptr;
@@ -27,11 +30,10 @@ struct ModelConfig {
   // The fields of config.json that Tonic has no use for, which are carried along. It may be null.
   std::shared_ptr<const Json> other_fields;
 
-  // Every expert's projections are in MXFP4: in a Checkpoint's files, or in the model that a preset stands
-  // for.
-  bool mxfp4_experts = false;
+  // As a Checkpoint's files hold the projections, or the model that a preset stands for.
+  Encodings encodings;
 
-  std::optional<ScaleBlock> scale_block;
+  Fp8Schemes fp8_schemes;
   std::optional<int32_t> bos_id;
   std::vector<int32_t> eos_ids;
 

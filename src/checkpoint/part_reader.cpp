@@ -3,20 +3,13 @@
 #include <algorithm>
 #include <cmath>
 
-#include "checkpoint/row_blocks.h"
 #include "core/error.h"
 #include "core/mxfp4.h"
+#include "core/sizes.h"
 
 namespace tonic {
-namespace {
 
-const uint8_t* row_bytes(const StoredTensor& tensor, int64_t row, int64_t bytes_per_row) {
-  return reinterpret_cast<const uint8_t*>(tensor.bytes.data()) + row * bytes_per_row;
-}
-
-}  // namespace
-
-PartReader::PartReader(const TensorFiles& files, StoredPart part, const std::optional<ScaleBlock>& block)
+PartReader::PartReader(const TensorFiles& files, StoredPart part, const Fp8Schemes& schemes)
     : part_(std::move(part)) {
   if (part_.shape.size() == 3 && files.tensors().contains(part_.name + "_blocks")) {
     require(part_.cols % kMxBlock == 0, "{} cannot hold rows of {} in blocks of {}",
@@ -25,60 +18,58 @@ PartReader::PartReader(const TensorFiles& files, StoredPart part, const std::opt
     values_ =
         &files.bytes_at(part_.name + "_blocks", {part_.matrices, part_.matrix_rows(), blocks, kMxBlock / 2});
     scales_ = &files.bytes_at(part_.name + "_scales", {part_.matrices, part_.matrix_rows(), blocks});
+    encoding_ = kMxfp4;
     part_.transposed = false;  // Blocks always run along the inputs.
     return;
   }
   values_ = &files.at(part_.name, part_.shape);
-  if (values_->type == StoredType::fp8) find_fp8_scales(files, block);
+  if (values_->type == StoredType::fp8) find_fp8_scales(files, schemes);
 }
 
 // Under either name, a scale multiplies the stored value.
-void PartReader::find_fp8_scales(const TensorFiles& files, const std::optional<ScaleBlock>& block) {
+void PartReader::find_fp8_scales(const TensorFiles& files, const Fp8Schemes& schemes) {
   require(part_.shape.size() == 2 && !part_.transposed, "{} cannot be read in FP8", values_->origin);
   const std::string inverse = part_.name + "_scale_inv";
   const std::string name = files.tensors().contains(inverse) ? inverse : part_.name + "_scale";
   const auto found = files.tensors().find(name);
-  if (found != files.tensors().end() && (found->second.shape.empty() || found->second.shape == Shape{1})) {
-    block_ = {part_.rows, part_.cols};
-    scales_ = &files.at(name, found->second.shape);
-    return;
-  }
-  block_ = block.value_or(ScaleBlock{1, part_.cols});
-  scales_ = &files.at(name, {ceil_div(part_.rows, block_.rows), ceil_div(part_.cols, block_.cols)});
+  const bool is_scalar =
+      found != files.tensors().end() && (found->second.shape.empty() || found->second.shape == Shape{1});
+  encoding_ = schemes.of(part_.module());
+  const Shape groups = {ceil_div(part_.rows, encoding_.group_rows), encoding_.scale_cols(part_.cols)};
+  scales_ = &files.at(name, is_scalar ? found->second.shape : groups);
+  rows_in_scale_ = is_scalar ? part_.rows : encoding_.group_rows;
+  if (is_scalar || !part_.is_plain() || part_.first_row % encoding_.group_rows != 0) encoding_.group_rows = 1;
+  if (is_scalar) encoding_.group_cols = 0;
 }
 
-// Kernels widen both formats by moving bits, which would turn these codes into wrong numbers.
+const char* PartReader::codes_of(int64_t stored_row) const {
+  return values_->bytes.data() + stored_row * encoding_.code_cols(part_.cols);
+}
+
+// Kernels widen FP8 by moving bits, which would turn NaN into a number.
 void PartReader::refuse_unreadable_codes(int64_t stored_row, int64_t rows) const {
-  if (is_mxfp4()) {
-    const uint8_t* exponents = row_bytes(*scales_, stored_row, part_.cols / kMxBlock);
-    const uint8_t largest = *std::max_element(exponents, exponents + rows * part_.cols / kMxBlock);
+  if (encoding_.codes != Encoding::Codes::fp8) return;
+  const std::string_view codes(codes_of(stored_row), codes_of(stored_row + rows));
+  require(codes.find('\x7f') == std::string_view::npos && codes.find('\xff') == std::string_view::npos,
+          "{} holds NaN", values_->origin);
+}
+
+// A row's scales as `target` has them, which refines the stored encoding.
+void PartReader::read_scales(int64_t stored_row, const Encoding& target, void* scales) const {
+  const int64_t stored_cols = encoding_.scale_cols(part_.cols);
+  if (encoding_ == kMxfp4) {
+    const auto* exponents =
+        reinterpret_cast<const uint8_t*>(scales_->bytes.data()) + stored_row * stored_cols;
+    const uint8_t largest = *std::max_element(exponents, exponents + stored_cols);
     require(largest <= kMaxMxExponent, "{} holds the exponent {}, which overflows", scales_->origin, largest);
-  } else {
-    const std::string_view codes = values_->bytes.substr(stored_row * part_.cols, rows * part_.cols);
-    require(codes.find('\x7f') == std::string_view::npos && codes.find('\xff') == std::string_view::npos,
-            "{} holds NaN", values_->origin);
-  }
-}
-
-float PartReader::fp8_scale_at(int64_t stored_row, int64_t col) const {
-  float scale = 0;
-  scales_->read(stored_row / block_.rows * ceil_div(part_.cols, block_.cols) + col / block_.cols, 1, &scale);
-  require(std::isfinite(scale), "{} holds {}", scales_->origin, scale);
-  return scale;
-}
-
-void PartReader::read_stored_row(int64_t stored_row, float* values) const {
-  const int64_t cols = part_.cols;
-  if (scales_ != nullptr) refuse_unreadable_codes(stored_row, 1);
-  if (is_mxfp4()) {
-    widen_mxfp4(row_bytes(*values_, stored_row, cols / 2), row_bytes(*scales_, stored_row, cols / kMxBlock),
-                values, cols);
+    std::copy_n(exponents, stored_cols, static_cast<uint8_t*>(scales));
     return;
   }
-  values_->read(stored_row * cols, cols, values);
-  for (int64_t first = 0; scales_ != nullptr && first < cols; first += block_.cols) {
-    const float scale = fp8_scale_at(stored_row, first);
-    for (int64_t col = first; col < std::min(first + block_.cols, cols); ++col) values[col] *= scale;
+  const std::span<float> floats(static_cast<float*>(scales), target.scale_cols(part_.cols));
+  scales_->read(stored_row / rows_in_scale_ * stored_cols, stored_cols, floats.data());
+  for (int64_t group = std::ssize(floats); group-- > 0;) {
+    floats[group] = floats[encoding_.is_grouped() ? group * target.group_cols / encoding_.group_cols : 0];
+    require(std::isfinite(floats[group]), "{} holds {}", scales_->origin, floats[group]);
   }
 }
 
@@ -100,54 +91,47 @@ void PartReader::read_transposed(int64_t first_row, int64_t rows, float* values)
 
 void PartReader::read(int64_t first_row, int64_t rows, float* values) const {
   constexpr int64_t kRowsInCache = 256;
+  std::vector<float> scales(encoding_.scale_cols(part_.cols));
   for (int64_t row = first_row, count = 1; row < first_row + rows; row += count) {
     float* target = values + (row - first_row) * part_.cols;
+    const int64_t stored_row = part_.stored_row(row);
     if (part_.transposed) {
       count = std::min({kRowsInCache, first_row + rows - row, round_up(row + 1, part_.matrix_rows()) - row});
       read_transposed(row, count, target);
+    } else if (encoding_.is_plain()) {
+      values_->read(stored_row * part_.cols, part_.cols, target);
     } else {
-      read_stored_row(part_.stored_row(row), target);
+      refuse_unreadable_codes(stored_row, 1);
+      read_scales(stored_row, encoding_, scales.data());
+      encoding_.decode(codes_of(stored_row), scales.data(), part_.cols, target);
     }
   }
+}
+
+// Floats go to a weight of any encoding, since the model converts them.
+bool PartReader::loads_as_stored(const Encoding& target) const {
+  return encoding_.is_plain() ? part_.is_plain() : target.refines(encoding_);
 }
 
 void PartReader::load_into(Model& model, int parameter) const {
-  if (is_mxfp4()) {
-    load_mxfp4(model, parameter);
-  } else if (part_.is_plain() && is_fp8_by_row()) {
-    load_fp8(model, parameter);
-  } else if (part_.is_plain() && scales_ == nullptr) {
-    model.load_rows(parameter, part_.first_row, part_.rows, values_->bytes.data(),
-                    memory_type(values_->type));
-  } else {
-    for_each_row_block(part_.rows, part_.cols, [&](int64_t first, int64_t rows, float* values) {
-      read(first, rows, values);
-      model.load_rows(parameter, part_.first_row + first, rows, values, DType::f32);
-    });
-  }
-}
-
-void PartReader::load_fp8(Model& model, int parameter) const {
+  if (encoding_.is_plain())
+    return model.load_rows(parameter, part_.first_row, part_.rows, values_->bytes.data(),
+                           memory_type(values_->type));
   refuse_unreadable_codes(0, part_.rows);
-  std::vector<float> scales(part_.rows);
-  for (int64_t row = 0; row < part_.rows; ++row) scales[row] = fp8_scale_at(row, 0);
-  model.load_rows(parameter, part_.first_row, part_.rows, values_->bytes.data(), DType::fp8, scales.data());
-}
-
-void PartReader::load_mxfp4(Model& model, int parameter) const {
-  refuse_unreadable_codes(0, part_.rows);
+  const Encoding& target = model.weight(parameter).values.encoding;
   const int64_t height = part_.matrix_rows();
-  const auto matrix_from = [&](const StoredTensor& tensor, int64_t first, int64_t width) {
-    std::vector<uint8_t> bytes(height * width);
-    for (int64_t row = 0; row < height; ++row) {
-      std::copy_n(row_bytes(tensor, part_.stored_row(first + row), width), width, &bytes[row * width]);
-    }
-    return bytes;
-  };
+  const int64_t code_bytes = target.code_cols(part_.cols);
+  const int64_t scale_bytes = target.scale_bytes(part_.cols);
+  std::vector<char> reordered(part_.is_plain() ? 0 : height * code_bytes);
+  std::vector<std::byte> scales(height * scale_bytes);
   for (int64_t first = 0; first < part_.rows; first += height) {
-    model.load_mxfp4_rows(parameter, part_.first_row + first, height,
-                          matrix_from(*values_, first, part_.cols / 2).data(),
-                          matrix_from(*scales_, first, part_.cols / kMxBlock).data());
+    for (int64_t row = 0; row < height; ++row) {
+      const int64_t stored_row = part_.stored_row(first + row);
+      read_scales(stored_row, target, &scales[row * scale_bytes]);
+      if (!reordered.empty()) std::copy_n(codes_of(stored_row), code_bytes, &reordered[row * code_bytes]);
+    }
+    model.load_encoded_rows(parameter, part_.first_row + first, height,
+                            reordered.empty() ? codes_of(first) : reordered.data(), scales.data());
   }
 }
 

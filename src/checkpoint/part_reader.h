@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "checkpoint/quantization_fields.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/stored_part.h"
@@ -13,35 +11,33 @@ namespace tonic {
 class PartReader {
  public:
   // Throws unless the tensors are there, in the right shapes. They must outlive the reader.
-  PartReader(const TensorFiles& files, StoredPart part, const std::optional<ScaleBlock>& block);
+  PartReader(const TensorFiles& files, StoredPart part, const Fp8Schemes& schemes);
 
   const StoredPart& part() const { return part_; }
   const StoredTensor* values() const { return values_; }
   const StoredTensor* scales() const { return scales_; }  // Null for floats.
 
-  bool is_mxfp4() const { return values_->type == StoredType::u8; }
-
-  // FP8 whose scale is the same along each row, so that a model can take it as it is.
-  bool is_fp8_by_row() const { return values_->type == StoredType::fp8 && block_.cols >= part_.cols; }
+  const Encoding& encoding() const { return encoding_; }
 
   // Some of the part's own rows, as floats.
   void read(int64_t first_row, int64_t rows, float* values) const;
 
+  // Whether a weight in that encoding can take the part as it is stored. If so, load_into() loads it.
+  bool loads_as_stored(const Encoding& target) const;
   void load_into(Model& model, int parameter) const;
 
  private:
-  void find_fp8_scales(const TensorFiles& files, const std::optional<ScaleBlock>& block);
+  void find_fp8_scales(const TensorFiles& files, const Fp8Schemes& schemes);
   void refuse_unreadable_codes(int64_t stored_row, int64_t rows) const;
-  float fp8_scale_at(int64_t stored_row, int64_t col) const;
-  void read_stored_row(int64_t stored_row, float* values) const;
+  const char* codes_of(int64_t stored_row) const;
+  void read_scales(int64_t stored_row, const Encoding& target, void* scales) const;
   void read_transposed(int64_t first_row, int64_t rows, float* values) const;
-  void load_fp8(Model& model, int parameter) const;
-  void load_mxfp4(Model& model, int parameter) const;
 
   StoredPart part_;
   const StoredTensor* values_ = nullptr;
   const StoredTensor* scales_ = nullptr;
-  ScaleBlock block_{};
+  Encoding encoding_;
+  int64_t rows_in_scale_ = 1;  // The rows that share a row of the stored scales.
 };
 
 }  // namespace tonic

@@ -1,13 +1,11 @@
 #include "checkpoint/presets.h"
 
 #include <algorithm>
-#include <set>
 
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
-#include "core/mxfp4.h"
 
 namespace tonic {
 namespace {
@@ -70,16 +68,6 @@ Json fields_of(const Preset& preset, const Json& overrides, const std::string& o
   return fields;
 }
 
-// Overrides or another family may leave a model without experts, or with rows that fill no whole blocks.
-bool suits_mxfp4(const ModelSpec& spec) {
-  std::set<bool> in_whole_blocks;
-  for (const Parameter& parameter : ParameterTable(spec)) {
-    if (parameter.routed && parameter.kind == ParameterKind::projection)
-      in_whole_blocks.insert(parameter.cols % kMxBlock == 0);
-  }
-  return in_whole_blocks == std::set{true};
-}
-
 }  // namespace
 
 bool is_preset(std::string_view name) { return std::ranges::count(kPresets, name, &Preset::name) > 0; }
@@ -103,7 +91,11 @@ ModelConfig preset_config(std::string_view name, const Family& family, const Jso
             config.family->name(), change.key(),
             fmt::join(ConfigReader(*config.fields, origin).keys(), ", "));
   }
-  config.mxfp4_experts = find_preset(name).mxfp4_experts && suits_mxfp4(config.spec);
+  // Overrides may leave the experts with rows that fill no whole blocks.
+  config.encodings = encode_projections(config.spec, [&](const Parameter& parameter) {
+    const bool fits = parameter.routed && parameter.cols % kMxfp4.group_cols == 0;
+    return fits && find_preset(name).mxfp4_experts ? kMxfp4 : Encoding{};
+  });
   return config;
 }
 

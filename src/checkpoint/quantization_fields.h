@@ -2,31 +2,35 @@
 
 // The `quantization_config` of config.json.
 
-#include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "checkpoint/config_reader.h"
+#include "core/encoding.h"
+#include "text/pattern.h"
 
 namespace tonic {
 
-// The part of a matrix that one FP8 scale covers.
-struct ScaleBlock {
-  int64_t rows;
-  int64_t cols;
+// What the tensors themselves do not show of an FP8 weight: its blocks, and whether its activations are FP8.
+class Fp8Schemes {
+ public:
+  Fp8Schemes() = default;
+
+  // Refuses any method but FP8 and MXFP4.
+  explicit Fp8Schemes(ConfigReader quantization);
+
+  // For a module, such as "model.layers.3.mlp.up_proj".
+  Encoding of(const std::string& module) const;
+
+ private:
+  void read_compressed_tensors(ConfigReader& quantization);
+
+  std::vector<std::pair<Pattern, Encoding>> targeted_;
+  Encoding usual_ = kFp8ByRow;
 };
 
-// The only size of block that the kernels of other programs take.
-constexpr ScaleBlock kFp8Block{128, 128};
-
-// Refuses any scheme but FP8 and MXFP4. Returns the size of FP8's blocks, if it has any: every other layout
-// shows in the tensors themselves.
-std::optional<ScaleBlock> read_quantization(ConfigReader quantization);
-
-// compressed-tensors' FP8 with a scale for each row and dynamic activations, on all but some modules.
-Json fp8_row_quantization(std::span<const std::string> ignored_modules);
-
-// Likewise with a scale for each kFp8Block, in the format of DeepSeek-V3 and Qwen3.
-Json fp8_block_quantization(std::span<const std::string> ignored_modules);
+// For projections in kFp8ByRow, as compressed-tensors spells it, or in kFp8ByBlock, as DeepSeek-V3 does.
+Json quantization_fields(const Encoding& encoding, std::span<const std::string> ignored_modules);
 
 }  // namespace tonic

@@ -17,11 +17,11 @@ namespace tonic {
 using RowReader = std::function<void(int parameter, int64_t first_row, int64_t rows, float* values)>;
 
 // Calls visit(first_row, rows, buffer) over a matrix, with a buffer that has room for that many rows of
-// floats.
+// floats. Each block but the last has a multiple of `band` rows.
 template <class Visit>
-void for_each_row_block(int64_t rows, int64_t cols, const Visit& visit) {
+void for_each_row_block(int64_t rows, int64_t cols, const Visit& visit, int64_t band = 1) {
   constexpr int64_t kBlockElements = 1 << 20;
-  const int64_t block_rows = std::min(rows, ceil_div(kBlockElements, cols));
+  const int64_t block_rows = std::min(rows, round_up(ceil_div(kBlockElements, cols), band));
   std::vector<float> buffer(block_rows * cols);
   for (int64_t first = 0; first < rows; first += block_rows) {
     visit(first, std::min(block_rows, rows - first), buffer.data());

@@ -18,7 +18,7 @@ struct Output {
   TensorEntry entry;
   int parameter;
   StoredPart part;
-  ScaleBlock block;  // What is encoded together. It is a row unless FP8 has blocks.
+  Encoding encoding;
   bool holds_scales = false;
 
   int64_t bytes() const {
@@ -28,33 +28,32 @@ struct Output {
 
 // vLLM fuses the parts of a parameter, so they must all be stored alike.
 bool is_quantized(const Parameter& parameter, std::span<const StoredPart> parts, WeightFormat format) {
+  const Encoding& encoding = format.projections;
   const auto fits = [&](const StoredPart& part) {
-    const bool has_whole_blocks = part.rows % kFp8Block.rows == 0 && part.cols % kFp8Block.cols == 0;
-    return part.is_plain() &&
-           (format == WeightFormat::fp8 || (format == WeightFormat::fp8_block && has_whole_blocks));
+    return !encoding.is_plain() && part.is_plain() && part.rows % encoding.group_rows == 0 &&
+           (!encoding.is_grouped() || part.cols % encoding.group_cols == 0);
   };
   return parameter.kind == ParameterKind::projection && std::ranges::all_of(parts, fits);
 }
 
 std::vector<Output> plan_outputs(const ModelConfig& config, WeightFormat format) {
-  const bool in_blocks = format == WeightFormat::fp8_block;
+  const bool in_blocks = format.projections.is_grouped();
   std::vector<Output> outputs;
   const ParameterTable table(config.spec);
   for (int index = 0; index < table.size(); ++index) {
     const std::vector<StoredPart> parts = config.family->saved_as().parts(table[index], config.spec);
     const bool quantized = is_quantized(table[index], parts, format);
     require(quantized || !in_blocks || !table[index].routed || table[index].kind != ParameterKind::projection,
-            "FP8 blocks of {} x {} cannot hold the experts in {}", kFp8Block.rows, kFp8Block.cols,
-            parts[0].name);
-    const DType dtype = quantized ? DType::fp8 : format == WeightFormat::f32 ? DType::f32 : DType::bf16;
+            "FP8 blocks of {} x {} cannot hold the experts in {}", kFp8Block, kFp8Block, parts[0].name);
+    const Encoding encoding = quantized ? format.projections : Encoding{};
     for (const StoredPart& part : parts) {
-      const ScaleBlock block = quantized && in_blocks ? kFp8Block : ScaleBlock{1, part.cols};
-      outputs.push_back({{part.name, dtype, part.shape}, index, part, block});
+      outputs.push_back(
+          {{part.name, quantized ? encoding.code_type() : format.dtype, part.shape}, index, part, encoding});
       if (!quantized) continue;
       const TensorEntry scales{part.name + (in_blocks ? "_scale_inv" : "_scale"),
-                               DType::f32,
-                               {part.rows / block.rows, part.cols / block.cols}};
-      outputs.push_back({scales, index, part, block, true});
+                               encoding.scale_type(),
+                               {part.rows / encoding.group_rows, encoding.scale_cols(part.cols)}};
+      outputs.push_back({scales, index, part, encoding, true});
     }
   }
   return outputs;
@@ -103,33 +102,19 @@ std::vector<std::vector<Output>> plan_shards(std::span<const Output> outputs, in
   return shards;
 }
 
-// Encodes one block's height of a matrix, whose first element is the tensor's `first`.
+// Encodes one group's height of a matrix, whose first element is the tensor's `first`.
 void encode_band(const Output& output, int64_t first, const float* values, std::byte* stored) {
-  const int64_t height = output.block.rows;
-  const int64_t width = output.block.cols;
+  const Encoding& encoding = output.encoding;
   const int64_t cols = output.part.cols;
-  for (int64_t i = 0; i < height * cols; ++i) {
+  for (int64_t i = 0; i < encoding.group_rows * cols; ++i) {
     if (!std::isfinite(values[i]))
       fail("tensor {} holds {} at element {}", output.part.name, values[i], first + i);
   }
-  if (!output.holds_scales && output.entry.dtype != DType::fp8) {
-    return convert(values, DType::f32, stored, output.entry.dtype, height * cols);
-  }
-  for (int64_t left = 0; left < cols; left += width) {
-    const auto for_each_element = [&](const auto& visit) {
-      for (int64_t row = 0; row < height; ++row) {
-        for (int64_t col = left; col < left + width; ++col) visit(row * cols + col);
-      }
-    };
-    float abs_max = 0;
-    for_each_element([&](int64_t i) { abs_max = std::max(abs_max, std::abs(values[i])); });
-    const float scale = fp8_scale(abs_max);
-    if (output.holds_scales) {
-      reinterpret_cast<float*>(stored)[left / width] = scale;
-    } else {
-      for_each_element([&](int64_t i) { reinterpret_cast<Fp8*>(stored)[i] = Fp8(values[i] / scale); });
-    }
-  }
+  if (encoding.is_plain()) return convert(values, DType::f32, stored, output.entry.dtype, cols);
+  std::vector<std::byte> codes(output.holds_scales ? encoding.group_rows * encoding.code_cols(cols) : 0);
+  std::vector<std::byte> scales(encoding.group_rows * encoding.scale_bytes(cols));
+  encoding.encode(values, cols, output.holds_scales ? codes.data() : stored, scales.data());
+  if (output.holds_scales) std::copy_n(scales.data(), encoding.scale_bytes(cols), stored);
 }
 
 class WeightWriter {
@@ -143,7 +128,7 @@ class WeightWriter {
       for (int64_t matrix = 0; matrix < part.matrices; ++matrix) write_rearranged(output, matrix);
       return;
     }
-    const int64_t height = output.block.rows;
+    const int64_t height = output.encoding.group_rows;
     for_each_row_block(
         part.rows / height, height * part.cols, [&](int64_t first, int64_t bands, float* values) {
           read_rows_(output.parameter, part.first_row + first * height, bands * height, values);
@@ -173,8 +158,8 @@ class WeightWriter {
 
   // Encodes and appends floats that are in the file's order.
   void write_bands(const Output& output, int64_t first_band, int64_t bands, const float* values) {
-    const int64_t elements = output.block.rows * output.part.cols;
-    const int64_t band_bytes = output.bytes() / (output.part.rows / output.block.rows);
+    const int64_t elements = output.encoding.group_rows * output.part.cols;
+    const int64_t band_bytes = output.bytes() / (output.part.rows / output.encoding.group_rows);
     stored_.resize(bands * band_bytes);
     threads_.for_each(bands, [&](int64_t band, int /*worker*/) {
       encode_band(output, (first_band + band) * elements, values + band * elements,

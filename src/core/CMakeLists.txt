@@ -3,7 +3,7 @@ find_package(nlohmann_json REQUIRED GLOBAL)
 find_package(Threads REQUIRED GLOBAL)
 
 tonic_layer(core
-  SOURCES cgroups.cpp dtype.cpp files.cpp host.cpp json.cpp mxfp4.cpp sizes.cpp thread_pool.cpp
+  SOURCES cgroups.cpp console.cpp dtype.cpp encoding.cpp files.cpp host.cpp json.cpp sizes.cpp thread_pool.cpp
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
 
 # The kernel library stores nothing, so it builds without xxHash.

@@ -1,7 +1,5 @@
 #include "core/dtype.h"
 
-#include <algorithm>
-#include <cmath>
 #include <cstring>
 #include <type_traits>
 
@@ -23,14 +21,6 @@ void convert(const void* source, DType from, void* target, DType to, int64_t cou
       }
     });
   });
-}
-
-float quantize_row(const float* source, Fp8* target, int64_t count) {
-  float abs_max = 0;
-  for (int64_t i = 0; i < count; ++i) abs_max = std::max(abs_max, std::abs(source[i]));
-  const float scale = fp8_scale(abs_max);
-  for (int64_t i = 0; i < count; ++i) target[i] = Fp8(source[i] / scale);
-  return scale;
 }
 
 }  // namespace tonic

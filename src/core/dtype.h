@@ -38,7 +38,4 @@ decltype(auto) visit_dtype(DType dtype, Visitor&& visitor) {
 // Converts `count` elements in host memory, rounding to nearest.
 void convert(const void* source, DType from, void* target, DType to, int64_t count);
 
-// Quantizes one row to FP8 and returns its scale.
-float quantize_row(const float* source, Fp8* target, int64_t count);
-
 }  // namespace tonic

@@ -25,8 +25,4 @@ TONIC_PORTABLE float mx_scale(uint8_t exponent) { return std::bit_cast<float>(ui
 // zero.
 constexpr uint8_t kMaxMxExponent = 252;
 
-// `count` values, a multiple of kMxBlock.
-void widen_mxfp4(const uint8_t* codes, const uint8_t* exponents, float* values, int64_t count);
-void quantize_mxfp4(const float* values, uint8_t* codes, uint8_t* exponents, int64_t count);
-
 }  // namespace tonic

@@ -3,10 +3,14 @@ find_package(simdjson REQUIRED GLOBAL)
 find_library(ZSTD_LIBRARY zstd REQUIRED)
 
 tonic_layer(data
-  SOURCES byte_stream.cpp chat_record.cpp cursor.cpp data_file.cpp examples.cpp excerpt.cpp fingerprint.cpp glob.cpp
-          in_order.cpp json_splitter.cpp known_datasets.cpp packing.cpp python_literal.cpp record_layout.cpp
-          record_reader.cpp selection.cpp shapes.cpp source_stream.cpp sources.cpp spelled_tokens.cpp splitter.cpp
-          table_splitter.cpp tally.cpp text_splitter.cpp token_record.cpp token_stream.cpp train_tokenizer.cpp
+  SOURCES cursor.cpp excerpt.cpp in_order.cpp packing.cpp source_stream.cpp tally.cpp token_stream.cpp
+          train_tokenizer.cpp
+          files/byte_stream.cpp files/data_file.cpp files/fingerprint.cpp files/glob.cpp files/known_datasets.cpp
+          files/selection.cpp files/sources.cpp
+          formats/json_splitter.cpp formats/python_literal.cpp formats/record_reader.cpp formats/splitter.cpp
+          formats/table_splitter.cpp formats/text_splitter.cpp
+          records/chat_record.cpp records/examples.cpp records/record_layout.cpp records/shapes.cpp
+          records/spelled_tokens.cpp records/token_record.cpp
   USES chat hub
   PRIVATE ZLIB::ZLIB simdjson::simdjson ${ZSTD_LIBRARY} ${CMAKE_DL_LIBS})
 target_compile_definitions(tonic_data PRIVATE ZLIB_CONST TONIC_PARQUET_MODULE="../lib/tonic/parquet.so")
@@ -21,7 +25,7 @@ if(NOT TONIC_PYARROW)
 endif()
 
 file(GLOB arrow_libraries ${TONIC_PYARROW}/libarrow.so.*00 ${TONIC_PYARROW}/libparquet.so.*00)
-add_library(tonic_parquet MODULE parquet_module.cpp)
+add_library(tonic_parquet MODULE formats/parquet_module.cpp)
 target_include_directories(tonic_parquet PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(tonic_parquet SYSTEM PRIVATE ${TONIC_PYARROW}/include)
 target_link_libraries(tonic_parquet PRIVATE ${arrow_libraries})

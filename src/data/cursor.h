@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "core/random.h"
-#include "data/record_reader.h"
+#include "data/formats/record_reader.h"
 
 namespace tonic {
 

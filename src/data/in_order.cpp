@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "core/sizes.h"
-#include "data/record_reader.h"
+#include "data/formats/record_reader.h"
 #include "data/tally.h"
 #include "data/wording.h"
 

@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "data/examples.h"
-#include "data/record_layout.h"
+#include "data/records/examples.h"
+#include "data/records/record_layout.h"
 
 namespace tonic {
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "core/random.h"
-#include "data/examples.h"
+#include "data/records/examples.h"
 
 namespace tonic {
 

@@ -66,6 +66,14 @@ SourceStream::SourceStream(const Source& source, Encoder& encoder, const StreamO
   if (!survey_.is_whole) survey_.examples = std::vector<Example>();
 }
 
+double SourceStream::rows_in(double epochs) const {
+  constexpr int kCountedEpochs = 16;
+  double rows = 0;
+  for (int epoch = 0; survey_.is_whole && epoch < kCountedEpochs && epochs >= 1; ++epoch, --epochs)
+    rows += std::ssize(pack(survey_.examples, held_out_, options_.seq_len, packing_random(epoch)));
+  return rows + epochs * rows_per_epoch_;
+}
+
 void SourceStream::prefetch() {
   if (!current_ && !coming_.valid()) start_loading(position_.window_start, position_.window);
 }
@@ -87,7 +95,7 @@ SourceStream::Window SourceStream::load(const CursorPosition& start, int64_t num
     report_news(std::move(tally));
   }
   window.rows = pack(survey_.is_whole ? survey_.examples : window.examples, held_out_, options_.seq_len,
-                     random_.fork(1).fork(number));
+                     packing_random(number));
   return window;
 }
 

@@ -51,6 +51,9 @@ class SourceStream {
   // The rows that hold all the source once, or an estimate of them.
   double rows_per_epoch() const { return rows_per_epoch_; }
 
+  // Each shuffle packs into a few rows more or fewer, so the first passes over a whole source are counted.
+  double rows_in(double epochs) const;
+
   // Starts on the first window in the background.
   void prefetch();
 
@@ -69,6 +72,7 @@ class SourceStream {
 
   void start_loading(const CursorPosition& start, int64_t number);
   Window load(const CursorPosition& start, int64_t number);
+  Random packing_random(int64_t window) const { return random_.fork(1).fork(window); }
   void report_news(Tally tally);
 
   const Source& source_;

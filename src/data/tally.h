@@ -8,8 +8,8 @@
 #include <span>
 #include <string>
 
-#include "data/examples.h"
-#include "data/record_layout.h"
+#include "data/records/examples.h"
+#include "data/records/record_layout.h"
 
 namespace tonic {
 

@@ -11,7 +11,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/sizes.h"
-#include "data/fingerprint.h"
+#include "data/files/fingerprint.h"
 #include "data/source_stream.h"
 #include "data/wording.h"
 
@@ -279,6 +279,12 @@ int64_t TokenStream::rows_per_epoch() const {
   double rows = 0;
   for (const auto& stream : parts_->streams) rows += stream->rows_per_epoch();
   return std::llround(rows);
+}
+
+double TokenStream::rows_in(double epochs) const {
+  double rows = 0;
+  for (const auto& stream : parts_->streams) rows += stream->rows_in(epochs);
+  return rows;
 }
 
 int64_t TokenStream::most_row_tokens() const {

@@ -77,8 +77,10 @@ class TokenStream {
   // not with where the files lie.
   const std::string& fingerprint() const;
 
-  // The rows that hold all the data once. For a source larger than its window, this is an estimate.
+  // The rows that hold all the data once, and those of the first passes over it. For a source larger than its
+  // window, these are estimates.
   int64_t rows_per_epoch() const;
+  double rows_in(double epochs) const;
 
   // No row, and nothing held out, has more tokens than this, even where sequences may be longer.
   int64_t most_row_tokens() const;

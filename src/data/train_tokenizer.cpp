@@ -6,8 +6,8 @@
 #include <fmt/core.h>
 
 #include "core/sizes.h"
-#include "data/chat_record.h"
 #include "data/cursor.h"
+#include "data/records/chat_record.h"
 
 namespace tonic {
 namespace {

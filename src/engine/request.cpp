@@ -14,7 +14,7 @@ void require_within(std::string_view name, float value, float lowest, float high
           value);
 }
 
-void check_steering(const Request& request, const Limits& limits) {
+void check_logit_settings(const Request& request, const Limits& limits) {
   require_within("min_p", request.sampling.min_p, 0, 1);
   require_within("repetition_penalty", request.sampling.repetition_penalty, 0.01F, 100);
   require_within("presence_penalty", request.sampling.presence_penalty, -2, 2);
@@ -35,7 +35,7 @@ void check_steering(const Request& request, const Limits& limits) {
 
 }  // namespace
 
-bool needs_steering(const Request& request) {
+bool needs_logit_processor(const Request& request) {
   const Sampling& sampling = request.sampling;
   return request.grammar || !request.logit_bias.empty() ||
          (request.min_tokens > 0 && !request.stop_tokens.empty()) ||
@@ -65,7 +65,7 @@ void check(const Request& request, const Limits& limits) {
   require(request.alternatives >= 0 && request.alternatives <= SamplingControls::kMaxTopTokens,
           "a token can have 0 to {} alternatives, not {}", SamplingControls::kMaxTopTokens,
           request.alternatives);
-  check_steering(request, limits);
+  check_logit_settings(request, limits);
 }
 
 uint64_t fresh_seed() {

@@ -108,7 +108,7 @@ struct Limits {
 };
 
 // Whether any of its settings takes AdjustLogits.
-bool needs_steering(const Request& request);
+bool needs_logit_processor(const Request& request);
 
 // Throws an Error unless the request is safe to hand to kernels and can run to its end.
 void check(const Request& request, const Limits& limits);

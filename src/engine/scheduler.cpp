@@ -15,12 +15,12 @@ namespace {
 constexpr int64_t kShares = 16;               // Of the slots. See FairQueue.
 constexpr int64_t kMaskWorkInAStep = 50'000;  // For one group, in the Matcher's steps: a few milliseconds.
 
-// Steering is the one part of a request whose memory its client chooses.
-void end_if_out_of_memory(Sequence& sequence, const auto& steer) {
+// A logit processor is the one part of a request whose memory its client chooses.
+void end_if_out_of_memory(Sequence& sequence, const auto& process) {
   try {
-    steer();
+    process();
   } catch (const std::bad_alloc&) {
-    sequence.steering.reset();
+    sequence.logit_processor.reset();
     sequence.failure = std::current_exception();
   }
 }
@@ -76,14 +76,15 @@ EngineCounters Scheduler::counters() const {
   return counters;
 }
 
-// Steering needs each token on the host before the next. A step that had to preempt might come out empty.
+// A logit processor needs each token on the host before the next. A step that had to preempt might come out
+// empty.
 bool Scheduler::can_plan() const {
   if (unfinished_steps() == 0) return !idle();
   if (unfinished_steps() > 1 || !limits_.overlaps_steps) return false;
   bool any_goes_on = false;
   int64_t new_pages = 0;
   for (const Sequence& sequence : running_) {
-    if (sequence.steering) return false;
+    if (sequence.logit_processor) return false;
     if (sequence.unplanned() == sequence.end) continue;
     any_goes_on = true;
     new_pages += pages_to_compute(sequence, std::min(sequence.uncomputed(), limits_.step_tokens));
@@ -118,7 +119,7 @@ void Scheduler::plan_pieces() {
   for (size_t next = 0; next < running_.size() || admit(queue_.next(), running_.end()); ++next) {
     Sequence& sequence = running_[next];
     if (next < under_way && sequence.unplanned() == sequence.end) continue;
-    if (prepare_steering(sequence) && !plan_piece(sequence)) break;
+    if (prepare_logit_processor(sequence) && !plan_piece(sequence)) break;
   }
 }
 
@@ -172,9 +173,10 @@ bool Scheduler::admit(RequestGroup* group, Place place, int64_t promised_pages) 
     first.cached_tokens = cached;
     totals_.prompt_tokens += first.prompt_length;
     totals_.cached_prompt_tokens += *cached;
-    if (needs_steering(first.request)) {
+    if (needs_logit_processor(first.request)) {
       end_if_out_of_memory(first, [&] {
-        first.steering = std::make_unique<Steering>(first.request, first.tokens, limits_.vocabulary);
+        first.logit_processor =
+            std::make_unique<LogitProcessor>(first.request, first.tokens, limits_.vocabulary);
       });
     }
   }
@@ -192,12 +194,12 @@ void Scheduler::preempt(Place place) {
 }
 
 // Finds the sequence's next mask, unless it must sit out this step.
-bool Scheduler::prepare_steering(Sequence& sequence) {
-  if (!sequence.steering) return true;
+bool Scheduler::prepare_logit_processor(Sequence& sequence) {
+  if (!sequence.logit_processor) return true;
   int64_t& paid_at = sequence.group->masks_paid_at;
   paid_at = std::max(paid_at, mask_clock_ - mask_allowance());
   if (paid_at >= mask_clock_) return false;
-  end_if_out_of_memory(sequence, [&] { paid_at += sequence.steering->prepare(); });
+  end_if_out_of_memory(sequence, [&] { paid_at += sequence.logit_processor->prepare(); });
   return true;
 }
 
@@ -272,7 +274,7 @@ void Scheduler::plan_output(Sequence& sequence, int64_t position, int64_t row) {
                             .top_k = sampling.top_k < limits_.vocabulary ? sampling.top_k : 0,
                             .top_tokens = static_cast<int32_t>(
                                 std::min<int64_t>(sequence.request.alternatives, limits_.vocabulary))});
-  if (sequence.steering && !in_prompt) sequence.steering->add_to(step_);
+  if (sequence.logit_processor && !in_prompt) sequence.logit_processor->add_to(step_);
   ++being_planned(sequence).count;
 }
 
@@ -313,8 +315,8 @@ Finish Scheduler::accept(Sequence& sequence, Token token, std::vector<Token>& re
   const int32_t id = token.id;
   const bool in_prompt = sequence.unreported++ < sequence.prompt_length;
   bool is_allowed = true;
-  if (!in_prompt && sequence.steering)
-    end_if_out_of_memory(sequence, [&] { is_allowed = sequence.steering->accept(id); });
+  if (!in_prompt && sequence.logit_processor)
+    end_if_out_of_memory(sequence, [&] { is_allowed = sequence.logit_processor->accept(id); });
   if (!is_allowed) return Finish::length;
   reported.push_back(std::move(token));
   if (in_prompt) return Finish::none;

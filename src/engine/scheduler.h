@@ -70,7 +70,7 @@ class Scheduler {
 
   int64_t mask_allowance() const;
   void plan_pieces();
-  bool prepare_steering(Sequence& sequence);
+  bool prepare_logit_processor(Sequence& sequence);
   bool plan_piece(Sequence& sequence);
   void publish(Sequence& sequence);
   bool make_room(Sequence& sequence, int64_t length);

@@ -6,8 +6,8 @@
 #include <optional>
 #include <vector>
 
+#include "engine/logit_processor.h"
 #include "engine/page_pool.h"
-#include "engine/steering.h"
 
 namespace tonic {
 
@@ -35,7 +35,7 @@ struct Sequence {
 
   // From when it first runs.
   std::optional<int64_t> cached_tokens;
-  std::unique_ptr<Steering> steering;
+  std::unique_ptr<LogitProcessor> logit_processor;
 
   std::array<Outputs, 2> awaited{};  // From unfinished steps, even and odd.
   std::exception_ptr failure;        // Ends it with its next step.

@@ -1,31 +1,11 @@
 #include "model/decoder.h"
 
 #include <cmath>
-#include <utility>
 
 #include "model/tensor_parallel.h"
 
 namespace tonic {
 namespace {
-
-// A role's product, still without its outputs. Emits whatever prepares its input.
-Linear begin_linear(Program& program, const Model& model, const Tensor& x, Role role, int layer,
-                    const Tensor& offsets) {
-  const Weight& weight = model.weight(role, layer);
-  Linear linear{.x = x,
-                .weight = weight.values,
-                .weight_scales = weight.scales,
-                .bias = model.bias(role, layer),
-                .offsets = offsets,
-                .weight_exponents = weight.exponents};
-  if (weight.scales && model.backend().info().fp8_products) {
-    const Quantize quantized = program.emit(
-        Quantize{x, program.temporary(DType::fp8, x.rows, x.cols), program.temporary(DType::f32, x.rows, 1)});
-    linear.x = quantized.out;
-    linear.x_scales = quantized.scales;
-  }
-  return linear;
-}
 
 GluShape glu_of(const FeedForwardSpec& spec) {
   const auto [slope, limit, shift] = spec.swiglu;
@@ -35,19 +15,18 @@ GluShape glu_of(const FeedForwardSpec& spec) {
 class DecoderEmitter {
  public:
   DecoderEmitter(Program& program, const Model& model, const BatchInputs& batch, const KvCache* cache,
-                 const Fp8Projections* fp8, const Tensor* wanted)
+                 const Tensor* wanted)
       : program_(program),
         model_(model),
         spec_(model.spec()),
         batch_(batch),
         cache_(cache),
-        fp8_(fp8),
         wanted_(wanted) {}
 
   Tensor emit() {
     residual_ = look_up(Role::embedding, batch_.tokens, batch_.order, spec_.padding_token.value_or(-1));
     if (spec_.learned_positions)
-      pending_ = look_up(Role::positions, batch_.positions, batch_.position_order, -1);
+      add_to_residual(look_up(Role::positions, batch_.positions, batch_.position_order, -1));
     program_.end_segment();
     for (int layer = 0; layer < std::ssize(spec_.layers); ++layer) {
       if (drops_rows(layer) && wanted_->rows == 0) {
@@ -59,7 +38,7 @@ class DecoderEmitter {
       block(layer, Role::feed_forward_norm, &DecoderEmitter::feed_forward);
       program_.end_segment();
     }
-    Tensor hidden = normalised_stream(Role::final_norm, kNoLayer);
+    Tensor hidden = normalised(residual_, Role::final_norm, kNoLayer);
     program_.end_segment();
     return hidden;
   }
@@ -69,15 +48,11 @@ class DecoderEmitter {
 
   void block(int layer, Role norm, Body body) {
     const Tensor output = summed((this->*body)(layer, block_input(layer, norm)));
-    if (normalises_first(layer)) {
-      pending_ = output;
-    } else {
-      residual_ = emit_norm(norm, layer, {.x = output, .add_after = residual_}).out;
-    }
+    add_to_residual(normalises_first(layer) ? output : normalised(output, norm, layer));
   }
 
   Tensor block_input(int layer, Role norm) {
-    return normalises_first(layer) ? normalised_stream(norm, layer) : stream();
+    return normalises_first(layer) ? normalised(residual_, norm, layer) : residual_;
   }
 
   bool normalises_first(int layer) const { return spec_.layers[layer].norm_placement == NormPlacement::pre; }
@@ -144,64 +119,36 @@ class DecoderEmitter {
     const auto& router = spec_.layers[layer].feed_forward.router;
     if (!router) return perceptron(layer, x, {});
 
-    const Route route = dispatch(x, emit_linear(program_, model_, x, Role::router, layer), *router);
-    const Tensor outputs = perceptron(layer, route.dispatched, route.offsets);
-    return program_.emit(Combine{outputs, route.places, route.weights, activations(x.rows, x.cols)}).out;
-  }
-
-  // Gives the operands of the fused Route, whether that is what it emits or its three parts.
-  Route dispatch(const Tensor& x, const Tensor& logits, const RouterSpec& router) {
-    Route route{.logits = logits,
-                .experts = integers(x.rows, router.active),
-                .weights = wide(x.rows, router.active),
-                .renormalise = router.renormalise,
-                .x = x,
-                .places = integers(x.rows, router.active),
-                .offsets = integers(router.experts + 1, 1),
-                .dispatched = activations(x.rows * router.active, x.cols)};
-    if (cache_ != nullptr && model_.backend().info().fused_routing) return program_.emit(route);
-    program_.emit(Route{logits, route.experts, route.weights, route.renormalise});
-    program_.emit(SortRoutes{route.experts, route.places, route.offsets});
-    program_.emit(Dispatch{x, route.places, route.dispatched});
-    return route;
+    const Route route = program_.emit(Route{.logits = project(x, Role::router, layer),
+                                            .experts = integers(x.rows, router->active),
+                                            .weights = wide(x.rows, router->active),
+                                            .renormalise = router->renormalise});
+    const SortRoutes sorted = program_.emit(
+        SortRoutes{route.experts, integers(x.rows, router->active), integers(router->experts + 1, 1)});
+    const Tensor routes =
+        program_.emit(Dispatch{x, sorted.places, activations(sorted.places.count(), x.cols)}).out;
+    const Tensor outputs = perceptron(layer, routes, sorted.offsets);
+    return program_.emit(Combine{outputs, sorted.places, route.weights, activations(x.rows, x.cols)}).out;
   }
 
   // One dense feed-forward network, or with offsets one for each expert.
   Tensor perceptron(int layer, const Tensor& x, const Tensor& offsets) {
     const FeedForwardSpec& spec = spec_.layers[layer].feed_forward;
-    if (in_fp8(Role::down, layer) && spec.activation == Activation::swiglu)
-      return fp8_->emit(program_, project(x, Role::gate_up, layer), Role::down, layer, glu_of(spec));
-    return project(activated(layer, x, offsets), Role::down, layer, offsets);
-  }
-
-  Tensor activated(int layer, const Tensor& x, const Tensor& offsets) {
-    const FeedForwardSpec& spec = spec_.layers[layer].feed_forward;
-    const GluShape glu = glu_of(spec);
-    if (spec.activation == Activation::swiglu && takes_epilogue(Role::gate_up, layer)) {
-      Linear linear = begin_linear(program_, model_, x, Role::gate_up, layer, offsets);
-      if (has_gradient()) linear.out = activations(x.rows, 2 * spec.intermediate);
-      linear.gated = activations(x.rows, spec.intermediate);
-      linear.glu = glu;
-      return program_.emit(linear).gated;
-    }
     const Tensor widened = project(x, Role::gate_up, layer, offsets);
-    const Tensor out = activations(x.rows, spec.intermediate);
-    return spec.activation == Activation::swiglu ? program_.emit(Glu{widened, out, glu}).out
-                                                 : program_.emit(Gelu{widened, out}).out;
+    const Tensor activated = activations(x.rows, spec.intermediate);
+    if (spec.activation == Activation::swiglu) {
+      program_.emit(Glu{widened, activated, glu_of(spec)});
+    } else {
+      program_.emit(Gelu{widened, activated});
+    }
+    return project(activated, Role::down, layer, offsets);
   }
 
   Tensor project(const Tensor& x, Role role, int layer, const Tensor& offsets = {}) {
-    return in_fp8(role, layer) ? fp8_->emit(program_, x, role, layer)
-                               : emit_linear(program_, model_, x, role, layer, offsets);
+    return emit_linear(program_, model_, x, role, layer, offsets);
   }
 
-  bool in_fp8(Role role, int layer) const { return fp8_ != nullptr && fp8_->takes(role, layer); }
   bool has_gradient() const { return model_.format().trainable && cache_ == nullptr; }
-
-  // An adapter's share is added after the product, which leaves no place for an epilogue.
-  bool takes_epilogue(Role role, int layer) const {
-    return model_.backend().info().fused_products && !model_.weight(role, layer).lora;
-  }
 
   Tensor look_up(Role table, const Tensor& indices, const Tensor& order, int32_t frozen_row) {
     return program_
@@ -210,30 +157,18 @@ class DecoderEmitter {
         .out;
   }
 
-  // Completes a Norm whose inputs are filled in.
-  Norm emit_norm(Role role, int layer, Norm norm) {
-    norm.gain = model_.values(role, layer);
-    norm.bias = model_.bias(role, layer);
-    if (norm.add_before) norm.sum = program_.temporary_like(norm.x);
-    norm.out = program_.temporary_like(norm.x);
-    norm.eps = static_cast<float>(spec_.norm_eps);
-    norm.centered = spec_.norm_kind != NormKind::rms;
-    return program_.emit(norm);
+  Tensor normalised(const Tensor& x, Role role, int layer) {
+    const Norm norm{.x = x,
+                    .gain = model_.values(role, layer),
+                    .bias = model_.bias(role, layer),
+                    .out = program_.temporary_like(x),
+                    .eps = static_cast<float>(spec_.norm_eps),
+                    .centered = spec_.norm_kind != NormKind::rms};
+    return program_.emit(norm).out;
   }
 
-  // norm(residual_ + pending_), which also settles the sum.
-  Tensor normalised_stream(Role role, int layer) {
-    const Norm norm = emit_norm(role, layer, {.x = residual_, .add_before = std::exchange(pending_, {})});
-    if (norm.sum) residual_ = norm.sum;
-    return norm.out;
-  }
-
-  // residual_ + pending_, where no norm follows to absorb the addition.
-  Tensor stream() {
-    if (const Tensor addend = std::exchange(pending_, {})) {
-      residual_ = program_.emit(Add{residual_, addend, program_.temporary_like(addend)}).out;
-    }
-    return residual_;
+  void add_to_residual(const Tensor& x) {
+    residual_ = program_.emit(Add{residual_, x, program_.temporary_like(x)}).out;
   }
 
   Tensor activations(int64_t rows, int64_t cols) {
@@ -249,13 +184,8 @@ class DecoderEmitter {
   const ModelSpec& spec_;
   const BatchInputs& batch_;
   const KvCache* cache_;
-  const Fp8Projections* fp8_;
   const Tensor* wanted_;  // Null for every row.
-
-  // The residual stream is residual_ + pending_: a block's output waits for the next norm to add it in
-  // passing.
   Tensor residual_;
-  Tensor pending_;
 };
 
 // What an adapter adds to its projection of x.
@@ -269,22 +199,26 @@ Tensor emit_lora(Program& program, const LoraWeights& lora, Tensor x) {
 
 }  // namespace
 
-Tensor emit_decoder(Program& program, const Model& model, const BatchInputs& batch, const KvCache* cache,
-                    const Fp8Projections* fp8) {
-  return DecoderEmitter(program, model, batch, cache, fp8, nullptr).emit();
+Tensor emit_decoder(Program& program, const Model& model, const BatchInputs& batch, const KvCache* cache) {
+  return DecoderEmitter(program, model, batch, cache, nullptr).emit();
 }
 
 Tensor emit_decoder_rows(Program& program, const Model& model, const BatchInputs& batch, const KvCache& cache,
                          const Tensor& rows) {
-  return DecoderEmitter(program, model, batch, &cache, nullptr, &rows).emit();
+  return DecoderEmitter(program, model, batch, &cache, &rows).emit();
 }
 
 Tensor emit_linear(Program& program, const Model& model, const Tensor& x, Role role, int layer,
                    const Tensor& offsets) {
   const Weight& weight = model.weight(role, layer);
   const Tensor adaptation = weight.lora ? emit_lora(program, *weight.lora, x) : Tensor{};
-  Linear linear = begin_linear(program, model, x, role, layer, offsets);
-  linear.out = program.temporary(x.dtype, x.rows, weight.values.rows / (offsets ? offsets.rows - 1 : 1));
+  Linear linear{.x = x, .weight = weight.values, .bias = model.bias(role, layer), .offsets = offsets};
+  if (model.backend().info().multiplies_in_fp8(weight.values.encoding)) {
+    const Quantize quantize{x, program.temporary(DType::fp8, x.rows, x.cols),
+                            program.temporary(DType::f32, x.rows, 1)};
+    linear.x = program.emit(quantize).result();
+  }
+  linear.out = program.temporary(x.dtype, x.rows, weight.values.rows / linear.experts());
   program.emit(linear);
   return adaptation ? program.emit(Add{linear.out, adaptation, program.temporary_like(adaptation)}).out
                     : linear.out;

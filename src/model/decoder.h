@@ -1,7 +1,6 @@
 #pragma once
 
 #include "model/batch.h"
-#include "model/fp8_projections.h"
 #include "model/kv_cache.h"
 #include "model/model.h"
 #include "program/program.h"
@@ -11,14 +10,13 @@ namespace tonic {
 // The one decoder, for training, scoring, prefill and decode on every device. Emits the ops from token ids to
 // the final norm, a segment for each layer, and returns the hidden states. Attention reads `cache` if there
 // is one, and otherwise the batch.
-Tensor emit_decoder(Program& program, const Model& model, const BatchInputs& batch, const KvCache* cache,
-                    const Fp8Projections* fp8 = nullptr);
+Tensor emit_decoder(Program& program, const Model& model, const BatchInputs& batch, const KvCache* cache);
 
 // The same, but it returns only the listed rows, if any. Of the others it computes what the cache needs.
 Tensor emit_decoder_rows(Program& program, const Model& model, const BatchInputs& batch, const KvCache& cache,
                          const Tensor& rows);
 
-// Emits a role's product, bias and adapter, in the device's arithmetic for that weight's dtype. `offsets` is
+// Emits a role's GEMM, bias and adapter, in the device's arithmetic for that weight's encoding. `offsets` is
 // for experts.
 Tensor emit_linear(Program& program, const Model& model, const Tensor& x, Role role, int layer = kNoLayer,
                    const Tensor& offsets = {});

@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <set>
+
+#include <fmt/format.h>
 
 #include "core/error.h"
 #include "core/host.h"
-#include "core/mxfp4.h"
 #include "core/sizes.h"
 #include "core/thread_pool.h"
 #include "model/tensor_parallel.h"
@@ -45,13 +48,34 @@ void upload_rotary_table(Backend& backend, const Tensor& table, const RotarySpec
   backend.upload(table, stored.data());
 }
 
+// The encoding that holds the same values in groups that this rank's part of the parameter keeps whole, and
+// that the kernels take: a power of two from 16 to 128 columns wide. Plain if there is none.
+Encoding fitted(Encoding encoding, const Parameter& parameter, const Cut& cut) {
+  constexpr int64_t kNarrowestGroup = 16;
+  if (!encoding.is_grouped()) return encoding;
+  if (encoding == kMxfp4) {
+    require(cut.cols.count % kMxfp4.group_cols == 0,
+            "{} has {} columns{}, which do not fill MXFP4's blocks of {}", parameter.name(), cut.cols.count,
+            cut.cols.count < parameter.cols ? " on this rank" : "", kMxfp4.group_cols);
+    return encoding;
+  }
+  const auto keep_whole = [](int64_t& size, auto... bounds) { ((size = std::gcd(size, bounds)), ...); };
+  for (const int64_t rows : parameter.segments) keep_whole(encoding.group_rows, rows, kFp8Block);
+  for (const Cut::Run& run : cut.row_runs) keep_whole(encoding.group_rows, run.first, run.count);
+  keep_whole(encoding.group_cols, kFp8Block);
+  if (cut.cols.count < parameter.cols)
+    keep_whole(encoding.group_cols, cut.cols.first, cut.cols.count, parameter.cols);
+  encoding.fp8_activations = encoding == kFp8ByBlock && cut.cols.count % kFp8Block == 0;
+  return encoding.group_cols >= kNarrowestGroup ? encoding : Encoding{};
+}
+
 // Uploads a rank's part of some whole rows, which are encoded as the weight is.
 void upload_encoded_rows(Backend& backend, const Weight& weight, const Cut& cut, int64_t first_row,
-                         int64_t rows, const void* values, const float* scales,
-                         const uint8_t* exponents = nullptr) {
-  cut.upload(backend, weight.shard ? weight.shard->values : weight.values, first_row, rows, values);
-  if (weight.scales) cut.rows_alone().upload(backend, weight.scales, first_row, rows, scales);
-  if (weight.exponents) cut.upload(backend, weight.exponents, first_row, rows, exponents);
+                         int64_t rows, const void* codes, const void* scales) {
+  cut.upload(backend, weight.shard ? weight.shard->values : weight.values, first_row, rows, codes);
+  if (!weight.values.scales) return;
+  (weight.values.encoding.is_grouped() ? cut : cut.rows_alone())
+      .upload(backend, weight.values.scales, first_row, rows, scales);
 }
 
 // The same for rows that produce(row, values) gives in float, a bounded block at a time.
@@ -60,37 +84,50 @@ void upload_produced_rows(Backend& backend, const Weight& weight, const Cut& cut
                           int64_t rows, const Produce& produce) {
   constexpr int64_t kBlockBytes = 16 << 20;
   if (!cut.touches(first_row, rows)) return;
-  const int64_t row_bytes = cut.whole_row_bytes(weight.values);
-  const int64_t row_exponents = cut.whole_row_bytes(weight.exponents);
-  const int64_t block_rows = std::min(rows, ceil_div(kBlockBytes, row_bytes));
-  ThreadPool threads(row_bytes * rows > kBlockBytes / 16 ? usable_cores() : 1);
+  const Encoding& encoding = weight.values.encoding;
   const int64_t cols = cut.whole_cols;
-  std::vector<float> scratch(threads.size() * cols);
-  std::vector<std::byte> block(block_rows * row_bytes);
-  std::vector<float> scales(block_rows);
-  std::vector<uint8_t> exponents(block_rows * row_exponents);
+  const int64_t band = encoding.group_rows;  // The rows that are encoded together.
+  const int64_t row_bytes = cut.whole_row_bytes(weight.values);
+  const int64_t scale_bytes = encoding.is_plain() ? 0 : encoding.scale_bytes(cols);
+  const int64_t block_rows = std::min(rows, round_up(ceil_div(kBlockBytes, row_bytes), band));
+  ThreadPool threads(row_bytes * rows > kBlockBytes / 16 ? usable_cores() : 1);
+  std::vector<float> scratch(threads.size() * band * cols);
+  std::vector<std::byte> codes(block_rows * row_bytes);
+  std::vector<std::byte> scales(block_rows * scale_bytes);
 
   for (int64_t done = 0; done < rows; done += block_rows) {
     const int64_t count = std::min(block_rows, rows - done);
     if (!cut.touches(first_row + done, count)) continue;
-    threads.for_each(count, [&](int64_t row, int worker) {
-      float* values = &scratch[worker * cols];
-      std::byte* stored = &block[row * row_bytes];
-      produce(done + row, values);
-      if (weight.scales) {
-        scales[row] = quantize_row(values, reinterpret_cast<Fp8*>(stored), cols);
-      } else if (weight.exponents) {
-        quantize_mxfp4(values, reinterpret_cast<uint8_t*>(stored), &exponents[row * row_exponents], cols);
-      } else {
-        convert(values, DType::f32, stored, weight.values.dtype, cols);
-      }
+    threads.for_each(count / band, [&](int64_t index, int worker) {
+      const int64_t top = index * band;
+      float* values = &scratch[worker * band * cols];
+      for (int64_t row = 0; row < band; ++row) produce(done + top + row, values + row * cols);
+      if (encoding.is_plain())
+        return convert(values, DType::f32, &codes[top * row_bytes], weight.values.dtype, cols);
+      encoding.encode(values, cols, &codes[top * row_bytes], &scales[top * scale_bytes]);
     });
-    upload_encoded_rows(backend, weight, cut, first_row + done, count, block.data(), scales.data(),
-                        exponents.data());
+    upload_encoded_rows(backend, weight, cut, first_row + done, count, codes.data(), scales.data());
   }
 }
 
 }  // namespace
+
+Encodings encode_projections(const ModelSpec& spec, const std::function<Encoding(const Parameter&)>& choose) {
+  Encodings encodings;
+  for (const Parameter& parameter : ParameterTable(spec)) {
+    if (parameter.kind == ParameterKind::projection) encodings[parameter.name()] = choose(parameter);
+  }
+  return encodings;
+}
+
+std::string ModelFormat::dtype_name() const {
+  std::set<std::string_view> names;
+  for (const auto& [_, encoding] : encodings) {
+    if (encoding != kMxfp4) names.insert(encoding.is_plain() ? name_of(activations) : encoding.name());
+  }
+  if (names.empty()) names.insert(name_of(activations));
+  return fmt::to_string(fmt::join(names, " and "));
+}
 
 Model::Model(Backend& backend, const ModelSpec& spec, const ModelFormat& format)
     : backend_(backend),
@@ -100,8 +137,7 @@ Model::Model(Backend& backend, const ModelSpec& spec, const ModelFormat& format)
       trained_(trained_tensors(parameters_, format_.lora)),
       shares_(share_rows(parameters_, trained_, format_.sharding)),
       pool_(backend) {
-  require(!(format_.trainable && (format_.fp8_projections || format_.mxfp4_experts)),
-          "quantized weights cannot be trained");
+  require(!format_.trainable || format_.encodings.empty(), "quantized weights cannot be trained");
   if (format_.context == 0) format_.context = spec_.context;
 
   if (format_.sharding.stage == Sharding::kLastStage) {
@@ -125,18 +161,20 @@ Weight Model::declare(const Parameter& parameter, const Cut& cut) {
   const int64_t rows = cut.rows();
   const int64_t cols = cut.cols.count;
   if (rows == 0) return {};
-  const bool is_projection = parameter.kind == ParameterKind::projection;
-  const bool packed = !format_.trainable && (is_projection || parameter.kind == ParameterKind::table);
+  const bool packed = !format_.trainable &&
+                      (parameter.kind == ParameterKind::projection || parameter.kind == ParameterKind::table);
   const auto matrix = [&](DType dtype, int64_t width) {
     return packed ? pool_.add_packed(dtype, rows, width, parameter.experts) : pool_.add(dtype, rows, width);
   };
-  if (is_projection && parameter.routed && format_.mxfp4_experts) {
-    require(cols % kMxBlock == 0, "{} has {} columns{}, which do not fill MXFP4's blocks of {}",
-            parameter.name(), cols, cols < parameter.cols ? " on this rank" : "", kMxBlock);
-    return {.values = matrix(DType::u8, cols / 2), .exponents = matrix(DType::u8, cols / kMxBlock)};
+  Encoding encoding;
+  if (const auto asked = format_.encodings.find(parameter.name()); asked != format_.encodings.end())
+    encoding = asked->second = fitted(asked->second, parameter, cut);
+  if (!encoding.is_plain()) {
+    const Tensor codes = matrix(encoding.code_type(), encoding.code_cols(cols));
+    return {{codes, encoding,
+             encoding.is_grouped() ? matrix(encoding.scale_type(), encoding.scale_cols(cols))
+                                   : pool_.add(encoding.scale_type(), rows, 1)}};
   }
-  if (is_projection && format_.fp8_projections)
-    return {.values = matrix(DType::fp8, cols), .scales = pool_.add(DType::f32, rows, 1)};
   return {.values = matrix(format_.activations, cols),
           .lora = declare_lora(parameter),
           .tokens = declare_tokens(parameter)};
@@ -226,33 +264,19 @@ void Model::upload_adapter_constants(const Parameter& parameter, const Weight& w
   }
 }
 
-void Model::load_rows(int parameter, int64_t first_row, int64_t rows, const void* values, DType dtype,
-                      const float* scales) {
+void Model::load_rows(int parameter, int64_t first_row, int64_t rows, const void* values, DType dtype) {
   const Weight& target = weights_[parameter];
-  if (dtype == target.values.dtype) {
-    upload_encoded_rows(backend_, target, cuts_[parameter], first_row, rows, values, scales);
-    return;
-  }
+  if (dtype == target.values.dtype) return load_encoded_rows(parameter, first_row, rows, values, nullptr);
   const int64_t cols = parameters_[parameter].cols;
   upload_produced_rows(backend_, target, cuts_[parameter], first_row, rows, [&](int64_t row, float* widened) {
     convert(static_cast<const std::byte*>(values) + row * cols * size_of(dtype), dtype, widened, DType::f32,
             cols);
-    if (scales == nullptr) return;
-    for (int64_t col = 0; col < cols; ++col) widened[col] *= scales[row];
   });
 }
 
-void Model::load_mxfp4_rows(int parameter, int64_t first_row, int64_t rows, const uint8_t* codes,
-                            const uint8_t* exponents) {
-  const Weight& target = weights_[parameter];
-  if (target.exponents) {
-    upload_encoded_rows(backend_, target, cuts_[parameter], first_row, rows, codes, nullptr, exponents);
-    return;
-  }
-  const int64_t cols = parameters_[parameter].cols;
-  upload_produced_rows(backend_, target, cuts_[parameter], first_row, rows, [&](int64_t row, float* widened) {
-    widen_mxfp4(codes + row * cols / 2, exponents + row * cols / kMxBlock, widened, cols);
-  });
+void Model::load_encoded_rows(int parameter, int64_t first_row, int64_t rows, const void* codes,
+                              const void* scales) {
+  upload_encoded_rows(backend_, weights_[parameter], cuts_[parameter], first_row, rows, codes, scales);
 }
 
 void Model::randomize(uint64_t seed) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+#include <string>
 #include <vector>
 
 #include "model/cut.h"
@@ -11,10 +13,15 @@
 
 namespace tonic {
 
+// How each projection is stored, by its Parameter::name(). One that is not listed is plain.
+using Encodings = std::map<std::string, Encoding>;
+
+// Gives every projection the encoding that choose(parameter) returns.
+Encodings encode_projections(const ModelSpec& spec, const std::function<Encoding(const Parameter&)>& choose);
+
 struct ModelFormat {
   DType activations = DType::bf16;  // Also the dtype of every weight that is not quantized.
-  bool fp8_projections = false;
-  bool mxfp4_experts = false;  // Takes precedence for the projections of experts.
+  Encodings encodings;              // A Model's own format has them as it has fitted them to its kernels.
 
   // Training rewrites the weights each step, so they stay row-major. Otherwise the back end packs them.
   bool trainable = false;
@@ -28,6 +35,9 @@ struct ModelFormat {
   // How several ranks divide the model: in training, and in serving as model/tensor_parallel.h says.
   Sharding sharding;
   Communicator* tensor_parallel = nullptr;
+
+  // What the projections are in, other than MXFP4 experts: "bf16", or for a mixture "bf16 and fp8".
+  std::string dtype_name() const;
 };
 
 // As model/lora.h lays it out. The scale is a diagonal matrix, so that a product applies it.
@@ -51,13 +61,11 @@ struct WeightShard {
 };
 
 struct Weight {
-  Tensor values;
-  Tensor scales;     // f32 [rows, 1], when the values are FP8.
-  Tensor exponents;  // When the values are MXFP4.
+  EncodedTensor values;
   std::optional<LoraWeights> lora;
   std::optional<TokenRows> tokens;
 
-  // With a shard, `values` has no memory. It stands in for the weight until borrow_weights() has passed.
+  // With a shard, `values` has no memory. It stands in for the weight until all_gather_weights() has passed.
   std::optional<WeightShard> shard;
 };
 
@@ -100,13 +108,12 @@ class Model {
   void allocate();
 
   // Sets some rows of a parameter from host memory, converting or quantizing them as the format requires.
-  // FP8 values come with one scale a row. A rank keeps only its own part of them.
-  void load_rows(int parameter, int64_t first_row, int64_t rows, const void* values, DType dtype,
-                 const float* scales = nullptr);
+  // A rank keeps only its own part of them. An encoded parameter takes whole groups of rows.
+  void load_rows(int parameter, int64_t first_row, int64_t rows, const void* values, DType dtype);
 
-  // The same from MXFP4, laid out as core/mxfp4.h says.
-  void load_mxfp4_rows(int parameter, int64_t first_row, int64_t rows, const uint8_t* codes,
-                       const uint8_t* exponents);
+  // The same from rows that are in the parameter's own encoding already.
+  void load_encoded_rows(int parameter, int64_t first_row, int64_t rows, const void* codes,
+                         const void* scales);
 
   // Sets every parameter to its initial value.
   void randomize(uint64_t seed);
@@ -118,7 +125,7 @@ class Model {
   std::optional<TokenRows> declare_tokens(const Parameter& parameter);
   void upload_adapter_constants(const Parameter& parameter, const Weight& weight);
   Tensor values_of(std::optional<int> parameter) const {
-    return parameter ? weight(*parameter).values : Tensor{};
+    return parameter ? Tensor(weight(*parameter).values) : Tensor{};
   }
 
   Backend& backend_;

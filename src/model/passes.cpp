@@ -66,13 +66,20 @@ void seed_balancing(Program& program, const Model& model, const LossHead& head, 
   }
 }
 
+// The rewrites that every pass of training goes through.
+Program finished(const Model& model, Program program, const Fp8Training* fp8) {
+  if (fp8 != nullptr) fp8->rewrite(program);
+  drop_unused_ops(program);
+  return all_gather_weights(model, std::move(program));
+}
+
 }  // namespace
 
 Program scoring_program(const Model& model, const BatchInputs& batch, const LossHead& head) {
   Program program;
   const Tensor hidden = emit_decoder(program, model, batch, nullptr);
   emit_loss(program, model, hidden, head, {}, [](int64_t, const Tensor&, const Tensor&) {});
-  return borrow_weights(model, std::move(program));
+  return all_gather_weights(model, std::move(program));
 }
 
 bool balances_experts(const Model& model) {
@@ -86,18 +93,18 @@ void emit_route_sum(Program& program, const Model& model, const Tensor& counts) 
 }
 
 Program route_counting_program(const Model& model, const BatchInputs& batch, const LossHead& head,
-                               const Fp8Projections* fp8) {
+                               const Fp8Training* fp8) {
   Program program;
-  emit_decoder(program, model, batch, nullptr, fp8);
+  emit_decoder(program, model, batch, nullptr);
   count_routes(program, head.targets, head.route_counts);
-  return borrow_weights(model, std::move(program));
+  return finished(model, std::move(program), fp8);
 }
 
 Program gradient_program(const Model& model, const BatchInputs& batch, const LossHead& head,
                          const Tensor& scale, std::span<const Tensor> gradients, Recompute recompute,
-                         const Fp8Projections* fp8) {
+                         const Fp8Training* fp8) {
   Program program;
-  const Tensor hidden = emit_decoder(program, model, batch, nullptr, fp8);
+  const Tensor hidden = emit_decoder(program, model, batch, nullptr);
 
   const Tensor d_hidden = program.temporary_like(hidden);
   Gradients known = {{hidden.storage.get(), d_hidden}};
@@ -129,7 +136,7 @@ Program gradient_program(const Model& model, const BatchInputs& batch, const Los
   append_backward(program, std::move(known), recompute, device);
   for (const auto& [i, stand_in] : stand_ins)
     narrow_to_token_rows(program, *model.weight(model.trained()[i].parameter).tokens, stand_in, gradients[i]);
-  return borrow_weights(model, std::move(program));
+  return finished(model, std::move(program), fp8);
 }
 
 }  // namespace tonic

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "model/batch.h"
-#include "model/fp8_projections.h"
+#include "model/fp8_training.h"
 #include "model/model.h"
 #include "program/backward.h"
 
@@ -36,12 +36,12 @@ void emit_route_sum(Program& program, const Model& model, const Tensor& counts);
 
 // Adds the batch's routes to head.route_counts.
 Program route_counting_program(const Model& model, const BatchInputs& batch, const LossHead& head,
-                               const Fp8Projections* fp8 = nullptr);
+                               const Fp8Training* fp8 = nullptr);
 
 // Also adds the gradient of (any balancing loss - logprob) x scale, over the targets, to `gradients`, which
 // has a wide or a bf16 tensor for each of model.trained(). `scale` is wide [1, 1].
 Program gradient_program(const Model& model, const BatchInputs& batch, const LossHead& head,
                          const Tensor& scale, std::span<const Tensor> gradients, Recompute recompute,
-                         const Fp8Projections* fp8 = nullptr);
+                         const Fp8Training* fp8 = nullptr);
 
 }  // namespace tonic

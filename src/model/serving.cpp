@@ -29,12 +29,11 @@ LogitAdjustments LogitAdjustments::in(Pool& pool, int64_t vocabulary, int64_t ou
 Program serving_program(const Model& model, const BatchInputs& batch, const KvCache& cache,
                         const SamplingHead& head, const LogitAdjustments* adjustments) {
   Program program;
-  if (model.backend().info().fused_projections) program.fuse_projections();
   if (batch.token_sources)
     program.emit(Gather{.table = batch.words, .indices = batch.token_sources, .out = batch.tokens});
   const Tensor hidden = emit_decoder_rows(program, model, batch, cache, head.rows);
   const int64_t outputs = head.rows.rows;
-  if (outputs == 0) return borrow_weights(model, std::move(program));
+  if (outputs == 0) return all_gather_weights(model, std::move(program));
 
   const Tensor logits =
       emit_whole_logits(program, model.format().tensor_parallel,
@@ -51,7 +50,7 @@ Program serving_program(const Model& model, const BatchInputs& batch, const KvCa
                                                         .logprobs = head.logprobs,
                                                         .log_sums = program.temporary_like(head.logprobs)});
   program.emit(TopTokens{logits, scored.log_sums, head.controls, head.top_tokens, head.top_logprobs});
-  return borrow_weights(model, std::move(program));
+  return all_gather_weights(model, std::move(program));
 }
 
 }  // namespace tonic

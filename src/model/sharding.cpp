@@ -31,12 +31,12 @@ std::vector<int64_t> deal(int64_t pieces, const std::vector<int64_t>& loads) {
 struct Stretch {
   size_t first_op;
   int layer;
-  std::map<int, Collective> loans;  // By parameter.
+  std::map<int, Collective> gathers;  // By parameter.
 };
 
-class Borrower {
+class WeightGatherer {
  public:
-  Borrower(const Model& model, Program& program) : model_(model), program_(program) {
+  WeightGatherer(const Model& model, Program& program) : model_(model), program_(program) {
     for (int index = 0; index < model.parameters().size(); ++index)
       parameters_[model.weight(index).values.storage.get()] = index;
   }
@@ -48,14 +48,14 @@ class Borrower {
     std::unordered_map<const Storage*, Collective> under_way;
     const auto start = [&](size_t stretch) {
       if (stretch >= stretches_.size()) return;
-      for (const auto& [parameter, loan] : stretches_[stretch].loans)
-        under_way.emplace(loan.whole.storage.get(), emit_start(program_, loan));
+      for (const auto& [parameter, gather] : stretches_[stretch].gathers)
+        under_way.emplace(gather.whole.storage.get(), emit_start(program_, gather));
     };
     start(0);
     for (size_t index = 0, next = 0; index < ops.size(); ++index) {
       while (next < stretches_.size() && stretches_[next].first_op == index) start(++next);
       for_each_operand(ops[index], [&](const Tensor& tensor) {
-        if (auto loan = under_way.extract(tensor.storage.get())) program_.emit(loan.mapped());
+        if (auto gather = under_way.extract(tensor.storage.get())) program_.emit(gather.mapped());
       });
       program_.emit(ops[index]);
     }
@@ -69,13 +69,14 @@ class Borrower {
       if (found == parameters_.end()) return;
       const int layer = model_.parameters()[found->second].layer;
       if (stretches_.empty() || stretches_.back().layer != layer) stretches_.push_back({index, layer});
-      auto& loans = stretches_.back().loans;
-      if (!loans.contains(found->second)) loans.emplace(found->second, loan_of(model_.weight(found->second)));
-      tensor.storage = loans.at(found->second).whole.storage;
+      auto& gathers = stretches_.back().gathers;
+      if (!gathers.contains(found->second))
+        gathers.emplace(found->second, gather_of(model_.weight(found->second)));
+      tensor.storage = gathers.at(found->second).whole.storage;
     });
   }
 
-  Collective loan_of(const Weight& weight) {
+  Collective gather_of(const Weight& weight) {
     return {model_.format().sharding.ranks, Collective::Kind::all_gather,
             program_.temporary_like(weight.values), weight.shard->values, weight.shard->bounds};
   }
@@ -122,8 +123,8 @@ Collective emit_start(Program& program, Collective exchange) {
   return exchange;
 }
 
-Program borrow_weights(const Model& model, Program program) {
-  if (model.format().sharding.stage == Sharding::kLastStage) Borrower(model, program).rewrite();
+Program all_gather_weights(const Model& model, Program program) {
+  if (model.format().sharding.stage == Sharding::kLastStage) WeightGatherer(model, program).rewrite();
   return program;
 }
 

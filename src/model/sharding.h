@@ -6,7 +6,7 @@
 //   0  nothing: every rank owns everything
 //   1  the masters and the moments
 //   2  also the sum of the gradients
-//   3  also the weights, which the others borrow a layer at a time
+//   3  also the weights, which the others all-gather a layer at a time
 
 #include <span>
 #include <vector>
@@ -46,6 +46,6 @@ Collective emit_start(Program& program, Collective exchange);
 
 // In stage 3, rewrites a program to gather each layer's weights while the layer before it runs, into
 // temporaries. Otherwise it changes nothing.
-Program borrow_weights(const Model& model, Program program);
+Program all_gather_weights(const Model& model, Program program);
 
 }  // namespace tonic

@@ -1,5 +1,5 @@
 tonic_layer(ops
-  SOURCES backend.cpp cost.cpp host_backend.cpp pool.cpp tensor.cpp unfused.cpp
+  SOURCES backend.cpp cost.cpp host_backend.cpp op.cpp pool.cpp tensor.cpp
           check/collective.cpp check/forward.cpp check/library.cpp check/routing.cpp check/shape_checker.cpp
           check/training.cpp
   USES core)

@@ -16,9 +16,9 @@ struct DeviceInfo {
   // Device memory is the process's own memory.
   bool is_host = false;
 
-  // FP8 weights are multiplied by activations quantized to FP8. Otherwise they are widened, and the
-  // activations stay as they are. A device does one or the other, for any number of rows.
-  bool fp8_products = false;
+  // It has GEMMs of FP8 by FP8 for weights with a scale for each row, and for those in blocks.
+  bool fp8_gemms = false;
+  bool block_fp8_gemms = false;
 
   // A dense LinearWeightGrad can add to a bf16 gradient as it stands.
   bool bf16_weight_gradients = false;
@@ -26,14 +26,11 @@ struct DeviceInfo {
   // The device memory that the driver and its libraries take for a process, beside what it allocates.
   int64_t runtime_bytes = 0;
 
-  // Products' epilogues are worth emitting. Every back end accepts them.
-  bool fused_products = false;
-
-  // Serving hands it each dense product as a Projection.
-  bool fused_projections = false;
-
-  // Route accepts x. That form has no gradient.
-  bool fused_routing = false;
+  // Whether such a weight's activations are quantized first. Otherwise they stay as they are, and the weight
+  // is widened. A device does one or the other, for any number of rows.
+  bool multiplies_in_fp8(const Encoding& weight) const {
+    return weight.fp8_activations && (weight.is_grouped() ? block_fp8_gemms : fp8_gemms);
+  }
 };
 
 // An op bound to the code that will run it.
@@ -83,6 +80,9 @@ class Backend {
 
   // A function that waits for the work enqueued so far, and for none that comes later.
   virtual std::function<void()> mark();
+
+  // Whether prepare() has one kernel for this op of ops/fused.h.
+  virtual bool can_fuse(const Op& /*fused*/) const { return false; }
 
   // Chooses a kernel for an op that has passed check(), or throws an Error that says why there is none.
   virtual Kernel prepare(const Op& op) = 0;

@@ -24,15 +24,24 @@ struct CostRules {
 
   void operator()(const Gather& op) const { cost.bytes = 2 * bytes_of(op.out); }
   void operator()(const Linear& op) const {
-    cost.flops = product_flops(op.x, op.outputs());
-    if (!op.offsets) return;
-    const double idle_share = std::max(0.0, 1 - static_cast<double>(op.x.rows) / (op.offsets.rows - 1));
-    cost.bytes -= idle_share * bytes_of(op.weight, op.weight_scales, op.weight_exponents, op.bias);
+    cost.flops = product_flops(op.x, op.out.cols);
+    const double idle_share = std::max(0.0, 1 - static_cast<double>(op.x.rows) / op.experts());
+    cost.bytes -= idle_share * bytes_of(op.weight, op.weight.scales, op.bias);
   }
 
   void operator()(const QkvPrepare& op) const { cost.bytes = 2 * bytes_of(op.qkv); }
 
-  void operator()(const Projection& op) const { cost = cost_of(op.linear, context); }
+  void operator()(const ResidualNorm& op) const { cost.bytes -= bytes_of(op.before.out); }
+
+  void operator()(const FusedLinear& op) const {
+    cost = cost_of(op.linear, context);
+    cost.bytes += op.has_epilogue() ? bytes_of(op.result()) : 0;
+  }
+
+  void operator()(const GluInputGrad& op) const {
+    cost.bytes -= bytes_of(op.glu.gate_up);
+    (*this)(op.gemm);
+  }
 
   void operator()(const Attention& op) const {
     const bool decoding = op.is_decoding();
@@ -74,7 +83,7 @@ struct CostRules {
     cost.flops = Orthogonalise::kIterations * 2.0 * op.matrices * side * side * (2 * length + side);
   }
 
-  void operator()(const Fp8Product& op) const { cost.flops = product_flops(op.out, op.a.cols); }
+  void operator()(const Fp8Gemm& op) const { cost.flops = product_flops(op.out, op.a.cols); }
 };
 
 }  // namespace

@@ -38,23 +38,19 @@ struct Add {
   auto operands() { return std::tie(a, b, out); }
 };
 
-// An RMS or layer norm, with the residual addition on either side.
-//   sum = round(x + add_before)
-//   y   = sum, less its mean if `centered`
-//   out = round(y / sqrt(mean(y^2) + eps) * gain + bias) + add_after
+// An RMS norm, or a layer norm if `centered`.
+//   y   = x, less its mean if `centered`
+//   out = y / sqrt(mean(y^2) + eps) * gain + bias
 struct Norm {
   static constexpr std::string_view kName = "norm";
   Tensor x;
-  Tensor gain;        // Optional [1, width]
-  Tensor bias;        // Optional [1, width]
-  Tensor add_before;  // Optional.
-  Tensor add_after;   // Optional.
-  Tensor sum;         // Written when there is an add_before.
+  Tensor gain;  // Optional [1, width]
+  Tensor bias;  // Optional [1, width]
   Tensor out;
   float eps;
   bool centered = false;
 
-  auto operands() { return std::tie(x, gain, bias, add_before, add_after, sum, out); }
+  auto operands() { return std::tie(x, gain, bias, out); }
 };
 
 // scales[t] = fp8_scale(max |x[t]|);  out[t] = x[t] / scales[t]
@@ -64,38 +60,30 @@ struct Quantize {
   Tensor out;     // fp8
   Tensor scales;  // f32 [tokens, 1]
 
+  EncodedTensor result() const { return {out, kFp8ByRow, scales}; }
+
   auto operands() { return std::tie(x, out, scales); }
 };
 
-// out[t, n] = (x[t] . weight[n]) * weight_scales[n] * x_scales[t] + bias[n]
+// out[t, n] = x[t] . weight[n] + bias[n]
 //
-// With offsets, the weight, its scales and the bias stack one matrix for each expert, and rows offsets[e] up
-// to offsets[e + 1] of x use the e-th. Together the experts have every row; any may have none.
+// With offsets, the weight and the bias stack one matrix for each expert, and rows offsets[e] up to
+// offsets[e + 1] of x use the e-th. Together the experts have every row; any may have none.
+//
+// Beside plain activations, a kernel may round each of an encoded weight's values to their dtype.
 struct Linear {
   static constexpr std::string_view kName = "linear";
-  Tensor x;
-  Tensor x_scales;  // f32 [tokens, 1], when x is fp8. See DeviceInfo::fp8_products.
-  Tensor weight;    // [outputs, inputs]. Only optimizers and uploads write it: kernels may read it early.
-  Tensor weight_scales;  // f32 [outputs, 1], when the weight is fp8.
+  EncodedTensor x;  // Plain, or a Quantize's result: see DeviceInfo::multiplies_in_fp8().
+  EncodedTensor
+      weight;  // [outputs, inputs]. Only optimizers and uploads write it: kernels may read it early.
   Tensor out;
-  Tensor bias;     // Optional [outputs, 1]
-  Tensor offsets;  // Optional: SortRoutes's.
-
-  // u8 [outputs, inputs / kMxBlock] makes the weight MXFP4, as u8 [outputs, inputs / 2]. Only with offsets.
-  Tensor weight_exponents;
-
+  Tensor bias;             // Optional [outputs, 1]
+  Tensor offsets;          // Optional: SortRoutes's.
   bool any_order = false;  // Outside the numerics contract: a row's bits may depend on the batch.
 
-  // An epilogue, which starts from the rounded result: see ops/unfused.h.
-  Tensor gated;  // Optional: receives Glu of the result, which need then have no `out`.
-  GluShape glu;
+  int64_t experts() const { return offsets ? offsets.rows - 1 : 1; }
 
-  const Tensor& result() const { return gated ? gated : out; }
-  int64_t outputs() const { return gated ? 2 * gated.cols : out.cols; }  // Of each expert.
-
-  auto operands() {
-    return std::tie(x, x_scales, weight, weight_scales, out, bias, offsets, weight_exponents, gated);
-  }
+  auto operands() { return std::tie(x, x.scales, weight, weight.scales, out, bias, offsets); }
 };
 
 // Normalises the queries and the keys if there are gains, clamps q, k and v to +-clip, and rotates q and k,

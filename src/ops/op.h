@@ -2,6 +2,7 @@
 
 // The op table: everything that a back end may be asked for.
 
+#include <functional>
 #include <string_view>
 #include <type_traits>
 #include <variant>
@@ -9,8 +10,8 @@
 #include "ops/collective.h"
 #include "ops/forward.h"
 #include "ops/fp8_training.h"
+#include "ops/fused.h"
 #include "ops/library.h"
-#include "ops/projection.h"
 #include "ops/routing.h"
 #include "ops/training.h"
 
@@ -20,8 +21,6 @@ using Op = std::variant<
     // ops/forward.h
     Gather, Add, Norm, Quantize, Linear, QkvPrepare, Attention, Glu, Gelu, CrossEntropy, AdjustLogits, Sample,
     TopTokens,
-    // ops/projection.h
-    Projection,
     // ops/collective.h
     Collective, Clear,
     // ops/routing.h
@@ -30,9 +29,11 @@ using Op = std::variant<
     GatherGrad, NormGrad, LinearInputGrad, LinearWeightGrad, BiasGrad, QkvPrepareGrad, AttentionGrad,
     SinkGrad, GluGrad, GeluGrad, Convert, GradientNorm, AdamW, MuonDirection, Orthogonalise, MuonUpdate,
     // ops/fp8_training.h
-    Cast, Fp8Product,
+    Cast, Fp8Gemm,
     // ops/library.h
-    Relayout, Softmax, SoftmaxGrad, Rope, Attend, AttendGrad>;
+    Relayout, Softmax, SoftmaxGrad, Rope, Attend, AttendGrad,
+    // ops/fused.h
+    ResidualNorm, QuantizedNorm, FusedLinear, GluInputGrad, GluCast, RouteAndDispatch>;
 
 template <class TypedOp, class... Listed>
 constexpr bool kIsOneOf = (std::is_same_v<TypedOp, Listed> || ...);
@@ -43,21 +44,11 @@ concept LibraryOp =
     kIsOneOf<TypedOp, Relayout, Attend, AttendGrad, SinkGrad, Softmax, SoftmaxGrad, Norm, NormGrad, BiasGrad,
              Rope, Glu, GluGrad, Linear, LinearInputGrad, LinearWeightGrad, CrossEntropy>;
 
-inline std::string_view name_of(const Op& op) {
-  return std::visit([](const auto& typed) { return typed.kName; }, op);
-}
+std::string_view name_of(const Op& op);
 
 // Calls visit(Tensor&) on each operand that is present.
-template <class Visit>
-void for_each_operand(Op& op, const Visit& visit) {
-  const auto visit_present = [&](auto&... tensors) { ((tensors ? void(visit(tensors)) : void()), ...); };
-  std::visit([&](auto& typed) { std::apply(visit_present, typed.operands()); }, op);
-}
-
-template <class Visit>
-void for_each_operand(const Op& op, const Visit& visit) {
-  for_each_operand(const_cast<Op&>(op), [&](const Tensor& tensor) { visit(tensor); });
-}
+void for_each_operand(Op& op, const std::function<void(Tensor&)>& visit);
+void for_each_operand(const Op& op, const std::function<void(const Tensor&)>& visit);
 
 // Throws an Error that names the op and what it received, unless the shapes and dtypes agree. Back ends rely
 // on this having passed.

@@ -16,8 +16,6 @@ namespace tonic {
 // Picks each token's experts by logit, best first and the lowest id among equals, and weighs them by the
 // softmax over all the logits, or over the chosen ones if `renormalise`. The ids are valid whatever the
 // logits hold.
-//
-// Given x, it goes on to do the work of SortRoutes and Dispatch. See DeviceInfo::fused_routing.
 struct Route {
   static constexpr std::string_view kName = "route";
   Tensor logits;   // [tokens, experts]
@@ -25,12 +23,7 @@ struct Route {
   Tensor weights;  // wide [tokens, active]
   bool renormalise;
 
-  Tensor x;  // Optional, with the other three.
-  Tensor places;
-  Tensor offsets;
-  Tensor dispatched;
-
-  auto operands() { return std::tie(logits, experts, weights, x, places, offsets, dispatched); }
+  auto operands() { return std::tie(logits, experts, weights); }
 };
 
 // A stable counting sort of the routes by expert.

@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "core/dtype.h"
+#include "core/encoding.h"
 
 namespace tonic {
 
@@ -25,7 +25,7 @@ struct Tensor {
   int64_t cols = 0;
 
   // The elements are in an order that the back end chose for its products. Only a whole tensor that no op
-  // writes may be packed, and only Linear's weight and weight_exponents and Gather's table accept one.
+  // writes may be packed, and only Linear's weight, the scales of its groups and Gather's table accept one.
   bool packed = false;
 
   // A packed tensor stacks this many matrices of equal height, one for each expert.
@@ -52,6 +52,26 @@ struct Tensor {
   Tensor view(int64_t first, int64_t view_rows, int64_t view_cols) const;
 
   std::string describe() const;  // "bf16[128, 768]"
+};
+
+// A GEMM's operand: a tensor of codes, with the scales that give them their values. Any Tensor is a plain
+// one.
+struct EncodedTensor : Tensor {
+  Encoding encoding;
+  Tensor scales;
+
+  EncodedTensor(Tensor codes = {}, Encoding its_encoding = {}, Tensor its_scales = {})
+      : Tensor(std::move(codes)), encoding(its_encoding), scales(std::move(its_scales)) {}
+
+  // A row's scale can wait for a GEMM's epilogue, while those of groups belong in its main loop. Each of
+  // these is absent where the scales are of the other kind.
+  Tensor row_scales() const { return encoding.is_grouped() ? Tensor{} : scales; }
+  Tensor group_scales() const { return encoding.is_grouped() ? scales : Tensor{}; }
+
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): the scales must follow their rows.
+  EncodedTensor slice(int64_t first_row, int64_t row_count) const {
+    return {Tensor::slice(first_row, row_count), encoding, scales.slice(first_row, row_count)};
+  }
 };
 
 }  // namespace tonic

@@ -26,7 +26,7 @@ struct GatherGrad {
   auto operands() { return std::tie(d_out, indices, order, d_table); }
 };
 
-// The gradient of a Norm whose sum is `x`, with `addend` added to d_x.
+// The gradient of a Norm of `x`, with `addend` added to d_x.
 struct NormGrad {
   static constexpr std::string_view kName = "norm_grad";
   Tensor d_out;
@@ -51,13 +51,7 @@ struct LinearInputGrad {
   Tensor d_x;
   Tensor offsets;  // Optional, as in Linear.
 
-  // Optional, in place of an addend, where x was Glu of it: d_x is then the gradient of gate_up, through
-  // GluGrad of the rounded product. `gated` receives x again, so that the forward pass need not keep it.
-  Tensor gate_up;
-  Tensor gated;  // Optional.
-  GluShape glu;
-
-  auto operands() { return std::tie(d_out, weight, addend, d_x, offsets, gate_up, gated); }
+  auto operands() { return std::tie(d_out, weight, addend, d_x, offsets); }
 };
 
 // d_weight += transpose(d_out) x

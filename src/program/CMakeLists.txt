@@ -1,1 +1,3 @@
-tonic_layer(program SOURCES backward.cpp executable.cpp memory_plan.cpp overwriting.cpp program.cpp USES ops)
+tonic_layer(program
+  SOURCES backward.cpp executable.cpp fusion.cpp memory_plan.cpp overwriting.cpp program.cpp
+  USES ops)

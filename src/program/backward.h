@@ -19,6 +19,7 @@ using Gradients = std::unordered_map<const Storage*, Tensor>;
 
 // Appends the backward pass of the program's segments. `gradients` holds the accumulator of every parameter
 // that is trained, and the gradient of each value that the loss takes from them. Other parameters are frozen.
+// It leaves ops for drop_unused_ops() to remove.
 void append_backward(Program& program, Gradients gradients, Recompute recompute, const DeviceInfo& device);
 
 // Calls emit() with wide copies in place of the accumulators of `parameters` that are bf16, and rounds them

@@ -4,6 +4,7 @@
 #include <chrono>
 
 #include "ops/communicator.h"
+#include "program/fusion.h"
 #include "program/memory_plan.h"
 #include "program/overwriting.h"
 
@@ -19,7 +20,9 @@ bool can_be_captured(const Executable::Step& step) {
 
 }  // namespace
 
-Executable::Executable(Backend& backend, const Program& program, BufferReuse reuse) : backend_(&backend) {
+Executable::Executable(Backend& backend, const Program& program, BufferReuse reuse, Fusion fusion)
+    : backend_(&backend) {
+  const std::vector<Op> ops = fusion == Fusion::on ? fuse(program, backend) : program.ops();
   std::vector<Lifetime> lifetimes;
   std::unordered_map<const Storage*, size_t> lifetime_of;
   const auto use = [&](const std::shared_ptr<Storage>& storage) {
@@ -29,22 +32,22 @@ Executable::Executable(Backend& backend, const Program& program, BufferReuse reu
       lifetimes.push_back({storage->bytes, now, now});
       placements_.push_back({storage});
     }
-    lifetimes[entry->second].last = reuse == BufferReuse::on ? now : program.ops().size();
+    lifetimes[entry->second].last = reuse == BufferReuse::on ? now : ops.size();
   };
 
-  for (const Op& op : program.ops()) {
+  for (const Op& op : ops) {
     const auto* collective = std::get_if<Collective>(&op);
     Kernel kernel = collective != nullptr ? collective->ranks->prepare(*collective) : backend.prepare(op);
     const auto workspace = std::make_shared<Storage>(Storage{.bytes = kernel.workspace_bytes});
     steps_.push_back({op, std::move(kernel), workspace});
     if (workspace->bytes > 0) use(workspace);
     for_each_operand(op, [&](const Tensor& tensor) {
-      if (program.writer_of(tensor)) use(tensor.storage);
+      if (program.is_temporary(tensor)) use(tensor.storage);
     });
   }
 
   // Gradients lie in one Storage, so a single lender is enough.
-  const std::vector<IdleTensor> idle = idle_tensors(program);
+  const std::vector<IdleTensor> idle = idle_tensors(program, ops);
   const std::shared_ptr<Storage> lender = idle.empty() ? nullptr : idle.front().tensor.storage;
   std::vector<Loan> loans;
   for (const auto& [tensor, until] : idle) {

@@ -8,8 +8,10 @@
 
 namespace tonic {
 
-// Turning reuse off gives every temporary memory of its own, which must not change any result.
+// Turning these off gives every temporary memory of its own, and every op a kernel of its own. Neither may
+// change any result.
 enum class BufferReuse : uint8_t { on, off };
+enum class Fusion : uint8_t { on, off };
 
 // A program bound to a back end's kernels, with its temporaries and workspaces planned into one arena.
 // Constructing one allocates no device memory, and neither does running it.
@@ -21,7 +23,8 @@ class Executable {
     std::shared_ptr<Storage> workspace;
   };
 
-  Executable(Backend& backend, const Program& program, BufferReuse reuse = BufferReuse::on);
+  Executable(Backend& backend, const Program& program, BufferReuse reuse = BufferReuse::on,
+             Fusion fusion = Fusion::on);
 
   const std::vector<Step>& steps() const { return steps_; }
   int64_t arena_bytes() const { return arena_bytes_; }

@@ -15,8 +15,8 @@ WeightGradient weight_gradient_of(const Program& program, const Op& op) {
   WeightGradient gradient;
   if (const auto* product = std::get_if<LinearWeightGrad>(&op))
     gradient = {product->d_weight, product->overwrites};
-  if (const auto* product = std::get_if<Fp8Product>(&op)) gradient = {product->out, !product->addend};
-  return program.writer_of(gradient.tensor) ? WeightGradient{} : gradient;
+  if (const auto* product = std::get_if<Fp8Gemm>(&op)) gradient = {product->out, !product->addend};
+  return program.is_temporary(gradient.tensor) ? WeightGradient{} : gradient;
 }
 
 // The parts of each Storage that the ops so far have named.
@@ -44,17 +44,17 @@ Program overwriting_gradients(Program program) {
     const Tensor gradient = weight_gradient_of(program, op).tensor;
     if (gradient && !touched.overlaps(gradient)) {
       if (auto* product = std::get_if<LinearWeightGrad>(&op)) product->overwrites = true;
-      if (auto* product = std::get_if<Fp8Product>(&op)) product->addend = {};
+      if (auto* product = std::get_if<Fp8Gemm>(&op)) product->addend = {};
     }
     touched.add(program.emit(op));
   }
   return program;
 }
 
-std::vector<IdleTensor> idle_tensors(const Program& program) {
+std::vector<IdleTensor> idle_tensors(const Program& program, const std::vector<Op>& ops) {
   std::vector<IdleTensor> idle;
   Touched touched;
-  for (size_t index = 0; const Op& op : program.ops()) {
+  for (size_t index = 0; const Op& op : ops) {
     const auto [tensor, overwritten] = weight_gradient_of(program, op);
     if (overwritten && !touched.overlaps(tensor)) idle.push_back({tensor, index});
     touched.add(op);

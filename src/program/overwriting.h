@@ -18,6 +18,7 @@ struct IdleTensor {
   size_t until;  // That op's index.
 };
 
-std::vector<IdleTensor> idle_tensors(const Program& program);
+// `ops` are the program's, fused or not.
+std::vector<IdleTensor> idle_tensors(const Program& program, const std::vector<Op>& ops);
 
 }  // namespace tonic

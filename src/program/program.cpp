@@ -1,47 +1,63 @@
 #include "program/program.h"
 
-#include <functional>
+#include <algorithm>
 
 namespace tonic {
+namespace {
+
+// The result of an op that is of no use without it.
+Tensor sole_result(const Op& op) {
+  return std::visit(
+      []<class Typed>(const Typed& typed) -> Tensor {
+        if constexpr (kIsOneOf<Typed, Gather, Add, Norm, Linear, Glu, Combine, Fp8Gemm>) return typed.out;
+        if constexpr (std::is_same_v<Typed, Cast>) return typed.scale;
+        return {};
+      },
+      op);
+}
+
+}  // namespace
 
 Tensor Program::temporary(DType dtype, int64_t rows, int64_t cols) {
   Tensor tensor = Tensor::unplaced(dtype, rows, cols);
-  writers_[tensor.storage] = ops_.size();
+  temporaries_.insert(tensor.storage);
   return tensor;
 }
 
-std::optional<size_t> Program::writer_of(const Tensor& tensor) const {
-  const auto found = writers_.find(tensor.storage);
-  return found == writers_.end() ? std::nullopt : std::optional(found->second);
-}
-
 void Program::append(Op op) {
-  if (fuses_projections_) op = as_projection(std::move(op));
   check(op);
   ops_.push_back(std::move(op));
 }
 
-Op Program::as_projection(Op op) {
-  // Moves the last op to `part`, if it is of that type and output_of() it is `input`.
-  const auto take_last = [&]<class Part>(Part& part, const Tensor& input, auto output_of) {
-    const Part* last = ops_.empty() ? nullptr : std::get_if<Part>(&ops_.back());
-    if (last == nullptr || std::invoke(output_of, *last).storage != input.storage) return false;
-    part = *last;
-    ops_.pop_back();
-    return true;
-  };
-  Projection fused;
-  if (const auto* linear = std::get_if<Linear>(&op); linear != nullptr && !linear->offsets) {
-    fused.linear = *linear;
-    const bool quantizes = take_last(fused.quantize, linear->x, &Quantize::out);
-    take_last(fused.norm, quantizes ? fused.quantize.x : linear->x, &Norm::out);
-    return fused;
+std::unordered_map<const Storage*, Uses> uses_in(const std::vector<Op>& ops) {
+  std::unordered_map<const Storage*, Uses> all;
+  for (size_t index = 0; index < ops.size(); ++index) {
+    for_each_operand(ops[index], [&](const Tensor& tensor) {
+      Uses& uses = all.try_emplace(tensor.storage.get(), Uses{index, index, 1}).first->second;
+      uses.ops += std::exchange(uses.last, index) != index;
+    });
   }
-  const auto* rotation = std::get_if<QkvPrepare>(&op);
-  if (rotation == nullptr || !take_last(fused, rotation->qkv, [](auto& last) { return last.linear.out; }))
-    return op;
-  fused.rotation = *rotation;
-  return fused;
+  return all;
+}
+
+void drop_unused_ops(Program& program) {
+  std::unordered_set<const Storage*> named_later;
+  const auto is_unused = [&](const Tensor& tensor) {
+    return program.is_temporary(tensor) && !named_later.contains(tensor.storage.get());
+  };
+  std::vector<Op> ops = program.take_ops();
+  std::vector<const Op*> kept;
+  for (size_t index = ops.size(); index-- > 0;) {
+    Op& op = ops[index];
+    if (is_unused(sole_result(op))) continue;
+    if (auto* cast = std::get_if<Cast>(&op)) {
+      if (is_unused(cast->out)) cast->out = {};
+      if (is_unused(cast->transposed)) cast->transposed = {};
+    }
+    for_each_operand(op, [&](const Tensor& tensor) { named_later.insert(tensor.storage.get()); });
+    kept.push_back(&op);
+  }
+  std::for_each(kept.rbegin(), kept.rend(), [&](const Op* op) { program.emit(*op); });
 }
 
 }  // namespace tonic

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 #include <vector>
 
@@ -14,11 +14,7 @@ namespace tonic {
 // values that live within one run, in memory that the planner shares out.
 class Program {
  public:
-  // From here on, each dense Linear is appended as a Projection, with the ops beside it that one can hold.
-  // Such a program has no backward pass.
-  void fuse_projections() { fuses_projections_ = true; }
-
-  // Declares an output of the next op to be emitted.
+  // The first op that names a temporary writes it.
   Tensor temporary(DType dtype, int64_t rows, int64_t cols);
   Tensor temporary_like(const Tensor& model) { return temporary(model.dtype, model.rows, model.cols); }
 
@@ -38,17 +34,26 @@ class Program {
   const std::vector<Op>& ops() const { return ops_; }
   const std::vector<size_t>& segment_ends() const { return segment_ends_; }
 
-  // The index of the op that produces a temporary; nothing for any other tensor.
-  std::optional<size_t> writer_of(const Tensor& tensor) const;
+  bool is_temporary(const Tensor& tensor) const { return temporaries_.contains(tensor.storage); }
 
  private:
   void append(Op op);
-  Op as_projection(Op op);
 
   std::vector<Op> ops_;
-  std::unordered_map<std::shared_ptr<Storage>, size_t> writers_;
+  std::unordered_set<std::shared_ptr<Storage>> temporaries_;
   std::vector<size_t> segment_ends_;
-  bool fuses_projections_ = false;
 };
+
+// Which ops of a list name one storage.
+struct Uses {
+  size_t first;
+  size_t last;
+  int ops;
+};
+
+std::unordered_map<const Storage*, Uses> uses_in(const std::vector<Op>& ops);
+
+// Removes the forward ops whose results nothing reads, such as those that close a recomputed layer.
+void drop_unused_ops(Program& program);
 
 }  // namespace tonic

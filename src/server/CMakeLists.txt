@@ -1,10 +1,12 @@
 find_package(Boost 1.81 REQUIRED CONFIG GLOBAL)
 
 tonic_layer(server
-  SOURCES access.cpp answer_format.cpp api.cpp api_client.cpp api_error.cpp call_reader.cpp choice.cpp completion.cpp
-          conversation.cpp dispatcher.cpp harmony_parser.cpp http.cpp job.cpp lazy_json.cpp log.cpp metrics.cpp
-          page.cpp reply_grammar.cpp request_body.cpp routes.cpp schema.cpp scored_prompt.cpp served_model.cpp
-          settings.cpp stop_filter.cpp tag_parser.cpp tokenization.cpp tools.cpp work_lanes.cpp
+  SOURCES api/access.cpp api/api.cpp api/api_client.cpp api/api_error.cpp api/dispatcher.cpp api/job.cpp api/metrics.cpp
+          api/page.cpp api/routes.cpp api/schema.cpp api/scored_prompt.cpp api/tokenization.cpp
+          http/http.cpp http/lazy_json.cpp http/log.cpp http/work_lanes.cpp
+          reply/call_reader.cpp reply/choice.cpp reply/harmony_parser.cpp reply/stop_filter.cpp reply/tag_parser.cpp
+          request/answer_format.cpp request/completion.cpp request/conversation.cpp request/reply_grammar.cpp
+          request/request_body.cpp request/served_model.cpp request/settings.cpp request/tools.cpp
   USES chat engine grammar
   PRIVATE Boost::headers)
 

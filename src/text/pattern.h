@@ -21,6 +21,9 @@ class Pattern {
   // {"Regex": ...} or {"String": ...}
   static Pattern from_json(const Field& field);
 
+  // Whether it matches anywhere in valid UTF-8.
+  bool matches(std::string_view text) const { return find(text, 0, false).has_value(); }
+
   // Cuts valid UTF-8 into matches and the gaps between them, calling visit(part, is_match) for each in order.
   // Gaps are never empty; matches may be.
   template <class Visit>

@@ -2,9 +2,12 @@ find_package(yaml-cpp REQUIRED)
 
 # The target gained its namespace in yaml-cpp 0.8.
 tonic_layer(train
-  SOURCES chart.cpp chat_tokens.cpp comparer.cpp exchanges.cpp fitting.cpp loss_batch.cpp method.cpp monitor.cpp
-          muon.cpp optimizer.cpp progress.cpp recipe.cpp report.cpp run_checksums.cpp run_definition.cpp
-          run_folder.cpp run_log.cpp run_state.cpp samples.cpp schedule.cpp scorer.cpp settings.cpp step_record.cpp
-          stop_signals.cpp team.cpp tensorboard.cpp trainer.cpp training_job.cpp training_run.cpp
+  SOURCES report/chart.cpp report/progress.cpp report/report.cpp report/run_log.cpp report/step_record.cpp
+          report/tensorboard.cpp
+          run/chat_tokens.cpp run/checksums.cpp run/data_parallel.cpp run/definition.cpp run/folder.cpp run/job.cpp
+          run/monitor.cpp run/recipe.cpp run/samples.cpp run/schedule.cpp run/settings.cpp run/state.cpp
+          run/training_run.cpp
+          step/comparer.cpp step/exchanges.cpp step/fitting.cpp step/loss_batch.cpp step/method.cpp step/muon.cpp
+          step/optimizer.cpp step/scorer.cpp step/trainer.cpp
   USES checkpoint data engine
   PRIVATE $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)

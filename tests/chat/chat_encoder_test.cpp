@@ -1,4 +1,5 @@
-// Each template here has one habit of published ones. tests/e2e/test_chat_training.py has those themselves.
+// Each template here has one habit of published ones. tests/e2e/data/test_chat_training.py has those
+// themselves.
 
 #include "chat/chat_encoder.h"
 

@@ -1,4 +1,5 @@
-// Loading, control tokens and limits. tests/e2e/test_chat_template.py compares renderings with transformers.
+// Loading, control tokens and limits. tests/e2e/data/test_chat_template.py compares renderings with
+// transformers.
 
 #include "chat/chat_template.h"
 

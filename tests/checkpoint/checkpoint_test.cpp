@@ -103,12 +103,13 @@ TEST(Presets, HaveTheirPublishedSizes) {
 }
 
 TEST(Presets, KeepMxfp4ExpertsWhereOverridesLeaveSomeThatFit) {
-  const auto keeps = [](std::string_view family, const Json& overrides) {
-    return preset_config("gpt-oss-20b", find_family(family, "the test"), &overrides).mxfp4_experts;
+  const auto in_mxfp4 = [](std::string_view family, const Json& overrides) {
+    const ModelConfig config = preset_config("gpt-oss-20b", find_family(family, "the test"), &overrides);
+    return std::ranges::count_if(config.encodings, [](const auto& one) { return one.second == kMxfp4; });
   };
-  EXPECT_TRUE(keeps("gpt_oss", {{"num_hidden_layers", 2}}));
-  EXPECT_FALSE(keeps("gpt_oss", {{"intermediate_size", 100}}));
-  EXPECT_FALSE(keeps("llama", Json::object()));
+  EXPECT_EQ(in_mxfp4("gpt_oss", {{"num_hidden_layers", 2}}), 4);
+  EXPECT_EQ(in_mxfp4("gpt_oss", {{"num_hidden_layers", 2}, {"intermediate_size", 100}}), 2);  // Gate and up.
+  EXPECT_EQ(in_mxfp4("llama", Json::object()), 0);
 }
 
 class CheckpointTest : public ::testing::Test {
@@ -138,7 +139,7 @@ class CheckpointTest : public ::testing::Test {
   }
 
   ModelConfig read_with(std::string_view patch) {
-    write(config_of("llama"), WeightFormat::bf16, weight_at);
+    write(config_of("llama"), WeightFormat{DType::bf16}, weight_at);
     Json fields = read_json(folder_ / "config.json");
     fields.merge_patch(parse_json(patch, "the test"));
     write_json(folder_ / "config.json", fields);
@@ -160,8 +161,9 @@ class CheckpointTest : public ::testing::Test {
 };
 
 TEST_F(CheckpointTest, EveryFormatRoundTripsWithinItsPrecision) {
-  const std::pair<WeightFormat, float> precisions[] = {
-      {WeightFormat::f32, 0}, {WeightFormat::bf16, 0x1p-8F}, {WeightFormat::fp8, 0x1p-4F}};
+  const std::pair<WeightFormat, float> precisions[] = {{WeightFormat{DType::f32}, 0},
+                                                       {WeightFormat{DType::bf16}, 0x1p-8F},
+                                                       {WeightFormat{.projections = kFp8ByRow}, 0x1p-4F}};
   for (const char* family : {"llama", "mistral", "qwen2", "qwen3", "olmo", "olmo2", "olmo3", "gpt2",
                              "tiny_llama_v2", "mixtral", "qwen3_moe", "olmoe", "gpt_oss"}) {
     for (const auto& [format, precision] : precisions) {
@@ -170,7 +172,10 @@ TEST_F(CheckpointTest, EveryFormatRoundTripsWithinItsPrecision) {
       const Checkpoint checkpoint(folder_.path());
       EXPECT_EQ(checkpoint.config().spec, config.spec);
       EXPECT_EQ(checkpoint.config().eos_ids, config.eos_ids);
-      EXPECT_EQ(checkpoint.is_fp8(), format == WeightFormat::fp8 && fp8_share(config, format) == 1);
+      const Encodings all = encode_projections(
+          config.spec, [&, format = format](const Parameter&) { return format.projections; });
+      EXPECT_EQ(checkpoint.config().encodings == all,
+                format.projections.is_plain() || fp8_share(config, format) == 1);
       for (int index = 0; index < ParameterTable(config.spec).size(); ++index) {
         for (int64_t i = 0; const float value : read_parameter(index)) {
           const float expected = weight_at(index, i++);
@@ -182,7 +187,7 @@ TEST_F(CheckpointTest, EveryFormatRoundTripsWithinItsPrecision) {
 }
 
 TEST_F(CheckpointTest, TensorsAreAlignedWhateverTheShapes) {
-  write(config_of("olmo2"), WeightFormat::fp8, weight_at);
+  write(config_of("olmo2"), WeightFormat{.projections = kFp8ByRow}, weight_at);
   const TensorFiles file = TensorFiles::of_model(folder_.path());
   for (const auto& [name, tensor] : file.tensors()) {
     EXPECT_EQ(reinterpret_cast<uintptr_t>(tensor.bytes.data()) % size_of(memory_type(tensor.type)), 0)
@@ -192,7 +197,7 @@ TEST_F(CheckpointTest, TensorsAreAlignedWhateverTheShapes) {
 
 TEST_F(CheckpointTest, ExtremeRowsQuantizeToFiniteValues) {
   const ModelConfig config = config_of("llama");
-  write(config, WeightFormat::fp8, [](int /*parameter*/, int64_t element) {
+  write(config, WeightFormat{.projections = kFp8ByRow}, [](int /*parameter*/, int64_t element) {
     return element < 6 ? 0.0F : element < 12 ? 1e-30F : element == 12 ? 50000.0F : 0.01F;
   });
   const std::vector<float> values = read_parameter(ParameterTable(config.spec).index_of(Role::qkv, 0));
@@ -208,7 +213,7 @@ TEST_F(CheckpointTest, NonFiniteWeightsAreRefusedByName) {
   const auto weight = [&](int parameter, int64_t element) {
     return parameter == gate_up && element == 8 * 6 + 2 ? std::numeric_limits<float>::infinity() : 1.0F;
   };
-  for (const WeightFormat format : {WeightFormat::bf16, WeightFormat::fp8}) {
+  for (const WeightFormat format : {WeightFormat{DType::bf16}, WeightFormat{.projections = kFp8ByRow}}) {
     EXPECT_ERROR(write(config, format, weight), "model.layers.1.mlp.up_proj.weight holds inf at element 8");
   }
 }

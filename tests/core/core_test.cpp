@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/checksum.h"
-#include "core/dtype.h"
+#include "core/encoding.h"
 #include "core/json.h"
 #include "core/random.h"
 #include "core/sizes.h"
@@ -40,7 +40,8 @@ TEST(Fp8, SaturatesAndKeepsNan) {
 TEST(Fp8, ExtremeRowsQuantizeToFiniteValues) {
   for (const std::vector<float>& row : {std::vector{0.0F, 0.0F}, {1e-30F, 1e-30F}, {0.01F, 50000.0F}}) {
     Fp8 stored[2];
-    const float scale = quantize_row(row.data(), stored, 2);
+    float scale = 0;
+    kFp8ByRow.encode(row.data(), 2, stored, &scale);
     EXPECT_TRUE(std::isnormal(scale));
     EXPECT_NEAR(static_cast<float>(stored[1]) * scale, row[1], 1e-6 * row[1] + 1e-29);
   }

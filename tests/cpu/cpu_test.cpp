@@ -29,17 +29,17 @@ TEST_P(CpuKernels, WidenEveryFiniteFp8Exactly) {
   }
   const int64_t outputs = std::ssize(codes) / 2;
   constexpr int64_t kRows = 50;
-  const Linear all{.x = pool_.add(DType::bf16, kRows, 2),
-                   .weight = pool_.add_packed(DType::fp8, outputs, 2),
-                   .weight_scales = pool_.add(DType::f32, outputs, 1),
-                   .out = pool_.add(DType::bf16, kRows, outputs)};
+  const Linear all{
+      .x = pool_.add(DType::bf16, kRows, 2),
+      .weight = {pool_.add_packed(DType::fp8, outputs, 2), kFp8WeightOnly, pool_.add(DType::f32, outputs, 1)},
+      .out = pool_.add(DType::bf16, kRows, outputs)};
   pool_.allocate();
   backend_->upload(all.weight, codes.data());
-  std::fill_n(all.weight_scales.data<float>(), outputs, 1.0F);
+  std::fill_n(all.weight.scales.data<float>(), outputs, 1.0F);
   for (int64_t row = 0; row < kRows; ++row) all.x.data<Bf16>()[2 * row + row % 2] = Bf16(1);
 
   for (const int64_t rows : {int64_t{2}, kRows}) {
-    run(Linear{all.x.slice(0, rows), {}, all.weight, all.weight_scales, all.out.slice(0, rows)});
+    run(Linear{all.x.slice(0, rows), all.weight, all.out.slice(0, rows)});
     for (int64_t i = 0; i < std::ssize(codes); ++i) {
       const Bf16 widened = all.out.data<Bf16>()[i % 2 * outputs + i / 2];
       EXPECT_EQ(static_cast<float>(widened), static_cast<float>(codes[i])) << rows << " rows";

@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/random.h"
-#include "data/python_literal.h"
+#include "data/formats/python_literal.h"
 #include "reading_fixture.h"
 
 namespace tonic {

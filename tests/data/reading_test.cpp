@@ -1,8 +1,9 @@
-// From files to tokens. tests/e2e/test_data.py has the files that other programs write, Parquet among them.
+// From files to tokens. tests/e2e/data/test_data.py has the files that other programs write, Parquet among
+// them.
 
 #include <algorithm>
 
-#include "data/glob.h"
+#include "data/files/glob.h"
 #include "reading_fixture.h"
 
 namespace tonic {

@@ -1,4 +1,4 @@
-// What a record's fields mean. tests/e2e/test_shapes.py compares the tokens with TRL's.
+// What a record's fields mean. tests/e2e/data/test_shapes.py compares the tokens with TRL's.
 
 #include "reading_fixture.h"
 

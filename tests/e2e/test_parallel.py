@@ -371,9 +371,10 @@ def test_tensor_parallel_logits(variant: str, alone: Path, tmp_path: Path) -> No
     assert oracle.relative_error(ours, oracle.logprobs(model, oracle.DOCUMENTS)) < 1e-5
 
 
-def test_tensor_parallel_keeps_the_contract(alone: Path, tmp_path: Path) -> None:
+@pytest.mark.parametrize("encoding", ["fp8", "fp8-block"])
+def test_tensor_parallel_keeps_the_contract(encoding: str, alone: Path, tmp_path: Path) -> None:
     """A long prompt's sums take another way round the ranks than a single token's, and give the same bits."""
-    fp8 = export(alone, tmp_path / "fp8", "--quantize", "fp8")
+    fp8 = export(alone, tmp_path / "fp8", "--quantize", encoding)
     request = {"logprobs": 0, "ignore_eos": True, "return_token_ids": True, "echo": True}
     (prompt,) = oracle.random_documents([300])
     with serving(fp8, *ONE_THREAD, "--tensor-parallel-size", 4, "--no-enable-prefix-caching") as server:

@@ -181,7 +181,7 @@ def test_other_fp8_layouts(layout: str, tmp_path: Path) -> None:
     oracle.edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": block})
 
     assert_same_model(folder, model)
-    assert (" in fp8" if layout == "tensor" else " in bf16") in tonic("inspect", folder)
+    assert (" in fp8" if layout == "tensor" else " in fp8-block") in tonic("inspect", folder)
     assert oracle.relative_error(our_logprobs(folder, DOCUMENTS), oracle.logprobs(model, DOCUMENTS)) < 0.05
 
 

@@ -293,7 +293,7 @@ TEST(Scheduler, StepsAreShortOnlyWhileSomeoneIsWaitingForAToken) {
   EXPECT_THAT(harness.step(), ElementsAre(16));
 }
 
-TEST(Scheduler, PlansAheadButNotPastAReplyNorBesideSteering) {
+TEST(Scheduler, PlansAheadButNotPastAReplyNorBesideALogitProcessor) {
   Limits limits = kRoomy;
   limits.overlaps_steps = true;
   Harness harness(limits);

@@ -6,8 +6,8 @@
 #include <nlohmann/json.hpp>
 
 #include "core/random.h"
-#include "server/api.h"
-#include "server/schema.h"
+#include "server/api/api.h"
+#include "server/api/schema.h"
 #include "text/bpe_trainer.h"
 
 extern "C" size_t LLVMFuzzerMutate(char* data, size_t size, size_t max_size);

@@ -66,12 +66,12 @@ TEST_P(Fp8Codes, MultiplyExactlyInEveryPair) {
   upload_codes(codes, 13);
   set_values(backend(), ones, std::vector<double>(kCodes, 1));
 
+  const EncodedTensor encoded{codes, kFp8ByRow, ones};
   for (const int rows : {kCodes, 32}) {  // The tiled kernel, and the skinny one.
     set_values(backend(), out, std::vector<double>(out.count(), 1));
     Program program;
     for (int first = 0; first < kCodes; first += rows)
-      program.emit(
-          Linear{codes.slice(first, rows), ones.slice(first, rows), codes, ones, out.slice(first, rows)});
+      program.emit(Linear{encoded.slice(first, rows), encoded, out.slice(first, rows)});
     run(program);
     const std::vector<double> products = values_of(backend(), out);
     for (int i = 0; i < kCodes * kCodes; ++i)
@@ -104,16 +104,15 @@ INSTANTIATE_TEST_SUITE_P(, Fp8Codes,
                          testing::Combine(testing::Values("hip"), testing::Values(DType::bf16, DType::f32)),
                          DeviceTestName());
 
-class MfmaProducts : public DeviceTest<> {};
+class MfmaGemms : public DeviceTest<> {};
 
-TEST_P(MfmaProducts, RefuseRowsThatTheirOffsetsCannotSpan) {
+TEST_P(MfmaGemms, RefuseRowsThatTheirOffsetsCannotSpan) {
   const Tensor x = Tensor::unplaced(dtype(), 1, 4 << 20);
   EXPECT_ERROR(backend().prepare(Linear{.x = x, .weight = x, .out = Tensor::unplaced(dtype(), 1, 1)}),
                "rows must be under 8");
 }
 
-INSTANTIATE_TEST_SUITE_P(, MfmaProducts,
-                         testing::Combine(testing::Values("hip"), testing::Values(DType::bf16)),
+INSTANTIATE_TEST_SUITE_P(, MfmaGemms, testing::Combine(testing::Values("hip"), testing::Values(DType::bf16)),
                          DeviceTestName());
 
 }  // namespace

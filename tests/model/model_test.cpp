@@ -224,13 +224,20 @@ TEST_P(Decoder, TheServerComputesExactlyWhatTheTrainerDid) {
 }
 
 TEST_P(Decoder, AnFp8ModelHasOneArithmeticAndStaysClose) {
-  const auto quantized = model({.activations = dtype(), .fp8_projections = true});
-  const std::vector<double> scored = score(*quantized, documents()).logprobs;
-  EXPECT_EQ(serve(*quantized, documents(), 1, /*as_graphs=*/true), scored);
-  EXPECT_EQ(serve(*quantized, documents(), 40, false), scored);
-
-  const std::vector<double> exact = score(*model({.activations = dtype()}), documents()).logprobs;
-  EXPECT_LE(distance(scored, exact), 0x1p-4 * length_of(exact));  // Half a unit in FP8's last place.
+  const auto plain = model({.activations = dtype()});
+  const std::vector<double> exact = score(*plain, documents()).logprobs;
+  const auto in_turn = [](const Parameter& parameter) {
+    return parameter.layer % 2 == 0 ? kFp8ByBlock : kFp8WeightOnly;
+  };
+  for (const Encodings& encodings :
+       {encode_projections(plain->spec(), [](const Parameter&) { return kFp8ByRow; }),
+        encode_projections(plain->spec(), in_turn)}) {
+    const auto quantized = model({.activations = dtype(), .encodings = encodings});
+    const std::vector<double> scored = score(*quantized, documents()).logprobs;
+    EXPECT_EQ(serve(*quantized, documents(), 1, /*as_graphs=*/true), scored);
+    EXPECT_EQ(serve(*quantized, documents(), 40, false), scored);
+    EXPECT_LE(distance(scored, exact), 0x1p-4 * length_of(exact));  // Half a unit in FP8's last place.
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(, Decoder, on_every_device(testing::ValuesIn(geometries())), DeviceTestName());
@@ -238,7 +245,9 @@ INSTANTIATE_TEST_SUITE_P(, Decoder, on_every_device(testing::ValuesIn(geometries
 class Experts : public DeviceTest<> {};
 
 TEST_P(Experts, InMxfp4HaveOneArithmetic) {
-  Model model(backend(), routed_spec(), {.activations = dtype(), .mxfp4_experts = true});
+  const auto experts_only = [](const Parameter& parameter) { return parameter.routed ? kMxfp4 : Encoding{}; };
+  Model model(backend(), routed_spec(),
+              {.activations = dtype(), .encodings = encode_projections(routed_spec(), experts_only)});
   fill_randomly(model);
   const Documents documents = random_documents({90, 30}, model.spec().vocabulary);
   const std::vector<double> scored = score(model, documents).logprobs;

@@ -1,10 +1,8 @@
 // The kernels for a step of few tokens give the bits of those that train and read prompts.
 
 #include <algorithm>
-#include <array>
 #include <numeric>
 
-#include "backend/ref/reference.h"
 #include "core/mxfp4.h"
 #include "core/sizes.h"
 #include "ops/rig.h"
@@ -100,7 +98,7 @@ TEST_P(Decoding, AttentionGivesTheBitsOfTheTrainingForward) {
       for (const DType cache_dtype : {dtype(), DType::fp8}) {
         SCOPED_TRACE(
             fmt::format("dimension {}, window {}, cache in {}", heads.dim, window, name_of(cache_dtype)));
-        Rig rig(backend(), dtype(), dtype(), false);
+        Rig rig(backend(), dtype());
         CachedSequence sequence(rig, heads, window, cache_dtype, length);
         // A step of replies alone may read the cache early, so it cannot be the one that fills it.
         sequence.add_step({{1, 33}, {129, length}, {1, length - 1}, {20, 27}});
@@ -120,18 +118,18 @@ TEST_P(Decoding, Mxfp4ExpertsGiveARowTheSameBitsInAnyBatch) {
   constexpr int64_t kRows = 200;
   constexpr int64_t kOutputs = 2 * 138;
   constexpr int64_t kInputs = 27 * kMxBlock;
+  constexpr GluShape kGlu{1.702F, 7, 1};
   for (const double lowest : {115.0, 124.0}) {
-    Rig rig(backend(), dtype(), dtype(), false);
+    Rig rig(backend(), dtype());
     std::vector<double> exponents = rig.random_ids(2 * kOutputs * kInputs / kMxBlock, 7);
     for (double& exponent : exponents) exponent += lowest;
     const Linear op{.x = rig.activations(kRows, kInputs),
-                    .weight = rig.given(DType::u8, 2 * kOutputs, rig.random_ids(kOutputs * kInputs, 256), 2),
+                    .weight = {rig.given(DType::u8, 2 * kOutputs, rig.random_ids(kOutputs * kInputs, 256), 2),
+                               kMxfp4, rig.given(DType::u8, 2 * kOutputs, exponents, 2)},
                     .out = rig.output("plain", kRows, kOutputs),
                     .bias = rig.activations(2 * kOutputs, 1),
-                    .offsets = rig.given(DType::i32, 3, {0, 1, kRows}),
-                    .weight_exponents = rig.given(DType::u8, 2 * kOutputs, exponents, 2),
-                    .glu = {1.702F, 7, 1}};
-    rig.emit(Glu{rig.emit(op).out, rig.output("gated", kRows, kOutputs / 2), op.glu});
+                    .offsets = rig.given(DType::i32, 3, {0, 1, kRows})};
+    rig.emit(Glu{rig.emit(op).out, rig.output("gated", kRows, kOutputs / 2), kGlu});
 
     // The rows in batches of these sizes in turn. Only the very first goes to the first expert.
     using Sizes = std::vector<int64_t>;
@@ -145,49 +143,12 @@ TEST_P(Decoding, Mxfp4ExpertsGiveARowTheSameBitsInAnyBatch) {
         batch.offsets = rig.given(DType::i32, 3, {0, first == 0 ? 1.0 : 0.0, static_cast<double>(rows)});
         batch.out = plain.slice(first, rows);
         rig.emit(batch);
-        batch.out = {};
-        batch.gated = gated.slice(first, rows);
-        rig.emit(batch);
+        batch.out = rig.temporary(rows, kOutputs);
+        rig.emit(Glu{rig.emit(batch).out, gated.slice(first, rows), kGlu});
         first += rows;
       }
     }
     expect_namesakes_equal(rig);
-  }
-}
-
-std::vector<Rig::Result> route(Rig rig, const std::array<int64_t, 4>& shape, bool fused) {
-  const auto [tokens, experts, active, width] = shape;
-  const auto output = [&](const char* name, DType dtype, int64_t rows, int64_t cols) {
-    return rig.expect_exactly(name, rig.poisoned(dtype, rows, cols));
-  };
-  const Route op{.logits = rig.activations(tokens, experts),
-                 .experts = output("experts", DType::i32, tokens, active),
-                 .weights = output("weights", rig.wide(), tokens, active),
-                 .renormalise = tokens % 2 == 0,
-                 .x = rig.activations(tokens, width),
-                 .places = output("places", DType::i32, tokens, active),
-                 .offsets = output("offsets", DType::i32, experts + 1, 1),
-                 .dispatched = output("dispatched", rig.dtype(), tokens * active, width)};
-  rig.emit(fused ? op : Route{op.logits, op.experts, op.weights, op.renormalise});
-  if (!fused) {
-    rig.emit(SortRoutes{op.experts, op.places, op.offsets});
-    rig.emit(Dispatch{op.x, op.places, op.dispatched});
-  }
-  return rig.run();
-}
-
-// A device that does not fuse them leaves the fused form to the reference.
-TEST_P(Decoding, FusedRoutingGivesTheBitsOfItsParts) {
-  const bool on_device = backend().info().fused_routing;
-  const std::unique_ptr<Backend> reference = open_reference_backend();
-  const auto rig = [&] {
-    return Rig(on_device ? backend() : *reference, on_device ? dtype() : DType::f64, dtype(), false);
-  };
-  for (const auto& shape :
-       {std::array<int64_t, 4>{1, 32, 4, 2880}, {16, 128, 8, 72}, {5, 3, 3, 7}, {17, 8, 2, 64}}) {
-    const std::vector<Rig::Result> whole = route(rig(), shape, /*fused=*/true);
-    const std::vector<Rig::Result> parts = route(rig(), shape, /*fused=*/false);
-    for (size_t i = 0; i < whole.size(); ++i) EXPECT_EQ(whole[i].values, parts[i].values) << whole[i].name;
   }
 }
 

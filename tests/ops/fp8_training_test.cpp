@@ -25,8 +25,8 @@ TEST(TensorScale, IsTheLeastPowerOfFourThatFits) {
 
 // Completes a Cast whose inputs are filled in. Its three results are to be compared.
 Cast emit_cast(Rig& rig, Cast cast, const Tensor& guess) {
-  cast.out = rig.expect_exactly("out", rig.poisoned(DType::fp8, cast.x.rows, cast.width()));
-  cast.transposed = rig.expect_exactly("transposed", rig.poisoned(DType::fp8, cast.width(), cast.x.rows));
+  cast.out = rig.expect_exactly("out", rig.poisoned(DType::fp8, cast.x.rows, cast.x.cols));
+  cast.transposed = rig.expect_exactly("transposed", rig.poisoned(DType::fp8, cast.x.cols, cast.x.rows));
   cast.scale = rig.expect_exactly("scale", rig.poisoned(DType::f32, 1, 1));
   cast.guess = guess;
   return rig.emit(cast);
@@ -44,7 +44,7 @@ class Fp8Training : public DeviceTest<> {
 TEST_P(Fp8Training, CastsAsTheReferenceDoesWhateverTheGuess) {
   for (const auto& [rows, cols] : shapes()) {
     const auto run_on = [rows = rows, cols = cols](Backend& runner, const std::vector<double>& guesses) {
-      Rig rig(runner, DType::bf16, DType::bf16, true);
+      Rig rig(runner, DType::bf16);
       const Tensor x = rig.activations(rows, cols, 1e-3);
       for (const double guess : guesses) emit_cast(rig, {.x = x}, rig.given(DType::f32, 1, {guess}));
       return rig.run();
@@ -60,17 +60,20 @@ TEST_P(Fp8Training, CastsAsTheReferenceDoesWhateverTheGuess) {
 TEST_P(Fp8Training, FusedSwigluGivesTheUnfusedBits) {
   const GluShape glu{1.702F, 3, 1};
   for (const auto& [rows, cols] : shapes()) {
-    Rig rig(backend(), dtype(), dtype(), true);
+    Rig rig(backend(), dtype());
     const Tensor gate_up = rig.activations(rows, 2 * cols, 2);
     const Tensor d_gated = rig.activations(rows, cols, 1e-4);
     const Tensor guess = rig.poisoned(DType::f32, 1, 1);
-    emit_cast(rig, {.x = gate_up, .glu = glu}, guess);
-    emit_cast(rig, {.x = gate_up, .d_gated = d_gated, .glu = glu}, guess);
-    emit_cast(rig, {.x = rig.emit(Glu{gate_up, rig.poisoned(dtype(), rows, cols), glu}).out}, guess);
-    emit_cast(
-        rig, {.x = rig.emit(GluGrad{d_gated, gate_up, rig.poisoned(dtype(), rows, 2 * cols), glu}).d_gate_up},
-        guess);
+    // Only a temporary can be fused away.
+    for (const bool fusible : {true, false}) {
+      const auto between = [&, rows = rows](int64_t width) {
+        return fusible ? rig.temporary(rows, width) : rig.poisoned(dtype(), rows, width);
+      };
+      emit_cast(rig, {.x = rig.emit(Glu{gate_up, between(cols), glu}).out}, guess);
+      emit_cast(rig, {.x = rig.emit(GluGrad{d_gated, gate_up, between(2 * cols), glu}).d_gate_up}, guess);
+    }
     const auto results = rig.run();
+    EXPECT_EQ(rig.ops_saved(), backend().info().is_host ? 0 : 2);
     for (size_t i = 0; i < 6; ++i) EXPECT_TRUE(results[i].values == results[i + 6].values) << results[i].name;
   }
 }
@@ -80,7 +83,7 @@ TEST_P(Fp8Training, WhatIsNotFiniteReachesTheScale) {
        {-std::numeric_limits<double>::infinity(), std::numeric_limits<double>::quiet_NaN()}) {
     std::vector<double> values(32 * 16, 1);
     values[77] = bad;
-    Rig rig(backend(), dtype(), dtype(), true);
+    Rig rig(backend(), dtype());
     emit_cast(rig, {.x = rig.given(dtype(), 32, values)}, rig.poisoned(DType::f32, 1, 1));
     EXPECT_TRUE(std::isinf(rig.run()[2].values[0]));
   }
@@ -89,14 +92,14 @@ TEST_P(Fp8Training, WhatIsNotFiniteReachesTheScale) {
 // The tensor cores sum FP8 products in less than a float, which is allowed the error of one rounding to bf16.
 TEST_P(Fp8Training, ProductsAgreeWithTheReference) {
   const auto run_on = [](Backend& runner, DType storage) {
-    Rig rig(runner, storage, DType::bf16, true);
+    Rig rig(runner, storage, DType::bf16, runner.info());
     for (const auto& [rows, cols, depth] : {std::tuple{16, 16, 16}, {144, 48, 400}, {32, 272, 16384}}) {
-      Fp8Product product{.a = rig.fp8_weight(rows, depth, kRowMajor),
-                         .a_scale = rig.given(DType::f32, 1, {0x1p-8}),
-                         .b = rig.fp8_weight(cols, depth, kRowMajor),
-                         .b_scale = rig.given(DType::f32, 1, {0x1p-10}),
-                         .bias = rig.activations(cols, 1),
-                         .out = rig.output("with a bias", rows, cols, 2)};
+      Fp8Gemm product{.a = rig.fp8_codes(rows, depth, kRowMajor),
+                      .a_scale = rig.given(DType::f32, 1, {0x1p-8}),
+                      .b = rig.fp8_codes(cols, depth, kRowMajor),
+                      .b_scale = rig.given(DType::f32, 1, {0x1p-10}),
+                      .bias = rig.activations(cols, 1),
+                      .out = rig.output("with a bias", rows, cols, 2)};
       rig.emit(product);
       product.bias = {};
       product.addend = product.out = rig.expect("narrow total", rig.activations(rows, cols), 2);
@@ -121,7 +124,7 @@ INSTANTIATE_TEST_SUITE_P(, Fp8Training,
 
 TEST(Fp8OnTheCpu, IsRefusedByName) {
   const auto cpu = open_backend("cpu", 1);
-  Rig rig(*cpu, DType::bf16, DType::bf16, false);
+  Rig rig(*cpu, DType::bf16);
   emit_cast(rig, {.x = rig.activations(16, 16)}, rig.poisoned(DType::f32, 1, 1));
   EXPECT_ERROR(rig.run(), "cast: the CPU does not multiply in FP8");
 }

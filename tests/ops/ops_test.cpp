@@ -44,7 +44,7 @@ std::vector<OpCase> op_cases_named(std::initializer_list<std::string_view> prefi
 class Ops : public DeviceTest<OpCase> {
  protected:
   std::vector<Rig::Result> run_on(Backend& runner, DType storage) {
-    Rig rig(runner, storage, dtype(), backend().info().fp8_products);
+    Rig rig(runner, storage, dtype(), backend().info());
     std::get<OpCase>(GetParam()).build(rig);
     return rig.run();
   }
@@ -84,33 +84,26 @@ TEST_P(Products, GiveARowTheSameBitsInAnyBatch) {
   const int64_t all_rows = real_sizes ? 4096 : 300;
   const Shapes shapes = real_sizes ? Shapes{{768, 2048}, {1000, 256}, {2304, 768},  {1024, 14336},
                                             {32, 2880},  {640, 1536}, {5120, 2880}, {6144, 4096}}
-                                   : Shapes{{72, 1100}, {35, 67}};
+                                   : Shapes{{72, 1100}, {35, 67}, {128, 256}};
   for (const auto& [outputs, inputs] : shapes) {
-    for (const bool fp8 : {false, true}) {
-      Rig rig(backend(), dtype(), dtype(), backend().info().fp8_products);
-      Linear whole{.x = rig.activations(all_rows, inputs), .out = rig.output("whole", all_rows, outputs)};
-      whole.weight = fp8 ? rig.fp8_weight(outputs, inputs, kPacked) : rig.weight(outputs, inputs, kPacked);
+    for (const Encoding& encoding : dense_encodings(outputs % kFp8Block == 0 && inputs % kFp8Block == 0)) {
+      Rig rig(backend(), dtype());
+      Linear whole{.weight = rig.weight(outputs, inputs, kPacked, encoding),
+                   .out = rig.output("whole", all_rows, outputs)};
+      whole.x = rig.input_for(whole.weight, rig.activations(all_rows, inputs));
       if (outputs % 3 == 0) whole.bias = rig.activations(outputs, 1);
-      if (fp8) whole.weight_scales = rig.floats(DType::f32, outputs, 1, 1e-4, 1e-3);
-      if (fp8 && rig.fp8_products()) {
-        const Quantize quantized = rig.emit(Quantize{whole.x, rig.poisoned(DType::fp8, all_rows, inputs),
-                                                     rig.poisoned(DType::f32, all_rows, 1)});
-        whole.x = quantized.out;
-        whole.x_scales = quantized.scales;
-      }
       rig.emit(whole);
 
       constexpr int64_t kFirst = 4;
       for (const int64_t rows : {1, 2, 3, 5, 8, 9, 16, 31, 64, 65, 72, 128, 144, 256, 288, 512, 1024, 2048}) {
         if (rows > all_rows) break;
-        rig.emit(Linear{whole.x.slice(kFirst, rows), whole.x_scales.slice(kFirst, rows), whole.weight,
-                        whole.weight_scales, rig.output(fmt::format("{} rows", rows), rows, outputs),
-                        whole.bias});
+        rig.emit(Linear{whole.x.slice(kFirst, rows), whole.weight,
+                        rig.output(fmt::format("{} rows", rows), rows, outputs), whole.bias});
       }
       const auto results = rig.run();
       for (const Rig::Result& part : std::span(results).subspan(1)) {
         EXPECT_TRUE(std::equal(part.values.begin(), part.values.end(), &results[0].values[kFirst * outputs]))
-            << part.name << " by " << whole.weight.describe();
+            << part.name << " by " << whole.weight.describe() << " and " << whole.weight.scales.describe();
       }
     }
   }
@@ -159,7 +152,7 @@ TEST_P(Sampling, FollowsTheSoftmax) {
     repeated.insert(repeated.end(), logits.begin(), logits.end());
     controls.push_back({.seed = 1, .position = position, .temperature = 2});
   }
-  Rig rig(backend(), dtype(), dtype(), false);
+  Rig rig(backend(), dtype());
   rig.emit(Sample{rig.given(dtype(), kDraws, repeated), rig.records(controls),
                   rig.expect_exactly("tokens", rig.poisoned(DType::i32, kDraws, 1))});
   const std::vector<double> tokens = rig.run()[0].values;
@@ -175,7 +168,7 @@ TEST_P(Sampling, FollowsTheSoftmax) {
 TEST_P(Sampling, GivesAValidIdWhateverTheLogits) {
   const std::vector<SamplingControls> controls = {
       {}, {.temperature = 1}, {.temperature = 1, .top_p = 0.5, .top_k = 3}};
-  Rig rig(backend(), dtype(), dtype(), false);
+  Rig rig(backend(), dtype());
   rig.emit(Sample{rig.poisoned(dtype(), 3, 50), rig.records(controls),
                   rig.expect_exactly("tokens", rig.poisoned(DType::i32, 3, 1))});
   EXPECT_THAT(rig.run()[0].values, testing::Each(testing::AllOf(testing::Ge(0), testing::Lt(50))));
@@ -187,7 +180,7 @@ class Routing : public DeviceTest<> {};
 
 // A step's padding rows may hold anything, and are routed like the others.
 TEST_P(Routing, GivesValidExpertsWhateverTheLogits) {
-  Rig rig(backend(), dtype(), dtype(), false);
+  Rig rig(backend(), dtype());
   rig.emit(Route{rig.poisoned(dtype(), 3, 5), rig.expect_exactly("experts", rig.poisoned(DType::i32, 3, 4)),
                  rig.poisoned(DType::f32, 3, 4), true});
   EXPECT_THAT(rig.run()[0].values, testing::Each(testing::AllOf(testing::Ge(0), testing::Lt(5))));

@@ -10,6 +10,9 @@ struct Shape {
   int64_t inputs;
   std::vector<double> offsets;  // None for a dense product.
 
+  std::string name() const {
+    return fmt::format("{}x{}x{}{}", rows, outputs, inputs, offsets.empty() ? "" : "_routed");
+  }
   int64_t matrices() const { return offsets.empty() ? 1 : std::ssize(offsets) - 1; }
   int64_t weight_rows() const { return matrices() * outputs; }
   Tensor offsets_in(Rig& rig) const {
@@ -43,39 +46,34 @@ void linear_epilogues(Rig& rig, const Shape& shape) {
   const Tensor offsets = shape.offsets_in(rig);
   const Tensor x = rig.activations(rows, inputs);
   const Tensor weight = rig.weight(shape.weight_rows(), inputs, kRowMajor);
-  rig.emit(Linear{.x = x,
-                  .weight = rig.weight(2 * shape.weight_rows(), inputs, kRowMajor),
-                  .out = rig.output("gate_up", rows, 2 * outputs),
-                  .bias = rig.activations(2 * shape.weight_rows(), 1),
-                  .offsets = offsets,
-                  .gated = rig.output("gated", rows, outputs, 3),
-                  .glu = glu});
+  const Linear up = rig.emit(Linear{.x = x,
+                                    .weight = rig.weight(2 * shape.weight_rows(), inputs, kRowMajor),
+                                    .out = rig.output("gate_up", rows, 2 * outputs),
+                                    .bias = rig.activations(2 * shape.weight_rows(), 1),
+                                    .offsets = offsets});
+  rig.emit(Glu{up.out, rig.output("gated", rows, outputs, 3), glu});
   const Tensor d_out = rig.activations(rows, outputs);
-  rig.emit(LinearInputGrad{.d_out = d_out,
-                           .weight = weight,
-                           .d_x = rig.output("d_gate_up", rows, 2 * inputs, 2),
-                           .offsets = offsets,
-                           .gate_up = rig.activations(rows, 2 * inputs),
-                           .gated = rig.output("gated again", rows, inputs),
-                           .glu = glu});
+  const Tensor gate_up = rig.activations(rows, 2 * inputs);
+  const Tensor d_gated =
+      rig.emit(LinearInputGrad{d_out, weight, {}, rig.temporary(rows, inputs), offsets}).d_x;
+  rig.emit(Glu{gate_up, rig.output("gated again", rows, inputs), glu});
+  rig.emit(GluGrad{d_gated, gate_up, rig.output("d_gate_up", rows, 2 * inputs, 2), glu});
   const Tensor d_weight = rig.expect("d_weight", rig.poisoned(rig.wide(), shape.weight_rows(), inputs), 0);
   rig.emit(LinearWeightGrad{d_out, x, d_weight, offsets, /*overwrites=*/true});
 }
 
-void fp8_linear(Rig& rig, const Shape& shape) {
+void fp8_linear(Rig& rig, const Shape& shape, Encoding encoding) {
   const auto& [rows, outputs, inputs, _] = shape;
+  const bool quantizes = rig.multiplies_in_fp8(encoding);
   Linear op{.x = rig.activations(rows, inputs),
-            .weight = rig.fp8_weight(shape.weight_rows(), inputs, shape.matrices()),
-            .weight_scales = rig.floats(DType::f32, shape.weight_rows(), 1, 1e-4, 1e-3),
-            .out = rig.output("out", rows, outputs),
-            .bias = rows % 2 == 1 ? rig.activations(shape.weight_rows(), 1) : Tensor{},
+            .weight = rig.weight(shape.weight_rows(), inputs, shape.matrices(), encoding),
+            .out = rig.output("out", rows, outputs, encoding.is_grouped() && !quantizes ? 2 : 1),
+            .bias = rows % 2 == 1 ? rig.activations(shape.weight_rows(), 1, 0.2) : Tensor{},
             .offsets = shape.offsets_in(rig)};
-  if (rig.fp8_products()) {
-    const Quantize quantized =
-        rig.emit(Quantize{op.x, rig.expect_exactly("x", rig.poisoned(DType::fp8, rows, inputs)),
-                          rig.expect_exactly("scales", rig.poisoned(DType::f32, rows, 1))});
-    op.x = quantized.out;
-    op.x_scales = quantized.scales;
+  if (quantizes) {
+    op.x = rig.emit(Quantize{op.x, rig.expect_exactly("x", rig.poisoned(DType::fp8, rows, inputs)),
+                             rig.expect_exactly("scales", rig.poisoned(DType::f32, rows, 1))})
+               .result();
   }
   rig.emit(op);
 }
@@ -86,11 +84,11 @@ void mxfp4_linear(Rig& rig, const Shape& shape, double typical_exponent) {
   for (double& exponent : exponents) exponent += exponent == 0 ? 0 : typical_exponent - 3;
   rig.emit(Linear{
       .x = rig.activations(shape.rows, shape.inputs),
-      .weight = rig.given(DType::u8, rows, rig.random_ids(rows * shape.inputs / 2, 256), shape.matrices()),
+      .weight = {rig.given(DType::u8, rows, rig.random_ids(rows * shape.inputs / 2, 256), shape.matrices()),
+                 kMxfp4, rig.given(DType::u8, rows, exponents, shape.matrices())},
       .out = rig.output("out", shape.rows, shape.outputs),
       .bias = rig.activations(rows, 1, 0.1),
-      .offsets = shape.offsets_in(rig),
-      .weight_exponents = rig.given(DType::u8, rows, exponents, shape.matrices())});
+      .offsets = shape.offsets_in(rig)});
 }
 
 }  // namespace
@@ -114,15 +112,24 @@ void add_product_cases(OpCases& cases) {
                                      {601, 136, 160, {0, 0, 300, 301, 429, 601}},
                                      {270, 130, 800, {0, 20, 70, 270}}};
   for (const Shape& shape : shapes) {
-    const std::string name = fmt::format("{}x{}x{}{}", shape.rows, shape.outputs, shape.inputs,
-                                         shape.offsets.empty() ? "" : "_routed");
+    const std::string name = shape.name();
     cases.add("linear", name, linear, shape);
     cases.add("linear_epilogues", name, linear_epilogues, shape);
-    cases.add("fp8_linear", name, fp8_linear, shape);
+    cases.add("fp8_linear", name, fp8_linear, shape, kFp8ByRow);
+    cases.add("fp8_weight_linear", name, fp8_linear, shape, kFp8WeightOnly);
+    cases.add("fp8_group_linear", name, fp8_linear, shape,
+              Encoding{Encoding::Codes::fp8, 1, shape.rows % 2 == 0 ? 128 : 32});
     if (shape.offsets.empty() || shape.inputs % kMxBlock != 0) continue;
     cases.add("mxfp4_linear", name, mxfp4_linear, shape, 121);
     if (shape.rows < 10) cases.add("mxfp4_linear", name + "_large", mxfp4_linear, shape, 129);
   }
+  for (const Shape& shape : std::vector<Shape>{{1, 128, 128},
+                                               {7, 256, 1152},
+                                               {40, 128, 384},
+                                               {131, 384, 256},
+                                               {5, 128, 256, {0, 1, 1, 5}},
+                                               {400, 256, 384, {0, 130, 400}}})
+    cases.add("fp8_block_linear", shape.name(), fp8_linear, shape, kFp8ByBlock);
   // More tiles than a GPU has multiprocessors.
   cases.add("mxfp4_linear", "100x6000x64_routed", mxfp4_linear,
             Shape{100, 6000, 64, {0, 1, 3, 40, 45, 50, 98, 100}}, 121);

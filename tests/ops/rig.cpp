@@ -5,7 +5,6 @@
 #include <gtest/gtest.h>
 
 #include "core/sizes.h"
-#include "program/executable.h"
 #include "support/tensors.h"
 
 namespace tonic {
@@ -75,11 +74,26 @@ Tensor Rig::activations(int64_t rows, int64_t cols, double deviation, double mea
   return given(dtype_, rows, draw(precision_, rows * cols, deviation, mean));
 }
 
-Tensor Rig::weight(int64_t rows, int64_t cols, int64_t packing) {
-  return given(dtype_, rows, draw(precision_, rows * cols, 0.05, 0), packing);
+EncodedTensor Rig::weight(int64_t rows, int64_t cols, int64_t packing, const Encoding& encoding) {
+  if (encoding.is_plain()) return given(dtype_, rows, draw(precision_, rows * cols, 0.05, 0), packing);
+  const Tensor codes = fp8_codes(rows, cols, packing);
+  if (!encoding.is_grouped()) return {codes, encoding, floats(DType::f32, rows, 1, 2e-5, 2e-4)};
+
+  const int64_t groups = encoding.scale_cols(cols);
+  std::vector<double> scales = draw(DType::f32, rows * groups, 4e-5, 2e-4);
+  for (int64_t i = 0; i < rows * groups; ++i)
+    scales[i] = scales[i - i / groups % encoding.group_rows * groups];
+  return {codes, encoding, given(DType::f32, rows, scales, packing)};
 }
 
-Tensor Rig::fp8_weight(int64_t rows, int64_t cols, int64_t packing) {
+EncodedTensor Rig::input_for(const EncodedTensor& weight, const Tensor& x) {
+  if (!multiplies_in_fp8(weight.encoding)) return x;
+  return emit(Quantize{x, program_.temporary(DType::fp8, x.rows, x.cols),
+                       program_.temporary(DType::f32, x.rows, 1)})
+      .result();
+}
+
+Tensor Rig::fp8_codes(int64_t rows, int64_t cols, int64_t packing) {
   // Every third row is so small that it is mostly subnormal.
   std::vector<double> values = draw(DType::f32, rows * cols, 140, 0);
   for (int64_t i = 0; i < rows * cols; ++i) values[i] *= i / cols % 3 == 2 ? 0x1p-14 : 1;
@@ -125,8 +139,9 @@ Tensor Rig::expect_exactly(const std::string& name, const Tensor& tensor) {
   return tensor;
 }
 
-std::vector<Rig::Result> Rig::run() {
-  Executable executable(backend_, program_, BufferReuse::off);
+std::vector<Rig::Result> Rig::run(Fusion fusion) {
+  Executable executable(backend_, program_, BufferReuse::off, fusion);
+  ops_saved_ = std::ssize(program_.ops()) - std::ssize(executable.steps());
   executable.bind(guarded(executable.arena_bytes(), true));
   executable.run();
 
@@ -139,6 +154,13 @@ std::vector<Rig::Result> Rig::run() {
   for (const auto& [tensor, result] : expected_)
     results.emplace_back(result).values = values_of(backend_, tensor);
   return results;
+}
+
+std::vector<Encoding> dense_encodings(bool whole_blocks) {
+  return {{},
+          kFp8ByRow,
+          kFp8WeightOnly,
+          whole_blocks ? kFp8ByBlock : Encoding{Encoding::Codes::fp8, 1, kFp8Block}};
 }
 
 void expect_namesakes_equal(Rig& rig) {

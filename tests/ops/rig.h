@@ -6,7 +6,7 @@
 
 #include "core/random.h"
 #include "model/batch.h"
-#include "program/program.h"
+#include "program/executable.h"
 
 namespace tonic {
 
@@ -26,21 +26,27 @@ class Rig {
   };
 
   // Inputs are values that `precision` can hold, stored as `dtype`: the reference gets the same ones in f64.
-  Rig(Backend& backend, DType dtype, DType precision, bool fp8_products)
-      : backend_(backend), dtype_(dtype), precision_(precision), fp8_products_(fp8_products) {}
+  // It also quantizes activations wherever the device under test does, which `arithmetic` describes.
+  Rig(Backend& backend, DType dtype, DType precision, DeviceInfo arithmetic)
+      : backend_(backend), dtype_(dtype), precision_(precision), arithmetic_(std::move(arithmetic)) {}
+  Rig(Backend& backend, DType dtype) : Rig(backend, dtype, dtype, backend.info()) {}
 
   DType dtype() const { return dtype_; }
   DType precision() const { return precision_; }
   DType wide() const { return wide_type(dtype_); }
-  bool fp8_products() const { return fp8_products_; }
+  bool multiplies_in_fp8(const Encoding& weight) const { return arithmetic_.multiplies_in_fp8(weight); }
 
   Tensor activations(int64_t rows, int64_t cols, double deviation = 1, double mean = 0);
-  Tensor weight(int64_t rows, int64_t cols, int64_t packing);
-  Tensor fp8_weight(int64_t rows, int64_t cols, int64_t packing);
+  EncodedTensor weight(int64_t rows, int64_t cols, int64_t packing, const Encoding& encoding = {});
+  Tensor fp8_codes(int64_t rows, int64_t cols, int64_t packing);
   Tensor floats(DType dtype, int64_t rows, int64_t cols, double deviation = 1, double mean = 0);
   Tensor given(DType dtype, int64_t rows, const std::vector<double>& values, int64_t packing = kRowMajor);
   Tensor poisoned(DType dtype, int64_t rows, int64_t cols);
+  Tensor temporary(int64_t rows, int64_t cols) { return program_.temporary(dtype_, rows, cols); }
   std::vector<double> random_ids(int64_t count, int64_t bound);
+
+  // What a Linear with this weight takes for x, which is quantized first if need be.
+  EncodedTensor input_for(const EncodedTensor& weight, const Tensor& x);
 
   template <class Record>
   Tensor records(const std::vector<Record>& values) {
@@ -65,7 +71,10 @@ class Rig {
     return program_.emit(op);
   }
 
-  std::vector<Result> run();
+  std::vector<Result> run(Fusion fusion = Fusion::on);
+
+  // How many fewer kernels than ops the last run had.
+  int64_t ops_saved() const { return ops_saved_; }
 
  private:
   std::vector<double> draw(DType precision, int64_t count, double deviation, double mean);
@@ -74,7 +83,8 @@ class Rig {
   Backend& backend_;
   DType dtype_;
   DType precision_;
-  bool fp8_products_;
+  DeviceInfo arithmetic_;
+  int64_t ops_saved_ = 0;
   uint64_t draws_ = 0;
   Program program_;
   std::vector<DeviceMemory> memory_;
@@ -82,6 +92,9 @@ class Rig {
   std::vector<Tensor> guard_bands_;
   std::vector<std::pair<Tensor, Result>> expected_;
 };
+
+// Plain, or one of each kind of FP8. A block's scales are widened with its codes unless `whole_blocks`.
+std::vector<Encoding> dense_encodings(bool whole_blocks);
 
 // Runs the rig. Results that share a name must be equal.
 void expect_namesakes_equal(Rig& rig);

@@ -32,19 +32,21 @@ void norm(Rig& rig, int64_t rows, int64_t width) {
   const Tensor gain = rig.activations(1, width, 0.3, 1);
   const Tensor other = rig.activations(rows, width);
   rig.emit(Norm{.x = x, .gain = gain, .out = rig.output("plain", rows, width), .eps = kEps});
-  rig.emit(Norm{.x = x,
-                .gain = gain,
-                .add_before = other,
-                .sum = rig.output("sum", rows, width),
-                .out = rig.output("pre", rows, width, 2),
-                .eps = kEps});
-  rig.emit(
-      Norm{.x = x, .gain = gain, .add_after = other, .out = rig.output("post", rows, width, 2), .eps = kEps});
   for (const Tensor& addend : {Tensor{}, other}) {
     rig.emit(NormGrad{rig.activations(rows, width), x, gain, addend, rig.output("d_x", rows, width),
                       rig.expect("d_gain", rig.floats(rig.wide(), 1, width), 0), kEps, /*centered=*/false,
                       addend ? rig.expect("d_bias", rig.floats(rig.wide(), 1, width), 0) : Tensor{}});
   }
+}
+
+void residual_norm(Rig& rig, int64_t rows, int64_t width) {
+  const Tensor x = rig.activations(rows, width, 3);
+  const Tensor gain = rig.activations(1, width, 0.3, 1);
+  const Tensor other = rig.activations(rows, width);
+  const Tensor sum = rig.emit(Add{x, other, rig.output("sum", rows, width)}).out;
+  rig.emit(Norm{.x = sum, .gain = gain, .out = rig.output("pre", rows, width, 2), .eps = kEps});
+  const Norm post = rig.emit(Norm{.x = x, .gain = gain, .out = rig.temporary(rows, width), .eps = kEps});
+  rig.emit(Add{other, post.out, rig.output("post", rows, width, 2)});
 }
 
 void layer_norm(Rig& rig, int64_t rows, int64_t width) {
@@ -196,6 +198,7 @@ void add_row_cases(OpCases& cases) {
     cases.add("gather", shape, gather, rows, width);
     cases.add("add", shape, add, rows, width);
     cases.add("norm", shape, norm, rows, width);
+    cases.add("residual_norm", shape, residual_norm, rows, width);
     cases.add("layer_norm", shape, layer_norm, rows, width);
     cases.add("activation", shape, activation, rows, width);
     cases.add("cross_entropy", shape, cross_entropy, rows, width);
@@ -209,8 +212,10 @@ void add_row_cases(OpCases& cases) {
   }
   cases.add("z_loss", "37x101", z_loss, 37, 101);
   cases.add("norm", "2500x40", norm, 2500, 40);
+  cases.add("residual_norm", "2500x40", residual_norm, 2500, 40);
   for (const auto& [rows, width] : {std::pair{3, 16392}, {2, 40000}}) {  // In strips, or streamed.
     cases.add("norm", fmt::format("{}x{}", rows, width), norm, rows, width);
+    cases.add("residual_norm", fmt::format("{}x{}", rows, width), residual_norm, rows, width);
     cases.add("layer_norm", fmt::format("{}x{}", rows, width), layer_norm, rows, width);
   }
   cases.add("layer_norm", "2500x40", layer_norm, 2500, 40);

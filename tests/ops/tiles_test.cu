@@ -4,8 +4,8 @@
 
 #include <gtest/gtest.h>
 
-#include "backend/gpu/cuda/mma.cuh"
-#include "backend/gpu/cuda/wgmma.cuh"
+#include "backend/gpu/cuda/ptx/mma.cuh"
+#include "backend/gpu/cuda/ptx/wgmma.cuh"
 #include "backend/gpu/launch.cuh"
 #include "backend/gpu/open_gpu.h"
 #include "ops/pool.h"
@@ -21,8 +21,8 @@ constexpr int kBlocks = 5;
 using Rows = BoxTile<kBlock, kDim>;
 
 struct Layout {
-  Channel<Rows, 1> kept;
-  Channel<Rows, 2> streamed;
+  RingBuffer<Rows, 1> kept;
+  RingBuffer<Rows, 2> streamed;
 };
 
 // round(a b') b, by wgmma and by mma.sync.
@@ -57,15 +57,15 @@ __global__ void multiply(const __grid_constant__ TensorMap a, const __grid_const
   for (int block = 0; block < kBlocks; ++block) {
     const Rows& rows = shared.streamed.receive(block);
     WarpTile<16, kBlock> dots;
-    begin_products(dots);
+    begin_wgmma(dots);
     start_dot_rows(dots, kept, 0, rows);
-    commit_products();
-    await_products<0>(dots);
+    commit_wgmma();
+    await_wgmma<0>(dots);
     Fragments weights(dots);
-    begin_products(wide, weights);
+    begin_wgmma(wide, weights);
     start_mix_rows(wide, weights, rows);
-    commit_products();
-    await_products<0>(wide, weights);
+    commit_wgmma();
+    await_wgmma<0>(wide, weights);
 
     const auto chunks = [&](int row, int column) { return &rows.chunk(row, column); };
     mix_rows(narrow, dot_rows<kBlock>(left, chunks), chunks);

@@ -1,4 +1,4 @@
-#include "server/access.h"
+#include "server/api/access.h"
 
 #include "support/expect_error.h"
 

@@ -1,4 +1,4 @@
-#include "server/api.h"
+#include "server/api/api.h"
 
 #include <atomic>
 #include <cstring>

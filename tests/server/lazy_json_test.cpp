@@ -1,4 +1,4 @@
-#include "server/lazy_json.h"
+#include "server/http/lazy_json.h"
 
 #include <gtest/gtest.h>
 #include <nlohmann/json.hpp>

@@ -1,4 +1,4 @@
-#include "server/reply_parser.h"
+#include "server/reply/reply_parser.h"
 
 #include <ostream>
 

@@ -1,4 +1,4 @@
-#include "server/stop_filter.h"
+#include "server/reply/stop_filter.h"
 
 #include <vector>
 

@@ -1,4 +1,4 @@
-#include "server/work_lanes.h"
+#include "server/http/work_lanes.h"
 
 #include <atomic>
 #include <future>

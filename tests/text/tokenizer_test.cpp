@@ -1,4 +1,4 @@
-// What needs no outside oracle. tests/e2e/test_tokenizer.py compares ids with the `tokenizers` library.
+// What needs no outside oracle. tests/e2e/data/test_tokenizer.py compares ids with the `tokenizers` library.
 
 #include "text/tokenizer.h"
 

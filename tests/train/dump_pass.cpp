@@ -15,8 +15,8 @@
 #include "data/in_order.h"
 #include "model/decoder.h"
 #include "program/executable.h"
-#include "train/loss_batch.h"
-#include "train/optimizer.h"
+#include "train/step/loss_batch.h"
+#include "train/step/optimizer.h"
 
 namespace tonic {
 namespace {
@@ -76,7 +76,7 @@ std::vector<float> training_logits(const Job& job, const Path& gradient_folder) 
   Runnable(job.backend,
            gradient_program(model, batch.inputs(), batch.head(), scale, gradients, Recompute::none))
       .run();
-  write_model(gradient_folder, job.checkpoint.config(), WeightFormat::f32,
+  write_model(gradient_folder, job.checkpoint.config(), WeightFormat{DType::f32},
               [&](int parameter, int64_t first_row, int64_t rows, float* values) {
                 job.backend.download(gradients[parameter].slice(first_row, rows), values);
               });
@@ -92,8 +92,7 @@ std::vector<float> paged_logits(const Job& job, int64_t chunk) {
   const ModelSpec& spec = job.checkpoint.config().spec;
   const int64_t sequences = std::ssize(job.excerpts);
   const int64_t rows = sequences * chunk;
-  Model model(job.backend, spec,
-              {.activations = DType::f32, .mxfp4_experts = job.checkpoint.config().mxfp4_experts});
+  Model model(job.backend, spec, {.activations = DType::f32, .encodings = job.checkpoint.config().encodings});
   const CacheLayout layout(model);
   const int64_t pages_each = ceil_div(spec.context, kPageTokens) * layout.groups.count();
   Pool pool(job.backend);

@@ -6,7 +6,7 @@
 #include "support/devices.h"
 #include "support/expect_error.h"
 #include "support/tensors.h"
-#include "train/trainer.h"
+#include "train/step/trainer.h"
 
 namespace tonic {
 namespace {

@@ -1,4 +1,4 @@
-#include "train/recipe.h"
+#include "train/run/recipe.h"
 
 #include "checkpoint/presets.h"
 #include "support/expect_error.h"
@@ -121,7 +121,7 @@ TEST(Schedule, WsdHoldsThePeakAndThenFallsInALine) {
 TEST(Schedule, FineTuningOnLittleDataTakesSmallSteps) {
   const auto settled = [](int64_t rows) {
     Settings settings = fine_tuning_recipe(read_recipe("tiny", "").model, false).settings;
-    settle_schedule(settings, rows);
+    settle_schedule(settings, rows, settings.epochs * rows);
     return std::pair(settings.batch_size, settings.steps);
   };
   EXPECT_THAT(settled(2), ::testing::Pair(1, 40));
@@ -132,7 +132,7 @@ TEST(Schedule, FineTuningOnLittleDataTakesSmallSteps) {
 TEST(Schedule, AutomaticStepsFollowTheDataWithinTheBudget) {
   const auto steps_for = [](int64_t rows, int64_t steps = Settings::kAutomatic) {
     Settings settings = {.steps = steps, .batch_size = 2, .seq_len = 50, .step_budget = 1000};
-    settle_schedule(settings, rows);
+    settle_schedule(settings, rows, settings.epochs * rows);
     return settings.steps;
   };
   EXPECT_EQ(steps_for(10), 100);

@@ -1,4 +1,4 @@
-#include "train/report.h"
+#include "train/report/report.h"
 
 #include <cmath>
 
@@ -6,7 +6,7 @@
 
 #include "core/random.h"
 #include "support/scratch_folder.h"
-#include "train/run_log.h"
+#include "train/report/run_log.h"
 
 namespace tonic {
 namespace {

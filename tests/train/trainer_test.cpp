@@ -1,4 +1,4 @@
-#include "train/trainer.h"
+#include "train/step/trainer.h"
 
 #include <cmath>
 #include <limits>
@@ -7,7 +7,7 @@
 #include "core/random.h"
 #include "ops/host_backend.h"
 #include "support/expect_error.h"
-#include "train/fitting.h"
+#include "train/step/fitting.h"
 
 namespace tonic {
 namespace {

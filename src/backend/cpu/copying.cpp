@@ -60,7 +60,7 @@ void run(const Quantize& op, Job& job) {
   job.for_each_row(op.x.rows, width, [&](int64_t t, int worker) {
     float* row = widened[worker].data;
     convert(op.x.data() + t * op.x.row_bytes(), op.x.dtype, row, DType::f32, width);
-    op.scales.data<float>()[t] = quantize_row(row, op.out.data<Fp8>() + t * width, width);
+    kFp8ByRow.encode(row, width, op.out.data<Fp8>() + t * width, op.scales.data<float>() + t);
   });
 }
 

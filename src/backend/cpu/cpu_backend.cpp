@@ -7,7 +7,6 @@
 #include "core/error.h"
 #include "core/host.h"
 #include "ops/host_backend.h"
-#include "ops/unfused.h"
 
 namespace tonic {
 namespace {
@@ -51,10 +50,10 @@ DType activations_of(const Op& op) {
 void check_packing(const Linear& op) {
   require(op.out.dtype != DType::f16 || (op.weight.dtype == DType::f16 && !op.weight.packed),
           "linear: f16 activations need a plain f16 weight, not {}", op.weight.describe());
-  const int64_t experts = op.offsets ? op.offsets.rows - 1 : 1;
-  for (const Tensor& part : {op.weight, op.weight_exponents}) {
-    require(!part || (part.packed == op.weight.packed && (!part.packed || part.matrices == experts)),
-            "linear: {} must be packed like the weight, and then as {} matrices", part.describe(), experts);
+  if (!op.weight.packed && op.weight.encoding.is_plain()) return;
+  for (const Tensor& part : {Tensor(op.weight), op.weight.group_scales()}) {
+    require(!part || (part.packed && part.matrices == op.experts()),
+            "linear: {} must be packed as {} matrices", part.describe(), op.experts());
   }
 }
 
@@ -82,8 +81,9 @@ class CpuBackend final : public HostBackend {
     cpu::pack_rows(target, first_row, rows, static_cast<const std::byte*>(source), job);
   }
 
+  bool can_fuse(const Op& fused) const override { return std::holds_alternative<ResidualNorm>(fused); }
+
   Kernel prepare(const Op& op) override {
-    if (has_epilogue(op)) return prepare_unfused(*this, op);
     const DType activations = activations_of(op);
     if (const auto* linear = std::get_if<Linear>(&op)) check_packing(*linear);
     if (const auto* attend = std::get_if<Attend>(&op)) check_layouts(*attend);

@@ -25,7 +25,7 @@ void run(const CountRoutes& op, Job& job);
 
 // These refuse.
 void run(const Cast& op, Job& job);
-void run(const Fp8Product& op, Job& job);
+void run(const Fp8Gemm& op, Job& job);
 
 }  // namespace scalar
 

@@ -8,19 +8,25 @@ endif()
 
 # The runtime is linked statically and cuBLASLt is opened on demand, so the program starts on any machine.
 tonic_layer(backend_gpu
-  SOURCES
-    gpu_backend.cpp staged_upload.cpp
-    adjust_logits.cu attention_problem.cu cast.cu column_sums.cu cross_entropy.cu elementwise.cu gather.cu
-    general_attention.cu general_product.cu norm.cu norm_grad.cu optimizer.cu orthogonalise.cu qkv_prepare.cu quantize.cu
-    relayout.cu rope.cu routing.cu sample.cu softmax.cu
-    cuda/cublaslt.cpp cuda/cuda_backend.cpp cuda/status.cpp cuda/tensor_map.cpp
-    cuda/cluster_sample.cu cuda/decode_attention.cu cuda/large_mxfp4_product.cu cuda/large_product.cu
-    cuda/large_weight_grad.cu cuda/mma_attention.cu cuda/mxfp4_product.cu cuda/quantize_input.cu cuda/skinny_product.cu
-    cuda/split_attention.cu cuda/wgmma_attention.cu cuda/wgmma_attention_grad.cu cuda/wgmma_product.cu
+  SOURCES gpu_backend.cpp staged_upload.cpp
+          cuda/cluster_sample.cu cuda/cuda_backend.cpp cuda/status.cpp
+          cuda/attention/decode.cu cuda/attention/mma.cu cuda/attention/split.cu cuda/attention/wgmma.cu
+          cuda/attention/wgmma_grad.cu
+          cuda/gemm/cublaslt.cpp cuda/gemm/large.cu cuda/gemm/large_weight_grad.cu cuda/gemm/quantize_input.cu
+          cuda/gemm/skinny.cu cuda/gemm/table.cpp cuda/gemm/tiled.cu cuda/gemm/widening_few.cu
+          cuda/gemm/widening_many.cu
+          cuda/ptx/tensor_map.cpp
+          kernels/adjust_logits.cu kernels/attention_problem.cu kernels/cast.cu kernels/column_sums.cu
+          kernels/cross_entropy.cu kernels/elementwise.cu kernels/gather.cu kernels/general_attention.cu
+          kernels/general_gemm.cu kernels/norm.cu kernels/norm_grad.cu kernels/optimizer.cu kernels/orthogonalise.cu
+          kernels/qkv_prepare.cu kernels/quantize.cu kernels/relayout.cu kernels/rope.cu kernels/routing.cu
+          kernels/sample.cu kernels/softmax.cu
   USES ops
   PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 target_compile_definitions(tonic_backend_gpu INTERFACE TONIC_WITH_CUDA)
-set_target_properties(tonic_backend_gpu PROPERTIES POSITION_INDEPENDENT_CODE ON)  # For the kernel library.
+set_target_properties(tonic_backend_gpu PROPERTIES
+  POSITION_INDEPENDENT_CODE ON  # For the kernel library.
+  UNITY_BUILD OFF)  # Kernels' files have private constants of the same names.
 
 # Only its header: nccl.cpp loads the library when it is first needed. `./dev` installs NVIDIA's wheel for it.
 if(NOT TONIC_KERNELS_ONLY)

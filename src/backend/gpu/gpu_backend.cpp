@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <utility>
 
+#include "backend/gpu/kernels/kernels.h"
 #include "backend/gpu/open_gpu.h"
 #include "core/error.h"
 #include "core/sizes.h"
@@ -124,6 +125,12 @@ void GpuBackend::borrow_stream(void* stream) {
   require_success(GPU_API(SetDevice)(gpu_), "join the GPU");  // A new thread has no context until then.
   device_.stream = stream;
   device_.overlaps = false;
+}
+
+bool GpuBackend::can_fuse(const Op& fused) const {
+  if (const auto* routing = std::get_if<RouteAndDispatch>(&fused)) return suits(*routing);
+  if (const auto* cast = std::get_if<GluCast>(&fused)) return cast->cast.x.dtype == DType::bf16;
+  return std::holds_alternative<ResidualNorm>(fused);
 }
 
 void GpuBackend::check_dtypes(const Op& op) {

@@ -27,6 +27,7 @@ class GpuBackend : public Backend {
   std::function<void()> capture(std::function<void()> launches) override;
   void synchronize() override;
   void borrow_stream(void* stream) override;
+  bool can_fuse(const Op& fused) const override;
 
   const Device& device() const { return device_; }
 

@@ -48,7 +48,7 @@ void run(const Orthogonalise& op);
 void run(const MuonUpdate& op);
 void run(const Convert& op);
 void run(const Cast& op);
-void run(const Fp8Product& op);
+void run(const Fp8Gemm& op);
 void run(const Collective& op);
 void run(const Clear& op);
 void run(const Relayout& op);

@@ -2,20 +2,21 @@
 
 #include "backend/ref/definitions.h"
 #include "core/error.h"
-#include "core/mxfp4.h"
 #include "ops/gumbel.h"
 
 namespace tonic::ref {
 namespace {
 
-Matrix weight_of(const Linear& op) {
-  if (!op.weight_exponents) return Matrix(op.weight);
-  std::vector<float> widened(2 * op.weight.count());
-  widen_mxfp4(op.weight.data<uint8_t>(), op.weight_exponents.data<uint8_t>(), widened.data(),
-              std::ssize(widened));
-  Matrix weight(op.weight.rows, op.x.cols);
-  std::ranges::copy(widened, weight.all().begin());
-  return weight;
+Matrix decoded(const EncodedTensor& tensor, int64_t cols) {
+  if (tensor.encoding.is_plain()) return Matrix(tensor);
+  Matrix values(tensor.rows, cols);
+  std::vector<float> widened(cols);
+  for (int64_t row = 0; row < tensor.rows; ++row) {
+    tensor.encoding.decode(tensor.data() + row * tensor.row_bytes(),
+                           tensor.scales.data() + row * tensor.scales.row_bytes(), cols, widened.data());
+    std::ranges::copy(widened, values[row].begin());
+  }
+  return values;
 }
 
 int32_t draw(ConstValues logits, const SamplingControls& controls) {
@@ -64,8 +65,7 @@ void run(const Collective& /*op*/) { fail("a collective is its communicator's to
 void run(const Clear& op) { std::fill_n(op.x.data(), op.x.bytes(), std::byte{}); }
 
 void run(const Norm& op) {
-  if (op.add_before) run(Add{op.x, op.add_before, op.sum});
-  Matrix x(op.add_before ? op.sum : op.x);
+  Matrix x(op.x);
   const Matrix gain = gain_of(op);
   const Matrix bias(op.bias);
   for (int64_t t = 0; t < op.x.rows; ++t) {
@@ -74,29 +74,25 @@ void run(const Norm& op) {
     if (op.bias) add_scaled(x[t], bias[0]);
   }
   x.store(op.out);
-  if (op.add_after) run(Add{op.out, op.add_after, op.out});
 }
 
 void run(const Quantize& op) {
   std::vector<float> row(op.x.cols);
   for (int64_t t = 0; t < op.x.rows; ++t) {
     convert(op.x.slice(t, 1).data(), op.x.dtype, row.data(), DType::f32, op.x.cols);
-    op.scales.data<float>()[t] = quantize_row(row.data(), op.out.slice(t, 1).data<Fp8>(), op.x.cols);
+    kFp8ByRow.encode(row.data(), op.x.cols, op.out.slice(t, 1).data(), op.scales.slice(t, 1).data());
   }
 }
 
 void run(const Linear& op) {
-  const Matrix x(op.x);
-  const Matrix weight = weight_of(op);
+  const Matrix x = decoded(op.x, op.x.cols);
+  const Matrix weight = decoded(op.weight, op.x.cols);
   const Matrix bias(op.bias);
-  const auto scale = [](const Tensor& scales, int64_t row) {
-    return scales ? scales.data<float>()[row] : 1.0;
-  };
   Matrix out(op.out.rows, op.out.cols);
   for (int64_t t = 0; t < op.out.rows; ++t) {
     for (int64_t n = 0; n < op.out.cols; ++n) {
       const int64_t row = expert_of(op.offsets, t) * op.out.cols + n;
-      out[t][n] = dot(x[t], weight[row]) * scale(op.weight_scales, row) * scale(op.x_scales, t);
+      out[t][n] = dot(x[t], weight[row]);
       if (op.bias) out[t][n] += bias[row][0];
     }
   }

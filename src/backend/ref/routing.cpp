@@ -38,9 +38,6 @@ void run(const Route& op) {
     for (size_t j = 0; j < chosen.size(); ++j) weights[t][j] = softmax[chosen[j]];
   }
   weights.store(op.weights);
-  if (!op.x) return;
-  run(SortRoutes{op.experts, op.places, op.offsets});
-  run(Dispatch{op.x, op.places, op.dispatched});
 }
 
 void run(const SortRoutes& op) {

@@ -1,6 +1,7 @@
-// The shapes of ops/forward.h and ops/projection.h.
+// The shapes of ops/forward.h.
 
-#include "core/mxfp4.h"
+#include <numeric>
+
 #include "core/sizes.h"
 #include "ops/check/shape_checker.h"
 
@@ -23,12 +24,6 @@ void ShapeChecker::operator()(const Norm& op) const {
   if (op.gain) shape("gain", op.gain, op.x.dtype, 1, op.x.cols);
   if (op.bias) shape("bias", op.bias, op.x.dtype, 1, op.x.cols);
   like("out", op.out, op.x);
-  if (op.add_after) like("add_after", op.add_after, op.x);
-  if (op.add_after && op.add_before) reject("add_after", op.add_after, "absent beside add_before");
-  if (op.add_before || op.sum) {
-    like("add_before", op.add_before, op.x);
-    like("sum", op.sum, op.x);
-  }
 }
 
 void ShapeChecker::operator()(const Quantize& op) const {
@@ -38,27 +33,18 @@ void ShapeChecker::operator()(const Quantize& op) const {
 }
 
 void ShapeChecker::operator()(const Linear& op) const {
-  const Tensor& result = op.result();
-  activations(op.gated ? "gated" : "out", result);
-  if (op.out) shape("out", op.out, result.dtype, result.rows, op.outputs());
-  const int64_t outputs = experts_in(op.offsets) * op.outputs();
-  shape("x", op.x, op.x_scales ? DType::fp8 : result.dtype, result.rows, op.x.cols);
-  if (op.any_order && (op.weight_scales || op.bias || op.offsets))
+  activations("out", op.out);
+  const Encoding& encoding = op.weight.encoding;
+  const int64_t outputs = experts_in(op.offsets) * op.out.cols;
+  encoded("x", op.x, op.out.dtype, op.out.rows, op.x.cols);
+  encoded("weight", op.weight, op.out.dtype, outputs, op.x.cols, /*may_be_packed=*/true);
+  if (op.bias) column("bias", op.bias, op.out.dtype, outputs);
+  if (op.any_order && (op.weight.scales || op.bias || op.offsets))
     reject("weight", op.weight, "plain, for any order");
-  if (op.x_scales) column("x_scales", op.x_scales, DType::f32, result.rows);
-  if (op.bias) column("bias", op.bias, result.dtype, outputs);
-  if (op.weight_exponents) {
-    if (!op.offsets || op.x_scales || op.x.cols % kMxBlock != 0)
-      reject("x", op.x, "routed, in whole MXFP4 blocks");
-    shape("weight", op.weight, DType::u8, outputs, op.x.cols / 2, /*may_be_packed=*/true);
-    shape("weight_exponents", op.weight_exponents, DType::u8, outputs, op.x.cols / kMxBlock,
-          /*may_be_packed=*/true);
-  } else if (op.x_scales || op.weight_scales) {
-    shape("weight", op.weight, DType::fp8, outputs, op.x.cols, /*may_be_packed=*/true);
-    column("weight_scales", op.weight_scales, DType::f32, outputs);
-  } else {
-    shape("weight", op.weight, result.dtype, outputs, op.x.cols, /*may_be_packed=*/true);
-  }
+  if (op.x.scales && !encoding.fp8_activations) reject("x", op.x, "plain, for this weight");
+  if (encoding == kMxfp4 && op.x.cols % encoding.group_cols != 0) reject("x", op.x, "in whole MXFP4 blocks");
+  if (op.x.scales && encoding.is_grouped() && std::gcd(op.out.cols, op.x.cols) % kFp8Block != 0)
+    reject("weight", op.weight, "in whole FP8 blocks");
 }
 
 void ShapeChecker::operator()(const QkvPrepare& op) const {
@@ -70,19 +56,6 @@ void ShapeChecker::operator()(const QkvPrepare& op) const {
     cache(op);
     column("slots", op.slots, DType::i32, qkv.rows);
   }
-}
-
-void ShapeChecker::operator()(const Projection& op) const {
-  op.for_each_part(*this);
-  const auto feeds = [&](const Tensor& output, Name name, const Tensor& input) {
-    if (output && input && (input.storage != output.storage || input.offset != output.offset))
-      reject(name, input, "the output of the part before");
-  };
-  feeds(op.norm.out, "x", op.quantize.out ? op.quantize.x : op.linear.x);
-  feeds(op.quantize.out, "x", op.linear.x);
-  feeds(op.quantize.scales, "x_scales", op.linear.x_scales);
-  feeds(op.linear.out, "qkv", op.rotation.qkv);
-  if (op.linear.offsets) reject("offsets", op.linear.offsets, "absent");
 }
 
 void ShapeChecker::operator()(const Attention& op) const {

@@ -10,11 +10,6 @@ void ShapeChecker::operator()(const Route& op) const {
   activations("logits", op.logits);
   shape("experts", op.experts, DType::i32, op.logits.rows, std::min(op.experts.cols, op.logits.cols));
   shape("weights", op.weights, wide_type(op.logits.dtype), op.logits.rows, op.experts.cols);
-  if (!op.x) return;
-  shape("x", op.x, op.logits.dtype, op.logits.rows, op.x.cols);
-  column("offsets", op.offsets, DType::i32, op.logits.cols + 1);
-  (*this)(SortRoutes{op.experts, op.places, op.offsets});
-  (*this)(Dispatch{op.x, op.places, op.dispatched});
 }
 
 void ShapeChecker::operator()(const SortRoutes& op) const {

@@ -17,6 +17,14 @@ void ShapeChecker::shape(Name name, const Tensor& tensor, DType dtype, int64_t r
   if (tensor.count() == 0) reject(name, tensor, "non-empty");
 }
 
+void ShapeChecker::encoded(Name name, const EncodedTensor& tensor, DType plain, int64_t rows, int64_t cols,
+                           bool may_be_packed) const {
+  const Encoding& encoding = tensor.encoding;
+  if (encoding.is_plain()) return shape(name, tensor, plain, rows, cols, may_be_packed);
+  shape(name, tensor, encoding.code_type(), rows, encoding.code_cols(cols), may_be_packed);
+  shape("scales", tensor.scales, encoding.scale_type(), rows, encoding.scale_cols(cols), may_be_packed);
+}
+
 void ShapeChecker::like(Name name, const Tensor& tensor, const Tensor& model) const {
   shape(name, tensor, model.dtype, model.rows, model.cols);
 }

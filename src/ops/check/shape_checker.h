@@ -20,7 +20,6 @@ class ShapeChecker {
   void operator()(const Quantize& op) const;
   void operator()(const Linear& op) const;
   void operator()(const QkvPrepare& op) const;
-  void operator()(const Projection& op) const;
   void operator()(const Attention& op) const;
   void operator()(const Glu& op) const;
   void operator()(const Gelu& op) const;
@@ -61,7 +60,7 @@ class ShapeChecker {
   void operator()(const Orthogonalise& op) const;
   void operator()(const MuonUpdate& op) const;
   void operator()(const Cast& op) const;
-  void operator()(const Fp8Product& op) const;
+  void operator()(const Fp8Gemm& op) const;
 
   // library.cpp
   void operator()(const Relayout& op) const;
@@ -71,12 +70,16 @@ class ShapeChecker {
   void operator()(const Attend& op) const;
   void operator()(const AttendGrad& op) const;
 
+  void operator()(const FusedOp auto& /*op*/) const {}  // Its parts have passed.
+
  private:
   using Name = std::string_view;
 
   [[noreturn]] void reject(Name name, const Tensor& tensor, std::string_view wanted) const;
   void shape(Name name, const Tensor& tensor, DType dtype, int64_t rows, int64_t cols,
              bool may_be_packed = false) const;
+  void encoded(Name name, const EncodedTensor& tensor, DType plain, int64_t rows, int64_t cols,
+               bool may_be_packed = false) const;
   void like(Name name, const Tensor& tensor, const Tensor& model) const;
   void column(Name name, const Tensor& tensor, DType dtype, int64_t rows) const;
   void gradient(Name name, const Tensor& tensor, const Tensor& parameter) const;

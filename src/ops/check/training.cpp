@@ -27,10 +27,7 @@ void ShapeChecker::operator()(const NormGrad& op) const {
 void ShapeChecker::operator()(const LinearInputGrad& op) const {
   activations("d_out", op.d_out);
   shape("weight", op.weight, op.d_out.dtype, experts_in(op.offsets) * op.d_out.cols, op.weight.cols);
-  shape("d_x", op.d_x, op.d_out.dtype, op.d_out.rows, (op.gate_up ? 2 : 1) * op.weight.cols);
-  if (op.gate_up || op.gated) like("gate_up", op.gate_up, op.d_x);
-  if (op.gated) shape("gated", op.gated, op.d_x.dtype, op.d_x.rows, op.weight.cols);
-  if (op.addend && op.gate_up) reject("addend", op.addend, "absent beside gate_up");
+  shape("d_x", op.d_x, op.d_out.dtype, op.d_out.rows, op.weight.cols);
   if (op.addend) like("addend", op.addend, op.d_x);
 }
 
@@ -124,17 +121,15 @@ void ShapeChecker::operator()(const MuonUpdate& op) const {
 
 void ShapeChecker::operator()(const Cast& op) const {
   activations("x", op.x);
-  if (op.x.rows % kFp8Side != 0 || op.x.cols % ((op.glu ? 2 : 1) * kFp8Side) != 0)
+  if (op.x.rows % kFp8Side != 0 || op.x.cols % kFp8Side != 0)
     reject("x", op.x, fmt::format("made of squares of side {}", kFp8Side));
-  if (op.d_gated) shape("d_gated", op.d_gated, op.x.dtype, op.x.rows, op.x.cols / 2);
-  if (op.d_gated && !op.glu) reject("d_gated", op.d_gated, "absent without a glu");
-  if (op.out || !op.transposed) shape("out", op.out, DType::fp8, op.x.rows, op.width());
-  if (op.transposed) shape("transposed", op.transposed, DType::fp8, op.width(), op.x.rows);
+  if (op.out || !op.transposed) shape("out", op.out, DType::fp8, op.x.rows, op.x.cols);
+  if (op.transposed) shape("transposed", op.transposed, DType::fp8, op.x.cols, op.x.rows);
   column("scale", op.scale, DType::f32, 1);
   like("guess", op.guess, op.scale);
 }
 
-void ShapeChecker::operator()(const Fp8Product& op) const {
+void ShapeChecker::operator()(const Fp8Gemm& op) const {
   activations("out", op.out);
   shape("a", op.a, DType::fp8, op.out.rows, op.a.cols);
   shape("b", op.b, DType::fp8, op.out.cols, op.a.cols);

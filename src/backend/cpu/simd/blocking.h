@@ -18,6 +18,13 @@ constexpr int64_t kMaxBlockCols = 512;
 constexpr int64_t kMaxStreamedRows = 2 * kTileRows;
 constexpr int64_t kStreamedCols = kMaxTilePanels * kPanelWidth;
 
+// The packed scales of a right factor that has one for each `depth` of a column. Each group is summed apart,
+// and then scaled and added in order. A chunk holds whole groups.
+struct ScaleGroups {
+  View<float> panels{};
+  int64_t depth = 0;  // Zero without any.
+};
+
 // left x right. finish(row, first_column, sums, columns) receives it in pieces of rows.
 template <class LeftFactor, class RightFactor, class Finish>
 struct Product {
@@ -28,12 +35,14 @@ struct Product {
   Extent extent;
   Finish finish;
   Start later_chunks = Start::from_sums;  // As when streamed. A gradient, which never is, may sum them apart.
+  ScaleGroups groups{};
 
   bool is_streamed() const { return kCanStream && extent.rows <= kMaxStreamedRows; }
 };
 
 template <class LeftFactor, class RightFactor, class Finish>
-Product(LeftFactor, RightFactor, Extent, Finish, Start = {}) -> Product<LeftFactor, RightFactor, Finish>;
+Product(LeftFactor, RightFactor, Extent, Finish, Start = {}, ScaleGroups = {})
+    -> Product<LeftFactor, RightFactor, Finish>;
 
 // The largest blocks that keep the threads evenly busy on some products of one size. Smaller ones stage their
 // factors more often.
@@ -65,6 +74,7 @@ struct BlockTask {
   View<E> strip;          // Of the right factor.
   View<E> streamed_rows;  // The whole left factor, when it has few rows.
   View<float> sums;
+  ScaleGroups groups;
 
   void run(const auto& product) const {
     product.is_streamed() ? stream(product) : walk_in_chunks(product);
@@ -76,9 +86,9 @@ struct BlockTask {
     if constexpr (AnyProduct::kCanStream) {
       const int64_t depth = product.extent.depth;
       product.left.stage_left({top, rows, 0, depth}, streamed_rows);
-      multiply(Left<E>{streamed_rows.data, streamed_rows.stride},
-               product.right.in_place({first_col, cols, 0, depth}), {rows, cols, depth}, sums,
-               Start::from_zero);
+      const Part all{first_col, cols, 0, depth};
+      multiply_part({streamed_rows.data, streamed_rows.stride}, rows, product.right.in_place(all), all, sums,
+                    Start::from_zero);
     }
   }
 
@@ -109,8 +119,30 @@ struct BlockTask {
       for (int64_t below = end; below < std::min(end + kTileRows, rows); ++below) {
         prefetch(strip_sums[below], kStripWidth);
       }
-      multiply(Left<E>{chunk[row], chunk.stride}, Right<E>{strip.data, strip.stride},
-               {end - row, part.lines, part.depth}, strip_sums.from(row, 0), start);
+      multiply_part({chunk[row], chunk.stride}, end - row, Right<E>{strip.data, strip.stride}, part,
+                    strip_sums.from(row, 0), start);
+    }
+  }
+
+  // A few rows of the left factor by a part of the right one.
+  template <class W>
+  TONIC_INLINE void multiply_part(Left<E> left, int64_t height, const Right<W>& right, const Part& part,
+                                  View<float> target, Start start) const {
+    if (groups.depth == 0) return multiply(left, right, {height, part.lines, part.depth}, target, start);
+    alignas(kCacheLine) float partials[kMaxStreamedRows][kStreamedCols];
+    for (int64_t k = 0; k < part.depth; k += groups.depth, start = Start::from_sums) {
+      multiply(Left<E>{left.data + k, left.row_stride}, right.from(0, k / kGroupDepth<W>),
+               {height, part.lines, std::min(groups.depth, part.depth - k)}, {partials[0], kStreamedCols},
+               Start::from_zero);
+      const View<float> scales = groups.panels.from(part.first_line / kPanelWidth,
+                                                    (part.first_depth + k) / groups.depth * kPanelWidth);
+      for (int64_t col = 0; col < part.lines; col += kLanes) {
+        const Floats scale = load(scales[col / kPanelWidth] + col % kPanelWidth);
+        for (int64_t row = 0; row < height; ++row) {
+          const Floats earlier = start == Start::from_zero ? Floats{} : load(target[row] + col);
+          store(target[row] + col, mul_add(load(partials[row] + col), scale, earlier));
+        }
+      }
     }
   }
 };
@@ -168,7 +200,8 @@ void multiply_all(const Outline& outline, Job& job, const ProductOf& product_of)
                  .chunk = chunks[worker],
                  .strip = strips[worker],
                  .streamed_rows = streamed_rows[worker],
-                 .sums = sums[worker]}
+                 .sums = sums[worker],
+                 .groups = product.groups}
         .run(product);
   });
 }

@@ -119,31 +119,4 @@ struct PackedFactor {
   }
 };
 
-// A row-major FP8 or MXFP4 weight. Those that are served are packed, so this need not be quick.
-template <class W>
-struct UnpackedQuantizedFactor {
-  View<W> codes;
-  View<uint8_t> exponents;
-
-  float at(int64_t line, int64_t k) const {
-    if constexpr (std::is_same_v<W, Fp8>) {
-      return k < codes.stride ? static_cast<float>(codes[line][k]) * kFp8Share : 0;
-    } else {
-      return fp4_value(codes[line][k / 2] >> (k % 2 * 4)) * mx_scale(exponents[line][k / kMxBlock]);
-    }
-  }
-
-  template <class E>
-  void stage_right(const Part& part, View<E> target) const {
-    constexpr int64_t kStep = kGroupDepth<E>;
-    for (int64_t line = 0; line < part.lines; ++line) {
-      for (int64_t k = 0; k < round_up(part.depth, kStep); ++k) {
-        target[k / kStep][line * kStep + k % kStep] = E(at(part.first_line + line, part.first_depth + k));
-      }
-    }
-  }
-
-  Prefetcher prefetcher(const Part& /*part*/) const { return {}; }
-};
-
 }  // namespace tonic::cpu::TONIC_ISA

@@ -21,7 +21,9 @@ namespace {
 template <class Typed>
 void run_if_present(const Typed* op, DType activations, Job& job) {
   if (op == nullptr) return;
-  if constexpr (ScalarOp<Typed>) {
+  if constexpr (FusedOp<Typed> && !std::is_same_v<Typed, ResidualNorm>) {
+    return;  // The back end accepts no other.
+  } else if constexpr (ScalarOp<Typed>) {
     scalar::run(*op, job);
   } else if (activations == DType::f16) {
     if constexpr (LibraryOp<Typed>) run<F16>(*op, job);
@@ -29,8 +31,6 @@ void run_if_present(const Typed* op, DType activations, Job& job) {
     activations == DType::bf16 ? run<Bf16>(*op, job) : run<float>(*op, job);
   }
 }
-
-void run_if_present(const Projection*, DType, Job&) {}  // It comes as its parts.
 
 }  // namespace
 

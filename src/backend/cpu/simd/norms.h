@@ -74,16 +74,27 @@ class RowNorm {
   float factor_;
 };
 
+// `before` and `after` are as in a ResidualNorm, or null.
 template <class T>
-void run(const Norm& op, Job& job) {
+TONIC_OUT_OF_LINE void run_norm(const Add* before, const Norm& op, const Add* after, Job& job) {
   const int64_t width = op.x.cols;
   job.for_each_row(op.x.rows, width, [&](int64_t t, int) {
-    T* out = row_of<T>(op.out, t);
-    if (op.add_before) add(row_of<T>(op.x, t), row_of<T>(op.add_before, t), width, row_of<T>(op.sum, t));
-    RowNorm<T>(row_of<T>(op.add_before ? op.sum : op.x, t), width, op.gain.data<T>(), op.eps, op.centered)
+    T* out = row_of<T>(after != nullptr ? after->out : op.out, t);
+    if (before != nullptr) add(row_of<T>(before->a, t), row_of<T>(before->b, t), width, row_of<T>(op.x, t));
+    RowNorm<T>(row_of<T>(op.x, t), width, op.gain.data<T>(), op.eps, op.centered)
         .apply(op.bias.data<T>(), out);
-    if (op.add_after) add(out, row_of<T>(op.add_after, t), width, out);
+    if (after != nullptr) add(out, row_of<T>(after->a, t), width, out);
   });
+}
+
+template <class T>
+void run(const Norm& op, Job& job) {
+  run_norm<T>(nullptr, op, nullptr, job);
+}
+
+template <class T>
+void run(const ResidualNorm& op, Job& job) {
+  run_norm<T>(op.before.out ? &op.before : nullptr, op.norm, op.after.out ? &op.after : nullptr, job);
 }
 
 template <class T>

@@ -44,21 +44,30 @@ void run_linear(const Linear& op, Job& job) {
     const View<T> out = experts.rows_of<T>(op.out, expert);
     return [&op, out, first_output = expert * op.out.cols](int64_t row, int64_t col, const float* sums,
                                                            int64_t width) {
-      const float* scales = row_of<float>(op.weight_scales, first_output + col);
+      const float* scales =
+          op.weight.encoding.group_cols == 0 ? row_of<float>(op.weight.scales, first_output + col) : nullptr;
       const T* bias = row_of<T>(op.bias, first_output + col);
       for (int64_t i = 0; i < width; i += kLanes) {
         Floats sum = load(sums + i);
-        if constexpr (std::is_same_v<W, Fp8>) sum = sum * (1 / kFp8Share) * load(scales + i, width - i);
+        if constexpr (std::is_same_v<W, Fp8>)
+          sum = sum * (1 / kFp8Share) * (scales != nullptr ? load(scales + i, width - i) : splat(1));
         // Even adding zero has a use: it hides the one trace that padding the depth can leave, a zero's sign.
         store(out[row] + col + i, sum + (bias != nullptr ? load(bias + i, width - i) : Floats{}), width - i);
       }
     };
   };
+  const auto groups_of = [&](int64_t expert) {
+    const int64_t depth = std::is_same_v<W, Fp8> ? op.weight.encoding.group_cols : 0;
+    return depth > 0 ? ScaleGroups{panels_of<float>(op.weight.scales, expert), depth} : ScaleGroups{};
+  };
   const auto multiply_by = [&](const auto& weight_of) {
     multiply_all<Multiplied<T>>(experts.outline(op.out.cols, op.x.cols), job, [&](int64_t expert) {
       return Product{RowMajorFactor<T, Depth::along_rows>{experts.rows_of<T>(op.x, expert)},
-                     weight_of(expert), Extent{experts.rows(expert), op.out.cols, op.x.cols},
-                     finish_for(expert)};
+                     weight_of(expert),
+                     Extent{experts.rows(expert), op.out.cols, op.x.cols},
+                     finish_for(expert),
+                     Start::from_sums,
+                     groups_of(expert)};
     });
   };
 
@@ -67,7 +76,7 @@ void run_linear(const Linear& op, Job& job) {
       return multiply_by([&](int64_t expert) {
         const View<W> panels = panels_of<W>(op.weight, expert);
         return PackedFactor<W>{{panels.data, kGroupElements<W>, panels.stride,
-                                panels_of<uint8_t>(op.weight_exponents, expert).data}};
+                                panels_of<uint8_t>(op.weight.scales, expert).data}};
       });
     }
   }
@@ -75,19 +84,14 @@ void run_linear(const Linear& op, Job& job) {
     multiply_by([&](int64_t expert) {
       return RowMajorFactor<T, Depth::along_rows>{experts.matrix_of<T>(op.weight, expert)};
     });
-  } else {
-    multiply_by([&](int64_t expert) {
-      return UnpackedQuantizedFactor<W>{experts.matrix_of<W>(op.weight, expert),
-                                        experts.matrix_of<uint8_t>(op.weight_exponents, expert)};
-    });
   }
 }
 
 template <class T>
 void run(const Linear& op, Job& job) {
   if constexpr (!std::is_same_v<T, F16>) {
-    if (op.weight_exponents) return run_linear<T, Fp4Pair>(op, job);
-    if (op.weight_scales) return run_linear<T, Fp8>(op, job);
+    if (op.weight.encoding.codes == Encoding::Codes::mxfp4) return run_linear<T, Fp4Pair>(op, job);
+    if (op.weight.encoding.codes == Encoding::Codes::fp8) return run_linear<T, Fp8>(op, job);
   }
   run_linear<T, T>(op, job);
 }

@@ -3,7 +3,7 @@
 #include <cooperative_groups.h>
 
 #include "backend/gpu/cuda/cluster_sample.h"
-#include "backend/gpu/sampling.cuh"
+#include "backend/gpu/kernels/sampling.cuh"
 
 namespace tonic::gpu {
 namespace {

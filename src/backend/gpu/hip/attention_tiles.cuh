@@ -7,9 +7,9 @@
 //
 // Heads are padded to kDim, which is 64 or 128.
 
-#include "backend/gpu/attention.cuh"
 #include "backend/gpu/floats.cuh"
 #include "backend/gpu/hip/panel.cuh"
+#include "backend/gpu/kernels/attention.cuh"
 
 namespace tonic::gpu {
 

@@ -5,12 +5,11 @@
 #include "backend/gpu/gpu_backend.h"
 #include "backend/gpu/hip/fnuz.h"
 #include "backend/gpu/hip/mfma_kernels.h"
-#include "backend/gpu/kernels.h"
+#include "backend/gpu/kernels/kernels.h"
+#include "backend/gpu/kernels/orthogonalise.h"
 #include "backend/gpu/open_gpu.h"
-#include "backend/gpu/orthogonalise.h"
 #include "core/error.h"
 #include "core/sizes.h"
-#include "ops/unfused.h"
 
 namespace tonic::gpu {
 namespace {
@@ -46,11 +45,9 @@ int64_t experts_of(const Tensor& offsets) { return offsets ? offsets.rows - 1 : 
 class HipBackend final : public GpuBackend {
  public:
   explicit HipBackend(const hipDeviceProp_t& properties)
-      : GpuBackend({.kind = "hip",
-                    .description = properties.name,
-                    .fp8_products = true,
-                    .bf16_weight_gradients = true},
-                   properties.multiProcessorCount) {
+      : GpuBackend(
+            {.kind = "hip", .description = properties.name, .fp8_gemms = true, .bf16_weight_gradients = true},
+            properties.multiProcessorCount) {
     if (runtime_corrupts_graphs()) forgo_graphs(", which ROCm 7.2 corrupts");
   }
 
@@ -70,7 +67,6 @@ class HipBackend final : public GpuBackend {
 
   Kernel prepare(const Op& op) override {
     check_dtypes(op);
-    if (has_epilogue(op)) return prepare_unfused(*this, op);
     return std::visit([this](const auto& typed) { return choose(typed); }, op);
   }
 
@@ -92,17 +88,16 @@ class HipBackend final : public GpuBackend {
   }
 
   Kernel choose(const Linear& op) {
-    require(op.weight_exponents || op.x.dtype == op.weight.dtype,
-            "linear: on a GPU, FP8 weights need FP8 inputs, not {}", op.x.describe());
-    if (op.out.dtype == DType::f32) return gpu::prepare(device_, op);
-    const MfmaProduct product{.left = {op.x},
-                              .right = {.values = op.weight, .exponents = op.weight_exponents},
-                              .out = op.out,
-                              .matrices = experts_of(op.offsets),
-                              .row_offsets = op.offsets,
-                              .col_scales = op.weight_scales,
-                              .row_scales = op.x_scales,
-                              .bias = op.bias};
+    const bool is_widened = op.x.dtype != op.weight.dtype;
+    if (op.out.dtype == DType::f32 || (is_widened && op.x.cols % 8 != 0)) return gpu::prepare(device_, op);
+    const MfmaGemm product{.left = {op.x},
+                           .right = {op.weight},
+                           .out = op.out,
+                           .matrices = experts_of(op.offsets),
+                           .row_offsets = op.offsets,
+                           .col_scales = is_widened ? Tensor{} : op.weight.scales,
+                           .row_scales = op.x.scales,
+                           .bias = op.bias};
     const bool is_skinny = op.out.dtype == DType::bf16 && op.out.rows <= kSkinnyRows * product.matrices;
     return multiply(product, is_skinny);
   }
@@ -129,7 +124,7 @@ class HipBackend final : public GpuBackend {
 
   Kernel choose(const Orthogonalise& op) {
     if (op.x.dtype == DType::f32) return gpu::prepare(device_, op);
-    return gpu::prepare(device_, op, [this](const StackedProduct& stack) {
+    return gpu::prepare(device_, op, [this](const BatchedGemm& stack) {
       return multiply({.left = {.values = stack.a, .lines_are_columns = stack.transpose_a},
                        .right = {.values = stack.b, .lines_are_columns = !stack.transpose_b},
                        .out = stack.out,
@@ -140,7 +135,7 @@ class HipBackend final : public GpuBackend {
     });
   }
 
-  Kernel choose(const Fp8Product& op) {
+  Kernel choose(const Fp8Gemm& op) {
     return multiply({.left = {op.a},
                      .right = {op.b},
                      .out = op.out,
@@ -150,13 +145,13 @@ class HipBackend final : public GpuBackend {
                      .addend = op.addend});
   }
 
-  Kernel multiply(const MfmaProduct& product, bool is_skinny = false) const {
-    for (const Tensor& factor : {product.left.values, product.right.values}) {
-      require(factor.row_bytes() < MfmaProduct::kRowBytesLimit,
+  Kernel multiply(const MfmaGemm& product, bool is_skinny = false) const {
+    for (const Tensor& factor : std::array<Tensor, 2>{product.left.values, product.right.values}) {
+      require(factor.row_bytes() < MfmaGemm::kRowBytesLimit,
               "on an AMD GPU, a product's rows must be under {}, unlike {}",
-              format_bytes(MfmaProduct::kRowBytesLimit), factor.describe());
+              format_bytes(MfmaGemm::kRowBytesLimit), factor.describe());
     }
-    return is_skinny ? prepare_skinny_product(device_, product) : prepare_tiled_product(device_, product);
+    return is_skinny ? prepare_skinny_gemm(device_, product) : prepare_tiled_gemm(device_, product);
   }
 };
 

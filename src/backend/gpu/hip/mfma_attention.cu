@@ -8,7 +8,7 @@
 
 #include "backend/gpu/hip/attention_tiles.cuh"
 #include "backend/gpu/hip/mfma_kernels.h"
-#include "backend/gpu/packed_queries.cuh"
+#include "backend/gpu/kernels/packed_queries.cuh"
 #include "backend/gpu/reduce.cuh"
 
 namespace tonic::gpu {

@@ -3,7 +3,7 @@
 // Our matrix-core kernels. Those that share an op give the same bits, so the number of rows may choose
 // between them.
 
-#include "backend/gpu/attention_problem.h"
+#include "backend/gpu/kernels/attention_problem.h"
 
 namespace tonic::gpu {
 
@@ -12,14 +12,14 @@ namespace tonic::gpu {
 //
 // The factors are bf16, f16 or FP8, and of any shape. `out` is f32, or else 16 bits wide, as are the bias and
 // the addend.
-struct MfmaProduct {
+struct MfmaGemm {
   // Offsets within a tile are 32 bits wide.
   static constexpr int64_t kRowBytesLimit = 8 << 20;
 
   struct Factor {
-    Tensor values;
+    EncodedTensor
+        values;  // On the right, one whose dtype is not the left's is widened to bf16 with its scales.
     bool lines_are_columns = false;  // Not in FP8, and on the left only if on the right too.
-    Tensor exponents;                // Make the right factor MXFP4.
   };
 
   Factor left;
@@ -39,10 +39,10 @@ struct MfmaProduct {
   float addend_scale = 1;
 };
 
-Kernel prepare_tiled_product(const Device& device, const MfmaProduct& product);
+Kernel prepare_tiled_gemm(const Device& device, const MfmaGemm& product);
 
 // For what a Linear in bf16 can be.
-Kernel prepare_skinny_product(const Device& device, const MfmaProduct& product);
+Kernel prepare_skinny_gemm(const Device& device, const MfmaGemm& product);
 
 // For bf16 or f16, a positive scale, and head dimensions that are a multiple of eight, up to 128.
 void add_mfma_attention(Steps& steps, const Device& device, const AttentionProblem& problem);

@@ -1,0 +1,374 @@
+#pragma once
+
+// What the two kernels for decoding share. Both are on mma.sync, for head dimensions 64 and 128 and a cache
+// in bf16 or FP8, and give the bits of the training forward: see online_softmax.cuh.
+//
+// They take up to kRows query heads of one token and KV head. A key block passes three stages, which overlap:
+//
+//   score   Split by keys. Each scoring warp takes one run, and publishes its largest score.
+//   weigh   The same warps. A block's weights are relative to the largest score up to its end, which is a
+//           maximum over what was published. They publish the weights and their sum.
+//   mix     Split by columns. Each mixing warp takes every block's weights, in order, into one accumulator.
+//
+// Only the last stage is a chain, of eight dependent products for each key block.
+
+#include "backend/gpu/cuda/attention/online_softmax.cuh"
+#include "backend/gpu/cuda/ptx/mma.cuh"
+#include "backend/gpu/cuda/ptx/tma.cuh"
+#include "backend/gpu/cuda/ptx/widen.cuh"
+#include "backend/gpu/pages.cuh"
+
+namespace tonic::gpu::decoding {
+
+constexpr int kRows = 8;
+constexpr int kScorers = kRunsInBlock;
+constexpr int kPagesInRun = kRunKeys / kPageTokens;
+constexpr int kSlab = 16;  // Columns of the values in one product.
+
+template <class T>
+constexpr bool kIsFp8 = std::is_same_v<T, Fp8>;
+
+// A run's keys or values. The swizzle puts the same columns of eight rows in different banks.
+template <class T, int kDim>
+struct alignas(128) RunRows {
+  static constexpr int kInChunk = sizeof(uint4) / sizeof(T);
+  static constexpr int kChunks = kDim / kInChunk;
+
+  // As many as let two blocks share a multiprocessor.
+  static constexpr int kSpareStages = kChunks == 16 ? 0 : 1;
+
+  uint4 chunks[kRunKeys][kChunks];
+
+  __device__ uint4& at(unsigned key, unsigned column) {
+    return chunks[key][column / kInChunk ^ (kChunks < 8 ? key / 2 % kChunks : key % 8)];
+  }
+};
+
+// What scoring warps hand to the mixing warps: for each run, a LaneWeights for each lane of the rows that
+// exist. The other lanes read the last of these, and their results are dropped.
+class RunWeights {
+ public:
+  __host__ __device__ static constexpr int bytes_of_run(int rows) {
+    return rows * Scores::kLanesInRow * (sizeof(uint4) + sizeof(float));
+  }
+
+  __device__ RunWeights(void* first, int rows) : first_(static_cast<std::byte*>(first)), rows_(rows) {}
+
+  __device__ RunWeights from(int run) const { return {first_ + run * bytes_of_run(rows_), rows_}; }
+  __device__ uint4& my_pairs() const { return reinterpret_cast<uint4*>(first_)[my_place()]; }
+  __device__ float& my_sum() const {
+    return reinterpret_cast<float*>(first_ + rows_ * Scores::kLanesInRow * sizeof(uint4))[my_place()];
+  }
+
+ private:
+  __device__ int my_place() const { return min(lane_index(), rows_ * Scores::kLanesInRow - 1); }
+
+  std::byte* first_;
+  int rows_;
+};
+
+// Where a key block leaves each row's softmax.
+struct alignas(8) BlockStep {
+  float decays[kRows];
+  float largest[kRows];
+
+  // Takes a row's softmax through the block. The first of the row's lanes writes.
+  __device__ __forceinline__ void take(OnlineSoftmax<1>& softmax, float largest_so_far) {
+    softmax.raise(0, largest_so_far);
+    if (Scores::col(0) != 0) return;
+    decays[Scores::row(0)] = softmax.decay_of(0);
+    largest[Scores::row(0)] = largest_so_far;
+  }
+};
+
+template <class T>
+struct Operands {
+  Matrix<Bf16> queries;
+  const Tile* tiles;
+  const int32_t* tile_count;
+  Matrix<T> cache;
+  const int32_t* page_table;
+  const Bf16* sinks;
+  Matrix<Bf16> out;
+  Matrix<float> log_sums;
+  Heads heads;
+  float scale;
+  int window;
+  bool beside_prompts;  // Then tiles of several rows are another kernel's.
+
+  explicit Operands(const Attention& op)
+      : queries(op.qkv),
+        tiles(op.tiles.data<Tile>()),
+        tile_count(op.tile_count.data<int32_t>()),
+        cache(op.cache),
+        page_table(op.page_table.data<int32_t>()),
+        sinks(op.sinks.data<Bf16>()),
+        out(op.out),
+        log_sums(op.log_sums),
+        heads(op.heads),
+        scale(op.scale),
+        window(op.window > 0 ? op.window : INT32_MAX),
+        beside_prompts(!op.is_decoding()) {}
+
+  __device__ float sink(int head) const {
+    return sinks == nullptr ? -INFINITY : static_cast<float>(sinks[head]);
+  }
+};
+
+// One token's work, as one lane sees it. Rows that have no query head of their own repeat the first.
+struct Query {
+  int token;
+  int kv_head;
+  int head;
+  int rows;
+  const int32_t* pages;
+  int last_page;
+  int first_key;
+  int end_key;
+  bool is_settled;  // This step stores none of its keys but the last.
+
+  __device__ bool exists() const { return Scores::row(0) < rows; }
+  __device__ bool ends_in_run(int key) const { return static_cast<unsigned>(end_key - 1 - key) < kRunKeys; }
+  __device__ int first_block() const { return first_key / unsigned{kKeyBlock}; }
+  __device__ int end_block() const { return (end_key + kKeyBlock - 1U) / kKeyBlock; }
+  __device__ int page_of(int key) const {
+    return pages[min(max(key, 0), end_key - 1) / unsigned{kPageTokens}];
+  }
+  __device__ bool sees(int key) const { return static_cast<unsigned>(key - first_key) < end_key - first_key; }
+  __device__ bool sees_page_from(int key) const { return key < end_key && key + kPageTokens > first_key; }
+};
+
+// The first statement of a kernel. The cache is read early only in a step of replies alone, and no such
+// kernel starts before the keys of earlier prompts are stored.
+template <class T>
+__device__ __forceinline__ void admit_next_kernel(const Operands<T>& op) {
+  if (op.beside_prompts) wait_for_earlier_kernels();
+  gpu::admit_next_kernel();
+}
+
+// Along the grid's x axis lie the teams: one for each KV head and each kRows of its query heads.
+inline int64_t teams_of(const Attention& op) { return ceil_div(op.heads.group(), kRows) * op.heads.kv; }
+
+inline dim3 grid_of(const Attention& op, int blocks_in_team) {
+  constexpr int64_t kTallestGrid = 65535;
+  return blocks(teams_of(op) * blocks_in_team, std::min(op.tiles.rows, kTallestGrid));
+}
+
+// The tiles and the page table come from the host, so they can be read early.
+template <class T, class Visit>
+__device__ __forceinline__ void for_my_queries(const Operands<T>& op, unsigned team, Visit visit) {
+  const int kv_head = team % op.heads.kv;
+  const int first_in_group = team / op.heads.kv * kRows;
+  const int rows = min(op.heads.group() - first_in_group, kRows);
+  const int head = kv_head * op.heads.group() + first_in_group + (Scores::row(0) < rows ? Scores::row(0) : 0);
+  for (int index = blockIdx.y, count = *op.tile_count; index < count; index += gridDim.y) {
+    const Tile tile = op.tiles[index];
+    if (tile.rows > 1 && op.beside_prompts) continue;
+    for (int place = 0; place < tile.rows; ++place) {
+      const int end = tile.first_position + place + 1;
+      visit(Query{.token = tile.first_row + place,
+                  .kv_head = kv_head,
+                  .head = head,
+                  .rows = rows,
+                  .pages = op.page_table + tile.first_page,
+                  .last_page = op.page_table[tile.first_page + (end - 1U) / kPageTokens],
+                  .first_key = max(end - op.window, 0),
+                  .end_key = end,
+                  .is_settled = !op.beside_prompts && tile.rows == 1});
+    }
+  }
+  wait_for_earlier_kernels();
+}
+
+// A warp's copies of whole rows of one head: a run from every `kStride` keys. Those that the query does not
+// see become zeros, as their slots may hold NaN.
+template <class T, int kDim, int kStride>
+class RowStream {
+ public:
+  using Rows = RunRows<T, kDim>;
+
+  // `head` counts through the keys and then the values.
+  __device__ RowStream(const Operands<T>& op, const Query& query, int head, int first_key)
+      : query_(query),
+        head_(cached_head(op.cache, kDim, 0, head, 0) + my_column()),
+        page_elements_(op.cache.cols),
+        key_(first_key + lane_index() / kLanesInPage * kPageTokens),
+        page_(query.page_of(key_)) {}
+
+  __device__ void start_copy(Rows& run) {
+    const int place = lane_index() % kLanesInPage / Rows::kChunks;
+    const T* source = row_in(page_, place);
+    asm("" : "+l"(source));  // Or each row's address is worked out afresh.
+#pragma unroll
+    for (int row = 0; row < kPageTokens; row += kLanesInPage / Rows::kChunks) {
+      start_small_copy(&run.at(lane_index() / kLanesInPage * kPageTokens + place + row, my_column()),
+                       source + row * kDim, query_.sees(key_ + place + row) ? sizeof(uint4) : 0);
+    }
+    key_ += kStride;
+    page_ = query_.page_of(key_);
+  }
+
+  // The query's own row may have been copied before it was stored. These read it again, and put it into a run
+  // that has landed.
+  __device__ uint4 load_newest() const {
+    return __ldcg(
+        reinterpret_cast<const uint4*>(row_in(query_.last_page, (query_.end_key - 1U) % kPageTokens)));
+  }
+
+  __device__ void put_newest(Rows& run, const uint4& chunk) const {
+    __syncwarp();
+    if (lane_index() < Rows::kChunks) run.at((query_.end_key - 1U) % kRunKeys, my_column()) = chunk;
+  }
+
+ private:
+  static constexpr int kLanesInPage = kWave / kPagesInRun;
+
+  __device__ static int my_column() { return lane_index() % Rows::kChunks * Rows::kInChunk; }
+  __device__ const T* row_in(int page, int place) const {
+    return head_ + int64_t{page} * page_elements_ + place * kDim;
+  }
+
+  const Query& query_;
+  const T* head_;
+  int page_elements_;
+  int key_;
+  int page_;
+};
+
+// FP8 keys reach a lane as four neighbouring columns of each sixteen, so the query follows suit. One product
+// sums its sixteen terms at once, in no order.
+template <class T, int kDim>
+__device__ __forceinline__ Fragments<16, kDim> load_query(const Operands<T>& op, const Query& mine) {
+  const Bf16* row = op.queries[mine.token] + mine.head * kDim;
+  Fragments<16, kDim> query{};
+  const auto* pairs = reinterpret_cast<const uint32_t*>(row) + lane_index() % 4 * (kIsFp8<T> ? 2 : 1);
+#pragma unroll
+  for (int k = 0; k < kDim / 16; ++k) {
+    query.words[0][k][0] = pairs[8 * k];
+    query.words[0][k][2] = pairs[8 * k + (kIsFp8<T> ? 1 : 4)];
+  }
+  return query;
+}
+
+template <class T, int kDim>
+__device__ __forceinline__ WarpTile<16, kRunKeys> score_run(const Fragments<16, kDim>& query,
+                                                            RunRows<T, kDim>& keys) {
+  if constexpr (kIsFp8<T>) {
+    WarpTile<16, kRunKeys> scores{};
+#pragma unroll
+    for (int k = 0; k < kDim / 16; ++k) {
+      uint32_t codes[4];
+      load_fragments(codes, &keys.at(lane_index(), 16 * k));
+#pragma unroll
+      for (int n = 0; n < 4; ++n)
+        add_half_block(scores, 0, n, query.words[0][k],
+                       {widen_fp8<0, 1>(codes[n]), widen_fp8<2, 3>(codes[n])});
+    }
+    return scores;
+  } else {
+    return dot_rows<kRunKeys>(query, [&](int key, int column) { return &keys.at(key, column); });
+  }
+}
+
+// Masks the scores of the keys from `first_key` on, and gives each row's largest.
+__device__ __forceinline__ float largest_seen(WarpTile<16, kRunKeys>& scores, const Query& query,
+                                              int first_key) {
+  float largest = -INFINITY;
+#pragma unroll
+  for (int j = 0; j < scores.kMyCols; ++j) {
+    if (!query.sees(first_key + scores.col(j))) scores.values[0][j] = -INFINITY;
+    largest = fmaxf(largest, scores.values[0][j]);
+  }
+  return wave_reduce<Scores::kLanesInRow>(largest, Max{});
+}
+
+// A lane's share of a run's weights.
+struct LaneWeights {
+  uint4 pairs;
+  float sum;
+
+  __device__ __forceinline__ LaneWeights(const OnlineSoftmax<1>& softmax, float* scores, float largest)
+      : sum(softmax.weigh_run(scores, largest)) {
+    pairs = {pack_bf16(scores[0], scores[1]), pack_bf16(scores[2], scores[3]),
+             pack_bf16(scores[4], scores[5]), pack_bf16(scores[6], scores[7])};
+  }
+};
+
+// The values are the left operand, so `mixed` has a row for each of their columns and a column for each query
+// head. FP8 values reach a lane as two neighbours: of each slab, the even columns come first.
+template <class T, class Mixed, class Values>
+__device__ __forceinline__ void mix_run(Mixed& mixed, const uint4& weights, Values& values,
+                                        int first_column) {
+  const uint2 right[] = {{weights.x, weights.y}, {weights.z, weights.w}};
+  const int lane = lane_index();
+#pragma unroll
+  for (int m = 0; m < Mixed::kMyRows / 2; ++m) {
+    const int column = first_column + kSlab * m;
+    uint32_t left[4];
+    if (kIsFp8<T>) load_transposed_fragments(left, &values.at(lane, column));
+#pragma unroll
+    for (int k = 0; k < 2; ++k) {
+      if constexpr (kIsFp8<T>) {
+        add_half_block(mixed, m, 0,
+                       {widen_fp8<0, 2>(left[2 * k]), widen_fp8<1, 3>(left[2 * k]),
+                        widen_fp8<0, 2>(left[2 * k + 1]), widen_fp8<1, 3>(left[2 * k + 1])},
+                       right[k]);
+      } else {
+        load_transposed_fragments(left,
+                                  &values.at(16 * k + lane / 16 * 8 + lane % 8, column + lane / 8 % 2 * 8));
+        add_half_block(mixed, m, 0, left, right[k]);
+      }
+    }
+  }
+}
+
+template <class T, class Mixed, class Values>
+__device__ __forceinline__ void mix_block(Mixed& mixed, OnlineSoftmax<1>& softmax, const BlockStep& step,
+                                          RunWeights weights, Values* values, int first_column) {
+  mixed.for_each([&](float& value, int, int j) { value *= step.decays[mixed.col(j)]; });
+#pragma unroll
+  for (int run = 0; run < kRunsInBlock; ++run)
+    mix_run<T>(mixed, weights.from(run).my_pairs(), values[run], first_column);
+  softmax.raise(0, step.largest[Scores::row(0)]);
+  softmax.add_runs(0, each<kRunsInBlock>([&](int run) { return weights.from(run).my_sum(); }));
+}
+
+template <class T, class Mixed>
+__device__ __forceinline__ void write_output(const Operands<T>& op, const Query& query,
+                                             const OnlineSoftmax<1>& softmax, const Mixed& mixed, float sink,
+                                             int first_column) {
+  WarpTile<16, 8> factors{{{1}}};
+  softmax.finish(
+      factors, [&](int) { return sink; },
+      [&](int, float log_sum) {
+        if (op.log_sums && query.exists() && first_column == 0)
+          op.log_sums[query.token][query.head] = log_sum;
+      });
+#pragma unroll
+  for (int j = 0; j < mixed.kMyCols; ++j) {
+    const int source = mixed.col(j) * Scores::kLanesInRow;
+    const float factor = __shfl_sync(~0U, factors.values[0][0], source);
+    const int head = __shfl_sync(~0U, query.exists() ? query.head : -1, source);
+    if (head < 0) continue;
+    Bf16* out = op.out[query.token] + head * op.heads.dim + first_column;
+#pragma unroll
+    for (int i = 0; i < mixed.kMyRows; ++i) {
+      const int column = kIsFp8<T> ? i / 2 * kSlab + 2 * mixed.row(0) + i % 2 : mixed.row(i);
+      out[column] = Bf16(mixed.values[i][j] * factor);
+    }
+  }
+}
+
+// Calls build(T, dimension) for an op's cache and heads.
+template <class Build>
+Kernel for_cache(const Attention& op, const Build& build) {
+  const auto with = [&](auto cached) {
+    return op.heads.dim == 64 ? build(cached, std::integral_constant<int, 64>{})
+                              : build(cached, std::integral_constant<int, 128>{});
+  };
+  return op.cache.dtype == DType::fp8 ? with(Fp8{}) : with(Bf16{});
+}
+
+Kernel prepare_split_attention(const Device& device, const Attention& op);
+
+}  // namespace tonic::gpu::decoding

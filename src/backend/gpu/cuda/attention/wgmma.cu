@@ -1,0 +1,216 @@
+// Flash attention on wgmma for head dimensions 64 and 128, for training and prefill.
+//
+// A warpgroup sees one stream of key blocks, which runs on from pair to pair. Exponentials take as long as
+// products do, and a warp stalls while it has several products waiting to start. So in its turn it weaves the
+// two: as each run of weights is ready, it starts that run's product with the values, and half way it starts
+// the next block's scores, whose registers scaling has freed. Out of turn, it finds their largest.
+
+#include "backend/gpu/cuda/attention/kernels.h"
+#include "backend/gpu/cuda/attention/page_copy.cuh"
+#include "backend/gpu/cuda/attention/wgmma.cuh"
+
+namespace tonic::gpu {
+namespace {
+
+template <class T, int kDim>
+struct Layout {
+  using Blocks = RingBuffer<BoxTile<kKeyBlock, kDim>, kDim == 64 ? 4 : 2>;
+
+  RingBuffer<BoxTile<Tile::kRows, kDim>, 2> queries;
+  Blocks keys;
+  Blocks values;
+  Staging<T> staging;
+  Schedule schedule;
+
+  __device__ void init() {
+    queries.init(kConsumerThreads);
+    keys.init(kConsumerThreads);
+    values.init(kConsumerThreads);
+  }
+};
+
+template <class Slot>
+__device__ void fill(Slot slot, const HeadSource& source, int token, int head) {
+  if (lane_index() == 0) {
+    slot.filled.arrive_expecting(sizeof slot.item);
+    source.start_copy(&slot.item, token, head, slot.filled);
+  }
+  __syncwarp();
+}
+
+// By a producer warp: a pair's keys, or its values, which in a page come `first_in_page` heads later.
+template <class T, int kDim>
+__device__ __forceinline__ void stream(typename Layout<T, kDim>::Blocks& channel, unsigned& index,
+                                       const AttentionOperands<T>& op, const Pair& pair, const HeadMap& batch,
+                                       const TensorMap& cache, int first_in_page) {
+  const int kv_head = pair.head / op.heads.group();
+  const Span blocks = blocks_of(op.keys_seen(pair.tile, 0, pair.tile.rows));
+  if constexpr (std::is_same_v<T, Bf16>) {
+    if (op.cache) {
+      for (int block = blocks.first; block < blocks.end; ++block)
+        copy_pages<kDim>(channel.reserve(index++), op, cache, pair.tile, block, first_in_page + kv_head);
+      return;
+    }
+  }
+  const HeadSource source(batch, op.key_origin(pair.tile));
+  for (int block = blocks.first; block < blocks.end; ++block)
+    fill(channel.reserve(index++), source, block * kKeyBlock, kv_head);
+}
+
+// Makes the two consumer warpgroups work in turn, so that they stay out of step.
+class Turns {
+ public:
+  __device__ explicit Turns(int group) : group_(group) {
+    if (group == 1) pass();
+  }
+
+  __device__ void take() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + group_), "n"(kConsumerThreads) : "memory");
+  }
+  __device__ void pass() const {
+    asm volatile("bar.arrive %0, %1;" ::"r"(2 - group_), "n"(kConsumerThreads) : "memory");
+  }
+
+  // Takes up the last pass, so that no barrier is left half arrived.
+  __device__ ~Turns() {
+    if (group_ == 0) take();
+  }
+
+ private:
+  int group_;
+};
+
+// What is left to do for a warp's rows of a pair, once their last product has been started.
+struct Ending {
+  OnlineSoftmax<> softmax;
+  int first_row;
+  int rows;
+  int head;
+  float sink;
+
+  template <class T, int kDim>
+  __device__ __forceinline__ void store(WarpTile<16, kDim>& mixed, const AttentionOperands<T>& op,
+                                        Staging<T>& staging) const {
+    softmax.finish(
+        mixed, [&](int) { return sink; },
+        [&](int row, float log_sum) {
+          if (op.log_sums && row < rows) op.log_sums[first_row + row][head] = log_sum;
+        });
+    store_rows(mixed, staging[wave_index()], rows, kDim,
+               [&](int row) { return op.out[first_row + row] + head * kDim; });
+    mixed = {};
+    __syncwarp();  // Or the compiler takes the caller's loop to diverge, and builds descriptors lane by lane.
+  }
+};
+
+template <class T, int kDim>
+__device__ __forceinline__ void consume(Layout<T, kDim>& shared, const AttentionOperands<T>& op, int group) {
+  const int my_first = 16 * wave_index();
+  unsigned round = 0;
+  Pair pair = shared.schedule.follow(round);
+  if (!pair) return;
+
+  Span blocks = blocks_of(op.keys_seen(pair.tile, 0, pair.tile.rows));
+  const auto* queries = &shared.queries.receive(round);
+  const auto* keys = &shared.keys.receive(0);
+  Scores scores;
+  const auto start_scores = [&] {
+    begin_wgmma(scores);
+    start_dot_rows<T>(scores, *queries, group * kGroupRows, *keys);
+    commit_wgmma();
+  };
+  start_scores();
+  await_wgmma<0>(scores);
+
+  OnlineSoftmax softmax(op.scale);
+  Fragments<16, kRunKeys, T> weights[kRunsInBlock] = {};
+  WarpTile<16, kDim> mixed{};
+  Ending ending{softmax};
+  bool has_ended = false;
+  const Turns turns(group);
+  for (unsigned index = 0; pair; ++index) {
+    shared.keys.release(index);
+    mask_keys(scores, op, pair.tile, blocks.first++ * kKeyBlock, [&](int row) { return my_first + row; });
+    softmax.raise(scores);
+    const bool is_last = blocks.first == blocks.end;
+    if (!is_last) keys = &shared.keys.receive(index + 1);
+
+    await_wgmma<0>(mixed, weights);
+    if (index > 0) shared.values.release(index - 1);
+    if (has_ended) ending.store(mixed, op, shared.staging);
+    if (is_last) {
+      ending = {softmax, pair.tile.first_row + my_first, pair.tile.rows - my_first, pair.head,
+                op.sink(pair.head)};
+      shared.queries.release(round++);
+      pair = shared.schedule.follow(round);
+      if (pair) {
+        blocks = blocks_of(op.keys_seen(pair.tile, 0, pair.tile.rows));
+        queries = &shared.queries.receive(round);
+        keys = &shared.keys.receive(index + 1);
+      }
+    }
+
+    const auto& values = shared.values.receive(index);
+    turns.take();
+    pin(scores);
+    Scores exponents = softmax.exponents_of(scores);
+    softmax.decay(mixed);
+    pin(mixed);
+    softmax.exponentiate(exponents, [&](int run) {
+      weights[run] = {exponents, run * kRunKeys};
+      begin_wgmma(weights[run]);
+      if (run == kRunsInBlock - 1) turns.pass();
+      start_mix_rows(mixed, weights[run], values, run * kRunKeys);
+      // After the last pair too: products under a condition would be serialised.
+      if (run == 1) start_scores();
+    });
+    commit_wgmma();
+    has_ended = is_last;
+    if (is_last) {
+      ending.softmax = softmax;
+      softmax = OnlineSoftmax(op.scale);
+    }
+    await_wgmma<1>(scores);
+  }
+  await_wgmma<0>(mixed, weights);
+  ending.store(mixed, op, shared.staging);
+}
+
+template <class T, int kDim>
+__global__ void __launch_bounds__(kBlockThreads, 1)
+    forward(const __grid_constant__ AttentionOperands<T> op, TileScheduler scheduler,
+            const __grid_constant__ HeadMap q, const __grid_constant__ HeadMap k,
+            const __grid_constant__ HeadMap v, const __grid_constant__ TensorMap cache) {
+  auto& shared = aligned_shared_memory<Layout<T, kDim>>();
+  unsigned index = 0;
+  const auto bring_queries_and_keys = [&](const Pair& pair, unsigned round) {
+    fill(shared.queries.reserve(round), HeadSource(q, pair.tile.first_row), 0, pair.head);
+    stream<T, kDim>(shared.keys, index, op, pair, k, cache, 0);
+  };
+  const auto bring_values_or_help = [&](const Pair& pair, unsigned) {
+    const bool values = brings_values();  // Otherwise it helps with the keys of an FP8 cache.
+    stream<T, kDim>(values ? shared.values : shared.keys, index, op, pair, v, cache,
+                    values ? op.heads.kv : 0);
+  };
+  specialise<56>(
+      shared, [&] { shared.schedule.lead(scheduler, op.tiles, bring_queries_and_keys); },
+      [&] { shared.schedule.follow_all(bring_values_or_help); },
+      [&](int group) { consume(shared, op, group); }, op.fp8_cache ? kWideningWarps : 2);
+}
+
+}  // namespace
+
+void add_wgmma_attention(Steps& steps, const Device& device, const AttentionProblem& problem) {
+  const TileScheduler::Of scheduler{add_counters<1>(steps, device), problem.heads, /*keys=*/false};
+  const HeadBoxes queries{problem.q, Tile::kRows};
+  const auto unless_paged = [&](const HeadTensor& heads) {
+    return problem.cache ? queries : HeadBoxes{heads, kKeyBlock};
+  };
+  for_head_type(problem, [&]<class T, int kDim>(HeadType<T, kDim>) {
+    steps.add(bind_persistent<Layout<T, kDim>>(
+        "wgmma_attention", device, forward<T, kDim>, problem, scheduler, queries, unless_paged(problem.k),
+        unless_paged(problem.v), page_boxes(problem.cache ? problem.cache : problem.out, kDim)));
+  });
+}
+
+}  // namespace tonic::gpu

@@ -1,0 +1,176 @@
+#pragma once
+
+// The frame of the wgmma attention kernels. One block stays on each multiprocessor and works through (tile,
+// head) pairs. Its producer warps run ahead, across pairs too, and its two consumer warpgroups take 64 of
+// a tile's rows each.
+
+#include "backend/gpu/cuda/attention/head_map.h"
+#include "backend/gpu/cuda/attention/online_softmax.cuh"
+#include "backend/gpu/cuda/ptx/wgmma.cuh"
+
+namespace tonic::gpu {
+
+constexpr int kConsumerGroups = Tile::kRows / kGroupRows;
+constexpr int kConsumerThreads = kConsumerGroups * kWarpgroup;
+constexpr int kConsumerWarps = kConsumerThreads / kWave;
+constexpr int kBlockThreads = kConsumerThreads + kWarpgroup;
+
+template <class T>
+using Staging = SharedRow<64, T>[kConsumerWarps][16];
+
+// One head's tokens from a row on, as the copy engine finds them.
+class HeadSource {
+ public:
+  __device__ HeadSource(const HeadMap& map, unsigned row)
+      : map_(map), token_(row % map.length), sequence_(row / map.length) {}
+
+  // By one thread.
+  __device__ void start_copy(void* target, int token, int head, Barrier& landed) const {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {0, %2, 0, %3, %4}], [%5];" ::"r"(shared_address(target)),
+        "l"(&map_.map), "r"(token_ + token), "r"(head), "r"(sequence_), "r"(shared_address(&landed))
+        : "memory");
+  }
+
+  __device__ void prefetch(int token, int head) const {
+    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {0, %1, 0, %2, %3}];" ::"l"(&map_.map),
+                 "r"(token_ + token), "r"(head), "r"(sequence_));
+  }
+
+ private:
+  const HeadMap& map_;
+  int token_;
+  int sequence_;
+};
+
+struct Pair {
+  Tile tile;
+  int head;
+
+  __device__ explicit operator bool() const { return head >= 0; }
+};
+
+// The order in which pairs are handed out. The tiles go by once for each band of heads, and a band is as wide
+// as lets the L2 cache hold all that its pairs stream from one sequence.
+struct TileScheduler {
+  static constexpr int kBandBytes = 16 << 20;
+
+  unsigned* taken;  // A counter, zero at the launch.
+  int heads;
+  int band_tokens;  // Over the longest sequence's length, this is the width of a band.
+  bool of_keys;     // Under a causal mask, the earliest keys cost most, as the latest queries do.
+
+  struct Of {
+    Tensor counter;
+    Heads heads;
+    bool keys;
+  };
+
+  // A query head streams its share of a key and a value, and a key head all of its queries and their d_out.
+  explicit TileScheduler(const Of& of)
+      : taken(of.counter.data<unsigned>()),
+        heads(of.keys ? of.heads.kv : of.heads.query),
+        band_tokens(int64_t{kBandBytes} / (2 * sizeof(Bf16) * of.heads.dim) * heads /
+                    (of.keys ? of.heads.query : of.heads.kv)),
+        of_keys(of.keys) {}
+
+  __device__ Pair pair(const TileList& tiles, unsigned index) const {
+    const unsigned count = tiles.count();
+    if (index >= count * heads) return {.head = -1};
+    const unsigned band = min(max(band_tokens / tiles[0].end_position, 1), heads);
+    const unsigned first_head = index / (count * band) * band;
+    const unsigned width = min(band, heads - first_head);
+    index -= first_head * count;
+    Tile tile = tiles[index / width];
+    if (of_keys) {
+      const int mirrored = (tile.end_position - 1) / Tile::kRows * Tile::kRows - tile.first_position;
+      tile = {tile.first_row - tile.first_position + mirrored, min(tile.end_position - mirrored, Tile::kRows),
+              mirrored, tile.end_position};
+    }
+    return {tile, static_cast<int>(first_head + index % width)};
+  }
+};
+
+// The first producer warp claims pairs, each when it has started the last one's copies, and the block's other
+// warps follow it. Who computes a pair has no bearing on the result.
+class Schedule {
+ public:
+  __device__ void init(int producer_warps) { pairs_.init(kConsumerThreads + (producer_warps - 1) * kWave); }
+
+  template <class Visit>
+  __device__ __forceinline__ void lead(const TileScheduler& scheduler, const TileList& tiles, Visit visit) {
+    for (unsigned round = 0, index = blockIdx.x;; ++round) {
+      const Pair pair = scheduler.pair(tiles, index);
+      const auto slot = pairs_.reserve(round);
+      if (lane_index() == 0) {
+        slot.item = pair;
+        slot.filled.arrive();
+      }
+      if (!pair) return;
+      visit(pair, round);
+      if (lane_index() == 0) index = gridDim.x + atomicAdd(scheduler.taken, 1);
+      index = shuffle(index, 0);
+    }
+  }
+
+  __device__ Pair follow(unsigned round) {
+    const Pair pair = pairs_.receive(round);
+    pairs_.release(round);
+    return pair;
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void follow_all(Visit visit) {
+    for (unsigned round = 0; const Pair pair = follow(round); ++round) visit(pair, round);
+  }
+
+ private:
+  RingBuffer<Pair, 2> pairs_;
+};
+
+template <int kCount>
+__global__ void clear_counters(unsigned* counters) {
+  begin_kernel();
+  if (threadIdx.x < kCount) counters[threadIdx.x] = 0;
+}
+
+// Counters for kCount schedulers, as rows.
+template <int kCount>
+Tensor add_counters(Steps& steps, const Device& device) {
+  const Tensor counters = steps.scratch(DType::i32, kCount, 1);
+  steps.add(bind_kernel("clear_counters", device, clear_counters<kCount>, {blocks(1), kWave}, counters));
+  return counters;
+}
+
+// What comes before is our own kernel, so the launch may always overlap it.
+template <class Layout, class Function, class... Arguments>
+Kernel bind_persistent(const char* name, Device device, Function kernel, const Arguments&... arguments) {
+  device.overlaps = true;
+  const Grid grid{blocks(device.multiprocessors), kBlockThreads, sizeof(Layout) + kBoxAlignment};
+  return bind_kernel(name, device, kernel, grid, arguments...);
+}
+
+// Splits the block into its roles, once the layout's barriers are ready. The producers hand their spare
+// registers over.
+template <int kProducerRegisters, class Layout, class Lead, class Follow, class Consume>
+__device__ __forceinline__ void specialise(Layout& shared, Lead lead, Follow follow, Consume consume,
+                                           int producer_warps = 2) {
+  constexpr int kConsumerRegisters = (504 - kProducerRegisters) / kConsumerGroups / 8 * 8;
+  if (threadIdx.x == 0) {
+    shared.init();
+    shared.schedule.init(producer_warps);
+  }
+  __syncthreads();
+  begin_kernel();
+  if (const int group = warpgroup_index(); group == kConsumerGroups) {
+    yield_registers<kProducerRegisters>();
+    if (wave_index() == kConsumerWarps) lead();
+    if (wave_index() > kConsumerWarps && wave_index() < kConsumerWarps + producer_warps) follow();
+  } else {
+    claim_registers<kConsumerRegisters>();
+    consume(group);
+  }
+}
+
+}  // namespace tonic::gpu

@@ -1,0 +1,65 @@
+#include "bench/model_work.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace tonic {
+namespace {
+
+bool is_layer_product(const Parameter& parameter) {
+  return parameter.kind == ParameterKind::projection ||
+         (parameter.kind == ParameterKind::table && parameter.role == Role::router);
+}
+
+double keys_seen(const AttentionSpec& attention, double context) {
+  return attention.window > 0 ? std::min(context, static_cast<double>(attention.window)) : context;
+}
+
+}  // namespace
+
+double layer_flops(const Model& model, int64_t length) {
+  double flops = 0;
+  for (const Parameter& parameter : model.parameters()) {
+    if (is_layer_product(parameter)) flops += 2.0 * parameter.active_count();
+  }
+  for (const LayerSpec& layer : model.spec().layers) {
+    const double most = keys_seen(layer.attention, length);
+    flops += 4.0 * layer.attention.heads * layer.attention.head_dim * (most - most * most / (2.0 * length));
+  }
+  return flops;
+}
+
+double head_flops(const Model& model) { return 2.0 * model.spec().vocabulary * model.spec().hidden; }
+
+double prefill_flops(const Model& model, int64_t length) {
+  double spared = 0;
+  for (const Parameter& parameter : model.parameters()) {
+    const bool follows_attention =
+        parameter.layer + 1 == std::ssize(model.spec().layers) && parameter.role != Role::qkv;
+    if (is_layer_product(parameter) && follows_attention) spared += 2.0 * parameter.active_count();
+  }
+  return length * layer_flops(model, length) - (length - 1) * spared + head_flops(model);
+}
+
+double decode_bytes(const Model& model, int64_t sequences, double context) {
+  double bytes = model.weight(Role::head).values.bytes();
+  for (int index = 0; index < model.parameters().size(); ++index) {
+    const Parameter& parameter = model.parameters()[index];
+    if (!is_layer_product(parameter)) continue;
+
+    // The share of the experts that some sequence uses, if they all choose at random.
+    const double unused = 1 - static_cast<double>(parameter.active_count()) / parameter.count();
+    const EncodedTensor& weight = model.weight(index).values;
+    bytes +=
+        (1 - std::pow(unused, sequences)) *
+        (weight.bytes() + static_cast<double>(weight.group_scales().bytes()) / weight.encoding.group_rows);
+  }
+  for (const LayerSpec& layer : model.spec().layers) {
+    const AttentionSpec& attention = layer.attention;
+    bytes += sequences * keys_seen(attention, context) * 2 * attention.kv_heads * attention.head_dim *
+             size_of(model.format().activations);
+  }
+  return bytes;
+}
+
+}  // namespace tonic

@@ -1,0 +1,33 @@
+#include "runtime/device.h"
+
+#include "core/error.h"
+#include "core/sizes.h"
+
+namespace tonic {
+
+std::unique_ptr<Backend> open_device(const DeviceOptions& options) {
+  return open_device(options, Ranks()).backend;
+}
+
+RankDevice open_device(const DeviceOptions& options, const Ranks& ranks) {
+  RankDevice opened =
+      open_rank_device(ranks, options.device, options.threads, options.collectives, options.enforce_eager);
+  const DeviceInfo& info = opened.backend->info();
+  std::string line = fmt::format("Device: {} ({})", info.kind, info.description);
+  if (opened.communicator) {
+    line += fmt::format(" for {}, joined by {}",
+                        ranks.size() == 1 ? "1 rank" : fmt::format("each of {} ranks", ranks.size()),
+                        opened.collectives);
+    if (!info.is_host && opened.sharers > 1) line += fmt::format(" because {} share a GPU", opened.sharers);
+  }
+  if (ranks.leads()) fmt::print(stderr, "{}\n", line);
+  return opened;
+}
+
+void require_memory(const Backend& backend, int64_t bytes, std::string_view purpose) {
+  const int64_t free = backend.free_bytes();
+  require(bytes <= free, "{} needs {} of memory, but the {} device has {} free", purpose, format_bytes(bytes),
+          backend.info().kind, format_bytes(free));
+}
+
+}  // namespace tonic

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "backend/connect.h"
+
+namespace tonic {
+
+// Where a model runs, and in what precision.
+struct DeviceOptions {
+  std::string device = "auto";
+  std::string dtype = "auto";
+  int threads = 0;
+  bool enforce_eager = false;
+
+  // Zero ranks means as many as mpirun or srun started.
+  int ranks = 1;
+  std::string collectives = "auto";
+  int rank_timeout_s = 1800;
+};
+
+// Opens the device and says on standard error which one it is.
+std::unique_ptr<Backend> open_device(const DeviceOptions& options);
+
+// The same for one of a job's ranks, which all call it.
+RankDevice open_device(const DeviceOptions& options, const Ranks& ranks);
+
+// Returns open(), which the leader calls before the others do. So it alone downloads, or reports bad input.
+auto leader_first(const Ranks& ranks, const auto& open) {
+  if (!ranks.leads()) ranks.broadcast();
+  auto opened = open();
+  if (ranks.leads()) ranks.broadcast();
+  return opened;
+}
+
+// Throws unless the device has this much memory free. `purpose` begins the message.
+void require_memory(const Backend& backend, int64_t bytes, std::string_view purpose);
+
+}  // namespace tonic

@@ -1,0 +1,148 @@
+#include "runtime/evaluate.h"
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+#include "core/error.h"
+#include "data/in_order.h"
+#include "train/step/comparer.h"
+#include "train/step/scorer.h"
+
+namespace tonic {
+namespace {
+
+// What it takes to score batches of `rows` tokens with a model that is on its device.
+class AllocatedScorer {
+ public:
+  AllocatedScorer(const Model& model, int64_t rows)
+      : rows_(rows), pool_(model.backend()), scorer_(pool_, model, rows) {
+    Executable& executable = scorer_.executable();
+    require_memory(model.backend(), pool_.bytes() + executable.arena_bytes(),
+                   fmt::format("scoring {} tokens at a time (see --seq-len)", rows));
+    pool_.allocate();
+    arena_ = model.backend().allocate(executable.arena_bytes());
+    executable.bind(arena_.get());
+  }
+
+  int64_t rows() const { return rows_; }
+  Scorer& scorer() { return scorer_; }
+
+ private:
+  int64_t rows_;
+  Pool pool_;
+  Scorer scorer_;
+  DeviceMemory arena_;
+};
+
+// The longest window, or as many tokens as keep the device busy, if there are so many.
+int64_t batch_rows(std::span<const Excerpt> windows, const DeviceInfo& device) {
+  int64_t longest = 1;
+  int64_t tokens = 0;
+  for (const Excerpt& window : windows) {
+    longest = std::max(longest, window.size());
+    tokens += window.size();
+  }
+  return std::max(longest, std::min<int64_t>(device.is_host ? 2048 : 16384, tokens));
+}
+
+int64_t longest_window(const EvalOptions& options, int64_t context) {
+  require(options.seq_len <= context, "--seq-len {} is past the model's context of {}", options.seq_len,
+          context);
+  return options.seq_len > 0 ? options.seq_len : context;
+}
+
+// Calls score(examples, windows) for a batch of documents at a time. Returns all of an Evaluation but its
+// nats.
+template <class Score>
+Evaluation for_each_window(const ModelSource& source, const EvalOptions& options, int64_t vocabulary,
+                           int64_t max_window, bool every_token, const Score& score) {
+  std::optional<Tokenizer> tokenizer = source.tokenizer_if_any();
+  if (tokenizer) tokenizer = with_chat_template(*tokenizer, options.chat_template);
+  Evaluation result;
+  const auto visit = [&](const Source& /*source*/, std::span<const Example> examples) {
+    std::vector<Excerpt> windows;
+    for (const Example& example : examples) {
+      (every_token ? example.whole() : example.trained()).cut(max_window, windows);
+      result.tokens += (every_token ? example.whole() : example.trained()).trained();
+      result.text_bytes += example.text_bytes;
+    }
+    score(examples, windows);
+  };
+  result.summaries = for_each_example(options.data, tokenizer ? &*tokenizer : nullptr,
+                                      {.vocabulary = vocabulary,
+                                       .seq_len = max_window,
+                                       .documents = options.limit > 0 ? options.limit : InOrder::kAll},
+                                      visit);
+  require(result.tokens > 0, "{} holds no document of two tokens or more, and no chat with an answer",
+          fmt::join(options.data.sources, ", "));
+  return result;
+}
+
+// One may have tokens that the other lacks, such as a fine-tune's new marks of turns.
+void require_same_tokens(const ModelSource& one, const ModelSource& other) {
+  const std::optional<Tokenizer> first = one.tokenizer_if_any();
+  const std::optional<Tokenizer> second = other.tokenizer_if_any();
+  for (int32_t id = 0; first && second && id < std::min(first->vocab_size(), second->vocab_size()); ++id) {
+    require(first->token_bytes(id) == second->token_bytes(id) ||
+                (first->is_special(id) && second->is_special(id)),
+            "--against needs two models with the same tokenizer, but {} and {} differ at token {}",
+            one.name(), other.name(), id);
+  }
+}
+
+}  // namespace
+
+Evaluation evaluate(const ModelSource& source, const EvalOptions& options, const LogprobSink& sink) {
+  const int64_t max_window = longest_window(options, source.spec().context);
+  std::optional<LoadedModel> loaded;  // Once there are documents, so that bad data is refused at once.
+  std::optional<AllocatedScorer> scoring;
+  double nats = 0;
+  const auto score = [&](std::span<const Example> examples, std::span<const Excerpt> windows) {
+    if (!loaded) loaded = load_model(source, options.device, max_window);
+    // A batch of a whole context may take far more memory than the documents need, so it grows with them.
+    const int64_t rows = batch_rows(windows, loaded->backend->info());
+    if (!scoring || scoring->rows() < rows) scoring.emplace(*loaded->model, rows);
+    std::vector<float> logprobs;
+    nats += scoring->scorer().score(windows, &logprobs).nats;
+    if (!sink) return;
+    for (std::span<const float> rest = logprobs; const Example& example : examples) {
+      sink(example, rest.first(example.whole().size()));
+      rest = rest.subspan(example.whole().size());
+    }
+  };
+  Evaluation result =
+      for_each_window(source, options, source.spec().vocabulary, max_window, sink != nullptr, score);
+  result.nats = nats;
+  return result;
+}
+
+ModelComparison compare(const ModelSource& source, const ModelSource& reference, const EvalOptions& options) {
+  require_same_tokens(source, reference);
+  const int64_t max_window =
+      longest_window(options, std::min(source.spec().context, reference.spec().context));
+  std::vector<LoadedModel> loaded;
+  std::optional<Comparer> comparer;
+  Comparison total;
+  const Evaluation counts = for_each_window(
+      source, options, std::min(source.spec().vocabulary, reference.spec().vocabulary), max_window,
+      /*every_token=*/false, [&](std::span<const Example> /*examples*/, std::span<const Excerpt> windows) {
+        while (loaded.size() < 2)
+          loaded.push_back(load_model(loaded.empty() ? source : reference, options.device, max_window));
+        const int64_t rows = batch_rows(windows, loaded[0].backend->info());
+        if (!comparer || comparer->rows() < rows) {
+          comparer.emplace(*loaded[0].model, *loaded[1].model, rows);
+          require_memory(*loaded[0].backend, comparer->bytes(),
+                         fmt::format("comparing {} tokens at a time (see --seq-len)", rows));
+          comparer->allocate();
+        }
+        total += comparer->compare(windows);
+      });
+  const auto targets = static_cast<double>(total.targets);
+  ModelComparison result{counts, counts, total.divergence / targets, total.agreements / targets};
+  result.model.nats = total.nats;
+  result.reference.nats = total.reference_nats;
+  return result;
+}
+
+}  // namespace tonic

@@ -1,0 +1,173 @@
+#include "runtime/model_source.h"
+
+#include <algorithm>
+
+#include "checkpoint/presets.h"
+#include "core/console.h"
+#include "core/error.h"
+#include "data/files/data_file.h"
+#include "hub/hub.h"
+#include "server/request/settings.h"
+#include "train/run/checksums.h"
+#include "train/run/folder.h"
+#include "train/run/recipe.h"
+
+namespace tonic {
+namespace {
+
+std::string folder_name(const Path& folder) {
+  const Path normal = absolute(folder).lexically_normal();
+  return (normal.has_filename() ? normal : normal.parent_path()).filename();
+}
+
+Path base_folder(const Path& adapter, const std::string& base, Needs needs) {
+  try {
+    return model_folder(base, needs);
+  } catch (const Error& error) {
+    fail("the adapter {} needs its base_model_name_or_path: {}", adapter.string(), error.what());
+  }
+}
+
+bool has_tokenizer(const Path& folder) { return exists(folder / "tokenizer.json"); }
+
+// An adapter may bring a template alone, or its own settings for the base's vocabulary.
+Tokenizer borrowed_tokenizer(const Path& adapter, const Path& base) {
+  Tokenizer::Files files = {{"tokenizer.json", read_text(base / "tokenizer.json")}};
+  const bool has_settings = exists(adapter / "tokenizer_config.json");
+  for (const char* name : {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+                           "chat_template.jinja", Tokenizer::kToolTemplateFile}) {
+    const Path file = (has_settings || exists(adapter / name) ? adapter : base) / name;
+    if (exists(file)) files[name] = read_text(file);
+  }
+  return Tokenizer(std::move(files), has_settings ? adapter : base);
+}
+
+}  // namespace
+
+Path pull_with_progress(const std::string& repo, Needs needs) {
+  return pull_model(repo,
+                    {.weights = needs == Needs::everything, .progress = transfer_progress("Downloading")});
+}
+
+Path model_folder(const std::string& model, Needs needs) {
+  const Path folder = model;
+  if (!exists(folder) && is_repo_id(model)) {
+    // A slip such as runs/tinny is not worth a request, and its name is nobody else's business.
+    require(!exists(folder.parent_path()),
+            "there is no model folder {0}; if it is a Hub id, `tonic pull {0}` prints a folder to use",
+            model);
+    try {
+      return pull_with_progress(model, needs);
+    } catch (const Error& error) {
+      fail("{} (and there is no folder of that name)", error.what());
+    }
+  }
+  require(exists(folder), "there is no model folder {}", model);
+  if (is_regular_file(folder)) refuse_pickle(folder);
+  require(is_directory(folder), "{} is a file, but a model is a folder", model);
+  if (!exists(folder / RunFolder::kRunFile)) return is_symlink(folder) ? canonical(folder) : folder;
+
+  // The link is followed once, so that every file comes from one checkpoint even while the run goes on.
+  require(exists(folder / "latest"), "the training run {} has no checkpoint yet", model);
+  return canonical(folder / "latest");
+}
+
+Tokenizer load_tokenizer(const std::string& model) {
+  const Path folder = model_folder(model, Needs::tokenizer);
+  if (has_tokenizer(folder) || !Adapter::is_in(folder)) return Tokenizer::load(folder);
+  return borrowed_tokenizer(folder,
+                            base_folder(folder, AdapterOptions(folder).base_name(), Needs::tokenizer));
+}
+
+ModelSource ModelSource::open(const std::string& model) {
+  const Path folder = model_folder(model, Needs::everything);
+  const auto adapter = Adapter::is_in(folder) ? std::make_shared<const Adapter>(folder) : nullptr;
+  const std::string& base = adapter ? adapter->base().name : model;
+  const Path weights = adapter ? base_folder(folder, base, Needs::everything) : folder;
+  ModelSource source;
+  source.checkpoint_ = std::make_shared<const Checkpoint>(weights, adapter);
+  source.base_name_ = exists(Path(base)) ? canonical(weights).string() : base;
+  source.folder_ = folder;
+  source.config_ = source.checkpoint_->config();
+  source.name_ = exists(Path(model)) ? folder_name(model) : model;
+  return source;
+}
+
+ModelSource ModelSource::open_or_preset(const std::string& model, const std::string& arch) {
+  const std::string extension = lower_case(Path(model).extension());
+  const bool is_recipe = (extension == ".yaml" || extension == ".yml") && is_regular_file(Path(model));
+  if (!is_preset(model) && !is_recipe) {
+    require(exists(Path(model)) || model.find('/') != std::string::npos,
+            "{} is neither a model folder nor a preset ({})", model, preset_names());
+    require(arch.empty(), "--arch goes with a preset: {} has a family of its own", model);
+    return open(model);
+  }
+  ModelSource source;
+  source.name_ = model;
+  source.config_ =
+      is_recipe ? read_recipe(model, arch).model
+                : preset_config(model, arch.empty() ? preset_family(model) : find_family(arch, "--arch"));
+  return source;
+}
+
+Tokenizer ModelSource::tokenizer() const {
+  require(checkpoint_ != nullptr, "the preset {} has no tokenizer", name_);
+  if (has_tokenizer(folder_) || !checkpoint_->adapter()) return Tokenizer::load(folder_);
+  return borrowed_tokenizer(folder_, checkpoint_->folder());
+}
+
+std::optional<Tokenizer> ModelSource::tokenizer_if_any() const {
+  if (checkpoint_ == nullptr || !(has_tokenizer(folder_) || has_tokenizer(checkpoint_->folder())))
+    return std::nullopt;
+  return tokenizer();
+}
+
+std::vector<int32_t> ModelSource::eos_ids(const Tokenizer& tokenizer) const {
+  std::vector<int32_t> ids = config_.eos_ids;
+  if (const auto own = tokenizer.eos_id(); own && std::ranges::count(ids, *own) == 0) ids.push_back(*own);
+  return ids;
+}
+
+Sampling ModelSource::sampling_defaults(const std::string& generation_config) const {
+  return default_sampling(generation_config == "auto" ? config_.generation_config : "");
+}
+
+ModelFormat ModelSource::format(const std::string& dtype) const {
+  ModelFormat format{.activations = dtype == "f32" ? DType::f32 : DType::bf16,
+                     .encodings = config_.encodings};
+  for (auto& [_, encoding] : format.encodings) {
+    if (dtype != "auto" && encoding != kMxfp4) encoding = encoding_named(dtype).value_or(Encoding{});
+  }
+  return format;
+}
+
+std::string describe(const ModelFormat& format) {
+  const bool has_mxfp4 =
+      std::ranges::any_of(format.encodings, [](const auto& one) { return one.second == kMxfp4; });
+  return format.dtype_name() + (has_mxfp4 ? " with MXFP4 experts" : "");
+}
+
+LoadedModel load_model(const ModelSource& source, const DeviceOptions& options, int64_t context,
+                       const Ranks& ranks) {
+  require(context <= source.spec().context, "{} has a context of {} tokens, so it cannot take {}",
+          source.name(), source.spec().context, context);
+  if (source.checkpoint() != nullptr && ranks.leads()) verify_weights(source.folder());
+  ModelFormat format = source.format(options.dtype);
+  format.context = context;
+
+  LoadedModel loaded{open_device(options, ranks)};
+  format.tensor_parallel = loaded.communicator.get();
+  loaded.model = std::make_unique<Model>(*loaded.backend, source.spec(), format);
+  require_memory(*loaded.backend, loaded.model->bytes() * loaded.sharers,
+                 fmt::format("{} in {}", source.name(), describe(format)));
+  ranks.gather(0);  // Ranks that share a device have all looked at it before any takes from it.
+  loaded.model->allocate();
+  if (source.checkpoint() != nullptr) {
+    source.checkpoint()->load_into(*loaded.model);
+  } else {
+    loaded.model->randomize(0);
+  }
+  return loaded;
+}
+
+}  // namespace tonic

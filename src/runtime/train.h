@@ -1,0 +1,30 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "data/data_spec.h"
+#include "runtime/device.h"
+#include "train/run/training_run.h"
+
+namespace tonic {
+
+struct TrainOptions {
+  std::string config;
+  std::string arch;
+  std::string tokenizer;
+  std::string model;
+  DataSpec data;
+  std::string chat_template;  // A file.
+  std::string output_dir;
+
+  // The text of each setting's flag that was given, by the setting's name.
+  std::map<std::string_view, std::string> settings;
+
+  DeviceOptions device{.ranks = 0};
+};
+
+// Every rank calls this, to start the run or to resume it. Only the leader has an outcome.
+std::optional<TrainingOutcome> train(const TrainOptions& options, const Ranks& ranks, StopRequests& stops);
+
+}  // namespace tonic

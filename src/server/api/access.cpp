@@ -1,0 +1,96 @@
+#include "server/api/access.h"
+
+#include <algorithm>
+#include <cctype>
+#include <string_view>
+
+#include <arpa/inet.h>
+
+namespace tonic {
+namespace {
+
+bool same_letters(std::string_view a, std::string_view b) {
+  return std::ranges::equal(
+      a, b, [](unsigned char x, unsigned char y) { return std::tolower(x) == std::tolower(y); });
+}
+
+bool is_address(const std::string& host) {
+  in6_addr address{};
+  return inet_pton(AF_INET, host.c_str(), &address) == 1 || inet_pton(AF_INET6, host.c_str(), &address) == 1;
+}
+
+bool is_loopback(const std::string& host) {
+  return host == "localhost" || host == "::1" || (host.starts_with("127.") && is_address(host));
+}
+
+// A Host header less its port and the brackets of an IPv6 address.
+std::string host_name(const std::string& header) {
+  return header.starts_with('[') ? header.substr(1, header.find(']') - 1)
+                                 : header.substr(0, header.find(':'));
+}
+
+// Takes the same time wherever the first difference is.
+bool carries_key(std::string_view authorization, std::string_view key) {
+  constexpr std::string_view kScheme = "Bearer ";
+  if (!same_letters(authorization.substr(0, kScheme.size()), kScheme)) return false;
+  const std::string_view given = authorization.substr(kScheme.size());
+  size_t difference = given.size() ^ key.size();
+  for (size_t i = 0; i < given.size(); ++i) difference |= given[i] ^ key[i % key.size()];
+  return difference == 0;
+}
+
+bool is_guest(const Access& access, const std::string& origin) {
+  return !origin.empty() && std::ranges::any_of(access.allowed_origins, [&](const std::string& allowed) {
+    return allowed == "*" || same_letters(allowed, origin);
+  });
+}
+
+}  // namespace
+
+void check_exposure(const Access& access, const std::string& host) {
+  require(!access.api_key || !access.api_key->empty(), "--api-key is empty");
+  require(host == "localhost" || is_address(host), "--host must be an IP address or localhost, not '{}'",
+          host);
+  require(is_loopback(host) || access.api_key || access.allow_unauthenticated,
+          "--host {} lets other machines use the model: add --api-key KEY, or --allow-unauthenticated if the "
+          "network is trusted",
+          host);
+}
+
+std::optional<ApiError> objection_to(const Access& access, const HttpRequest& request, Guard guard) {
+  if (guard == Guard::none) return std::nullopt;
+
+  // A browser sends any page's POST without asking, but names the page's origin.
+  if (!request.origin.empty() && !same_letters(request.origin, "http://" + request.host) &&
+      !same_letters(request.origin, "https://" + request.host) && !is_guest(access, request.origin)) {
+    return ApiError(403,
+                    "requests from this origin are not allowed: start the server with --allowed-origins");
+  }
+  if (access.api_key) {
+    if (guard == Guard::origin || carries_key(request.authorization, *access.api_key)) return std::nullopt;
+    return ApiError(401, "the API key is missing or wrong: send 'Authorization: Bearer KEY'", {},
+                    "invalid_api_key");
+  }
+
+  // A page whose own domain has been pointed at this machine passes as same-origin, but sends that name.
+  const std::string name = host_name(request.host);
+  const auto is_named = [&](std::string_view allowed) { return same_letters(name, allowed); };
+  if (name.empty() || is_address(name) || is_named("localhost") ||
+      std::ranges::any_of(access.allowed_hosts, is_named)) {
+    return std::nullopt;
+  }
+  return ApiError(403,
+                  fmt::format("the server does not answer to the name '{}': start it with --allowed-host "
+                              "or --api-key",
+                              name));
+}
+
+HttpHeaders cross_origin_headers(const Access& access, const HttpRequest& request) {
+  if (!is_guest(access, request.origin)) return {};
+  HttpHeaders headers = {{"Access-Control-Allow-Origin", request.origin}, {"Vary", "Origin"}};
+  if (request.method == "OPTIONS")
+    headers.emplace_back("Access-Control-Allow-Headers", request.requested_headers);
+  return headers;
+}
+
+}  // namespace tonic

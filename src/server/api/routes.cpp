@@ -1,0 +1,39 @@
+#include "server/api/routes.h"
+
+#include <algorithm>
+
+#include "text/percent.h"
+
+namespace tonic {
+namespace {
+
+constexpr HttpRoute kRoutes[] = {
+    {Resource::completions, "POST", "/v1/completions"},
+    {Resource::chat_completions, "POST", "/v1/chat/completions"},
+    {Resource::tokenize, "POST", "/tokenize"},
+    {Resource::detokenize, "POST", "/detokenize"},
+    {Resource::models, "GET", "/v1/models"},
+    {Resource::model, "GET", "/v1/models/*"},
+    {Resource::health, "GET", "/health", Guard::none, true},
+    {Resource::health, "GET", "/health/", Guard::none, true},
+    {Resource::metrics, "GET", "/metrics", Guard::key, true},
+    {Resource::page, "GET", "/", Guard::origin},
+    {Resource::page_style, "GET", "/chat.css", Guard::origin},
+    {Resource::page_script, "GET", "/chat.js", Guard::origin},
+    {Resource::nothing, "", "*"},
+};
+
+}  // namespace
+
+const HttpRoute& route_of(std::string_view path) {
+  return *std::ranges::find_if(kRoutes, [&](const HttpRoute& route) {
+    return route.path.ends_with('*') ? path.starts_with(route.path.substr(0, route.path.size() - 1))
+                                     : path == route.path;
+  });
+}
+
+std::string wildcard_of(const HttpRoute& route, std::string_view path) {
+  return percent_decoded(path.substr(route.path.size() - 1));
+}
+
+}  // namespace tonic

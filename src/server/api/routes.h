@@ -1,0 +1,38 @@
+#pragma once
+
+#include <string_view>
+
+#include "server/api/access.h"
+
+namespace tonic {
+
+enum class Resource : uint8_t {
+  completions,
+  chat_completions,
+  tokenize,
+  detokenize,
+  models,
+  model,
+  health,
+  metrics,
+  page,
+  page_style,
+  page_script,
+  nothing,
+};
+
+struct HttpRoute {
+  Resource resource;
+  std::string_view method;
+  std::string_view path;  // A final '*' stands for any rest.
+  Guard guard = Guard::key;
+  bool polled = false;  // Asked for so often that a success is not logged.
+};
+
+// Any path has one, if only to Resource::nothing.
+const HttpRoute& route_of(std::string_view path);
+
+// What the route's '*' stands for in the path, percent-decoded.
+std::string wildcard_of(const HttpRoute& route, std::string_view path);
+
+}  // namespace tonic

@@ -1,0 +1,44 @@
+#include "train/step/scorer.h"
+
+#include <numeric>
+
+namespace tonic {
+
+Scorer::Scorer(Pool& pool, const Model& model, int64_t rows)
+    : backend_(model.backend()),
+      batch_(pool, model, rows),
+      executable_(backend_, scoring_program(model, batch_.inputs(), batch_.head())) {}
+
+Score Scorer::score(std::span<const Excerpt> excerpts, std::vector<float>* logprobs) {
+  Score total;
+  while (!excerpts.empty()) {
+    const std::span<const Excerpt> batch = first_batch(excerpts);
+    total += score_batch(batch, logprobs);
+    excerpts = excerpts.subspan(batch.size());
+  }
+  return total;
+}
+
+std::span<const Excerpt> Scorer::first_batch(std::span<const Excerpt> excerpts) const {
+  return tonic::first_batch(excerpts, batch_.rows());
+}
+
+Score Scorer::score_batch(std::span<const Excerpt> batch, std::vector<float>* logprobs) {
+  Score score;
+  int64_t rows = 0;
+  for (const Excerpt& excerpt : batch) {
+    rows += excerpt.size();
+    score.targets += excerpt.trained();
+  }
+  batch_.upload(batch);
+  executable_.run();
+  std::vector<float> values(rows);
+  backend_.download(batch_.head().logprobs.slice(0, rows), values.data());
+
+  // A target that is not trained gives zero.
+  score.nats = -std::accumulate(values.begin(), values.end(), 0.0);
+  if (logprobs != nullptr) logprobs->insert(logprobs->end(), values.begin(), values.end());
+  return score;
+}
+
+}  // namespace tonic

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "program/executable.h"
+#include "train/step/loss_batch.h"
+
+namespace tonic {
+
+struct Score {
+  int64_t targets = 0;
+  double nats = 0;
+
+  double loss() const { return nats / static_cast<double>(targets); }
+
+  void operator+=(const Score& other) {
+    targets += other.targets;
+    nats += other.nats;
+  }
+};
+
+// Log-probabilities of excerpts, from the trainer's forward pass.
+class Scorer {
+ public:
+  // A batch has `rows` tokens.
+  Scorer(Pool& pool, const Model& model, int64_t rows);
+
+  // The caller gives it an arena.
+  Executable& executable() { return executable_; }
+
+  // Counts the targets that are trained, and appends a log-probability for each of all to `logprobs`, if
+  // given. No excerpt is longer than a batch.
+  Score score(std::span<const Excerpt> excerpts, std::vector<float>* logprobs = nullptr);
+
+  // The parts of that: as many of the first excerpts as fill a batch, and one run of the program, even on
+  // none.
+  std::span<const Excerpt> first_batch(std::span<const Excerpt> excerpts) const;
+  Score score_batch(std::span<const Excerpt> batch, std::vector<float>* logprobs = nullptr);
+
+ private:
+  Backend& backend_;
+  LossBatch batch_;
+  Executable executable_;
+};
+
+}  // namespace tonic
