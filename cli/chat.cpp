@@ -1,5 +1,3 @@
-#include "chat.h"
-
 #include <algorithm>
 #include <csignal>
 #include <iostream>
@@ -7,6 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <unistd.h>
 
+#include "commands.h"
 #include "core/error.h"
 #include "core/files.h"
 

@@ -3,20 +3,74 @@
 // The commands, apart from their flags. Each calls src/runtime and prints what it gives, and fails by
 // throwing an Error.
 
+#include <functional>
 #include <string>
 
 #include "runtime/export.h"
+#include "runtime/prompts.h"
 #include "runtime/train.h"
+#include "server/api/api.h"
 
 namespace tonic {
 
 // Parses the arguments, runs the command and returns the exit status.
 int run_command_line(int argc, char** argv);
 
+// Runs `body` on each of the ranks that the flags ask for, and returns its exit status. If they have yet to
+// be started, this process starts them, and ends when they do.
+int run_on_ranks(const DeviceOptions& flags, const std::function<int(const Ranks&)>& body);
+
 // Returns the exit status, which is that of a signal if one ended the run.
 int run_train(const TrainOptions& options);
 
 void run_export(const ExportOptions& options);
+
+struct ServeOptions : GeneratorOptions {
+  std::string model;
+  bool allow_preset = false;
+  std::string host = "127.0.0.1";
+  int port = 8000;
+  std::string served_name;
+  std::string chat_template;  // A file to use in place of the model's own.
+  std::string generation_config = "auto";
+  TextOptions text;
+  HttpLimits http;
+  ApiOptions api{.log_requests = true, .log_activity = true};
+};
+
+// Serves until SIGINT or SIGTERM.
+void run_serve(const ServeOptions& options);
+
+struct GenerateOptions : PromptOptions {
+  std::string model;
+  DeviceOptions device;
+  std::string chat_template;  // A file.
+};
+
+void run_generate(const GenerateOptions& options);
+
+struct PrintedReply {
+  std::string content;
+  Finish finish = Finish::none;
+};
+
+// Streams the content of a reply to standard output, and ends the line. Any reasoning goes to standard error.
+PrintedReply print_reply(Generator& generator, const Completion& completion, const Tokenizer& tokenizer,
+                         const std::function<bool()>& is_interrupted);
+
+struct ChatCommandOptions {
+  std::string model;
+  DeviceOptions device;
+  std::string system;
+  bool allow_special_tokens = false;
+  int64_t max_tokens = 1024;
+  int64_t context = 0;
+  std::string generation_config = "auto";
+  SamplingOverrides sampling;
+};
+
+// Takes each line of standard input as a user's turn, until it ends.
+void run_chat(const ChatCommandOptions& options);
 
 struct EvalCommand : EvalOptions {
   std::string model;

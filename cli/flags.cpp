@@ -5,7 +5,6 @@
 #include "checkpoint/presets.h"
 #include "commands.h"
 #include "core/console.h"
-#include "core/error.h"
 #include "train/run/settings.h"
 
 namespace tonic {
@@ -27,18 +26,25 @@ constexpr const char* kTrainExamples = R"(Running the same command again resumes
   tonic train --model runs/small --data notes/ --lr 1e-4 --output-dir runs/notes
   tonic train --model HuggingFaceTB/SmolLM2-135M-Instruct --lora 16 --data chats.jsonl --output-dir runs/chat)";
 
-void add_count(CLI::App& command, const char* flag, int64_t& value, const char* help) {
-  const CLI::Validator range = CLI::Range(int64_t{1}, ModelSpec::kMaxExtent).description("");
-  command.add_option(flag, value, help)->check(range)->type_name("N");
+template <class Count>
+CLI::Option* add_count(CLI::App& command, const char* flag, Count& value, const char* help,
+                       Count most = ModelSpec::kMaxExtent) {
+  return command.add_option(flag, value, help)
+      ->check(CLI::Range(Count{1}, most).description(""))
+      ->type_name("N");
+}
+
+void add_window_flags(CLI::App& command, EvalOptions& options) {
+  add_count(command, "--limit", options.limit, "Take only this many documents of each source [all]");
+  add_count(command, "--seq-len", options.seq_len, "Cut longer documents into windows of this [the context]");
 }
 
 // --data, how its sources are read, and how they are mixed.
 void add_data_flags(CLI::App& command, DataSpec& data) {
   add_source_flags(command, data);
-  command.add_option("--weights", data.weights, "Each source's share of the tokens [by their sizes]")
-      ->type_name("W,W,...")
-      ->delimiter(',')
-      ->allow_extra_args(false);
+  add_list(command, "--weights", data.weights, "W,W,...",
+           "Each source's share of the tokens [by their sizes]")
+      ->delimiter(',');
 }
 
 void add_train(CLI::App& app, int& status) {
@@ -97,9 +103,7 @@ void add_export(CLI::App& app) {
   add_source_flags(command, options.scoring.data)
       ->required(false)
       ->description("Report the perplexity on this, before and after. As in `tonic eval`");
-  add_count(command, "--limit", options.scoring.limit, "Take only this many documents of each source [all]");
-  add_count(command, "--seq-len", options.scoring.seq_len,
-            "Cut longer documents into windows of this [the context]");
+  add_window_flags(command, options.scoring);
   add_device_flags(command, options.scoring.device);
   command.remove_option(command.get_option("--dtype"));
   for (const char* flag : {"--text-field", "--columns", "--exclude", "--skip-bad-records", "--data-cache",
@@ -120,12 +124,10 @@ void add_show_data(CLI::App& app) {
   add_count(command, "--limit", options.limit, "Documents to show of each source [5]");
   command.add_flag("--all", options.all, "Show every document")->excludes("--limit");
   add_count(command, "--seq-len", options.seq_len, "Tokens in a row, to which chats are split [the context]");
-  CLI::Option* rows =
-      command.add_option("--rows", options.rows, "Show a run's first rows instead, none held out")
-          ->check(CLI::Range(int64_t{1}, int64_t{1} << 40).description(""))
-          ->type_name("N")
-          ->needs("--seq-len")
-          ->excludes("--limit", "--all");
+  CLI::Option* rows = add_count(command, "--rows", options.rows,
+                                "Show a run's first rows instead, none held out", int64_t{1} << 40)
+                          ->needs("--seq-len")
+                          ->excludes("--limit", "--all");
   command.add_option("--seed", options.seed, "The run's seed [0]")->type_name("N");
   command.add_flag("--time", options.time, "Print how fast the rows come, and not the rows");
   for (const char* flag : {"--seed", "--weights", "--time"}) command.get_option(flag)->needs(rows);
@@ -142,8 +144,7 @@ void add_eval(CLI::App& app) {
                                   "Compare with this model: both losses, KL divergence and top-1 agreement");
   add_source_flags(command, options.data);
   add_chat_template_flag(command, options.chat_template);
-  add_count(command, "--limit", options.limit, "Take only this many documents of each source [all]");
-  add_count(command, "--seq-len", options.seq_len, "Cut longer documents into windows of this [the context]");
+  add_window_flags(command, options);
   command.add_flag("--json", options.json, "Print the result as JSON");
   command.add_flag("--logprobs", options.logprobs, "Print each document's ids and log-probabilities instead")
       ->excludes(against);
@@ -173,10 +174,8 @@ void add_inspect(CLI::App& app) {
   add_count(command, "--batch", options.batch, "Sequences [1]");
   add_count(command, "--seq", options.seq, "Tokens in a sequence [the context, up to 1024]");
   add_device_flags(command, options.device);
-  command
-      .add_option("--devices", options.devices, "Also show what each of this many devices holds and sends")
-      ->check(CLI::Range(1, Ranks::kMost).description(""))
-      ->type_name("N");
+  add_count(command, "--devices", options.devices, "Also show what each of this many devices holds and sends",
+            Ranks::kMost);
   command.footer(
       "Examples:\n  tonic inspect medium --pass train --batch 8 --seq 2048\n  tonic inspect xlarge --devices "
       "8");
@@ -241,17 +240,13 @@ void add_device_flags(CLI::App& command, DeviceOptions& flags) {
   add_choice(
       command, "--dtype", flags.dtype, dtypes,
       "Precision; auto is as the model is stored, with bf16 for floats, and FP8 to pretrain a wide one");
-  command.add_option("--threads", flags.threads, "Threads of the CPU back end [one a core]")
-      ->check(CLI::Range(1, 1024).description(""))
-      ->type_name("N");
+  add_count(command, "--threads", flags.threads, "Threads of the CPU back end [one a core]", 1024);
   command.add_flag("--enforce-eager", flags.enforce_eager,
                    "Launch a GPU's kernels one by one, without graphs");
 }
 
 void add_rank_flags(CLI::App& command, DeviceOptions& flags, const char* count_flag, const char* help) {
-  command.add_option(count_flag, flags.ranks, help)
-      ->check(CLI::Range(1, Ranks::kMost).description(""))
-      ->type_name("N");
+  add_count(command, count_flag, flags.ranks, help, Ranks::kMost);
   add_choice(command, "--collectives", flags.collectives, {"auto", "nccl", "mpi"},
              "What joins them; auto is NCCL or RCCL where each has its own GPU");
   command
@@ -283,17 +278,14 @@ CLI::Option* add_source_flags(CLI::App& command, DataSpec& data, const char* fla
               "hf://datasets/OWNER/NAME[/GLOB], oscar[:LANGUAGES], fineweb-edu or c4. May be repeated")
           ->type_name("SOURCE")
           ->required();
-  const auto add_list = [&](const char* name, std::vector<std::string>& words, const char* type_name,
-                            const char* help) {
-    return command.add_option(name, words, help)->type_name(type_name)->allow_extra_args(false);
-  };
-  add_list("--text-field", data.fields, "NAME,...",
+  add_list(command, "--text-field", data.fields, "NAME,...",
            "The field that holds the text, or one for each source [auto]")
       ->delimiter(',');
-  add_list("--columns", data.columns, "ROLE=FIELD,...",
+  add_list(command, "--columns", data.columns, "ROLE=FIELD,...",
            "What fields of other names are for, as in question=q,answer=a")
       ->delimiter(',');
-  add_list("--exclude", data.excluded, "GLOB", "Leave such files out of folders and globs. May be repeated");
+  add_list(command, "--exclude", data.excluded, "GLOB",
+           "Leave such files out of folders and globs. May be repeated");
   command.add_flag("--skip-bad-records", data.skip_bad_records,
                    "Report broken records and go on without them");
   command.add_option("--data-cache", data.cache_gib, "Disk space for what is streamed from the Hub [4]")

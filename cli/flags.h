@@ -27,6 +27,12 @@ inline CLI::Option* add_text(CLI::App& command, const char* flag, std::string& v
   return command.add_option(flag, value, help)->type_name(type_name);
 }
 
+// A flag that takes one word each time, and may be repeated.
+CLI::Option* add_list(CLI::App& command, const char* flag, auto& values, const char* type_name,
+                      const char* help) {
+  return command.add_option(flag, values, help)->type_name(type_name)->allow_extra_args(false);
+}
+
 inline void add_choice(CLI::App& command, const char* flag, std::string& value,
                        const std::vector<std::string>& choices, const char* help) {
   const CLI::Validator listed = CLI::IsMember(choices).description("");
@@ -50,8 +56,7 @@ void add_chat_template_flag(CLI::App& command, std::string& file);
 // The positional MODEL, for ModelSource::open().
 void add_model_argument(CLI::App& command, std::string& model);
 
-// The positional MODEL|PRESET and --arch, for ModelSource::open_or_preset(). A `model` that is not empty is
-// the default.
+// The positional MODEL|PRESET and --arch, for ModelSource::open_or_preset(). Any `model` is the default.
 void add_model_or_preset_argument(CLI::App& command, std::string& model, std::string& arch);
 
 // serve, generate and chat, and bench's prefill, decode, serve and masks.

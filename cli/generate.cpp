@@ -1,13 +1,11 @@
-#include "generate.h"
-
 #include <algorithm>
 #include <cstdio>
 
 #include <nlohmann/json.hpp>
 
+#include "commands.h"
 #include "core/console.h"
 #include "core/error.h"
-#include "ranks.h"
 
 namespace tonic {
 namespace {
@@ -18,9 +16,7 @@ Json to_json(const std::string& prompt, const Delta& reply) {
   for (const CallPiece& call : reply.message.calls)
     line["tool_calls"].push_back(
         {{"type", "function"}, {"function", {{"name", call.name}, {"arguments", call.arguments}}}});
-  line["finish_reason"] = reply.finish == Finish::length ? "length"
-                          : reply.has_called             ? "tool_calls"
-                                                         : "stop";
+  line["finish_reason"] = reply.finish_reason();
   return line;
 }
 

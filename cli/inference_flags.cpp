@@ -4,9 +4,8 @@
 #include "bench/inference.h"
 #include "bench/masks.h"
 #include "bench/serve.h"
-#include "chat.h"
+#include "commands.h"
 #include "flags.h"
-#include "serve.h"
 
 namespace tonic {
 namespace {
@@ -44,10 +43,9 @@ void add_special_tokens_flag(CLI::App& command, bool& allow) {
 }
 
 void add_generation_config_flag(CLI::App& command, std::string& choice) {
-  command
-      .add_option("--generation-config", choice, "Sampling defaults: the model's, or with vllm none [auto]")
-      ->check(CLI::IsMember({"auto", "vllm"}))
-      ->type_name("NAME");
+  add_text(command, "--generation-config", choice, "NAME",
+           "Sampling defaults: the model's, or with vllm none [auto]")
+      ->check(CLI::IsMember({"auto", "vllm"}));
 }
 
 void add_sampling_flags(CLI::App& command, SamplingOverrides& flags,
@@ -72,11 +70,8 @@ void add_access_flags(CLI::App& command, Access& access) {
       ->envname("TONIC_API_KEY");
   command.add_flag("--allow-unauthenticated", access.allow_unauthenticated,
                    "Listen beyond loopback with no key");
-  command
-      .add_option("--allowed-host", access.allowed_hosts,
-                  "A name that a keyless server answers to. May be repeated")
-      ->type_name("NAME")
-      ->allow_extra_args(false);
+  add_list(command, "--allowed-host", access.allowed_hosts, "NAME",
+           "A name that a keyless server answers to. May be repeated");
 
   // CLI11 splits vLLM's JSON list, but leaves the quotes.
   const auto unquote = [](std::string origin) {
@@ -155,11 +150,10 @@ void add_serve(CLI::App& app) {
       add_command<ServeOptions>(app, "serve", "Serve a model over the OpenAI API", run_serve);
   add_model_argument(command, options.model);
   command.add_flag("--allow-preset", options.allow_preset, "Accept a preset, with random weights, as MODEL");
-  command.add_option("--host", options.host, "The address to listen on [127.0.0.1]")->type_name("IP");
+  add_text(command, "--host", options.host, "IP", "The address to listen on [127.0.0.1]");
   add_number(command, "--port", options.port, "0 takes a free one [8000]", 0, 65535);
   add_access_flags(command, options.api.access);
-  command.add_option("--served-model-name", options.served_name, "[the folder's name or the Hub id]")
-      ->type_name("NAME");
+  add_text(command, "--served-model-name", options.served_name, "NAME", "[the folder's name or the Hub id]");
   add_chat_format_flags(command, options);
   add_context_flag(command, options.context);
   add_engine_flags(command, options.engine);
@@ -182,12 +176,11 @@ void add_generate(CLI::App& app) {
           ->excludes(prompt)
           ->description("Answer each line or record of this, many at once, and print a JSON line for each");
   command.add_flag("--chat", options->chat, "Take each text as a user's message");
-  command.add_option("--system", options->system, "A system message, for chats that have none")
-      ->type_name("TEXT");
+  add_text(command, "--system", options->system, "TEXT", "A system message, for chats that have none");
   add_chat_template_flag(command, options->chat_template);
   add_number(command, "--max-tokens", options->max_tokens, "Longest continuation [256]");
-  command.add_option("--json-schema", options->json_schema, "Write JSON that is valid under this schema")
-      ->type_name("FILE");
+  add_text(command, "--json-schema", options->json_schema, "FILE",
+           "Write JSON that is valid under this schema");
   add_sampling_flags(command, options->sampling);
   add_generation_config_flag(command, options->generation_config);
   add_device_flags(command, options->device);
@@ -236,8 +229,7 @@ void add_mask_bench(CLI::App& bench) {
   const auto [command, options] =
       add_command<MaskBenchOptions>(bench, "masks", "Time the token masks of a JSON schema", run_mask_bench);
   add_model_argument(command, options.model);
-  command.add_option("--json-schema", options.json_schema, "A schema with examples to follow")
-      ->type_name("FILE")
+  add_text(command, "--json-schema", options.json_schema, "FILE", "A schema with examples to follow")
       ->required();
   command.add_flag("--json", options.json, "Print the result as JSON");
   command.footer("Example:\n  tonic bench masks tiny-fp8 --json-schema benchmarks/order.schema.json");
@@ -257,9 +249,9 @@ void add_serve_bench(CLI::App& bench) {
       add_command<ServeBenchOptions>(bench, "serve", "Time a server under load", run_serve_bench);
   add_model_or_preset_argument(command, options.model, options.arch);
   CLI::Option* url =
-      command.add_option("--url", options.url, "Load this running server instead of starting one");
-  url->type_name("URL")->excludes("MODEL");
-  command.add_option("--api-key", options.api_key, "That server's key")->type_name("KEY")->needs(url);
+      add_text(command, "--url", options.url, "URL", "Load this running server instead of starting one")
+          ->excludes("MODEL");
+  add_text(command, "--api-key", options.api_key, "KEY", "That server's key")->needs(url);
   add_number(command, "--batch,--max-concurrency", options.clients, "Clients [8]", 1, 4096);
   add_number(command, "--requests,--num-prompts", options.requests, "Requests in all [4 for each client]");
   add_number(command, "--request-rate", options.request_rate,

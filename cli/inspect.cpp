@@ -4,7 +4,6 @@
 #include "commands.h"
 #include "core/console.h"
 #include "core/error.h"
-#include "inspect_ranks.h"
 #include "model/serving.h"
 #include "train/run/recipe.h"
 #include "train/step/fitting.h"
@@ -68,24 +67,13 @@ void print_spec(const ModelSource& source) {
   print_layers(spec);
 }
 
-OpTable plan_serving(const Model& model, int64_t sequences, int64_t length, bool decoding) {
+Executable serving_step(Pool& pool, const Model& model, int64_t sequences, int64_t length, bool decoding) {
   const int64_t rows = sequences * (decoding ? 1 : length);
-  Pool pool(model.backend());
   const CacheLayout layout(model);
   const KvCache cache(pool, layout, sequences * layout.groups.most_pages(length, rows));
   const Batch batch(pool, rows, sequences, length, layout.groups.count());
   const SamplingHead head = SamplingHead::in(pool, model, sequences);
-  OpTable table;
-  table.count(Executable(model.backend(), serving_program(model, batch.inputs(rows, sequences), cache, head)),
-              length);
-  return table;
-}
-
-OpTable plan_training(const Trainer& trainer) {
-  OpTable table;
-  table.count(trainer.gradient_pass(), trainer.plan().seq_len);
-  table.count(trainer.update(), trainer.plan().seq_len);
-  return table;
+  return {model.backend(), serving_program(model, batch.inputs(rows, sequences), cache, head)};
 }
 
 // What `tonic train` would do. Beside a serving pass, --dtype fp8 is about the weights alone.
@@ -96,6 +84,75 @@ Method method_of_train(const InspectOptions& options, const ModelSource& source,
                                      : options.device.dtype.c_str();
   return method_for(training_dtype(asked, device, source.spec(), is_pretraining),
                     is_pretraining ? read_recipe(options.model, options.arch).settings : Settings());
+}
+
+// The first of some ranks that do not exist. Programs can be planned for it, but not run.
+class PlannedRanks final : public Communicator {
+ public:
+  explicit PlannedRanks(int count) : Communicator(0, count) {}
+  Kernel prepare(const Collective& /*op*/) override { return {"planned"}; }
+};
+
+// By each rank, on a ring. It receives as much.
+int64_t sent_bytes(const Op& op) {
+  const auto* exchange = std::get_if<Collective>(&op);
+  if (exchange == nullptr || exchange->phase == Collective::Phase::finish) return 0;
+  const int size = exchange->ranks->size();
+  return (exchange->kind == Collective::Kind::all_reduce ? 2 : 1) * exchange->whole.bytes() * (size - 1) /
+         size;
+}
+
+int64_t sent_bytes(const Executable& executable) {
+  int64_t bytes = 0;
+  for (const Executable::Step& step : executable.steps()) bytes += sent_bytes(step.op);
+  return bytes;
+}
+
+std::string describe_training(const Model& whole, const Method& method, StepPlan plan) {
+  constexpr const char* kRow = "{:<12}{:>12}{:>12}{:>20}{:>16}{:>24}\n";
+  std::string text =
+      fmt::format("Training on {} devices, each with {} x {} tokens at a time. On each device:\n",
+                  method.ranks->size(), plan.micro_batch, plan.seq_len);
+  text += fmt::format(kRow, "ZeRO stage", "state", "memory", "with recomputation", "sent in a step",
+                      "per extra micro-batch");
+  for (plan.zero = 0; plan.zero <= Sharding::kLastStage; ++plan.zero) {
+    plan.recompute = Recompute::none;
+    const Trainer keeping(whole.backend(), whole.spec(), method, plan);
+    plan.recompute = Recompute::full;
+    const Trainer recomputing(whole.backend(), whole.spec(), method, plan);
+    const int64_t in_pass = sent_bytes(keeping.gradient_pass());
+    text += fmt::format(kRow, plan.zero, format_bytes(keeping.bytes() - keeping.activation_bytes()),
+                        format_bytes(keeping.bytes()), format_bytes(recomputing.bytes()),
+                        format_bytes(in_pass + sent_bytes(keeping.update())),
+                        plan.zero < 2 ? "nothing" : format_bytes(in_pass));
+  }
+  return text;
+}
+
+std::string describe_serving(const Model& whole, Communicator& ranks, int64_t sequences) {
+  ModelFormat format = whole.format();
+  format.tensor_parallel = &ranks;
+  const Model model(whole.backend(), whole.spec(), format);
+  Pool pool(model.backend());
+  const Executable step = serving_step(pool, model, sequences, 1, /*decoding=*/true);
+  return fmt::format(
+      "Serving with --tensor-parallel-size {}. On each device: {} of weights, {} of KV cache a token, "
+      "and {} sent in a decode step of {}\n",
+      ranks.size(), format_bytes(model.bytes()), format_bytes(CacheLayout(model).token_bytes()),
+      format_bytes(sent_bytes(step)), sequences);
+}
+
+// What each of several devices would hold and send: in training by `method` and `plan` at each of ZeRO's
+// stages, and in serving `whole` by tensor parallelism.
+std::string describe_ranks(int count, const Model& whole, Method method, StepPlan plan) {
+  PlannedRanks ranks(count);
+  method.ranks = &ranks;
+  const std::string training = describe_training(whole, method, plan);
+  try {
+    return training + "\n" + describe_serving(whole, ranks, plan.micro_batch);
+  } catch (const Error& error) {
+    return fmt::format("{}\nIt cannot be served so: {}\n", training, error.what());
+  }
 }
 
 }  // namespace
@@ -113,9 +170,14 @@ void run_inspect(const InspectOptions& options) {
   const Model model(*backend, spec, format);
   const Trainer keeping(*backend, spec, method, {options.batch, length, options.batch, Recompute::none});
   const Trainer recomputing(*backend, spec, method, {options.batch, length, options.batch, Recompute::full});
-  const OpTable ops = options.pass == "train"
-                          ? plan_training(keeping)
-                          : plan_serving(model, options.batch, length, options.pass == "decode");
+  OpTable ops;
+  if (options.pass == "train") {
+    ops.count(keeping.gradient_pass(), keeping.plan().seq_len);
+    ops.count(keeping.update(), keeping.plan().seq_len);
+  } else {
+    Pool pool(*backend);
+    ops.count(serving_step(pool, model, options.batch, length, options.pass == "decode"), length);
+  }
 
   print_spec(source);
   print_field("weights in memory",

@@ -1,8 +1,7 @@
-#include "ranks.h"
-
 #include <algorithm>
 #include <cstdlib>
 
+#include "commands.h"
 #include "core/error.h"
 #include "parallel/launcher.h"
 

@@ -1,12 +1,10 @@
-#include "serve.h"
-
 #include <csignal>
 
 #include <malloc.h>
 
+#include "commands.h"
 #include "core/host.h"
 #include "core/sizes.h"
-#include "ranks.h"
 #include "text/bpe_trainer.h"
 
 namespace tonic {
@@ -30,11 +28,6 @@ void describe_defaults(const Sampling& sampling) {
              sampling.repetition_penalty);
 }
 
-Tokenizer load_tokenizer(const ModelSource& source, const std::string& chat_template) {
-  return with_chat_template(
-      source.checkpoint() != nullptr ? source.tokenizer() : train_bpe({}, kMinTrainedVocab), chat_template);
-}
-
 void serve_as_rank(const ServeOptions& options, const Ranks& ranks) {
   check_exposure(options.api.access, options.host);
   const ModelSource source = leader_first(ranks, [&] {
@@ -42,7 +35,9 @@ void serve_as_rank(const ServeOptions& options, const Ranks& ranks) {
                                 : ModelSource::open(options.model);
   });
   if (!ranks.leads()) return Generator::run(source, options, ranks, {});
-  const Tokenizer tokenizer = load_tokenizer(source, options.chat_template);
+  const Tokenizer tokenizer = with_chat_template(
+      source.checkpoint() != nullptr ? source.tokenizer() : train_bpe({}, kMinTrainedVocab),
+      options.chat_template);
   ServedModel served(options.served_name.empty() ? source.name() : options.served_name, tokenizer,
                      source.eos_ids(tokenizer), options.text);
   served.default_sampling = source.sampling_defaults(options.generation_config);

@@ -1,8 +1,8 @@
-#include <chrono>
 #include <cmath>
 
 #include <nlohmann/json.hpp>
 
+#include "bench/timing.h"
 #include "checkpoint/peft/adapter.h"
 #include "commands.h"
 #include "core/console.h"
@@ -95,15 +95,15 @@ void show_documents(const ShowDataOptions& options, const Tokenizer& tokenizer) 
 }
 
 void time_rows(const ShowDataOptions& options, TokenStream& stream) {
-  const auto start = std::chrono::steady_clock::now();
-  for (int64_t row = 0; row < options.rows; ++row) stream.next(1);
-  const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
+  const double seconds = seconds_for([&] {
+    for (int64_t row = 0; row < options.rows; ++row) stream.next(1);
+  });
   int64_t tokens = 0;
   for (const SourceInfo& source : stream.sources()) tokens += source.tokens_served;
-  const double rate = tokens / took.count();
+  const double rate = tokens / seconds;
   if (options.json) return print_json({{"tokens", tokens}, {"tokens_s", std::round(rate)}});
-  print_line(fmt::format("{} tokens in {:.1f} s: {} a second", format_count(tokens), took.count(),
-                         format_count(rate)));
+  print_line(
+      fmt::format("{} tokens in {:.1f} s: {} a second", format_count(tokens), seconds, format_count(rate)));
 }
 
 void show_rows(const ShowDataOptions& options, const Tokenizer& tokenizer) {

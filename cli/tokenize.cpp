@@ -38,10 +38,7 @@ void print_chat_prompt(const ChatTemplate& chat, const Json& request, bool allow
 
 void run_tokenize(const TokenizeOptions& options) {
   const Tokenizer tokenizer = load_tokenizer(options.model);
-  if (!options.chat) {
-    print_json(tokenizer.encode(read_input()));
-    return;
-  }
+  if (!options.chat) return print_json(tokenizer.encode(read_input()));
   const std::optional<ChatTemplate> chat = ChatTemplate::of(tokenizer);
   require(chat.has_value(), "{} has no chat template", options.model);
   print_chat_prompt(*chat, parse_json(read_input(), kInput), options.allow_special);

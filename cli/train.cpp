@@ -1,15 +1,48 @@
+#include <atomic>
+#include <cerrno>
 #include <cinttypes>
+#include <csignal>
 #include <cstdio>
 
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include "commands.h"
 #include "core/console.h"
-#include "ranks.h"
-#include "stop_signals.h"
 
 namespace tonic {
 namespace {
+
+std::atomic<int> received_signal = 0;
+
+// A step may take a minute, and without an answer the user would try again and lose it.
+void note_signal(int signal) {
+  constexpr std::string_view kAnswer = "\nSaving after this step. A second signal ends the run unsaved.\n";
+  const int interrupted_errno = errno;
+  received_signal = signal;
+  [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, kAnswer.data(), kAnswer.size());
+  errno = interrupted_errno;
+}
+
+// Once it listens, the first SIGINT or SIGTERM is noted instead of ending the process. A second of the same
+// kind ends it as usual. SIGHUP is noted however often it comes, since the kernel and the shell each send
+// one, unless it is being ignored, as under nohup. SIGPIPE is ignored, since Ctrl-C also ends whatever
+// standard error is piped into.
+class StopSignals final : public StopRequests {
+ public:
+  void start_listening() override {
+    struct sigaction action {};
+    action.sa_handler = note_signal;
+    action.sa_flags = SA_RESTART | SA_RESETHAND;
+    sigaction(SIGINT, &action, nullptr);
+    sigaction(SIGTERM, &action, nullptr);
+    action.sa_flags = SA_RESTART;
+    if (std::signal(SIGHUP, SIG_IGN) != SIG_IGN) sigaction(SIGHUP, &action, nullptr);
+    std::signal(SIGPIPE, SIG_IGN);
+  }
+
+  int received() const override { return received_signal; }
+};
 
 void print_outcome(const TrainingOutcome& outcome) {
   const RunState& state = outcome.state;

@@ -56,32 +56,31 @@ extern "C" tonic_status tonic_softmax_grad(tonic_call* where, tonic_view d_out, 
 
 extern "C" tonic_status tonic_norm(tonic_call* where, tonic_view x, tonic_view weight, tonic_view bias,
                                    float eps, bool centered, tonic_view out) {
-  return run_on_rows(
-      centered ? "layer_norm" : "rms_norm", where, "x", x, [&](Call& call, const Operand& rows) {
-        call.program().emit(Norm{.x = call.in(rows),
-                                 .gain = call.in(along_rows("weight", weight, rows.dtype(), rows)),
-                                 .bias = call.in(along_rows("bias", bias, rows.dtype(), rows)),
-                                 .out = call.out(Operand("out", out).like(rows)),
-                                 .eps = checked_eps(eps),
-                                 .centered = centered});
-      });
+  const std::string_view name = centered ? "layer_norm" : "rms_norm";
+  return run_on_rows(name, where, "x", x, [&](Call& call, const Operand& rows) {
+    call.program().emit(Norm{.x = call.in(rows),
+                             .gain = call.in(along_rows("weight", weight, rows.dtype(), rows)),
+                             .bias = call.in(along_rows("bias", bias, rows.dtype(), rows)),
+                             .out = call.out(Operand("out", out).like(rows)),
+                             .eps = checked_eps(eps),
+                             .centered = centered});
+  });
 }
 
 extern "C" tonic_status tonic_norm_grad(tonic_call* where, tonic_view d_out, tonic_view x, tonic_view weight,
                                         float eps, bool centered, tonic_view d_x, tonic_view d_weight,
                                         tonic_view d_bias) {
-  return run_on_rows(centered ? "layer_norm_grad" : "rms_norm_grad", where, "x", x,
-                     [&](Call& call, const Operand& rows) {
-                       call.program().emit(
-                           NormGrad{.d_out = call.in(Operand("d_out", d_out).like(rows)),
-                                    .x = call.in(rows),
-                                    .gain = call.in(along_rows("weight", weight, rows.dtype(), rows)),
-                                    .d_x = call.out(Operand("d_x", d_x).like(rows)),
-                                    .d_gain = call.in_out(along_rows("d_weight", d_weight, DType::f32, rows)),
-                                    .eps = checked_eps(eps),
-                                    .centered = centered,
-                                    .d_bias = call.in_out(along_rows("d_bias", d_bias, DType::f32, rows))});
-                     });
+  const std::string_view name = centered ? "layer_norm_grad" : "rms_norm_grad";
+  return run_on_rows(name, where, "x", x, [&](Call& call, const Operand& rows) {
+    call.program().emit(NormGrad{.d_out = call.in(Operand("d_out", d_out).like(rows)),
+                                 .x = call.in(rows),
+                                 .gain = call.in(along_rows("weight", weight, rows.dtype(), rows)),
+                                 .d_x = call.out(Operand("d_x", d_x).like(rows)),
+                                 .d_gain = call.in_out(along_rows("d_weight", d_weight, DType::f32, rows)),
+                                 .eps = checked_eps(eps),
+                                 .centered = centered,
+                                 .d_bias = call.in_out(along_rows("d_bias", d_bias, DType::f32, rows))});
+  });
 }
 
 extern "C" tonic_status tonic_rope(tonic_call* where, tonic_view x, tonic_view cos, tonic_view sin,

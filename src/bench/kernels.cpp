@@ -92,8 +92,7 @@ Op dense_product(Workload& work, const Shape& shape) {
                 .out = work.output(shape[0], shape[1])};
 }
 
-// On an NVIDIA GPU the dense product is cuBLASLt's, and a single expert gives the same work to our own
-// kernel.
+// On an NVIDIA GPU a dense GEMM is cuBLASLt's, so a single expert gives the same work to our own kernel.
 template <bool kFp8>
 Op own_product(Workload& work, const Shape& shape) {
   auto op = std::get<Linear>(dense_product<kFp8>(work, shape));
@@ -102,8 +101,7 @@ Op own_product(Workload& work, const Shape& shape) {
   return op;
 }
 
-// The two products that have SwiGLU in their epilogues: into the gates and ups, and back from the layer
-// after.
+// The two GEMMs with SwiGLU in their epilogues: into the gates and ups, and back from the layer after.
 Op gated_linear(Workload& work, const Shape& shape) {
   Linear up{work.random(shape[0], shape[2]), work.random(shape[1], shape[2]),
             work.output(shape[0], shape[1])};

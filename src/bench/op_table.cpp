@@ -5,6 +5,7 @@
 
 #include <fmt/core.h>
 
+#include "bench/timing.h"
 #include "core/sizes.h"
 
 namespace tonic {
@@ -78,16 +79,15 @@ OpTable::Line& OpTable::add(const Executable::Step& step, int64_t context, int64
   return line;
 }
 
-void OpTable::count(const Executable& executable, int64_t context, int64_t runs) {
-  for (const Executable::Step& step : executable.steps()) add(step, context, runs);
+void OpTable::count(const Executable& executable, int64_t context) {
+  for (const Executable::Step& step : executable.steps()) add(step, context, 1);
 }
 
 void OpTable::profile(const Executable& executable, int64_t context, int64_t runs) {
   const std::array trials = {executable.time_steps(), executable.time_steps(), executable.time_steps()};
   for (size_t i = 0; i < executable.steps().size(); ++i) {
-    std::array seconds = {trials[0][i], trials[1][i], trials[2][i]};
-    std::ranges::sort(seconds);
-    add(executable.steps()[i], context, runs).seconds += seconds[1] * runs;
+    const double seconds = median({trials[0][i], trials[1][i], trials[2][i]});
+    add(executable.steps()[i], context, runs).seconds += seconds * runs;
   }
 }
 

@@ -20,7 +20,7 @@ struct Ceilings {
 class OpTable {
  public:
   // Counts a program's ops without running it.
-  void count(const Executable& executable, int64_t context, int64_t runs = 1);
+  void count(const Executable& executable, int64_t context);
 
   // Also runs it a few times, op by op, and takes each op's median time.
   void profile(const Executable& executable, int64_t context, int64_t runs = 1);

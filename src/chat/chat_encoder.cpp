@@ -31,10 +31,6 @@ bool goes_on_from(jinja::TextView text, jinja::TextView start) {
   return std::ranges::equal(text.substr(0, start.size()), start, {}, essence, essence);
 }
 
-bool has_prefix(std::span<const int32_t> ids, std::span<const int32_t> prefix) {
-  return ids.size() >= prefix.size() && std::ranges::equal(ids.first(prefix.size()), prefix);
-}
-
 class ExampleBuilder {
  public:
   ExampleBuilder(const Turns& turns, const Tokenizer& tokenizer, int64_t most_tokens, int64_t near_answers)
@@ -203,7 +199,7 @@ bool ChatEncoder::rewrites_turns() const try {
 
 CompletionIds completion_ids(const Tokenizer& tokenizer, std::span<const int32_t> prompt_ids,
                              std::span<const int32_t> joined_ids, jinja::TextView completion) {
-  if (has_prefix(joined_ids, prompt_ids)) {
+  if (std::ranges::mismatch(prompt_ids, joined_ids).in1 == prompt_ids.end()) {
     return {.ids = {joined_ids.begin() + std::ssize(prompt_ids), joined_ids.end()}, .is_canonical = true};
   }
   // A SentencePiece tokenizer starts a text with a space, which a character that merges with none takes here.

@@ -6,7 +6,6 @@
 
 #include "chat/flagged_text.h"
 #include "chat/jinja/builtins.h"
-#include "chat/jinja/interpreter.h"
 #include "core/error.h"
 #include "text/field.h"
 
@@ -46,9 +45,9 @@ std::map<std::string, TemplateSource> template_sources(const Tokenizer::Files& f
   return named;
 }
 
-jinja::Block parse_template(const TemplateSource& source) try {
+std::shared_ptr<const jinja::Block> parse_template(const TemplateSource& source) try {
   require(source.text.find_first_not_of(" \t\r\n") != std::string::npos, "the chat template is empty");
-  return jinja::parse(source.text);
+  return std::make_shared<const jinja::Block>(jinja::parse(source.text));
 } catch (const Error& error) {
   fail("{}, {}", source.origin, error.what());
 }
@@ -78,18 +77,13 @@ void cut_at_mark(jinja::Text& rendered) {
 
 }  // namespace
 
-struct ChatTemplate::Parts {
-  Tokenizer tokenizer;
-  jinja::Block program;
-  std::optional<jinja::Block> tool_program;
-};
-
 std::optional<ChatTemplate> ChatTemplate::of(const Tokenizer& tokenizer) {
   const auto sources = template_sources(tokenizer.files());
   if (!sources.contains("default")) return std::nullopt;
-  Parts parts{.tokenizer = tokenizer, .program = parse_template(sources.at("default"))};
-  if (sources.contains("tool_use")) parts.tool_program = parse_template(sources.at("tool_use"));
-  return ChatTemplate(std::make_shared<const Parts>(std::move(parts)));
+  ChatTemplate result(tokenizer);
+  result.program_ = parse_template(sources.at("default"));
+  if (sources.contains("tool_use")) result.tool_program_ = parse_template(sources.at("tool_use"));
+  return result;
 }
 
 ChatPrompt ChatTemplate::apply(const Json& messages, const ChatOptions& options) const {
@@ -122,17 +116,15 @@ jinja::Variables ChatTemplate::variables(const ChatOptions& options) const {
 
 jinja::Text ChatTemplate::render(jinja::List messages, bool add_generation_prompt,
                                  jinja::Variables variables) const try {
-  const bool for_tools = !variables["tools"].is(Value::none) && parts_->tool_program;
+  const bool for_tools = !variables["tools"].is(Value::none) && tool_program_;
   variables["messages"] = std::move(messages);
   variables["add_generation_prompt"] = add_generation_prompt;
-  return jinja::render(for_tools ? *parts_->tool_program : parts_->program, std::move(variables));
+  return jinja::render(for_tools ? *tool_program_ : *program_, std::move(variables));
 } catch (const jinja::Refusal&) {
   throw;
 } catch (const Error& error) {
   fail("the chat template failed at {}", error.what());
 }
-
-const Tokenizer& ChatTemplate::tokenizer() const { return parts_->tokenizer; }
 
 Tokenizer with_chat_template(const Tokenizer& tokenizer, const Path& file) {
   if (file.empty()) return tokenizer;

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "chat/jinja/value.h"
+#include "chat/jinja/syntax.h"
 #include "core/json.h"
 #include "text/tokenizer.h"
 
@@ -46,14 +46,14 @@ class ChatTemplate {
   jinja::Variables variables(const ChatOptions& options) const;
   jinja::Text render(jinja::List messages, bool add_generation_prompt, jinja::Variables variables) const;
 
-  const Tokenizer& tokenizer() const;
+  const Tokenizer& tokenizer() const { return tokenizer_; }
 
  private:
-  struct Parts;
+  explicit ChatTemplate(const Tokenizer& tokenizer) : tokenizer_(tokenizer) {}
 
-  explicit ChatTemplate(std::shared_ptr<const Parts> parts) : parts_(std::move(parts)) {}
-
-  std::shared_ptr<const Parts> parts_;
+  Tokenizer tokenizer_;
+  std::shared_ptr<const jinja::Block> program_;
+  std::shared_ptr<const jinja::Block> tool_program_;  // Null if there is none.
 };
 
 // The tokenizer with the template in that file in place of its own, or as it is if the path is empty.

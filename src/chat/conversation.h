@@ -3,7 +3,6 @@
 // The one reader of conversations. The server takes a request through it and the trainer a record, so both
 // give the chat template the same thing.
 
-#include <span>
 #include <string_view>
 
 #include <nlohmann/json.hpp>
@@ -24,8 +23,7 @@ struct Conversation {
   Json variables;  // Null, or an object such as {"enable_thinking": false}.
 };
 
-// Reads `messages`, `tools`, `tool_choice`, `chat_template_kwargs` and `reasoning_effort`, as the OpenAI API
-// has them.
+// Reads the OpenAI API's `messages`, `tools`, `tool_choice`, `chat_template_kwargs` and `reasoning_effort`.
 Conversation read_conversation(Parameters& parameters, const TemplateTraits& traits);
 
 }  // namespace tonic

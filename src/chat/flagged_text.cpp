@@ -1,7 +1,5 @@
 #include "chat/flagged_text.h"
 
-#include <limits>
-
 #include <nlohmann/json.hpp>
 
 #include "text/utf8.h"
@@ -26,8 +24,7 @@ Value to_value(const Json& json, char32_t flags) {
   }
   if (json.is_boolean()) return json.get<bool>();
   if (json.is_null()) return jinja::None{};
-  const bool is_huge =
-      json.is_number_unsigned() && json.get<uint64_t>() > std::numeric_limits<int64_t>::max();
+  const bool is_huge = json.is_number_unsigned() && json.get<uint64_t>() > INT64_MAX;
   return json.is_number_float() || is_huge ? Value(json.get<double>()) : Value(json.get<int64_t>());
 }
 

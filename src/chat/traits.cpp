@@ -22,12 +22,10 @@ constexpr std::string_view kProbeThought = "Let me see";
 
 // Empty if the template will not have it.
 std::string try_to_render(const ChatTemplate& chat_template, const Json& messages,
-                          const ChatOptions& options) {
-  try {
-    return chat_template.apply(messages, options).text;
-  } catch (const Error&) {
-    return {};
-  }
+                          const ChatOptions& options) try {
+  return chat_template.apply(messages, options).text;
+} catch (const Error&) {
+  return {};
 }
 
 bool shows(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }

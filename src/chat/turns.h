@@ -33,9 +33,8 @@ class Turns {
 
   struct Reply {
     jinja::Text text;
-    size_t last_token = 0;  // Where the special token that ends it starts.
-    bool lacks_reasoning =
-        false;  // The message has some, for which the prompt or the template leaves no place.
+    size_t last_token = 0;         // Where the special token that ends it starts.
+    bool lacks_reasoning = false;  // The message has some, for which the prompt or template leaves no place.
   };
 
   // What the model would write after that prompt: its reasoning, content and calls, and the end of its turn.

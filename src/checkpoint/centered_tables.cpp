@@ -1,6 +1,5 @@
 #include "checkpoint/centered_tables.h"
 
-#include <cmath>
 #include <numeric>
 
 namespace tonic {

@@ -50,8 +50,7 @@ Checkpoint::Checkpoint(Path folder, std::shared_ptr<const Adapter> adapter)
   note_encodings();
 }
 
-// A parameter whose parts are stored differently is widened. So is FP8 under an adapter, as it was in
-// training.
+// A parameter whose parts are stored differently is widened. So is FP8 under an adapter, as in training.
 void Checkpoint::note_encodings() {
   const ParameterTable table(config_.spec);
   config_.encodings = encode_projections(config_.spec, [&](const Parameter& parameter) {

@@ -48,8 +48,7 @@ class ConfigReader {
   // A nested object, with notes of its own. An absent one reads as empty.
   ConfigReader section(std::string_view key);
 
-  // Refuses the field unless it is null, absent or equal to one of `supported`, which is JSON with commas
-  // between.
+  // Refuses the field unless it is null, absent or one of `supported`, which is JSON with commas between.
   void support_only(std::string_view key, std::string_view supported);
 
   // Whether anything above has asked for the field.

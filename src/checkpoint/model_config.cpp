@@ -49,14 +49,6 @@ Json token_id_fields(const ModelConfig& config) {
   return fields;
 }
 
-// Looking a key up takes linear time, so only Tonic's few fields are searched.
-void append_new_fields(const Json& others, Json& fields) {
-  const Json own = fields;
-  for (const auto& [key, value] : others.items()) {
-    if (!own.contains(key)) fields.get_ref<Json::object_t&>().emplace_back(key, value);
-  }
-}
-
 }  // namespace
 
 ModelConfig read_model_fields(const Family& family, ConfigReader& fields) {
@@ -126,7 +118,12 @@ void write_model_config(const Path& folder, const ModelConfig& config, WeightFor
   fields["torch_dtype"] = format.dtype == DType::f32 ? "float32" : "bfloat16";
   if (!format.projections.is_plain())
     fields["quantization_config"] = quantization_fields(format.projections, unquantized_modules);
-  if (config.other_fields) append_new_fields(*config.other_fields, fields);
+  if (config.other_fields) {
+    const Json own = fields;  // Looking a key up takes linear time, so only Tonic's few fields are searched.
+    for (const auto& [key, value] : config.other_fields->items()) {
+      if (!own.contains(key)) fields.get_ref<Json::object_t&>().emplace_back(key, value);
+    }
+  }
   write_json(folder / "config.json", fields);
   write_generation_config(folder, config);
 }

@@ -6,8 +6,7 @@
 
 namespace tonic {
 
-// Looks for a NaN in every tensor of 16 or 32 bits, on other threads. get() throws an Error that names the
-// tensor.
+// Looks for NaNs in the tensors of 16 or 32 bits, on other threads. get() throws an Error that names one.
 //
 // One cannot count on a NaN to reach the logits: FP8 codes, clamps and routers may turn it into a number.
 std::future<void> begin_nan_check(const TensorFiles& files);

@@ -73,8 +73,7 @@ void PartReader::read_scales(int64_t stored_row, const Encoding& target, void* s
   }
 }
 
-// The rows lie in one matrix. For each input, the stretch of the file's line that covers them is read at
-// once.
+// The rows lie in one matrix. For each input, one read takes the stretch of the file that covers them.
 void PartReader::read_transposed(int64_t first_row, int64_t rows, float* values) const {
   const int64_t height = part_.matrix_rows();
   std::vector<int64_t> places(rows);

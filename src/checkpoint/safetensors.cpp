@@ -25,19 +25,25 @@ constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
 
 struct TypeInfo {
   std::string_view name;
-  int64_t bytes;
+  DType dtype;
 };
 
 // In the order of StoredType.
-constexpr TypeInfo kTypes[] = {{"F32", 4}, {"F16", 2}, {"BF16", 2}, {"F8_E4M3", 1}, {"U8", 1}};
+constexpr TypeInfo kTypes[] = {{"F32", DType::f32},
+                               {"F16", DType::f16},
+                               {"BF16", DType::bf16},
+                               {"F8_E4M3", DType::fp8},
+                               {"U8", DType::u8}};
 
 const TypeInfo& info_of(StoredType type) { return kTypes[static_cast<int>(type)]; }
+
+bool holds_floats(StoredType type) { return type != StoredType::u8 && type != StoredType::other; }
 
 std::string describe(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
 
 // Negative if it overflows.
 int64_t bytes_of(StoredType type, const Shape& shape) {
-  int64_t bytes = info_of(type).bytes;
+  int64_t bytes = size_of(info_of(type).dtype);
   for (const int64_t extent : shape) {
     if (__builtin_mul_overflow(bytes, extent, &bytes)) return -1;
   }
@@ -85,24 +91,14 @@ void require_end_to_end(std::vector<const StoredTensor*> tensors, std::string_vi
 
 }  // namespace
 
-StoredType stored_type(DType dtype) {
-  if (dtype == DType::f32) return StoredType::f32;
-  if (dtype == DType::f16) return StoredType::f16;
-  if (dtype == DType::bf16) return StoredType::bf16;
-  require(dtype == DType::fp8, "{} tensors cannot be stored", name_of(dtype));
-  return StoredType::fp8;
-}
-
 DType memory_type(StoredType type) {
-  if (type == StoredType::f32) return DType::f32;
-  if (type == StoredType::f16) return DType::f16;
-  if (type == StoredType::bf16) return DType::bf16;
-  require(type == StoredType::fp8, "this stored type has no counterpart in memory");
-  return DType::fp8;
+  require(holds_floats(type), "this stored type has no counterpart in memory");
+  return info_of(type).dtype;
 }
 
 void StoredTensor::read(int64_t first, int64_t count, float* values) const {
-  convert(bytes.data() + first * info_of(type).bytes, memory_type(type), values, DType::f32, count);
+  const DType dtype = memory_type(type);
+  convert(bytes.data() + first * size_of(dtype), dtype, values, DType::f32, count);
 }
 
 TensorFiles::TensorFiles(const Path& file) : origin_(file) { add_file(file); }
@@ -191,8 +187,7 @@ void TensorFiles::rename(const std::function<std::string(const std::string&)>& r
 
 const StoredTensor& TensorFiles::at(const std::string& name, const Shape& shape) const {
   const StoredTensor& tensor = shaped(name, shape);
-  require(tensor.type != StoredType::u8 && tensor.type != StoredType::other,
-          "{} is not F32, F16, BF16 or F8_E4M3", tensor.origin);
+  require(holds_floats(tensor.type), "{} is not F32, F16, BF16 or F8_E4M3", tensor.origin);
   return tensor;
 }
 
@@ -223,7 +218,9 @@ void refuse_pickle(const Path& file) {
 TensorWriter::TensorWriter(const Path& path, std::span<const TensorEntry> entries) : file_(path) {
   std::string header = R"({"__metadata__":{"format":"pt"})";
   for (const TensorEntry& entry : entries) {
-    const StoredType type = stored_type(entry.dtype);
+    const auto type =
+        static_cast<StoredType>(std::ranges::find(kTypes, entry.dtype, &TypeInfo::dtype) - kTypes);
+    require(holds_floats(type), "{} tensors cannot be stored", name_of(entry.dtype));
     const int64_t begin = std::exchange(bytes_left_, bytes_left_ + bytes_of(type, entry.shape));
     header +=
         fmt::format(R"(,{}:{{"dtype":"{}","shape":{},"data_offsets":[{},{}]}})", Json(entry.name).dump(),

@@ -1,9 +1,7 @@
 #pragma once
 
-// The safetensors format: an 8-byte length, that much JSON describing each tensor, then their bytes end to
-// end.
+// The safetensors format: an 8-byte length, that much JSON describing the tensors, then all their bytes.
 
-#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -20,8 +18,6 @@ namespace tonic {
 
 // The element types that Tonic reads. Files may hold others, in tensors that nothing asks for.
 enum class StoredType : uint8_t { f32, f16, bf16, fp8, u8, other };
-
-StoredType stored_type(DType dtype);
 
 // The type that holds the same bits in memory. It is for the floating-point types alone.
 DType memory_type(StoredType type);
@@ -53,8 +49,7 @@ class TensorFiles {
   // Of each tensor's name, shape and bytes, so it does not depend on how they fall into shards.
   std::string checksum() const;
 
-  // Throws if a file was written to since it was opened. Whoever reads a tensor's bytes calls this
-  // afterwards.
+  // Throws if a file was written to since it was opened. Call it after reading a tensor's bytes.
   void require_unchanged() const;
 
   // Gives each tensor the name that rename(name) returns. Errors go on using the file's own.

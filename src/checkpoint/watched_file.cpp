@@ -2,7 +2,6 @@
 
 #include <atomic>
 #include <csignal>
-#include <cstdint>
 #include <mutex>
 
 #include <fcntl.h>

@@ -63,19 +63,17 @@ std::vector<Output> plan_outputs(const ModelConfig& config, WeightFormat format)
 std::vector<std::string> unquantized_modules(const ModelConfig& config, std::span<const Output> outputs) {
   const ParameterTable table(config.spec);
   std::vector<std::string> modules = {"lm_head"};
+  bool has_wide_experts = false;
   for (const Output& output : outputs) {
+    if (output.entry.dtype != DType::bf16) continue;
     const Parameter& parameter = table[output.parameter];
     const bool is_router = parameter.role == Role::router && parameter.kind != ParameterKind::bias;
-    const bool is_linear = is_router || (parameter.kind == ParameterKind::projection && !parameter.routed);
-    if (is_linear && output.entry.dtype == DType::bf16) modules.push_back(output.part.module());
+    const bool is_projection = parameter.kind == ParameterKind::projection;
+    if (is_router || (is_projection && !parameter.routed)) modules.push_back(output.part.module());
+    if (is_projection && parameter.routed) has_wide_experts = true;
   }
   // vLLM takes even a stack of experts for linear layers, and asks after each by a name of its own making.
-  const auto is_wide_expert = [&](const Output& output) {
-    const Parameter& parameter = table[output.parameter];
-    return parameter.kind == ParameterKind::projection && parameter.routed &&
-           output.entry.dtype == DType::bf16;
-  };
-  if (std::ranges::any_of(outputs, is_wide_expert)) modules.emplace_back(R"(re:.*\.experts\..*)");
+  if (has_wide_experts) modules.emplace_back(R"(re:.*\.experts\..*)");
   return modules;
 }
 

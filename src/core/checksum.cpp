@@ -16,22 +16,18 @@
 namespace tonic {
 namespace {
 
-XXH3_state_t* as_state(void* state) { return static_cast<XXH3_state_t*>(state); }
-
 std::string as_hex(XXH64_hash_t value) { return fmt::format("{:016x}", value); }
 
 }  // namespace
 
-Checksum::Checksum() : state_(XXH3_createState(), [](void* state) { XXH3_freeState(as_state(state)); }) {
+Checksum::Checksum() : state_(XXH3_createState(), [](XXH3_state_t* state) { XXH3_freeState(state); }) {
   if (state_ == nullptr) throw std::bad_alloc();
-  XXH3_64bits_reset(as_state(state_.get()));
+  XXH3_64bits_reset(state_.get());
 }
 
-void Checksum::add(std::string_view bytes) {
-  XXH3_64bits_update(as_state(state_.get()), bytes.data(), bytes.size());
-}
+void Checksum::add(std::string_view bytes) { XXH3_64bits_update(state_.get(), bytes.data(), bytes.size()); }
 
-std::string Checksum::hex() const { return as_hex(XXH3_64bits_digest(as_state(state_.get()))); }
+std::string Checksum::hex() const { return as_hex(XXH3_64bits_digest(state_.get())); }
 
 std::string checksum_of(std::string_view bytes) { return as_hex(XXH3_64bits(bytes.data(), bytes.size())); }
 

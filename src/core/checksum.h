@@ -8,6 +8,8 @@
 
 #include "core/files.h"
 
+struct XXH3_state_s;
+
 namespace tonic {
 
 // The checksum of bytes that arrive in pieces. How they are cut does not matter.
@@ -19,7 +21,7 @@ class Checksum {
   std::string hex() const;
 
  private:
-  std::unique_ptr<void, void (*)(void*)> state_;
+  std::unique_ptr<XXH3_state_s, void (*)(XXH3_state_s*)> state_;
 };
 
 std::string checksum_of(std::string_view bytes);

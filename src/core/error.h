@@ -7,8 +7,7 @@
 
 namespace tonic {
 
-// A failure that the user can act on. The message is shown as it is, so it names the file, line, flag or op
-// and the cause.
+// A failure that the user can act on. Its message is shown as it is, so it names the place and the cause.
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;

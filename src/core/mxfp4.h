@@ -1,7 +1,6 @@
 #pragma once
 
-// MXFP4: blocks of 32 four-bit floats, two to a byte with the low nibble first, and one exponent byte a
-// block.
+// MXFP4: blocks of 32 four-bit floats, two to a byte with the low nibble first, and an exponent byte each.
 
 #include <bit>
 #include <cstdint>
@@ -21,8 +20,7 @@ TONIC_PORTABLE float fp4_value(uint32_t code) {
 // 2^(exponent - 127)
 TONIC_PORTABLE float mx_scale(uint8_t exponent) { return std::bit_cast<float>(uint32_t{exponent} << 23); }
 
-// Up to this exponent every value is finite in bf16. Exponent zero, whose values are below 4e-38, reads as
-// zero.
+// Up to this exponent every value is finite in bf16. Exponent zero, for values below 4e-38, reads as zero.
 constexpr uint8_t kMaxMxExponent = 252;
 
 }  // namespace tonic

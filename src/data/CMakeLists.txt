@@ -5,8 +5,8 @@ find_library(ZSTD_LIBRARY zstd REQUIRED)
 tonic_layer(data
   SOURCES cursor.cpp excerpt.cpp in_order.cpp packing.cpp source_stream.cpp tally.cpp token_stream.cpp
           train_tokenizer.cpp
-          files/byte_stream.cpp files/data_file.cpp files/fingerprint.cpp files/glob.cpp files/known_datasets.cpp
-          files/selection.cpp files/sources.cpp
+          files/byte_stream.cpp files/data_file.cpp files/fingerprint.cpp files/glob.cpp files/selection.cpp
+          files/sources.cpp
           formats/json_splitter.cpp formats/python_literal.cpp formats/record_reader.cpp formats/splitter.cpp
           formats/table_splitter.cpp formats/text_splitter.cpp
           records/chat_record.cpp records/examples.cpp records/record_layout.cpp records/shapes.cpp

@@ -22,8 +22,7 @@ struct SourcePosition {
   int64_t rows = 0;    // Dealt from it.
 };
 
-// A first window of a source. It is drawn with a seed of its own, so that runs with different seeds hold out
-// the same text.
+// A source's first window. Its seed is its own, so that runs with different seeds hold out the same text.
 struct Survey {
   // Throws if the window has nothing to train on.
   Survey(const Source& source, Encoder& encoder, int64_t window_bytes, int64_t seq_len,
@@ -40,8 +39,7 @@ struct Survey {
 
 class SourceStream {
  public:
-  // `options` are this source's share of them. The survey's examples fit their `seq_len`. `version` is
-  // DataSpec's.
+  // `options` are this source's share, and the survey's examples fit their length. `version` is DataSpec's.
   SourceStream(const Source& source, Encoder& encoder, const StreamOptions& options, int version,
                Survey survey, const std::stop_token& stop);
 

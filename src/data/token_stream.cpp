@@ -1,10 +1,8 @@
 #include "data/token_stream.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <deque>
-#include <limits>
 #include <map>
 #include <numeric>
 
@@ -28,20 +26,8 @@ StreamOptions share_of(StreamOptions options, size_t index, int64_t sources, int
   return options;
 }
 
-std::string fingerprint_of(std::span<const Source> sources, const DataSpec& data,
-                           const Tokenizer* tokenizer) {
-  Fingerprint fingerprint;
-  for (const Source& source : sources) fingerprint.add(source);
-  for (const double weight : data.weights) fingerprint.add(std::bit_cast<uint64_t>(weight));
-  if (!data.template_variables.empty()) fingerprint.add(data.template_variables);
-  if (data.version > 1) fingerprint.add(static_cast<uint64_t>(data.special_tokens));
-  for (const auto& [name, contents] : tokenizer != nullptr ? tokenizer->files() : Tokenizer::Files()) {
-    if (data.version > 1 || name != "added_tokens.json") fingerprint.add(contents);
-  }
-  return fingerprint.hex();
-}
-
-std::string summarize(const Source& source, const Survey& survey, const SourceInfo& info) {
+SourceInfo info_of(const Source& source, const Survey& survey, double weight,
+                   std::span<const Excerpt> excerpts) {
   std::string line = source.name + ": ";
   if (survey.is_whole) {
     line += fmt::format("{} tokens in {}", format_count(survey.tally.tokens),
@@ -51,14 +37,16 @@ std::string summarize(const Source& source, const Survey& survey, const SourceIn
                         counted(std::ssize(source.files), "file"), format_bytes(source.bytes()));
   }
   if (const auto& dataset = source.files.front().dataset) line += ", at commit " + dataset->commit();
-  if (info.weight > 0 && info.weight < 1) line += fmt::format("; {:.3g}% of the mix", 100 * info.weight);
+  if (weight > 0 && weight < 1) line += fmt::format("; {:.3g}% of the mix", 100 * weight);
 
   int64_t held_out = 0;
-  for (const Excerpt& excerpt : info.held_out) held_out += excerpt.size();
+  for (const Excerpt& excerpt : excerpts) held_out += excerpt.size();
   line += fmt::format("; {} held out", held_out > 0 ? format_count(held_out) : "none");
   if (held_out > 0 && !source.validation.empty()) line += " from the validation split";
   if (held_out == 0 && !source.validation.empty()) line += "; the validation split is left out";
-  return line + describe_findings(source, survey.tally, survey.is_whole);
+  line += describe_findings(source, survey.tally, survey.is_whole);
+  return {
+      .name = source.name, .summary = line, .weight = weight, .held_out = {excerpts.begin(), excerpts.end()}};
 }
 
 // Over the sources that have weights.
@@ -216,17 +204,13 @@ struct TokenStream::Parts {
       const std::span<const Excerpt> held_out = validation_of.contains(index)
                                                     ? hold_out(validation_of[index], own.held_out_targets)
                                                     : stream.held_out().excerpts();
-      infos.push_back({.name = sources[index].name,
-                       .weight = weights[index],
-                       .held_out = {held_out.begin(), held_out.end()}});
-      infos.back().summary = summarize(sources[index], stream.survey(), infos.back());
+      infos.push_back(info_of(sources[index], stream.survey(), weights[index], held_out));
       modified.push_back(sampled_files_modified(sources[index]));
     }
     for (int64_t index = trained_sources; !data.eval_sources.empty() && index < std::ssize(sources);
          ++index) {
-      const std::span<const Excerpt> held_out = hold_out(index, std::numeric_limits<int32_t>::max());
-      eval_infos.push_back({.name = sources[index].name, .held_out = {held_out.begin(), held_out.end()}});
-      eval_infos.back().summary = summarize(sources[index], *surveys[index], eval_infos.back());
+      const std::span<const Excerpt> held_out = hold_out(index, INT32_MAX);
+      eval_infos.push_back(info_of(sources[index], *surveys[index], /*weight=*/0, held_out));
     }
     surveys.clear();
   }

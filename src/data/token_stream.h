@@ -107,8 +107,7 @@ class TokenStream {
   std::unique_ptr<Parts> parts_;
 };
 
-// Makes `data` what it was for the stream that gave this position, before a stream is opened to go on from
-// it.
+// Makes `data` what it was for the stream that gave this position, so that a new one can go on from it.
 void continue_from(const Json& position, DataSpec& data);
 
 }  // namespace tonic

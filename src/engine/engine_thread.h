@@ -19,8 +19,7 @@ class EngineThread {
   // Called on the engine's thread, which waits for them.
   struct Listener {
     std::function<void()> on_updates;  // take_updates() has something again.
-    std::function<void()>
-        on_restart;  // Memory ran out within a step, and it has dropped what it was running.
+    std::function<void()> on_restart;  // Memory ran out within a step, and it has dropped what it ran.
     std::function<void(std::exception_ptr)> on_failure;  // The engine has stopped.
   };
 

@@ -6,11 +6,6 @@ namespace tonic {
 
 void generate(Runner& runner, Request request, const std::function<bool(const Update&)>& on_update) {
   Scheduler scheduler(runner.limits());
-  generate(runner, scheduler, std::move(request), on_update);
-}
-
-void generate(Runner& runner, Scheduler& scheduler, Request request,
-              const std::function<bool(const Update&)>& on_update) {
   generate(
       runner, scheduler, 1, [&](int64_t /*index*/) { return std::move(request); }, on_update);
 }

@@ -10,12 +10,8 @@ namespace tonic {
 // using the runner. Throws if the request fails.
 void generate(Runner& runner, Request request, const std::function<bool(const Update&)>& on_update);
 
-// The same with an idle scheduler, whose prefix cache lasts from one call to the next.
-void generate(Runner& runner, Scheduler& scheduler, Request request,
-              const std::function<bool(const Update&)>& on_update);
-
-// The same for `count` requests, which run as many at once as the runner takes. An update's `request` is the
-// index for which request_of() made it.
+// The same for `count` requests, which run as many at once as the runner takes, on an idle scheduler whose
+// prefix cache lasts from one call to the next. An update's `request` is the index that request_of() had.
 void generate(Runner& runner, Scheduler& scheduler, int64_t count,
               const std::function<Request(int64_t)>& request_of,
               const std::function<bool(const Update&)>& on_update);

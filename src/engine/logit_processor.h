@@ -10,8 +10,7 @@
 
 namespace tonic {
 
-// Turns one request's penalties, biases, min_p, min_tokens and grammar into inputs of AdjustLogits, as its
-// reply grows.
+// Turns a request's penalties, biases, min_p, min_tokens and grammar into AdjustLogits's inputs at each step.
 class LogitProcessor {
  public:
   LogitProcessor(const Request& request, std::span<const int32_t> prompt, int64_t vocabulary);

@@ -40,8 +40,7 @@ class ModelRunner final : public Runner {
 
   int64_t cache_bytes() const { return limits_.pages * layout_.page_bytes(); }
 
-  // The program of the latest step. Running it again repeats that step, if the one before had as many
-  // outputs.
+  // The latest step's program. Running it again repeats that step, if the one before had as many outputs.
   const Executable& latest_program() const { return programs_.at(latest_).executable; }
 
  private:

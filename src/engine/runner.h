@@ -38,8 +38,7 @@ class Runner {
 
   virtual const Limits& limits() const = 0;
 
-  // Sets about adding the pieces to the KV cache. Unless the step is ahead, any unfinished ones are
-  // forgotten.
+  // Starts adding the pieces to the KV cache. Unless the step is ahead, any unfinished ones are forgotten.
   virtual void start(const Step& step) = 0;
 
   // Waits for the older of the one or two unfinished steps, and returns a token for each of its outputs.

@@ -76,8 +76,7 @@ EngineCounters Scheduler::counters() const {
   return counters;
 }
 
-// A logit processor needs each token on the host before the next. A step that had to preempt might come out
-// empty.
+// A logit processor needs each token on the host before the next. A step that preempts might be empty.
 bool Scheduler::can_plan() const {
   if (unfinished_steps() == 0) return !idle();
   if (unfinished_steps() > 1 || !limits_.overlaps_steps) return false;
@@ -149,8 +148,7 @@ void Scheduler::overtake() {
   admit(newcomer, prompt, promised_pages);
 }
 
-// Pages are left for each running sequence that may need more, or the newcomer would be preempted within a
-// few steps.
+// Pages are left for each running sequence that may need more, or the newcomer would soon be preempted.
 bool Scheduler::admit(RequestGroup* group, Place place, int64_t promised_pages) {
   if (group == nullptr || std::ssize(running_) == limits_.sequences) return false;
   const int groups = limits_.groups.count();

@@ -5,6 +5,8 @@
 #include <ranges>
 #include <string>
 
+#include <fmt/core.h>
+
 #include "grammar/regex.h"
 
 namespace tonic {
@@ -29,9 +31,7 @@ std::map<std::string_view, std::string> format_patterns() {
 
   const std::string group = hex + "{1,4}";
   const auto groups = [&](int least, int most) {
-    return most == 0 ? ""
-                     : group + "(:" + group + "){" + std::to_string(least - 1) + "," +
-                           std::to_string(most - 1) + "}";
+    return most == 0 ? "" : fmt::format("{0}(:{0}){{{1},{2}}}", group, least - 1, most - 1);
   };
   std::string ipv6 = groups(8, 8);
   for (int before = 0; before < 8; ++before) {

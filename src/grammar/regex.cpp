@@ -148,27 +148,16 @@ class RegexParser {
 
   Characters literal_or_escape() {
     if (!take("\\")) return only(take_character());
+    if (take("d")) return digits();
+    if (take("D")) return all_but(digits());
+    if (take("w")) return word_characters();
+    if (take("W")) return all_but(word_characters());
+    if (take("s")) return spaces();
+    if (take("S")) return all_but(spaces());
+    if (take("x")) return only(hexadecimal(2));
+    if (take("u")) return only(code_point());
+
     const char32_t name = take_character();
-    switch (name) {
-      case 'd':
-        return digits();
-      case 'D':
-        return all_but(digits());
-      case 'w':
-        return word_characters();
-      case 'W':
-        return all_but(word_characters());
-      case 's':
-        return spaces();
-      case 'S':
-        return all_but(spaces());
-      case 'x':
-        return only(hexadecimal(2));
-      case 'u':
-        return only(code_point());
-      default:
-        break;
-    }
     if (const size_t index = std::u32string_view(U"tnvfr").find(name); index != std::u32string_view::npos) {
       return only('\t' + index);
     }

@@ -75,8 +75,7 @@ class Rules {
   void spend(int64_t steps);
   int64_t steps_left() const { return steps_left_; }
 
-  // How much a table holds on top of its base, and a way to drop all of that but one rule, which it
-  // renumbers.
+  // How much a table holds on top of its base, and a way to drop all of that but one rule, renumbered.
   int64_t own_size() const { return std::ssize(entries_) + std::ssize(derivatives_) + std::ssize(hopeless_); }
   Rule keep_only(Rule rule);
 

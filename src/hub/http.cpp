@@ -15,8 +15,7 @@
 namespace tonic {
 namespace {
 
-// libcurl brings some thirty other libraries with it, so it is loaded by the first request, not by every
-// command.
+// libcurl brings some thirty other libraries, so it is loaded by the first request, not by every command.
 class Curl {
   static void* open_library() {
     void* library = dlopen("libcurl.so.4", RTLD_NOW);
@@ -156,14 +155,6 @@ HttpClient::HttpClient(const HubSettings& settings)
   set(CURLOPT_XFERINFOFUNCTION, Transfer::on_progress);
   if (const char* certificates = std::getenv("SSL_CERT_FILE")) set(CURLOPT_CAINFO, certificates);
 }
-
-HttpReply HttpClient::head(const std::string& url) { return follow(url, "", nullptr); }
-
-HttpReply HttpClient::get(const std::string& url, const std::string& range, const Sink& sink) {
-  return follow(url, range, &sink);
-}
-
-HttpReply HttpClient::send(const HttpUpload& upload) { return exchange(upload.url, "", nullptr, &upload); }
 
 HttpReply HttpClient::follow(std::string url, const std::string& range, const Sink* sink) {
   constexpr int kMaxRedirects = 10;

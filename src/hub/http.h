@@ -66,16 +66,17 @@ class HttpClient {
   const std::string& token() const { return token_; }
   void set_token(std::string token) { token_ = std::move(token); }
 
-  // Follows redirects only within the endpoint's origin, since the Hub describes a file in the redirect to
-  // it.
-  HttpReply head(const std::string& url);
+  // Follows redirects only within the endpoint's origin, as the Hub describes a file in its redirect.
+  HttpReply head(const std::string& url) { return follow(url, "", nullptr); }
 
   // Asks for a range such as "100-" or "100-199", or for everything if it is empty. Only the body of a 200 or
   // 206 reply reaches `sink`.
-  HttpReply get(const std::string& url, const std::string& range, const Sink& sink);
+  HttpReply get(const std::string& url, const std::string& range, const Sink& sink) {
+    return follow(url, range, &sink);
+  }
 
   // Follows no redirect.
-  HttpReply send(const HttpUpload& upload);
+  HttpReply send(const HttpUpload& upload) { return exchange(upload.url, "", nullptr, &upload); }
 
  private:
   // A null `sink` means HEAD.

@@ -52,82 +52,73 @@ std::set<std::string> weight_files(const Path& folder) {
   return {index["weight_map"].begin(), index["weight_map"].end()};
 }
 
-class Pull {
- public:
-  Pull(std::string_view repo_id, const PullOptions& options, const HubSettings& settings)
-      : options_(options), settings_(settings), repo_(repo_id), cache_(settings.cache, repo_.name) {}
+std::optional<Path> find_cached(const RepoCache& cache, const std::string& revision,
+                                const PullOptions& options) {
+  const auto commit = cache.commit_of(revision);
+  if (!commit) return std::nullopt;
+  const Path folder = cache.snapshot(*commit);
+  const auto has = [&](const std::string& name) { return fs::exists(folder / name); };
+  const bool has_config = has("config.json") || has("adapter_config.json");
+  const bool usable = options.weights ? has_config && std::ranges::all_of(weight_files(folder), has)
+                                      : has_config || has("tokenizer.json");
+  return usable ? std::optional(folder) : std::nullopt;
+}
 
-  Path run() const {
-    const std::optional<Path> cached = find_cached();
-    if (settings_.offline) {
-      require(cached.has_value(), "HF_HUB_OFFLINE is set, and {} does not hold all of it",
-              settings_.cache.string());
-      return *cached;
-    }
-    try {
-      RemoteRepo remote(settings_, RepoKind::model, repo_.name);
-      const std::string commit = remote.resolve(repo_.revision, "config.json", /*patient=*/!cached);
-      download(remote, commit);
-      return cache_.snapshot(commit);
-    } catch (const Unavailable& error) {
-      if (!cached) throw;
-      fmt::print(stderr, "{}; using the cached {}, which may be out of date\n", error.what(), repo_.name);
-      return *cached;
-    }
+void download(RemoteRepo& remote, const std::string& commit, const RepoCache& cache,
+              const PullOptions& options) {
+  // Names and hashes become paths in the cache.
+  std::map<std::string, RepoFile> files;
+  for (const RepoFile& file : remote.list(commit, "")) {
+    const bool is_at_top = file.name.find('/') == std::string::npos && !file.name.starts_with('.');
+    if (!is_at_top && file.name != kToolTemplate) continue;
+    require_usable_hash(file);
+    files[file.name] = file;
   }
-
- private:
-  std::optional<Path> find_cached() const {
-    const auto commit = cache_.commit_of(repo_.revision);
-    if (!commit) return std::nullopt;
-    const Path folder = cache_.snapshot(*commit);
-    const auto has = [&](const std::string& name) { return fs::exists(folder / name); };
-    const bool has_config = has("config.json") || has("adapter_config.json");
-    const bool usable = options_.weights ? has_config && std::ranges::all_of(weight_files(folder), has)
-                                         : has_config || has("tokenizer.json");
-    return usable ? std::optional(folder) : std::nullopt;
-  }
-
-  void download(RemoteRepo& remote, const std::string& commit) const {
-    // Names and hashes become paths in the cache.
-    std::map<std::string, RepoFile> files;
-    for (const RepoFile& file : remote.list(commit, "")) {
-      const bool is_at_top = file.name.find('/') == std::string::npos && !file.name.starts_with('.');
-      if (!is_at_top && file.name != kToolTemplate) continue;
-      require_usable_hash(file);
-      files[file.name] = file;
-    }
-    require(files.contains("config.json") || files.contains("adapter_config.json") ||
-                (!options_.weights && files.contains("tokenizer.json")),
-            "it has no config.json");
-    require(!options_.weights || files.contains(kWeights) || files.contains(kIndex) ||
-                files.contains(kAdapterWeights),
-            "it has no {}; load it with transformers and call save_pretrained() to convert it", kWeights);
-    const auto add = [&](const std::string& name) {
-      require(files.contains(name), "it has no {}", name);
-      const RepoFile& file = files.at(name);
-      cache_.add(commit, file, [&](PartialFile& partial) {
-        remote.download(commit, file, partial, [&](int64_t done) {
-          if (options_.progress) options_.progress(name, done, file.size);
-        });
+  require(files.contains("config.json") || files.contains("adapter_config.json") ||
+              (!options.weights && files.contains("tokenizer.json")),
+          "it has no config.json");
+  require(!options.weights || files.contains(kWeights) || files.contains(kIndex) ||
+              files.contains(kAdapterWeights),
+          "it has no {}; load it with transformers and call save_pretrained() to convert it", kWeights);
+  const auto add = [&](const std::string& name) {
+    require(files.contains(name), "it has no {}", name);
+    const RepoFile& file = files.at(name);
+    cache.add(commit, file, [&](PartialFile& partial) {
+      remote.download(commit, file, partial, [&](int64_t done) {
+        if (options.progress) options.progress(name, done, file.size);
       });
-    };
-    for (const char* name : kSmallFiles) {
-      if (files.contains(name)) add(name);
-    }
-    if (options_.weights) {
-      if (files.contains(kIndex)) add(kIndex);
-      for (const std::string& name : weight_files(cache_.snapshot(commit))) add(name);
-    }
-    // Last, so that an interrupted pull leaves the revision with its old snapshot.
-    cache_.record(repo_.revision, commit);
+    });
+  };
+  for (const char* name : kSmallFiles) {
+    if (files.contains(name)) add(name);
   }
+  if (options.weights) {
+    if (files.contains(kIndex)) add(kIndex);
+    for (const std::string& name : weight_files(cache.snapshot(commit))) add(name);
+  }
+}
 
-  const PullOptions& options_;
-  const HubSettings& settings_;
-  RepoId repo_;
-  RepoCache cache_;
-};
+Path pull(const RepoId& repo, const PullOptions& options, const HubSettings& settings) {
+  const RepoCache cache(settings.cache, repo.name);
+  const std::optional<Path> cached = find_cached(cache, repo.revision, options);
+  if (settings.offline) {
+    require(cached.has_value(), "HF_HUB_OFFLINE is set, and {} does not hold all of it",
+            settings.cache.string());
+    return *cached;
+  }
+  try {
+    RemoteRepo remote(settings, RepoKind::model, repo.name);
+    const std::string commit = remote.resolve(repo.revision, "config.json", /*patient=*/!cached);
+    download(remote, commit, cache, options);
+    // Last, so that an interrupted pull leaves the revision with its old snapshot.
+    cache.record(repo.revision, commit);
+    return cache.snapshot(commit);
+  } catch (const Unavailable& error) {
+    if (!cached) throw;
+    fmt::print(stderr, "{}; using the cached {}, which may be out of date\n", error.what(), repo.name);
+    return *cached;
+  }
+}
 
 }  // namespace
 
@@ -144,7 +135,7 @@ void require_repo_id(std::string_view name) {
 Path pull_model(std::string_view repo_id, const PullOptions& options, const HubSettings& settings) {
   require_repo_id(repo_id);
   try {
-    return Pull(repo_id, options, settings).run();
+    return pull(RepoId(repo_id), options, settings);
   } catch (const Error& error) {
     fail("cannot get {}: {}", repo_id, error.what());
   } catch (const fs::filesystem_error& error) {

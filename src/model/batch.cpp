@@ -11,8 +11,7 @@
 namespace tonic {
 namespace {
 
-// Sorts row numbers by their keys, a digit at a time: a comparison sort would be a visible share of a GPU
-// step.
+// Sorts row numbers by their keys, a digit at a time: a comparison sort would show in a GPU step's time.
 void sort_rows(std::span<const int32_t> keys, int32_t* result) {
   constexpr int kDigitBits = 12;  // Two digits cover ModelSpec::kMaxExtent.
   std::vector<int32_t> order(keys.size());
@@ -29,29 +28,27 @@ void sort_rows(std::span<const int32_t> keys, int32_t* result) {
   std::ranges::copy(order, result);
 }
 
-void add_tiles(std::vector<Tile>& tiles, int32_t first_row, int32_t length, int32_t first_position,
-               int32_t first_page) {
-  for (int32_t done = 0; done < length; done += Tile::kRows) {
-    tiles.push_back({.first_row = first_row + done,
-                     .rows = std::min(Tile::kRows, length - done),
-                     .first_position = first_position + done,
-                     .end_position = first_position + length,
-                     .first_page = first_page});
-  }
-}
-
 std::vector<Tile> tiles_of(std::span<const Piece> pieces, int64_t rows, int groups) {
   std::vector<Tile> tiles;
+  const auto add_tiles = [&](int32_t first_row, int32_t length, int32_t first_position, int32_t first_page) {
+    for (int32_t done = 0; done < length; done += Tile::kRows) {
+      tiles.push_back({.first_row = first_row + done,
+                       .rows = std::min(Tile::kRows, length - done),
+                       .first_position = first_position + done,
+                       .end_position = first_position + length,
+                       .first_page = first_page});
+    }
+  };
   int64_t row = 0;
   for (size_t first_page = 0; const Piece& piece : pieces) {
-    add_tiles(tiles, row, std::ssize(piece.tokens), piece.first_position, first_page);
+    add_tiles(row, std::ssize(piece.tokens), piece.first_position, first_page);
     row += std::ssize(piece.tokens);
     if (groups > 0) first_page += piece.pages.size() / groups;
   }
 
   // Padding takes part in attention, because a gradient of zero would not cancel a NaN left in its rows.
   for (; groups == 0 && row < rows; row += Tile::kRows) {
-    add_tiles(tiles, row, std::min<int64_t>(Tile::kRows, rows - row), 0, 0);
+    add_tiles(row, std::min<int64_t>(Tile::kRows, rows - row), 0, 0);
   }
 
   // With a cache, tiles of one row come last, for a kernel of their own.

@@ -43,8 +43,7 @@ struct BatchInputs {
   int64_t rows() const { return tokens.rows; }
 };
 
-// Holds the inputs of any step of up to `max_rows` tokens. They lie end to end, to go to the device in one
-// copy.
+// The inputs of any step of up to `max_rows` tokens. They lie end to end, to go to the device in one copy.
 class Batch {
  public:
   struct Range {

@@ -151,10 +151,8 @@ class DecoderEmitter {
   bool has_gradient() const { return model_.format().trainable && cache_ == nullptr; }
 
   Tensor look_up(Role table, const Tensor& indices, const Tensor& order, int32_t frozen_row) {
-    return program_
-        .emit(
-            Gather{model_.values(table), indices, order, activations(indices.rows, spec_.hidden), frozen_row})
-        .out;
+    const Tensor out = activations(indices.rows, spec_.hidden);
+    return program_.emit(Gather{model_.values(table), indices, order, out, frozen_row}).out;
   }
 
   Tensor normalised(const Tensor& x, Role role, int layer) {

@@ -16,8 +16,7 @@ Tensor emit_decoder(Program& program, const Model& model, const BatchInputs& bat
 Tensor emit_decoder_rows(Program& program, const Model& model, const BatchInputs& batch, const KvCache& cache,
                          const Tensor& rows);
 
-// Emits a role's GEMM, bias and adapter, in the device's arithmetic for that weight's encoding. `offsets` is
-// for experts.
+// Emits a role's GEMM, bias and adapter, in the device's arithmetic for it. `offsets` is for experts.
 Tensor emit_linear(Program& program, const Model& model, const Tensor& x, Role role, int layer = kNoLayer,
                    const Tensor& offsets = {});
 

@@ -97,8 +97,7 @@ class Model {
   const std::vector<TrainedTensor>& trained() const { return trained_; }
   const Tensor& values(const TrainedTensor& tensor) const;
 
-  // The rows of a trained() tensor that this rank updates, and their values. Those are absent if there are
-  // none.
+  // The rows of a trained() tensor that this rank updates, and their values, absent if there are none.
   const RowShare& share(int trained) const { return shares_[trained]; }
   Tensor owned_values(int trained) const;
 

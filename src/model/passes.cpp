@@ -58,11 +58,9 @@ void seed_balancing(Program& program, const Model& model, const LossHead& head, 
   for (const Route& route : routers) {
     const auto weight =
         static_cast<float>(model.spec().balancing_weight * counts.cols * route.experts.cols / routers.size());
-    gradients[route.logits.storage.get()] =
-        program
-            .emit(BalanceGrad{route.logits, counts, head.targets, scale, program.temporary_like(route.logits),
-                              weight})
-            .d_logits;
+    const Tensor d_logits = program.temporary_like(route.logits);
+    program.emit(BalanceGrad{route.logits, counts, head.targets, scale, d_logits, weight});
+    gradients[route.logits.storage.get()] = d_logits;
   }
 }
 

@@ -34,58 +34,31 @@ struct Stretch {
   std::map<int, Collective> gathers;  // By parameter.
 };
 
-class WeightGatherer {
- public:
-  WeightGatherer(const Model& model, Program& program) : model_(model), program_(program) {
-    for (int index = 0; index < model.parameters().size(); ++index)
-      parameters_[model.weight(index).values.storage.get()] = index;
-  }
+// Points each op at temporaries of its stretch, in place of the weights.
+std::vector<Stretch> substitute_weights(const Model& model, Program& program, std::vector<Op>& ops) {
+  std::unordered_map<const Storage*, int> parameters;
+  for (int index = 0; index < model.parameters().size(); ++index)
+    parameters[model.weight(index).values.storage.get()] = index;
+  const auto gather_of = [&](const Weight& weight) {
+    return Collective{model.format().sharding.ranks, Collective::Kind::all_gather,
+                      program.temporary_like(weight.values), weight.shard->values, weight.shard->bounds};
+  };
 
-  void rewrite() {
-    std::vector<Op> ops = program_.take_ops();
-    for (size_t index = 0; index < ops.size(); ++index) substitute(ops[index], index);
-
-    std::unordered_map<const Storage*, Collective> under_way;
-    const auto start = [&](size_t stretch) {
-      if (stretch >= stretches_.size()) return;
-      for (const auto& [parameter, gather] : stretches_[stretch].gathers)
-        under_way.emplace(gather.whole.storage.get(), emit_start(program_, gather));
-    };
-    start(0);
-    for (size_t index = 0, next = 0; index < ops.size(); ++index) {
-      while (next < stretches_.size() && stretches_[next].first_op == index) start(++next);
-      for_each_operand(ops[index], [&](const Tensor& tensor) {
-        if (auto gather = under_way.extract(tensor.storage.get())) program_.emit(gather.mapped());
-      });
-      program_.emit(ops[index]);
-    }
-  }
-
- private:
-  // Points the op at the temporaries of its stretch.
-  void substitute(Op& op, size_t index) {
-    for_each_operand(op, [&](Tensor& tensor) {
-      const auto found = parameters_.find(tensor.storage.get());
-      if (found == parameters_.end()) return;
-      const int layer = model_.parameters()[found->second].layer;
-      if (stretches_.empty() || stretches_.back().layer != layer) stretches_.push_back({index, layer});
-      auto& gathers = stretches_.back().gathers;
-      if (!gathers.contains(found->second))
-        gathers.emplace(found->second, gather_of(model_.weight(found->second)));
-      tensor.storage = gathers.at(found->second).whole.storage;
+  std::vector<Stretch> stretches;
+  for (size_t index = 0; index < ops.size(); ++index) {
+    for_each_operand(ops[index], [&](Tensor& tensor) {
+      const auto found = parameters.find(tensor.storage.get());
+      if (found == parameters.end()) return;
+      const int parameter = found->second;
+      const int layer = model.parameters()[parameter].layer;
+      if (stretches.empty() || stretches.back().layer != layer) stretches.push_back({index, layer});
+      auto& gathers = stretches.back().gathers;
+      if (!gathers.contains(parameter)) gathers.emplace(parameter, gather_of(model.weight(parameter)));
+      tensor.storage = gathers.at(parameter).whole.storage;
     });
   }
-
-  Collective gather_of(const Weight& weight) {
-    return {model_.format().sharding.ranks, Collective::Kind::all_gather,
-            program_.temporary_like(weight.values), weight.shard->values, weight.shard->bounds};
-  }
-
-  const Model& model_;
-  Program& program_;
-  std::unordered_map<const Storage*, int> parameters_;
-  std::vector<Stretch> stretches_;
-};
+  return stretches;
+}
 
 }  // namespace
 
@@ -123,8 +96,32 @@ Collective emit_start(Program& program, Collective exchange) {
   return exchange;
 }
 
+Tensor emit_stacked(Program& program, Communicator& ranks, const Tensor& x) {
+  std::vector<int64_t> bounds(ranks.size() + 1);
+  for (int rank = 0; rank <= ranks.size(); ++rank) bounds[rank] = rank * x.rows;
+  const Tensor stacked = program.temporary(x.dtype, bounds.back(), x.cols);
+  return program.emit(Collective{&ranks, Collective::Kind::all_gather, stacked, x, bounds}).whole;
+}
+
 Program all_gather_weights(const Model& model, Program program) {
-  if (model.format().sharding.stage == Sharding::kLastStage) WeightGatherer(model, program).rewrite();
+  if (model.format().sharding.stage != Sharding::kLastStage) return program;
+  std::vector<Op> ops = program.take_ops();
+  const std::vector<Stretch> stretches = substitute_weights(model, program, ops);
+
+  std::unordered_map<const Storage*, Collective> under_way;
+  const auto start = [&](size_t stretch) {
+    if (stretch >= stretches.size()) return;
+    for (const auto& [parameter, gather] : stretches[stretch].gathers)
+      under_way.emplace(gather.whole.storage.get(), emit_start(program, gather));
+  };
+  start(0);
+  for (size_t index = 0, next = 0; index < ops.size(); ++index) {
+    while (next < stretches.size() && stretches[next].first_op == index) start(++next);
+    for_each_operand(ops[index], [&](const Tensor& tensor) {
+      if (auto gather = under_way.extract(tensor.storage.get())) program.emit(gather.mapped());
+    });
+    program.emit(ops[index]);
+  }
   return program;
 }
 

@@ -44,6 +44,9 @@ std::vector<RowShare> share_rows(const ParameterTable& table, std::span<const Tr
 // Appends the start of an exchange, and returns the op that will finish it.
 Collective emit_start(Program& program, Collective exchange);
 
+// Every rank's x, one above the other.
+Tensor emit_stacked(Program& program, Communicator& ranks, const Tensor& x);
+
 // In stage 3, rewrites a program to gather each layer's weights while the layer before it runs, into
 // temporaries. Otherwise it changes nothing.
 Program all_gather_weights(const Model& model, Program program);

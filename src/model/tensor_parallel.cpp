@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "model/sharding.h"
 
 namespace tonic {
 namespace {
@@ -22,14 +23,6 @@ Cut::Run width_run(const FeedForwardSpec& spec, const Communicator& ranks) {
   const int64_t per_rank = spec.intermediate / ranks.size();
   while (tile > per_rank || (tile > 32 && 8 * tile > per_rank && per_rank % tile != 0)) tile /= 2;
   return run_of(spec.intermediate, tile, ranks);
-}
-
-// Every rank's x, one above the other.
-Tensor emit_stacked(Program& program, Communicator& ranks, const Tensor& x) {
-  std::vector<int64_t> bounds(ranks.size() + 1);
-  for (int rank = 0; rank <= ranks.size(); ++rank) bounds[rank] = rank * x.rows;
-  const Tensor stacked = program.temporary(x.dtype, bounds.back(), x.cols);
-  return program.emit(Collective{&ranks, Collective::Kind::all_gather, stacked, x, bounds}).whole;
 }
 
 // Adds up a stack of equal matrices in place, the second half onto the first until one is left.

@@ -73,9 +73,8 @@ struct Quantize {
 // Beside plain activations, a kernel may round each of an encoded weight's values to their dtype.
 struct Linear {
   static constexpr std::string_view kName = "linear";
-  EncodedTensor x;  // Plain, or a Quantize's result: see DeviceInfo::multiplies_in_fp8().
-  EncodedTensor
-      weight;  // [outputs, inputs]. Only optimizers and uploads write it: kernels may read it early.
+  EncodedTensor x;       // Plain, or a Quantize's result: see DeviceInfo::multiplies_in_fp8().
+  EncodedTensor weight;  // [outputs, inputs]. Only optimizers and uploads write it, so it may be read early.
   Tensor out;
   Tensor bias;             // Optional [outputs, 1]
   Tensor offsets;          // Optional: SortRoutes's.

@@ -16,8 +16,7 @@ namespace tonic {
 template <class TypedOp>
 concept FusedOp = requires(TypedOp op) { op.parts(); };
 
-// A norm with the residual's addition on one side: `before` for a pre-norm layer, `after` for a post-norm
-// one.
+// A norm with the residual's addition on one side: `before` in a pre-norm layer, else `after`.
 struct ResidualNorm {
   static constexpr std::string_view kName = "residual_norm";
   Add before{};

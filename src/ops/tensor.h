@@ -54,8 +54,7 @@ struct Tensor {
   std::string describe() const;  // "bf16[128, 768]"
 };
 
-// A GEMM's operand: a tensor of codes, with the scales that give them their values. Any Tensor is a plain
-// one.
+// A GEMM's operand: codes, with the scales that give them their values. Any Tensor is a plain one.
 struct EncodedTensor : Tensor {
   Encoding encoding;
   Tensor scales;

@@ -3,8 +3,7 @@
 // The ops of the backward pass and of the optimizer. d_x is the gradient of x. An activation's gradient has
 // the activation's dtype and is written; a parameter's gradient is wide and is added to.
 //
-// These need not be independent of the batch, but they give the same bits on every run and at any thread
-// count.
+// These may depend on the batch, but they give the same bits on every run and at any thread count.
 
 #include <string_view>
 #include <tuple>

@@ -56,9 +56,8 @@ class BackwardRules {
 
   void operator()(const Linear& op) {
     const Tensor d_out = of(op.out);
-    contribute(
-        op.x,
-        out_.emit(LinearInputGrad{d_out, op.weight, take(op.x), out_.temporary_like(op.x), op.offsets}).d_x);
+    const LinearInputGrad grad{d_out, op.weight, take(op.x), out_.temporary_like(op.x), op.offsets};
+    contribute(op.x, out_.emit(grad).d_x);
     if (is_trained(op.weight))
       out_.emit(LinearWeightGrad{d_out, rematerialized(op.x), of(op.weight), op.offsets});
     if (is_trained(op.bias)) out_.emit(BiasGrad{d_out, of(op.bias), op.offsets});
@@ -97,9 +96,8 @@ class BackwardRules {
   }
 
   void operator()(const Glu& op) {
-    contribute(
-        op.gate_up,
-        out_.emit(GluGrad{of(op.out), op.gate_up, out_.temporary_like(op.gate_up), op.shape}).d_gate_up);
+    const GluGrad grad{of(op.out), op.gate_up, out_.temporary_like(op.gate_up), op.shape};
+    contribute(op.gate_up, out_.emit(grad).d_gate_up);
   }
 
   void operator()(const Gelu& op) {
@@ -115,9 +113,8 @@ class BackwardRules {
   void operator()(const SortRoutes& /*integers*/) {}
 
   void operator()(const Dispatch& op) {
-    contribute(
-        op.x,
-        out_.emit(Combine{.routes = of(op.out), .places = op.places, .out = out_.temporary_like(op.x)}).out);
+    const Combine grad{.routes = of(op.out), .places = op.places, .out = out_.temporary_like(op.x)};
+    contribute(op.x, out_.emit(grad).out);
   }
 
   void operator()(const Combine& op) {
@@ -141,9 +138,8 @@ class BackwardRules {
     return std::nullopt;
   }
 
-  // A GEMM's input, for its weight's gradient. One that is cheap to compute again need not be kept until
-  // then: a norm, unless the segment has just been replayed, and on a GPU a SwiGLU that can be a GEMM's
-  // epilogue.
+  // A GEMM's input, for its weight's gradient. One that is cheap to compute again need not be kept: a norm,
+  // unless the segment has just been replayed, and on a GPU a SwiGLU that can be a GEMM's epilogue.
   Tensor rematerialized(const Tensor& x) {
     const auto again = [&](auto op) {
       op.out = out_.temporary_like(x);

@@ -84,10 +84,7 @@ bool Executable::any_rank_recaptures(bool this_one_does) const {
 }
 
 void Executable::run() const {
-  if (replay_) {
-    replay_();
-    return;
-  }
+  if (replay_) return replay_();
   for (const Step& step : steps_) launch(step);
 }
 

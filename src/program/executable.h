@@ -33,8 +33,7 @@ class Executable {
   // gradients that the program overwrites, which must have their address by now.
   void bind(std::byte* arena);
 
-  // Makes later runs replay one graph, unless a collective waits on the host. Every tensor must have its
-  // final address.
+  // Makes later runs replay one graph, unless a collective waits on the host. No tensor may move after it.
   void capture();
 
   // Whether this rank, or any other that shares the program's collectives, wishes to drop its graphs. They

@@ -54,11 +54,10 @@ Program overwriting_gradients(Program program) {
 std::vector<IdleTensor> idle_tensors(const Program& program, const std::vector<Op>& ops) {
   std::vector<IdleTensor> idle;
   Touched touched;
-  for (size_t index = 0; const Op& op : ops) {
-    const auto [tensor, overwritten] = weight_gradient_of(program, op);
+  for (size_t index = 0; index < ops.size(); ++index) {
+    const auto [tensor, overwritten] = weight_gradient_of(program, ops[index]);
     if (overwritten && !touched.overlaps(tensor)) idle.push_back({tensor, index});
-    touched.add(op);
-    ++index;
+    touched.add(ops[index]);
   }
   return idle;
 }

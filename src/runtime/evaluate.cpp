@@ -13,26 +13,21 @@ namespace tonic {
 namespace {
 
 // What it takes to score batches of `rows` tokens with a model that is on its device.
-class AllocatedScorer {
- public:
+struct AllocatedScorer {
   AllocatedScorer(const Model& model, int64_t rows)
-      : rows_(rows), pool_(model.backend()), scorer_(pool_, model, rows) {
-    Executable& executable = scorer_.executable();
-    require_memory(model.backend(), pool_.bytes() + executable.arena_bytes(),
+      : rows(rows), pool(model.backend()), scorer(pool, model, rows) {
+    Executable& executable = scorer.executable();
+    require_memory(model.backend(), pool.bytes() + executable.arena_bytes(),
                    fmt::format("scoring {} tokens at a time (see --seq-len)", rows));
-    pool_.allocate();
-    arena_ = model.backend().allocate(executable.arena_bytes());
-    executable.bind(arena_.get());
+    pool.allocate();
+    arena = model.backend().allocate(executable.arena_bytes());
+    executable.bind(arena.get());
   }
 
-  int64_t rows() const { return rows_; }
-  Scorer& scorer() { return scorer_; }
-
- private:
-  int64_t rows_;
-  Pool pool_;
-  Scorer scorer_;
-  DeviceMemory arena_;
+  int64_t rows;
+  Pool pool;
+  Scorer scorer;
+  DeviceMemory arena;
 };
 
 // The longest window, or as many tokens as keep the device busy, if there are so many.
@@ -52,8 +47,7 @@ int64_t longest_window(const EvalOptions& options, int64_t context) {
   return options.seq_len > 0 ? options.seq_len : context;
 }
 
-// Calls score(examples, windows) for a batch of documents at a time. Returns all of an Evaluation but its
-// nats.
+// Calls score(examples, windows) for each batch of documents. Returns all of an Evaluation but its nats.
 template <class Score>
 Evaluation for_each_window(const ModelSource& source, const EvalOptions& options, int64_t vocabulary,
                            int64_t max_window, bool every_token, const Score& score) {
@@ -102,9 +96,9 @@ Evaluation evaluate(const ModelSource& source, const EvalOptions& options, const
     if (!loaded) loaded = load_model(source, options.device, max_window);
     // A batch of a whole context may take far more memory than the documents need, so it grows with them.
     const int64_t rows = batch_rows(windows, loaded->backend->info());
-    if (!scoring || scoring->rows() < rows) scoring.emplace(*loaded->model, rows);
+    if (!scoring || scoring->rows < rows) scoring.emplace(*loaded->model, rows);
     std::vector<float> logprobs;
-    nats += scoring->scorer().score(windows, &logprobs).nats;
+    nats += scoring->scorer.score(windows, &logprobs).nats;
     if (!sink) return;
     for (std::span<const float> rest = logprobs; const Example& example : examples) {
       sink(example, rest.first(example.whole().size()));

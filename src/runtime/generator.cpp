@@ -32,7 +32,8 @@ void Generator::stream(const Completion& completion, const Tokenizer& tokenizer,
                        const std::function<void(const Delta&)>& on_delta,
                        const std::function<bool()>& is_interrupted) {
   Choice choice(completion, 0, tokenizer);
-  generate(runner_, scheduler(), completion.request_for(0), [&](Update update) {
+  const auto start = [&](int64_t /*index*/) { return completion.request_for(0); };
+  generate(runner_, scheduler(), 1, start, [&](Update update) {
     if (update.finish == Finish::none && is_interrupted()) update.finish = Finish::length;
     choice.accept(std::move(update));
     const Delta delta = choice.take_delta();

@@ -35,10 +35,6 @@ std::string repo_of(std::string_view address) {
   return is_repo_id(repo.name) ? repo.name : "";
 }
 
-std::string describe_base(const std::string& base) {
-  return names_hub_model(base) ? "`" + base + "`" : as_code(base);
-}
-
 // A card ends with the checksum of the rest, in a comment that the Hub does not show.
 constexpr std::string_view kSealStart =
     "\n<!-- Tonic wrote this card, and may replace it until it is edited. ";
@@ -129,7 +125,8 @@ ModelSummary summarize_folder(const std::string& model, const Path& folder) {
 
 std::string model_card(const ModelSummary& summary) {
   std::string text = front_matter(summary) + "\n" + summary.description;
-  if (!summary.base.empty()) text += fmt::format(" It is made from {}.", describe_base(summary.base));
+  if (const std::string& base = summary.base; !base.empty())
+    text += fmt::format(" It is made from {}.", names_hub_model(base) ? "`" + base + "`" : as_code(base));
   text += " `tonic serve` takes its folder or its Hub id.\n";
   if (summary.training) text += training_section(*summary.training);
   if (summary.scores) text += scores_section(*summary.scores);

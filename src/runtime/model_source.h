@@ -28,8 +28,7 @@ Path model_folder(const std::string& model, Needs needs);
 // MODEL's tokenizer, for which no weights are fetched. An adapter takes from its base what it lacks.
 Tokenizer load_tokenizer(const std::string& model);
 
-// A checkpoint, an adapter on one, or a preset that stands for one with random weights. Opening it reads no
-// weights.
+// A checkpoint, an adapter on one, or a preset with random weights. Opening it reads no weights.
 class ModelSource {
  public:
   static ModelSource open(const std::string& model);

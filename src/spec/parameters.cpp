@@ -88,8 +88,7 @@ void ParameterTable::add_layer(int index, const ModelSpec& spec) {
   const int64_t q_width = attention.heads * attention.head_dim;
   const int64_t kv_width = attention.kv_heads * attention.head_dim;
 
-  // Blocks that write straight into the residual stream start smaller, so that its variance does not grow
-  // with depth.
+  // Blocks that write into the residual stream start smaller, so that its variance does not grow with depth.
   const float output_deviation =
       placement == NormPlacement::pre ? kDeviation / std::sqrt(2.0F * spec.layers.size()) : kDeviation;
 

@@ -1,7 +1,6 @@
 #pragma once
 
-// The one list of a model's tensors. Initialisation, import, export, quantization and the optimizer all read
-// it.
+// The one list of a model's tensors, for initialisation, import, export, quantization and the optimizer.
 
 #include <cstdint>
 #include <map>

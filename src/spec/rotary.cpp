@@ -12,33 +12,26 @@ constexpr double kTurn = 2 * std::numbers::pi;
 // Where `x` lies between `from` and `to`, from 0 to 1.
 double ramp(double x, double from, double to) { return std::clamp((x - from) / (to - from), 0.0, 1.0); }
 
-// What each scaling multiplies one pair's frequency by.
-struct Slowdown {
-  double theta;
-  int64_t head_dim;
-  int64_t pair;
-  double frequency;
-
-  double operator()(std::monostate /*unscaled*/) const { return 1; }
-  double operator()(const LinearScaling& linear) const { return 1 / linear.factor; }
-
-  double operator()(const Llama3Scaling& llama) const {
-    const double turns = llama.original_context * frequency / kTurn;
-    return std::lerp(1 / llama.factor, 1.0, ramp(turns, llama.low_turns, llama.high_turns));
+// What the scaling multiplies one pair's frequency by.
+double slowdown(const RotarySpec& rotary, int64_t head_dim, int64_t pair, double frequency) {
+  if (const auto* linear = std::get_if<LinearScaling>(&rotary.scaling)) return 1 / linear->factor;
+  if (const auto* llama = std::get_if<Llama3Scaling>(&rotary.scaling)) {
+    const double turns = llama->original_context * frequency / kTurn;
+    return std::lerp(1 / llama->factor, 1.0, ramp(turns, llama->low_turns, llama->high_turns));
   }
-
-  double operator()(const YarnScaling& yarn) const {
+  if (const auto* yarn = std::get_if<YarnScaling>(&rotary.scaling)) {
     const auto pair_making = [&](double turns) {
-      return head_dim * std::log(yarn.original_context / (turns * kTurn)) / (2 * std::log(theta));
+      return head_dim * std::log(yarn->original_context / (turns * kTurn)) / (2 * std::log(rotary.theta));
     };
-    double first = pair_making(yarn.high_turns);
-    double last = pair_making(yarn.low_turns);
-    first = std::max(yarn.truncate ? std::floor(first) : first, 0.0);
-    last = std::min(yarn.truncate ? std::ceil(last) : last, head_dim - 1.0);
+    double first = pair_making(yarn->high_turns);
+    double last = pair_making(yarn->low_turns);
+    first = std::max(yarn->truncate ? std::floor(first) : first, 0.0);
+    last = std::min(yarn->truncate ? std::ceil(last) : last, head_dim - 1.0);
     if (first == last) last += 0.001;
-    return std::lerp(1.0, 1 / yarn.factor, ramp(pair, first, last));
+    return std::lerp(1.0, 1 / yarn->factor, ramp(pair, first, last));
   }
-};
+  return 1;
+}
 
 }  // namespace
 
@@ -46,8 +39,7 @@ std::vector<double> rotary_frequencies(const RotarySpec& rotary, int64_t head_di
   std::vector<double> frequencies(head_dim / 2);
   for (int64_t pair = 0; pair < head_dim / 2; ++pair) {
     const double frequency = std::pow(rotary.theta, -2.0 * pair / head_dim);
-    frequencies[pair] =
-        frequency * std::visit(Slowdown{rotary.theta, head_dim, pair, frequency}, rotary.scaling);
+    frequencies[pair] = frequency * slowdown(rotary, head_dim, pair, frequency);
   }
   return frequencies;
 }

@@ -11,7 +11,6 @@
 #include "core/error.h"
 #include "core/host.h"
 #include "core/thread_pool.h"
-#include "text/bpe.h"
 #include "text/byte_alphabet.h"
 #include "text/pair_counts.h"
 #include "text/pre_tokenizer.h"

@@ -6,8 +6,7 @@
 
 namespace tonic {
 
-// Text that knows which of its bytes may not be part of a special token. `marks` has a byte for each of
-// `text`.
+// Text that knows which of its bytes may not be in a special token. `marks` has a byte for each of `text`.
 struct MarkedView {
   static constexpr char kPlain = 1;
 

@@ -33,10 +33,7 @@ std::string to_normal_form(std::string_view text, NormalForm form) {
   }
   for (auto marks = characters.begin(); marks != characters.end();) {
     const auto end = std::find_if(marks, characters.end(), [](int32_t c) { return combining_class(c) == 0; });
-    if (end - marks > 1) {
-      std::stable_sort(marks, end,
-                       [](int32_t a, int32_t b) { return combining_class(a) < combining_class(b); });
-    }
+    if (end - marks > 1) std::ranges::stable_sort(marks, end, {}, combining_class);
     marks = std::find_if(end, characters.end(), combining_class);
   }
   if (form.compose) {

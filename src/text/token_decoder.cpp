@@ -13,8 +13,7 @@ TokenDecoder::TokenDecoder(const Field& field) {
     space_between_ = true;
     leading_spaces_ = 1;
   }
-  // Steps that rewrite each token come first, then those that turn it into bytes, then those on the joined
-  // text.
+  // First come steps that rewrite each token, then those that make it bytes, then those on the joined text.
   enum { start, rewritten, bytes, joined, stripped } stage = start;
   for (const Field& step : field.steps("decoders")) {
     const std::string& type = step["type"].string();

@@ -19,8 +19,6 @@ void run(const Gather& op, Job& job) {
   });
 }
 
-void run(const Collective& /*op*/, Job& /*job*/) { fail("a collective is its communicator's to prepare"); }
-
 void run(const Clear& op, Job& job) {
   job.for_each_run(op.x.bytes(), [&](int64_t first, int64_t bytes) {
     std::fill_n(op.x.data() + first, bytes, std::byte{});
@@ -63,5 +61,10 @@ void run(const Quantize& op, Job& job) {
     kFp8ByRow.encode(row, width, op.out.data<Fp8>() + t * width, op.scales.data<float>() + t);
   });
 }
+
+// A launch is rehearsed as it is prepared, so these throw before anything runs.
+void run(const Collective&, Job&) { fail("a collective is its communicator's to prepare"); }
+void run(const Cast&, Job&) { fail("{}: the CPU does not multiply in FP8", Cast::kName); }
+void run(const Fp8Gemm&, Job&) { fail("{}: the CPU does not multiply in FP8", Fp8Gemm::kName); }
 
 }  // namespace tonic::cpu::scalar

@@ -9,7 +9,6 @@ namespace tonic::cpu {
 namespace scalar {
 
 void run(const Gather& op, Job& job);
-void run(const Collective& op, Job& job);
 void run(const Clear& op, Job& job);
 void run(const Dispatch& op, Job& job);
 void run(const Relayout& op, Job& job);
@@ -24,6 +23,7 @@ void run(const SortRoutes& op, Job& job);
 void run(const CountRoutes& op, Job& job);
 
 // These refuse.
+void run(const Collective& op, Job& job);
 void run(const Cast& op, Job& job);
 void run(const Fp8Gemm& op, Job& job);
 

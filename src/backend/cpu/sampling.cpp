@@ -25,8 +25,7 @@ uint32_t key_of(float value) {
 
 float value_of(uint32_t key) { return std::bit_cast<float>((key >> 31) != 0 ? key & 0x7fffffffU : ~key); }
 
-// The highest logit that, with those above it, has a weight of at least wanted(total weight). Logits below
-// `floor` weigh nothing.
+// The highest logit that, with those above it, weighs at least wanted(total). Those below `floor` weigh zero.
 //
 // This is a radix selection: each pass fixes one more digit of the answer's key. Weights are integers, so
 // that the passes agree exactly.

@@ -8,8 +8,8 @@ endif()
 
 # The runtime is linked statically and cuBLASLt is opened on demand, so the program starts on any machine.
 tonic_layer(backend_gpu
-  SOURCES gpu_backend.cpp staged_upload.cpp
-          cuda/cluster_sample.cu cuda/cuda_backend.cpp cuda/status.cpp
+  SOURCES gpu_backend.cpp
+          cuda/cluster_sample.cu cuda/cuda_backend.cpp
           cuda/attention/decode.cu cuda/attention/mma.cu cuda/attention/split.cu cuda/attention/wgmma.cu
           cuda/attention/wgmma_grad.cu
           cuda/gemm/cublaslt.cpp cuda/gemm/large.cu cuda/gemm/large_weight_grad.cu cuda/gemm/quantize_input.cu

@@ -1,12 +1,17 @@
 #include "backend/gpu/gpu_backend.h"
 
+#include <algorithm>
+#include <array>
 #include <cstdlib>
+#include <cstring>
 #include <utility>
 
 #include "backend/gpu/kernels/kernels.h"
 #include "backend/gpu/open_gpu.h"
 #include "core/error.h"
+#include "core/host.h"
 #include "core/sizes.h"
+#include "core/thread_pool.h"
 
 namespace tonic::gpu {
 namespace {
@@ -24,16 +29,66 @@ int visible_gpus() {
 
 }  // namespace
 
+// Large copies from pageable memory, such as a mapped file of weights. The driver would stage them on one
+// thread, page faults included. Here several threads fill one pinned buffer while the GPU empties another.
+class StagedUpload {
+ public:
+  static constexpr int64_t kWorthwhileBytes = 4 << 20;
+
+  explicit StagedUpload(Backend& backend)
+      : backend_(backend), threads_(std::min(usable_cores(), kMostThreads)) {
+    for (Buffer& buffer : buffers_) buffer.memory = backend.allocate_pinned(kBufferBytes);
+  }
+
+  // Of whole 32-bit words. Returns once the source has been read.
+  void copy(std::byte* target, const std::byte* source, int64_t bytes) {
+    for (int64_t done = 0; done < bytes; done += kBufferBytes) {
+      const int64_t count = std::min(bytes - done, kBufferBytes);
+      Buffer& buffer = buffers_.front();
+      buffer.wait_until_empty();
+      threads_.for_each(ceil_div(count, kTaskBytes), [&](int64_t task, int) {
+        const int64_t first = task * kTaskBytes;
+        std::memcpy(buffer.memory.get() + first, source + done + first, std::min(count - first, kTaskBytes));
+      });
+      backend_.enqueue_copy(target + done, buffer.memory.get(), count);
+      buffer.wait_until_empty = backend_.mark();
+      std::swap(buffers_.front(), buffers_.back());
+    }
+  }
+
+ private:
+  static constexpr int64_t kBufferBytes = 32 << 20;
+  static constexpr int64_t kTaskBytes = 2 << 20;
+  static constexpr int kMostThreads = kBufferBytes / kTaskBytes;
+
+  struct Buffer {
+    DeviceMemory memory;
+    std::function<void()> wait_until_empty = [] {};
+  };
+
+  Backend& backend_;
+  ThreadPool threads_;
+  std::array<Buffer, 2> buffers_;
+};
+
 int current_gpu() {
   int gpu = 0;
   require_success(GPU_API(GetDevice)(&gpu), "name the current GPU");
   return gpu;
 }
 
+Event new_event() {
+  GPU_API(Event_t) event = nullptr;
+  require_success(GPU_API(EventCreateWithFlags)(&event, GPU_API(EventDisableTiming)), "create an event");
+  return {event, GPU_API(EventDestroy)};
+}
+
 GpuBackend::GpuBackend(DeviceInfo info, int multiprocessors)
     : info_(std::move(info)),
       stream_(new_stream(), GPU_API(StreamDestroy)),
       device_{stream_.get(), multiprocessors} {}
+
+GpuBackend::~GpuBackend() = default;
 
 int64_t GpuBackend::free_bytes() const {
   size_t free = 0;
@@ -88,11 +143,9 @@ void GpuBackend::enqueue_copy(std::byte* target, const std::byte* source, int64_
 }
 
 std::function<void()> GpuBackend::mark() {
-  GPU_API(Event_t) event = nullptr;
-  require_success(GPU_API(EventCreateWithFlags)(&event, GPU_API(EventDisableTiming)), "create an event");
-  const std::shared_ptr<void> owner(event, GPU_API(EventDestroy));
-  require_success(GPU_API(EventRecord)(event, stream_.get()), "record an event");
-  return [event, owner] { require_success(GPU_API(EventSynchronize)(event), "finish its work"); };
+  const Event event = new_event();
+  require_success(GPU_API(EventRecord)(event.get(), stream_.get()), "record an event");
+  return [event] { require_success(GPU_API(EventSynchronize)(event.get()), "finish its work"); };
 }
 
 void GpuBackend::forgo_graphs(std::string_view reason) {

@@ -5,17 +5,24 @@
 
 #include "backend/gpu/device.h"
 #include "backend/gpu/runtime.h"
-#include "backend/gpu/staged_upload.h"
 #include "ops/backend.h"
 
 namespace tonic::gpu {
 
+class StagedUpload;
+
+using Stream = std::shared_ptr<std::remove_pointer_t<GPU_API(Stream_t)>>;
+using Event = std::shared_ptr<std::remove_pointer_t<GPU_API(Event_t)>>;
+
 int current_gpu();
+Event new_event();
 
 // What a back end does alike on either vendor's GPU: memory, copies and graphs, all on one stream. The
 // vendor's own class chooses the kernels.
 class GpuBackend : public Backend {
  public:
+  ~GpuBackend() override;
+
   const DeviceInfo& info() const override { return info_; }
   int64_t free_bytes() const override;
   DeviceMemory allocate(int64_t bytes) override;
@@ -43,7 +50,7 @@ class GpuBackend : public Backend {
   static void check_dtypes(const Op& op);
 
   DeviceInfo info_;
-  std::shared_ptr<std::remove_pointer_t<GPU_API(Stream_t)>> stream_;
+  Stream stream_;
   Device device_;
   int gpu_ = current_gpu();
 

@@ -43,6 +43,11 @@ inline dim3 blocks(int64_t x, int64_t y = 1) { return {static_cast<unsigned>(x),
 // Enough threads for each to take one of a row's items, if a block can have that many.
 inline int threads_for(int64_t items) { return std::min<int64_t>(round_up(items, kWave), kMaxThreads); }
 
+template <int N>
+Grid block_per_row(const Tensor& tensor) {
+  return {blocks(tensor.rows), threads_for(tensor.cols / N)};
+}
+
 template <class Parameter, class Argument>
 Parameter resolve(const Argument& argument, std::byte* workspace) {
   if constexpr (std::is_same_v<Argument, Workspace>) {

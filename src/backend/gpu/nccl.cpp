@@ -68,16 +68,8 @@ struct Nccl {
   }
 };
 
-using Marker = std::shared_ptr<std::remove_pointer_t<GPU_API(Event_t)>>;
-
-Marker new_marker() {
-  GPU_API(Event_t) event = nullptr;
-  require_success(GPU_API(EventCreateWithFlags)(&event, GPU_API(EventDisableTiming)), "create an event");
-  return {event, GPU_API(EventDestroy)};
-}
-
 // Its kernels take the first multiprocessors that come free, so that they do not trail behind the products.
-std::shared_ptr<std::remove_pointer_t<Queue>> new_urgent_stream() {
+Stream new_urgent_stream() {
   Queue stream = nullptr;
   require_success(GPU_API(StreamCreateWithPriority)(&stream, GPU_API(StreamNonBlocking), -1),
                   "create a stream");
@@ -114,8 +106,8 @@ class NcclCommunicator final : public Communicator {
 
   void launch(const Collective& op) {
     if (op.phase == Collective::Phase::both) return enqueue(op, main_);
-    Marker& marker = markers_[op.whole.data()];
-    if (!marker) marker = new_marker();
+    Event& marker = markers_[op.whole.data()];
+    if (!marker) marker = new_event();
     const auto mark = [&](Queue stream) {
       require_success(GPU_API(EventRecord)(marker.get(), stream), "record an event");
     };
@@ -192,8 +184,8 @@ class NcclCommunicator final : public Communicator {
   Nccl nccl_;
   ncclComm_t handle_ = nullptr;
   Queue main_;
-  std::shared_ptr<std::remove_pointer_t<Queue>> side_ = new_urgent_stream();
-  std::unordered_map<const std::byte*, Marker> markers_;  // By the address of an exchange's whole.
+  Stream side_ = new_urgent_stream();
+  std::unordered_map<const std::byte*, Event> markers_;  // By the address of an exchange's whole.
   std::jthread watcher_;
 };
 

@@ -21,8 +21,7 @@ struct NcclHosts {
   std::function<void(const std::string& cause)> end_job;  // From any thread.
 };
 
-// Collectives through NCCL, or on AMD through RCCL. Every rank calls this. The back end is a GPU's, and
-// outlives the communicator.
+// Collectives through NCCL, or RCCL on AMD. Every rank calls this, with a GPU back end that outlives them.
 std::unique_ptr<Communicator> open_nccl(Backend& backend, NcclHosts hosts);
 
 }  // namespace tonic::gpu

@@ -21,8 +21,7 @@ std::array<char, 32> gpu_bus_address();
 // This thread's current GPU, which must be a Hopper or a gfx942.
 std::unique_ptr<Backend> open_gpu_backend();
 
-// Whether a GPU's back end replays graphs. It does unless told not to, or its runtime is known to corrupt
-// them.
+// Whether a GPU's back end replays graphs: yes, unless told not to or its runtime is known to corrupt them.
 bool uses_graphs(const Backend& backend);
 void forgo_graphs(Backend& backend);
 

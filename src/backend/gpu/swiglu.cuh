@@ -1,7 +1,6 @@
 #pragma once
 
-// SwiGLU's arithmetic, which its own kernels share with the products' epilogues so that they agree bit for
-// bit.
+// SwiGLU's arithmetic. Its own kernels and the products' epilogues share it, so they agree bit for bit.
 
 #include <numbers>
 

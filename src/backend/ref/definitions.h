@@ -1,5 +1,7 @@
 #pragma once
 
+// What the ops' definitions share. An op of ops/forward.h has its run() in forward.h here, and so on.
+
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -9,54 +11,6 @@
 #include "ops/op.h"
 
 namespace tonic::ref {
-
-void run(const Gather& op);
-void run(const Add& op);
-void run(const Norm& op);
-void run(const Quantize& op);
-void run(const Linear& op);
-void run(const QkvPrepare& op);
-void run(const Attention& op);
-void run(const Glu& op);
-void run(const CrossEntropy& op);
-void run(const AdjustLogits& op);
-void run(const Sample& op);
-void run(const TopTokens& op);
-void run(const Gelu& op);
-void run(const Route& op);
-void run(const SortRoutes& op);
-void run(const Dispatch& op);
-void run(const Combine& op);
-void run(const CombineGrad& op);
-void run(const RouteGrad& op);
-void run(const CountRoutes& op);
-void run(const BalanceGrad& op);
-void run(const BiasGrad& op);
-void run(const SinkGrad& op);
-void run(const GeluGrad& op);
-void run(const GatherGrad& op);
-void run(const NormGrad& op);
-void run(const LinearInputGrad& op);
-void run(const LinearWeightGrad& op);
-void run(const QkvPrepareGrad& op);
-void run(const AttentionGrad& op);
-void run(const GluGrad& op);
-void run(const GradientNorm& op);
-void run(const AdamW& op);
-void run(const MuonDirection& op);
-void run(const Orthogonalise& op);
-void run(const MuonUpdate& op);
-void run(const Convert& op);
-void run(const Cast& op);
-void run(const Fp8Gemm& op);
-void run(const Collective& op);
-void run(const Clear& op);
-void run(const Relayout& op);
-void run(const Softmax& op);
-void run(const SoftmaxGrad& op);
-void run(const Rope& op);
-void run(const Attend& op);
-void run(const AttendGrad& op);
 
 using Values = std::span<double>;
 using ConstValues = std::span<const double>;
@@ -137,6 +91,12 @@ inline double log_sum_exp(ConstValues x) {
   double sum = 0;
   for (const double value : x) sum += std::exp(value - largest);
   return largest + std::log(sum);
+}
+
+// Turns the gradient of a softmax's output into that of its input, in place.
+inline void through_softmax(Values gradient, ConstValues softmax) {
+  const double mean = dot(gradient, softmax);
+  for (size_t i = 0; i < gradient.size(); ++i) gradient[i] = softmax[i] * (gradient[i] - mean);
 }
 
 // Indices from the largest value down, the lowest first among equals.

@@ -1,6 +1,10 @@
 #include "backend/ref/reference.h"
 
-#include "backend/ref/definitions.h"
+#include "backend/ref/forward.h"
+#include "backend/ref/fp8_training.h"
+#include "backend/ref/library.h"
+#include "backend/ref/routing.h"
+#include "backend/ref/training.h"
 #include "ops/host_backend.h"
 
 namespace tonic {

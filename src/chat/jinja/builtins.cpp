@@ -6,7 +6,6 @@
 #include <ctime>
 
 #include "chat/jinja/limits.h"
-#include "chat/jinja/methods.h"
 #include "chat/jinja/operators.h"
 #include "chat/jinja/printing.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Jinja's filters, tests and global functions, with those that transformers adds.
+// Jinja's filters, tests and global functions, with those that transformers adds, and Python's methods.
 
 #include <ctime>
 #include <string_view>
@@ -15,6 +15,11 @@ class Refusal : public Error {
  public:
   using Error::Error;
 };
+
+using Method = Value (*)(const Value& self, const Arguments& arguments);
+
+// Python's method of that name on a string or a dict, or null.
+Method find_method(Value::Type type, std::string_view name);
 
 Value apply_filter(std::string_view name, const Value& input, const Arguments& arguments);
 bool apply_test(std::string_view name, const Value& input, const Arguments& arguments);

@@ -1,14 +1,11 @@
-#include "chat/jinja/interpreter.h"
-
-#include <algorithm>
 #include <deque>
 #include <span>
 
 #include "chat/jinja/builtins.h"
 #include "chat/jinja/limits.h"
-#include "chat/jinja/methods.h"
 #include "chat/jinja/operators.h"
 #include "chat/jinja/printing.h"
+#include "chat/jinja/syntax.h"
 
 namespace tonic::jinja {
 namespace {

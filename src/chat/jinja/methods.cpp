@@ -1,9 +1,8 @@
-#include "chat/jinja/methods.h"
-
 #include <algorithm>
 
 #include <utf8proc.h>
 
+#include "chat/jinja/builtins.h"
 #include "chat/jinja/limits.h"
 
 namespace tonic::jinja {

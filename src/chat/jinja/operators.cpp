@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "chat/jinja/limits.h"
 #include "chat/jinja/printing.h"
@@ -18,8 +17,7 @@ bool contains(const Value& container, const Value& part) {
 }
 
 int64_t narrow(__int128_t wide) {
-  require(wide >= std::numeric_limits<int64_t>::min() && wide <= std::numeric_limits<int64_t>::max(),
-          "an integer overflows 64 bits");
+  require(wide >= INT64_MIN && wide <= INT64_MAX, "an integer overflows 64 bits");
   return static_cast<int64_t>(wide);
 }
 

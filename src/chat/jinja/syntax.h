@@ -64,4 +64,8 @@ struct Statement {
 // Errors start with "line N".
 Block parse(std::string_view source);
 
+// Runs a template within fixed limits on steps, depth and length. Throws a Refusal if the template raises an
+// exception, and otherwise an Error that starts with "line N".
+Text render(const Block& program, Variables variables);
+
 }  // namespace tonic::jinja

@@ -42,42 +42,19 @@ void Value::contain(const Value& part) {
 
 std::string_view Value::description() const { return kDescriptions[type()]; }
 
-void Value::expect(Type wanted) const {
-  require(is(wanted), "expected {}, not {}", kDescriptions[wanted], description());
+template <Value::Type kWanted>
+const auto& Value::get() const {
+  require(is(kWanted), "expected {}, not {}", kDescriptions[kWanted], description());
+  return std::get<kWanted>(data_);
 }
 
-int64_t Value::as_integer() const {
-  if (is(boolean)) return std::get<boolean>(data_) ? 1 : 0;
-  expect(integer);
-  return std::get<integer>(data_);
-}
-
-double Value::as_real() const { return is(real) ? std::get<real>(data_) : static_cast<double>(as_integer()); }
-
-const Text& Value::as_text() const {
-  expect(string);
-  return *std::get<string>(data_);
-}
-
-const List& Value::as_list() const {
-  expect(list);
-  return *std::get<list>(data_);
-}
-
-const Dict& Value::as_dict() const {
-  expect(dict);
-  return *std::get<dict>(data_);
-}
-
-const Function& Value::as_function() const {
-  expect(function);
-  return *std::get<function>(data_);
-}
-
-Variables& Value::as_namespace() const {
-  expect(name_space);
-  return *std::get<name_space>(data_);
-}
+int64_t Value::as_integer() const { return is(boolean) ? int64_t{get<boolean>()} : get<integer>(); }
+double Value::as_real() const { return is(real) ? get<real>() : static_cast<double>(as_integer()); }
+const Text& Value::as_text() const { return *get<string>(); }
+const List& Value::as_list() const { return *get<list>(); }
+const Dict& Value::as_dict() const { return *get<dict>(); }
+const Function& Value::as_function() const { return *get<function>(); }
+Variables& Value::as_namespace() const { return *get<name_space>(); }
 
 bool Value::truthy() const {
   if (is_number()) return as_real() != 0;

@@ -74,7 +74,8 @@ class Value {
   List items() const;
 
  private:
-  void expect(Type wanted) const;
+  template <Type kWanted>
+  const auto& get() const;
   void contain(const Value& part);
 
   std::variant<std::monostate, None, bool, int64_t, double, std::shared_ptr<const Text>,

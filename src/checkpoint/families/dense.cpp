@@ -73,8 +73,7 @@ struct Olmo final : Family {
   }
 };
 
-// OLMo from its second generation: norms follow their blocks, and queries and keys are normalised across
-// heads.
+// OLMo 2 and later: norms follow their blocks, and queries and keys are normalised across heads.
 struct PostNormOlmo : Family {
   using Family::Family;
 

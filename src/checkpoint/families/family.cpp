@@ -32,38 +32,31 @@ std::vector<StoredPart> Family::parts(const Parameter& parameter, const ModelSpe
 }
 
 std::vector<std::string> Family::modules(const Parameter& parameter, int64_t expert) const {
-  const auto at = [&](std::string_view module) { return in_layer(parameter, module); };
-  const std::string mlp = parameter.routed ? fmt::format("mlp.experts.{}.", expert) : "mlp.";
-  switch (parameter.role) {
-    case Role::embedding:
-      return {"model.embed_tokens"};
-    case Role::attention_norm:
-      return {at("input_layernorm")};
-    case Role::qkv:
-      return {at("self_attn.q_proj"), at("self_attn.k_proj"), at("self_attn.v_proj")};
-    case Role::q_norm:
-      return {at("self_attn.q_norm")};
-    case Role::k_norm:
-      return {at("self_attn.k_norm")};
-    case Role::sinks:
-      return {at("self_attn.sinks")};
-    case Role::attention_out:
-      return {at("self_attn.o_proj")};
-    case Role::feed_forward_norm:
-      return {at("post_attention_layernorm")};
-    case Role::router:
-      return {at("mlp.gate")};
-    case Role::gate_up:
-      return {at(mlp + "gate_proj"), at(mlp + "up_proj")};
-    case Role::down:
-      return {at(mlp + "down_proj")};
-    case Role::final_norm:
-      return {"model.norm"};
-    case Role::head:
-      return {"lm_head"};
-    default:
-      fail("{} has no tensor for {}", name(), parameter.name());
+  // {0} is the layer, and {1} the expert's place in it.
+  constexpr std::pair<Role, std::string_view> kModules[] = {
+      {Role::embedding, "model.embed_tokens"},
+      {Role::attention_norm, "model.layers.{0}.input_layernorm"},
+      {Role::qkv, "model.layers.{0}.self_attn.q_proj"},
+      {Role::qkv, "model.layers.{0}.self_attn.k_proj"},
+      {Role::qkv, "model.layers.{0}.self_attn.v_proj"},
+      {Role::q_norm, "model.layers.{0}.self_attn.q_norm"},
+      {Role::k_norm, "model.layers.{0}.self_attn.k_norm"},
+      {Role::sinks, "model.layers.{0}.self_attn.sinks"},
+      {Role::attention_out, "model.layers.{0}.self_attn.o_proj"},
+      {Role::feed_forward_norm, "model.layers.{0}.post_attention_layernorm"},
+      {Role::router, "model.layers.{0}.mlp.gate"},
+      {Role::gate_up, "model.layers.{0}.mlp.{1}gate_proj"},
+      {Role::gate_up, "model.layers.{0}.mlp.{1}up_proj"},
+      {Role::down, "model.layers.{0}.mlp.{1}down_proj"},
+      {Role::final_norm, "model.norm"},
+      {Role::head, "lm_head"}};
+  const std::string place = parameter.routed ? fmt::format("experts.{}.", expert) : "";
+  std::vector<std::string> found;
+  for (const auto& [role, module] : kModules) {
+    if (role == parameter.role) found.push_back(fmt::format(fmt::runtime(module), parameter.layer, place));
   }
+  if (found.empty()) fail("{} has no tensor for {}", name(), parameter.name());
+  return found;
 }
 
 std::string Family::in_layer(const Parameter& parameter, std::string_view module) {

@@ -12,8 +12,7 @@
 namespace tonic {
 namespace {
 
-// Files give the number of experts under either of two names. `count_key` is the one that transformers 4
-// reads.
+// Files give the number of experts under one of two names. `count_key` is the one that transformers 4 reads.
 RouterSpec read_router(ConfigReader& config, const std::string& count_key, int64_t active) {
   config.alias(count_key, count_key == "num_experts" ? "num_local_experts" : "num_experts");
   return {.experts = config.size(count_key, ModelSpec::kMaxExperts),

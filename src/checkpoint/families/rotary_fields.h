@@ -15,8 +15,7 @@ struct RotaryByLayerType {
   RotarySpec sliding;
 };
 
-// For a family whose `rope_parameters` has an object for each type of layer. `rope_scaling` is for full
-// layers.
+// For a family whose `rope_parameters` has an object per type of layer. `rope_scaling` is for full layers.
 RotaryByLayerType read_rotary_by_layer_type(ConfigReader& config, double default_theta, int64_t context);
 
 }  // namespace tonic

@@ -9,6 +9,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "text/utf8.h"
+
 namespace tonic {
 namespace {
 
@@ -33,10 +35,8 @@ DataFormat format_of(const Path& path) {
   return has_extension(unpacked, {".jsonl", ".ndjson", ".json"}) ? DataFormat::json : DataFormat::text;
 }
 
-DataFile describe(std::string name, int64_t size) {
-  DataFile file{.size = size, .format = format_of(name), .compression = compression_of(name)};
-  file.name = std::move(name);
-  return file;
+DataFile describe(const std::string& name, int64_t size) {
+  return {.name = name, .size = size, .format = format_of(name), .compression = compression_of(name)};
 }
 
 int64_t modification_time(const struct stat& status) {
@@ -48,6 +48,8 @@ void check_call(bool succeeded, const std::string& name) {
 }
 
 }  // namespace
+
+size_t find_non_text(std::string_view bytes) { return std::min(bytes.find('\0'), find_invalid_utf8(bytes)); }
 
 std::string lower_case(std::string text) {
   for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
@@ -80,8 +82,9 @@ DataFile DataFile::on_disk(const Path& path) {
   return file;
 }
 
-DataFile DataFile::on_hub(std::string name, std::shared_ptr<const HubDataset> dataset, const RepoFile& file) {
-  DataFile described = describe(std::move(name), file.size);
+DataFile DataFile::on_hub(const std::string& name, std::shared_ptr<const HubDataset> dataset,
+                          const RepoFile& file) {
+  DataFile described = describe(name, file.size);
   described.dataset = std::move(dataset);
   described.in_dataset = &file;
   return described;

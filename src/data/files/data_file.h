@@ -22,6 +22,9 @@ class BadData : public Error {
   using Error::Error;
 };
 
+// The offset of the first byte that is zero or not UTF-8, or npos.
+size_t find_non_text(std::string_view bytes);
+
 constexpr std::string_view kNotUtf8 =
     "this is not UTF-8 text; convert the file if it is text in another encoding";
 
@@ -39,7 +42,8 @@ struct DataFile {
 
   // The extensions give the format.
   static DataFile on_disk(const Path& path);
-  static DataFile on_hub(std::string name, std::shared_ptr<const HubDataset> dataset, const RepoFile& file);
+  static DataFile on_hub(const std::string& name, std::shared_ptr<const HubDataset> dataset,
+                         const RepoFile& file);
 };
 
 // In lower case, and before any of compression: ".csv" for "A.CSV.gz".

@@ -9,7 +9,6 @@
 #include "data/files/byte_stream.h"
 #include "data/files/glob.h"
 #include "data/formats/record_reader.h"
-#include "text/utf8.h"
 
 namespace tonic {
 namespace {
@@ -58,7 +57,7 @@ bool is_not_text(const FoundFile& found) try {
                                                          : found.file.size)
       .append_to(head);
   const size_t last_whole = head.size() < kSniffedBytes ? head.size() : head.size() - 3;
-  return std::min(head.find('\0'), find_invalid_utf8(head)) < last_whole;
+  return find_non_text(head) < last_whole;
 } catch (const BadData&) {
   return false;  // The damage is met again in its turn.
 }

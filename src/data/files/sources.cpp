@@ -5,11 +5,11 @@
 #include <cstdlib>
 #include <map>
 #include <set>
+#include <sstream>
 
 #include <fmt/format.h>
 
 #include "data/files/glob.h"
-#include "data/files/known_datasets.h"
 #include "data/files/selection.h"
 #include "hub/repo_id.h"
 
@@ -94,6 +94,12 @@ Listing list_expanded(std::vector<std::string> paths, const Path& output_folder)
   return listing;
 }
 
+// The files of a data set on the Hub that match any of some globs.
+struct HubFiles {
+  std::string repo;  // OWNER/NAME[@REVISION]
+  std::vector<std::string> patterns;
+};
+
 Listing list_hub(const HubFiles& wanted, int64_t cache_bytes) {
   std::map<Path, std::shared_ptr<const HubDataset>> folders;
   std::map<std::string, FoundFile> files;
@@ -130,12 +136,52 @@ HubFiles parse_hub_address(const std::string& source) {
   return {repo, {source.substr(std::min(kHubPrefix.size() + repo.size() + 1, source.size()))}};
 }
 
+// C4's English variants have a folder each. mC4's languages share one, in which a file's name begins with
+// c4-LANGUAGE.tfrecord, or with c4-LANGUAGE-validation.tfrecord.
+std::string c4_pattern(const std::string& part) {
+  if (part == "en" || part.starts_with("en.") || part == "realnewslike") return part + "/c4-train.*.json.gz";
+  return "multilingual/c4-" + (part == "multilingual" ? "{??,???,*-Latn}" : part) + ".tfrecord-*.json.gz";
+}
+
+struct KnownDataset {
+  std::string_view name;
+  std::string_view repo;
+  std::string (*pattern_of)(const std::string& part);
+  std::string_view default_part;
+};
+
+constexpr KnownDataset kKnown[] = {
+    {"oscar", "oscar-corpus/colossal-oscar-1.0",
+     [](const std::string& language) { return "**/" + language + "_meta/*.jsonl.zst"; }, "*"},
+    {"fineweb-edu", "HuggingFaceFW/fineweb-edu",
+     [](const std::string& sample) { return "sample/" + sample + "/*.parquet"; }, "10BT"},
+    {"c4", "allenai/c4", c4_pattern, "en"},
+};
+
+// What NAME[@REVISION][:PART,PART...] stands for, if NAME is oscar, fineweb-edu or c4.
+std::optional<HubFiles> find_known_dataset(const std::string& source) {
+  const size_t colon = std::min(source.find(':'), source.size());
+  const size_t name_end = std::min(source.find('@'), colon);
+  const auto* known = std::ranges::find(kKnown, source.substr(0, name_end), &KnownDataset::name);
+  if (known == std::end(kKnown)) return std::nullopt;
+
+  HubFiles files{.repo = std::string(known->repo) + source.substr(name_end, colon - name_end)};
+  std::istringstream parts(colon + 1 < source.size() ? source.substr(colon + 1)
+                                                     : std::string(known->default_part));
+  for (std::string part; std::getline(parts, part, ',');) files.patterns.push_back(known->pattern_of(part));
+  return files;
+}
+
+bool is_on_disk(const std::string& name) {
+  std::error_code unreadable;
+  return fs::exists(name, unreadable);
+}
+
 Listing list_files(const std::string& source, const DataSpec& data) {
   require(!source.empty(), "--data is empty");
   const int64_t cache_bytes = std::llround(std::ldexp(data.cache_gib, 30));
   if (source.starts_with("hf://")) return list_hub(parse_hub_address(source), cache_bytes);
-  std::error_code unreadable;
-  const auto known = fs::exists(source, unreadable) ? std::nullopt : find_known_dataset(source);
+  const auto known = is_on_disk(source) ? std::nullopt : find_known_dataset(source);
   return known ? list_hub(*known, cache_bytes) : list_disk(source, data.output_folder);
 }
 
@@ -143,10 +189,6 @@ Listing list_files(const std::string& source, const DataSpec& data) {
 std::vector<std::vector<std::string>> group_names(const DataSpec& data) {
   const bool may_join = data.version > 1 && data.weights.size() != data.sources.size() &&
                         (data.fields.size() <= 1 || data.fields.size() != data.sources.size());
-  const auto is_on_disk = [](const std::string& name) {
-    std::error_code unreadable;
-    return fs::exists(name, unreadable);
-  };
   std::vector<std::vector<std::string>> groups;
   auto size = data.flag_sizes.begin();
   for (std::span<const std::string> rest = data.sources; !rest.empty();) {

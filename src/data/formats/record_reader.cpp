@@ -5,7 +5,6 @@
 #include <dlfcn.h>
 
 #include "data/formats/parquet.h"
-#include "text/utf8.h"
 
 namespace tonic {
 namespace {
@@ -21,7 +20,7 @@ decltype(&tonic_open_parquet) load_parquet_module() {
 }
 
 Record read_text_document(std::string_view text, Place& place) {
-  const size_t fault = std::min(text.find('\0'), find_invalid_utf8(text));
+  const size_t fault = find_non_text(text);
   if (fault == std::string_view::npos)
     return {.kind = Record::plain, .text = std::string(text), .shape = "text"};
   place.line += std::ranges::count(text.substr(0, fault), '\n');

@@ -35,8 +35,7 @@ class Splitter {
   virtual int64_t parts() const = 0;
   virtual void start(int64_t part) = 0;
 
-  // The part's next item, valid until the next call. Throws BadItem, or BadData if the rest of the part is
-  // lost.
+  // The part's next item, valid until the next call. Throws BadItem, or BadData if the rest is lost.
   virtual std::optional<std::string_view> next() = 0;
 
   // Where the last item starts, or the damage was met.

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "data/formats/text_splitter.h"
-#include "text/utf8.h"
 
 namespace tonic {
 namespace {
@@ -100,8 +99,7 @@ class TableSplitter final : public TextSplitter {
     header_ = cells_;
     keys_.clear();
     for (const std::string& cell : header_) {
-      if (cell.find('\0') != kNowhere || find_invalid_utf8(cell) != kNowhere)
-        throw BadData(std::string(kNotUtf8));
+      if (find_non_text(cell) != kNowhere) throw BadData(std::string(kNotUtf8));
       std::string key;
       append_json_string(trimmed(cell), key);
       if (is_filled(cell) && std::ranges::count(keys_, lower_case(key), lower_case) > 0)

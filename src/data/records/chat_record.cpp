@@ -211,13 +211,11 @@ void add_exchange(Json& fields, MessageList& list, ChatRecord& record) {
 
 // With a prompt alone, as when generating, there is nothing to complete it with.
 bool is_plain_completion(const Json& fields) {
-  const auto is_plain = [&](const char* name) {
-    return !fields.contains(name) || !holds_messages(fields[name]);
-  };
   for (const char* name : {"messages", "instruction", "question", "input", "output"}) {
     if (fields.contains(name)) return false;
   }
-  return is_plain("prompt") && (!fields.contains("completion") || fields["completion"].is_primitive());
+  if (fields.contains("prompt") && holds_messages(fields["prompt"])) return false;
+  return !fields.contains("completion") || fields["completion"].is_primitive();
 }
 
 }  // namespace

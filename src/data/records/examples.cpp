@@ -68,8 +68,7 @@ Encoder::Encoder(const DataSpec& data, const Tokenizer* tokenizer, int64_t vocab
           "from its instruct version"),
       workers_(std::min(usable_cores(), kMostWorkers)) {
   Json no_request;
-  add_template_variables(template_variables_,
-                         no_request);  // So that their fault is not taken for a record's.
+  add_template_variables(template_variables_, no_request);  // So that their fault is not laid on a record.
   if (tokenizer == nullptr) return;
   tokenizer_ = *tokenizer;
   spelled_.emplace(*tokenizer, data.special_tokens);
@@ -153,8 +152,7 @@ std::vector<Example> Encoder::encode(const Record& record, int64_t seq_len) cons
   return examples;
 }
 
-// Whether a text or some ids have the template's end of a turn before their last token, which may be mere
-// EOS.
+// Whether a text or ids have the template's end of a turn before their last token, which may be mere EOS.
 bool Encoder::is_marked_up(const Example& example) const {
   if (!chat_ || !chat_->traits().end_of_turn || (example.spelling != Spelling::tokens && !example.has_prompt))
     return false;

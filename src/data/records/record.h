@@ -24,8 +24,7 @@ struct Record {
   enum Kind : uint8_t { blank, plain, chat, tokens, broken };
 
   Kind kind = blank;
-  std::string
-      text;  // For a chat, a JSON object of its fields by their roles. For a broken record, the cause.
+  std::string text;  // For a chat, a JSON object of its fields by role. For a broken record, the cause.
   std::vector<int32_t> ids;
   std::vector<int32_t> targets;  // Where a mask or labels say what is trained of the ids: see Example.
   std::string_view shape;

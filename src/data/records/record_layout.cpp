@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <limits>
 #include <optional>
+#include <ranges>
 
 #include <fmt/format.h>
 #include <simdjson.h>
@@ -13,7 +13,6 @@
 #include "data/records/chat_record.h"
 #include "data/records/token_record.h"
 #include "data/wording.h"
-#include "text/utf8.h"
 
 namespace tonic {
 namespace {
@@ -29,9 +28,7 @@ simdjson::simdjson_result<dom::element> parse_line(std::string_view json) {
 }
 
 std::string explain(std::string_view line, simdjson::error_code error) {
-  if (line.find('\0') != std::string_view::npos || find_invalid_utf8(line) != std::string_view::npos) {
-    return std::string(kNotUtf8);
-  }
+  if (find_non_text(line) != std::string_view::npos) return std::string(kNotUtf8);
   const std::string_view text = line.substr(std::min(line.find_first_not_of(" \t"), line.size()));
   if (!text.starts_with('{') || text == "{") return "expected one JSON object on each line";
   if (!text.ends_with('}')) return "the record is not valid JSON: it does not end with a brace";
@@ -85,7 +82,7 @@ std::vector<int32_t> read_integers(dom::element value, std::string_view name, in
     const double number = item.is_bool()     ? static_cast<double>(bool(item))
                           : item.is_number() ? double(item)
                                              : -1e9;
-    require(number >= lowest && number <= std::numeric_limits<int32_t>::max() && number == std::floor(number),
+    require(number >= lowest && number <= INT32_MAX && number == std::floor(number),
             R"(item {} of "{}" is not a token id)", integers.size() + 1, name);
     integers.push_back(static_cast<int32_t>(number));
   }
@@ -103,10 +100,7 @@ bool has_field(std::span<const RecordField> fields, std::string_view folded) {
 }
 
 std::string quoted_names(std::span<const RecordField> fields) {
-  std::vector<std::string> names;
-  names.reserve(fields.size());
-  for (const RecordField& field : fields) names.push_back(field.name);
-  return some_names(names, kMostFieldsShown);
+  return some_names(fields | std::views::transform(&RecordField::name), kMostFieldsShown);
 }
 
 // The roles that the user has given to fields of this file.

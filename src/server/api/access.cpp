@@ -1,18 +1,13 @@
 #include "server/api/access.h"
 
 #include <algorithm>
-#include <cctype>
 #include <string_view>
 
 #include <arpa/inet.h>
+#include <boost/algorithm/string/predicate.hpp>
 
 namespace tonic {
 namespace {
-
-bool same_letters(std::string_view a, std::string_view b) {
-  return std::ranges::equal(
-      a, b, [](unsigned char x, unsigned char y) { return std::tolower(x) == std::tolower(y); });
-}
 
 bool is_address(const std::string& host) {
   in6_addr address{};
@@ -32,7 +27,7 @@ std::string host_name(const std::string& header) {
 // Takes the same time wherever the first difference is.
 bool carries_key(std::string_view authorization, std::string_view key) {
   constexpr std::string_view kScheme = "Bearer ";
-  if (!same_letters(authorization.substr(0, kScheme.size()), kScheme)) return false;
+  if (!boost::iequals(authorization.substr(0, kScheme.size()), kScheme)) return false;
   const std::string_view given = authorization.substr(kScheme.size());
   size_t difference = given.size() ^ key.size();
   for (size_t i = 0; i < given.size(); ++i) difference |= given[i] ^ key[i % key.size()];
@@ -41,7 +36,7 @@ bool carries_key(std::string_view authorization, std::string_view key) {
 
 bool is_guest(const Access& access, const std::string& origin) {
   return !origin.empty() && std::ranges::any_of(access.allowed_origins, [&](const std::string& allowed) {
-    return allowed == "*" || same_letters(allowed, origin);
+    return allowed == "*" || boost::iequals(allowed, origin);
   });
 }
 
@@ -61,8 +56,8 @@ std::optional<ApiError> objection_to(const Access& access, const HttpRequest& re
   if (guard == Guard::none) return std::nullopt;
 
   // A browser sends any page's POST without asking, but names the page's origin.
-  if (!request.origin.empty() && !same_letters(request.origin, "http://" + request.host) &&
-      !same_letters(request.origin, "https://" + request.host) && !is_guest(access, request.origin)) {
+  if (!request.origin.empty() && !boost::iequals(request.origin, "http://" + request.host) &&
+      !boost::iequals(request.origin, "https://" + request.host) && !is_guest(access, request.origin)) {
     return ApiError(403,
                     "requests from this origin are not allowed: start the server with --allowed-origins");
   }
@@ -74,7 +69,7 @@ std::optional<ApiError> objection_to(const Access& access, const HttpRequest& re
 
   // A page whose own domain has been pointed at this machine passes as same-origin, but sends that name.
   const std::string name = host_name(request.host);
-  const auto is_named = [&](std::string_view allowed) { return same_letters(name, allowed); };
+  const auto is_named = [&](std::string_view allowed) { return boost::iequals(name, allowed); };
   if (name.empty() || is_address(name) || is_named("localhost") ||
       std::ranges::any_of(access.allowed_hosts, is_named)) {
     return std::nullopt;

@@ -113,11 +113,9 @@ HttpResponse Api::get(const HttpRoute& route, std::string_view path) const {
     case Resource::metrics:
       return metrics_response(metrics_, dispatcher_.counters(), model_.name);
     case Resource::page:
-      return page_response(PageFile::html);
     case Resource::page_style:
-      return page_response(PageFile::css);
     case Resource::page_script:
-      return page_response(PageFile::script);
+      return page_response(route.resource);
     default:
       return json_response({{"status", "ok"}});
   }

@@ -36,8 +36,7 @@ ParsedRequest parse_request(Resource resource, std::string_view body, const Serv
 // thread and answered on the server's, which alone touches what changes here.
 class Api final : public HttpService {
  public:
-  // The server, the runner and the model outlive this. If the engine fails, HttpServer::run() throws its
-  // error.
+  // The server, runner and model outlive this. If the engine fails, HttpServer::run() throws its error.
   Api(HttpServer& server, Runner& runner, const ServedModel& model, ApiOptions options);
 
   std::optional<HttpResponse> screen(const HttpRequest& request) override;

@@ -1,12 +1,10 @@
 #pragma once
 
-#include "server/http/http.h"
+#include "server/api/routes.h"
 
 namespace tonic {
 
-// The files of the chat page, which the build embeds from page/.
-enum class PageFile : uint8_t { html, css, script };
-
-HttpResponse page_response(PageFile file);
+// One of the files of the chat page, which the build embeds from page/.
+HttpResponse page_response(Resource file);
 
 }  // namespace tonic

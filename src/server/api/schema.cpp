@@ -4,9 +4,9 @@
 #include <cmath>
 #include <ctime>
 
+#include <fmt/core.h>
 #include <nlohmann/json.hpp>
 
-#include "core/error.h"
 #include "core/random.h"
 #include "server/api/tokenization.h"
 
@@ -16,12 +16,6 @@ namespace {
 // A double holds the float exactly, and is written with every digit that it needs. JSON has no infinity, for
 // which OpenAI writes -9999.
 double logprob_number(float logprob) { return std::isfinite(logprob) ? logprob : -9999; }
-
-Json finish_reason(const Delta& delta) {
-  if (delta.finish == Finish::none) return nullptr;
-  if (delta.finish == Finish::length) return "length";
-  return delta.has_called ? "tool_calls" : "stop";
-}
 
 Json describe(const Usage& usage) {
   return {{"prompt_tokens", usage.prompt_tokens},
@@ -101,7 +95,7 @@ Json ReplySchema::choice(int64_t index, const Delta& delta, bool first) const {
     choice["text"] = delta.message.content;
     if (completion_.prompt_alternatives) choice["prompt_logprobs"] = prompt_logprobs(index);
   }
-  choice["finish_reason"] = finish_reason(delta);
+  choice["finish_reason"] = delta.finish == Finish::none ? Json() : Json(delta.finish_reason());
   if (completion_.return_token_ids) {
     if (!chat_ && first) choice["prompt_token_ids"] = completion_.prompt_of(index).ids;
     choice["token_ids"] = delta.generated;

@@ -8,8 +8,7 @@
 
 namespace tonic {
 
-// A prompt's tokens with their log-probabilities. The engine reports them to its first choice, and all share
-// them.
+// A prompt's tokens and log-probabilities. The engine reports them to its first choice, and all share them.
 class ScoredPrompt {
  public:
   // The prompt outlives this.

@@ -64,8 +64,7 @@ class Connection {
   enum class Wait : uint8_t { for_input, for_room };
 
   static constexpr size_t kDiscardBytes = 16 << 10;
-  static constexpr int64_t kReadBytes = 64
-                                        << 10;  // The most that is read at once, or ahead of a reply's end.
+  static constexpr int64_t kReadBytes = 64 << 10;  // The most read at once, or ahead of a reply's end.
 
   // Neither this nor transmit() may throw: `||` would then wait for its other operand.
   awaitable<void> serve_requests() try {

@@ -24,6 +24,11 @@ struct Delta {
   std::vector<int32_t> generated;
   Finish finish = Finish::none;
   bool has_called = false;  // Whether the choice has called a tool, here or before.
+
+  // As the API words it, once the choice has finished.
+  const char* finish_reason() const {
+    return finish == Finish::length ? "length" : has_called ? "tool_calls" : "stop";
+  }
 };
 
 // Turns one choice's tokens into text:

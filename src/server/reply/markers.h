@@ -5,8 +5,7 @@
 
 namespace tonic {
 
-// Where a marker lies in a text that is still growing. All that comes before `begin` is certain to be no
-// part of one.
+// Where a marker lies in a text that is still growing. Nothing before `begin` can be part of one.
 struct MarkerMatch {
   size_t begin;
   size_t size;  // Zero if there is none yet: from `begin` on, the text is at most the start of a marker.

@@ -59,7 +59,8 @@ class TagParser final : public ReplyParser {
   bool advance(Message& message) {
     switch (state_) {
       case State::opening:
-        return read_opening();
+        return branch_on(kReasoningOpeners, State::before_reasoning,
+                         expects(CallStyle::llama) ? State::gap : State::text);
       case State::before_reasoning:
         return skip(kSpace) && enter(State::reasoning);
       case State::reasoning:
@@ -74,7 +75,7 @@ class TagParser final : public ReplyParser {
       case State::call:
         return end_call(reader_->read(held_, message), message);
       case State::after_call:
-        return read_call_closer();
+        return skip(kSpace) && branch_on(kCallClosers, State::gap, State::gap);
     }
     return false;
   }
@@ -98,11 +99,12 @@ class TagParser final : public ReplyParser {
     return size > 0;
   }
 
-  bool read_opening() {
-    const auto [begin, size] = find_marker(held_, kReasoningOpeners);
-    if (begin > 0) return enter(expects(CallStyle::llama) ? State::gap : State::text);
+  // Drops one of the markers if the text begins with it, and moves on as soon as that is known.
+  bool branch_on(std::span<const std::string_view> markers, State if_there, State otherwise) {
+    const auto [begin, size] = find_marker(held_, markers);
+    if (begin > 0) return enter(otherwise);
     held_.erase(0, size);
-    return size > 0 && enter(State::before_reasoning);
+    return size > 0 && enter(if_there);
   }
 
   bool begin_call() {
@@ -120,14 +122,6 @@ class TagParser final : public ReplyParser {
     if (tagged) message.content += latest_marker_;
     message.content += reader_->text();
     return enter(State::text);
-  }
-
-  bool read_call_closer() {
-    if (!skip(kSpace)) return false;
-    const auto [begin, size] = find_marker(held_, kCallClosers);
-    if (begin > 0) return enter(State::gap);
-    held_.erase(0, size);
-    return size > 0 && enter(State::gap);
   }
 
   const ReplyForm& form_;

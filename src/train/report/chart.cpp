@@ -72,19 +72,22 @@ std::string label(double value) {
   return fmt::format("{:.4g}", value);
 }
 
-class Plot {
- public:
-  Plot(int64_t steps, Axis values) : steps_(static_cast<double>(steps)), values_(std::move(values)) {}
+struct Plot {
+  double steps;
+  Axis values;
+
+  double x(double step) const { return std::lerp(kLeft, kRight, step / steps); }
+  double y(double value) const { return std::lerp(kBottom, kTop, values.place(value)); }
 
   std::string grid() const {
     std::string svg;
-    for (const double tick : values_.ticks) {
+    for (const double tick : values.ticks) {
       svg += fmt::format(R"(<path class="grid" d="M{},{:.1f}H{}"/>)", kLeft, y(tick), kRight);
       svg += fmt::format(R"(<text x="{}" y="{:.1f}" text-anchor="end">{}</text>)", kLeft - 7, y(tick) + 4,
                          label(tick));
     }
-    for (const double tick : Axis::linear(0, steps_, 1).ticks) {
-      if (tick > steps_) break;
+    for (const double tick : Axis::linear(0, steps, 1).ticks) {
+      if (tick > steps) break;
       svg += fmt::format(R"(<text x="{:.1f}" y="{}" text-anchor="middle">{}</text>)", x(tick), kHeight - 7,
                          label(tick));
     }
@@ -103,13 +106,6 @@ class Plot {
     }
     return fmt::format(R"(<g class="c{}"><polyline points="{}"/>{}</g>)", colour, points, markers);
   }
-
- private:
-  double x(double step) const { return std::lerp(kLeft, kRight, step / steps_); }
-  double y(double value) const { return std::lerp(kBottom, kTop, values_.place(value)); }
-
-  double steps_;
-  Axis values_;
 };
 
 }  // namespace
@@ -142,7 +138,8 @@ std::string chart_html(std::string_view title, std::span<const Series> series, i
   if (low > high) return {};
   if (from_zero) low = 0;
   const bool is_wide = low > 1e-30 && high > 8 * low;
-  const Plot plot(steps, is_wide ? Axis::logarithmic(low, high) : Axis::linear(low, high));
+  const Plot plot{static_cast<double>(steps),
+                  is_wide ? Axis::logarithmic(low, high) : Axis::linear(low, high)};
 
   std::string legend;
   std::string lines;

@@ -13,8 +13,7 @@ struct TextSample {
   std::string text;
 };
 
-// What is known of a step: a line of metrics.jsonl. JSON has no NaN, so what is not finite is written as
-// null.
+// A step's line of metrics.jsonl. JSON has no NaN, so what is not finite is written as null.
 struct StepRecord {
   int64_t step = 0;
   double loss = 0;

@@ -49,30 +49,23 @@ std::vector<int32_t> chat_marks(const Tokenizer& tokenizer) {
 
 // Tokens that training never saw start alike and are pushed alike. In SmolLM2-135M the marks of a turn lie
 // 0.02 of their norm from another token, in its instruction-tuned form 0.12, and words over 0.5.
-class MarkRow {
- public:
-  MarkRow(int32_t id, std::vector<float> values) : id_(id), values_(std::move(values)) {
-    for (const float value : values_) squares_ += value * value;
-  }
+struct MarkRow {
+  static constexpr float kNear = 0.05F;
 
-  int32_t id() const { return id_; }
-  bool vanishes_beside(double usual_squares) const { return squares_ <= kNear * kNear * usual_squares; }
+  int32_t id;
+  std::vector<float> values;
+  float squares = 0;
+
+  bool vanishes_beside(double usual_squares) const { return squares <= kNear * kNear * usual_squares; }
 
   bool is_near(const float* other) const {
     float distance = 0;
-    for (size_t col = 0; col < values_.size(); ++col) {
-      distance += (values_[col] - other[col]) * (values_[col] - other[col]);
-      if (distance > kNear * kNear * squares_) return false;
+    for (size_t col = 0; col < values.size(); ++col) {
+      distance += (values[col] - other[col]) * (values[col] - other[col]);
+      if (distance > kNear * kNear * squares) return false;
     }
     return true;
   }
-
- private:
-  static constexpr float kNear = 0.05F;
-
-  int32_t id_;
-  std::vector<float> values_;
-  float squares_ = 0;
 };
 
 // Adds the marks whose row is next to zero, to another token's, or to the mean, which is where resizing a
@@ -82,9 +75,9 @@ void find_untrained(const RowReader& read_rows, int parameter, const ModelSpec& 
   std::vector<MarkRow> rows;
   for (const int32_t id : marks) {
     if (id >= spec.vocabulary) continue;
-    std::vector<float> values(spec.hidden);
-    read_rows(parameter, id, 1, values.data());
-    rows.emplace_back(id, std::move(values));
+    MarkRow& row = rows.emplace_back(MarkRow{id, std::vector<float>(spec.hidden)});
+    read_rows(parameter, id, 1, row.values.data());
+    for (const float value : row.values) row.squares += value * value;
   }
   std::vector<float> mean(spec.hidden);
   std::vector<float> mean_squares(spec.hidden);
@@ -97,13 +90,13 @@ void find_untrained(const RowReader& read_rows, int parameter, const ModelSpec& 
         mean_squares[col] += share * values[col] * values[col];
       }
       for (const MarkRow& row : rows) {
-        if (row.id() != id && row.is_near(values)) untrained.insert(row.id());
+        if (row.id != id && row.is_near(values)) untrained.insert(row.id);
       }
     }
   });
   const double usual_squares = std::accumulate(mean_squares.begin(), mean_squares.end(), 0.0);
   for (const MarkRow& row : rows) {
-    if (row.vanishes_beside(usual_squares) || row.is_near(mean.data())) untrained.insert(row.id());
+    if (row.vanishes_beside(usual_squares) || row.is_near(mean.data())) untrained.insert(row.id);
   }
 }
 

@@ -13,8 +13,7 @@ namespace tonic {
 // disk, which costs far less than reading them back.
 void write_with_checksums(const Path& checkpoint, const std::function<void()>& write);
 
-// Throws an Error that names the first file that is missing or has changed. Returns false if there are no
-// checksums.
+// Throws an Error that names the first missing or changed file. Returns false if there are no checksums.
 bool verify_files(const Path& checkpoint);
 
 // The same for the weights alone, of any model's folder. People edit a model's other files.

@@ -138,7 +138,7 @@ Score DataParallel::score(std::span<const Excerpt> excerpts) {
   while (!excerpts.empty()) {
     std::vector<std::vector<Row>> shards;
     for (int rank = 0; rank < size(); ++rank) {
-      const std::span<const Excerpt> batch = trainer_->scorer().first_batch(excerpts);
+      const std::span<const Excerpt> batch = first_batch(excerpts, trainer_->scorer().batch_rows());
       shards.push_back({Row(batch.begin(), batch.end())});
       excerpts = excerpts.subspan(batch.size());
     }

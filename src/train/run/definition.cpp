@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include <fmt/format.h>
-#include <nlohmann/json.hpp>
 
 #include "core/error.h"
 
@@ -38,25 +37,13 @@ Json read_versioned(const Path& file) {
   return json;
 }
 
-RunDefinition::RunDefinition()
-    : run_(std::make_unique<Json>(Json{{"version", kRunVersion}, {"definition", Json::object()}})) {}
-
-RunDefinition::RunDefinition(const Path& file) : run_(std::make_unique<Json>(read_versioned(file))) {
-  require(run_->contains("definition") && has_count(fields(), "steps"), "{} has no definition",
-          file.string());
-  for (const Json& extension : run_->value("extensions", Json())) {
+RunDefinition::RunDefinition(const Path& file) : run_(read_versioned(file)) {
+  require(run_.contains("definition") && has_count(fields(), "steps"), "{} has no definition", file.string());
+  for (const Json& extension : run_.value("extensions", Json())) {
     require(has_count(extension, "after_step") && has_count(extension, "earlier_steps"),
             "{} has an extension that is not valid", file.string());
   }
 }
-
-RunDefinition::RunDefinition(RunDefinition&&) noexcept = default;
-RunDefinition& RunDefinition::operator=(RunDefinition&&) noexcept = default;
-RunDefinition::~RunDefinition() = default;
-
-const Json& RunDefinition::fields() const { return run_->at("definition"); }
-
-int64_t RunDefinition::steps() const { return fields().value("steps", int64_t{0}); }
 
 std::string RunDefinition::differences(const Json& asked) const {
   if (fields().empty()) return "";
@@ -81,8 +68,8 @@ void RunDefinition::inherit(Settings& settings) const {
 
 void RunDefinition::extend(Settings& settings, int64_t step) {
   if (!fields().empty() && settings.steps > steps()) {
-    if (step > 0) (*run_)["extensions"].push_back({{"after_step", step}, {"earlier_steps", steps()}});
-    (*run_)["definition"]["steps"] = settings.steps;
+    if (step > 0) run_["extensions"].push_back({{"after_step", step}, {"earlier_steps", steps()}});
+    run_["definition"]["steps"] = settings.steps;
   }
   settings.extensions = extensions();
   if (std::ranges::count(settings.extensions, settings.steps, &Extension::earlier_steps) > 0)
@@ -91,7 +78,7 @@ void RunDefinition::extend(Settings& settings, int64_t step) {
 
 std::vector<Extension> RunDefinition::extensions() const {
   std::vector<Extension> found;
-  for (const Json& extension : run_->value("extensions", Json()))
+  for (const Json& extension : run_.value("extensions", Json()))
     found.push_back({extension["after_step"], extension["earlier_steps"]});
   return found;
 }
@@ -105,16 +92,16 @@ int64_t RunDefinition::earlier_finish() const {
 }
 
 void RunDefinition::begin(const Json& asked, const Json& facts) {
-  if (fields().empty()) (*run_)["definition"] = asked;
-  for (const auto& [key, fact] : facts.items()) run_->emplace(key, Json(fact));
+  if (fields().empty()) run_["definition"] = asked;
+  for (const auto& [key, fact] : facts.items()) run_.emplace(key, Json(fact));
 }
 
-std::string RunDefinition::text() const { return run_->dump(2) + '\n'; }
+std::string RunDefinition::text() const { return run_.dump(2) + '\n'; }
 
 std::string RunDefinition::text_without_facts() const {
   Json essence;
   for (const char* key : {"version", "definition", "extensions"}) {
-    if (run_->contains(key)) essence[key] = run_->at(key);
+    if (run_.contains(key)) essence[key] = run_.at(key);
   }
   return essence.dump(2) + '\n';
 }

@@ -3,8 +3,9 @@
 // A run's run.json: the `definition` that a command must repeat to resume the run, the `extensions` by which
 // it has been made longer, and facts about it.
 
-#include <memory>
 #include <string>
+
+#include <nlohmann/json.hpp>
 
 #include "core/json.h"
 #include "train/run/settings.h"
@@ -19,15 +20,12 @@ Json read_versioned(const Path& file);
 class RunDefinition {
  public:
   // A run that has yet to begin. Any command fits it.
-  RunDefinition();
+  RunDefinition() = default;
   explicit RunDefinition(const Path& file);
-  RunDefinition(RunDefinition&&) noexcept;
-  RunDefinition& operator=(RunDefinition&&) noexcept;
-  ~RunDefinition();
 
   // The model's fields and the defining settings, by name. It is an empty object until the run has begun.
-  const Json& fields() const;
-  int64_t steps() const;
+  const Json& fields() const { return run_.at("definition"); }
+  int64_t steps() const { return fields().value("steps", int64_t{0}); }
 
   // How the run differs in these fields, in words that follow "whose", or nothing. A field that is newer than
   // the run is no difference while it is neutral: a setting as it is in Settings{}, and anything else null,
@@ -54,7 +52,7 @@ class RunDefinition {
  private:
   std::vector<Extension> extensions() const;
 
-  std::unique_ptr<Json> run_;
+  Json run_ = {{"version", kRunVersion}, {"definition", Json::object()}};
 };
 
 }  // namespace tonic

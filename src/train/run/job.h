@@ -46,8 +46,7 @@ struct TrainingJob {
   // Makes the model's replies stop where its data will teach them to.
   void adopt_stop_tokens(bool has_chats);
 
-  // With LoRA, settles those three. A run that resumes from `checkpoint` trains the tokens that it began
-  // with.
+  // With LoRA, settles those three. A run resumed from `checkpoint` trains the tokens that it began with.
   void prepare_adapter(const std::optional<Path>& checkpoint, bool has_chats);
 
   // The values that the trained() tensors start from. It reads the base, and must not outlive it.

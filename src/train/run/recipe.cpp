@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <optional>
 
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
@@ -158,11 +157,13 @@ const Family& chosen_family(const std::string& preset, const std::string& arch) 
   return arch.empty() ? preset_family(preset) : find_family(arch, "--arch");
 }
 
-class YamlFile {
- public:
-  explicit YamlFile(std::string file) : file_(std::move(file)) {
-    require(exists(Path(file_)), "{} is neither a file nor a preset ({})", file_, preset_names());
-    top = entries_of({file_, parse_yaml(file_)}, file_);
+struct YamlFile {
+  std::string path;
+  Entries top;
+
+  explicit YamlFile(const std::string& file) : path(file) {
+    require(exists(Path(file)), "{} is neither a file nor a preset ({})", file, preset_names());
+    top = entries_of({file, parse_yaml(file)}, file);
     refuse_unknown_keys(
         top, {"version", "preset", "arch", "model", "training", "data", "weights", "text_field", "columns",
               "exclude", "eval_data", "chat_template", "output_dir"});
@@ -172,7 +173,7 @@ class YamlFile {
   }
 
   Entries section(const char* key) const {
-    return top.contains(key) ? entries_of(top.at(key), file_) : Entries{};
+    return top.contains(key) ? entries_of(top.at(key), path) : Entries{};
   }
   std::string text(const char* key) const { return top.contains(key) ? top.at(key).text() : ""; }
 
@@ -182,18 +183,18 @@ class YamlFile {
 
   // `model` is either the name of one or the fields that change a preset.
   bool names_model() const { return top.contains("model") && top.at("model").value.IsScalar(); }
-
-  Entries top;
-
- private:
-  std::string file_;
 };
 
-Recipe read_yaml_recipe(const std::string& file, const std::string& arch) {
-  const YamlFile yaml(file);
+}  // namespace
+
+Recipe read_recipe(const std::string& config, const std::string& arch) {
+  if (is_preset(config)) {
+    return pretraining_recipe(preset_config(config, chosen_family(config, arch)), config);
+  }
+  const YamlFile yaml(config);
   const Entries& top = yaml.top;
   require(top.contains("preset"),
-          "{} needs a `preset:` line, with one of {}, or a `model:` line to fine-tune that", file,
+          "{} needs a `preset:` line, with one of {}, or a `model:` line to fine-tune that", config,
           preset_names());
   const std::string preset = top.at("preset").text();
   require(is_preset(preset), "{} is \"{}\": choose from {}", top.at("preset").origin, preset, preset_names());
@@ -202,20 +203,11 @@ Recipe read_yaml_recipe(const std::string& file, const std::string& arch) {
                              : chosen_family(preset, arch);
 
   Json overrides = Json::object();
-  for (const auto& [key, entry] : yaml.section("model")) overrides[key] = typed_value(entry, file);
-  Recipe recipe = pretraining_recipe(preset_config(preset, family, &overrides, file), preset);
+  for (const auto& [key, entry] : yaml.section("model")) overrides[key] = typed_value(entry, config);
+  Recipe recipe = pretraining_recipe(preset_config(preset, family, &overrides, config), preset);
   recipe.fixed_vocabulary = overrides.contains("vocab_size");
   assign_settings(yaml.section("training"), recipe.settings);
   return recipe;
-}
-
-}  // namespace
-
-Recipe read_recipe(const std::string& config, const std::string& arch) {
-  if (is_preset(config)) {
-    return pretraining_recipe(preset_config(config, chosen_family(config, arch)), config);
-  }
-  return read_yaml_recipe(config, arch);
 }
 
 Recipe fine_tuning_recipe(const ModelConfig& model, bool with_lora, const std::string& config) {

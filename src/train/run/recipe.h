@@ -17,8 +17,7 @@ struct Recipe {
   bool fixed_vocabulary = false;
 };
 
-// `config` is a preset, or a YAML file of a preset and overrides. An `arch` that is not empty names the
-// family.
+// `config` is a preset, or a YAML file of a preset and overrides. `arch`, unless empty, names the family.
 Recipe read_recipe(const std::string& config, const std::string& arch);
 
 // For weights that have been trained already. `config` is a YAML file, or empty.

@@ -78,11 +78,8 @@ class Comparer::Side {
  private:
   // A program's temporaries end with it, so what is needed later is copied out.
   Tensor keep(Program& program, const Tensor& values) {
-    return program
-        .emit(Gather{.table = values,
-                     .indices = all_rows_.slice(0, values.rows),
-                     .out = pool_.add(values.dtype, values.rows, values.cols)})
-        .out;
+    const Tensor kept = pool_.add(values.dtype, values.rows, values.cols);
+    return program.emit(Gather{.table = values, .indices = all_rows_.slice(0, values.rows), .out = kept}).out;
   }
 
   Program decoder_program(const Model& model) {

@@ -1,7 +1,6 @@
 #include "train/step/exchanges.h"
 
 #include <deque>
-#include <numeric>
 #include <unordered_map>
 
 namespace tonic {
@@ -94,15 +93,6 @@ class GradientSummer {
   int layer_ = kNoLayer;
 };
 
-// The norm of the ranks' norms is that of the whole.
-void emit_joint_norm(Program& program, Communicator& ranks, const Tensor& norm) {
-  std::vector<int64_t> bounds(ranks.size() + 1);
-  std::iota(bounds.begin(), bounds.end(), 0);
-  const Tensor norms = program.temporary(norm.dtype, ranks.size(), 1);
-  program.emit(Collective{&ranks, Kind::all_gather, norms, norm, bounds});
-  program.emit(GradientNorm{norms, norm});
-}
-
 }  // namespace
 
 Program summing_gradients(const Model& model, std::span<const Tensor> accumulators, DType dtype,
@@ -136,7 +126,8 @@ Program sharing_updates(const Model& model, Program update) {
   for (size_t at = 0; at < ops.size(); ++at) {
     update.emit(ops[at]);
     if (const auto* norm = std::get_if<GradientNorm>(&ops[at])) {
-      emit_joint_norm(update, *sharding.ranks, norm->out);
+      // The norm of the ranks' norms is that of the whole.
+      update.emit(GradientNorm{emit_stacked(update, *sharding.ranks, norm->out), norm->out});
       has_norm = true;
     }
     if (has_norm) start_those_done_by(at);

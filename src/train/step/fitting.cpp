@@ -99,14 +99,12 @@ class Fitter {
     settings.recompute = "auto";
     settings.zero = "auto";
     if (const auto plan = longest_plan(method, settings)) {
-      return fmt::format("it would fit with {}", fmt::join(flags_for(*plan, asked), " "));
+      return "it would fit with " + flags_for(*plan, asked);
     }
     Method narrow = method;
     narrow.state = method.activations();
     if (const auto plan = narrow.state != method.state ? longest_plan(narrow, settings) : std::nullopt) {
-      std::vector<std::string> flags = flags_for(*plan, asked);
-      flags.insert(flags.begin(), "--optimizer-state bf16");
-      return fmt::format("it would fit with {}", fmt::join(flags, " "));
+      return "it would fit with " + flags_for(*plan, asked, {"--optimizer-state bf16"});
     }
     const int64_t state = state_bytes(backend_, spec_, method, settings);
     const bool may_lower_rank = !method.lora || method.lora->rank > kUsualRank;
@@ -117,9 +115,8 @@ class Fitter {
     std::string text = fmt::format("a model of up to about {} parameters would fit",
                                    format_count(0.8 * parameters * std::min(1.0, 1.0 * budget_ / state)));
     if (!plan) return text;
-    std::vector<std::string> flags = flags_for(*plan, asked);
-    flags.insert(flags.begin(), fmt::format("--lora {}", kUsualRank));
-    return fmt::format("{}, and so would fine-tuning this one with {}", text, fmt::join(flags, " "));
+    return fmt::format("{}, and so would fine-tuning this one with {}", text,
+                       flags_for(*plan, asked, {fmt::format("--lora {}", kUsualRank)}));
   }
 
  private:
@@ -136,8 +133,9 @@ class Fitter {
     }
   }
 
-  static std::vector<std::string> flags_for(const StepPlan& plan, const Settings& asked) {
-    std::vector<std::string> flags;
+  // `flags`, and then those in which the plan differs from what was asked.
+  static std::string flags_for(const StepPlan& plan, const Settings& asked,
+                               std::vector<std::string> flags = {}) {
     if (plan.seq_len != asked.seq_len) flags.push_back(fmt::format("--seq-len {}", plan.seq_len));
     if (asked.micro_batch > plan.micro_batch)
       flags.push_back(fmt::format("--micro-batch {}", plan.micro_batch));
@@ -145,7 +143,7 @@ class Fitter {
       flags.emplace_back("--recompute full");
     if (asked.zero != "auto" && plan.zero > std::stoi(asked.zero))
       flags.push_back(fmt::format("--zero {}", plan.zero));
-    return flags;
+    return fmt::to_string(fmt::join(flags, " "));
   }
 
   Backend& backend_;

@@ -24,8 +24,7 @@ std::unique_ptr<Trainer> fit_trainer(Backend& backend, const ModelSpec& spec, co
 int64_t longest_fitting_sequence(Backend& backend, const ModelSpec& spec, const Method& method,
                                  const Settings& settings, int64_t data_bytes);
 
-// The host's memory that training a tokenizer may take. A tokenizer can depend on it, so it moves in large
-// steps.
+// The host memory that training a tokenizer may take. The result depends on it, so it moves in large steps.
 int64_t tokenizer_memory(const Settings& settings);
 
 // The most of the device's memory that will be in use, asked before allocating. On the host, that includes

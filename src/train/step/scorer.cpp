@@ -12,15 +12,11 @@ Scorer::Scorer(Pool& pool, const Model& model, int64_t rows)
 Score Scorer::score(std::span<const Excerpt> excerpts, std::vector<float>* logprobs) {
   Score total;
   while (!excerpts.empty()) {
-    const std::span<const Excerpt> batch = first_batch(excerpts);
+    const std::span<const Excerpt> batch = first_batch(excerpts, batch_rows());
     total += score_batch(batch, logprobs);
     excerpts = excerpts.subspan(batch.size());
   }
   return total;
-}
-
-std::span<const Excerpt> Scorer::first_batch(std::span<const Excerpt> excerpts) const {
-  return tonic::first_batch(excerpts, batch_.rows());
 }
 
 Score Scorer::score_batch(std::span<const Excerpt> batch, std::vector<float>* logprobs) {

@@ -26,6 +26,8 @@ class Scorer {
   // A batch has `rows` tokens.
   Scorer(Pool& pool, const Model& model, int64_t rows);
 
+  int64_t batch_rows() const { return batch_.rows(); }
+
   // The caller gives it an arena.
   Executable& executable() { return executable_; }
 
@@ -33,9 +35,7 @@ class Scorer {
   // given. No excerpt is longer than a batch.
   Score score(std::span<const Excerpt> excerpts, std::vector<float>* logprobs = nullptr);
 
-  // The parts of that: as many of the first excerpts as fill a batch, and one run of the program, even on
-  // none.
-  std::span<const Excerpt> first_batch(std::span<const Excerpt> excerpts) const;
+  // One run of the program, even on no excerpts. They fit in a batch.
   Score score_batch(std::span<const Excerpt> batch, std::vector<float>* logprobs = nullptr);
 
  private:

@@ -86,8 +86,7 @@ class Trainer {
   LossHead head_;
   Tensor loss_scale_;
 
-  // Each row's log-probability summed over the micro-batches, then the gradient norm: all that a step
-  // downloads.
+  // Each row's log-probability summed over micro-batches, then the gradient norm: all that a step downloads.
   Tensor results_;
 
   // The balancing loss weighs each expert by its share of the whole step's routes. Where a step has several

@@ -4,8 +4,7 @@
 //
 // A task takes a block of queries for some heads that share a key head, and leads them through the keys a
 // block at a time. Both products add in order as tiles.h does, and a key that a query cannot see adds exactly
-// zero. So a query goes through the same arithmetic alone, when decoding from pages, as in any tile of a
-// batch.
+// zero. So a query goes through the same arithmetic when decoded alone from pages as in any tile of a batch.
 
 #include <cmath>
 

@@ -44,8 +44,7 @@ template <class LeftFactor, class RightFactor, class Finish>
 Product(LeftFactor, RightFactor, Extent, Finish, Start = {}, ScaleGroups = {})
     -> Product<LeftFactor, RightFactor, Finish>;
 
-// The largest blocks that keep the threads evenly busy on some products of one size. Smaller ones stage their
-// factors more often.
+// The largest blocks that keep the threads evenly busy on products of one size. Smaller ones stage more.
 inline Extent block_for(Extent product, int64_t products, int threads) {
   constexpr int64_t kMinSide = 64;
   int64_t down = ceil_div(product.rows, kMaxBlockRows);

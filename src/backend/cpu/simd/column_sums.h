@@ -4,9 +4,8 @@
 
 namespace tonic::cpu::TONIC_ISA {
 
-// Sums over all rows, such as a gain's gradient. The rows are cut into shares by their number alone; each
-// share is summed in order by one task, and then the shares are added in order. Fewer rows never take more
-// scratch.
+// Sums over all rows, such as a gain's gradient. The rows are cut into shares by their number alone. One task
+// sums each share in order, and then the shares are added in order. Fewer rows never take more scratch.
 class ColumnSums {
  public:
   ColumnSums(Job& job, int64_t rows, int64_t width)

@@ -1,6 +1,5 @@
 // Compiled once for each instruction set. Nothing outside that set's namespace may be left out of line here:
-// the linker could hand this copy to a caller on a processor that cannot run it. A test checks the object
-// files.
+// the linker could hand this copy to a caller on a processor that cannot run it. A test checks the objects.
 
 #include "backend/cpu/kernels.h"
 

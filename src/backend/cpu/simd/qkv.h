@@ -89,8 +89,7 @@ void store_in_cache(const QkvPrepare& op, int32_t slot, const float* keys_and_va
   }
 }
 
-// Calls visit(norm, column, is_key) for each run of a row's columns that has a norm, and returns the column
-// where those end.
+// Calls visit(norm, column, is_key) for each run of a row's columns that has a norm. Returns where those end.
 template <class T, class Visit>
 int64_t for_each_norm(const auto& op, int64_t t, const Visit& visit) {
   const int64_t end = op.q_gain ? op.heads.q_width() + op.heads.kv_width() : 0;

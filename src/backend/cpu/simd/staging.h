@@ -3,16 +3,14 @@
 // Copies blocks of row-major matrices into scratch in the form that tiles.h reads: a matrix of 32-bit words,
 // each one float or two bf16 that are neighbours in the product's depth.
 //
-// The scratch is written in whole vectors, or in whole squares when transposed, with zeros past the block's
-// edge.
+// The scratch is written in whole vectors, or whole squares if transposed, with zeros past the block's edge.
 
 #include "backend/cpu/packing.h"
 #include "backend/cpu/simd/vectors.h"
 
 namespace tonic::cpu::TONIC_ISA {
 
-// Rows whose distance is a large power of two compete for the same few sets of a cache. This is one line
-// more.
+// Rows that are a large power of two apart compete for the same few sets of a cache. This is one line more.
 template <class T>
 constexpr int64_t staggered(int64_t cols) {
   return cols + kCacheLine / sizeof(T);

@@ -175,8 +175,7 @@ constexpr auto kTiles = []<int... Index>(std::integer_sequence<int, Index...>) {
   return std::array{&multiply_tile<rows(Index), std::min(panels(Index), tile_panels(rows(Index))), E, W>...};
 }(std::make_integer_sequence<int, kTileRows * kMaxTilePanels>{});
 
-// sums = left x right, or sums += left x right. The columns are rounded up to whole panels and the depth to
-// whole groups.
+// sums = left x right, or sums += it. The columns are rounded up to whole panels, the depth to whole groups.
 template <class E, class W>
 TONIC_INLINE void multiply(Left<E> left, const Right<W>& right, Extent extent, View<float> sums,
                            Start start) {

@@ -225,8 +225,7 @@ TONIC_INLINE void transpose(Words (&rows)[kLanes]) {
   if constexpr (Size > 1) transpose<Size / 2>(rows);
 }
 
-// e^x to about two units in the last place. It is exactly 1 at 0, is 0 below -87, stops growing at 87, and
-// keeps a NaN.
+// e^x to about two ulps. It is exactly 1 at 0, is 0 below -87, stops growing at 87, and keeps a NaN.
 TONIC_INLINE Floats exp(Floats x) {
   constexpr float kLimit = 87;
   constexpr float kLog2E = 1.44269504F;

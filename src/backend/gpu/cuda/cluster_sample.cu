@@ -2,7 +2,7 @@
 
 #include <cooperative_groups.h>
 
-#include "backend/gpu/cuda/cluster_sample.h"
+#include "backend/gpu/cuda/kernels.h"
 #include "backend/gpu/kernels/sampling.cuh"
 
 namespace tonic::gpu {

@@ -1,7 +1,6 @@
-#include "backend/gpu/cuda/attention/kernels.h"
-#include "backend/gpu/cuda/cluster_sample.h"
 #include "backend/gpu/cuda/gemm/kernels.h"
 #include "backend/gpu/cuda/gemm/table.h"
+#include "backend/gpu/cuda/kernels.h"
 #include "backend/gpu/gpu_backend.h"
 #include "backend/gpu/kernels/kernels.h"
 #include "backend/gpu/open_gpu.h"
@@ -107,6 +106,11 @@ class CudaBackend final : public GpuBackend {
 };
 
 }  // namespace
+
+void require_success(cudaError_t status, const char* action) {
+  if (status != cudaSuccess) fail("CUDA could not {}: {}", action, cudaGetErrorString(status));
+}
+
 }  // namespace tonic::gpu
 
 namespace tonic {

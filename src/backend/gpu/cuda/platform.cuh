@@ -79,6 +79,15 @@ void allow_shared(void (*kernel)(Parameters...), int bytes) {
                   "reserve shared memory");
 }
 
+// A multiprocessor divides its memory between shared memory and cache to suit the kernel that finds it idle,
+// and cannot change that while it is busy. This makes a kernel leave room for other kernels' blocks.
+template <class... Parameters>
+void leave_shared_for_others(void (*kernel)(Parameters...)) {
+  require_success(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                       cudaSharedmemCarveoutMaxShared),
+                  "reserve shared memory");
+}
+
 template <class... Parameters>
 void enqueue(const Device& device, void (*kernel)(Parameters...), dim3 blocks, int threads, int shared_bytes,
              Parameters... arguments) {

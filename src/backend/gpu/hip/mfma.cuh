@@ -24,8 +24,7 @@ using Sums = float __attribute__((vector_size(16)));
 __device__ __forceinline__ int my_line() { return threadIdx.x % kMfmaLines; }
 __device__ __forceinline__ int my_quarter() { return lane_index() / kMfmaLines; }
 
-// Moves a value that every lane has to scalar registers, which makes branches and addresses that use it
-// cheap.
+// Moves a value that every lane has to scalar registers, so that branches and addresses using it are cheap.
 template <class T>
 __device__ __forceinline__ T uniform(const T& value) {
   auto words = std::bit_cast<std::array<int, sizeof(T) / 4>>(value);
@@ -33,8 +32,7 @@ __device__ __forceinline__ T uniform(const T& value) {
   return std::bit_cast<T>(words);
 }
 
-// The compiler moves no load and no matrix instruction across this. Left alone, it saves registers by
-// delaying loads.
+// The compiler moves no load or matrix instruction across this. Otherwise it delays loads to save registers.
 __device__ __forceinline__ void keep_order() {
   constexpr int kVectorAndScalarAlu = 2 | 4;
   __builtin_amdgcn_sched_barrier(kVectorAndScalarAlu);
@@ -88,9 +86,8 @@ __device__ __forceinline__ uint32_t halves_of(uint32_t first, uint32_t second, i
   return __builtin_amdgcn_perm(second, first, half == 0 ? 0x05040100 : 0x07060302);
 }
 
-// The card deals blocks to its eight dies in turn, and each die has its own L2 cache. This numbers the blocks
-// anew so that a die gets runs of 32, about as many as it works on at once, and neighbours share what they
-// read.
+// The card deals blocks in turn to its eight dies, each with its own L2 cache. This renumbers them so that a
+// die gets runs of 32, about as many as it works on at once, and neighbours share what they read.
 __device__ __forceinline__ int block_by_die() {
   constexpr int kDies = 8;
   constexpr int kRound = 32 * kDies;

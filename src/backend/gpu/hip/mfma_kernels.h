@@ -1,7 +1,6 @@
 #pragma once
 
-// Our matrix-core kernels. Those that share an op give the same bits, so the number of rows may choose
-// between them.
+// Our matrix-core kernels. Those for one op give the same bits, so the number of rows may choose among them.
 
 #include "backend/gpu/kernels/attention_problem.h"
 
@@ -10,15 +9,14 @@ namespace tonic::gpu {
 // out[i, j] = (left's line i . right's line j) * scale * col_scales[j] * row_scales[i]
 //             + bias[j] + addend[i, j] * addend_scale
 //
-// The factors are bf16, f16 or FP8, and of any shape. `out` is f32, or else 16 bits wide, as are the bias and
-// the addend.
+// The factors are bf16, f16 or FP8, of any shape. `out` is f32, or else 16 bits wide like bias and addend.
 struct MfmaGemm {
   // Offsets within a tile are 32 bits wide.
   static constexpr int64_t kRowBytesLimit = 8 << 20;
 
   struct Factor {
-    EncodedTensor
-        values;  // On the right, one whose dtype is not the left's is widened to bf16 with its scales.
+    // On the right, one whose dtype is not the left's is widened to bf16 with its scales.
+    EncodedTensor values;
     bool lines_are_columns = false;  // Not in FP8, and on the left only if on the right too.
   };
 

@@ -1,8 +1,7 @@
 #pragma once
 
 // How operands reach the matrix cores through LDS. gfx942 can neither copy whole chunks into LDS nor
-// transpose what it reads from there, so a block fetches into registers, a step ahead, and transposes on the
-// way in.
+// transpose what it reads there, so a block fetches into registers a step ahead and transposes on the way in.
 
 #include "backend/gpu/hip/mfma.cuh"
 

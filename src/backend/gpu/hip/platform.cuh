@@ -48,7 +48,7 @@ __device__ __forceinline__ uint32_t pack_f16(float low, float high) {
   return std::bit_cast<uint32_t>(halves);
 }
 
-// On the device, FP8 is the e4m3fnuz of half the value: see fnuz.h. The instruction does not saturate.
+// On the device, FP8 is the e4m3fnuz of half the value: see to_fnuz(). The instruction does not saturate.
 __device__ __forceinline__ uint32_t pack_fp8(float a, float b, float c, float d) {
   constexpr float kMax = tonic::Fp8::kMax;
   const auto half = [](float value) { return (value > kMax ? kMax : value < -kMax ? -kMax : value) / 2; };

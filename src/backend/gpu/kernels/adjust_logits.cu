@@ -48,9 +48,8 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 Kernel prepare(const Device& device, const AdjustLogits& op) {
   return for_packing(op.logits.dtype, op.logits.cols, [&]<class T, int N>(Packing<T, N>) {
-    return bind_kernel("adjust_logits", device, adjust_logits<T, N>,
-                       {blocks(op.logits.rows), threads_for(op.logits.cols / N)}, op.logits, op.controls,
-                       op.edits, op.masks, op.out);
+    return bind_kernel("adjust_logits", device, adjust_logits<T, N>, block_per_row<N>(op.logits), op.logits,
+                       op.controls, op.edits, op.masks, op.out);
   });
 }
 

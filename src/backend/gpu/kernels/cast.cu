@@ -103,16 +103,14 @@ __device__ __forceinline__ void transpose_bytes(uint32_t (&words)[kQuad]) {
   words[3] = __byte_perm(high[0], high[1], 0x7632);
 }
 
-// A tile's transpose. A line's 16-byte pieces are permuted by its run, which spreads a wave's writes over the
-// banks.
+// A tile's transpose. A line's 16-byte pieces are permuted by its run, to spread a wave's writes over banks.
 struct TurnedTile {
   alignas(16) uint32_t words[kSide][kQuads];
 
   __device__ uint32_t& at(int column, int quad) { return words[column][quad ^ (column / kRun % 8 * 4)]; }
 };
 
-// Returns the largest magnitude that this thread has met, as a float's bits, among which a NaN is the
-// largest.
+// Returns the largest magnitude that this thread has met, as a float's bits, which rank a NaN highest.
 template <class Source>
 __device__ __forceinline__ uint32_t cast_tiles(const Source& source, const Target& target, float scale) {
   constexpr int kParts = Source::kParts;

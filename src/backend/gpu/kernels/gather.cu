@@ -44,16 +44,15 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 Kernel prepare(const Device& device, const Gather& op) {
   return for_packing(op.out.dtype, op.out.cols, [&]<class T, int N>(Packing<T, N>) {
-    return bind_kernel("gather", device, gather<T, N>, {blocks(op.out.rows), threads_for(op.out.cols / N)},
-                       op.table, op.indices, op.out);
+    return bind_kernel("gather", device, gather<T, N>, block_per_row<N>(op.out), op.table, op.indices,
+                       op.out);
   });
 }
 
 Kernel prepare(const Device& device, const GatherGrad& op) {
   return for_packing(op.d_out.dtype, op.d_out.cols, [&]<class T, int N>(Packing<T, N>) {
-    return bind_kernel("sorted_scatter", device, gather_grad<T, N>,
-                       {blocks(op.d_out.rows), threads_for(op.d_out.cols / N)}, op.d_out, op.indices,
-                       op.order, op.d_table, op.frozen_row);
+    return bind_kernel("sorted_scatter", device, gather_grad<T, N>, block_per_row<N>(op.d_out), op.d_out,
+                       op.indices, op.order, op.d_table, op.frozen_row);
   });
 }
 

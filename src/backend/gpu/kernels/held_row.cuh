@@ -12,8 +12,7 @@ namespace tonic::gpu {
 template <class T, int N, int kRuns>
 struct Holding {};
 
-// Calls build(Holding<T, N, kRuns>, threads). The choice depends on the widths alone. Runs must not straddle
-// a multiple of `unit`.
+// Calls build(Holding<T, N, kRuns>, threads), by the widths alone. No run may straddle a multiple of `unit`.
 template <int kRuns, int kMostThreads, class Build>
 Kernel for_holding(DType dtype, int64_t width, int64_t unit, const Build& build) {
   return for_dtype(dtype, [&]<class T>(T) {
@@ -24,8 +23,7 @@ Kernel for_holding(DType dtype, int64_t width, int64_t unit, const Build& build)
   });
 }
 
-// The same for whole rows, with a form in between: a row that is only too wide still moves 16 bytes at a
-// time.
+// The same for whole rows, with a form in between: a row that is only too wide still moves 16 bytes at once.
 template <int kRuns, class Build>
 Kernel for_row_holding(const Tensor& rows, const Build& build) {
   return for_packing<Dtypes::library>(rows.dtype, rows.cols, [&]<class T, int N>(Packing<T, N>) {

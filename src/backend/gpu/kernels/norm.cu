@@ -1,5 +1,4 @@
-// The RMS and layer norms. A block takes a row. Each sum runs along a thread's runs and then up
-// block_reduce's tree.
+// The RMS and layer norms. A block takes a row. Sums run along a thread's runs, then up block_reduce's tree.
 
 #include "backend/gpu/kernels/held_row.cuh"
 #include "backend/gpu/kernels/kernels.h"

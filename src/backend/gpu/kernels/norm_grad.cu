@@ -53,8 +53,7 @@ __device__ __forceinline__ Floats<4> block_sums(const Floats<4>& x) {
       [&](int i) { return std::bit_cast<float>(shuffle(std::bit_cast<uint32_t>(sum), i * kQuarter)); });
 }
 
-// One pass gives a row's terms. Its sums are taken about a pivot that is near the mean, so that little
-// cancels.
+// One pass gives a row's terms. Its sums are taken about a pivot near the mean, so that little cancels.
 template <bool kCentered>
 class RowTotals {
  public:
@@ -120,8 +119,7 @@ __global__ void __launch_bounds__(kSummingThreads)
       if (mine + i * kWave * N < first + strip) visit(i, i * kWave * N);
     }
   };
-  // A gain and no addend get code of their own, since instructions that are predicated off still take their
-  // turns.
+  // A gain and no addend get their own code, since instructions that are predicated off still take turns.
   const auto for_each_run_apart = [&](auto visit) {
     if (gain != nullptr && !addend) return for_each_run([&](int i, int offset) { visit(i, offset, true); });
     for_each_run([&](int i, int offset) { visit(i, offset, false); });

@@ -11,8 +11,7 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// Calls build(Packing<T, N>) for the first tensor's dtype. These are views into flat buffers, so they may
-// start anywhere.
+// Calls build(Packing<T, N>) for the first tensor's dtype. As views into flat buffers, they start anywhere.
 template <class Build>
 Kernel for_flat(std::initializer_list<Tensor> tensors, const Build& build) {
   int64_t bounds = 0;
@@ -107,8 +106,7 @@ struct Stepper : AdamControls {
   }
 };
 
-// Products load their weights ahead of their wait, so the two kernels that write weights admit no other
-// early.
+// Products load their weights before their wait, so the two kernels that write weights admit no other early.
 template <class State, int N>
 __global__ void adamw(Descent descent, State* gradient, State* first, State* second, State* master,
                       Bf16* weight, int64_t count, bool decays) {

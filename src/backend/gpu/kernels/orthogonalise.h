@@ -7,8 +7,7 @@
 
 namespace tonic::gpu {
 
-// out = a b * scale + addend * addend_scale, after any transposition, for each of the matrices that the
-// tensors stack.
+// out = a b * scale + addend * addend_scale, after any transposition, for each of the stacked matrices.
 struct BatchedGemm {
   Tensor a;
   bool transpose_a;

@@ -29,8 +29,7 @@ __global__ void __launch_bounds__(kMaxThreads) quantize(Matrix<T> x, Matrix<Fp8>
 
 Kernel prepare(const Device& device, const Quantize& op) {
   return for_packing(op.x.dtype, op.x.cols, [&]<class T, int N>(Packing<T, N>) {
-    return bind_kernel("quantize", device, quantize<T, N>, {blocks(op.x.rows), threads_for(op.x.cols / N)},
-                       op.x, op.out, op.scales);
+    return bind_kernel("quantize", device, quantize<T, N>, block_per_row<N>(op.x), op.x, op.out, op.scales);
   });
 }
 

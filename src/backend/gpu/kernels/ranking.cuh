@@ -19,8 +19,7 @@ __device__ __forceinline__ uint64_t rank_of(float score, int index) {
 
 __device__ __forceinline__ int index_of(uint64_t rank) { return ~static_cast<uint32_t>(rank); }
 
-// For taking ranks from the best down: `rank` if it comes after `previous`, which is zero at first, or else
-// zero.
+// For taking ranks from the best down: `rank` if it comes after `previous` (zero at first), or else zero.
 __device__ __forceinline__ uint64_t rank_after(uint64_t previous, uint64_t rank) {
   return previous == 0 || rank < previous ? rank : 0;
 }

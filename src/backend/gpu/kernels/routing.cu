@@ -287,15 +287,14 @@ Kernel prepare(const Device& device, const CountRoutes& op) {
 
 Kernel prepare(const Device& device, const Dispatch& op) {
   return for_packing(op.x.dtype, op.x.cols, [&]<class T, int N>(Packing<T, N>) {
-    return bind_kernel("dispatch", device, dispatch<T, N>, {blocks(op.x.rows), threads_for(op.x.cols / N)},
-                       op.x, op.places, op.out);
+    return bind_kernel("dispatch", device, dispatch<T, N>, block_per_row<N>(op.x), op.x, op.places, op.out);
   });
 }
 
 Kernel prepare(const Device& device, const Combine& op) {
   return for_packing(op.out.dtype, op.out.cols, [&]<class T, int N>(Packing<T, N>) {
-    return bind_kernel("combine", device, combine<T, N>, {blocks(op.out.rows), threads_for(op.out.cols / N)},
-                       op.routes, op.places, op.weights, op.out);
+    return bind_kernel("combine", device, combine<T, N>, block_per_row<N>(op.out), op.routes, op.places,
+                       op.weights, op.out);
   });
 }
 

@@ -2,8 +2,7 @@
 // key blocks, with its barrier between the stages. See decode.cuh.
 
 #include "backend/gpu/cuda/attention/decode.cuh"
-#include "backend/gpu/cuda/attention/kernels.h"
-#include "backend/gpu/cuda/ptx/residency.cuh"
+#include "backend/gpu/cuda/kernels.h"
 
 namespace tonic::gpu::decoding {
 namespace {

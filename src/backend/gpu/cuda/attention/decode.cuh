@@ -208,8 +208,7 @@ class RowStream {
     page_ = query_.page_of(key_);
   }
 
-  // The query's own row may have been copied before it was stored. These read it again, and put it into a run
-  // that has landed.
+  // The query's own row may have been copied before it was stored. These reread it into a landed run.
   __device__ uint4 load_newest() const {
     return __ldcg(
         reinterpret_cast<const uint4*>(row_in(query_.last_page, (query_.end_key - 1U) % kPageTokens)));

@@ -3,7 +3,7 @@
 // and streams the other side past them.
 
 #include "backend/gpu/cuda/attention/grad.cuh"
-#include "backend/gpu/cuda/attention/kernels.h"
+#include "backend/gpu/cuda/kernels.h"
 #include "backend/gpu/cuda/ptx/mma.cuh"
 #include "backend/gpu/kernels/packed_queries.cuh"
 

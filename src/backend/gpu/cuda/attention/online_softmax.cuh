@@ -139,8 +139,7 @@ class OnlineSoftmax {
     for (int i = 0; i < kMyRows; ++i) add_runs(i, runs[i]);
   }
 
-  // Finer steps, for a kernel whose warps share a block. This one weighs a lane's scores in one run, and
-  // returns their sum.
+  // Finer steps, for warps that share a block. This one weighs a lane's scores in one run and sums them.
   __device__ __forceinline__ float weigh_run(float* scores, float largest) const {
 #pragma unroll
     for (int j = 0; j < kMyInRun; ++j) scores[j] = exponent_of(scores[j], largest);
@@ -166,8 +165,7 @@ class OnlineSoftmax {
     });
   }
 
-  // Divides by the denominators, which sink(row) joins, and calls report(row, ln denominator) from one lane
-  // for each row.
+  // Divides by the denominators, which sink(row) joins. One lane per row calls report(row, ln denominator).
   template <class Mixed, class Sink, class Report>
   __device__ __forceinline__ void finish(Mixed& mixed, Sink sink, Report report) const {
 #pragma unroll

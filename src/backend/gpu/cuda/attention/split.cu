@@ -7,8 +7,6 @@
 // multiprocessor go one at a time. Each thread block has one mixing warp, and four that fetch its slab.
 
 #include "backend/gpu/cuda/attention/decode.cuh"
-#include "backend/gpu/cuda/ptx/residency.cuh"
-#include "backend/gpu/cuda/ptx/slice_map.h"
 
 namespace tonic::gpu::decoding {
 namespace {

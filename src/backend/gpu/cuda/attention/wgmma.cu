@@ -5,9 +5,9 @@
 // two: as each run of weights is ready, it starts that run's product with the values, and half way it starts
 // the next block's scores, whose registers scaling has freed. Out of turn, it finds their largest.
 
-#include "backend/gpu/cuda/attention/kernels.h"
 #include "backend/gpu/cuda/attention/page_copy.cuh"
 #include "backend/gpu/cuda/attention/wgmma.cuh"
+#include "backend/gpu/cuda/kernels.h"
 
 namespace tonic::gpu {
 namespace {

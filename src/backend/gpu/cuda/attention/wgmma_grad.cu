@@ -4,8 +4,8 @@
 // needs.
 
 #include "backend/gpu/cuda/attention/grad.cuh"
-#include "backend/gpu/cuda/attention/kernels.h"
 #include "backend/gpu/cuda/attention/wgmma.cuh"
+#include "backend/gpu/cuda/kernels.h"
 
 namespace tonic::gpu {
 namespace {

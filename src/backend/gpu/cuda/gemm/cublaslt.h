@@ -32,13 +32,11 @@ struct CublasGemm {
   float scale = 1;
   float addend_scale = 1;
 
-  // FP8 sums stay in the tensor cores' short accumulator throughout, instead of going to a float every 128
-  // elements.
+  // FP8 sums stay in the tensor cores' short accumulator, instead of going to a float every 128 elements.
   bool short_sums = false;
 };
 
-// NVIDIA's library of large products. It is opened here rather than linked, so that the program starts
-// without it.
+// NVIDIA's library of large products. It is opened rather than linked, so the program starts without it.
 class CublasLt {
  public:
   explicit CublasLt(const Device& device);

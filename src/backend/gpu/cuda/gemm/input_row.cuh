@@ -53,8 +53,7 @@ class InputRow {
       for_runs<kNormRuns>([&](int i, int column) { gains_[i] = at(rows.gain, column); });
   }
 
-  // A norm uses `scratch`, shared memory for the row. Of all the blocks that take the row, one `stores` the
-  // norm's outputs.
+  // A norm uses `scratch`, shared memory for the row. One of the row's blocks `stores` the norm's outputs.
   __device__ __forceinline__ void take(int row, Bf16* scratch, bool stores) {
     const auto fetch = [&](int i, int column) { runs_[i] = at(rows_.x[row], column); };
     if (rows_.normalised) {

@@ -16,7 +16,6 @@
 #include "backend/gpu/cuda/gemm/input_row.cuh"
 #include "backend/gpu/cuda/gemm/kernels.h"
 #include "backend/gpu/cuda/gemm/skinny_producer.cuh"
-#include "backend/gpu/cuda/ptx/residency.cuh"
 
 namespace tonic::gpu {
 namespace {

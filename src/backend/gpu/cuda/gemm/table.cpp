@@ -1,7 +1,5 @@
 #include "backend/gpu/cuda/gemm/table.h"
 
-#include <algorithm>
-
 #include "backend/gpu/cuda/gemm/kernels.h"
 #include "backend/gpu/kernels/kernels.h"
 #include "core/error.h"
@@ -50,31 +48,20 @@ bool suits_cublas(const Device& device, const Linear& op) {
          !op.weight.group_scales() && !(op.x.scales && op.bias);
 }
 
-struct FusingKernel {
-  bool (*suits)(const Device&, const FusedLinear&);
-  Kernel (*prepare)(const Device&, const FusedLinear&);
-};
-
-// The first that suits an op takes it. A plain Linear that none takes goes on to the kernels with no
-// epilogue.
-constexpr FusingKernel kFusingKernels[] = {
-    {[](const Device&, const FusedLinear& op) { return fits_skinny_gemm(op); }, prepare_skinny_gemm},
-    {[](const Device&, const FusedLinear& op) { return fits_widening_gemm(op); }, prepare_widening_gemm},
-    {suits_large, prepare_large_gemm}};
-
 }  // namespace
 
 bool GemmTable::can_fuse(const FusedLinear& op) const {
-  return std::ranges::any_of(kFusingKernels,
-                             [&](const FusingKernel& kernel) { return kernel.suits(device_, op); });
+  return fits_skinny_gemm(op) || fits_widening_gemm(op) || suits_large(device_, op);
 }
 
 bool GemmTable::can_fuse(const GluInputGrad& op) const { return suits_large(device_, op); }
 
 Kernel GemmTable::choose(const FusedLinear& fused) {
-  for (const FusingKernel& kernel : kFusingKernels) {
-    if (kernel.suits(device_, fused)) return kernel.prepare(device_, fused);
-  }
+  if (fits_skinny_gemm(fused)) return prepare_skinny_gemm(device_, fused);
+  if (fits_widening_gemm(fused)) return prepare_widening_gemm(device_, fused);
+  if (suits_large(device_, fused)) return prepare_large_gemm(device_, fused);
+
+  // Only a plain Linear is left, for the kernels with no epilogue.
   const Linear& op = fused.linear;
   const bool is_direct = are_direct(op.x, op.weight, op.out);
   if (op.any_order || (is_direct && suits_cublas(device_, op))) {

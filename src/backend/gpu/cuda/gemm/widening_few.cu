@@ -11,7 +11,6 @@
 #include "backend/gpu/cuda/gemm/kernels.h"
 #include "backend/gpu/cuda/gemm/widening.cuh"
 #include "backend/gpu/cuda/ptx/mma.cuh"
-#include "backend/gpu/cuda/ptx/residency.cuh"
 
 namespace tonic::gpu {
 namespace {

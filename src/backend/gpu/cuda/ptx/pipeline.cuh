@@ -54,8 +54,7 @@ class Pipeline {
   Barrier empty_[kMostStages];
 };
 
-// A pipeline with an item for each stage. The producer and each consumer count the items that pass, from
-// zero.
+// A pipeline with an item for each stage. The producer and each consumer count passing items from zero.
 template <class Item, int kStages>
 class RingBuffer {
  public:

@@ -1,6 +1,5 @@
 #include "backend/gpu/cuda/ptx/tensor_map.h"
 
-#include "backend/gpu/cuda/ptx/slice_map.h"
 #include "backend/gpu/cuda/status.h"
 #include "core/error.h"
 

@@ -17,8 +17,7 @@ struct MapAxis {
   int64_t box = 1;  // How much of the axis one copy brings.
 };
 
-// A map of the memory that starts with `tensor`. Its first axis is `width` consecutive bytes, and up to four
-// follow.
+// Maps the memory that starts with `tensor`. The first axis is `width` consecutive bytes; up to four follow.
 CUtensorMap encode_map(const Tensor& tensor, std::initializer_list<MapAxis> axes, int64_t width = kBoxBytes);
 
 struct BoxesOf {
@@ -38,6 +37,19 @@ struct TensorMap {
   bool boxes_divide_rows;
 
   explicit TensorMap(const BoxesOf& boxes);
+};
+
+struct SlicesOf {
+  Tensor tensor;
+  int rows;
+  int cols;
+};
+
+// Describes a tensor to the copy engine in boxes too narrow to swizzle. What lies outside it reads as zero.
+struct SliceMap {
+  CUtensorMap map;
+
+  explicit SliceMap(const SlicesOf& slices);
 };
 
 }  // namespace tonic::gpu

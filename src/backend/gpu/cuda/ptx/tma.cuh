@@ -54,8 +54,7 @@ class Barrier {
     asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
-  // Phases count from zero, and phase -1 is complete from the start. Only the current one or the one before
-  // may be waited for.
+  // Phases count from zero, and -1 is complete from the start. Wait only for the current or previous one.
   __device__ void wait(int phase) {
     asm volatile(
         "{ .reg .pred done;\n"
@@ -72,8 +71,7 @@ class Barrier {
 // A box in shared memory starts on a multiple of this, the period of its swizzle.
 constexpr int kBoxAlignment = 8 * kBoxBytes;
 
-// The block's shared memory, from the first such multiple on. Ask for kBoxAlignment more than the layout
-// needs.
+// The block's shared memory, from the first such multiple on. Ask for kBoxAlignment more than the layout.
 template <class Layout>
 __device__ __forceinline__ Layout& aligned_shared_memory() {
   std::byte* start = &shared_memory<std::byte>();

@@ -1,8 +1,7 @@
 #pragma once
 
 // As much of HIP's kernel language as Tonic uses, in plain C++. With this folder on the include path, the
-// host's compiler builds the kernels and the HIP back end from their unchanged source. lanes.h says how they
-// then run.
+// host's compiler builds the kernels and the HIP back end unchanged. lanes.h says how they then run.
 
 #include <algorithm>
 #include <bit>
@@ -68,7 +67,6 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
 
 // Macros, because the C library has some of these names already.
 #define __expf(x) expf(x)
-#define __logf(x) logf(x)
 #define __log2f(x) log2f(x)
 #define __fdividef(x, y) (static_cast<float>(x) / static_cast<float>(y))
 #define rsqrtf(x) (1 / sqrtf(x))

@@ -1,13 +1,12 @@
-#include <algorithm>
+#pragma once
 
 #include "backend/ref/definitions.h"
 #include "core/error.h"
 #include "ops/gumbel.h"
 
 namespace tonic::ref {
-namespace {
 
-Matrix decoded(const EncodedTensor& tensor, int64_t cols) {
+inline Matrix decoded(const EncodedTensor& tensor, int64_t cols) {
   if (tensor.encoding.is_plain()) return Matrix(tensor);
   Matrix values(tensor.rows, cols);
   std::vector<float> widened(cols);
@@ -19,7 +18,7 @@ Matrix decoded(const EncodedTensor& tensor, int64_t cols) {
   return values;
 }
 
-int32_t draw(ConstValues logits, const SamplingControls& controls) {
+inline int32_t draw(ConstValues logits, const SamplingControls& controls) {
   std::vector<int32_t> tokens = ranking(logits);
   if (controls.temperature == 0) return tokens[0];
 
@@ -41,30 +40,28 @@ int32_t draw(ConstValues logits, const SamplingControls& controls) {
 }
 
 // The cache as one row for each slot: its keys, then its values.
-Tensor slots_of(const Tensor& cache, const Heads& heads) {
+inline Tensor slots_of(const Tensor& cache, const Heads& heads) {
   return cache ? cache.view(0, cache.rows * kPageTokens, 2 * heads.kv_width()) : Tensor{};
 }
 
-}  // namespace
-
-void run(const Gather& op) {
+inline void run(const Gather& op) {
   for (int64_t t = 0; t < op.out.rows; ++t) {
     const std::byte* row = op.table.data() + op.indices.data<int32_t>()[t] * op.table.row_bytes();
     std::copy_n(row, op.out.row_bytes(), op.out.slice(t, 1).data());
   }
 }
 
-void run(const Add& op) {
+inline void run(const Add& op) {
   Matrix sum(op.a);
   add_scaled(sum.all(), Matrix(op.b).all());
   sum.store(op.out);
 }
 
-void run(const Collective& /*op*/) { fail("a collective is its communicator's to prepare"); }
+inline void run(const Collective& /*op*/) { fail("a collective is its communicator's to prepare"); }
 
-void run(const Clear& op) { std::fill_n(op.x.data(), op.x.bytes(), std::byte{}); }
+inline void run(const Clear& op) { std::fill_n(op.x.data(), op.x.bytes(), std::byte{}); }
 
-void run(const Norm& op) {
+inline void run(const Norm& op) {
   Matrix x(op.x);
   const Matrix gain = gain_of(op);
   const Matrix bias(op.bias);
@@ -76,7 +73,7 @@ void run(const Norm& op) {
   x.store(op.out);
 }
 
-void run(const Quantize& op) {
+inline void run(const Quantize& op) {
   std::vector<float> row(op.x.cols);
   for (int64_t t = 0; t < op.x.rows; ++t) {
     convert(op.x.slice(t, 1).data(), op.x.dtype, row.data(), DType::f32, op.x.cols);
@@ -84,7 +81,7 @@ void run(const Quantize& op) {
   }
 }
 
-void run(const Linear& op) {
+inline void run(const Linear& op) {
   const Matrix x = decoded(op.x, op.x.cols);
   const Matrix weight = decoded(op.weight, op.x.cols);
   const Matrix bias(op.bias);
@@ -99,7 +96,7 @@ void run(const Linear& op) {
   out.store(op.out);
 }
 
-void run(const QkvPrepare& op) {
+inline void run(const QkvPrepare& op) {
   const Heads& heads = op.heads;
   const Matrix rotary(op.rotary);
   Matrix qkv = normalised_qkv(op);
@@ -116,7 +113,7 @@ void run(const QkvPrepare& op) {
   }
 }
 
-void run(const Attention& op) {
+inline void run(const Attention& op) {
   const Heads& heads = op.heads;
   const Matrix qkv(op.qkv);
   const Matrix slots(slots_of(op.cache, heads));
@@ -150,7 +147,7 @@ void run(const Attention& op) {
   log_sums.store(op.log_sums);
 }
 
-void run(const Glu& op) {
+inline void run(const Glu& op) {
   const Matrix gate_up(op.gate_up);
   const Matrix ups(op.up);
   Matrix out(op.out.rows, op.out.cols);
@@ -164,13 +161,13 @@ void run(const Glu& op) {
   out.store(op.out);
 }
 
-void run(const Gelu& op) {
+inline void run(const Gelu& op) {
   Matrix values(op.x);
   for (double& x : values.all()) x *= sigmoid(x * (Gelu::kLinear + Gelu::kCubic * x * x));
   values.store(op.out);
 }
 
-void run(const CrossEntropy& op) {
+inline void run(const CrossEntropy& op) {
   Matrix logits(op.logits);
   Matrix logprobs(op.logits.rows, 1);
   Matrix log_sums(op.logits.rows, 1);
@@ -190,7 +187,7 @@ void run(const CrossEntropy& op) {
   log_sums.store(op.log_sums);
 }
 
-void run(const AdjustLogits& op) {
+inline void run(const AdjustLogits& op) {
   Matrix logits(op.logits);
   for (int64_t row = 0; row < op.logits.rows; ++row) {
     const LogitControls& controls = op.controls.data<LogitControls>()[row];
@@ -210,7 +207,7 @@ void run(const AdjustLogits& op) {
   logits.store(op.out);
 }
 
-void run(const Sample& op) {
+inline void run(const Sample& op) {
   const Matrix logits(op.logits);
   for (int64_t row = 0; row < op.logits.rows; ++row) {
     const SamplingControls& controls = op.controls.data<SamplingControls>()[row];
@@ -219,7 +216,7 @@ void run(const Sample& op) {
   }
 }
 
-void run(const TopTokens& op) {
+inline void run(const TopTokens& op) {
   const Matrix logits(op.logits);
   const Matrix log_sums(op.log_sums);
   Matrix logprobs(op.logprobs);

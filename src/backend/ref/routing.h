@@ -1,15 +1,19 @@
+#pragma once
+
 #include "backend/ref/definitions.h"
 
 namespace tonic::ref {
-namespace {
 
-std::span<int32_t> integers(const Tensor& tensor) {
+inline std::span<int32_t> integers(const Tensor& tensor) {
   return {tensor.data<int32_t>(), static_cast<size_t>(tensor.count())};
 }
-std::span<int32_t> integers(const Tensor& tensor, int64_t row) { return integers(tensor.slice(row, 1)); }
+inline std::span<int32_t> integers(const Tensor& tensor, int64_t row) {
+  return integers(tensor.slice(row, 1));
+}
 
 // The softmax over all experts, or over just the chosen ones.
-std::vector<double> probabilities(ConstValues logits, std::span<const int32_t> chosen, bool renormalise) {
+inline std::vector<double> probabilities(ConstValues logits, std::span<const int32_t> chosen,
+                                         bool renormalise) {
   std::vector<double> values(logits.begin(), logits.end());
   if (renormalise) {
     std::ranges::fill(values, -kNoLimit);
@@ -20,15 +24,7 @@ std::vector<double> probabilities(ConstValues logits, std::span<const int32_t> c
   return values;
 }
 
-// Turns the gradient of a softmax's output into that of its input, in place.
-void through_softmax(Values gradient, ConstValues softmax) {
-  const double mean = dot(gradient, softmax);
-  for (size_t i = 0; i < gradient.size(); ++i) gradient[i] = softmax[i] * (gradient[i] - mean);
-}
-
-}  // namespace
-
-void run(const Route& op) {
+inline void run(const Route& op) {
   const Matrix logits(op.logits);
   Matrix weights(op.weights.rows, op.weights.cols);
   for (int64_t t = 0; t < op.logits.rows; ++t) {
@@ -40,7 +36,7 @@ void run(const Route& op) {
   weights.store(op.weights);
 }
 
-void run(const SortRoutes& op) {
+inline void run(const SortRoutes& op) {
   int32_t next = 0;
   for (int32_t expert = 0; expert < op.offsets.rows; ++expert) {
     integers(op.offsets)[expert] = next;
@@ -50,7 +46,7 @@ void run(const SortRoutes& op) {
   }
 }
 
-void run(const Dispatch& op) {
+inline void run(const Dispatch& op) {
   for (int64_t t = 0; t < op.x.rows; ++t) {
     for (const int32_t place : integers(op.places, t)) {
       std::copy_n(op.x.slice(t, 1).data(), op.x.row_bytes(), op.out.slice(place, 1).data());
@@ -58,7 +54,7 @@ void run(const Dispatch& op) {
   }
 }
 
-void run(const Combine& op) {
+inline void run(const Combine& op) {
   const Matrix routes(op.routes);
   const Matrix weights(op.weights);
   Matrix out(op.out.rows, op.out.cols);
@@ -70,7 +66,7 @@ void run(const Combine& op) {
   out.store(op.out);
 }
 
-void run(const CombineGrad& op) {
+inline void run(const CombineGrad& op) {
   const Matrix d_out(op.d_out);
   const Matrix routes(op.routes);
   const Matrix weights(op.weights);
@@ -87,7 +83,7 @@ void run(const CombineGrad& op) {
   d_weights.store(op.d_weights);
 }
 
-void run(const RouteGrad& op) {
+inline void run(const RouteGrad& op) {
   const Matrix logits(op.logits);
   const Matrix d_weights(op.d_weights);
   Matrix gradient(op.logits.rows, op.logits.cols);
@@ -99,7 +95,7 @@ void run(const RouteGrad& op) {
   gradient.store(op.d_logits);
 }
 
-void run(const CountRoutes& op) {
+inline void run(const CountRoutes& op) {
   Matrix counts = op.earlier ? Matrix(op.earlier) : Matrix(1, op.counts.cols);
   for (int64_t t = 0; t < op.experts.rows; ++t) {
     if (integers(op.targets)[t] < 0) continue;
@@ -108,7 +104,7 @@ void run(const CountRoutes& op) {
   counts.store(op.counts);
 }
 
-void run(const BalanceGrad& op) {
+inline void run(const BalanceGrad& op) {
   const Matrix logits(op.logits);
   const Matrix counts(op.counts);
   const double total = std::reduce(counts[0].begin(), counts[0].end());

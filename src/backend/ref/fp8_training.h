@@ -1,9 +1,11 @@
+#pragma once
+
 #include "backend/ref/definitions.h"
 #include "ops/tensor_scale.h"
 
 namespace tonic::ref {
 
-void run(const Cast& op) {
+inline void run(const Cast& op) {
   Matrix y(op.x);
   double abs_max = 0;
   for (const double value : y.all())
@@ -19,7 +21,7 @@ void run(const Cast& op) {
   transposed.store(op.transposed);
 }
 
-void run(const Fp8Gemm& op) {
+inline void run(const Fp8Gemm& op) {
   const Matrix a(op.a);
   const Matrix b(op.b);
   const Matrix bias(op.bias);

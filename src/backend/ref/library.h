@@ -1,9 +1,8 @@
-#include <algorithm>
+#pragma once
 
 #include "backend/ref/definitions.h"
 
 namespace tonic::ref {
-namespace {
 
 // Calls visit(row, head, keys) for each query of each head, with the rows of the keys that it sees.
 void for_each_query_head(const Attend& op, const auto& visit) {
@@ -33,8 +32,8 @@ Row key_of(Row row, const Heads& heads, int head) {
 }
 
 // An operand's heads, as a matrix of tokens.
-Matrix dense_heads(const Tensor& operand, const HeadLayout& layout, int64_t rows, int64_t width,
-                   int64_t dim) {
+inline Matrix dense_heads(const Tensor& operand, const HeadLayout& layout, int64_t rows, int64_t width,
+                          int64_t dim) {
   Matrix given(operand);
   if (!layout) return given;
   Matrix heads(rows, width);
@@ -44,16 +43,14 @@ Matrix dense_heads(const Tensor& operand, const HeadLayout& layout, int64_t rows
   return heads;
 }
 
-std::array<Matrix, 3> dense_qkv(const Attend& op) {
+inline std::array<Matrix, 3> dense_qkv(const Attend& op) {
   const Heads& heads = op.heads;
   return {dense_heads(op.q, op.q_layout, op.queries(), heads.q_width(), heads.dim),
           dense_heads(op.k, op.k_layout, op.keys(), heads.kv_width(), heads.dim),
           dense_heads(op.v, op.v_layout, op.keys(), heads.kv_width(), heads.dim)};
 }
 
-}  // namespace
-
-void run(const Relayout& op) {
+inline void run(const Relayout& op) {
   const int64_t bytes = size_of(op.source.dtype);
   const int64_t count = std::reduce(op.extents.begin(), op.extents.end(), int64_t{1}, std::multiplies{});
   for (int64_t element = 0; element < count; ++element) {
@@ -67,7 +64,7 @@ void run(const Relayout& op) {
   }
 }
 
-void run(const Softmax& op) {
+inline void run(const Softmax& op) {
   Matrix x(op.x);
   for (int64_t t = 0; t < op.x.rows; ++t) {
     const double log_sum = log_sum_exp(x[t]);
@@ -76,17 +73,14 @@ void run(const Softmax& op) {
   x.store(op.out);
 }
 
-void run(const SoftmaxGrad& op) {
+inline void run(const SoftmaxGrad& op) {
   const Matrix out(op.out);
   Matrix gradient(op.d_out);
-  for (int64_t t = 0; t < op.out.rows; ++t) {
-    const double mean = dot(gradient[t], out[t]);
-    for (int64_t i = 0; i < op.out.cols; ++i) gradient[t][i] = (gradient[t][i] - mean) * out[t][i];
-  }
+  for (int64_t t = 0; t < op.out.rows; ++t) through_softmax(gradient[t], out[t]);
   gradient.store(op.d_x);
 }
 
-void run(const Rope& op) {
+inline void run(const Rope& op) {
   const Matrix cosines(op.cos);
   const Matrix sines(op.sin);
   const int64_t half = op.cos.cols;
@@ -105,7 +99,7 @@ void run(const Rope& op) {
   x.store(op.out);
 }
 
-void run(const Attend& op) {
+inline void run(const Attend& op) {
   const auto [q, k, v] = dense_qkv(op);
   const Matrix sinks(op.sinks);
   Matrix out(op.out.rows, op.out.cols);
@@ -127,7 +121,7 @@ void run(const Attend& op) {
   log_sums.store(op.log_sums);
 }
 
-void run(const AttendGrad& op) {
+inline void run(const AttendGrad& op) {
   const Attend& forward = op.forward;
   const Heads& heads = forward.heads;
   const auto [q, k, v] = dense_qkv(forward);

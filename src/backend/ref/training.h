@@ -1,14 +1,14 @@
-#include <algorithm>
+#pragma once
+
 #include <optional>
 
 #include "backend/ref/definitions.h"
 #include "ops/stochastic_rounding.h"
 
 namespace tonic::ref {
-namespace {
 
 // Turns the gradient of a norm's output into that of its input, in place.
-void unnormalise(Values gradient, ConstValues x, ConstValues gain, Values d_gain, double eps) {
+inline void unnormalise(Values gradient, ConstValues x, ConstValues gain, Values d_gain, double eps) {
   const double factor = inverse_rms(x, eps);
   for (size_t i = 0; i < x.size(); ++i) {
     d_gain[i] += gradient[i] * x[i] * factor;
@@ -44,7 +44,7 @@ void descend(const auto& op, const AdamControls& controls, ConstValues step) {
 }
 
 // x transpose(x) y
-Matrix through_gram(const Matrix& x, const Matrix& y, int64_t rows, int64_t cols) {
+inline Matrix through_gram(const Matrix& x, const Matrix& y, int64_t rows, int64_t cols) {
   Matrix product(rows, cols);
   for (int64_t i = 0; i < rows; ++i) {
     for (int64_t j = 0; j < rows; ++j) add_scaled(product[i], y[j], dot(x[i], x[j]));
@@ -52,9 +52,7 @@ Matrix through_gram(const Matrix& x, const Matrix& y, int64_t rows, int64_t cols
   return product;
 }
 
-}  // namespace
-
-void run(const GatherGrad& op) {
+inline void run(const GatherGrad& op) {
   const Matrix d_out(op.d_out);
   Matrix d_table(op.d_table);
   for (int64_t t = 0; t < op.d_out.rows; ++t) {
@@ -64,7 +62,16 @@ void run(const GatherGrad& op) {
   d_table.store(op.d_table);
 }
 
-void run(const NormGrad& op) {
+inline void run(const BiasGrad& op) {
+  const Matrix d_out(op.d_out);
+  Matrix d_bias(op.d_bias);
+  for (int64_t t = 0; t < op.d_out.rows; ++t) {
+    add_scaled(d_bias.all().subspan(expert_of(op.offsets, t) * op.d_out.cols, op.d_out.cols), d_out[t]);
+  }
+  d_bias.store(op.d_bias);
+}
+
+inline void run(const NormGrad& op) {
   const Matrix gain = gain_of(op);
   Matrix x(op.x);
   Matrix gradient(op.d_out);
@@ -80,7 +87,7 @@ void run(const NormGrad& op) {
   if (op.d_bias) run(BiasGrad{op.d_out, op.d_bias});
 }
 
-void run(const LinearInputGrad& op) {
+inline void run(const LinearInputGrad& op) {
   const Matrix d_out(op.d_out);
   const Matrix weight(op.weight);
   Matrix d_x = op.addend ? Matrix(op.addend) : Matrix(op.d_x.rows, op.d_x.cols);
@@ -91,7 +98,7 @@ void run(const LinearInputGrad& op) {
   d_x.store(op.d_x);
 }
 
-void run(const LinearWeightGrad& op) {
+inline void run(const LinearWeightGrad& op) {
   const Matrix d_out(op.d_out);
   const Matrix x(op.x);
   Matrix d_weight = op.overwrites ? Matrix(op.d_weight.rows, op.d_weight.cols) : Matrix(op.d_weight);
@@ -102,16 +109,7 @@ void run(const LinearWeightGrad& op) {
   d_weight.store(op.d_weight);
 }
 
-void run(const BiasGrad& op) {
-  const Matrix d_out(op.d_out);
-  Matrix d_bias(op.d_bias);
-  for (int64_t t = 0; t < op.d_out.rows; ++t) {
-    add_scaled(d_bias.all().subspan(expert_of(op.offsets, t) * op.d_out.cols, op.d_out.cols), d_out[t]);
-  }
-  d_bias.store(op.d_bias);
-}
-
-void run(const QkvPrepareGrad& op) {
+inline void run(const QkvPrepareGrad& op) {
   const Heads& heads = op.heads;
   const Matrix rotary(op.rotary);
   Matrix gradient(op.d_out);
@@ -142,7 +140,7 @@ void run(const QkvPrepareGrad& op) {
   gradient.store(op.d_qkv);
 }
 
-void run(const AttentionGrad& op) {
+inline void run(const AttentionGrad& op) {
   const Heads& heads = op.heads;
   const Matrix d_out(op.d_out);
   const Matrix qkv(op.qkv);
@@ -173,7 +171,7 @@ void run(const AttentionGrad& op) {
   d_qkv.store(op.d_qkv);
 }
 
-void run(const SinkGrad& op) {
+inline void run(const SinkGrad& op) {
   const Matrix d_out(op.d_out);
   const Matrix out(op.out);
   const Matrix log_sums(op.log_sums);
@@ -189,7 +187,7 @@ void run(const SinkGrad& op) {
   d_sinks.store(op.d_sinks);
 }
 
-void run(const GeluGrad& op) {
+inline void run(const GeluGrad& op) {
   const Matrix inputs(op.x);
   Matrix gradient(op.d_out);
   for (int64_t i = 0; i < op.x.count(); ++i) {
@@ -200,7 +198,7 @@ void run(const GeluGrad& op) {
   gradient.store(op.d_x);
 }
 
-void run(const GluGrad& op) {
+inline void run(const GluGrad& op) {
   const Matrix d_out(op.d_out);
   const Matrix gate_up(op.gate_up);
   const Matrix ups(op.up);
@@ -222,16 +220,16 @@ void run(const GluGrad& op) {
   d_ups.store(op.d_up);
 }
 
-void run(const Convert& op) { Matrix(op.x).store(op.out); }
+inline void run(const Convert& op) { Matrix(op.x).store(op.out); }
 
-void run(const GradientNorm& op) {
+inline void run(const GradientNorm& op) {
   const Matrix x(op.x);
   Matrix norm(1, 1);
   norm[0][0] = std::sqrt(dot(x.all(), x.all()));
   norm.store(op.out);
 }
 
-void run(const AdamW& op) {
+inline void run(const AdamW& op) {
   const AdamControls& controls = *op.controls.data<AdamControls>();
   std::optional<Matrix> step = take_gradient(op, controls);
   if (!step) return;
@@ -250,7 +248,7 @@ void run(const AdamW& op) {
   descend(op, controls, step->all());
 }
 
-void run(const MuonDirection& op) {
+inline void run(const MuonDirection& op) {
   const AdamControls& controls = *op.controls.data<AdamControls>();
   std::optional<Matrix> direction = take_gradient(op, controls);
   if (!direction) return Matrix(op.direction.rows, op.direction.cols).store(op.direction);
@@ -265,7 +263,7 @@ void run(const MuonDirection& op) {
   direction->store(op.direction);
 }
 
-void run(const Orthogonalise& op) {
+inline void run(const Orthogonalise& op) {
   for (int64_t first = 0; first < op.x.rows; first += op.rows()) {
     const Tensor stored = op.x.slice(first, op.rows());
     Matrix matrix(stored);
@@ -283,7 +281,7 @@ void run(const Orthogonalise& op) {
   }
 }
 
-void run(const MuonUpdate& op) {
+inline void run(const MuonUpdate& op) {
   if (!std::isfinite(Matrix(op.gradient_norm)[0][0])) return;
   Matrix step(op.direction);
   for (double& value : step.all()) value *= op.scale;
