@@ -67,11 +67,12 @@ SourceStream::SourceStream(const Source& source, Encoder& encoder, const StreamO
 }
 
 double SourceStream::rows_in(double epochs) const {
-  constexpr int kCountedEpochs = 16;
-  double rows = 0;
-  for (int epoch = 0; survey_.is_whole && epoch < kCountedEpochs && epochs >= 1; ++epoch, --epochs)
+  constexpr double kCountedEpochs = 16;
+  const int counted = survey_.is_whole ? static_cast<int>(std::min(epochs, kCountedEpochs)) : 0;
+  double rows = (epochs - counted) * rows_per_epoch_;
+  for (int epoch = 0; epoch < counted; ++epoch)
     rows += std::ssize(pack(survey_.examples, held_out_, options_.seq_len, packing_random(epoch)));
-  return rows + epochs * rows_per_epoch_;
+  return rows;
 }
 
 void SourceStream::prefetch() {
