@@ -91,7 +91,10 @@ def test_bad_data(name: str, contents: bytes | None, message: str, tmp_path: Pat
         ("--config tiny --weights 1,2", "--weights"),
         ("--config tiny --lora 8", "--lora adapts trained weights"),
         ("--config tiny --lora-alpha 8", "--lora-alpha needs --lora"),
-        ("--config tiny --device cpu --max-memory 0.047 --optimizer adamw", "it would fit with --seq-len"),
+        (
+            "--config tiny --device cpu --threads 2 --max-memory 0.047 --optimizer adamw",
+            "it would fit with --seq-len",
+        ),
         ("--config tiny --max-memory 0.03", "it would fit with --optimizer-state bf16"),
         ("--config tiny --epochs 3 --steps 5", "--epochs rules out --steps"),
         ("--config tiny --rounds 3", "--rounds"),

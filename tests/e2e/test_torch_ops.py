@@ -185,7 +185,7 @@ def test_softmax_norms_and_swiglu(ops, dtype, width):
 @pytest.mark.parametrize("length", LENGTHS)
 def test_rope(ops, dtype, interleaved, length):
     dim = 64 if length == 65 else 38
-    angles = torch.arange(4099.0, dtype=torch.float64)[:, None] * 1e4 ** -torch.linspace(0, 1, dim // 2)
+    angles = torch.arange(4099.0, dtype=torch.float64)[:, None] * torch.logspace(0, -4, dim // 2)
     cos, sin = angles.cos().float(), angles.sin().float()
     positions = torch.stack([torch.arange(length), torch.arange(4099 - length, 4099)])
 
