@@ -14,7 +14,7 @@ from typing import Any
 
 import pytest
 
-from harness import ROOT, attempt, command, export, metrics, refusal, skip_unless_ci, tonic
+from harness import ROOT, attempt, command, contents, export, metrics, refusal, skip_unless_ci, tonic
 from serving import wait_until
 from stopping import frozen_when, steps_logged
 
@@ -46,10 +46,6 @@ def said_by(*arguments: object) -> str:
 def kill_after(step: int, run: Path, arguments: tuple[object, ...]) -> None:
     with frozen_when(arguments, lambda: steps_logged(run) > step):
         pass
-
-
-def contents(folder: Path) -> dict[Path, bytes]:
-    return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
 def checkpoints(run: Path) -> list[int]:

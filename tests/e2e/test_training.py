@@ -18,7 +18,18 @@ from typing import Any
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from harness import DEVICE, MICRO, attempt, command, metrics, parse_lines, refusal, tonic, write_jsonl
+from harness import (
+    DEVICE,
+    MICRO,
+    attempt,
+    command,
+    contents,
+    metrics,
+    parse_lines,
+    refusal,
+    tonic,
+    write_jsonl,
+)
 from stopping import frozen_when
 
 STEPS = 40
@@ -42,10 +53,6 @@ def stop_after_first_step(data: Path, run: Path, stop: signal.Signals = signal.S
         process.send_signal(signal.SIGCONT)
         assert re.search("Saving after this step.*Stopped and saved", process.communicate()[1], re.DOTALL)
         assert process.returncode == 128 + stop
-
-
-def contents(folder: Path) -> dict[Path, bytes]:
-    return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
 def untimed(run: Path) -> list[dict[str, Any]]:

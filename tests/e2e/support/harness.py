@@ -4,6 +4,7 @@ TONIC_BIN names the binary, TONIC_DEVICE the device, and TONIC_TEXT some English
 Debian's fortunes.
 """
 
+import hashlib
 import json
 import os
 import subprocess
@@ -84,3 +85,9 @@ def metrics(run: Path) -> list[dict[str, Any]]:
 def export(model: Path, folder: Path, *flags: str) -> Path:
     tonic("export", "--checkpoint", model, "--output-dir", folder, *flags)
     return folder
+
+
+def contents(folder: Path) -> dict[Path, str]:
+    """Each file's digest, which keeps a failed comparison short enough to read."""
+    files = filter(Path.is_file, folder.rglob("*"))
+    return {file.relative_to(folder): hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
