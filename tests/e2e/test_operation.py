@@ -39,7 +39,7 @@ def test_the_defaults_keep_others_out(fp8_export: Path) -> None:
 
 def test_the_key_guards_all_but_the_health_check_and_the_page(fp8_export: Path) -> None:
     with serving(fp8_export, "--api-key", "sesame\r\n", "--served-model-name", "mine") as server:
-        assert {server.open(path).status for path in ("/health", "/", "/chat.js", "/chat.css")} == {200}
+        assert {server.open(path).status for path in ("/health", "/", "/page/chat.js")} == {200}
         guarded = [
             "/v1/models",
             "/v1/models/mine",

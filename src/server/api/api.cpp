@@ -113,9 +113,7 @@ HttpResponse Api::get(const HttpRoute& route, std::string_view path) const {
     case Resource::metrics:
       return metrics_response(metrics_, dispatcher_.counters(), model_.name);
     case Resource::page:
-    case Resource::page_style:
-    case Resource::page_script:
-      return page_response(route.resource);
+      return page_response(path);
     default:
       return json_response({{"status", "ok"}});
   }

@@ -1,10 +1,13 @@
 #pragma once
 
-#include "server/api/routes.h"
+#include <string_view>
+
+#include "server/http/http.h"
 
 namespace tonic {
 
-// One of the files of the chat page, which the build embeds from page/.
-HttpResponse page_response(Resource file);
+// The chat page at "/", or one of its files under "/page/". The build embeds them from page/. Throws an
+// ApiError for any other path.
+HttpResponse page_response(std::string_view path);
 
 }  // namespace tonic

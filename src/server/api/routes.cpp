@@ -18,8 +18,7 @@ constexpr HttpRoute kRoutes[] = {
     {Resource::health, "GET", "/health/", Guard::none, true},
     {Resource::metrics, "GET", "/metrics", Guard::key, true},
     {Resource::page, "GET", "/", Guard::origin},
-    {Resource::page_style, "GET", "/chat.css", Guard::origin},
-    {Resource::page_script, "GET", "/chat.js", Guard::origin},
+    {Resource::page, "GET", "/page/*", Guard::origin},
     {Resource::nothing, "", "*"},
 };
 

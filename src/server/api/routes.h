@@ -16,8 +16,6 @@ enum class Resource : uint8_t {
   health,
   metrics,
   page,
-  page_style,
-  page_script,
   nothing,
 };
 
