@@ -16,7 +16,7 @@ Json to_json(const std::string& prompt, const Delta& reply) {
   for (const CallPiece& call : reply.message.calls)
     line["tool_calls"].push_back(
         {{"type", "function"}, {"function", {{"name", call.name}, {"arguments", call.arguments}}}});
-  line["finish_reason"] = reply.finish_reason();
+  line["finish_reason"] = reply.outcome.finish_reason();
   return line;
 }
 
@@ -61,7 +61,7 @@ PrintedReply print_reply(Generator& generator, const Completion& completion, con
     fmt::print("{}", message.content);
     require(std::fflush(stdout) == 0, "cannot write to standard output");
     reply.content += message.content;
-    reply.finish = delta.finish;
+    reply.finish = delta.outcome.finish;
   };
   generator.stream(completion, tokenizer, print, is_interrupted);
   print_line("");

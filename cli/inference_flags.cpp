@@ -64,9 +64,20 @@ void add_sampling_flags(CLI::App& command, SamplingOverrides& flags,
 
 void add_access_flags(CLI::App& command, Access& access) {
   // No header can end in white space, such as the carriage return of a key that was read from a file.
-  const auto set_key = [&access](const std::string& key) { access.api_key = CLI::detail::trim_copy(key); };
-  command.add_option_function<std::string>("--api-key", set_key, "Require this bearer token")
+  const auto set_keys = [&access](const std::vector<std::string>& values) {
+    for (const std::string& value : values) {
+      const size_t before = access.api_keys.size();
+      for (std::string& line : CLI::detail::split(value, '\n')) {
+        if (!CLI::detail::trim(line).empty()) access.api_keys.push_back(line);
+      }
+      require(access.api_keys.size() > before, "--api-key is empty");
+    }
+  };
+  command
+      .add_option_function<std::vector<std::string>>("--api-key", set_keys,
+                                                     "Require this key. May be repeated, or hold one a line")
       ->type_name("KEY")
+      ->allow_extra_args(false)
       ->envname("TONIC_API_KEY");
   command.add_flag("--allow-unauthenticated", access.allow_unauthenticated,
                    "Listen beyond loopback with no key");

@@ -36,9 +36,8 @@ void Generator::stream(const Completion& completion, const Tokenizer& tokenizer,
   generate(runner_, scheduler(), 1, start, [&](Update update) {
     if (update.finish == Finish::none && is_interrupted()) update.finish = Finish::length;
     choice.accept(std::move(update));
-    const Delta delta = choice.take_delta();
-    on_delta(delta);
-    return delta.finish == Finish::none;
+    on_delta(choice.take_delta());
+    return !choice.has_finished();
   });
 }
 
@@ -53,8 +52,8 @@ void Generator::complete(std::span<const Completion> completions, const Tokenize
   generate(runner_, scheduler(), std::ssize(completions), start, [&](const Update& update) {
     Choice& choice = pending[update.request - done];
     choice.accept(update);
-    const bool goes_on = choice.delta().finish == Finish::none;
-    for (; !pending.empty() && pending.front().delta().finish != Finish::none; pending.pop_front())
+    const bool goes_on = !choice.has_finished();
+    for (; !pending.empty() && pending.front().has_finished(); pending.pop_front())
       on_reply(done++, pending.front().delta());
     return goes_on;
   });

@@ -1,8 +1,12 @@
 find_package(Boost 1.81 REQUIRED CONFIG GLOBAL)
 
 tonic_layer(server
-  SOURCES api/access.cpp api/api.cpp api/api_client.cpp api/api_error.cpp api/dispatcher.cpp api/job.cpp api/metrics.cpp
-          api/page.cpp api/routes.cpp api/schema.cpp api/scored_prompt.cpp api/tokenization.cpp
+  SOURCES api/access.cpp api/api.cpp api/api_client.cpp api/dispatcher.cpp api/job.cpp api/metrics.cpp api/page.cpp
+          api/routes.cpp
+          dialect/api_error.cpp dialect/block_writer.cpp dialect/completions_reply.cpp dialect/messages_reply.cpp
+          dialect/messages_request.cpp dialect/response_store.cpp dialect/responses_reply.cpp
+          dialect/responses_request.cpp dialect/scored_prompt.cpp dialect/tokenization.cpp dialect/transcript.cpp
+          dialect/translation.cpp
           http/http.cpp http/lazy_json.cpp http/log.cpp http/work_lanes.cpp
           reply/call_reader.cpp reply/choice.cpp reply/harmony_parser.cpp reply/stop_filter.cpp reply/tag_parser.cpp
           request/answer_format.cpp request/completion.cpp request/conversation.cpp request/reply_grammar.cpp

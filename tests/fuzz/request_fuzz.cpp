@@ -2,12 +2,12 @@
 // it is accepted, its bytes then stand in for the tokens of a reply.
 
 #include <cstdlib>
+#include <sstream>
 
 #include <nlohmann/json.hpp>
 
 #include "core/random.h"
 #include "server/api/api.h"
-#include "server/api/schema.h"
 #include "text/bpe_trainer.h"
 
 extern "C" size_t LLVMFuzzerMutate(char* data, size_t size, size_t max_size);
@@ -39,7 +39,8 @@ Tokenizer make_tokenizer() {
 }
 
 // Digits stand for the markup.
-void write_reply(const Completion& completion, const ServedModel& model, std::string_view bytes) {
+void write_reply(const JobSpec& spec, const ServedModel& model, std::string_view bytes) {
+  const Completion& completion = spec.completion;
   Update update{.finish = Finish::length};
   for (const uint8_t byte : bytes) {
     update.tokens.push_back({byte >= '0' && byte <= '9' ? int32_t{kMinTrainedVocab} + byte - '0' : byte});
@@ -48,11 +49,22 @@ void write_reply(const Completion& completion, const ServedModel& model, std::st
   choice.accept(std::move(update));
   const std::vector scored_prompts = {ScoredPrompt(completion.prompts.front(), model.tokenizer)};
   LazyJson text;
-  const ReplySchema schema(completion, scored_prompts, model, text);
-  schema.add_whole({&choice, 1}, {});
+  const ReplyContext context{completion, scored_prompts, model, text};
+  const std::unique_ptr<ReplyWriter> whole_writer = spec.make_writer(context);
+  whole_writer->add_whole({&choice, 1}, {});
   std::string whole;
   text.write(whole, SIZE_MAX);
   if (!Json::accept(whole)) std::abort();
+
+  const std::unique_ptr<ReplyWriter> stream_writer = spec.make_writer(context);
+  const Event event{.delta = choice.take_delta(), .first = true};
+  stream_writer->add_event(event);
+  std::string events;
+  text.write(events, SIZE_MAX);
+  std::istringstream lines(events + stream_writer->last_events({}));
+  for (std::string line; std::getline(lines, line);) {
+    if (line.starts_with("data: {") && !Json::accept(line.substr(line.find('{')))) std::abort();
+  }
 }
 
 void try_everywhere(std::string_view body) {
@@ -60,15 +72,18 @@ void try_everywhere(std::string_view body) {
   static const ServedModel models[] = {{"m", tokenizer, {256}, {.call_style = CallStyle::qwen}},
                                        {"m", tokenizer, {256}, {.call_style = CallStyle::llama}},
                                        {"m", tokenizer, {256}, {.call_style = CallStyle::harmony}}};
-  const auto attempt = [&](Resource resource, const ServedModel& model) {
-    const ParsedRequest parsed = parse_request(resource, body, model, kLimits);
-    if (const auto* completion = std::get_if<Completion>(&parsed))
-      return write_reply(*completion, model, body);
+  static Tenant tenant(0, 1 << 20);
+  const auto attempt = [&](const char* path, const ServedModel& model) {
+    const ParsedRequest parsed = parse_request(route_of(path), body, model, kLimits, tenant);
+    if (const auto* spec = std::get_if<JobSpec>(&parsed)) return write_reply(*spec, model, body);
     if (std::get<HttpResponse>(parsed).status >= 500) std::abort();
   };
-  for (const Resource resource : {Resource::completions, Resource::tokenize, Resource::detokenize})
-    attempt(resource, models[0]);
-  for (const ServedModel& model : models) attempt(Resource::chat_completions, model);
+  for (const char* path : {"/v1/completions", "/tokenize", "/detokenize", "/v1/responses/input_tokens",
+                           "/v1/messages/count_tokens"})
+    attempt(path, models[0]);
+  for (const ServedModel& model : models) {
+    for (const char* path : {"/v1/chat/completions", "/v1/responses", "/v1/messages"}) attempt(path, model);
+  }
 }
 
 void collect(Json& value, std::vector<Json*>& nodes) {

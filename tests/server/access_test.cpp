@@ -15,20 +15,28 @@ TEST(Access, AWideBindNeedsAKeyOrAnOptOut) {
     EXPECT_NO_THROW(check_exposure({}, host));
   for (const char* host : {"0.0.0.0", "::", "192.0.2.1"}) {
     EXPECT_ERROR(check_exposure({}, host), "--api-key");
-    EXPECT_NO_THROW(check_exposure({.api_key = "k"}, host));
+    EXPECT_NO_THROW(check_exposure({.api_keys = {"k"}}, host));
     EXPECT_NO_THROW(check_exposure({.allow_unauthenticated = true}, host));
   }
   EXPECT_ERROR(check_exposure({}, "127.0.0.1.example"), "must be an IP address");
-  EXPECT_ERROR(check_exposure({.api_key = ""}, "0.0.0.0"), "--api-key is empty");
+  EXPECT_ERROR(check_exposure({.api_keys = {"k", ""}}, "0.0.0.0"), "--api-key is empty");
 }
 
 TEST(Access, OnlyTheWholeKeyPasses) {
-  const Access access{.api_key = "sesame"};
+  const Access access{.api_keys = {"sesame"}};
   EXPECT_EQ(status_of(access, {.host = "any.example", .authorization = "bearer sesame"}), 200);
   for (const char* wrong :
        {"", "Bearer", "Bearer ", "Bearer sesam", "Bearer sesamesesame", "Bearer Sesame", "sesame"}) {
     EXPECT_EQ(status_of(access, {.authorization = wrong}), 401) << wrong;
   }
+}
+
+TEST(Access, EitherHeaderMayCarryAnyOfTheKeys) {
+  const Access access{.api_keys = {"first", "second"}};
+  EXPECT_EQ(key_index(access, {.authorization = "Bearer second"}), 1);
+  EXPECT_EQ(key_index(access, {.api_key = "first"}), 0);
+  EXPECT_EQ(key_index(access, {.authorization = "Bearer stale", .api_key = "second"}), 1);
+  EXPECT_EQ(key_index(access, {.api_key = "firstsecond"}), std::nullopt);
 }
 
 TEST(Access, AKeylessServerChecksItsName) {
@@ -49,7 +57,7 @@ TEST(Access, OtherOriginsAreRefused) {
 }
 
 TEST(Access, AnAllowedOriginStillNeedsTheKey) {
-  const Access access{.api_key = "sesame", .allowed_origins = {"https://app.example"}};
+  const Access access{.api_keys = {"sesame"}, .allowed_origins = {"https://app.example"}};
   const HttpRequest guest{.host = "localhost", .origin = "https://app.example"};
   EXPECT_EQ(status_of(access, guest), 401);
   EXPECT_EQ(status_of(access, guest, Guard::origin), 200);

@@ -24,11 +24,15 @@ std::string host_name(const std::string& header) {
                                  : header.substr(0, header.find(':'));
 }
 
-// Takes the same time wherever the first difference is.
-bool carries_key(std::string_view authorization, std::string_view key) {
+std::string_view bearer_token(std::string_view authorization) {
   constexpr std::string_view kScheme = "Bearer ";
-  if (!boost::iequals(authorization.substr(0, kScheme.size()), kScheme)) return false;
-  const std::string_view given = authorization.substr(kScheme.size());
+  return boost::iequals(authorization.substr(0, kScheme.size()), kScheme)
+             ? authorization.substr(kScheme.size())
+             : "";
+}
+
+// Takes the same time wherever the first difference is.
+bool is_key(std::string_view given, std::string_view key) {
   size_t difference = given.size() ^ key.size();
   for (size_t i = 0; i < given.size(); ++i) difference |= given[i] ^ key[i % key.size()];
   return difference == 0;
@@ -43,13 +47,23 @@ bool is_guest(const Access& access, const std::string& origin) {
 }  // namespace
 
 void check_exposure(const Access& access, const std::string& host) {
-  require(!access.api_key || !access.api_key->empty(), "--api-key is empty");
+  require(std::ranges::none_of(access.api_keys, &std::string::empty), "--api-key is empty");
   require(host == "localhost" || is_address(host), "--host must be an IP address or localhost, not '{}'",
           host);
-  require(is_loopback(host) || access.api_key || access.allow_unauthenticated,
+  require(is_loopback(host) || !access.api_keys.empty() || access.allow_unauthenticated,
           "--host {} lets other machines use the model: add --api-key KEY, or --allow-unauthenticated if the "
           "network is trusted",
           host);
+}
+
+std::optional<size_t> key_index(const Access& access, const HttpRequest& request) {
+  for (const std::string_view given :
+       {bearer_token(request.authorization), std::string_view(request.api_key)}) {
+    for (size_t index = 0; index < access.api_keys.size(); ++index) {
+      if (is_key(given, access.api_keys[index])) return index;
+    }
+  }
+  return std::nullopt;
 }
 
 std::optional<ApiError> objection_to(const Access& access, const HttpRequest& request, Guard guard) {
@@ -61,10 +75,11 @@ std::optional<ApiError> objection_to(const Access& access, const HttpRequest& re
     return ApiError(403,
                     "requests from this origin are not allowed: start the server with --allowed-origins");
   }
-  if (access.api_key) {
-    if (guard == Guard::origin || carries_key(request.authorization, *access.api_key)) return std::nullopt;
-    return ApiError(401, "the API key is missing or wrong: send 'Authorization: Bearer KEY'", {},
-                    "invalid_api_key");
+  if (!access.api_keys.empty()) {
+    if (guard == Guard::origin || key_index(access, request)) return std::nullopt;
+    return ApiError(401,
+                    "the API key is missing or wrong: send 'Authorization: Bearer KEY' or 'X-Api-Key: KEY'",
+                    {}, "invalid_api_key");
   }
 
   // A page whose own domain has been pointed at this machine passes as same-origin, but sends that name.
@@ -83,8 +98,10 @@ std::optional<ApiError> objection_to(const Access& access, const HttpRequest& re
 HttpHeaders cross_origin_headers(const Access& access, const HttpRequest& request) {
   if (!is_guest(access, request.origin)) return {};
   HttpHeaders headers = {{"Access-Control-Allow-Origin", request.origin}, {"Vary", "Origin"}};
-  if (request.method == "OPTIONS")
+  if (request.method == "OPTIONS") {
     headers.emplace_back("Access-Control-Allow-Headers", request.requested_headers);
+    headers.emplace_back("Access-Control-Allow-Methods", "GET, POST, DELETE");
+  }
   return headers;
 }
 

@@ -6,12 +6,12 @@
 #include <string>
 #include <vector>
 
-#include "server/api/api_error.h"
+#include "server/dialect/api_error.h"
 
 namespace tonic {
 
 struct Access {
-  std::optional<std::string> api_key;
+  std::vector<std::string> api_keys;
 
   // Without a key: whether to listen beyond loopback all the same, and the names that clients may call the
   // server besides "localhost" and IP addresses.
@@ -26,11 +26,14 @@ struct Access {
 enum class Guard : uint8_t {
   none,
   origin,  // An allowed origin and, of a keyless server, a known name.
-  key,     // Those and the key, if there is one.
+  key,     // Those and a key, if there are any.
 };
 
 // Throws unless it is safe to listen on `host`.
 void check_exposure(const Access& access, const std::string& host);
+
+// Which of the keys the request carries, in either OpenAI's header or Anthropic's.
+std::optional<size_t> key_index(const Access& access, const HttpRequest& request);
 
 // Why the request may not come in, if it may not.
 std::optional<ApiError> objection_to(const Access& access, const HttpRequest& request, Guard guard);

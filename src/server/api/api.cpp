@@ -3,31 +3,58 @@
 #include <algorithm>
 #include <ctime>
 
+#include <fmt/chrono.h>
 #include <nlohmann/json.hpp>
 
-#include "chat/parameters.h"
 #include "server/api/page.h"
-#include "server/api/tokenization.h"
+#include "server/dialect/completions.h"
+#include "server/dialect/messages.h"
+#include "server/dialect/responses.h"
+#include "server/dialect/tokenization.h"
 #include "server/http/log.h"
 
 namespace tonic {
+namespace {
 
-ParsedRequest parse_request(Resource resource, std::string_view body, const ServedModel& model,
-                            const Limits& limits) {
-  try {
-    if (resource == Resource::tokenize) return tokenize(body, model, limits);
-    if (resource == Resource::detokenize) return detokenize(body, model, limits);
-    return parse_completion(resource == Resource::completions ? Endpoint::text : Endpoint::chat, body, model,
-                            limits);
-  } catch (const ApiError& error) {
-    return error_response(error);
-  } catch (const ParameterError& error) {
-    return error_response(ApiError(400, error.what(), error.name));
-  } catch (const Error& error) {
-    return error_response(ApiError(400, error.what()));
-  } catch (const std::exception&) {
-    return error_response(std::current_exception());
+ParsedRequest parse_body(Resource resource, std::string_view body, const ServedModel& model,
+                         const Limits& limits, ResponseStore& store) {
+  switch (resource) {
+    case Resource::completions:
+      return JobSpec{parse_completion(Endpoint::text, body, model, limits), make_completion_writer};
+    case Resource::chat_completions:
+      return JobSpec{parse_completion(Endpoint::chat, body, model, limits), make_completion_writer};
+    case Resource::responses:
+      return parse_response_request(body, model, limits, store);
+    case Resource::response_tokens:
+      return count_response_tokens(body, model, store);
+    case Resource::messages:
+      return parse_message_request(body, model, limits);
+    case Resource::message_tokens:
+      return count_message_tokens(body, model);
+    case Resource::tokenize:
+      return tokenize(body, model, limits);
+    default:
+      return detokenize(body, model, limits);
   }
+}
+
+// OpenAI's clients want /v1 in the base URL, and Anthropic's add it themselves.
+const char* hint_about(const std::string& wrong_path) {
+  if (wrong_path.starts_with("/v1/v1/")) return ": this client's base URL must not end in /v1";
+  const bool lacks_version = route_of("/v1" + wrong_path).resource != Resource::nothing;
+  return lacks_version ? ": the API's base URL ends in /v1" : "";
+}
+
+}  // namespace
+
+ParsedRequest parse_request(const HttpRoute& route, std::string_view body, const ServedModel& model,
+                            const Limits& limits, Tenant& tenant) try {
+  ParsedRequest parsed = parse_body(route.resource, body, model, limits, tenant.responses);
+  if (auto* spec = std::get_if<JobSpec>(&parsed))
+    spec->completion.settings.cache_salt.insert(0, tenant.cache_salt);
+  return parsed;
+} catch (const std::exception&) {
+  return error_response(as_refusal(std::current_exception()), route.dialect());
 }
 
 void fit_to_memory(int64_t free_bytes, HttpLimits& http, ApiOptions& api) {
@@ -36,7 +63,8 @@ void fit_to_memory(int64_t free_bytes, HttpLimits& http, ApiOptions& api) {
   };
   fit(http.arriving_bytes, 2);
   fit(api.max_unparsed_bytes, 2);  // Three times.
-  fit(api.max_unread_bytes, 2);
+  fit(api.max_unread_bytes, 1);
+  fit(api.max_stored_bytes, 1);
   fit(api.queue.grammar_bytes, 2);
   fit(api.queue.token_bytes, 4);
 }
@@ -50,6 +78,9 @@ Api::Api(HttpServer& server, Runner& runner, const ServedModel& model, ApiOption
       unread_(options_.max_unread_bytes),
       dispatcher_(server, runner, model, options_.queue, metrics_),
       workers_(options_.max_unparsed_bytes) {
+  const int64_t tenants = std::max<int64_t>(std::ssize(options_.access.api_keys), 1);
+  for (int64_t index = 0; index < tenants; ++index)
+    tenants_.emplace_back(index, options_.max_stored_bytes / tenants);
   if (!options_.log_activity) return;
   static constexpr std::chrono::seconds kInterval(10);
   server_.every(kInterval, [this, before = EngineCounters{}]() mutable {
@@ -64,33 +95,31 @@ std::optional<HttpResponse> Api::screen(const HttpRequest& request) {
   const bool is_preflight = request.method == "OPTIONS" && !request.origin.empty();
   if (const auto objection =
           objection_to(options_.access, request, is_preflight ? Guard::origin : route.guard)) {
-    return error_response(*objection);
+    return error_response(*objection, route.dialect());
   }
   if (is_preflight) return HttpResponse{.content_type = "text/plain"};
-  if (route.resource == Resource::nothing) {
-    const bool lacks_version = route_of("/v1" + request.path).resource != Resource::nothing;
-    return refusal(404, fmt::format("there is nothing at {}{}", request.path,
-                                    lacks_version ? ": the API's base URL ends in /v1" : ""));
-  }
-  if (request.method == route.method || (request.method == "HEAD" && route.method == "GET"))
-    return std::nullopt;
-  HttpResponse response = refusal(405, fmt::format("{} takes {}", route.path, route.method));
-  response.headers.emplace_back("Allow", route.method);
+  if (route.resource == Resource::nothing)
+    return refusal(request, 404,
+                   fmt::format("there is nothing at {}{}", request.path, hint_about(request.path)));
+  if (takes_method(route, request.method)) return std::nullopt;
+  HttpResponse response = refusal(request, 405, fmt::format("{} takes {}", route.path, route.methods));
+  response.headers.emplace_back("Allow", route.methods);
   return response;
 }
 
 void Api::handle(HttpRequest request, std::shared_ptr<Responder> reply) {
   const HttpRoute& route = route_of(request.path);
-  if (route.method == "POST") return prepare(route.resource, std::move(request.body), std::move(reply));
+  if (request.method == "POST")
+    return prepare(route, std::move(request), {std::move(reply), route.dialect(), Clock::now()});
   try {
-    reply->send(get(route, request.path));
+    send(look_up(route, request), reply);
   } catch (const ApiError& error) {
-    reply->send(error_response(error));
+    reply->send(error_response(error, route.dialect()));
   }
 }
 
-HttpResponse Api::refusal(int status, std::string message) {
-  return error_response(ApiError(status, message));
+HttpResponse Api::refusal(const HttpRequest& request, int status, std::string message) {
+  return error_response(ApiError(status, message), route_of(request.path).dialect());
 }
 
 HttpHeaders Api::headers_for(const HttpRequest& request) {
@@ -103,64 +132,80 @@ void Api::record(const HttpRequest& request, int status, Seconds duration) {
   if (options_.log_requests && !(route.polled && status == 200)) log_request(route.path, status, duration);
 }
 
-HttpResponse Api::get(const HttpRoute& route, std::string_view path) const {
+Tenant& Api::tenant_of(const HttpRequest& request) {
+  return tenants_[key_index(options_.access, request).value_or(0)];
+}
+
+HttpResponse Api::look_up(const HttpRoute& route, const HttpRequest& request) {
   switch (route.resource) {
+    case Resource::response:
+      return (request.method == "DELETE" ? delete_response : retrieve_response)(
+          wildcard_of(route, request.path), tenant_of(request).responses);
     case Resource::models:
-      return json_response({{"object", "list"}, {"data", Json::array({describe_model()})}});
+      return json_response(
+          {{"object", "list"}, {"data", Json::array({describe_model()})}, {"has_more", false}});
     case Resource::model:
-      check_model_name(wildcard_of(route, path), model_);
+      check_model_name(wildcard_of(route, request.path), model_);
       return json_response(describe_model());
     case Resource::metrics:
       return metrics_response(metrics_, dispatcher_.counters(), model_.name);
     case Resource::page:
-      return page_response(path);
+      return page_response(request.path);
     default:
       return json_response({{"status", "ok"}});
   }
 }
 
+// OpenAI's members, vLLM's and ours, and then Anthropic's, whose route is the same.
 Json Api::describe_model() const {
   return {{"id", model_.name},
           {"object", "model"},
           {"created", started_},
           {"owned_by", "tonic"},
           {"max_model_len", limits_.context},
-          {"has_chat_template", model_.chat_template.has_value()}};
+          {"has_chat_template", model_.chat_template.has_value()},
+          {"type", "model"},
+          {"display_name", model_.name},
+          {"created_at", fmt::format("{:%FT%TZ}", fmt::gmtime(started_))},
+          {"lifecycle", "active"},
+          {"max_input_tokens", limits_.context}};
 }
 
-void Api::prepare(Resource resource, std::string body, std::shared_ptr<Responder> reply) {
+void Api::prepare(const HttpRoute& route, HttpRequest request, Recipient recipient) {
   const uint64_t number = next_number_++;
-  Unparsed& request = unparsed_[number] = {std::move(reply), Clock::now()};
-  request.reply->on_abandoned(
+  const Unparsed& unparsed = unparsed_[number] = {std::move(recipient)};
+  unparsed.recipient.reply->on_abandoned(
       [this, number] { unparsed_.extract(number).mapped().abandoned.request_stop(); });
 
-  const int64_t bytes = std::ssize(body);
-  auto parse = [this, number, resource, body = std::move(body)] {
-    server_.post([this, number, outcome = parse_request(resource, body, model_, limits_)]() mutable {
+  const int64_t bytes = std::ssize(request.body);
+  auto parse = [this, number, &route, &tenant = tenant_of(request), body = std::move(request.body)] {
+    server_.post([this, number, outcome = parse_request(route, body, model_, limits_, tenant)]() mutable {
       answer(number, std::move(outcome));
     });
   };
-  if (!workers_.offer({bytes, request.abandoned.get_token(), std::move(parse)}))
-    answer(number, refusal(503, "too much text is waiting to be tokenized"));
+  if (!workers_.offer({bytes, unparsed.abandoned.get_token(), std::move(parse)}))
+    answer(number, refusal(request, 503, "too much text is waiting to be tokenized"));
 }
 
 void Api::answer(uint64_t number, ParsedRequest outcome) {
-  constexpr int64_t kSmallReplyBytes = 64 << 10;
   const auto entry = unparsed_.extract(number);
   if (entry.empty()) return;
-  const std::shared_ptr<Responder>& reply = entry.mapped().reply;
-  reply->on_abandoned(nullptr);
+  const Recipient& recipient = entry.mapped().recipient;
+  recipient.reply->on_abandoned(nullptr);
   try {
-    if (auto* completion = std::get_if<Completion>(&outcome))
-      return dispatcher_.start(std::move(*completion), reply, entry.mapped().arrival);
-    auto& response = std::get<HttpResponse>(outcome);
-    const int64_t bytes = std::ssize(response.body);
-    if (bytes > kSmallReplyBytes && !unread_.admit(reply, bytes))
-      throw ApiError(503, "too many large replies are waiting to be read");
-    reply->send(std::move(response));
+    if (auto* spec = std::get_if<JobSpec>(&outcome)) return dispatcher_.start(std::move(*spec), recipient);
+    send(std::move(std::get<HttpResponse>(outcome)), recipient.reply);
   } catch (const std::exception&) {
-    reply->send(error_response(std::current_exception()));
+    recipient.reply->send(error_response(as_failure(std::current_exception()), recipient.dialect));
   }
+}
+
+void Api::send(HttpResponse response, const std::shared_ptr<Responder>& reply) {
+  constexpr int64_t kSmallReplyBytes = 64 << 10;
+  const int64_t bytes = std::ssize(response.body);
+  if (bytes > kSmallReplyBytes && !unread_.admit(reply, bytes))
+    throw ApiError(503, "too many large replies are waiting to be read");
+  reply->send(std::move(response));
 }
 
 }  // namespace tonic

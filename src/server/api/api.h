@@ -1,11 +1,13 @@
 #pragma once
 
+#include <deque>
 #include <memory>
 #include <unordered_map>
 #include <variant>
 
 #include "server/api/dispatcher.h"
 #include "server/api/routes.h"
+#include "server/dialect/response_store.h"
 #include "server/http/work_lanes.h"
 
 namespace tonic {
@@ -17,8 +19,11 @@ struct ApiOptions {
   // Of the bodies that are waiting to be parsed and tokenized, for each of three ranges of size.
   int64_t max_unparsed_bytes = 256 << 20;
 
-  // Of the large replies from /tokenize and /detokenize that their clients have not yet read.
+  // Of the large replies, other than generated ones, that their clients have not yet read.
   int64_t max_unread_bytes = 256 << 20;
+
+  // Of the responses that the Responses API remembers. Each key has an equal share.
+  int64_t max_stored_bytes = 256 << 20;
 
   bool log_requests = false;
   bool log_activity = false;
@@ -27,13 +32,22 @@ struct ApiOptions {
 // Lowers the limits on memory so that, all together, clients can make the server hold half of `free_bytes`.
 void fit_to_memory(int64_t free_bytes, HttpLimits& http, ApiOptions& api);
 
-// What a POST comes to once it has been read: work for the engine, or a reply, which may be a refusal.
-using ParsedRequest = std::variant<Completion, HttpResponse>;
-ParsedRequest parse_request(Resource resource, std::string_view body, const ServedModel& model,
-                            const Limits& limits);
+// What the holders of one key share with each other and with nobody else.
+struct Tenant {
+  Tenant(int64_t number, int64_t max_stored_bytes)
+      : cache_salt(fmt::format("{}:", number)), responses(max_stored_bytes) {}
 
-// OpenAI's API over an engine. A request is parsed and tokenized on a worker, generated on the engine's
-// thread and answered on the server's, which alone touches what changes here.
+  std::string cache_salt;  // Goes before a request's own. No tenant's is the beginning of another's.
+  ResponseStore responses;
+};
+
+// What a POST comes to once it has been read: work for the engine, or a reply, which may be a refusal.
+using ParsedRequest = std::variant<JobSpec, HttpResponse>;
+ParsedRequest parse_request(const HttpRoute& route, std::string_view body, const ServedModel& model,
+                            const Limits& limits, Tenant& tenant);
+
+// OpenAI's and Anthropic's APIs over an engine. A request is parsed and tokenized on a worker, generated on
+// the engine's thread and answered on the server's, which alone touches what changes here.
 class Api final : public HttpService {
  public:
   // The server, runner and model outlive this. If the engine fails, HttpServer::run() throws its error.
@@ -41,23 +55,24 @@ class Api final : public HttpService {
 
   std::optional<HttpResponse> screen(const HttpRequest& request) override;
   void handle(HttpRequest request, std::shared_ptr<Responder> reply) override;
-  HttpResponse refusal(int status, std::string message) override;
+  HttpResponse refusal(const HttpRequest& request, int status, std::string message) override;
   HttpHeaders headers_for(const HttpRequest& request) override;
   void record(const HttpRequest& request, int status, Seconds duration) override;
 
  private:
   // A request that the workers have. They know it by its number, and never touch its reply.
   struct Unparsed {
-    std::shared_ptr<Responder> reply;
-    Clock::time_point arrival;
+    Recipient recipient;
     std::stop_source abandoned;
   };
 
-  HttpResponse get(const HttpRoute& route, std::string_view path) const;
+  Tenant& tenant_of(const HttpRequest& request);
+  HttpResponse look_up(const HttpRoute& route, const HttpRequest& request);
   Json describe_model() const;
 
-  void prepare(Resource resource, std::string body, std::shared_ptr<Responder> reply);
+  void prepare(const HttpRoute& route, HttpRequest request, Recipient recipient);
   void answer(uint64_t number, ParsedRequest outcome);
+  void send(HttpResponse response, const std::shared_ptr<Responder>& reply);
 
   HttpServer& server_;
   const Limits limits_;
@@ -65,6 +80,7 @@ class Api final : public HttpService {
   const ApiOptions options_;
   const int64_t started_;
 
+  std::deque<Tenant> tenants_;  // One for each key, or one in all.
   Metrics metrics_;
   std::unordered_map<uint64_t, Unparsed> unparsed_;
   uint64_t next_number_ = 0;

@@ -5,7 +5,7 @@
 
 #include "core/sizes.h"
 #include "grammar/grammar.h"
-#include "server/api/api_error.h"
+#include "server/dialect/api_error.h"
 
 namespace tonic {
 
@@ -40,17 +40,15 @@ void Dispatcher::admit(const Completion& completion) {
     throw ApiError(503, "the schemas of the requests in the queue take up too much memory");
 }
 
-void Dispatcher::start(Completion&& completion, const std::shared_ptr<Responder>& reply,
-                       Clock::time_point arrival) {
-  admit(completion);
-  const GroupId id = std::exchange(next_id_, next_id_ + completion.choices());
-  const Job& added =
-      jobs_.try_emplace(id, std::move(completion), model_, reply, metrics_, arrival).first->second;
+void Dispatcher::start(JobSpec&& spec, const Recipient& recipient) {
+  admit(spec.completion);
+  const GroupId id = std::exchange(next_id_, next_id_ + spec.completion.choices());
+  const Job& added = jobs_.try_emplace(id, std::move(spec), model_, recipient, metrics_).first->second;
   choices_ += added.unfinished_choices();
   token_bytes_ += added.held_bytes();
   attend(id, [&](Job& job) {
-    reply->on_drained([this, id] { attend(id, &Job::on_drained); });
-    reply->on_abandoned([this, id] { drop(id); });
+    recipient.reply->on_drained([this, id] { attend(id, &Job::on_drained); });
+    recipient.reply->on_abandoned([this, id] { drop(id); });
     std::vector<Request> requests;
     requests.reserve(job.completion().choices());
     for (int64_t index = 0; index < job.completion().choices(); ++index)

@@ -24,7 +24,7 @@ class Dispatcher {
              Metrics& metrics);
 
   // Throws an ApiError if there is no room for it.
-  void start(Completion&& completion, const std::shared_ptr<Responder>& reply, Clock::time_point arrival);
+  void start(JobSpec&& spec, const Recipient& recipient);
 
   EngineCounters counters() const { return engine_.counters(); }
 

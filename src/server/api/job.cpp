@@ -2,8 +2,6 @@
 
 #include <new>
 
-#include "server/api/api_error.h"
-
 namespace tonic {
 namespace {
 
@@ -20,16 +18,16 @@ int64_t Job::initial_bytes(const Completion& completion) {
   return bytes * (1 + completion.choices_per_prompt);
 }
 
-Job::Job(Completion completion, const ServedModel& model, std::shared_ptr<Responder> reply, Metrics& metrics,
-         Clock::time_point arrival)
-    : completion_(std::move(completion)),
-      reply_(std::move(reply)),
+Job::Job(JobSpec spec, const ServedModel& model, Recipient recipient, Metrics& metrics)
+    : completion_(std::move(spec.completion)),
+      reply_(std::move(recipient.reply)),
+      dialect_(recipient.dialect),
       metrics_(metrics),
-      arrival_(arrival),
+      arrival_(recipient.arrival),
       progress_(completion_.choices()),
       unfinished_(completion_.choices()),
       held_bytes_(initial_bytes(completion_)),
-      schema_(completion_, scored_prompts_, model, text_) {
+      writer_(spec.make_writer({completion_, scored_prompts_, model, text_})) {
   for (const Prompt& prompt : completion_.prompts) {
     usage_.prompt_tokens += std::ssize(prompt.ids);
     if (completion_.settings.score_prompt) scored_prompts_.emplace_back(prompt, model.tokenizer);
@@ -71,7 +69,7 @@ void Job::accept(int64_t index, Update update) {
 
   Choice& choice = choices_[index];
   choice.accept(std::move(update));
-  const Finish ending = choice.delta().finish;
+  const Finish ending = choice.delta().outcome.finish;
   if (completion_.stream) {
     backlog_.push_back(
         {{index, choice.take_delta(), first, usage_}, int64_t{sizeof(QueuedEvent)} + bytes_of(tokens)});
@@ -85,7 +83,7 @@ void Job::accept(int64_t index, Update update) {
     progress.finished = true;
     ++(ending == Finish::stop ? metrics_.stopped_choices : metrics_.cut_choices);
     metrics_.latency.observe(Clock::now() - arrival_);
-    if (--unfinished_ == 0 && !completion_.stream) schema_.add_whole(choices_, usage_);
+    if (--unfinished_ == 0 && !completion_.stream) writer_->add_whole(choices_, usage_);
   }
   write_piece();
 }
@@ -111,14 +109,14 @@ bool Job::can_write_event() const {
 
 void Job::write_events(std::string& piece) {
   while (piece.size() < kPieceBytes && can_write_event()) {
-    if (text_.empty()) schema_.add_event(backlog_.front().event);
+    if (text_.empty()) writer_->add_event(backlog_.front().event);
     text_.write(piece, kPieceBytes);
     if (!text_.empty()) return;
     backlog_bytes_ -= backlog_.front().bytes;
     backlog_.pop_front();
   }
   is_backed_up_ &= can_write_event();
-  if (backlog_.empty() && unfinished_ == 0) piece += schema_.last_events(usage_);
+  if (backlog_.empty() && unfinished_ == 0) piece += writer_->last_events(usage_);
 }
 
 void Job::write_piece() {
@@ -141,10 +139,10 @@ void Job::write_piece() {
 void Job::fail(const std::exception_ptr& failure) try {
   is_over_ = true;
   choices_.clear();  // In case memory has run out.
-  HttpResponse error = error_response(failure);
-  if (!has_begun_) return reply_->send(std::move(error));
+  const ApiError error = as_failure(failure);
+  if (!has_begun_) return reply_->send(error_response(error, dialect_));
   if (!completion_.stream || !text_.empty()) return reply_->abort();
-  reply_->write(ReplySchema::error_events(error.body));
+  reply_->write(writer_->error_events(error));
   reply_->end();
 } catch (const std::bad_alloc&) {
   reply_->abort();

@@ -6,10 +6,17 @@
 #include <vector>
 
 #include "server/api/metrics.h"
-#include "server/api/schema.h"
+#include "server/dialect/reply_writer.h"
 #include "server/http/http.h"
 
 namespace tonic {
+
+// A client that is waiting.
+struct Recipient {
+  std::shared_ptr<Responder> reply;
+  Dialect dialect;
+  Clock::time_point arrival;
+};
 
 // A completion under way: takes the engine's updates for its choices, times them, and writes the reply.
 //
@@ -21,12 +28,11 @@ class Job {
   static int64_t initial_bytes(const Completion& completion);
 
   // Begins the reply, if it is streamed.
-  Job(Completion completion, const ServedModel& model, std::shared_ptr<Responder> reply, Metrics& metrics,
-      Clock::time_point arrival);
+  Job(JobSpec spec, const ServedModel& model, Recipient recipient, Metrics& metrics);
   Job(const Job&) = delete;
 
   const Completion& completion() const { return completion_; }
-  int64_t held_bytes() const { return held_bytes_ + backlog_bytes_; }
+  int64_t held_bytes() const { return held_bytes_ + backlog_bytes_ + writer_->held_bytes(); }
   bool has_finished(int64_t index) const { return progress_[index].finished; }
   int64_t unfinished_choices() const { return unfinished_; }
   bool is_over() const { return is_over_; }
@@ -63,6 +69,7 @@ class Job {
 
   Completion completion_;
   std::shared_ptr<Responder> reply_;
+  Dialect dialect_;
   Metrics& metrics_;
   Clock::time_point arrival_;
   std::vector<ScoredPrompt> scored_prompts_;  // None unless asked for.
@@ -75,7 +82,7 @@ class Job {
   std::deque<QueuedEvent> backlog_;  // While there is text to write, it is that of the first.
   int64_t backlog_bytes_ = 0;
   LazyJson text_;
-  ReplySchema schema_;
+  std::unique_ptr<ReplyWriter> writer_;
   bool has_begun_ = false;
   bool awaits_connection_ = false;
   bool is_backed_up_ = false;

@@ -2,7 +2,7 @@
 
 #include <page_files.h>  // Generated.
 
-#include "server/api/api_error.h"
+#include "server/dialect/api_error.h"
 
 namespace tonic {
 

@@ -10,6 +10,12 @@ namespace {
 constexpr HttpRoute kRoutes[] = {
     {Resource::completions, "POST", "/v1/completions"},
     {Resource::chat_completions, "POST", "/v1/chat/completions"},
+    {Resource::responses, "POST", "/v1/responses"},
+    {Resource::response_tokens, "POST", "/v1/responses/input_tokens"},
+    {Resource::response, "GET, DELETE", "/v1/responses/*"},
+    {Resource::messages, "POST", "/v1/messages"},
+    {Resource::message_tokens, "POST", "/v1/messages/count_tokens"},
+    {Resource::nothing, "", "/v1/messages/*"},
     {Resource::tokenize, "POST", "/tokenize"},
     {Resource::detokenize, "POST", "/detokenize"},
     {Resource::models, "GET", "/v1/models"},
@@ -29,6 +35,12 @@ const HttpRoute& route_of(std::string_view path) {
     return route.path.ends_with('*') ? path.starts_with(route.path.substr(0, route.path.size() - 1))
                                      : path == route.path;
   });
+}
+
+bool takes_method(const HttpRoute& route, std::string_view method) {
+  if (method == "HEAD") method = "GET";
+  return (method == "GET" || method == "POST" || method == "DELETE") &&
+         route.methods.find(method) != std::string_view::npos;
 }
 
 std::string wildcard_of(const HttpRoute& route, std::string_view path) {

@@ -40,6 +40,7 @@ HttpRequest request_of(const http::request_header<>& header) {
           .host = std::string(header[http::field::host]),
           .origin = std::string(header[http::field::origin]),
           .authorization = std::string(header[http::field::authorization]),
+          .api_key = std::string(header["X-Api-Key"]),
           .requested_headers = std::string(header[http::field::access_control_request_headers])};
 }
 
@@ -84,10 +85,11 @@ class Connection {
 
     const Clock::time_point start = Clock::now();
     const HttpRequest request = request_of(parser.get());
-    std::optional<HttpResponse> refusal = error ? explain(error) : screen(request, body_bound(parser));
+    std::optional<HttpResponse> refusal =
+        error ? explain(request, error) : screen(request, body_bound(parser));
     if (!refusal) {
       Traffic::Ticket ticket(traffic_, body_bound(parser));
-      refusal = co_await receive_body(parser);
+      refusal = co_await receive_body(request, parser);
       ticket.arrived();
       if (!refusal) co_return co_await answer(request, parser, start);
     }
@@ -101,44 +103,46 @@ class Connection {
 
   // A small body always gets in, so that a few slow uploads cannot shut everyone out.
   std::optional<HttpResponse> screen(const HttpRequest& request, int64_t body_bytes) {
-    if (traffic_.draining()) return service_.refusal(503, "the server is shutting down");
+    if (traffic_.draining()) return service_.refusal(request, 503, "the server is shutting down");
     if (body_bytes > limits_.small_body_bytes &&
         traffic_.arriving_bytes() + body_bytes > limits_.arriving_bytes) {
-      return service_.refusal(503, "too many large requests are arriving at once");
+      return service_.refusal(request, 503, "too many large requests are arriving at once");
     }
     return service_.screen(request);
   }
 
   // Returns a refusal, if there is cause for one.
-  awaitable<std::optional<HttpResponse>> receive_body(Parser& parser) {
+  awaitable<std::optional<HttpResponse>> receive_body(const HttpRequest& request, Parser& parser) {
     try {  // Here, since the parser could not report a failure.
       parser.get().body().reserve(body_bound(parser));
       buffer_.reserve(std::min(body_bound(parser), kReadBytes));
     } catch (const std::bad_alloc&) {
-      co_return service_.refusal(503, kOutOfMemory);
+      co_return service_.refusal(request, 503, kOutOfMemory);
     }
     if (beast::iequals(parser.get()[http::field::expect], "100-continue")) {
       co_await write("HTTP/1.1 100 Continue\r\n\r\n");
     }
     allow(Wait::for_input, limits_.patience);
     const ErrorCode error = std::get<0>(co_await http::async_read(socket_, buffer_, parser, kTry));
-    if (error) co_return explain(error);
+    if (error) co_return explain(request, error);
     co_return std::nullopt;
   }
 
-  HttpResponse explain(const ErrorCode& error) const {
+  HttpResponse explain(const HttpRequest& request, const ErrorCode& error) const {
     if (timed_out_) {
       return service_.refusal(
-          408, fmt::format("the request took over {} s to arrive", Seconds(limits_.patience).count()));
+          request, 408,
+          fmt::format("the request took over {} s to arrive", Seconds(limits_.patience).count()));
     }
     if (error == http::error::body_limit) {
-      return service_.refusal(413, "the request's body is larger than " + format_bytes(limits_.body_bytes));
+      return service_.refusal(request, 413,
+                              "the request's body is larger than " + format_bytes(limits_.body_bytes));
     }
     if (error == http::error::header_limit) {
-      return service_.refusal(431,
+      return service_.refusal(request, 431,
                               "the request's header is larger than " + format_bytes(limits_.header_bytes));
     }
-    return service_.refusal(400, "the request is not valid HTTP: " + error.message());
+    return service_.refusal(request, 400, "the request is not valid HTTP: " + error.message());
   }
 
   // Returns whether the connection can take another request.
@@ -295,8 +299,8 @@ struct HttpServer::State {
     if (connections <= limits.connections) {
       co_await connection.serve();
     } else {
-      HttpResponse full =
-          service.refusal(503, fmt::format("the server has its limit of {} connections", limits.connections));
+      HttpResponse full = service.refusal(
+          {}, 503, fmt::format("the server has its limit of {} connections", limits.connections));
       co_await connection.turn_away(std::move(full));
     }
   }

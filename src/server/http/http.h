@@ -43,6 +43,7 @@ struct HttpRequest {
   std::string host;
   std::string origin;
   std::string authorization;
+  std::string api_key;            // X-Api-Key.
   std::string requested_headers;  // Access-Control-Request-Headers.
   std::string body;
 };
@@ -89,7 +90,7 @@ class HttpService {
   virtual void handle(HttpRequest request, std::shared_ptr<Responder> reply) = 0;
 
   // Words a refusal of the server's own, such as of a body that is too large.
-  virtual HttpResponse refusal(int status, std::string message) = 0;
+  virtual HttpResponse refusal(const HttpRequest& request, int status, std::string message) = 0;
 
   // Headers for whichever reply the request gets.
   virtual HttpHeaders headers_for(const HttpRequest& request) = 0;

@@ -30,16 +30,21 @@ void Choice::accept(Update update) {
   if (finish != Finish::none && parser_) parser_->finish(delta_.message);
   content.replace(filtered, std::string::npos, stop_filter_.push(std::string_view(content).substr(filtered)));
   if (finish != Finish::none) content += stop_filter_.finish();
-  delta_.finish = stop_filter_.stopped() ? Finish::stop : finish;
-  delta_.has_called |= !delta_.message.calls.empty();
+  Outcome& outcome = delta_.outcome;
+  outcome.stop = stop_filter_.match();
+  outcome.finish = stop_filter_.stopped() ? Finish::stop : finish;
+  outcome.has_called |= !delta_.message.calls.empty();
 }
 
 void Choice::add_generated(Token token, bool ends_reply) {
   const int32_t id = token.id;
+  const size_t reasoned = delta_.message.reasoning.size();
   const bool is_markup = parser_ && tokenizer_.is_special(id) &&
                          parser_->push_special(tokenizer_.token_bytes(id), delta_.message);
   const std::string text = is_markup || (ends_reply && !completion_.keep_stop) ? "" : decoder_.push(id);
   add_text(text);
+  ++tokens_;
+  if (delta_.message.reasoning.size() > reasoned) delta_.outcome.reasoning_tokens = tokens_;
   delta_.generated.push_back(id);
   if (completion_.logprobs) delta_.tokens.push_back({std::move(token), offset_});
   offset_ += characters_in(text);

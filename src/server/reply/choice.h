@@ -17,18 +17,25 @@ struct PlacedToken {
   bool scored = true;  // Nothing predicts a prompt's first token.
 };
 
+// What a choice has come to, from its beginning on.
+struct Outcome {
+  Finish finish = Finish::none;
+  std::string stop;              // The stop string that has ended it, if one has.
+  bool has_called = false;       // A tool.
+  int64_t reasoning_tokens = 0;  // Those up to the end of the reasoning.
+
+  // As the Chat Completions API words it, once the choice has finished.
+  const char* finish_reason() const {
+    return finish == Finish::length ? "length" : has_called ? "tool_calls" : "stop";
+  }
+};
+
 // A stretch of one choice: all of it, or an event's worth.
 struct Delta {
   Message message;                  // A text completion has only content.
   std::vector<PlacedToken> tokens;  // The reply's, where log-probabilities were asked for.
   std::vector<int32_t> generated;
-  Finish finish = Finish::none;
-  bool has_called = false;  // Whether the choice has called a tool, here or before.
-
-  // As the API words it, once the choice has finished.
-  const char* finish_reason() const {
-    return finish == Finish::length ? "length" : has_called ? "tool_calls" : "stop";
-  }
+  Outcome outcome;
 };
 
 // Turns one choice's tokens into text:
@@ -43,8 +50,9 @@ class Choice {
   // finishes the choice before the engine does.
   void accept(Update update);
 
+  bool has_finished() const { return delta_.outcome.finish != Finish::none; }
   const Delta& delta() const { return delta_; }
-  Delta take_delta() { return std::exchange(delta_, {.has_called = delta_.has_called}); }
+  Delta take_delta() { return std::exchange(delta_, {.outcome = delta_.outcome}); }
 
  private:
   void add_generated(Token token, bool ends_reply);
@@ -58,6 +66,7 @@ class Choice {
   std::unique_ptr<ReplyParser> parser_;
   StopFilter stop_filter_;
   int64_t offset_;
+  int64_t tokens_ = 0;
 };
 
 }  // namespace tonic

@@ -20,13 +20,14 @@ class StopFilter {
   // The text still held, for when no more is coming.
   std::string finish() { return std::exchange(held_, {}); }
 
-  bool stopped() const { return stopped_; }
+  bool stopped() const { return !match_.empty(); }
+  const std::string& match() const { return match_; }
 
  private:
   std::span<const std::string> stops_;
   bool keep_stop_;
   std::string held_;
-  bool stopped_ = false;
+  std::string match_;
 };
 
 }  // namespace tonic

@@ -7,7 +7,7 @@
 
 #include "core/random.h"
 #include "ops/records.h"
-#include "server/api/api_error.h"
+#include "server/dialect/api_error.h"
 #include "server/request/conversation.h"
 #include "server/request/reply_grammar.h"
 #include "server/request/request_body.h"
@@ -210,7 +210,12 @@ void check_model_name(const std::optional<std::string>& name, const ServedModel&
 Completion parse_completion(Endpoint endpoint, std::string_view body, const ServedModel& model,
                             const Limits& limits) {
   const RequestBody object(body, /*may_list_tokens=*/endpoint == Endpoint::text);
-  Parameters parameters(object.json());
+  return read_completion(endpoint, object.json(), model, limits);
+}
+
+Completion read_completion(Endpoint endpoint, const Json& body, const ServedModel& model,
+                           const Limits& limits) {
+  Parameters parameters(body);
   check_model_name(parameters.text("model"), model);
 
   Completion completion{.endpoint = endpoint, .settings = read_settings(parameters, model, limits)};

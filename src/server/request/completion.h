@@ -54,4 +54,8 @@ void check_model_name(const std::optional<std::string>& name, const ServedModel&
 Completion parse_completion(Endpoint endpoint, std::string_view body, const ServedModel& model,
                             const Limits& limits);
 
+// The same, of a body that has been parsed.
+Completion read_completion(Endpoint endpoint, const Json& body, const ServedModel& model,
+                           const Limits& limits);
+
 }  // namespace tonic

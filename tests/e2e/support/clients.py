@@ -1,4 +1,4 @@
-"""The official client, made to validate every reply against its typed models."""
+"""The official clients, made to validate every reply against their typed models."""
 
 from typing import Any
 
@@ -6,18 +6,27 @@ from harness import skip_unless_ci
 from serving import Server
 
 try:
+    import anthropic
     import openai
 except ImportError:
-    openai = None  # type: ignore[assignment]
+    anthropic = openai = None  # type: ignore[assignment]
+
+
+def connect(package: Any, name: str, url: str, key: str, strict: bool) -> Any:
+    if package is None:
+        skip_unless_ci("needs the openai and anthropic packages")
+    return getattr(package, name)(
+        base_url=url,
+        api_key=key,
+        max_retries=0,
+        http_client=package.DefaultHttpxClient(trust_env=False),
+        _strict_response_validation=strict,
+    )
 
 
 def client_of(server: Server, key: str = "unused", strict: bool = True) -> Any:
-    if openai is None:
-        skip_unless_ci("needs the openai package")
-    return openai.OpenAI(
-        base_url=server.url + "/v1",
-        api_key=key,
-        max_retries=0,
-        http_client=openai.DefaultHttpxClient(trust_env=False),
-        _strict_response_validation=strict,
-    )
+    return connect(openai, "OpenAI", server.url + "/v1", key, strict)
+
+
+def anthropic_client_of(server: Server, key: str = "unused") -> Any:
+    return connect(anthropic, "Anthropic", server.url, key, True)

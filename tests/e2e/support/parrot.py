@@ -11,7 +11,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 WIDTH = 32
 
 
-def make_parrot(folder: Path, template: str, script: Sequence[str], special: Sequence[str] = ()) -> Path:
+def make_parrot(
+    folder: Path, template: str, script: Sequence[str], special: Sequence[str] = (), context: int = 4096
+) -> Path:
     """A Llama whose layer does nothing, so that each token decides the next one.
 
     Each piece of the script is one token, and none may occur twice. Any other token is followed by the first.
@@ -53,7 +55,7 @@ def make_parrot(folder: Path, template: str, script: Sequence[str], special: Seq
         "intermediate_size": WIDTH,
         "num_hidden_layers": 1,
         "num_attention_heads": 1,
-        "max_position_embeddings": 4096,
+        "max_position_embeddings": context,
         "eos_token_id": ids[-1],
     }
     folder.mkdir()

@@ -20,10 +20,19 @@ struct ApiError : Error {
   std::string code;
 };
 
-HttpResponse json_response(const Json& body, int status = 200);
-HttpResponse error_response(const ApiError& error);
+// Whose way of wording errors a route has.
+enum class Dialect : uint8_t { openai, anthropic };
 
 // Any exception but an ApiError is the server's fault.
-HttpResponse error_response(const std::exception_ptr& failure);
+ApiError as_failure(const std::exception_ptr& exception);
+
+// While a request is being read, any Error is the client's.
+ApiError as_refusal(const std::exception_ptr& exception);
+
+// The `error` member of a response or an event.
+Json describe_error(const ApiError& error, Dialect dialect);
+
+HttpResponse error_response(const ApiError& error, Dialect dialect);
+HttpResponse json_response(const Json& body, int status = 200);
 
 }  // namespace tonic

@@ -1,9 +1,9 @@
-#include "server/api/tokenization.h"
+#include "server/dialect/tokenization.h"
 
 #include <nlohmann/json.hpp>
 
 #include "core/sizes.h"
-#include "server/api/api_error.h"
+#include "server/dialect/api_error.h"
 #include "server/http/lazy_json.h"
 #include "server/request/completion.h"
 #include "server/request/conversation.h"
@@ -17,7 +17,10 @@ namespace {
 constexpr int64_t kMaxTokens = 1 << 21;
 constexpr int64_t kMaxTextBytes = 32 << 20;  // A short list of ids may stand for a great deal of text.
 
+}  // namespace
+
 std::vector<int32_t> read_tokens(Parameters& parameters, const ServedModel& model) {
+  check_model_name(parameters.text("model"), model);
   if (parameters.find("messages") == nullptr) {
     const bool add_special = parameters.flag("add_special_tokens", true);
     return model.tokenizer.encode(parameters.required_text("prompt"),
@@ -27,12 +30,9 @@ std::vector<int32_t> read_tokens(Parameters& parameters, const ServedModel& mode
   return render_conversation(parameters, model, kMaxTokens).prompt.ids;
 }
 
-}  // namespace
-
 HttpResponse tokenize(std::string_view body, const ServedModel& model, const Limits& limits) {
   const RequestBody object(body, /*may_list_tokens=*/false);
   Parameters parameters(object.json());
-  check_model_name(parameters.text("model"), model);
   const bool spell = parameters.flag("return_token_strs");
   const std::vector<int32_t> ids = read_tokens(parameters, model);
   parameters.refuse_the_rest();

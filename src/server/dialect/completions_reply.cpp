@@ -1,5 +1,3 @@
-#include "server/api/schema.h"
-
 #include <algorithm>
 #include <cmath>
 #include <ctime>
@@ -8,7 +6,8 @@
 #include <nlohmann/json.hpp>
 
 #include "core/random.h"
-#include "server/api/tokenization.h"
+#include "server/dialect/completions.h"
+#include "server/dialect/tokenization.h"
 
 namespace tonic {
 namespace {
@@ -34,20 +33,41 @@ constexpr const char* kEventEnd = "\n\n";
 
 std::string as_event(std::string_view data) { return fmt::format("{}{}{}", kEventBegin, data, kEventEnd); }
 
-}  // namespace
+class CompletionWriter final : public ReplyWriter {
+ public:
+  explicit CompletionWriter(const ReplyContext& context)
+      : completion_(context.completion),
+        scored_prompts_(context.scored_prompts),
+        model_(context.model),
+        text_(context.text) {}
 
-ReplySchema::ReplySchema(const Completion& completion, const std::vector<ScoredPrompt>& scored_prompts,
-                         const ServedModel& model, LazyJson& text)
-    : completion_(completion),
-      scored_prompts_(scored_prompts),
-      model_(model),
-      text_(text),
-      chat_(completion.endpoint == Endpoint::chat),
-      id_(fmt::format("{}-{:016x}{:016x}", chat_ ? "chatcmpl" : "cmpl", fresh_seed(), fresh_seed())),
-      call_seed_(fresh_seed()),
-      created_(std::time(nullptr)) {}
+  void add_whole(std::span<const Choice> choices, const Usage& usage) override;
+  void add_event(const Event& event) override;
+  std::string last_events(const Usage& usage) override;
+  std::string error_events(const ApiError& error) override;
 
-void ReplySchema::add_whole(std::span<const Choice> choices, const Usage& usage) const {
+ private:
+  Json envelope(Json choices) const;
+  Json choice(int64_t index, const Delta& delta, bool first) const;
+  Json message(int64_t index, const Message& message, bool first) const;
+  std::span<const PlacedToken> scored_prompt_of(int64_t index) const;
+  Json prompt_logprobs(int64_t index) const;
+  Json text_logprobs(std::span<const PlacedToken> prompt, std::span<const PlacedToken> reply) const;
+  Json chat_logprobs(std::span<const PlacedToken> reply) const;
+  Json chat_token(int32_t id, float logprob) const;
+  std::string spelling(int32_t id) const;
+
+  const Completion& completion_;
+  const std::vector<ScoredPrompt>& scored_prompts_;
+  const ServedModel& model_;
+  LazyJson& text_;
+  bool chat_ = completion_.endpoint == Endpoint::chat;
+  std::string id_ = (chat_ ? "chatcmpl-" : "cmpl-") + unique_digits();
+  uint64_t call_seed_ = fresh_seed();
+  int64_t created_ = std::time(nullptr);
+};
+
+void CompletionWriter::add_whole(std::span<const Choice> choices, const Usage& usage) {
   Json reply = envelope(text_.list(std::ssize(choices), [this, choices](int64_t index) {
     return choice(index, choices[index].delta(), true);
   }));
@@ -57,7 +77,7 @@ void ReplySchema::add_whole(std::span<const Choice> choices, const Usage& usage)
   text_.add_json(reply);
 }
 
-void ReplySchema::add_event(const Event& event) const {
+void CompletionWriter::add_event(const Event& event) {
   Json list = Json::array();
   list.push_back(choice(event.index, event.delta, event.first));
   Json chunk = envelope(std::move(list));
@@ -69,16 +89,18 @@ void ReplySchema::add_event(const Event& event) const {
   text_.add(kEventEnd);
 }
 
-std::string ReplySchema::last_events(const Usage& usage) const {
+std::string CompletionWriter::last_events(const Usage& usage) {
   if (!completion_.stream_usage) return as_event("[DONE]");
   Json chunk = envelope(Json::array());
   chunk["usage"] = describe(usage);
   return as_event(chunk.dump()) + as_event("[DONE]");
 }
 
-std::string ReplySchema::error_events(std::string_view error) { return as_event(error) + as_event("[DONE]"); }
+std::string CompletionWriter::error_events(const ApiError& error) {
+  return as_event(error_response(error, Dialect::openai).body) + as_event("[DONE]");
+}
 
-Json ReplySchema::envelope(Json choices) const {
+Json CompletionWriter::envelope(Json choices) const {
   const char* chat_object = completion_.stream ? "chat.completion.chunk" : "chat.completion";
   return {{"id", id_},
           {"object", chat_ ? chat_object : "text_completion"},
@@ -87,7 +109,7 @@ Json ReplySchema::envelope(Json choices) const {
           {"choices", std::move(choices)}};
 }
 
-Json ReplySchema::choice(int64_t index, const Delta& delta, bool first) const {
+Json CompletionWriter::choice(int64_t index, const Delta& delta, bool first) const {
   Json choice = {{"index", index}};
   if (chat_) {
     choice[completion_.stream ? "delta" : "message"] = message(index, delta.message, first);
@@ -95,7 +117,8 @@ Json ReplySchema::choice(int64_t index, const Delta& delta, bool first) const {
     choice["text"] = delta.message.content;
     if (completion_.prompt_alternatives) choice["prompt_logprobs"] = prompt_logprobs(index);
   }
-  choice["finish_reason"] = delta.finish == Finish::none ? Json() : Json(delta.finish_reason());
+  choice["finish_reason"] =
+      delta.outcome.finish == Finish::none ? Json() : Json(delta.outcome.finish_reason());
   if (completion_.return_token_ids) {
     if (!chat_ && first) choice["prompt_token_ids"] = completion_.prompt_of(index).ids;
     choice["token_ids"] = delta.generated;
@@ -110,7 +133,7 @@ Json ReplySchema::choice(int64_t index, const Delta& delta, bool first) const {
 }
 
 // Clients know the reasoning by two names, vLLM's earlier and its later one.
-Json ReplySchema::message(int64_t index, const Message& message, bool first) const {
+Json CompletionWriter::message(int64_t index, const Message& message, bool first) const {
   Json fields;
   if (first) fields["role"] = "assistant";
   const bool says_something_else = !message.calls.empty() || !message.reasoning.empty();
@@ -133,12 +156,12 @@ Json ReplySchema::message(int64_t index, const Message& message, bool first) con
   return fields;
 }
 
-std::span<const PlacedToken> ReplySchema::scored_prompt_of(int64_t index) const {
+std::span<const PlacedToken> CompletionWriter::scored_prompt_of(int64_t index) const {
   return scored_prompts_[completion_.prompt_index(index)].tokens();
 }
 
 // A token's rank is known only if it is among the alternatives.
-Json ReplySchema::prompt_logprobs(int64_t index) const {
+Json CompletionWriter::prompt_logprobs(int64_t index) const {
   const std::span<const PlacedToken> prompt = scored_prompt_of(index);
   return text_.list(std::ssize(prompt), [this, prompt](int64_t position) {
     const auto& [token, offset, scored] = prompt[position];
@@ -154,8 +177,8 @@ Json ReplySchema::prompt_logprobs(int64_t index) const {
   });
 }
 
-Json ReplySchema::text_logprobs(std::span<const PlacedToken> prompt,
-                                std::span<const PlacedToken> reply) const {
+Json CompletionWriter::text_logprobs(std::span<const PlacedToken> prompt,
+                                     std::span<const PlacedToken> reply) const {
   const auto column = [&](auto field) {
     return text_.list(
         std::ssize(prompt) + std::ssize(reply), [prompt, reply, field](size_t position) -> Json {
@@ -177,7 +200,7 @@ Json ReplySchema::text_logprobs(std::span<const PlacedToken> prompt,
           {"text_offset", column([](const PlacedToken& placed) { return placed.offset; })}};
 }
 
-Json ReplySchema::chat_logprobs(std::span<const PlacedToken> reply) const {
+Json CompletionWriter::chat_logprobs(std::span<const PlacedToken> reply) const {
   const auto entry = [this, reply](int64_t position) {
     const Token& token = reply[position].token;
     Json::array_t likeliest;
@@ -190,15 +213,21 @@ Json ReplySchema::chat_logprobs(std::span<const PlacedToken> reply) const {
   return {{"content", text_.list(std::ssize(reply), entry)}};
 }
 
-Json ReplySchema::chat_token(int32_t id, float logprob) const {
+Json CompletionWriter::chat_token(int32_t id, float logprob) const {
   const std::string_view bytes = model_.tokenizer.token_bytes(id);
   return {{"token", spelling(id)},
           {"logprob", logprob_number(logprob)},
           {"bytes", std::vector<uint8_t>(bytes.begin(), bytes.end())}};
 }
 
-std::string ReplySchema::spelling(int32_t id) const {
+std::string CompletionWriter::spelling(int32_t id) const {
   return completion_.tokens_as_ids ? fmt::format("token_id:{}", id) : spell_token(model_.tokenizer, id);
+}
+
+}  // namespace
+
+std::unique_ptr<ReplyWriter> make_completion_writer(const ReplyContext& context) {
+  return std::make_unique<CompletionWriter>(context);
 }
 
 }  // namespace tonic

@@ -1,4 +1,4 @@
-#include "server/api/scored_prompt.h"
+#include "server/dialect/scored_prompt.h"
 
 namespace tonic {
 
