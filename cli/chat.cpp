@@ -104,8 +104,8 @@ void converse(const ChatCommandOptions& options, const ServedModel& model, const
                                        .stop_tokens = model.eos_ids}};
     try {
       ChatPrompt prompt = next.prompt(limits.context - std::min(options.max_tokens, limits.context / 4));
-      completion.form = ReplyForm{.style = model.traits.call_style.value_or(CallStyle::llama),
-                                  .reasoning = reasoning_after(prompt.text)};
+      completion.form = ReplyForm{.markup = model.traits.markup,
+                                  .reasoning = model.traits.markup.reasoning.after(prompt.text)};
       completion.prompts.push_back({std::move(prompt.ids)});
       check(completion.request_for(0), limits);
     } catch (const Error& error) {

@@ -97,12 +97,12 @@ void add_access_flags(CLI::App& command, Access& access) {
 }
 
 void add_chat_format_flags(CLI::App& command, ServeOptions& options) {
-  static const std::map<std::string, CallStyle> kParsers = {
-      {"hermes", CallStyle::qwen}, {"llama3_json", CallStyle::llama}, {"openai", CallStyle::harmony}};
-  const auto set_style = [&options](const std::string& name) { options.text.call_style = kParsers.at(name); };
+  static const std::map<std::string, CallFormat> kParsers = {
+      {"hermes", hermes_calls()}, {"llama3_json", llama_calls()}, {"openai", harmony_calls()}};
+  const auto set_format = [&options](const std::string& name) { options.text.calls = kParsers.at(name); };
   add_chat_template_flag(command, options.chat_template);
   command
-      .add_option_function<std::string>("--tool-call-parser", set_style,
+      .add_option_function<std::string>("--tool-call-parser", set_format,
                                         "How the model calls tools [as its template does]")
       ->check(CLI::IsMember(kParsers))
       ->type_name("NAME");

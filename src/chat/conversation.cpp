@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "chat/fitting.h"
 #include "core/error.h"
 
 namespace tonic {
@@ -130,12 +131,11 @@ std::string read_reasoning(Parameters& message) {
 }
 
 void add_assistant_fields(Parameters& given, const Json& tools, const TemplateTraits& traits, Json& message) {
-  const bool harmony = traits.call_style == CallStyle::harmony;
+  const bool harmony = traits.markup.is_harmony();
   for (const char* field : {"function_call", "audio"}) {
     if (given.find(field) != nullptr) given.refuse(field, "is not supported");
   }
   Json::array_t calls = read_calls(given, tools);
-  if (harmony && calls.size() > 1) given.refuse("tool_calls", "may hold only one call with this model");
 
   // Beside a call, gpt-oss's template takes content or reasoning but not both.
   const std::string reasoning = read_reasoning(given);
@@ -143,17 +143,7 @@ void add_assistant_fields(Parameters& given, const Json& tools, const TemplateTr
     message[traits.reasoning_field] = reasoning;
   }
 
-  if (calls.empty()) return;
-  if (traits.shows_tools) {
-    message["tool_calls"] = std::move(calls);
-    return;
-  }
-  // The template would drop them, so they go in as the model was made to write them.
-  for (const Json& call : calls) {
-    message["content"].get_ref<std::string&>() +=
-        fmt::format(R"({{"name": {}, "parameters": {}}})", call["function"]["name"].dump(),
-                    call["function"]["arguments"].dump());
-  }
+  if (!calls.empty()) message["tool_calls"] = std::move(calls);
 }
 
 // Templates test whether a field is there, so one that is null or empty must not be. Most would skip a
@@ -184,7 +174,7 @@ Json read_messages(Parameters& parameters, const Json& tools, const TemplateTrai
 }
 
 Json read_variables(Parameters& parameters, const TemplateTraits& traits) {
-  static constexpr std::array kEfforts = {"none", "minimal", "low", "medium", "high", "xhigh"};
+  static constexpr std::array kEfforts = {"none", "minimal", "low", "medium", "high", "xhigh", "max"};
   Json variables =
       parameters.object("chat_template_kwargs") ? *parameters.find("chat_template_kwargs") : Json();
   const std::optional<std::string> effort = parameters.text("reasoning_effort");
@@ -196,8 +186,6 @@ Json read_variables(Parameters& parameters, const TemplateTraits& traits) {
     variables["reasoning_effort"] = *effort;
   } else if (traits.reads_enable_thinking) {
     variables["enable_thinking"] = *effort != "none";
-  } else {
-    parameters.refuse("reasoning_effort", "has no effect on this model's chat template");
   }
   return variables;
 }
@@ -209,7 +197,7 @@ Json read_shown_tools(Parameters& parameters, const TemplateTraits& traits) {
     Json tool = given;
     drop_padding_from_schema(tool);
     // gpt-oss's template fails on a function with no description.
-    if (traits.call_style == CallStyle::harmony) tool["function"].emplace("description", "");
+    if (traits.markup.is_harmony()) tool["function"].emplace("description", "");
     tools.push_back(std::move(tool));
   }
   const Json* choice = parameters.find("tool_choice");
@@ -222,6 +210,7 @@ Conversation read_conversation(Parameters& parameters, const TemplateTraits& tra
   Conversation conversation{.tools = read_shown_tools(parameters, traits),
                             .variables = read_variables(parameters, traits)};
   conversation.messages = read_messages(parameters, conversation.tools, traits);
+  fit_to_template(conversation, traits);
   return conversation;
 }
 

@@ -4,6 +4,7 @@
 // give the chat template the same thing.
 
 #include <string_view>
+#include <vector>
 
 #include <nlohmann/json.hpp>
 
@@ -21,6 +22,13 @@ struct Conversation {
   Json messages;
   Json tools;      // Null if the model is shown none.
   Json variables;  // Null, or an object such as {"enable_thinking": false}.
+
+  // For each message, the given ones [begin, end) that it stems from. See fit_to_template().
+  struct Origin {
+    size_t begin;
+    size_t end;
+  };
+  std::vector<Origin> origins;
 };
 
 // Reads the OpenAI API's `messages`, `tools`, `tool_choice`, `chat_template_kwargs` and `reasoning_effort`.

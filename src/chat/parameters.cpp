@@ -9,10 +9,10 @@
 namespace tonic {
 namespace {
 
-// Parameters that say nothing about what is generated.
-constexpr auto kWithoutEffect =
-    std::to_array<std::string_view>({"metadata", "prediction", "prompt_cache_key", "prompt_cache_retention",
-                                     "request_id", "safety_identifier", "service_tier", "store", "user"});
+// Parameters that say nothing about what is generated, or are hints that only OpenAI's models take.
+constexpr auto kWithoutEffect = std::to_array<std::string_view>(
+    {"metadata", "prediction", "prompt_cache_key", "prompt_cache_retention", "request_id",
+     "safety_identifier", "service_tier", "store", "user", "verbosity"});
 
 // Parameters of OpenAI's and vLLM's that an endpoint lacks, each with the values at which it does nothing.
 constexpr std::string_view kNeutralValues = R"({
@@ -27,8 +27,7 @@ constexpr std::string_view kNeutralValues = R"({
   "priority": [0],
   "spaces_between_special_tokens": [true],
   "suffix": [""],
-  "use_beam_search": [false],
-  "verbosity": ["medium"]
+  "use_beam_search": [false]
 })";
 
 }  // namespace

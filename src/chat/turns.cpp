@@ -98,7 +98,7 @@ Text without_opening(TextView written, TextView prompt) {
 
 // The model writes its own tags as tokens, even where a user could only spell them.
 void allow_special_tags(Text& written, const Tokenizer& tokenizer) {
-  if (!tokenizer.is_special(tokenizer.find_token(kThinkEnd).value_or(-1))) return;
+  if (!tokenizer.is_special(tokenizer.find_token(ReasoningTags().end).value_or(-1))) return;
   for (const TextView tag : {kOpenTag, kCloseTag}) {
     if (const size_t at = jinja::find(written, tag); at != kNowhere) written.replace(at, tag.size(), tag);
   }
@@ -158,8 +158,8 @@ Text Turns::prompt(int64_t begins, int64_t answer) const {
 
 Turns::Reply Turns::reply(int64_t begins, int64_t answer, TextView prompt) const {
   constexpr size_t kLastWords = 32;
-  const Reasoning state =
-      reasoning_after(jinja::to_utf8(prompt.substr(prompt.size() - std::min(prompt.size(), kLastWords))));
+  const Reasoning state = ReasoningTags().after(
+      jinja::to_utf8(prompt.substr(prompt.size() - std::min(prompt.size(), kLastWords))));
   const char32_t flags = plain_ | jinja::kFromAnswer;
   const Json& message = messages_[message_of(answer)];
   const Thought thought(message, traits_.reasoning_field, flags);

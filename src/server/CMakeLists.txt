@@ -8,9 +8,12 @@ tonic_layer(server
           dialect/responses_request.cpp dialect/scored_prompt.cpp dialect/tokenization.cpp dialect/transcript.cpp
           dialect/translation.cpp
           http/http.cpp http/lazy_json.cpp http/log.cpp http/work_lanes.cpp
-          reply/call_reader.cpp reply/choice.cpp reply/harmony_parser.cpp reply/stop_filter.cpp reply/tag_parser.cpp
+          reply/call_reader.cpp reply/choice.cpp reply/harmony_parser.cpp reply/literal_reader.cpp
+          reply/markup_match.cpp reply/stop_filter.cpp reply/tag_parser.cpp reply/tagged_reader.cpp
+          reply/value_types.cpp
           request/answer_format.cpp request/completion.cpp request/conversation.cpp request/reply_grammar.cpp
-          request/request_body.cpp request/served_model.cpp request/settings.cpp request/tools.cpp
+          request/reply_rules.cpp request/request_body.cpp request/served_model.cpp request/settings.cpp
+          request/tools.cpp
   USES chat engine grammar
   PRIVATE Boost::headers)
 

@@ -1,6 +1,5 @@
 """Fixtures that all the end-to-end tests share. Tests must not change the files that they give."""
 
-import importlib.util
 import os
 import random
 import re
@@ -9,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness import MICRO, export, skip_unless_ci, tonic, write_jsonl
+from published import read_templates
 
 FORTUNES = Path("/usr/share/games/fortunes")
 
@@ -64,9 +64,4 @@ def fp8_export(trained_run: Path) -> Path:
 
 @pytest.fixture(scope="session")
 def published_templates() -> dict[str, str]:
-    """TRL ships the templates of many published models, and its own rewritings of them."""
-    package = importlib.util.find_spec("trl")
-    if package is None:
-        skip_unless_ci("needs the trl package")
-    paths = sorted(Path(package.origin).parent.rglob("*.jinja"))
-    return {path.stem: path.read_bytes().decode() for path in paths if not path.stem.endswith("_training")}
+    return read_templates() or skip_unless_ci("needs the trl package")

@@ -265,13 +265,13 @@ def test_a_message_stays_text(client: Any, fp8_export: Path) -> None:
 
 def test_a_template_may_refuse_a_conversation(fp8_export: Path, tmp_path: Path) -> None:
     (tmp_path / "strict.jinja").write_text(
-        "{% if messages | length > 1 %}{{ raise_exception('Roles must alternate') }}{% endif %}"
+        "{% if messages | length > 1 %}{{ raise_exception('One message only') }}{% endif %}"
         "{{ messages[0].content }}"
     )
     with serving(fp8_export, "--chat-template", tmp_path / "strict.jinja") as server:
         client = client_of(server)
-        with pytest.raises(openai.BadRequestError, match="Roles must alternate"):
-            chat(client, QUESTION * 2)
+        with pytest.raises(openai.BadRequestError, match="One message only"):
+            chat(client, [*QUESTION, {"role": "assistant", "content": "No."}, *QUESTION])
         assert chat(client, max_tokens=2).usage.completion_tokens == 2
 
 
@@ -298,8 +298,8 @@ def test_a_given_template_replaces_the_one_for_tools_too(fp8_export: Path, tmp_p
         ("best_of", 2),
         ("suffix", "end"),
         ("use_beam_search", True),
-        ("reasoning_effort", "high"),
-        ("tools", [{"type": "function", "function": {"name": "f"}}]),
+        ("reasoning_effort", "frantic"),
+        ("tools", "all"),
         ("tool_choice", "required"),
         ("response_format", "json"),
         ("guided_regex", "("),

@@ -168,9 +168,11 @@ def test_a_response_format_binds_the_answer_but_not_the_reasoning(family: Family
 
 
 def test_reasoning_effort(family: Family) -> None:
-    status, reply = family.server.call("/tokenize", {"messages": QUESTION, "reasoning_effort": "none"})
+    _, reply = family.server.call(
+        "/tokenize", {"messages": QUESTION, "reasoning_effort": "none", "verbosity": "low"}
+    )
     if family.name == "llama3_1":
-        assert (status, reply["error"]["param"]) == (400, "reasoning_effort")
+        assert reply == family.server.call("/tokenize", {"messages": QUESTION})[1]
     else:
         prompt = family.server.call("/detokenize", {"tokens": reply["tokens"]})[1]["prompt"]
         assert {"qwen3": "<think>\n\n</think>", "gptoss": "Reasoning: none"}[family.name] in prompt
@@ -188,6 +190,12 @@ class TestAModelWithoutTools:
         Alarm.model_validate_json(reply.tool_calls[0].function.arguments)
         tokens = plain.server.call("/tokenize", {"messages": [*QUESTION, reply.model_dump()]})[1]["tokens"]
         assert '"loud"' in plain.server.call("/detokenize", {"tokens": tokens})[1]["prompt"]
+
+    def test_it_is_shown_the_tools_and_answers(self, plain: Family) -> None:
+        tools = [tool("ping", {})]
+        assert plain.ask(tools=tools, max_tokens=5, extra_body={"min_tokens": 5}).message.content
+        tokens = plain.server.call("/tokenize", {"messages": QUESTION, "tools": tools})[1]["tokens"]
+        assert '{"name":"ping"' in plain.server.call("/detokenize", {"tokens": tokens})[1]["prompt"]
 
     def test_vllms_guides(self, plain: Family) -> None:
         def text(**options: object) -> Any:

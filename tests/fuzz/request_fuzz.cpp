@@ -69,9 +69,9 @@ void write_reply(const JobSpec& spec, const ServedModel& model, std::string_view
 
 void try_everywhere(std::string_view body) {
   static const Tokenizer tokenizer = make_tokenizer();
-  static const ServedModel models[] = {{"m", tokenizer, {256}, {.call_style = CallStyle::qwen}},
-                                       {"m", tokenizer, {256}, {.call_style = CallStyle::llama}},
-                                       {"m", tokenizer, {256}, {.call_style = CallStyle::harmony}}};
+  static const ServedModel models[] = {{"m", tokenizer, {256}, {.calls = hermes_calls()}},
+                                       {"m", tokenizer, {256}, {.calls = llama_calls()}},
+                                       {"m", tokenizer, {256}, {.calls = harmony_calls()}}};
   static Tenant tenant(0, 1 << 20);
   const auto attempt = [&](const char* path, const ServedModel& model) {
     const ParsedRequest parsed = parse_request(route_of(path), body, model, kLimits, tenant);

@@ -3,6 +3,7 @@
 #include <ostream>
 
 #include <gtest/gtest.h>
+#include <nlohmann/json.hpp>
 
 #include "core/random.h"
 
@@ -17,10 +18,34 @@ namespace {
 
 class ReplyParserTest : public ::testing::Test {
  protected:
-  const ReplyForm plain{.style = CallStyle::qwen};
-  const ReplyForm qwen{.style = CallStyle::qwen, .tools = {"f", "g"}};
-  const ReplyForm llama{.style = CallStyle::llama, .tools = {"f", "g"}};
-  const ReplyForm harmony{.style = CallStyle::harmony, .tools = {"f", "g"}};
+  const ReplyForm plain{.markup = {hermes_calls()}};
+  const ReplyForm qwen{.markup = {hermes_calls()}, .tools = {{"f"}, {"g"}}};
+  const ReplyForm llama{.markup = {llama_calls()}, .tools = {{"f"}, {"g"}}};
+  const ReplyForm harmony{.markup = {harmony_calls()}, .tools = {{"f"}, {"g"}}};
+  const ReplyForm ours{.tools = {{"f"}, {"g"}}};
+  const ReplyForm python{.markup = {{.syntax = CallFormat::Syntax::literal,
+                                     .marker = "<calls>",
+                                     .first = "<calls>\1",
+                                     .next = "\n\1",
+                                     .last = "</calls>",
+                                     .quote = "<q>"}},
+                         .tools = {{"f"}, {"g"}}};
+  const ReplyForm xml{.markup = {{.syntax = CallFormat::Syntax::tagged,
+                                  .marker = "<tool_call>",
+                                  .first = "<tool_call>\n<function=\1>\n",
+                                  .last = "</function>\n</tool_call>",
+                                  .text_member = {"<p=\3>\n", "\n</p>\n"},
+                                  .other_member = {"<p=\3>\n", "\n</p>\n"}}},
+                      .tools = {{"f",
+                                 {{"text", types(R"({"type": "string"})")},
+                                  {"count", types(R"({"$ref": "#/$defs/n", "$defs": {"n": {"enum": [1]}}})")},
+                                  {"maybe", types(R"({"type": ["string", "null"]})")}}},
+                                {"g"}}};
+
+  static ValueTypes types(std::string_view text) {
+    const Json schema = parse_json(text, "the schema");
+    return ValueTypes::of(schema, schema);
+  }
 };
 
 // Pushes pieces of up to `longest` bytes. What is written <|so|> is a special token.
@@ -61,7 +86,7 @@ TEST_F(ReplyParserTest, ReasoningIsKeptApart) {
   EXPECT_EQ(parse(plain, "<think>\na < b\n\nc\n</think>\n\nd\n"), (Message{"a < b\n\nc", "d\n"}));
   EXPECT_EQ(parse(plain, "<think>\n\n</think>\n\nd"), (Message{"", "d"}));
   EXPECT_EQ(parse(plain, "<think>cut</thi"), (Message{"cut</thi"}));
-  EXPECT_EQ(parse({.style = CallStyle::qwen, .reasoning = Reasoning::begun}, "a</think>b"),
+  EXPECT_EQ(parse({.markup = {hermes_calls()}, .reasoning = Reasoning::begun}, "a</think>b"),
             (Message{"a", "b"}));
   EXPECT_EQ(parse(qwen, R"(<think><tool_call>{"name": "f"}</think>)"),
             (Message{R"(<tool_call>{"name": "f"})"}));
@@ -69,10 +94,10 @@ TEST_F(ReplyParserTest, ReasoningIsKeptApart) {
 
 TEST_F(ReplyParserTest, AContinuedMessageGoesOnWhereItWas) {
   EXPECT_EQ(
-      parse({.style = CallStyle::qwen, .reasoning = Reasoning::begun, .continues = true}, " a</think>b"),
+      parse({.markup = {hermes_calls()}, .reasoning = Reasoning::begun, .continues = true}, " a</think>b"),
       (Message{" a", "b"}));
-  EXPECT_EQ(parse({.style = CallStyle::qwen, .continues = true}, "<think> a"), (Message{"", "<think> a"}));
-  EXPECT_EQ(parse({.style = CallStyle::harmony, .continues = true}, " a<|return|>"), (Message{"", " a"}));
+  EXPECT_EQ(parse({.markup = {hermes_calls()}, .continues = true}, "<think> a"), (Message{"", "<think> a"}));
+  EXPECT_EQ(parse({.markup = {harmony_calls()}, .continues = true}, " a<|return|>"), (Message{"", " a"}));
 }
 
 TEST_F(ReplyParserTest, QwenCalls) {
@@ -117,6 +142,44 @@ TEST_F(ReplyParserTest, LlamaCalls) {
       (Message{.calls = {{0, "f", R"({"a": 1})"}, {1, "g", "{}"}}}));
 }
 
+TEST_F(ReplyParserTest, OurCallsMayFollowText) {
+  EXPECT_EQ(parse(ours, R"(See {"name": "Ada"}.{"name": "f", "parameters": {}}{"name": "g"})"),
+            (Message{.content = R"(See {"name": "Ada"}.)", .calls = {{0, "f", "{}"}, {1, "g", "{}"}}}));
+}
+
+TEST_F(ReplyParserTest, LiteralsBecomeJson) {
+  EXPECT_EQ(parse(python, R"py(<calls>f(a='it\'s "x)"', b = (True, None,), c={1: -2e3},)
+g{d:<q>\n"<</q><q>}</calls>Done)py"),
+            (Message{.content = "Done",
+                     .calls = {{0, "f", R"js({"a":"it's \"x)\"", "b" : [true, null], "c":{"1": -2e3}})js"},
+                               {1, "g", R"({"d":"\\n\"<</q>"})"}}}));
+  for (const char* text : {"<calls>h()</calls>", "<calls>f is one", "<calls>f"})
+    EXPECT_EQ(parse(python, text), (Message{.content = text}));
+}
+
+TEST_F(ReplyParserTest, TaggedArgumentsAreTypedByTheirSchema) {
+  const auto arguments = [&](const std::string& members) {
+    return parse(xml, "<tool_call>\n<function=f>\n" + members + "</function>\n</tool_call>")
+        .calls.at(0)
+        .arguments;
+  };
+  EXPECT_EQ(arguments(""), "{}");
+  EXPECT_EQ(arguments("<p=text>\n12\n</p>\n<p=count>\n12\n</p>\n"), R"({"text": "12", "count": 12})");
+  EXPECT_EQ(arguments("<p=text>\n\n  a < \"b\"\n\n</p><p=count>many</p>"),
+            R"({"text": "\n  a < \"b\"\n", "count": "many"})");
+  EXPECT_EQ(arguments("<p=maybe>None</p><p=maybe>7</p><p=text>\n\n</p>"),
+            R"({"maybe": null, "maybe": "7", "text": ""})");
+  EXPECT_EQ(arguments("<p=new key>{'a': [False]}</p><p=x>1 + 1</p>"),
+            R"({"new key": {"a": [false]}, "x": "1 + 1"})");
+  EXPECT_EQ(arguments(R"({"text": "12"})"), R"({"text": "12"})");
+}
+
+TEST_F(ReplyParserTest, TaggedTextIsPassedOnAsItComes) {
+  Message message;
+  make_parser(xml)->push("<tool_call><function=f><p=text>\nlong\n</", message);
+  EXPECT_EQ(message, (Message{.calls = {{0, "f", R"({"text": "long)"}}}));
+}
+
 TEST_F(ReplyParserTest, ArgumentsArePassedOnAsTheyCome) {
   const auto parser = make_parser(qwen);
   Message message;
@@ -127,7 +190,7 @@ TEST_F(ReplyParserTest, ArgumentsArePassedOnAsTheyCome) {
 }
 
 TEST_F(ReplyParserTest, OneCallEndsAReplyThatMayHaveNoMore) {
-  const ReplyForm form{.style = CallStyle::llama, .tools = {"f"}, .parallel_calls = false};
+  const ReplyForm form{.markup = {llama_calls()}, .tools = {{"f"}}, .parallel_calls = false};
   EXPECT_EQ(parse(form, R"({"name": "f"}{"name": "f"})"), (Message{.calls = {{0, "f", "{}"}}}));
 }
 
@@ -164,11 +227,22 @@ TEST_F(ReplyParserTest, AnyJumbleOfMarkupReadsAlikeHoweverItIsCut) {
                                          "<|channel|>",
                                          "<|message|>",
                                          "<|end|>",
-                                         "analysis"};
-  for (uint64_t seed = 0; seed < 300; ++seed) {
+                                         "analysis",
+                                         "<calls>f(",
+                                         "</calls>",
+                                         "<q>",
+                                         "'",
+                                         ")",
+                                         "a=",
+                                         "<tool_call><function=f>",
+                                         "<p=text>",
+                                         "<p=x>",
+                                         "</p>",
+                                         "</function>"};
+  for (uint64_t seed = 0; seed < 1000; ++seed) {
     std::string text;
     for (int i = 0; i < 12; ++i) text += kParts[Random(seed).below(i, std::size(kParts))];
-    for (const ReplyForm* form : {&qwen, &llama, &harmony}) parse(*form, text);
+    for (const ReplyForm* form : {&qwen, &llama, &harmony, &ours, &python, &xml}) parse(*form, text);
   }
 }
 

@@ -129,15 +129,25 @@ Value or_default(const Value& input, const Arguments& arguments) {
   return missing ? arguments.get(0, "default_value", U"") : input;
 }
 
+// NaN unless it is a number, or a string that spells one.
+double number_in(const Value& input) {
+  if (input.is_whole()) return static_cast<double>(input.as_integer());
+  if (!input.is(Value::string)) return input.is(Value::real) ? input.as_real() : NAN;
+  const std::string text = to_utf8(call_method("strip", input).as_text());
+  double number = NAN;
+  const char* end = text.data() + text.size();
+  return std::from_chars(text.data(), end, number).ptr == end ? number : NAN;
+}
+
 Value to_integer(const Value& input, const Arguments& arguments) {
   if (input.is_whole()) return input.as_integer();
-  double number = input.is(Value::real) ? input.as_real() : NAN;
-  if (input.is(Value::string)) {
-    const std::string text = to_utf8(call_method("strip", input).as_text());
-    if (std::from_chars(text.data(), text.data() + text.size(), number).ptr != text.data() + text.size())
-      number = NAN;
-  }
+  const double number = number_in(input);
   return std::abs(number) < 0x1p63 ? static_cast<int64_t>(number) : arguments.get(0, "default", int64_t{0});
+}
+
+Value to_real(const Value& input, const Arguments& arguments) {
+  const double number = number_in(input);
+  return std::isnan(number) ? arguments.get(0, "default", 0.0) : Value(number);
 }
 
 // An indent given as a string or as a number of spaces.
@@ -221,6 +231,7 @@ Value apply_filter(std::string_view name, const Value& input, const Arguments& a
       {"default", or_default},
       {"dictsort", dictsort},
       {"first", end_item<0>},
+      {"float", to_real},
       {"indent", indent},
       {"int", to_integer},
       {"items", items},

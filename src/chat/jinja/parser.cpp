@@ -238,13 +238,20 @@ class Parser {
     return sees({"==", "!=", "<", "<=", ">", ">=", "in"}) || (sees({"not"}) && sees({"in"}, 1));
   }
 
+  std::string take_comparison() { return accept("not") ? "not " + take() : take(); }
+
+  // `a < b < c` is `a < b and b < c`. Copies of anything but a simple `b` would multiply when nested.
   Expression comparison() {
     Expression result = sum();
     if (!sees_comparison()) return result;
-    const std::string symbol = accept("not") ? "not " + take() : take();
+    const std::string symbol = take_comparison();
     result = node(Expression::binary, symbol, std::move(result), sum());
-    require(!sees_comparison(), "chained comparisons are not supported");
-    return result;
+    if (!sees_comparison()) return result;
+    require(result.operands[1].height <= 2, "the middle of a chained comparison is too complex");
+    const std::string second_symbol = take_comparison();
+    Expression second = node(Expression::binary, second_symbol, Expression(result.operands[1]), sum());
+    require(!sees_comparison(), "a chain of more than two comparisons is not supported");
+    return node(Expression::logical_and, {}, std::move(result), std::move(second));
   }
 
   Expression sum() { return left_to_right(Expression::binary, {"+", "-"}, &Parser::concatenation); }

@@ -204,14 +204,17 @@ std::vector<Example> Encoder::encode_chat(const ChatRecord& chat, int64_t seq_le
   if (chat.is_trained.empty()) return {};
   add_template_variables(template_variables_, *chat.request);
   const Conversation conversation = chat.conversation(chat_->traits());
+  std::vector<bool> is_trained;
+  for (const auto [begin, end] : conversation.origins)
+    is_trained.push_back(
+        std::all_of(chat.is_trained.begin() + begin, chat.is_trained.begin() + end, std::identity()));
   std::vector<Example> examples;
   for (ChatExample& encoded :
-       chat_->encode(conversation, chat.is_trained, splits_chats_ ? seq_len + 1 : INT64_MAX)) {
+       chat_->encode(conversation, is_trained, splits_chats_ ? seq_len + 1 : INT64_MAX)) {
     Example& example = examples.emplace_back(with_answers(std::move(encoded.ids), encoded.answers));
     example.is_chat = true;
     example.lacks_history = encoded.lacks_history;
     example.lacks_reasoning = encoded.lacks_reasoning;
-    if (!conversation.tools.is_null() && !chat_->traits().shows_tools) example.fields_left_out = {"tools"};
   }
   return examples;
 }

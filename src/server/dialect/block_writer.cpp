@@ -53,8 +53,7 @@ void BlockWriter::take(const Delta& delta) {
   add_text(Kind::reasoning, delta.message.reasoning);
   add_text(Kind::text, delta.message.content);
   for (const CallPiece& piece : calls) {
-    if (!piece.name.empty())
-      open({.kind = Kind::call, .name = piece.name, .call_id = fmt::format("call_{:016x}", fresh_seed())});
+    if (!piece.name.empty()) open({.kind = Kind::call, .name = piece.name, .call_id = new_call_id()});
     extend(piece.arguments);
   }
   if (outcome_.finish != Finish::none && blocks_.empty()) open({Kind::text});

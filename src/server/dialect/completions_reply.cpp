@@ -5,7 +5,6 @@
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
 
-#include "core/random.h"
 #include "server/dialect/completions.h"
 #include "server/dialect/tokenization.h"
 
@@ -49,7 +48,7 @@ class CompletionWriter final : public ReplyWriter {
  private:
   Json envelope(Json choices) const;
   Json choice(int64_t index, const Delta& delta, bool first) const;
-  Json message(int64_t index, const Message& message, bool first) const;
+  Json message(const Message& message, bool first) const;
   std::span<const PlacedToken> scored_prompt_of(int64_t index) const;
   Json prompt_logprobs(int64_t index) const;
   Json text_logprobs(std::span<const PlacedToken> prompt, std::span<const PlacedToken> reply) const;
@@ -63,7 +62,6 @@ class CompletionWriter final : public ReplyWriter {
   LazyJson& text_;
   bool chat_ = completion_.endpoint == Endpoint::chat;
   std::string id_ = (chat_ ? "chatcmpl-" : "cmpl-") + unique_digits();
-  uint64_t call_seed_ = fresh_seed();
   int64_t created_ = std::time(nullptr);
 };
 
@@ -112,7 +110,7 @@ Json CompletionWriter::envelope(Json choices) const {
 Json CompletionWriter::choice(int64_t index, const Delta& delta, bool first) const {
   Json choice = {{"index", index}};
   if (chat_) {
-    choice[completion_.stream ? "delta" : "message"] = message(index, delta.message, first);
+    choice[completion_.stream ? "delta" : "message"] = message(delta.message, first);
   } else {
     choice["text"] = delta.message.content;
     if (completion_.prompt_alternatives) choice["prompt_logprobs"] = prompt_logprobs(index);
@@ -133,7 +131,7 @@ Json CompletionWriter::choice(int64_t index, const Delta& delta, bool first) con
 }
 
 // Clients know the reasoning by two names, vLLM's earlier and its later one.
-Json CompletionWriter::message(int64_t index, const Message& message, bool first) const {
+Json CompletionWriter::message(const Message& message, bool first) const {
   Json fields;
   if (first) fields["role"] = "assistant";
   const bool says_something_else = !message.calls.empty() || !message.reasoning.empty();
@@ -146,7 +144,7 @@ Json CompletionWriter::message(int64_t index, const Message& message, bool first
     Json call;
     if (completion_.stream) call["index"] = piece.index;
     if (!piece.name.empty()) {
-      call["id"] = fmt::format("call_{:016x}", Random(call_seed_).fork(index).bits(piece.index));
+      call["id"] = new_call_id();
       call["type"] = "function";
       call["function"]["name"] = piece.name;
     }

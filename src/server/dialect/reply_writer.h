@@ -59,6 +59,8 @@ inline std::string unique_digits() {
   return fmt::format("{:08x}{:08x}{:08x}{:08x}", entropy(), entropy(), entropy(), entropy());
 }
 
+inline std::string new_call_id() { return "call_" + unique_digits().substr(0, 16); }
+
 // A request of any API, once it has been read: what to generate, and how to answer.
 struct JobSpec {
   Completion completion;

@@ -85,7 +85,7 @@ void Translation::add_tool(const std::string& name, Parameters& tool, std::strin
   Json& tools = chat_["tools"];
   Json function = {{"name", name}};
   const auto carry = [&](const char* to, std::string_view from) {
-    if (const Json* value = tool.find(from)) function[to] = *value;
+    if (const Json* value = tool.find(from)) function.emplace(to, Json(*value));
     origins_.emplace_back(fmt::format("tools[{}].function.{}", tools.size(), to), tool.path_of(from));
   };
   carry("name", "name");

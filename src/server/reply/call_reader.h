@@ -1,46 +1,39 @@
 #pragma once
 
-#include <span>
+#include <memory>
 #include <string>
 
 #include "server/reply/reply_parser.h"
 
 namespace tonic {
 
-// Reads what may be a tool call: a JSON object with a known "name", and "arguments" or "parameters". Where
-// the name comes first, as it nearly always does, the arguments are passed on as they arrive.
+// Reads the body of what may be a call (chat/markup.h), and passes its arguments on as JSON while they
+// arrive.
 class CallReader {
  public:
   enum class Outcome : uint8_t { undecided, call, text };
 
-  // `index` is the call's place in the message. The names outlive the reader.
-  CallReader(std::span<const std::string> tools, int64_t index) : tools_(tools), index_(index) {}
+  virtual ~CallReader() = default;
 
-  // Consumes `input` up to the object's end.
-  Outcome read(std::string& input, Message& message);
+  // Consumes `input` up to the body's end.
+  virtual Outcome read(std::string& input, Message& message) = 0;
 
   // For when no more is coming.
-  Outcome finish(Message& message);
+  virtual Outcome finish(std::string& input, Message& message) = 0;
 
   // What has been consumed, if the outcome is `text`.
-  const std::string& text() const { return head_; }
-
- private:
-  enum class Part : uint8_t { head, arguments, tail };
-
-  void track(char next);
-  void consume(char next, Message& message);
-  bool begin_arguments(Message& message);
-
-  std::span<const std::string> tools_;
-  int64_t index_;
-  Part part_ = Part::head;
-  std::string head_;
-  bool nested_before_ = false;
-
-  int64_t depth_ = 0;
-  bool in_string_ = false;
-  bool escaped_ = false;
+  virtual std::string text() const { return {}; }
 };
+
+// The form and the tool outlive a reader, and `index` is the call's place in the message.
+
+// For a body that has the name too.
+std::unique_ptr<CallReader> make_object_reader(const ReplyForm& form, int64_t index);
+
+// For arguments that begin with a bracket.
+std::unique_ptr<CallReader> make_literal_reader(const ReplyForm& form, int64_t index);
+
+std::unique_ptr<CallReader> make_tagged_reader(const ReplyForm& form, const CallableTool& tool,
+                                               int64_t index);
 
 }  // namespace tonic

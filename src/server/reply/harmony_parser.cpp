@@ -4,7 +4,6 @@
 //
 // whose first two words the prompt has written. Only special tokens mark it up, never text that spells them.
 
-#include <algorithm>
 #include <utility>
 
 #include "server/reply/reply_parser.h"
@@ -62,7 +61,7 @@ class HarmonyParser final : public ReplyParser {
   void begin_body(Message& message) {
     const std::string header = std::exchange(header_, {});
     const std::string_view tool = word_after("to=functions.", header);
-    if (std::ranges::count(form_.tools, tool) > 0) {
+    if (form_.find_tool(tool) != nullptr) {
       part_ = Part::arguments;
       message.calls.push_back({calls_++, std::string(tool)});
     } else {

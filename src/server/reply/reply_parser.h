@@ -3,25 +3,39 @@
 // Sorts a reply's text, as it comes, into reasoning, content and tool calls. The result does not depend on
 // how the text is cut into pieces.
 
+#include <algorithm>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "chat/traits.h"
+#include "chat/markup.h"
+#include "server/reply/value_types.h"
 
 namespace tonic {
 
+struct CallableTool {
+  std::string name;
+  std::map<std::string, ValueTypes, std::less<>> arguments;  // Only where the markup does not show types.
+};
+
 // What one request's replies may hold.
 struct ReplyForm {
-  CallStyle style;
+  Markup markup;
   Reasoning reasoning = Reasoning::possible;
-  std::vector<std::string> tools;  // A call to anything else is mere text.
+  std::vector<CallableTool> tools;  // A call to anything else is mere text.
   bool parallel_calls = true;
 
   // The prompt ends within the message's reasoning, if that has begun, or its content.
   bool continues = false;
+
+  // Null if there is none of that name.
+  const CallableTool* find_tool(std::string_view name) const {
+    const auto found = std::ranges::find(tools, name, &CallableTool::name);
+    return found == tools.end() ? nullptr : &*found;
+  }
 };
 
 struct CallPiece {
@@ -67,7 +81,7 @@ std::unique_ptr<ReplyParser> make_tag_parser(const ReplyForm& form);
 std::unique_ptr<ReplyParser> make_harmony_parser(const ReplyForm& form);
 
 inline std::unique_ptr<ReplyParser> make_parser(const ReplyForm& form) {
-  return form.style == CallStyle::harmony ? make_harmony_parser(form) : make_tag_parser(form);
+  return form.markup.is_harmony() ? make_harmony_parser(form) : make_tag_parser(form);
 }
 
 }  // namespace tonic

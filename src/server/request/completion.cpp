@@ -145,24 +145,24 @@ void read_text_request(Parameters& parameters, const ServedModel& model, const L
   if (format) completion.settings.grammar = text_grammar(*format, model, limits);
 }
 
-Reasoning reasoning_within(std::string_view content) {
-  const bool is_open = content.find(kThinkBegin) != content.npos && content.find(kThinkEnd) == content.npos;
-  return is_open ? Reasoning::begun : Reasoning::over;
+CallableTool callable_tool(const Tool& tool, const CallFormat& format) {
+  CallableTool callable{tool.name};
+  if (format.syntax != CallFormat::Syntax::tagged || tool.schema == nullptr) return callable;
+  const Json* referent = referent_of(*tool.schema, *tool.schema);
+  const Json& object = referent != nullptr ? *referent : *tool.schema;
+  if (!object.contains("properties")) return callable;
+  for (const auto& [key, property] : object["properties"].items())
+    callable.arguments.emplace(key, ValueTypes::of(property, *tool.schema));
+  return callable;
 }
 
-// Any model can be forced to call a tool, in Llama's style if it has none of its own.
-ReplyForm reply_form(const ToolOffer& offer, const RenderedChat& chat, const TemplateTraits& traits) {
-  if (!offer.callable.empty() && !offer.forced && !(traits.shows_tools && traits.call_style)) {
-    refuse_parameter(
-        "tools", fmt::format("needs a 'tool_choice' that forces a call, since this model's chat template {}",
-                             traits.shows_tools ? "writes calls in an unknown format" : "leaves tools out"));
-  }
-  ReplyForm form{
-      .style = traits.call_style.value_or(CallStyle::llama),
-      .reasoning = chat.continued ? reasoning_within(*chat.continued) : reasoning_after(chat.prompt.text),
-      .parallel_calls = offer.parallel,
-      .continues = chat.continued.has_value()};
-  for (const Tool& tool : offer.callable) form.tools.push_back(tool.name);
+ReplyForm reply_form(const ToolOffer& offer, const RenderedChat& chat, const Markup& markup) {
+  const ReasoningTags& tags = markup.reasoning;
+  ReplyForm form{.markup = markup,
+                 .reasoning = chat.continued ? tags.within(*chat.continued) : tags.after(chat.prompt.text),
+                 .parallel_calls = offer.parallel,
+                 .continues = chat.continued.has_value()};
+  for (const Tool& tool : offer.callable) form.tools.push_back(callable_tool(tool, markup.calls));
   return form;
 }
 
@@ -181,7 +181,7 @@ void read_chat_request(Parameters& parameters, const ServedModel& model, const L
   RenderedChat chat = render_conversation(parameters, model, most_counted(limits));
   parameters.refuse_the_rest();
   add_prompt(completion, {std::move(chat.prompt.ids)}, limits);
-  completion.form = reply_form(offer, chat, model.traits);
+  completion.form = reply_form(offer, chat, model.traits.markup);
   completion.settings.grammar = chat_grammar(format, offer, *completion.form, model, limits);
 }
 

@@ -9,7 +9,7 @@ RenderedChat render_conversation(Parameters& parameters, const ServedModel& mode
       model.chat_template.has_value(),
       "the model '{}' has no chat template: use /v1/completions, or start the server with --chat-template",
       model.name);
-  const auto [messages, tools, variables] = read_conversation(parameters, model.traits);
+  const auto [messages, tools, variables, origins] = read_conversation(parameters, model.traits);
   const bool continues = parameters.flag("continue_final_message");
   const bool opens_turn = parameters.flag("add_generation_prompt", !continues);
   if (continues && opens_turn)

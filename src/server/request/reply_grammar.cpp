@@ -4,135 +4,93 @@
 
 #include <nlohmann/json.hpp>
 
-#include "core/error.h"
-#include "grammar/grammar.h"
+#include "server/request/reply_rules.h"
 
 namespace tonic {
 namespace {
 
-class ReplyRules : public GrammarBuilder {
- public:
-  ReplyRules(const ServedModel& model, const Limits& limits)
-      : GrammarBuilder(model.vocabulary(limits.vocabulary)), tokenizer_(model.tokenizer) {}
-
-  Rule answer(const AnswerFormat& format) {
-    return blaming(format.parameter, [&] {
-      if (format.value == nullptr) return any_object();
-      if (format.kind == AnswerFormat::Kind::regex) return regex(format.value->get<std::string>());
-      if (format.kind == AnswerFormat::Kind::json) {
-        const bool as_text = format.value->is_string();
-        return json(as_text ? parse_json(format.value->get<std::string>(), "the schema") : *format.value);
-      }
-      std::vector<Rule> texts;
-      for (const Json& choice : *format.value) texts.push_back(text(choice.get<std::string>()));
-      return one_of(texts);
-    });
-  }
-
-  Rule tagged_reply(const std::optional<AnswerFormat>& format, const ToolOffer& offer,
-                    const ReplyForm& form) {
-    const bool qwen = form.style == CallStyle::qwen;
-    std::vector<Rule> endings;
-    if (!offer.callable.empty()) endings.push_back(qwen ? qwen_calls(offer) : json_call(offer, "parameters"));
-    if (!offer.forced) {
-      if (format) {
-        endings.push_back(answer(*format));
-      } else if (qwen) {
-        endings = {sequence({text_without(kCallBegin), optional(endings.front())})};
-      } else {
-        endings.push_back(regex(R"(\s*[^{\s][\s\S]*)"));
-      }
+Rule answer_rule(ReplyRules& rules, const AnswerFormat& format) {
+  return ReplyRules::blaming(format.parameter, [&] {
+    if (format.value == nullptr) return rules.json({{"type", "object"}});
+    if (format.kind == AnswerFormat::Kind::regex) return rules.regex(format.value->get<std::string>());
+    if (format.kind == AnswerFormat::Kind::json) {
+      const bool as_text = format.value->is_string();
+      return rules.json(as_text ? parse_json(format.value->get<std::string>(), "the schema") : *format.value);
     }
-    return after_reasoning(form.reasoning, one_of(endings));
-  }
+    std::vector<Rule> texts;
+    for (const Json& choice : *format.value) texts.push_back(rules.text(choice.get<std::string>()));
+    return rules.one_of(texts);
+  });
+}
 
-  // A call's recipient may come before its channel or after it.
-  Rule harmony_reply(const std::optional<AnswerFormat>& format, const ToolOffer& offer) {
-    const Rule says_json =
-        optional(one_of({text(" json"), sequence({text(" "), tag("<|constrain|>"), text("json")})}));
-    const Rule commentary = sequence({tag("<|channel|>"), text("commentary")});
-    std::vector<Rule> endings;
-    for (const Tool& tool : offer.callable) {
-      const Rule recipient = text(" to=functions." + tool.name);
-      const Rule header = one_of({sequence({commentary, recipient}), sequence({recipient, commentary})});
-      endings.push_back(
-          sequence({header, says_json, tag("<|message|>"), arguments(tool, offer), tag("<|call|>")}));
-    }
-    if (!offer.forced) {
-      const Rule body = format ? answer(*format) : regex(R"([\s\S]*)");
-      endings.push_back(sequence(
-          {tag("<|channel|>"), text("final"), says_json, tag("<|message|>"), body, tag("<|return|>")}));
-    }
-    const Rule analysis =
-        sequence({tag("<|channel|>"), text("analysis"), tag("<|message|>"), regex(R"([\s\S]*)"),
-                  tag("<|end|>"), tag("<|start|>"), text("assistant")});
-    return sequence({optional(analysis), one_of(endings)});
+// Where calls have no marker, an answer may not begin as one does.
+Rule unlike_any_call(ReplyRules& rules, const CallFormat& format, const ToolOffer& offer) {
+  std::string initials;
+  for (const Tool& tool : offer.callable) {
+    const unsigned char initial = (with_slot_filled(format.first, kNameSlot, tool.name) + '{').front();
+    initials += fmt::format("\\u{:04x}", initial);
   }
+  return rules.regex(fmt::format(R"(\s*[^{}\s][\s\S]*)", initials));
+}
 
- private:
-  template <class MakeRule>
-  static Rule blaming(std::string_view parameter, MakeRule make_rule) {
-    try {
-      return make_rule();
-    } catch (const Error& error) {
-      refuse_parameter(parameter, fmt::format("cannot be enforced: {}", error.what()));
+Rule after_reasoning(ReplyRules& rules, const ReplyForm& form, Rule rest) {
+  const ReasoningTags& tags = form.markup.reasoning;
+  const bool may_begin = form.reasoning == Reasoning::possible && rules.has_token(tags.end);
+  if (form.reasoning != Reasoning::begun && !may_begin) return rest;
+  const Rule thought =
+      rules.sequence({rules.tokens_without(tags.end), rules.tag(tags.end), rules.regex(R"(\n{0,2})")});
+  return rules.sequence(
+      {may_begin ? rules.optional(rules.sequence({rules.markup(tags.begin), thought})) : thought, rest});
+}
+
+Rule tagged_reply(ReplyRules& rules, const std::optional<AnswerFormat>& format, const ToolOffer& offer,
+                  const ReplyForm& form) {
+  const CallFormat& calls = form.markup.calls;
+  std::vector<Rule> endings;
+  if (!offer.callable.empty()) endings.push_back(calls_rule(rules, calls, offer));
+  if (!offer.forced) {
+    if (format) {
+      endings.push_back(answer_rule(rules, *format));
+    } else if (calls.marker.empty()) {
+      endings.push_back(unlike_any_call(rules, calls, offer));
+    } else {
+      endings = {rules.sequence({rules.tokens_without(calls.marker), rules.optional(endings.front())})};
     }
   }
+  return after_reasoning(rules, form, rules.one_of(endings));
+}
 
-  Rule any_object() { return json({{"type", "object"}}); }
-
-  Rule tag(std::string_view spelling) {
-    const std::optional<int32_t> id = tokenizer_.find_token(spelling);
-    return id ? token(*id) : text(spelling);
+// A call's recipient may come before its channel or after it.
+Rule harmony_reply(ReplyRules& rules, const std::optional<AnswerFormat>& format, const ToolOffer& offer) {
+  const Rule says_json =
+      rules.optional(rules.one_of({rules.text(" json"), rules.markup(" <|constrain|>json")}));
+  const auto message = [&](Rule header, Rule body, std::string_view end) {
+    return rules.sequence({header, says_json, rules.tag("<|message|>"), body, rules.tag(end)});
+  };
+  const Rule any_text = rules.regex(R"([\s\S]*)");
+  const Rule commentary = rules.markup("<|channel|>commentary");
+  std::vector<Rule> endings;
+  for (const Tool& tool : offer.callable) {
+    const Rule recipient = rules.text(" to=functions." + tool.name);
+    const Rule header =
+        rules.one_of({rules.sequence({commentary, recipient}), rules.sequence({recipient, commentary})});
+    endings.push_back(message(header, json_arguments(rules, tool, offer), "<|call|>"));
   }
-
-  // Where a tag takes several tokens, ruling out its first character is the price of ruling it out.
-  Rule text_without(std::string_view tag) {
-    const std::optional<int32_t> id = tokenizer_.find_token(tag);
-    return id ? anything_but(*id) : regex("[^<]*");
+  if (!offer.forced) {
+    const Rule body = format ? answer_rule(rules, *format) : any_text;
+    endings.push_back(message(rules.markup("<|channel|>final"), body, "<|return|>"));
   }
-
-  Rule after_reasoning(Reasoning reasoning, Rule rest) {
-    const bool may_begin = reasoning == Reasoning::possible && tokenizer_.find_token(kThinkBegin);
-    if (reasoning != Reasoning::begun && !may_begin) return rest;
-    const Rule thought = sequence({text_without(kThinkEnd), tag(kThinkEnd), regex(R"(\n{0,2})")});
-    return sequence({may_begin ? optional(sequence({tag(kThinkBegin), thought})) : thought, rest});
-  }
-
-  // Arguments are an object even where the schema does not say so.
-  Rule arguments(const Tool& tool, const ToolOffer& offer) {
-    if (!offer.forced && !tool.strict) return any_object();
-    if (tool.schema == nullptr || tool.schema->empty()) return text("{}");
-    Json schema = *tool.schema;
-    if (!schema.contains("$ref") && !schema.contains("anyOf")) schema.emplace("type", "object");
-    return blaming(tool.parameter, [&] { return json(schema); });
-  }
-
-  Rule json_call(const ToolOffer& offer, std::string_view arguments_key) {
-    std::vector<Rule> calls;
-    for (const Tool& tool : offer.callable) {
-      const Rule head = text(fmt::format(R"({}", "{}": )", tool.name, arguments_key));
-      calls.push_back(sequence({head, arguments(tool, offer)}));
-    }
-    return sequence({text(R"({"name": ")"), one_of(calls), text("}")});
-  }
-
-  Rule qwen_calls(const ToolOffer& offer) {
-    const Rule new_line = text("\n");
-    const Rule call =
-        sequence({tag(kCallBegin), new_line, json_call(offer, "arguments"), new_line, tag(kCallEnd)});
-    return offer.parallel ? one_or_more(sequence({call, optional(new_line)})) : call;
-  }
-
-  const Tokenizer& tokenizer_;
-};
+  const Rule analysis = rules.sequence(
+      {rules.markup("<|channel|>analysis<|message|>"), any_text, rules.markup("<|end|><|start|>assistant")});
+  return rules.sequence({rules.optional(analysis), rules.one_of(endings)});
+}
 
 }  // namespace
 
 std::shared_ptr<const Grammar> text_grammar(const AnswerFormat& format, const ServedModel& model,
                                             const Limits& limits) {
   ReplyRules rules(model, limits);
-  const Rule root = rules.answer(format);
+  const Rule root = answer_rule(rules, format);
   return std::move(rules).build(root);
 }
 
@@ -142,10 +100,10 @@ std::shared_ptr<const Grammar> chat_grammar(const std::optional<AnswerFormat>& f
   if (!format && !offer.forced && std::ranges::none_of(offer.callable, &Tool::strict)) return nullptr;
   if (form.continues && !offer.callable.empty())
     refuse_parameter("continue_final_message", "cannot be combined with masks on tool calls");
-  if (form.continues && form.style == CallStyle::harmony) return text_grammar(*format, model, limits);
+  if (form.continues && form.markup.is_harmony()) return text_grammar(*format, model, limits);
   ReplyRules rules(model, limits);
-  const Rule root = form.style == CallStyle::harmony ? rules.harmony_reply(format, offer)
-                                                     : rules.tagged_reply(format, offer, form);
+  const Rule root = form.markup.is_harmony() ? harmony_reply(rules, format, offer)
+                                             : tagged_reply(rules, format, offer, form);
   return std::move(rules).build(root);
 }
 

@@ -18,8 +18,8 @@ ServedModel::ServedModel(std::string served_name, Tokenizer model_tokenizer,
       allow_special_tokens(options.allow_special_tokens) {
   require(find_invalid_utf8(name) == std::string::npos,
           "the model's name is not UTF-8: set --served-model-name");
-  if (options.call_style) traits.call_style = options.call_style;
-  if (traits.call_style != CallStyle::harmony) return;
+  if (options.calls) traits.markup.calls = *options.calls;
+  if (!traits.markup.is_harmony()) return;
 
   for (const char* token : {"<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"}) {
     require(tokenizer.is_special(tokenizer.find_token(token).value_or(-1)),

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "chat/chat_template.h"
+#include "chat/traits.h"
 #include "engine/request.h"
 #include "server/reply/reply_parser.h"
 #include "text/tokenizer.h"
@@ -18,8 +19,8 @@ class Vocabulary;
 constexpr Sampling kNeutralSampling{.temperature = 1};
 
 struct TextOptions {
-  bool allow_special_tokens = false;    // In chat messages.
-  std::optional<CallStyle> call_style;  // Overrules the template's.
+  bool allow_special_tokens = false;  // In chat messages.
+  std::optional<CallFormat> calls;    // Overrules the template's.
 };
 
 // The text side of the model. Any number of threads may use it at once.

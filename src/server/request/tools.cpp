@@ -1,24 +1,17 @@
 #include "server/request/tools.h"
 
 #include <algorithm>
-#include <cctype>
 
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
+
+#include "chat/markup.h"
 
 namespace tonic {
 namespace {
 
 constexpr size_t kMaxTools = 512;
 constexpr size_t kMaxNameBytes = 128;
-
-// Such a name needs no escaping in JSON, and is one word in a harmony header.
-bool is_tool_name(std::string_view name) {
-  const auto is_allowed = [](unsigned char c) {
-    return std::isalnum(c) != 0 || c == '_' || c == '-' || c == '.';
-  };
-  return !name.empty() && name.size() <= kMaxNameBytes && std::ranges::all_of(name, is_allowed);
-}
 
 // The inside of {"type": "function", "function": {...}}.
 Parameters function_of(Parameters wrapper) {
@@ -36,7 +29,7 @@ std::vector<Tool> read_tools(Parameters& parameters) {
               .parameter = function.path_of("parameters"),
               .schema = function.object("parameters") ? function.find("parameters") : nullptr,
               .strict = function.flag("strict")};
-    if (!is_tool_name(tool.name)) {
+    if (!is_plain_name(tool.name)) {
       function.refuse("name", fmt::format("must be 1 to {} letters, digits, '_', '-' or '.'", kMaxNameBytes));
     }
     if (std::ranges::count(tools, tool.name, &Tool::name) > 0)
@@ -47,6 +40,10 @@ std::vector<Tool> read_tools(Parameters& parameters) {
 }
 
 }  // namespace
+
+bool is_plain_name(std::string_view name) {
+  return !name.empty() && name.size() <= kMaxNameBytes && std::ranges::all_of(name, is_in_name);
+}
 
 ToolOffer read_tool_offer(Parameters& parameters) {
   ToolOffer offer{.callable = read_tools(parameters),

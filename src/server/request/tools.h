@@ -23,6 +23,9 @@ struct ToolOffer {
   bool parallel = true;
 };
 
+// Such a name needs no escaping in JSON, and is one word in any markup.
+bool is_plain_name(std::string_view name);
+
 // Reads tools, tool_choice and parallel_tool_calls.
 ToolOffer read_tool_offer(Parameters& parameters);
 
