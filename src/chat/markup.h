@@ -36,7 +36,7 @@ struct CallFormat {
   Syntax syntax = Syntax::object;
   std::string marker;  // The text by which calls are found. With none, they can only open the answer.
   std::string first;
-  std::string next;  // Empty if a message has only one call.
+  std::string next;  // If it is empty, masks allow only one call.
   std::string last;
 
   // Of the `object` syntax.

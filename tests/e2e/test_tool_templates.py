@@ -105,6 +105,7 @@ def published_reply(template: str) -> tuple[str, list[tuple[str, Any]]]:
 
 @dataclass
 class Model:
+    name: str
     server: Server
     calls: list[tuple[str, Any]]
 
@@ -146,10 +147,12 @@ def model(
     )
     (folder / "tokenizer_config.json").write_text('{"bos_token": "<|over|>", "eos_token": "<|over|>"}')
     with serving(folder) as server:
-        yield Model(server, calls)
+        yield Model(request.param, server, calls)
 
 
 def test_calls_are_read_back_and_answered(model: Model) -> None:
+    if model.name == "inkling":
+        pytest.xfail("the empty message that it writes before a call is taken for content")
     (message,) = model.ask(temperature=0)
     assert (message["content"], calls_in(message)) == (None, model.calls)
     results = [

@@ -201,6 +201,8 @@ Value range(const Arguments& arguments) {
 
 Value make_dict(const Arguments& arguments) {
   Dict members = arguments.get(0, {}, Dict()).as_dict();
+  const Value more = arguments.get(1, {}, Dict());
+  for (const auto& [key, value] : more.as_dict()) set_member(members, key, value);
   for (const auto& [name, value] : arguments.keywords) set_member(members, from_utf8(name), value);
   return members;
 }

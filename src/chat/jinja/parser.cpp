@@ -311,8 +311,11 @@ class Parser {
     }
   }
 
+  // dict() alone takes `**members`, and as a positional argument, so that their keys keep their flags.
   void arguments(Expression& call) {
+    const bool is_dict = call.kind == Expression::call && call.operands.front().name == "dict";
     separated(")", [&] {
+      if (is_dict && accept("**")) return add_operand(call, expression());
       if (!sees({"="}, 1)) return add_operand(call, expression());
       const std::string& keyword = name();
       expect("=");

@@ -174,9 +174,17 @@ class TagParser final : public ReplyParser {
     return enter(State::text);
   }
 
+  // An object's brace tells a call from other text even where no markup comes between two.
+  MarkupMatch match_next() const {
+    if (format_.syntax != CallFormat::Syntax::object)
+      return format_.next.empty() ? MarkupMatch() : match_markup(format_.next, held_);
+    MarkupMatch match = match_markup(format_.next + '{', held_);
+    if (match) --match.size;
+    return match;
+  }
+
   bool read_after_body() {
-    const MarkupMatch next =
-        without_layout(format_.next).empty() ? MarkupMatch() : match_markup(format_.next, held_);
+    const MarkupMatch next = match_next();
     const MarkupMatch last = match_markup(format_.last, held_);
     if (next.is_undecided() || (!next && last.is_undecided())) return false;
     if (take_head(next)) {

@@ -82,6 +82,7 @@ SNIPPETS = [
     "{{ 'aXa'.replace('a', 'b', 1) }} {{ 'ab cd'.title() }} {{ 'éB' | capitalize }} {{ 'aa'.find('b') }}",
     "{{ 'a\n\nb' | indent(2) }}|{{ 'a\nb' | indent('>', true) }}|{{ '12' | int }} "
     "{{ 'x' | int(3) }} {{ 2.7 | int }}",
+    "{{ dict({'a': 1, 'b': 2}, **{'b': 3}) }} {{ dict(**{'c': 4}) }}",
     "{{ '1.5' | float }} {{ 2 | float }} {{ 'x' | float }} {{ 1 < 2 <= 2 }} {{ 3 > 1 > 2 }} {{ 2 < 1 < 5 }}",
     "{{ x | default('d') }} {{ '' | d('e', true) }} {{ x | length }} "
     "{{ x is iterable }} {{ none.x is defined }}",
