@@ -1,7 +1,16 @@
-# The chat page's files become string literals.
-foreach(file index.html chat.css chat.js)
-  file(READ page/${file} ${file})
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS page/${file})
-endforeach()
-configure_file(page/page_files.h.in page_files.h @ONLY)
-target_include_directories(tonic_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+# The chat page's files become string literals, compiled apart from the layer so that an edit rebuilds little.
+block()
+  file(GLOB paths CONFIGURE_DEPENDS page/*.html page/*.css page/*.js)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${paths})
+  set(entries "")
+  foreach(path IN LISTS paths)
+    cmake_path(GET path FILENAME name)
+    file(READ ${path} text)
+    string(APPEND entries "{\"${name}\", R\"embedded(${text})embedded\"},\n")
+  endforeach()
+
+  set(source ${CMAKE_CURRENT_BINARY_DIR}/page_files.cpp)
+  configure_file(page/files.cpp.in ${source} @ONLY)
+  set_source_files_properties(${source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON)
+  target_sources(tonic_server PRIVATE ${source})
+endblock()
