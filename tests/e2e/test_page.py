@@ -20,12 +20,13 @@ REPLY = "".join(SCRIPT[3:-1])
 TEMPLATE = """{% if messages[-1].content == 'Recite' %}
 {{ raise_exception('[' + messages[:-1] | map(attribute='content') | join('|') + ']') }}{% endif %}?"""
 
-# While `window.held` is set, the page is given each stream only up to its code block.
+# When `window.held` is set, the page is given the next stream only up to its code block.
 HOLD_STREAMS = """{
   const real = fetch;
   window.fetch = async (path, options) => {
     const response = await real(path, options);
     if (!window.held || !options.body) return response;
+    window.held = false;
     const part = new TextEncoder().encode((await response.text()).split("```")[0]);
     return new Response(new ReadableStream({ start: (stream) => stream.enqueue(part) }));
   };
@@ -433,5 +434,5 @@ def test_pathological_markdown_keeps_its_text(tab: Tab) -> None:
     """At this length, quadratic work would take minutes and unbounded nesting would overflow the stack."""
     units = ["> ", "- ", "1. ", "*a ", "a* ", "**a _", "[", "[a](", "<http:", "`a``", "|", " ", "#", "\\"]
     script = """return texts.filter((unit) => [false, true].every((growing) =>
-      html([`start\\n${unit.repeat(200000 / unit.length)}end`, growing]).match(/start.*end/s)))"""
+      html([`start\\n${unit.repeat(200000 / unit.length)} end`, growing]).match(/start.*end/s)))"""
     assert with_markdown(tab, units, script) == units

@@ -32,6 +32,12 @@ function dedented(line, columns) {
   return line.slice(i);
 }
 
+// Removes the indentation that the lines share, up to a limit.
+function unindented(lines, limit) {
+  const shared = lines.reduce((least, line) => (isBlank(line) ? least : Math.min(least, indentOf(line))), limit);
+  return lines.map((line) => dedented(line, shared));
+}
+
 // The place of the first line from `at` on that does not belong.
 function endOf(lines, at, belongs) {
   while (at < lines.length && belongs(lines[at], at)) ++at;
@@ -51,7 +57,7 @@ function copyCode({ target }) {
 
 function codeBlock(lines, indent, language = "") {
   const copyButton = tree("button", ["Copy"], { type: "button", className: "quiet", onclick: copyCode });
-  const code = tree("code", [lines.map((line) => dedented(line, indent)).join("\n")]);
+  const code = tree("code", [unindented(lines, indent).join("\n")]);
   return tree("figure", [tree("figcaption", [tree("span", [language]), copyButton]), tree("pre", [code], { tabIndex: 0 })]);
 }
 
@@ -145,8 +151,9 @@ class Blocks {
       if (match.groups.marker.at(-1) !== marker.at(-1)) break;
       const indent = indentOf(this.lines[at]);
       const end = endOfIndented(this.lines, at + 1, indent + 2);
-      const rest = this.lines.slice(at + 1, end).map((line) => dedented(line, indent + match.groups.marker.length + 1));
-      items.push(tree("li", this.#nested([this.lines[at].slice(match[0].length).trimStart(), ...rest], end)));
+      const first = this.lines[at].slice(match[0].length).trimStart();
+      const rest = unindented(this.lines.slice(at + 1, end), indent + match.groups.marker.length + 1);
+      items.push(tree("li", this.#nested([first, ...rest], end)));
       at = endOf(this.lines, end, isBlank);
     }
     return [number ? tree("ol", items, { start: Number(number) }) : tree("ul", items), at];

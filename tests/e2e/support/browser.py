@@ -14,6 +14,7 @@ from serving import wait_until
 
 # Loopback under another name. Browsers trust it no more than any other host on plain http.
 PLAIN_HOST = "tonic.test"
+CONTROL = 2
 KEY_CODES = {"Tab": 9, "Enter": 13, "Escape": 27, "ArrowRight": 39}
 
 FLAGS = [
@@ -132,8 +133,9 @@ class Tab:
             self.call("Input.dispatchKeyEvent", type=kind, **event)
 
     def paste(self, selector: str) -> None:
-        self.click(selector)
-        self.call("Input.dispatchKeyEvent", type="keyDown", commands=["selectAll", "paste"])
+        self.fill(selector, "")
+        for kind, commands in (("keyDown", ["paste"]), ("keyUp", [])):
+            self.call("Input.dispatchKeyEvent", type=kind, key="v", modifiers=CONTROL, commands=commands)
 
     def screenshot(self, path: Path) -> None:
         path.write_bytes(base64.b64decode(self.call("Page.captureScreenshot")["data"]))
