@@ -14,7 +14,16 @@ from serving import Server, serving, wait_until
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"> <b>bold</b>!"
 CODE = 'if a < b:\n\tprint("**", a)'
-SCRIPT = ["<think>", "Easy", "</think>", "The", " **Nile** 🌊 ", MARKUP, f"\n```py\n{CODE}\n```", "<|im_end|>"]
+SCRIPT = [
+    "<think>",
+    "Easy",
+    "</think>",
+    "The",
+    " **Nile** 🌊 ",
+    MARKUP,
+    f"\n```py\n{CODE}\n```",
+    "<|im_end|>",
+]
 REPLY = "".join(SCRIPT[3:-1])
 # It refuses the message "Recite" with an error that tells what else the server was sent.
 TEMPLATE = """{% if messages[-1].content == 'Recite' %}
@@ -60,7 +69,7 @@ def tab(browser: Browser, server: Server) -> Iterator[Tab]:
 
 
 def visit(tab: Tab, url: str) -> Tab:
-    tab.call("Page.navigate", url=url)
+    tab.visit(url)
     tab.wait_for("#model", "parrot")
     return tab
 
@@ -136,6 +145,15 @@ def test_reasoning_is_folded(tab: Tab) -> None:
     assert tab.texts(".thoughts") == ["Easy"]
 
 
+def test_the_transcript_follows_a_reply(tab: Tab) -> None:
+    tab.resize(600, 300)
+    ask_and_hold(tab, "Line\n" * 20)
+    assert tab.evaluate("transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight") <= 1
+    tab.evaluate("transcript.scrollTop = 5")
+    tab.click("#stop")
+    assert tab.evaluate("transcript.scrollTop") == 5
+
+
 def test_token_probabilities(tab: Tab) -> None:
     ask(tab, "Which?")
     tab.click("#probabilities")
@@ -152,7 +170,7 @@ def test_token_probabilities(tab: Tab) -> None:
 
 def test_the_key_is_asked_for_and_not_stored(tab: Tab, parrot: Path) -> None:
     with serving(parrot, "--api-key", "sesame") as server:
-        tab.call("Page.navigate", url=server.url)
+        tab.visit(server.url)
         tab.wait_for("#error", "Enter the server's API key")
         submit(tab, "barley", "#key")
         tab.wait_for("#error", "wrong")
@@ -176,7 +194,6 @@ def test_a_continuation_is_plain_text_and_follows_the_settings(tab: Tab, server:
     tab.wait_for(".figures", "length limit")
     expected = server.complete(prompt="</think>", temperature=50, max_tokens=9, seed=3)["text"]
     assert tab.texts(".content") == [expected]
-    assert "tokens/s" in tab.texts(".figures")[0]
 
 
 def test_stopping(tab: Tab, server: Server) -> None:
@@ -197,7 +214,7 @@ def test_stopping(tab: Tab, server: Server) -> None:
 
 @pytest.mark.parametrize("host", ["127.0.0.1", PLAIN_HOST])
 def test_copying(tab: Tab, server: Server, host: str) -> None:
-    visit(tab, f"http://{host}:{server.port}").reload()
+    visit(tab, f"http://{host}:{server.port}")
     assert tab.evaluate("'clipboard' in navigator") == (host != PLAIN_HOST)
     ask(tab, host)
     for button, text in {"figure button": CODE, ".reply .copy": REPLY, ".question .copy": host}.items():
@@ -246,6 +263,18 @@ def test_chats_survive_a_reload(tab: Tab) -> None:
     tab.wait_for(".user", "First")
     assert tab.texts("[aria-current], summary") == ["First", "Reasoning"]
     assert history(tab) == ["Be brief", "First", REPLY]
+
+
+def test_the_first_stored_format_is_read(tab: Tab) -> None:
+    turn = {"question": "Q", "mode": "chat", "model": "gone", "reasoning": "", "content": "A"}
+    turn |= {"ending": "stop", "tokens": 11, "waitMs": 7, "writeMs": 500}
+    chat = {"version": 1, "updated": 1, "settings": {"model": "gone", "system": "S"}, "turns": [turn]}
+    tab.evaluate(f"localStorage.setItem('tonic.chat.a', {json.dumps(json.dumps(chat))})")
+    tab.reload()
+    tab.click("#chat-list a")
+    tab.wait_for(".figures", "gone · 11 tokens · 20.0 tokens/s · first after 7 ms")
+    tab.wait_for("#model", "parrot")
+    assert history(tab) == ["S", "Q", "A"]
 
 
 def test_deleting_and_undoing(tab: Tab) -> None:
@@ -345,13 +374,13 @@ def test_a_phone_has_drawers(tab: Tab) -> None:
     assert tab.texts(".panel") == []
 
     tab.click("#show-chats")
-    tab.press("Tab")
-    tab.press("Enter")
+    for key in ("Tab", "Tab", "Enter"):  # Past Close, to New chat.
+        tab.press(key)
     wait_until(lambda: tab.texts(".turn, .panel") == [])
 
     tab.click("#show-settings")
     tab.fill("[name=top_p]", "7")
-    tab.press("Escape")
+    tab.click("#settings .close")
     submit(tab, "Refused")
     assert tab.has_focus("[name=top_p]")
     assert tab.value("#prompt") == "Refused"

@@ -29,7 +29,8 @@ function entry(chat) {
   const title = titleOf(chat);
   const ariaCurrent = chat.id === conversation.openChat().id ? "page" : null;
   const link = element("a", { href: `#${chat.id}`, title, ariaCurrent, onclick: closeDrawer }, title);
-  const deleter = Object.assign(button("×", "delete", () => remove(chat)), { title: "Delete", ariaLabel: `Delete ${title}` });
+  const deleter = button("×", "delete", () => remove(chat));
+  deleter.title = deleter.ariaLabel = `Delete “${title}”`;
   return element("li", {}, link, deleter);
 }
 

@@ -33,7 +33,11 @@ function link(target, label, source) {
   return href ? tree("a", label, { href, title: href, target: "_blank", rel: "noopener noreferrer" }) : source;
 }
 
-const unlinked = (part) => (part.tag === "a" ? part.children : part.tag ? { ...part, children: part.children.flatMap(unlinked) } : part);
+// A link inside a label would take the click to another place than the link around it.
+function unlinked(part) {
+  if (typeof part === "string") return part;
+  return part.tag === "a" ? part.children : tree(part.tag, part.children.flatMap(unlinked));
+}
 
 function code(text) {
   const padded = text.startsWith(" ") && text.endsWith(" ") && text.trim();

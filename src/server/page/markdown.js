@@ -1,4 +1,4 @@
-// Markdown's blocks. Each reader takes the lines and a place in them, and gives a tree and the place after it.
+// Markdown's blocks. Each reader takes the place of its first line, and gives a tree and the place after it.
 // A line is read a few times at each depth of nesting, and the depth is bounded, so the time is linear in the text.
 
 import { copy } from "./dom.js";
@@ -80,7 +80,8 @@ class Blocks {
   all() {
     const blocks = [];
     for (let at = 0, block; (at = endOf(this.lines, at, isBlank)) < this.lines.length; blocks.push(block)) {
-      [block, at] = this.#readerAt(at)?.call(this, at) ?? this.#plain(at);
+      const otherwise = indentOf(this.lines[at]) >= TAB ? this.#indentedCode : this.#paragraph;
+      [block, at] = (this.#readerAt(at) ?? otherwise).call(this, at);
     }
     return blocks;
   }
@@ -102,10 +103,6 @@ class Blocks {
 
   #nested(lines, end) {
     return new Blocks(lines, this.#growsAt(end), this.depth + 1).all();
-  }
-
-  #plain(at) {
-    return indentOf(this.lines[at]) >= TAB ? this.#indentedCode(at) : this.#paragraph(at);
   }
 
   #paragraph(at) {

@@ -20,8 +20,10 @@ function build(child) {
   return node;
 }
 
-const within = (a, b) => Object.keys(a).every((name) => a[name] === b[name]);
-const alike = (a, b) => a.tag && a.tag === b.tag && within(a.properties, b.properties) && within(b.properties, a.properties);
+// Trees with the same tag always set the same properties, though maybe to other values.
+function alike(a, b) {
+  return a.tag && a.tag === b.tag && Object.keys(a.properties).every((name) => a.properties[name] === b.properties[name]);
+}
 
 function update(node, before, after) {
   if (before === after) return;

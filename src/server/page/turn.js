@@ -43,7 +43,7 @@ function copyButton(textOf) {
 }
 
 function editor(text, submit, cancel) {
-  const field = element("textarea", { value: text, rows: 3, required: true, ariaLabel: "Message", onkeydown: submitOnEnter });
+  const field = element("textarea", { value: text, rows: 3, ariaLabel: "Message", onkeydown: submitOnEnter });
   const onsubmit = (event) => {
     event.preventDefault();
     if (field.value.trim()) submit(field.value);

@@ -4,6 +4,7 @@ import base64
 import json
 import shutil
 import subprocess
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -32,6 +33,7 @@ class Browser:
     def __init__(self, process: subprocess.Popen[bytes]) -> None:
         self.process = process
         self.errors: list[Any] = []  # Exceptions that the pages' scripts did not catch.
+        self.loads: Counter[str] = Counter()  # Of pages, in each tab's session.
         self._received = b""
 
     def call(self, method: str, session: str | None = None, **params: object) -> Any:
@@ -40,6 +42,8 @@ class Browser:
         while "id" not in (message := self._receive()):
             if message["method"] == "Runtime.exceptionThrown":
                 self.errors.append(message["params"])
+            elif message["method"] == "Page.loadEventFired":
+                self.loads[message["sessionId"]] += 1
         assert "result" in message, message
         return message["result"]
 
@@ -67,6 +71,7 @@ class Tab:
         target = browser.call("Target.createTarget", url="about:blank", browserContextId=context)
         self._session = browser.call("Target.attachToTarget", flatten=True, **target)["sessionId"]
         self.call("Runtime.enable")
+        self.evaluate("new Promise((r) => document.readyState === 'complete' ? r() : onload = r)")
         self.call("Page.enable")
         self.call("Emulation.setFocusEmulationEnabled", enabled=True)
 
@@ -85,11 +90,19 @@ class Tab:
     def before_each_page(self, script: str) -> None:
         self.call("Page.addScriptToEvaluateOnNewDocument", source=script)
 
+    def visit(self, url: str) -> None:
+        self._load("Page.navigate", url=url)
+
     def reload(self) -> None:
-        """Returns when the new page's scripts have run."""
-        self.evaluate("window.old = true")
-        self.call("Page.reload")
-        wait_until(lambda: self.evaluate("!window.old && document.readyState === 'complete'"))
+        self._load("Page.reload")
+
+    def _load(self, method: str, **params: object) -> None:
+        """Waits for the new page's scripts. Events are read only during a call, so this keeps making one."""
+        before = self._browser.loads[self._session]
+        self.call(method, **params)
+        wait_until(
+            lambda: self._browser.call("Browser.getVersion") and self._browser.loads[self._session] > before
+        )
 
     def resize(self, width: int, height: int) -> None:
         size = {"width": width, "height": height}
