@@ -1,6 +1,7 @@
 """The chat page, in a browser."""
 
 import json
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 
 from browser import PLAIN_HOST, Browser, Tab, browsing
 from parrot import make_parrot
-from serving import Server, serving, wait_until
+from serving import Server, raw_post, serving, wait_until
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"> <b>bold</b>!"
 CODE = 'if a < b:\n\tprint("**", a)'
@@ -50,7 +51,11 @@ def browser(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Browser]:
 
 @pytest.fixture(scope="module")
 def parrot(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    return make_parrot(tmp_path_factory.mktemp("model") / "parrot", TEMPLATE, SCRIPT)
+    """Its context is long enough for one request to keep the engine busy for minutes."""
+    folder = make_parrot(tmp_path_factory.mktemp("model") / "parrot", TEMPLATE, SCRIPT)
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 1 << 18}))
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -112,8 +117,12 @@ def stored(tab: Tab) -> dict[str, str]:
 
 @contextmanager
 def engine_taken(server: Server) -> Iterator[None]:
-    body = {"prompt": "?", "n": 128, "max_tokens": 4000, "ignore_eos": True, "stream": True}
-    with server.open("/v1/completions", body):
+    """The reply is not streamed, because a stream that nobody reads gives up its slot."""
+    with socket.create_connection(("127.0.0.1", server.port)) as client:
+        client.sendall(
+            raw_post("/v1/completions", {"prompt": "?", "max_tokens": 250_000, "ignore_eos": True})
+        )
+        wait_until(lambda: server.metric("vllm:num_requests_running") == 1)
         yield
 
 
@@ -200,9 +209,9 @@ def test_stopping(tab: Tab, server: Server) -> None:
     with engine_taken(server):
         submit(tab, "Early")
         tab.wait_for(".figures", "Reading the prompt")
-        wait_until(lambda: server.metric("vllm:num_requests_waiting") > 0)
+        wait_until(lambda: server.metric("vllm:num_requests_waiting") == 1)
         tab.click("#stop")
-        wait_until(lambda: 'status="499"' in server.open("/metrics").read().decode())
+        wait_until(lambda: server.metric("vllm:num_requests_waiting") == 0)
     assert (tab.texts(".turn"), tab.value("#prompt"), stored(tab)) == ([], "Early", {})
 
     ask_and_hold(tab, "Late")
