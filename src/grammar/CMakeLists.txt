@@ -1,4 +1,4 @@
 tonic_layer(grammar
-  SOURCES characters.cpp constraints.cpp grammar.cpp json_syntax.cpp matcher.cpp numbers.cpp regex.cpp rules.cpp
-          schema.cpp vocabulary.cpp
+  SOURCES budget.cpp characters.cpp constraints.cpp document.cpp formats.cpp grammar.cpp json_syntax.cpp matcher.cpp
+          numbers.cpp overlap.cpp regex.cpp rules.cpp schema.cpp vocabulary.cpp
   USES text)

@@ -8,10 +8,14 @@
 #include "grammar/schema.h"
 
 namespace tonic {
+namespace {
+
+constexpr int64_t kMaxSteps = 4'000'000;
+
+}  // namespace
 
 GrammarBuilder::GrammarBuilder(std::shared_ptr<const Vocabulary> vocabulary)
-    : vocabulary_(std::move(vocabulary)) {
-  constexpr int64_t kMaxSteps = 4'000'000;
+    : vocabulary_(std::move(vocabulary)), loose_steps_(kMaxSteps) {
   rules_.allow_steps(kMaxSteps);
 }
 
@@ -31,9 +35,17 @@ Rule GrammarBuilder::regex(std::string_view pattern) {
   return regex_rule(rules_, pattern);
 }
 
-Rule GrammarBuilder::json(const Json& schema) {
-  count_bytes(schema.dump().size());
-  return schema_rule(rules_, schema);
+Rule GrammarBuilder::json(const Json& schema, Strictness strictness) {
+  if (strictness == Strictness::strict) {
+    count_bytes(schema.dump().size());
+    return schema_rule(rules_, schema);
+  }
+  const int64_t steps = rules_.steps_left();
+  rules_.allow_steps(loose_steps_);
+  const Rule rule = schema_rule(rules_, schema, strictness);
+  loose_steps_ = rules_.steps_left();
+  rules_.allow_steps(steps);
+  return rule;
 }
 
 Symbol GrammarBuilder::symbol_of(int32_t id) const {

@@ -6,6 +6,7 @@
 
 #include "core/json.h"
 #include "grammar/rules.h"
+#include "grammar/strictness.h"
 #include "grammar/vocabulary.h"
 
 namespace tonic {
@@ -22,18 +23,17 @@ struct Grammar {
 };
 
 // Composes a grammar. Whatever is malformed, unsupported or too large throws an Error, after which the
-// builder is of no further use.
+// builder is of no further use. A loose schema never does.
 class GrammarBuilder {
  public:
-  static constexpr int64_t kMaxBytes = 512 << 10;  // Of all schemas, patterns and texts together.
-  static constexpr int64_t kMaxRules = 256 << 10;  // Names and constants take up to one for each byte.
+  static constexpr int64_t kMaxBytes = 512 << 10;  // Of all strict schemas, patterns and texts together.
 
   explicit GrammarBuilder(std::shared_ptr<const Vocabulary> vocabulary);
 
   // These three are text, which ordinary tokens may spell in any way and special tokens in none.
   Rule text(std::string_view text);
   Rule regex(std::string_view pattern);
-  Rule json(const Json& schema);
+  Rule json(const Json& schema, Strictness strictness = Strictness::strict);
 
   // One token, special or not.
   Rule token(int32_t id);
@@ -55,6 +55,7 @@ class GrammarBuilder {
   std::shared_ptr<const Vocabulary> vocabulary_;
   Rules rules_;
   int64_t bytes_ = 0;
+  int64_t loose_steps_;  // Loose schemas may use up all of theirs, so they have their own.
 };
 
 // Replies that are one JSON value.

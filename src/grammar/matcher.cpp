@@ -37,9 +37,9 @@ Matcher::Matcher(std::shared_ptr<const Grammar> grammar, std::vector<int32_t> st
 void Matcher::start_afresh() {
   rule_ = rules_.keep_only(rule_);
   size_limit_ = 2 * rules_.own_size() + kMemoryEntries;
-  states_ = {{Rule::none, kDead}};
-  state_numbers_ = {{Rule::none, kDead}};
-  transitions_ = std::vector(classes_.size(), kDead);
+  states_ = {{Rule::none, kDead}, {Rule::unsure, kSeveral}};
+  state_numbers_ = {{Rule::none, kDead}, {Rule::unsure, kUnsure}};
+  transitions_ = std::vector(states_.size() * classes_.size(), kDead);
   mask_rule_.reset();
 }
 
@@ -56,7 +56,7 @@ Matcher::State Matcher::state_of(Rule rule) {
 Matcher::State Matcher::next(State state, uint8_t byte) {
   const size_t index = state * classes_.size() + class_of_[byte];
   if (transitions_[index] == kUnknown) [[unlikely]] {
-    const State target = state_of(rules_.derive(states_[state].rule, byte));
+    const State target = state_of(rules_.glance(states_[state].rule, byte));
     transitions_[index] = target;
   }
   return transitions_[index];
@@ -65,15 +65,14 @@ Matcher::State Matcher::next(State state, uint8_t byte) {
 // A token may be taken whole, or as the text that it spells.
 Rule Matcher::after(int32_t token) {
   const std::string& bytes = vocabulary_->bytes_of(token);
-  State state = bytes.empty() ? kDead : state_of(rule_);
-  for (const uint8_t byte : bytes) state = next(state, byte);
-  return rules_.choice({states_[state].rule, rules_.derive(rule_, kFirstToken + token)});
+  const Rule spelled = bytes.empty() ? Rule::none : rules_.derive(rule_, bytes);
+  return rules_.choice({spelled, rules_.derive(rule_, kFirstToken + token)});
 }
 
 bool Matcher::accept(int32_t token) {
   if ((allowed()[token / 32] >> token % 32 & 1) == 0) return false;
   if (is_complete() && std::ranges::count(stop_tokens_, token) > 0) return true;
-  rules_.allow_steps(std::numeric_limits<int64_t>::max());  // allowed() has done the work.
+  rules_.allow_steps(std::numeric_limits<int64_t>::max());  // allowed() has done the like.
   rule_ = after(token);
   if (rules_.own_size() + kEntriesInAState * std::ssize(states_) > size_limit_) start_afresh();
   return true;
@@ -145,13 +144,20 @@ void Matcher::allow_spelled(std::span<const Vocabulary::TrieNode> trie, State st
   for (size_t index = 0; index < trie.size(); ++nodes_tried_) {
     const Vocabulary::TrieNode& node = trie[index];
     const State state = next(path[node.depth], node.byte);
-    if (state == kDead) {
+    if (state <= kUnsure) {
+      if (state == kUnsure) allow_each(trie.subspan(index, node.end - index));
       index = node.end;
       continue;
     }
     if (node.token >= 0) set_token(mask_, node.token);
     path[node.depth + 1] = state;
     ++index;
+  }
+}
+
+void Matcher::allow_each(std::span<const Vocabulary::TrieNode> nodes) {
+  for (const Vocabulary::TrieNode& node : nodes) {
+    if (node.token >= 0 && after(node.token) != Rule::none) set_token(mask_, node.token);
   }
 }
 

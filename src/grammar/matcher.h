@@ -33,8 +33,10 @@ class Matcher {
 
  private:
   // The rules met so far are the states of an automaton, whose table is filled in as tokens are tried.
+  // Its transitions are glances, so the few tokens that lead to kUnsure are tried one by one.
   using State = int32_t;
   static constexpr State kDead = 0;
+  static constexpr State kUnsure = 1;
   static constexpr State kUnknown = -1;
   static constexpr State kSeveral = -2;
 
@@ -52,6 +54,7 @@ class Matcher {
   State after_plain(State state);
   std::optional<int> plain_reach(State state);
   void allow_spelled(std::span<const Vocabulary::TrieNode> trie, State start);
+  void allow_each(std::span<const Vocabulary::TrieNode> nodes);
   void allow_whole_tokens();
 
   std::shared_ptr<const Grammar> grammar_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <numeric>
 #include <ranges>
 #include <string>
 
@@ -64,6 +65,15 @@ Rule above(Rules& rules, const Decimal& bound, bool or_equal) {
   return rules.choice({rest, rules.sequence(rules.repeat(digit, places + 1), any_fraction)});
 }
 
+// The digits after the point.
+Rule fractions(Rules& rules, int32_t parts) {
+  if (parts == 0) return rules.repeat(rules.range('0', '9'), 1, kMaxDigits);
+  std::vector<std::string> texts{"0"};
+  for (int32_t part = 1; part < parts; ++part)
+    texts.push_back(Decimal(static_cast<double>(part) / parts).fraction);
+  return rules.sequence(rules.one_of_texts(std::move(texts)), rules.repeat(rules.text("0"), 0, 2));
+}
+
 // Numbers without a sign from `least`, which is not negative, to `most`.
 Rule magnitudes(Rules& rules, const Numbers& numbers, long double least, long double most) {
   if (least > most || std::isinf(least)) return Rule::none;
@@ -75,7 +85,7 @@ Rule magnitudes(Rules& rules, const Numbers& numbers, long double least, long do
   Rule rule = rules.choice(
       {rules.text("0"), rules.sequence(rules.range('1', '9'), rules.repeat(digit, 0, whole_digits - 1))});
   if (!numbers.whole) {
-    const Rule fraction = rules.sequence(rules.text("."), rules.repeat(digit, 1, kMaxDigits));
+    const Rule fraction = rules.sequence(rules.text("."), fractions(rules, numbers.parts));
     rule = rules.sequence(rule, rules.optional(fraction));
   }
   if (least > 0) rule = rules.both(rule, above(rules, lowest, true));
@@ -84,6 +94,22 @@ Rule magnitudes(Rules& rules, const Numbers& numbers, long double least, long do
 }
 
 }  // namespace
+
+bool Numbers::require_multiple_of(double step) {
+  constexpr int32_t kPowerOfTen = 1'000'000'000;  // Has every divisor up to kMaxDivisor that any has.
+  const double count = std::round(std::max(step, 1 / step));
+  if (count < 1 || count > kMaxDivisor || (step != count && step != 1 / count)) return false;
+  const auto factor = static_cast<int32_t>(count);
+  if (step < 1) {
+    if (kPowerOfTen % factor != 0) return false;
+    parts = std::gcd(parts, factor);
+  } else {
+    if (std::lcm(divisor, factor) > kMaxDivisor) return false;
+    divisor = std::lcm(divisor, factor);
+    whole = true;
+  }
+  return true;
+}
 
 void Numbers::require_above(long double bound, bool or_equal) {
   least = std::max(least, next_above(bound, or_equal, whole));
@@ -99,8 +125,13 @@ Rule number_rule(Rules& rules, const Numbers& numbers) {
                             : Rule::none;
   const Rule rule = rules.choice({magnitudes(rules, numbers, std::max(numbers.least, 0.0L), numbers.most),
                                   rules.sequence(rules.text("-"), negative)});
-  if (numbers.whole || !std::isinf(numbers.least) || !std::isinf(numbers.most)) return rule;
+  if (numbers.whole || numbers.parts != 0 || !std::isinf(numbers.least) || !std::isinf(numbers.most))
+    return rule;
   return rules.sequence(rule, regex_rule(rules, R"(([eE][-+]?\d\d?)?)"));
+}
+
+Rule distinct_numbers(Rules& rules) {
+  return regex_rule(rules, R"(0|-?([1-9]\d*|(?=.{3,16}$)\d+\.\d*[1-9]))");
 }
 
 }  // namespace tonic

@@ -1,8 +1,12 @@
 #include "grammar/regex.h"
 
+#include <algorithm>
 #include <cctype>
 #include <charconv>
+#include <functional>
 #include <optional>
+#include <ranges>
+#include <utility>
 
 #include "core/error.h"
 #include "text/utf8.h"
@@ -22,22 +26,27 @@ Characters spaces() {
           {0x2028, 0x2029}, {0x202F, 0x202F}, {0x205F, 0x205F}, {0x3000, 0x3000}, {0xFEFF, 0xFEFF}};
 }
 
+// A part of a pattern. One that holds `$` or a lookahead has no rule of its own, since what it matches
+// depends on the rest of the text.
+struct Piece {
+  Rule rule = Rule::none;
+  std::function<Rule(Rule rest)> with_rest;
+};
+
 class RegexParser {
  public:
   RegexParser(Rules& rules, std::string_view pattern, Spelling spelling)
       : rules_(rules), rest_(pattern), spelling_(spelling) {}
 
   Rule parse(RegexMatch match) {
-    const Rule margin =
-        match == RegexMatch::whole ? Rule::empty : rules_.repeat(spelling_(rules_, all_but({})));
+    const Rule margin = match == RegexMatch::whole ? Rule::empty : any_text();
     std::vector<Rule> options;
     do {
       const Rule before = take("^") ? Rule::empty : margin;
-      const Rule body = terms();
-      options.push_back(rules_.sequence({before, body, take("$") ? Rule::empty : margin}));
+      at_start_ = before == Rule::empty;
+      options.push_back(rules_.sequence(before, followed_by(terms(), margin)));
     } while (take("|"));
-    require(!rest_.starts_with(')'), "the pattern has an unmatched ')'");
-    if (!rest_.empty()) refuse_anchor();
+    require(rest_.empty(), "the pattern has an unmatched ')'");
     return rules_.choice(options);
   }
 
@@ -48,7 +57,35 @@ class RegexParser {
   };
 
   [[noreturn]] static void refuse(std::string_view what) { fail("{} in a pattern is not supported", what); }
-  [[noreturn]] static void refuse_anchor() { refuse("'^' or '$' inside a group or between terms"); }
+
+  Rule any_text() { return rules_.repeat(spelling_(rules_, all_but({}))); }
+
+  Rule followed_by(const Piece& piece, Rule rest) {
+    return piece.with_rest ? piece.with_rest(rest) : rules_.sequence(piece.rule, rest);
+  }
+
+  // `join` makes one rule of the pieces, given the rest. It waits for that only if one of them does.
+  Piece joined(std::vector<Piece> pieces, auto join) {
+    if (std::ranges::none_of(pieces, [](const Piece& piece) { return piece.with_rest != nullptr; }))
+      return {join(pieces, Rule::empty)};
+    return {.with_rest = std::bind_front(join, std::move(pieces))};
+  }
+
+  Piece in_turn(std::vector<Piece> pieces) {
+    return joined(std::move(pieces), [this](const std::vector<Piece>& parts, Rule rest) {
+      for (const Piece& part : std::views::reverse(parts)) rest = followed_by(part, rest);
+      return rest;
+    });
+  }
+
+  Piece any_of(std::vector<Piece> pieces) {
+    return joined(std::move(pieces), [this](const std::vector<Piece>& options, Rule rest) {
+      std::vector<Rule> rules(options.size());
+      std::ranges::transform(options, rules.begin(),
+                             [&](const Piece& option) { return followed_by(option, rest); });
+      return rules_.choice(rules);
+    });
+  }
 
   bool take(std::string_view prefix) {
     if (!rest_.starts_with(prefix)) return false;
@@ -72,16 +109,22 @@ class RegexParser {
     return number;
   }
 
-  Rule terms() {
-    std::vector<Rule> parts;
-    while (!rest_.empty() && std::string_view("|)$").find(rest_.front()) == std::string_view::npos) {
+  Piece terms() {
+    std::vector<Piece> parts;
+    while (!rest_.empty() && rest_.front() != '|' && rest_.front() != ')') {
       require(!take_count(), "the pattern has a quantifier with nothing to repeat");
-      const Rule term = atom();
+      Piece term = atom();
       const std::optional<Count> count = take_count();
       if (count) take("?");  // Lazy or greedy, the same texts match.
-      parts.push_back(count ? rules_.repeat(term, count->least, count->most) : term);
+      parts.push_back(count ? repeated(std::move(term), *count) : std::move(term));
     }
-    return rules_.sequence(parts);
+    return in_turn(std::move(parts));
+  }
+
+  Piece repeated(Piece piece, Count count) {
+    if (!piece.with_rest) return {rules_.repeat(piece.rule, count.least, count.most)};
+    if (count.least != 0 || count.most != 1) refuse("repeating '^', '$' or a lookahead");
+    return any_of({{Rule::empty}, std::move(piece)});
   }
 
   // A brace that opens no count is an ordinary character.
@@ -103,29 +146,51 @@ class RegexParser {
     return count;
   }
 
-  Rule atom() {
-    if (take("^")) refuse_anchor();
+  Piece atom() {
+    if (take("^")) {
+      if (!at_start_) refuse("a '^' that text may come before");
+      return {.with_rest = std::identity()};  // Which keeps it from being repeated.
+    }
+    if (take("$"))
+      return {.with_rest = [this](Rule rest) { return rules_.is_complete(rest) ? Rule::empty : Rule::none; }};
+    if (take("(?=")) return lookahead(&Rules::both);
+    if (take("(?!")) return lookahead(&Rules::except);
     if (take("(")) return group();
-    if (take("[")) return spelling_(rules_, character_class());
-    if (take(".")) return spelling_(rules_, all_but(line_breaks()));
-    return spelling_(rules_, literal_or_escape());
+    at_start_ = false;
+    if (take("[")) return {spelling_(rules_, character_class())};
+    return {spelling_(rules_, take(".") ? all_but(line_breaks()) : literal_or_escape())};
   }
 
-  Rule group() {
-    if (take("?=") || take("?!") || take("?<=") || take("?<!")) refuse("lookaround");
+  Piece lookahead(Rule (Rules::*combine)(Rule, Rule)) {
+    const bool was_at_start = at_start_;
+    const Rule ahead = followed_by(options_in_group(), any_text());
+    at_start_ = was_at_start;
+    return {.with_rest = [=, this](Rule rest) { return (rules_.*combine)(rest, ahead); }};
+  }
+
+  Piece group() {
+    if (take("?<=") || take("?<!")) refuse("lookbehind");
     if (take("?<") || take("?P<")) {
       require(rest_.find('>') != std::string_view::npos, "the pattern has an unclosed group name");
       rest_.remove_prefix(rest_.find('>') + 1);
     } else if (!take("?:") && take("?")) {
       refuse("a flag such as (?i)");
     }
+    return options_in_group();
+  }
+
+  Piece options_in_group() {
     require(++depth_ <= kMaxGroupDepth, "the pattern nests more than {} groups", kMaxGroupDepth);
-    std::vector<Rule> options{terms()};
-    while (take("|")) options.push_back(terms());
+    const bool was_at_start = at_start_;
+    std::vector<Piece> options;
+    do {
+      at_start_ = was_at_start;
+      options.push_back(terms());
+    } while (take("|"));
+    at_start_ = false;
     --depth_;
-    if (take("$")) refuse_anchor();
     require(take(")"), "the pattern has an unmatched '('");
-    return rules_.choice(options);
+    return any_of(std::move(options));
   }
 
   Characters character_class() {
@@ -190,6 +255,7 @@ class RegexParser {
   std::string_view rest_;
   Spelling spelling_;
   int depth_ = 0;
+  bool at_start_ = false;  // No text can come before this place in the pattern.
 };
 
 }  // namespace

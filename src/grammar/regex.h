@@ -11,7 +11,7 @@ enum class RegexMatch : uint8_t {
   anywhere,  // Any text may surround it, unless ^ or $ forbids that. This is JSON Schema's way.
 };
 
-// Reads ECMAScript's syntax, over code points. Throws an Error that names what it lacks, such as lookaround.
+// Reads ECMAScript's syntax, over code points. Throws an Error that names what it lacks, such as lookbehind.
 Rule regex_rule(Rules& rules, std::string_view pattern, Spelling spelling = in_utf8,
                 RegexMatch match = RegexMatch::whole);
 

@@ -22,7 +22,8 @@ size_t Rules::NodeHash::operator()(const Node& node) const noexcept {
       .bits(pack(node.low, node.high) * 16 + static_cast<int>(node.kind));
 }
 
-Rules::Rules() : entries_{{.node = {Kind::none}}, {.node = {Kind::empty}, .complete = true}} {}
+Rules::Rules()
+    : entries_{{.node = {Kind::none}}, {.node = {Kind::empty}, .complete = true}, {.node = {Kind::pair}}} {}
 
 Rules::Rules(const Rules* base) : base_(base), base_size_(static_cast<int32_t>(base->entries_.size())) {}
 
@@ -70,6 +71,10 @@ Rules::Entry Rules::describe(const Node& node) const {
       for (Symbol digit = '0'; digit <= '9'; ++digit) result.first_bytes.set(digit);
       result.complete = node.low == 0;
       break;
+    case Kind::distinct:
+      if (left.complete) result.first_bytes.set();
+      result.complete &= node.low == 0;
+      break;
     default:
       result.first_bytes.set();
   }
@@ -84,7 +89,7 @@ Rule Rules::find(const Node& node) const {
 Rule Rules::intern(const Node& node) {
   spend(1);
   if (const Rule known = find(node); known != Rule::none) return known;
-  const auto rule = static_cast<Rule>(base_size_ + entries_.size());
+  const Rule rule = next_rule();
   entries_.push_back(describe(node));
   numbers_.emplace(node, rule);
   return rule;
@@ -103,7 +108,7 @@ Rule Rules::text(std::string_view bytes) {
 }
 
 Rule Rules::sequence(Rule first, Rule second) {
-  if (first == Rule::none || second == Rule::empty) return first;
+  if (first == Rule::none || first == Rule::unsure || second == Rule::empty) return first;
   if (second == Rule::none || first == Rule::empty) return second;
   return intern({Kind::sequence, first, second});
 }
@@ -118,6 +123,7 @@ Rule Rules::sequence(const std::vector<Rule>& parts) {
 Rule Rules::choice(const std::vector<Rule>& options) {
   std::vector<Rule> flat;
   for (Rule option : options) {
+    if (option == Rule::unsure) return option;
     for (; node(option).kind == Kind::choice; option = node(option).right) flat.push_back(node(option).left);
     if (option != Rule::none) flat.push_back(option);
   }
@@ -165,6 +171,39 @@ Rule Rules::repeat(Rule rule, int32_t least, int32_t most) {
 Rule Rules::multiple_of(int32_t divisor) {
   for (Symbol digit = '0'; digit <= '9' + 1; ++digit) boundaries_.insert(digit);
   return intern({.kind = Kind::multiple, .high = divisor});
+}
+
+// Each item uses up one text, so there is no dead end if there are enough at the start.
+Rule Rules::distinct(Rule items, Rule separator, int32_t least, int32_t most) {
+  for (Symbol byte = 0; byte < kFirstToken; ++byte) boundaries_.insert(byte);
+  return least <= most && has_texts(items, least) ? begin_item(items, separator, least, most) : Rule::none;
+}
+
+// Every beginning of a given length leads to at least one text of its own.
+bool Rules::has_texts(Rule rule, int32_t count) {
+  for (std::vector beginnings{rule}; std::ssize(beginnings) < count;) {
+    if (beginnings.empty()) return false;
+    for (const Rule beginning : std::exchange(beginnings, {})) {
+      if (is_complete(beginning)) --count;
+      for (Symbol byte = 0; byte < kFirstToken; ++byte) {
+        if (const Rule longer = derive(beginning, byte); longer != Rule::none) beginnings.push_back(longer);
+      }
+    }
+  }
+  return true;
+}
+
+Rule Rules::begin_item(Rule unused, Rule separator, int32_t least, int32_t most) {
+  if (unused == Rule::none || most == 0) return Rule::none;
+  const Rule memory = intern({Kind::pair, Rule::empty, intern({Kind::pair, unused, separator})});
+  return intern({Kind::distinct, unused, memory, std::max(least - 1, 0), most - (most != kUnbounded)});
+}
+
+// What is removed is gathered in one choice, so that removing many texts in turn nests no deeper.
+Rule Rules::except(Rule kept, Rule removed) {
+  const Node inner = node(kept);
+  if (inner.kind != Kind::except) return combine({Kind::except, kept, removed});
+  return combine({Kind::except, inner.left, choice({inner.right, removed})});
 }
 
 Rule Rules::combine(const Node& node) {
@@ -251,13 +290,25 @@ Rule Rules::derive(Rule rule, Symbol symbol) {
   if (const Node leaf = node(rule); leaf.kind == Kind::range) {
     return leaf.low <= symbol && symbol <= leaf.high ? Rule::empty : Rule::none;
   }
-  if (const auto known = derivatives_.find(pack(rule, symbol)); known != derivatives_.end())
-    return known->second;
+  const uint64_t key = pack(rule, glancing_ ? ~symbol : symbol);
+  if (const auto known = derivatives_.find(key); known != derivatives_.end()) return known->second;
 
   require(++depth_ <= kMaxDerivativeDepth, "the schema or pattern is nested too deeply");
   const Rule derivative = derive_anew(rule, symbol);
   --depth_;
-  derivatives_.emplace(pack(rule, symbol), derivative);
+  derivatives_.emplace(key, derivative);
+  return derivative;
+}
+
+Rule Rules::derive(Rule rule, std::string_view bytes) {
+  for (const uint8_t byte : bytes) rule = derive(rule, byte);
+  return rule;
+}
+
+Rule Rules::glance(Rule rule, uint8_t byte) {
+  glancing_ = true;
+  const Rule derivative = derive(rule, byte);
+  glancing_ = false;
   return derivative;
 }
 
@@ -278,6 +329,8 @@ Rule Rules::derive_anew(Rule rule, Symbol symbol) {
     case Kind::multiple:
       return intern(
           {.kind = Kind::multiple, .low = (from.low * 10 + symbol - '0') % from.high, .high = from.high});
+    case Kind::distinct:
+      return derive_distinct(from, symbol);
     default:
       return derive(body_of(from), symbol);
   }
@@ -312,9 +365,27 @@ Rule Rules::derive_choice(Rule rule, Symbol symbol) {
   return choice(options);
 }
 
-bool Rules::matches(Rule rule, std::string_view bytes) {
-  for (const uint8_t byte : bytes) rule = derive(rule, byte);
-  return is_complete(rule);
+Rule Rules::derive_distinct(const Node& from, Symbol byte) {
+  const Rule item = node(from.right).left;
+  const Rule list = node(from.right).right;
+  if (const Rule rest = derive(from.left, byte); rest != Rule::none) {
+    const Rule longer = glancing_ ? Rule::unsure : sequence(item, range(byte, byte));
+    return intern({Kind::distinct, rest, intern({Kind::pair, longer, list}), from.low, from.high});
+  }
+  const Rule separator = node(list).right;
+  const Rule gap = is_complete(from.left) ? derive(separator, byte) : Rule::none;
+  if (gap == Rule::none) return Rule::none;
+  if (item == Rule::unsure) return Rule::unsure;
+  return sequence(gap, begin_item(except(node(list).left, item), separator, from.low, from.high));
+}
+
+void Rules::drop_from(Rule first) {
+  for (; next_rule() > first; entries_.pop_back()) {
+    numbers_.erase(entries_.back().node);
+    if (entries_.back().node.kind == Kind::reference) bodies_.pop_back();
+  }
+  forget_derivatives();
+  depth_ = 0;
 }
 
 void Rules::forget_derivatives() {

@@ -19,10 +19,11 @@
 
 namespace tonic {
 
-// A rule's number in its table, where these two always come first.
+// A rule's number in its table, where these three always come first.
 enum class Rule : int32_t {  // NOLINT(performance-enum-size)
   none,                      // Matches nothing.
   empty,                     // Matches the empty text.
+  unsure,                    // What glance() gives where it cannot tell.
 };
 
 // A byte, or kFirstToken plus the id of a token that is taken whole.
@@ -30,6 +31,9 @@ using Symbol = int32_t;
 constexpr Symbol kFirstToken = 256;
 
 constexpr int32_t kUnbounded = std::numeric_limits<int32_t>::max();
+
+// In the grammar of one request. Names and constants take up to one for each byte.
+constexpr int64_t kMaxRules = 256 << 10;
 
 class Rules {
  public:
@@ -50,10 +54,14 @@ class Rules {
 
   // For rules over bytes.
   Rule both(Rule first, Rule second) { return combine({Kind::both, first, second}); }
-  Rule except(Rule kept, Rule removed) { return combine({Kind::except, kept, removed}); }
+  Rule except(Rule kept, Rule removed);
 
   // The runs of decimal digits whose value `divisor` divides.
   Rule multiple_of(int32_t divisor);
+
+  // From `least` to `most` texts of `items`, but at least one, with separators between and no two the same.
+  // No item goes on from another as a separator would. The result is not for both() or except().
+  Rule distinct(Rule items, Rule separator, int32_t least, int32_t most);
 
   // Recursion. The body does not match the empty text, and takes a byte before it reaches any declared rule.
   Rule declare();
@@ -63,14 +71,20 @@ class Rules {
   bool recursion_ends() const;
 
   Rule derive(Rule rule, Symbol symbol);
-  bool matches(Rule rule, std::string_view bytes);
+  Rule derive(Rule rule, std::string_view bytes);
+  bool matches(Rule rule, std::string_view bytes) { return is_complete(derive(rule, bytes)); }
+
+  // The derivatives of distinct() remember the item so far, so each text has its own. This one forgets it,
+  // and is `unsure` once another item begins. For all other rules it is derive().
+  Rule glance(Rule rule, uint8_t byte);
+
   bool is_complete(Rule rule) const { return entry(rule).complete; }
   bool may_take_token(Rule rule) const { return entry(rule).takes_token; }
 
   // No rule tells a symbol from the one before it unless it is in this set.
   const std::set<Symbol>& boundaries() const { return base_ != nullptr ? base_->boundaries_ : boundaries_; }
 
-  // Building and deriving cost steps, and throw an Error once they run out. The table is then of no use.
+  // Building and deriving cost steps, and throw an Error once they run out.
   void allow_steps(int64_t steps) { steps_left_ = steps; }
   void spend(int64_t steps);
   int64_t steps_left() const { return steps_left_; }
@@ -78,6 +92,10 @@ class Rules {
   // How much a table holds on top of its base, and a way to drop all of that but one rule, renumbered.
   int64_t own_size() const { return std::ssize(entries_) + std::ssize(derivatives_) + std::ssize(hopeless_); }
   Rule keep_only(Rule rule);
+
+  // Rules are numbered as they are made, so work that came to nothing can be undone from its first number on.
+  Rule next_rule() const { return static_cast<Rule>(base_size_ + entries_.size()); }
+  void drop_from(Rule first);
 
   // Drops what only saved work.
   void forget_derivatives();
@@ -94,6 +112,9 @@ class Rules {
     except,     // `left` but not `right`.
     multiple,   // Digits, after others that left the remainder `low` by `high`.
     reference,  // bodies_[low]
+    distinct,   // `left` to end an item, then `low` to `high` more. `right` is (item so far, (unused items,
+                // separator)).
+    pair,       // Only holds `left` and `right`.
   };
 
   // A node's number is larger than those of `left` and `right`.
@@ -137,10 +158,13 @@ class Rules {
   Rule trie_of(std::span<const std::string> sorted, size_t depth);
   Rule combine(const Node& node);
   bool is_satisfiable(const Node& combination);
+  bool has_texts(Rule rule, int32_t count);
+  Rule begin_item(Rule unused, Rule separator, int32_t least, int32_t most);
 
   Rule derive_anew(Rule rule, Symbol symbol);
   Rule derive_sequence(Rule rule, Symbol symbol);
   Rule derive_choice(Rule rule, Symbol symbol);
+  Rule derive_distinct(const Node& from, Symbol byte);
   Rule body_of(const Node& reference) const;
 
   const Rules* base_ = nullptr;
@@ -150,10 +174,12 @@ class Rules {
   std::vector<Rule> bodies_;
   std::set<Symbol> boundaries_{0, kFirstToken};
 
-  std::unordered_map<uint64_t, Rule> derivatives_;  // By rule and symbol.
-  std::unordered_set<Node, NodeHash> hopeless_;     // Combinations known to match nothing.
+  std::unordered_map<uint64_t, Rule>
+      derivatives_;                              // By rule and symbol, whose bits are flipped for a glance.
+  std::unordered_set<Node, NodeHash> hopeless_;  // Combinations known to match nothing.
   int64_t steps_left_ = std::numeric_limits<int64_t>::max();
   int depth_ = 0;
+  bool glancing_ = false;
 };
 
 }  // namespace tonic

@@ -2,41 +2,24 @@
 
 #include <algorithm>
 #include <map>
-#include <numeric>
 #include <utility>
 
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
-#include "core/interruption.h"
+#include "grammar/budget.h"
 #include "grammar/constraints.h"
+#include "grammar/formats.h"
 #include "grammar/json_syntax.h"
 #include "grammar/numbers.h"
+#include "grammar/overlap.h"
+#include "grammar/regex.h"
 
 namespace tonic {
 namespace {
 
 constexpr int kMaxSchemaDepth = 256;  // Counting the schemas that $ref leads into.
 constexpr size_t kMaxProperties = 1000;
-constexpr int64_t kStepsForASubschema = 16;
-
-// A schema that says nothing of its type but has `properties`, say, is after an object.
-JsonTypes types_to_write(const Constraints& constraints) {
-  const JsonTypes allowed = constraints.allowed_types();
-  return allowed == kAnyType && constraints.described_types() != 0 ? constraints.described_types() : allowed;
-}
-
-// Other properties are valid unless forbidden, but whoever lists some wants no others unless they say so.
-bool writes_other_properties(const Constraints& constraints) {
-  const std::vector<const Json*> others = constraints.all("additionalProperties");
-  if (others.empty()) return constraints.all("properties").empty();
-  return std::ranges::none_of(others, [](const Json* schema) { return *schema == false; });
-}
-
-struct Counts {
-  int32_t least = 0;
-  int32_t most = kUnbounded;
-};
 
 Counts read_counts(const Constraints& constraints, std::string_view least, std::string_view most) {
   const auto count = [](const Json* value) {
@@ -50,26 +33,85 @@ Counts read_counts(const Constraints& constraints, std::string_view least, std::
 
 class SchemaCompiler {
  public:
-  explicit SchemaCompiler(Rules& rules) : rules_(rules), syntax_(rules) {}
+  SchemaCompiler(Rules& rules, const Json& root, Strictness strictness)
+      : rules_(rules),
+        root_(root),
+        document_(root, strictness),
+        budget_(rules),
+        syntax_(budget_.free_of_charge([&] { return JsonSyntax(rules); })) {}
 
-  // A schema that is met again while it is being compiled contains itself, and gets a declared rule.
-  Rule value(const Constraints& constraints) {
-    charge();
-    const auto [known, is_new] = compiled_.try_emplace(constraints.parts());
-    std::optional<Rule>& rule = known->second;
-    if (is_new) {
-      const Rule body = settle(constraints);
-      if (rule) rules_.define(*rule, body);
-      rule = body;
-    } else if (!rule) {
-      rule = rules_.declare();
-    }
-    return *rule;
+  // A part that nothing satisfies can mostly be left out of a valid value. So it is let go only in a second
+  // pass, once it is known that no value is valid.
+  Rule compile() {
+    const Constraints whole = Constraints(document_).with(root_);
+    const Rule first = rules_.next_rule();
+    const Rule rule = value(whole);
+    if (document_.is_strict()) require(rule != Rule::none, "no value is valid under the schema");
+    if (document_.is_strict() || (rule != Rule::none && rules_.recursion_ends())) return rule;
+
+    rules_.drop_from(first);
+    compiled_.clear();
+    is_unsatisfiable_ = true;
+    return needed_value(whole);
   }
 
  private:
+  // A schema that is met again while it is being compiled contains itself, and gets a declared rule.
+  Rule value(const Constraints& constraints) {
+    const Constraints::Parts& parts = constraints.parts();
+    if (const auto known = compiled_.find(parts); known != compiled_.end()) return known->second;
+    const auto [open, is_new] = open_.try_emplace(parts, Rule::none);
+    Rule& declared = open->second;
+    if (!is_new) {
+      if (is_unsatisfiable_ && !parts.empty()) return any_of_its_types(constraints);
+      return declared = declared != Rule::none ? declared : rules_.declare();
+    }
+    const std::optional<Rule> settled = attempt([&] { return settle(constraints); });
+    const Rule body = settled ? *settled : any_of_its_types(constraints);
+    if (declared != Rule::none) rules_.define(declared, body);
+    open_.erase(open);
+    return compiled_[parts] = body;
+  }
+
+  Rule needed_value(const Constraints& constraints) {
+    const Rule rule = value(constraints);
+    return rule == Rule::none && is_unsatisfiable_ ? any_of_its_types(constraints) : rule;
+  }
+
+  Rule any_of_its_types(const Constraints& constraints) {
+    const JsonTypes types = constraints.allowed_types() != 0 ? constraints.types_to_write() : kAnyType;
+    return budget_.free_of_charge([&] { return of_types(Constraints(document_).only(types), types); });
+  }
+
+  // Gives nothing if the schema is loose and a limit is in the way.
+  std::optional<Rule> attempt(const std::function<Rule()>& make) {
+    if (document_.is_strict()) return make();
+    const int depth = depth_;
+    const std::optional<Rule> rule = budget_.attempt(make);
+    depth_ = depth;
+    if (!rule) forget_dropped_rules();
+    return rule;
+  }
+
+  // The same, but a strict schema's Error is put down to a keyword.
+  std::optional<Rule> enforce(const Json& keyword, const std::function<Rule()>& make) {
+    try {
+      return attempt(make);
+    } catch (const Error& error) {
+      document_.cannot_enforce(keyword, error.what());
+      throw;
+    }
+  }
+
+  void forget_dropped_rules() {
+    std::erase_if(compiled_, [&](const auto& known) { return known.second >= rules_.next_rule(); });
+    for (auto& [parts, declared] : open_) {
+      if (declared >= rules_.next_rule()) declared = Rule::none;
+    }
+  }
+
   Rule settle(const Constraints& constraints) {
-    charge();
+    budget_.charge();
     require(++depth_ <= kMaxSchemaDepth, "the schema nests more than {} levels", kMaxSchemaDepth);
     Rule rule = Rule::none;
     if (constraints.has_alternatives()) {
@@ -77,17 +119,10 @@ class SchemaCompiler {
     } else if (const auto values = constraints.listed_values()) {
       rule = listed(constraints, *values);
     } else {
-      rule = of_types(constraints, types_to_write(constraints));
+      rule = of_types(constraints, constraints.types_to_write());
     }
     --depth_;
     return rule;
-  }
-
-  // The cost of looking things up in a schema has too many terms to count, so it is measured: a step for each
-  // microsecond of this thread's time.
-  void charge() {
-    const int64_t before = std::exchange(charged_until_, thread_microseconds());
-    rules_.spend(kStepsForASubschema + charged_until_ - before);
   }
 
   Rule alternatives(Constraints constraints) {
@@ -96,49 +131,14 @@ class SchemaCompiler {
     std::vector<Rule> rules;
     for (const Json& option : *list) rules.push_back(settle(options.emplace_back(constraints.with(option))));
 
-    for (size_t written = 0; exclusive && written < options.size(); ++written) {
-      for (size_t other = 0; other < options.size(); ++other) {
-        if (other == written || rules[written] == Rule::none || rules_out(options[written], options[other]))
-          continue;
-        constraints.refuse(*list,
-                           fmt::format("'oneOf' is supported only where its options differ in type, in a "
-                                       "constant or in a required property, unlike {} and {}: use anyOf",
-                                       written, other));
-      }
+    if (const auto pair =
+            exclusive && document_.is_strict() ? find_overlap(options, rules, budget_) : std::nullopt) {
+      document_.cannot_enforce(*list,
+                               fmt::format("'oneOf' is supported only where its options differ in type, in a "
+                                           "constant or in a required property, unlike {} and {}: use anyOf",
+                                           pair->first, pair->second));
     }
     return rules_.choice(rules);
-  }
-
-  // Whether it is plain that nothing we write for `written` is valid under `other`.
-  bool rules_out(const Constraints& written, const Constraints& other, bool look_inside = true) {
-    charge();
-    const auto ours = written.listed_values();
-    const auto theirs = other.listed_values();
-    if (ours) {
-      return std::ranges::none_of(*ours, [&](const Json* value) {
-        if (theirs) rules_.spend(std::ssize(*theirs) / 8);
-        const auto may_equal = [&](const Json* listed) {
-          return value->is_structured() || *listed == *value;
-        };
-        return (type_of(*value) & other.allowed_types()) != 0 &&
-               (!theirs || std::ranges::any_of(*theirs, may_equal));
-      });
-    }
-    const bool is_settled = look_inside && !written.has_alternatives();
-    const JsonTypes shared =
-        (is_settled ? types_to_write(written) : written.allowed_types()) & other.allowed_types();
-    if (shared != kObject || !look_inside) return shared == 0;
-
-    const std::vector<std::string_view> names = written.property_names();
-    const auto clashes = [&](std::string_view name) {
-      return (written.is_required(name) || other.is_required(name)) &&
-             rules_out(written.of_property(name), other.of_property(name), false);
-    };
-    const auto is_missing = [&](std::string_view name) {
-      return other.is_required(name) && std::ranges::count(names, name) == 0;
-    };
-    return std::ranges::any_of(names, clashes) || (is_settled && !writes_other_properties(written) &&
-                                                   std::ranges::any_of(other.property_names(), is_missing));
   }
 
   Rule listed(const Constraints& constraints, const std::vector<const Json*>& values) {
@@ -162,7 +162,7 @@ class SchemaCompiler {
     if ((types & kNull) != 0) options.push_back(rules_.text("null"));
     if ((types & kBoolean) != 0)
       options.push_back(rules_.choice({rules_.text("true"), rules_.text("false")}));
-    if ((types & (kInteger | kFraction)) != 0) options.push_back(number(constraints));
+    if ((types & kNumber) != 0) options.push_back(number(constraints));
     if ((types & kString) != 0) options.push_back(string(constraints));
     if ((types & kArray) != 0) options.push_back(array(constraints));
     if ((types & kObject) != 0) options.push_back(object(constraints));
@@ -172,14 +172,11 @@ class SchemaCompiler {
   Rule number(const Constraints& constraints) {
     Numbers numbers{.whole = (constraints.allowed_types() & kFraction) == 0};
     for (const Json* value : constraints.all("multipleOf")) {
-      const double divisor = value->get<double>();
-      const bool is_small = type_of(*value) == kInteger && divisor >= 1 && divisor <= Numbers::kMaxDivisor;
-      if (is_small) numbers.divisor = std::lcm(numbers.divisor, static_cast<int32_t>(divisor));
-      if (!is_small || numbers.divisor > Numbers::kMaxDivisor) {
-        constraints.refuse(*value, fmt::format("'multipleOf' is supported only for integers from 1 to {}",
-                                               Numbers::kMaxDivisor));
-      }
-      numbers.whole = true;
+      if (numbers.require_multiple_of(value->get<double>())) continue;
+      document_.cannot_enforce(*value,
+                               fmt::format("'multipleOf' is supported only for integers up to {}, and for "
+                                           "decimals that are one over such an integer",
+                                           Numbers::kMaxDivisor));
     }
     const auto apply = [&](std::string_view keyword, auto limit, bool or_equal) {
       for (const Json* bound : constraints.all(keyword))
@@ -194,33 +191,66 @@ class SchemaCompiler {
 
   Rule string(const Constraints& constraints) {
     std::optional<Rule> inside;
-    const auto narrow = [&](Rule rule) { inside = inside ? rules_.both(*inside, rule) : rule; };
+    const auto narrowed = [&](Rule rule) { return inside ? rules_.both(*inside, rule) : rule; };
+    const auto narrow = [&](const Json& keyword, const std::function<Rule()>& make) {
+      if (const auto rule = enforce(keyword, [&] { return narrowed(make()); })) inside = rule;
+    };
+    const std::vector<const Json*> patterns = constraints.all("pattern");
     for (const Json* format : constraints.all("format")) {
-      const std::optional<Rule> rule = syntax_.in_format(format->get_ref<const std::string&>());
-      if (!rule)
-        constraints.refuse(*format, fmt::format("the 'format' {:.40} is not supported", format->dump()));
-      narrow(*rule);
-    }
-    for (const Json* pattern : constraints.all("pattern")) {
-      try {
-        narrow(syntax_.matching(pattern->get_ref<const std::string&>()));
-      } catch (const Error& error) {
-        constraints.refuse(*pattern, error.what());
+      const auto& name = format->get_ref<const std::string&>();
+      if (const auto pattern = pattern_of_format(name)) {
+        narrow(*format, [&] { return regex_rule(rules_, *pattern); });
+      } else if (!is_mere_label(name, !patterns.empty())) {
+        document_.cannot_enforce(*format,
+                                 fmt::format("the 'format' {:.40} is not supported", format->dump()));
       }
     }
-    const auto [least, most] = read_counts(constraints, "minLength", "maxLength");
-    if (!inside || least > 0 || most < kUnbounded) narrow(syntax_.characters(least, most));
-    return syntax_.quoted(*inside);
+    for (const Json* pattern : patterns)
+      narrow(*pattern, [&] { return syntax_.matching(pattern->get_ref<const std::string&>()); });
+    const Counts length = read_counts(constraints, "minLength", "maxLength");
+    const bool is_measured = length.least > 0 || length.most < kUnbounded;
+    return syntax_.quoted(inside && !is_measured ? *inside : narrowed(syntax_.characters(length)));
   }
 
   Rule array(const Constraints& constraints) {
-    std::vector<Rule> first;
-    for (const Json* list : constraints.all("prefixItems")) {
-      while (first.size() < list->size()) first.push_back(value(constraints.of_item(first.size())));
+    const Counts counts = read_counts(constraints, "minItems", "maxItems");
+    const Constraints items = constraints.under("items");
+    const std::vector<const Json*> tuples = constraints.all("prefixItems");
+    if (const auto unique = constraints.all("uniqueItems"); !unique.empty() && counts.most > 1) {
+      const Rule scalars = settle(items.only(kScalar));  // First, since it limits the depth.
+      if (tuples.empty() && is_mostly_scalar(items)) return syntax_.set(scalars, counts);
+      document_.cannot_enforce(
+          *unique.front(),
+          "'uniqueItems' is not supported for tuples, or for items that are arrays or objects");
     }
-    const auto [least, most] = read_counts(constraints, "minItems", "maxItems");
-    return syntax_.array(std::move(first), value(constraints.under("items")), least, most);
+    const auto item = [&](const Constraints& of_item, size_t index) {
+      budget_.charge();
+      return std::cmp_less(index, counts.least) ? needed_value(of_item) : value(of_item);
+    };
+    std::vector<Rule> first;
+    for (const Json* list : tuples) {
+      while (first.size() < list->size())
+        first.push_back(item(constraints.of_item(first.size()), first.size()));
+    }
+    const Rule others = item(items, first.size());
+    return syntax_.array(std::move(first), others, counts);
   }
+
+  // Whether nothing that the schema is after is lost if only scalars are written.
+  bool is_mostly_scalar(Constraints constraints) {
+    budget_.charge();
+    if (constraints.has_alternatives()) {
+      return std::ranges::all_of(*constraints.take_alternatives().options, [&](const Json& option) {
+        return is_mostly_scalar(constraints.with(option));
+      });
+    }
+    if (const auto values = constraints.listed_values())
+      return std::ranges::all_of(*values, &Json::is_primitive);
+    return constraints.parts().empty() || (constraints.types_to_write() & ~kScalar) == 0;
+  }
+
+  // With their quotes, by the pattern of patternProperties that they match.
+  using NamesByPattern = std::map<std::string_view, Rule>;
 
   Rule object(const Constraints& constraints) {
     const std::vector<std::string_view> names = constraints.property_names();
@@ -228,37 +258,91 @@ class SchemaCompiler {
             names.size(), kMaxProperties);
 
     const Constraints on_names = constraints.under("propertyNames");
-    const bool is_open = writes_other_properties(constraints);
     const bool any_name = on_names.parts().empty();
     Rule valid_name = syntax_.quoted(syntax_.matching(""));
-    if (!any_name) valid_name = rules_.both(valid_name, value(on_names));
+    if (!any_name) valid_name = rules_.both(valid_name, settle(on_names.only(kString)));
+    const NamesByPattern patterns = name_patterns(constraints);
 
-    std::vector<JsonSyntax::Member> members;
+    std::vector<JsonSyntax::Listed> members;
     std::vector<Rule> spellings;
     for (const std::string_view name : names) {
+      budget_.charge();
       const std::string text = Json(name).dump();
+      const Constraints inner = constraints.of_property(
+          name, [&](const std::string& pattern) { return rules_.matches(patterns.at(pattern), text); });
+      const bool required = constraints.is_required(name);
       spellings.push_back(any_name || rules_.matches(valid_name, text) ? rules_.text(text) : Rule::none);
       members.push_back(
-          {spellings.back(), value(constraints.of_property(name)), constraints.is_required(name)});
+          {syntax_.member(spellings.back(), required ? needed_value(inner) : value(inner)), required});
     }
-    if (!is_open) return syntax_.object(members, {Rule::none, Rule::none});
-    return syntax_.object(members, {rules_.except(valid_name, rules_.choice(spellings)),
-                                    value(constraints.under("additionalProperties"))});
+    const bool is_open = constraints.writes_other_properties() || !patterns.empty();
+    const Rule other =
+        is_open ? other_member(constraints, rules_.except(valid_name, rules_.choice(spellings)), patterns)
+                : Rule::none;
+    return counted_object(constraints, members, other);
+  }
+
+  NamesByPattern name_patterns(const Constraints& constraints) {
+    NamesByPattern patterns;
+    for (const Json* map : constraints.all("patternProperties")) {
+      for (const auto& entry : map->get_ref<const Json::object_t&>()) {
+        budget_.charge();
+        const auto names = enforce(entry.second, [&] { return syntax_.matching(entry.first); });
+        patterns[entry.first] = syntax_.quoted(names ? *names : syntax_.matching(""));
+      }
+    }
+    return patterns;
+  }
+
+  // A member that is not listed. Its name matches one of the patterns, or none.
+  Rule other_member(const Constraints& constraints, Rule unlisted, const NamesByPattern& patterns) {
+    const auto matching_only = [&](std::optional<std::string_view> matched) {
+      Rule name = unlisted;
+      for (const auto& [pattern, names] : patterns)
+        name = pattern == matched ? rules_.both(name, names) : rules_.except(name, names);
+      return syntax_.member(
+          name, value(constraints.of_property(
+                    std::nullopt, [&](const std::string& pattern) { return pattern == matched; })));
+    };
+    std::vector<Rule> options{constraints.writes_other_properties() ? matching_only(std::nullopt)
+                                                                    : Rule::none};
+    for (const auto& [pattern, names] : patterns) options.push_back(matching_only(pattern));
+    return rules_.choice(options);
+  }
+
+  // Members that are not listed may repeat a name, so many of them are sure to be only one property.
+  Rule counted_object(const Constraints& constraints, const std::vector<JsonSyntax::Listed>& members,
+                      Rule other) {
+    const auto [least, most] = read_counts(constraints, "minProperties", "maxProperties");
+    const auto listed = static_cast<int32_t>(members.size());
+    if (least > 1 && least > std::ranges::count(members, true, &JsonSyntax::Listed::required)) {
+      document_.cannot_enforce(
+          *constraints.all("minProperties").front(),
+          "'minProperties' is supported only up to 1, or the number of required properties");
+    }
+    if (most < listed) {
+      document_.cannot_enforce(*constraints.all("maxProperties").front(),
+                               "'maxProperties' is not supported below the number of listed properties");
+    }
+    return syntax_.object(members, other, most == kUnbounded ? most : most - listed, least == 0);
   }
 
   Rules& rules_;
+  const Json& root_;
+  SchemaDocument document_;
+  SchemaBudget budget_;
   JsonSyntax syntax_;
-  std::map<std::vector<const Json*>, std::optional<Rule>> compiled_;
+  std::map<Constraints::Parts, Rule> compiled_;
+  std::map<Constraints::Parts, Rule>
+      open_;  // Those being compiled, with their declared rules if they have any.
   int depth_ = 0;
-  int64_t charged_until_ = thread_microseconds();
+  bool is_unsatisfiable_ = false;
 };
 
 }  // namespace
 
-Rule schema_rule(Rules& rules, const Json& schema) {
-  const Rule rule = SchemaCompiler(rules).value(Constraints(schema).with(schema));
-  require(rule != Rule::none, "no value is valid under the schema");
-  return rule;
+Rule schema_rule(Rules& rules, const Json& schema, Strictness strictness) {
+  return SchemaCompiler(rules, schema, strictness).compile();
 }
 
 }  // namespace tonic

@@ -13,7 +13,8 @@ using ::testing::ElementsAre;
 constexpr int32_t kEnd = 256;
 constexpr int32_t kMarker = 257;
 
-// Every byte, two special tokens, and then pieces of JSON cut anywhere, even inside a character.
+// Every byte, two special tokens, and then pieces of JSON cut anywhere, even inside a character. The
+// last ones span the items of a set.
 std::shared_ptr<const Vocabulary> vocabulary() {
   static const auto made = [] {
     std::vector<std::string> tokens(kMarker + 1);
@@ -24,6 +25,8 @@ std::shared_ptr<const Vocabulary> vocabulary() {
     auto random = [draws = 0]() mutable { return Random(0).bits(draws++); };
     for (int i = 0; i < 500; ++i)
       tokens.push_back(text.substr(random() % text.size(), 1 + random() % (i % 8 == 0 ? 32 : 6)));
+    tokens.insert(tokens.end(),
+                  {"1,", "2,1", "1,1,", "1,1]", "2,12,", ",1,", "1,2],[1", R"(a","a")", R"(",")"});
     return std::make_shared<const Vocabulary>(tokens);
   }();
   return made;
@@ -51,6 +54,8 @@ TEST(Matcher, AllowsWhatTryingEveryTokenWouldAndNeverRunsOut) {
   for (
       const char* schema : {
           "{}",
+          R"({"uniqueItems": true, "minItems": 4})",
+          R"({"items": {"items": {"enum": [1, 12, 2, "a"]}, "uniqueItems": true, "minItems": 2}})",
           R"({"minLength": 3, "maxLength": 30})",
           R"({"pattern": "^[a-zë ]+中?$", "minLength": 4, "maxLength": 9})",
           R"({"items": {"anyOf": [{"format": "email"}, {"maxLength": 2}, {"minimum": -13, "maximum": 305}]}})",
@@ -59,9 +64,8 @@ TEST(Matcher, AllowsWhatTryingEveryTokenWouldAndNeverRunsOut) {
     const auto grammar = grammar_of(schema);
     Rules rules = Rules::on_top_of(grammar->rules);
     const auto after = [&](Rule rule, int32_t id) {
-      if (vocabulary()->bytes_of(id).empty()) return Rule::none;
-      for (const uint8_t byte : vocabulary()->bytes_of(id)) rule = rules.derive(rule, byte);
-      return rule;
+      const std::string& bytes = vocabulary()->bytes_of(id);
+      return bytes.empty() ? Rule::none : rules.derive(rule, bytes);
     };
     for (int walk = 0; walk < 12; ++walk) {
       Matcher matcher(grammar, {kEnd});

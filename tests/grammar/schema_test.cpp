@@ -1,5 +1,7 @@
 #include "grammar/schema.h"
 
+#include <regex>
+
 #include <nlohmann/json.hpp>
 
 #include "core/random.h"
@@ -24,6 +26,15 @@ void expect_schema(const char* schema, Texts allowed, Texts refused) {
   expect_language(rules, schema_rule(rules, parse_json(schema, "schema")), allowed, refused);
 }
 
+void expect_loose(const std::string& schema, Texts allowed, Texts refused) {
+  SCOPED_TRACE(schema.substr(0, 200));
+  GrammarBuilder builder(std::make_shared<Vocabulary>(std::vector<std::string>{"a"}));
+  const Rule reply = builder.json(parse_json(schema, "schema"), Strictness::loose);
+  const auto grammar = std::move(builder).build(reply);
+  Rules rules = Rules::on_top_of(grammar->rules);
+  expect_language(rules, reply, allowed, refused);
+}
+
 void expect_regex(const char* pattern, Texts allowed, Texts refused) {
   SCOPED_TRACE(pattern);
   Rules rules;
@@ -46,6 +57,11 @@ std::string numbered(std::string_view item, int count) {
   return text;
 }
 
+// Definitions 0 to `count`, of which each but the last is as given.
+std::string chain(const char* definition, int count) {
+  return fmt::format(R"("$defs": {{{}, "{}": {{}}}})", numbered(definition, count), count);
+}
+
 TEST(Regex, MatchesAsECMAScriptDoes) {
   expect_regex("a(b|cd)*e?", {"a", "abcdb", "ae"}, {"", "ac", "aee"});
   expect_regex(R"(\d{2,3}-\w{2}\s?x{2,}?)", {"12-a_xx", "123-9Z xxx"}, {"1-abxx", "1234-abxx", "12-abx"});
@@ -55,6 +71,33 @@ TEST(Regex, MatchesAsECMAScriptDoes) {
   expect_regex(".", {"😀", "\x7f"},
                {"\n", "\xff", "\xc0\x80", "\xed\xa0\x80", "\xf4\x90\x80\x80", "\xe4\xb8"});
   expect_regex("(a*)*|(b?){3}", {"", "aaa", "bb"}, {"bbbb", "ab"});
+}
+
+// Two letters make up few enough texts to try them all against the standard library.
+TEST(Regex, LookaheadsAndAnchorsAgreeWithTheStandardLibrary) {
+  auto random = [draws = 0]() mutable { return Random(4).bits(draws++); };
+  const std::function<std::string(int)> pattern = [&](int depth) {
+    static constexpr const char* kTerms[] = {"a", "b", ".", "a*", "(ab)+", "b?", ".{2}", "$"};
+    static constexpr const char* kGroups[] = {"(?={})", "(?!{})", "({})?", "({}|b)"};
+    std::string text;
+    for (uint64_t terms = 1 + random() % 3; terms > 0; --terms) {
+      text += depth == 0 || random() % 2 == 0
+                  ? kTerms[random() % 8]
+                  : fmt::format(fmt::runtime(kGroups[random() % 4]), pattern(depth - 1));
+    }
+    return text;
+  };
+  for (int round = 0; round < 200; ++round) {
+    const std::string source = (round % 2 == 0 ? "^" : "") + pattern(2);
+    const std::regex reference(source);
+    Rules rules;
+    const Rule rule = regex_rule(rules, source, in_utf8, RegexMatch::anywhere);
+    for (unsigned code = 1; code < 64; ++code) {
+      std::string text;
+      for (unsigned bits = code; bits > 1; bits /= 2) text += "ab"[bits % 2];
+      ASSERT_EQ(rules.matches(rule, text), std::regex_search(text, reference)) << source << " on " << text;
+    }
+  }
 }
 
 TEST(Regex, ARangeOfCharactersHoldsItsEndsAndNothingBeyond) {
@@ -80,11 +123,12 @@ TEST(Regex, ARangeOfCharactersHoldsItsEndsAndNothingBeyond) {
 
 TEST(Regex, NamesWhatItLacks) {
   Rules rules;
-  EXPECT_ERROR(regex_rule(rules, "(?=a)"), "lookaround");
+  EXPECT_ERROR(regex_rule(rules, "(?<=a)"), "lookbehind");
+  EXPECT_ERROR(regex_rule(rules, "((?!a).)*"), "repeating");
   EXPECT_ERROR(regex_rule(rules, R"((a)\1)"), R"('\1')");
   EXPECT_ERROR(regex_rule(rules, R"(\p{L})"), R"('\p')");
   EXPECT_ERROR(regex_rule(rules, "(?i)a"), "flag");
-  EXPECT_ERROR(regex_rule(rules, "a$b"), "'$'");
+  EXPECT_ERROR(regex_rule(rules, "a^b"), "'^'");
   EXPECT_ERROR(regex_rule(rules, "(a"), "unmatched");
   EXPECT_ERROR(regex_rule(rules, "a)"), "unmatched");
   EXPECT_ERROR(regex_rule(rules, "[a"), "ends inside");
@@ -117,6 +161,35 @@ TEST(Schema, Arrays) {
                 {"[2]", "[1,2,3]"});
   expect_schema(R"({"prefixItems": [{"const": 1}, {"const": 2}], "maxItems": 1})", {"[1]"}, {"[1,2]"});
   expect_schema(R"({"maxItems": 0})", {"[]"}, {"[1]"});
+}
+
+TEST(Schema, NoValueComesTwiceInASet) {
+  expect_schema(R"({"uniqueItems": true})", {"[]", R"([1, 12, 1.5, "1", "a,", "a", "", null, true])"},
+                {"[1,2,1]", "[1,1.0]", "[1,1e0]", "[0,-0]", "[0.5,0.50]", R"(["a","b","a"])",
+                 R"(["a","\u0061"])", "[0.1,0.10000000000000001]", "[1,]", "[[],[]]"});
+  expect_schema(R"({"items": {"enum": ["a", "ab", 1]}, "uniqueItems": true, "minItems": 2, "maxItems": 2})",
+                {R"(["ab", "a"])", R"([1,"a"])"}, {"[]", "[1]", R"(["a","a"])", R"(["a","ab",1])"});
+  expect_schema(R"({"enum": [[1, 1], [1, 2]], "uniqueItems": true})", {"[1,2]"}, {"[1,1]"});
+  EXPECT_ERROR(compile(R"({"items": {"type": "boolean"}, "uniqueItems": true, "minItems": 3})"), "no value");
+}
+
+TEST(Schema, PropertiesByPatternAndByCount) {
+  expect_schema(R"({"properties": {"ax": {"minimum": 5}}, "additionalProperties": {"type": "null"},
+                    "patternProperties": {"^a": {"type": "integer"}, "z$": {"type": "string"}}})",
+                {R"({"ax":5,"ab":1,"bz":"","b":null})"},
+                {R"({"ax":5.5})", R"({"ax":1})", R"({"ab":null})", R"({"az":1})", R"({"b":1})"});
+  expect_schema(R"({"minProperties": 1, "maxProperties": 2})", {R"({"a":1})", R"({"a":1,"b":1})"},
+                {"{}", R"({"a":1,"b":1,"c":1})"});
+  expect_schema(R"({"maxProperties": 0})", {"{}"}, {R"({"a":1})"});
+}
+
+TEST(Schema, EarlierDrafts) {
+  expect_schema(R"({"items": [{"const": 1}], "additionalItems": {"const": 2}})", {"[1,2,2]"},
+                {"[2]", "[1,1]"});
+  expect_schema(R"({"items": {"const": 1}, "additionalItems": false})", {"[1,1]"}, {"[2]"});
+  expect_schema(R"({"minimum": 1, "exclusiveMinimum": true, "maximum": 2, "exclusiveMaximum": false})",
+                {"1.5", "2"}, {"1"});
+  expect_schema(R"({"anyOf": [{"not": {}}, {"type": "null"}]})", {"null"}, {"1"});
 }
 
 TEST(Schema, StringsAreMeasuredAndMatchedOnceDecoded) {
@@ -164,6 +237,13 @@ TEST(Schema, NumbersAreExactlyThoseWithinTheirBounds) {
                 {"9223372036854775808"});
 }
 
+TEST(Schema, DecimalSteps) {
+  expect_schema(R"({"multipleOf": 0.25, "maximum": 2})", {"1", "-0.75", "1.50", "2.0"},
+                {"0.2", "2.25", "1e-1"});
+  expect_schema(R"({"multipleOf": 0.01})", {"19.99", "0.07", "3.1"}, {"0.001", "1e-3"});
+  expect_schema(R"({"allOf": [{"multipleOf": 0.25}, {"multipleOf": 0.1}]})", {"0.5"}, {"0.25", "0.1"});
+}
+
 TEST(Schema, SubschemasCombine) {
   expect_schema(R"({"enum": [12, 1, 123, 14, 1, "1"]})", {"1", "12", "123", "14", R"("1")"},
                 {"", "13", "124"});
@@ -185,13 +265,19 @@ TEST(Schema, SubschemasCombine) {
 }
 
 TEST(Schema, RefusesByNameAndPlace) {
-  EXPECT_ERROR(compile(R"({"properties": {"a": {"uniqueItems": true}}})"),
+  EXPECT_ERROR(compile(R"({"properties": {"a": {"uniqueItems": true, "items": {"type": "object"}}}})"),
                "#/properties/a/uniqueItems: 'uniqueItems' is not supported");
-  EXPECT_ERROR(compile(R"({"not": {}})"), "'not' is not supported");
+  EXPECT_ERROR(compile(R"({"if": {}})"), "'if' is not supported");
+  EXPECT_ERROR(compile(R"({"minProperties": 2})"), "'minProperties'");
+  EXPECT_ERROR(compile(R"({"required": ["a"], "maxProperties": 0})"), "'maxProperties'");
+  EXPECT_ERROR(compile(R"({"oneOf": [{"const": 1}, {"const": 2}, {"enum": [3, 1.0]}]})"), "'oneOf'");
+  EXPECT_ERROR(compile(R"({"oneOf": [{"const": 1}, {"type": "integer"}]})"), "'oneOf'");
+  EXPECT_ERROR(compile(R"({"format": "ulid"})"), "'format'");
+  EXPECT_ERROR(compile(R"({"not": {"const": 1}})"), "'not'");
   EXPECT_ERROR(compile(R"({"oneOf": [{"type": "integer"}, {"minimum": 0}]})"), "'oneOf'");
-  EXPECT_ERROR(compile(R"({"multipleOf": 0.5})"), "'multipleOf'");
+  EXPECT_ERROR(compile(R"({"multipleOf": 0.3})"), "'multipleOf'");
   EXPECT_ERROR(compile(R"({"format": "colour"})"), R"('format' "colour")");
-  EXPECT_ERROR(compile(R"({"items": {"pattern": "(?!a)b"}})"), "#/items/pattern: lookaround");
+  EXPECT_ERROR(compile(R"({"items": {"pattern": "(?<!a)b"}})"), "#/items/pattern: lookbehind");
   EXPECT_ERROR(compile(R"({"$ref": "other.json"})"), "'$ref'");
   EXPECT_ERROR(compile(R"({"$ref": "#/$defs/a"})"), "nothing at");
   EXPECT_ERROR(compile(R"({"$ref": "#"})"), "circle");
@@ -209,17 +295,99 @@ TEST(Schema, TakesLargeOnesAndRefusesThosePastTheLimits) {
                       numbered(R"("p@": {"type": "string"})", 1000), numbered(R"("p@")", 1000)));
   compile(R"({"enum": [)" + numbered(R"("value @")", 20'000) + "]}");
   compile(R"({"pattern": "^[a-z]+@[a-z]+$", "maxLength": 2147483647})");
-  const auto chain = [](const char* definition, int count) {
-    return fmt::format(R"({{"$ref": "#/$defs/0", "$defs": {{{}, "{}": {{}}}}}})", numbered(definition, count),
-                       count);
+  compile(R"({"oneOf": [)" + numbered(R"({"const": "v@", "title": "Value @"})", 10'000) + "]}");
+  const auto compile_chain = [](const char* definition, int count) {
+    compile(R"({"$ref": "#/$defs/0", )" + chain(definition, count) + "}");
   };
-  compile(chain(R"("@": {"prefixItems": [{"$ref": "#/$defs/~"}, {"$ref": "#/$defs/~"}]})", 100));
+  compile_chain(R"("@": {"prefixItems": [{"$ref": "#/$defs/~"}, {"$ref": "#/$defs/~"}]})", 100);
 
   EXPECT_ERROR(compile(R"({"properties": {)" + numbered(R"("p@": {})", 1001) + "}}"), "the limit is 1000");
   EXPECT_ERROR(compile(R"({"enum": [)" + numbered(R"("value @")", 50'000) + "]}"), "512");
-  EXPECT_ERROR(compile(chain(R"("@": {"items": {"$ref": "#/$defs/~"}})", 300)), "256 levels");
-  EXPECT_ERROR(compile(chain(R"("@": {"anyOf": [{"$ref": "#/$defs/~"}, {"$ref": "#/$defs/~"}]})", 60)),
+  EXPECT_ERROR(compile_chain(R"("@": {"items": {"$ref": "#/$defs/~"}})", 300), "256 levels");
+  EXPECT_ERROR(compile_chain(R"("@": {"anyOf": [{"$ref": "#/$defs/~"}, {"$ref": "#/$defs/~"}]})", 60),
                "too complex");
+}
+
+TEST(LooseSchema, LetsGoOfOneKeywordAndKeepsItsNeighbours) {
+  for (const char* keyword :
+       {R"("format": "colour")", R"("pattern": "\\p{L}")", R"("pattern": "[")", R"("$ref": "#/nowhere")",
+        R"("$ref": "other.json")", R"("$ref": "#")", R"("if": {})", R"("not": {"const": 1})",
+        R"("minLength": "1")", R"("allOf": [7, {"type": "str"}])", R"("oneOf": [{}, {}])",
+        R"("required": true)"}) {
+    expect_loose(fmt::format(R"({{"type": "string", "maxLength": 2, {}}})", keyword), {R"("ab")"},
+                 {R"("abc")", "1"});
+  }
+  expect_loose(R"({"multipleOf": 0.3, "maximum": 1})", {"0.9"}, {"1.2"});
+  expect_loose(R"({"items": {"required": ["a"]}, "uniqueItems": true})", {R"([{"a":1},{"a":1}])"}, {"[{}]"});
+  expect_loose(R"({"items": {"type": "integer"}, "uniqueItems": true})", {"[1,2]"}, {"[1,1]"});
+}
+
+TEST(LooseSchema, LetsGoOfTheUnsatisfiableOnlyIfItCannotBeLeftOut) {
+  const std::string properties = R"({"properties": {"a": {"minimum": 2, "maximum": 1}, "b": {"const": 1}})";
+  expect_loose(properties + "}", {R"({"b":1})"}, {R"({"a":1})"});
+  expect_loose(properties + R"(, "required": ["a"]})", {R"({"a":7,"b":1})"},
+               {R"({"a":""})", R"({"a":7,"b":2})"});
+  expect_loose(R"({"properties": {"a": {"$ref": "#"}}, "required": ["a"]})", {R"({"a":{}})"}, {"{}"});
+  expect_loose("false", {"1"}, {"one"});
+}
+
+TEST(LooseSchema, LetsGoOfOnlyThePartThatIsPastALimit) {
+  const auto expect_beside = [](const std::string& part, const std::string& definitions, const char* value) {
+    expect_loose(fmt::format(R"({{"properties": {{"a": {{"const": 1}}, "b": {}, "c": {{"const": 1}}}}, {}}})",
+                             part, definitions),
+                 {fmt::format(R"({{"a":1,"b":{},"c":1}})", value).c_str()}, {R"({"a":2})", R"({"c":2})"});
+  };
+  const std::string first = R"({"$ref": "#/$defs/0"})";
+  const std::string none = R"("$defs": {})";
+  expect_beside(R"({"properties": {)" + numbered(R"("p@": {})", 1001) + "}}", none, R"({"x":1})");
+  expect_beside(R"({"enum": [)" + numbered(R"("@ is number @")", 40'000) + "]}", none, R"("x")");
+  expect_beside(first, chain(R"("@": {"items": {"$ref": "#/$defs/~"}})", 300), "[[]]");
+  expect_beside(first, chain(R"("@": {"anyOf": [{"$ref": "#/$defs/~"}, {"$ref": "#/$defs/~"}]})", 60), "1");
+}
+
+// Any keyword with any value, mostly nonsense.
+Json random_schema(auto& random, int depth) {
+  static const Json keywords =
+      Json::parse(R"(["type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf", "not",
+      "items", "prefixItems", "minItems", "maxItems", "uniqueItems", "properties", "required", "propertyNames",
+      "additionalProperties", "patternProperties", "minProperties", "maxProperties", "pattern", "format",
+      "minLength", "maxLength", "minimum", "exclusiveMaximum", "multipleOf"])");
+  static const Json values =
+      Json::parse(R"([0, 1, 3, -1, 0.5, 1e300, true, false, null, "#", "#/items", "string",
+      "object", "array", "date", "^a", "(", [], ["a"], {}, {"$ref": "#"}])");
+  if (depth == 0 || random() % 5 == 0) return values[random() % values.size()];
+  Json schema = Json::object();
+  for (uint64_t count = random() % 7; count > 0; --count) {
+    const Json inner = random_schema(random, random() % 2 == 0 ? 0 : depth - 1);
+    const uint64_t form = random() % 4;
+    schema[keywords[random() % keywords.size()].template get<std::string>()] =
+        form == 0   ? Json::array({inner, random_schema(random, depth - 1)})
+        : form == 1 ? Json{{"a", inner}}
+                    : inner;
+  }
+  return schema;
+}
+
+TEST(LooseSchema, NeverFailsAndLeadsToJson) {
+  auto random = [draws = 0]() mutable { return Random(5).bits(draws++); };
+  for (int round = 0; round < 1000; ++round) {
+    const Json schema = random_schema(random, 3);
+    SCOPED_TRACE(schema.dump());
+    Rules rules;
+    Rule rule = schema_rule(rules, schema, Strictness::loose);
+    ASSERT_TRUE(rules.recursion_ends());
+    std::string text;
+    while (!rules.is_complete(rule) && text.size() < 40) {
+      std::string next;
+      for (int byte = 0; byte < kFirstToken; ++byte) {
+        if (rules.derive(rule, byte) != Rule::none) next += static_cast<char>(byte);
+      }
+      ASSERT_FALSE(next.empty()) << text;
+      text += next[random() % next.size()];
+      rule = rules.derive(rule, static_cast<uint8_t>(text.back()));
+    }
+    EXPECT_TRUE(!rules.is_complete(rule) || Json::accept(text)) << text;
+  }
 }
 
 }  // namespace

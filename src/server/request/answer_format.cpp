@@ -19,7 +19,8 @@ void read_response_format(Parameters format, std::vector<AnswerFormat>& found) {
     Parameters wrapper = format.required_object("json_schema");
     const Json* schema = wrapper.find("schema");
     if (schema == nullptr) wrapper.refuse("schema", "is required");
-    found.push_back({Kind::json, "response_format", schema});
+    const Strictness strictness = wrapper.flag("strict") ? Strictness::strict : Strictness::loose;
+    found.push_back({Kind::json, "response_format", schema, strictness});
   } else if (type != "text") {
     format.refuse("type", "must be 'text', 'json_object' or 'json_schema'");
   }

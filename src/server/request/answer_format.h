@@ -4,6 +4,7 @@
 #include <string>
 
 #include "chat/parameters.h"
+#include "grammar/strictness.h"
 
 namespace tonic {
 
@@ -14,6 +15,7 @@ struct AnswerFormat {
   Kind kind;
   std::string parameter;  // The one that asked for it.
   const Json* value;      // In the request's JSON. For JSON, null means any object.
+  Strictness strictness = Strictness::strict;
 };
 
 // Reads response_format, and vLLM's structured_outputs, guided_json, guided_regex and guided_choice.

@@ -21,7 +21,8 @@ class ReplyRules : public GrammarBuilder {
       if (format.kind == AnswerFormat::Kind::regex) return regex(format.value->get<std::string>());
       if (format.kind == AnswerFormat::Kind::json) {
         const bool as_text = format.value->is_string();
-        return json(as_text ? parse_json(format.value->get<std::string>(), "the schema") : *format.value);
+        return json(as_text ? parse_json(format.value->get<std::string>(), "the schema") : *format.value,
+                    format.strictness);
       }
       std::vector<Rule> texts;
       for (const Json& choice : *format.value) texts.push_back(text(choice.get<std::string>()));
