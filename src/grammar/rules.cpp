@@ -195,7 +195,7 @@ bool Rules::has_texts(Rule rule, int32_t count) {
 
 Rule Rules::begin_item(Rule unused, Rule separator, int32_t least, int32_t most) {
   if (unused == Rule::none || most == 0) return Rule::none;
-  const Rule memory = intern({Kind::pair, Rule::empty, intern({Kind::pair, unused, separator})});
+  const Rule memory = intern({Kind::pair, separator, intern({Kind::pair, Rule::empty, unused})});
   return intern({Kind::distinct, unused, memory, std::max(least - 1, 0), most - (most != kUnbounded)});
 }
 
@@ -365,18 +365,23 @@ Rule Rules::derive_choice(Rule rule, Symbol symbol) {
   return choice(options);
 }
 
+// A glance keeps only whether another item must or may come, so that all items go through the same rules.
 Rule Rules::derive_distinct(const Node& from, Symbol byte) {
-  const Rule item = node(from.right).left;
-  const Rule list = node(from.right).right;
+  const Rule separator = node(from.right).left;
+  const Rule memory = node(from.right).right;
+  const Rule item = node(memory).left;
+  const Rule unused = node(memory).right;
   if (const Rule rest = derive(from.left, byte); rest != Rule::none) {
-    const Rule longer = glancing_ ? Rule::unsure : sequence(item, range(byte, byte));
-    return intern({Kind::distinct, rest, intern({Kind::pair, longer, list}), from.low, from.high});
+    if (glancing_) {
+      return intern({Kind::distinct, rest, intern({Kind::pair, separator, Rule::unsure}), std::min(from.low, 1), std::min(from.high, 1)});
+    }
+    const Rule longer = intern({Kind::pair, sequence(item, range(byte, byte)), unused});
+    return intern({Kind::distinct, rest, intern({Kind::pair, separator, longer}), from.low, from.high});
   }
-  const Rule separator = node(list).right;
-  const Rule gap = is_complete(from.left) ? derive(separator, byte) : Rule::none;
+  const Rule gap = is_complete(from.left) && from.high > 0 ? derive(separator, byte) : Rule::none;
   if (gap == Rule::none) return Rule::none;
-  if (item == Rule::unsure) return Rule::unsure;
-  return sequence(gap, begin_item(except(node(list).left, item), separator, from.low, from.high));
+  if (memory == Rule::unsure) return Rule::unsure;
+  return sequence(gap, begin_item(except(unused, item), separator, from.low, from.high));
 }
 
 void Rules::drop_from(Rule first) {
