@@ -27,6 +27,8 @@ bool is_any_text(const Json& schema) {
   return says_only(schema, {"type"}) && schema.value("type", Json()) == "string";
 }
 
+Strictness strictness_of(const Tool& tool) { return tool.strict ? Strictness::strict : Strictness::loose; }
+
 // Arguments in the model's own syntax, where that is not JSON. Their schema must be a plain list of
 // properties.
 class MemberRules {
@@ -39,6 +41,8 @@ class MemberRules {
 
   // Nothing, if the syntax cannot be held to the schema.
   std::optional<Rule> arguments() {
+    constexpr size_t kMaxSchemaBytes = 16 << 10;  // Markup counts against the grammar's limits, loose or not.
+    if (schema_.dump().size() > kMaxSchemaBytes) return std::nullopt;
     const Json properties = schema_.value("properties", Json::object());
     const Json required = schema_.value("required", Json::array());
     const auto is_property = [&](const Json& key) { return key.is_string() && properties.contains(key); };
@@ -119,7 +123,7 @@ class MemberRules {
       if (whole.find(R"("#")") != std::string::npos || whole.find("#/properties") != std::string::npos)
         return std::nullopt;
     }
-    return ReplyRules::blaming(tool_.parameter, [&] { return rules_.json(property); });
+    return ReplyRules::blaming(tool_.parameter, [&] { return rules_.json(property, strictness_of(tool_)); });
   }
 
   ReplyRules& rules_;
@@ -164,6 +168,8 @@ Rule ReplyRules::markup(std::string_view markup) {
 // Each of the marker's first characters is followed by text that leaves the rest of it before the end. That
 // character does not recur in a marker, so no match can begin within a failed one.
 Rule ReplyRules::text_without(std::string_view marker) {
+  const auto [known, is_new] = texts_without_.try_emplace(std::string(marker));
+  if (!is_new) return known->second;
   const auto spelled = [](char32_t character) { return fmt::format("\\u{:04x}", uint32_t{character}); };
   const std::string first = spelled(pop_front_char(marker));
   std::string leaving;
@@ -172,7 +178,7 @@ Rule ReplyRules::text_without(std::string_view marker) {
     leaving =
         fmt::format("(?:[^{0}{1}][^{0}]*{2})?", first, last, leaving.empty() ? "" : "|" + last + leaving);
   }
-  return regex(leaving.empty() ? fmt::format("[^{}]*", first)
+  return known->second = regex(leaving.empty() ? fmt::format("[^{}]*", first)
                                : fmt::format("[^{0}]*(?:{0}{1})*", first, leaving));
 }
 
@@ -187,7 +193,7 @@ Rule json_arguments(ReplyRules& rules, const Tool& tool, const ToolOffer& offer)
   if (tool.schema == nullptr || tool.schema->empty()) return rules.text("{}");
   Json schema = *tool.schema;
   if (!schema.contains("$ref") && !schema.contains("anyOf")) schema.emplace("type", "object");
-  return ReplyRules::blaming(tool.parameter, [&] { return rules.json(schema); });
+  return ReplyRules::blaming(tool.parameter, [&] { return rules.json(schema, strictness_of(tool)); });
 }
 
 Rule calls_rule(ReplyRules& rules, const CallFormat& format, const ToolOffer& offer) {

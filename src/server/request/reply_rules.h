@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+#include <string>
 #include <string_view>
 
 #include "chat/parameters.h"
@@ -42,6 +44,7 @@ class ReplyRules : public GrammarBuilder {
 
  private:
   const Tokenizer& tokenizer_;
+  std::map<std::string, Rule> texts_without_;
 };
 
 // A tool's arguments as a JSON object, which fits the schema if the tool is strict or a call is forced.
