@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 LETTERS = 16_000_000
 
 
@@ -27,7 +28,7 @@ def cap_memory() -> None:
 class Client:
     path: str
     body: dict[str, Any]
-    status: int = 200  # Unless the server is too busy, and answers 503.
+    status: int = 200  # Unless the server is too busy, and answers 503 or 529.
     manner: Literal["reads", "stalls", "leaves"] = "reads"
 
     def request(self) -> bytes:
@@ -54,6 +55,11 @@ def heavy_clients(reply_tokens: int) -> dict[str, Client]:
         "costly schema": Client(TEXT, {"prompt": "A", "guided_json": {"allOf": clash}}, 400),
         "long prompt": Client(TEXT, {"prompt": "a" * LETTERS}, 400),
         "long chat": Client(CHAT, long_chat, 400),
+        "long message": Client(MESSAGES, {**long_chat, "max_tokens": 1}, 400),
+        "many items": Client(RESPONSES, {"input": [{"role": "user", "content": "a"}] * 100_000}, 400),
+        "stored settings": Client(
+            RESPONSES, {"input": "A", "max_output_tokens": 1, "metadata": {"a": "a" * 4_000_000}}
+        ),
         "long list of ids": Client(TEXT, {"prompt": [1] * 4_000_000}, 400),
         "many variables": Client(CHAT, {**question, "chat_template_kwargs": {"x": [[]] * 5_000_000}}, 400),
         "most tokens": Client("/tokenize", {"prompt": "a b " * 500_000, "return_token_strs": True}),
@@ -88,7 +94,7 @@ def heavy_load(port: int, clients: dict[str, Client]) -> Iterator[Counter[tuple[
     def be_a_client(name: str, request: bytes) -> None:
         while not stop.is_set():
             status = exchange(port, request, clients[name].manner, stop)
-            assert status in (None, clients[name].status, 503), (name, status)
+            assert status in (None, clients[name].status, 503, 529), (name, status)
             outcomes[name, status] += 1
             stop.wait(0.5)
 

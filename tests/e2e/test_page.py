@@ -28,7 +28,8 @@ SCRIPT = [
 REPLY = "".join(SCRIPT[3:-1])
 # It refuses the message "Recite" with an error that tells what else the server was sent.
 TEMPLATE = """{% if messages[-1].content == 'Recite' %}
-{{ raise_exception('[' + messages[:-1] | map(attribute='content') | join('|') + ']') }}{% endif %}?"""
+{{ raise_exception('[' + messages[:-1] | map(attribute='content') | join('|') + ']') }}{% endif %}
+{{- messages | map(attribute='content') | join }}?"""
 
 # When `window.held` is set, the page is given the next stream only up to its code block.
 HOLD_STREAMS = """{

@@ -25,6 +25,8 @@ MALFORMED = [
     b"POST /v1/completions HTTP/1.0\r\nContent-Length: 2\r\n\r\n{\xff",
     b"POST /v1/completions HTTP/1.0\r\nContent-Length: 999\r\n\r\n" + b"[" * 999,
     raw_post("/v1/completions", {"prompt": [1] * (CACHE_TOKENS + 1)}),
+    raw_post("/v1/responses", {"input": "Hi", "previous_response_id": "resp_0"}),
+    raw_post("/v1/messages", {"messages": [{"role": "user", "content": [{"type": "image"}]}]}),
 ]
 
 
@@ -32,6 +34,14 @@ def make_request(rng: random.Random, passages: list[str]) -> bytes:
     """Many share a prefix, and each of the engine's features is in some."""
     text = passages[rng.randrange(4)][:60] + rng.choice(passages)[: rng.randrange(1, 100)]
     body = {"seed": rng.randrange(1000), "max_tokens": rng.randrange(1, 60), "stream": rng.random() < 0.5}
+    messages = [{"role": "user", "content": text}]
+    if rng.random() < 0.2:
+        return raw_post("/v1/messages", {**body, "messages": messages, "stop_sequences": [". "]})
+    if rng.random() < 0.25:
+        return raw_post(
+            "/v1/responses",
+            {"max_output_tokens": body.pop("max_tokens"), **body, "input": text, "store": rng.random() < 0.1},
+        )
     body |= rng.choice(
         [
             {},
@@ -45,15 +55,27 @@ def make_request(rng: random.Random, passages: list[str]) -> bytes:
         return raw_post(
             "/v1/completions", {**body, "prompt": text, "logprobs": 1, "echo": rng.random() < 0.3}
         )
-    return raw_post(
-        "/v1/chat/completions", {**body, "messages": [{"role": "user", "content": text}], "logprobs": True}
-    )
+    return raw_post("/v1/chat/completions", {**body, "messages": messages, "logprobs": True})
+
+
+def substance_of_blocks(body: bytes) -> Any:
+    """The text and the ending of a response or a message, whole or streamed."""
+    objects = [json.loads(line.removeprefix(b"data: ")) for line in body.split(b"\n") if b"{" in line]
+    last = objects[-1].get("response", objects[-1])
+    if "output" in last:
+        return [item["content"] for item in last["output"]], last["status"]
+    if "content" in last:
+        return last["content"], last["stop_reason"]
+    assert last["type"] == "message_stop"
+    return "".join(event.get("delta", {}).get("text", "") for event in objects), objects[-2]["delta"]
 
 
 def substance(response: bytes) -> Any:
     """Each choice's text, log-probabilities and ending, however the load has cut them into events."""
     head, body = response.split(b"\r\n\r\n", 1)
     assert head.startswith(b"HTTP/1.1 200"), response
+    if b'"choices":' not in body:
+        return substance_of_blocks(body)
     if b"event-stream" not in head:
         return json.loads(body)["choices"]
     *events, done, _ = body.split(b"\n\n")

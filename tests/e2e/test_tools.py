@@ -197,6 +197,11 @@ class TestAModelWithoutTools:
         tokens = plain.server.call("/tokenize", {"messages": QUESTION, "tools": tools})[1]["tokens"]
         assert '{"name":"ping"' in plain.server.call("/detokenize", {"tokens": tokens})[1]["prompt"]
 
+    def test_a_loose_schema_is_no_reason_to_fail(self, plain: Family) -> None:
+        schema = {"properties": {"a": {"const": 1}, "b": {"$ref": "#/nowhere"}}, "required": ["a"]}
+        choice = plain.ask(tools=[tool("f", schema)], tool_choice="required", max_tokens=60)
+        assert "".join(calls_of(choice)[0][1].split()).startswith('{"a":1')
+
     def test_vllms_guides(self, plain: Family) -> None:
         def text(**options: object) -> Any:
             return plain.server.complete(prompt="Answer:", max_tokens=300, seed=1, **options)["text"]
@@ -218,7 +223,7 @@ class TestAModelWithoutTools:
             ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
             ({"tools": [ALARM], "tool_choice": WEATHER}, "tool_choice"),
             (
-                {"tools": [tool("f", {"$ref": "#/nowhere"})], "tool_choice": "required"},
+                {"tools": [{"function": {"name": "f", "strict": True, "parameters": {"$ref": "#/nowhere"}}}]},
                 "tools[0].function.parameters",
             ),
             ({"guided_json": {"enum": ["x" * 1000 + str(i) for i in range(1000)]}}, "guided_json"),

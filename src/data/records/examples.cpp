@@ -61,7 +61,7 @@ std::vector<int> Example::trained_flags() const {
 
 Encoder::Encoder(const DataSpec& data, const Tokenizer* tokenizer, int64_t vocabulary)
     : vocabulary_(vocabulary),
-      splits_chats_(data.version > 1),
+      is_version_1_(data.version == 1),
       template_variables_(data.template_variables),
       why_no_chats_(
           "this is a chat, but the model has no chat template; give one with --chat-template, or start "
@@ -203,6 +203,7 @@ std::vector<Example> Encoder::encode_chat(const ChatRecord& chat, int64_t seq_le
   if (!chat_) throw ModelLack(why_no_chats_);
   if (chat.is_trained.empty()) return {};
   add_template_variables(template_variables_, *chat.request);
+  if (is_version_1_ && !chat_->traits().shows_tools) chat.request->erase("tools");
   const Conversation conversation = chat.conversation(chat_->traits());
   std::vector<bool> is_trained;
   for (const auto [begin, end] : conversation.origins)
@@ -210,7 +211,7 @@ std::vector<Example> Encoder::encode_chat(const ChatRecord& chat, int64_t seq_le
         std::all_of(chat.is_trained.begin() + begin, chat.is_trained.begin() + end, std::identity()));
   std::vector<Example> examples;
   for (ChatExample& encoded :
-       chat_->encode(conversation, is_trained, splits_chats_ ? seq_len + 1 : INT64_MAX)) {
+       chat_->encode(conversation, is_trained, is_version_1_ ? INT64_MAX : seq_len + 1)) {
     Example& example = examples.emplace_back(with_answers(std::move(encoded.ids), encoded.answers));
     example.is_chat = true;
     example.lacks_history = encoded.lacks_history;

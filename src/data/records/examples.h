@@ -74,7 +74,8 @@ class Encoder {
 
   std::optional<Tokenizer> tokenizer_;
   int64_t vocabulary_;
-  bool splits_chats_;  // A position of version 1 counts rows in which a long chat is cut short.
+  // Such a position counts rows in which a long chat is cut short, and only a template shows tools.
+  bool is_version_1_;
   std::string template_variables_;
   std::optional<SpelledTokens> spelled_;
   std::optional<ChatEncoder> chat_;

@@ -52,9 +52,11 @@ ApiError as_refusal(const std::exception_ptr& exception) try {
 
 Json describe_error(const ApiError& error, Dialect dialect) {
   if (dialect == Dialect::anthropic) {
-    // It has no codes, so its clients know this error by its first words.
+    // Its clients know this error by its first words.
     const std::string opening = error.code == "context_length_exceeded" ? "prompt is too long: " : "";
-    return {{"type", anthropic_error_type(error.status)}, {"message", opening + error.what()}};
+    Json details = {{"type", anthropic_error_type(error.status)}, {"message", opening + error.what()}};
+    if (!error.code.empty()) details["details"]["error_code"] = error.code;
+    return details;
   }
   const auto or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
   return {{"message", error.what()},

@@ -110,6 +110,10 @@ void translate_output(Parameters& request, Translation& chat) {
 Translation translate_message_request(std::string_view body) {
   const RequestBody object(body, /*may_list_tokens=*/false);
   Parameters request(object.json());
+  if (request.find("thread") != nullptr) {  // On this code, Anthropic's tool runner goes on without one.
+    throw ApiError(400, "'thread' is not supported: send the whole conversation", "thread",
+                   "thread_unsupported_request");
+  }
   Translation chat(request);
   translate_turns(request, chat);
   translate_message_tools(request, chat);

@@ -15,7 +15,8 @@ Rule answer_rule(ReplyRules& rules, const AnswerFormat& format) {
     if (format.kind == AnswerFormat::Kind::regex) return rules.regex(format.value->get<std::string>());
     if (format.kind == AnswerFormat::Kind::json) {
       const bool as_text = format.value->is_string();
-      return rules.json(as_text ? parse_json(format.value->get<std::string>(), "the schema") : *format.value, format.strictness);
+      return rules.json(as_text ? parse_json(format.value->get<std::string>(), "the schema") : *format.value,
+                        format.strictness);
     }
     std::vector<Rule> texts;
     for (const Json& choice : *format.value) texts.push_back(rules.text(choice.get<std::string>()));

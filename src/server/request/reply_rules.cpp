@@ -179,7 +179,7 @@ Rule ReplyRules::text_without(std::string_view marker) {
         fmt::format("(?:[^{0}{1}][^{0}]*{2})?", first, last, leaving.empty() ? "" : "|" + last + leaving);
   }
   return known->second = regex(leaving.empty() ? fmt::format("[^{}]*", first)
-                               : fmt::format("[^{0}]*(?:{0}{1})*", first, leaving));
+                                               : fmt::format("[^{0}]*(?:{0}{1})*", first, leaving));
 }
 
 Rule ReplyRules::tokens_without(std::string_view tag) {
