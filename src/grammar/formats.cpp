@@ -43,8 +43,8 @@ std::map<std::string_view, std::string> format_patterns() {
   // A URL parser takes a last label that starts with a digit for a part of an address.
   const std::string server = "((" + label + R"(\.){0,4}[a-zA-Z](-?[a-zA-Z0-9]){0,23}|)" + ipv4 + ")";
   const std::string fragment = "(#" + uri_character + "*)?";
-  const std::string uri =
-      "[a-z][-a-z0-9+.]{0,15}://" + server + R"((:[1-9]\d{0,3})?([/?])" + uri_character + "*)?" + fragment;
+  const std::string uri = "([a-z][-a-z0-9+.]{0,15}://" + server + R"((:[1-9]\d{0,3})?([/?])" + uri_character +
+                          "*)?|file:///" + uri_character + "*)" + fragment;
   const std::string relative_uri = R"(/?([-\w.~]+(/[-\w.~]+)*/?)?(\?)" + uri_character + "*)?" + fragment;
 
   const auto uuid = [&](std::string_view version, std::string_view variant) {
@@ -70,6 +70,9 @@ std::map<std::string_view, std::string> format_patterns() {
 
       // OpenAPI's and pydantic's.
       {"url", uri},
+      {"multi-host-uri", uri},
+      {"name-email", "[a-zA-Z]+( [a-zA-Z]+)* <" + email + ">"},
+      {"color", "#" + hex + "{6}"},
       {"byte", base64("[A-Za-z0-9+/]")},
       {"base64", base64("[A-Za-z0-9+/]")},
       {"base64url", base64(R"([-\w])")},

@@ -50,8 +50,8 @@ Rule JsonSyntax::array(std::vector<Rule> first, Rule others, Counts counts) {
 
 // Texts that differ must be values that differ, so each value keeps one spelling.
 Rule JsonSyntax::set(Rule scalars, Counts counts) {
-  const Rule spellings = rules_.choice(
-      {rules_.one_of_texts({"null", "true", "false"}), distinct_numbers(rules_), quoted(matching(""))});
+  const Rule spellings =
+      rules_.choice({rules_.one_of_texts({"null", "true", "false"}), distinct_numbers(rules_), any_string()});
   const Rule items = rules_.distinct(rules_.both(scalars, spellings), comma_, counts.least, counts.most);
   return enclosed("[", items, counts.least == 0, "]");
 }

@@ -31,6 +31,9 @@ class JsonSyntax {
 
   Rule quoted(Rule inside);
 
+  // In one spelling each.
+  Rule any_string() { return quoted(matching("")); }
+
   // Items are `first` in order and then `others`.
   Rule array(std::vector<Rule> first, Rule others, Counts counts);
 

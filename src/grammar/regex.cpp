@@ -110,9 +110,11 @@ class RegexParser {
   }
 
   Piece terms() {
+    rules_.spend(1);
     std::vector<Piece> parts;
     while (!rest_.empty() && rest_.front() != '|' && rest_.front() != ')') {
       require(!take_count(), "the pattern has a quantifier with nothing to repeat");
+      rules_.spend(1);
       Piece term = atom();
       const std::optional<Count> count = take_count();
       if (count) take("?");  // Lazy or greedy, the same texts match.
@@ -153,19 +155,20 @@ class RegexParser {
     }
     if (take("$"))
       return {.with_rest = [this](Rule rest) { return rules_.is_complete(rest) ? Rule::empty : Rule::none; }};
-    if (take("(?=")) return lookahead(&Rules::both);
-    if (take("(?!")) return lookahead(&Rules::except);
+    if (take("(?=")) return lookahead(/*negated=*/false);
+    if (take("(?!")) return lookahead(/*negated=*/true);
     if (take("(")) return group();
     at_start_ = false;
     if (take("[")) return {spelling_(rules_, character_class())};
     return {spelling_(rules_, take(".") ? all_but(line_breaks()) : literal_or_escape())};
   }
 
-  Piece lookahead(Rule (Rules::*combine)(Rule, Rule)) {
+  Piece lookahead(bool negated) {
     const bool was_at_start = at_start_;
     const Rule ahead = followed_by(options_in_group(), any_text());
     at_start_ = was_at_start;
-    return {.with_rest = [=, this](Rule rest) { return (rules_.*combine)(rest, ahead); }};
+    const Rule allowed = negated ? rules_.except(any_text(), ahead) : ahead;
+    return {.with_rest = [this, allowed](Rule rest) { return rules_.both(rest, allowed); }};
   }
 
   Piece group() {

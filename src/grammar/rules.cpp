@@ -373,7 +373,8 @@ Rule Rules::derive_distinct(const Node& from, Symbol byte) {
   const Rule unused = node(memory).right;
   if (const Rule rest = derive(from.left, byte); rest != Rule::none) {
     if (glancing_) {
-      return intern({Kind::distinct, rest, intern({Kind::pair, separator, Rule::unsure}), std::min(from.low, 1), std::min(from.high, 1)});
+      return intern({Kind::distinct, rest, intern({Kind::pair, separator, Rule::unsure}),
+                     std::min(from.low, 1), std::min(from.high, 1)});
     }
     const Rule longer = intern({Kind::pair, sequence(item, range(byte, byte)), unused});
     return intern({Kind::distinct, rest, intern({Kind::pair, separator, longer}), from.low, from.high});

@@ -112,8 +112,8 @@ class Rules {
     except,     // `left` but not `right`.
     multiple,   // Digits, after others that left the remainder `low` by `high`.
     reference,  // bodies_[low]
-    distinct,   // `left` ends an item, and `low` to `high` more follow. `right` is (separator, memory), where the
-                // memory is (the item so far, the unused items), or `unsure` after a glance.
+    distinct,   // `left` ends an item, and `low` to `high` more follow. `right` is (separator, memory), where
+                // the memory is (the item so far, the unused items), or `unsure` after a glance.
     pair,       // Only holds `left` and `right`.
   };
 

@@ -137,11 +137,10 @@ class RandomSchemas:
         return {"type": "object", "properties": properties, "required": required, **others}
 
     def mapping(self, depth: int) -> dict[str, Any]:
-        return {
-            "type": "object",
-            **self.some_of(additionalProperties=self.any(depth), propertyNames=self.string()),
-            **self.some_of(patternProperties={"^[a-m]": self.any(0)}, minProperties=1, maxProperties=2),
-        }
+        names = self.draw.choice([{"propertyNames": self.string()}, {}])
+        values = self.some_of(additionalProperties=self.any(depth), patternProperties={"^[a-m]": self.any(0)})
+        counts = self.some_of(minProperties=0 if names else 1, maxProperties=2)
+        return {"type": "object", **names, **values, **counts}
 
     def union(self, depth: int) -> dict[str, Any]:
         return {"anyOf": [self.any(depth) for _ in range(self.draw.randint(1, 3))]}

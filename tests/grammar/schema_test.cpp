@@ -169,6 +169,7 @@ TEST(Schema, NoValueComesTwiceInASet) {
                  R"(["a","\u0061"])", "[0.1,0.10000000000000001]", "[1,]", "[[],[]]"});
   expect_schema(R"({"items": {"enum": ["a", "ab", 1]}, "uniqueItems": true, "minItems": 2, "maxItems": 2})",
                 {R"(["ab", "a"])", R"([1,"a"])"}, {"[]", "[1]", R"(["a","a"])", R"(["a","ab",1])"});
+  expect_schema(R"({"items": {"enum": [1.0, 1.5]}, "uniqueItems": true})", {"[1.5,1]"}, {"[1,1.0]"});
   expect_schema(R"({"enum": [[1, 1], [1, 2]], "uniqueItems": true})", {"[1,2]"}, {"[1,1]"});
   EXPECT_ERROR(compile(R"({"items": {"type": "boolean"}, "uniqueItems": true, "minItems": 3})"), "no value");
 }
@@ -343,6 +344,23 @@ TEST(LooseSchema, LetsGoOfOnlyThePartThatIsPastALimit) {
   expect_beside(R"({"enum": [)" + numbered(R"("@ is number @")", 40'000) + "]}", none, R"("x")");
   expect_beside(first, chain(R"("@": {"items": {"$ref": "#/$defs/~"}})", 300), "[[]]");
   expect_beside(first, chain(R"("@": {"anyOf": [{"$ref": "#/$defs/~"}, {"$ref": "#/$defs/~"}]})", 60), "1");
+}
+
+TEST(LooseSchema, LeavesRoomForTheRestOfTheReplyHoweverManyThereAre) {
+  const Json hopeless =
+      parse_json(R"({"type": "null", "$ref": "#/$defs/0", )" +
+                     chain(R"("@": {"anyOf": [{"$ref": "#/$defs/~"}, {"$ref": "#/$defs/~"}]})", 60) + "}",
+                 "schema");
+  GrammarBuilder builder(std::make_shared<Vocabulary>(std::vector<std::string>{"a"}));
+  std::vector<Rule> calls;
+  for (int tool = 0; tool < 200; ++tool) {
+    calls.push_back(
+        builder.sequence({builder.text(std::to_string(tool)), builder.json(hopeless, Strictness::loose)}));
+  }
+  const Rule reply = builder.one_of(calls);
+  const auto grammar = std::move(builder).build(reply);
+  Rules rules = Rules::on_top_of(grammar->rules);
+  expect_language(rules, reply, {"0null", "199null"}, {"0true", "199true"});
 }
 
 // Any keyword with any value, mostly nonsense.
