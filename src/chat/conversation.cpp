@@ -173,20 +173,21 @@ Json read_messages(Parameters& parameters, const Json& tools, const TemplateTrai
   return messages;
 }
 
+// A level of effort that the template refuses becomes the next higher that it takes, or else its highest.
 Json read_variables(Parameters& parameters, const TemplateTraits& traits) {
-  static constexpr std::array kEfforts = {"none", "minimal", "low", "medium", "high", "xhigh", "max"};
   Json variables =
       parameters.object("chat_template_kwargs") ? *parameters.find("chat_template_kwargs") : Json();
   const std::optional<std::string> effort = parameters.text("reasoning_effort");
   if (!effort) return variables;
 
-  if (std::ranges::count(kEfforts, *effort) == 0)
-    parameters.refuse("reasoning_effort", "is not a known level");
-  if (traits.reads_reasoning_effort) {
-    variables["reasoning_effort"] = *effort;
-  } else if (traits.reads_enable_thinking) {
-    variables["enable_thinking"] = *effort != "none";
-  }
+  const size_t level = std::ranges::find(kReasoningEfforts, *effort) - kReasoningEfforts.begin();
+  if (level == kReasoningEfforts.size()) parameters.refuse("reasoning_effort", "is not a known level");
+  const auto at_least = std::ranges::lower_bound(traits.efforts, level);
+  const bool is_taken = at_least != traits.efforts.end() && *at_least == level;
+  if (!traits.efforts.empty())
+    variables["reasoning_effort"] =
+        kReasoningEfforts[at_least != traits.efforts.end() ? *at_least : traits.efforts.back()];
+  if (!is_taken && traits.reads_enable_thinking) variables["enable_thinking"] = *effort != "none";
   return variables;
 }
 
@@ -196,8 +197,10 @@ Json read_shown_tools(Parameters& parameters, const TemplateTraits& traits) {
     Parameters(given, fmt::format("tools[{}]", tools.size())).required_object("function");
     Json tool = given;
     drop_padding_from_schema(tool);
-    // gpt-oss's template fails on a function with no description.
-    if (traits.markup.is_harmony()) tool["function"].emplace("description", "");
+    if (!traits.takes.bare_tools) {
+      tool["function"].emplace("description", "");
+      tool["function"].emplace("parameters", Json{{"type", "object"}, {"properties", Json::object()}});
+    }
     tools.push_back(std::move(tool));
   }
   const Json* choice = parameters.find("tool_choice");

@@ -34,6 +34,7 @@ class Prober {
   explicit Prober(const ChatTemplate& chat_template) : template_(chat_template) {}
 
   TemplateTraits traits() && {
+    probe_variables();
     probe_reasoning();
     probe_calls();
     probe_tolerance();
@@ -73,18 +74,23 @@ class Prober {
     return message;
   }
 
-  bool reads(const char* variable, const Json& one, const Json& other) const {
-    const auto render_with = [&](const Json& value) {
-      const Json variables = {{variable, value}};
-      return render(Json::array_t(1, question_), {.variables = &variables});
-    };
-    return render_with(one) != render_with(other);
+  std::string prompt_with(const char* variable, const Json& value) const {
+    const Json variables = {{variable, value}};
+    return render(Json::array_t(1, question_), {.variables = &variables});
+  }
+
+  void probe_variables() {
+    traits_.reads_enable_thinking =
+        prompt_with("enable_thinking", true) != prompt_with("enable_thinking", false);
+    if (prompt_with("reasoning_effort", "low") == prompt_with("reasoning_effort", "high")) return;
+    for (size_t level = 0; level < kReasoningEfforts.size(); ++level) {
+      if (!prompt_with("reasoning_effort", kReasoningEfforts[level]).empty())
+        traits_.efforts.push_back(level);
+    }
   }
 
   // Some templates keep reasoning only beside a call.
   void probe_reasoning() {
-    traits_.reads_reasoning_effort = reads("reasoning_effort", "low", "high");
-    traits_.reads_enable_thinking = reads("enable_thinking", true, false);
     for (const Json& bare : {calling(1), answer_}) {
       for (const char* field : {"reasoning", "thinking", "reasoning_content"}) {
         Json message = bare;
@@ -156,6 +162,10 @@ class Prober {
     const Json* tools = traits_.shows_tools ? &tools_ : nullptr;
     takes.results = keeps({question_, call, result}, tools);
     takes.question_after_result = keeps({question_, call, result, question_}, tools);
+
+    const Json bare_tools = Json::array({{{"type", "function"}, {"function", {{"name", kSampleNames[0]}}}}});
+    takes.bare_tools =
+        tools == nullptr || !render(Json::array_t(1, question_), {.tools = &bare_tools}).empty();
   }
 
   const ChatTemplate& template_;

@@ -1,14 +1,20 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "chat/markup.h"
 
 namespace tonic {
 
 class ChatTemplate;
+
+constexpr auto kReasoningEfforts =
+    std::to_array<std::string_view>({"none", "minimal", "low", "medium", "high", "xhigh", "max"});
 
 // What a chat template does with the parts of a conversation that not every template knows.
 struct TemplateTraits {
@@ -27,9 +33,10 @@ struct TemplateTraits {
     bool several_calls = true;
     bool any_call_id = true;  // Otherwise it wants nine letters and digits, as Mistral's do.
     bool results = true;
+    bool bare_tools = true;  // With no description or parameters.
   } takes;
 
-  bool reads_reasoning_effort = false;
+  std::vector<size_t> efforts;  // The indices of the levels that it takes. None if it reads none.
   bool reads_enable_thinking = false;
   std::string reasoning_field = "reasoning_content";  // Where it looks for a message's reasoning.
   bool knows_think_tags = false;  // It writes <think> tags, or cuts them out of stored answers.

@@ -209,3 +209,16 @@ def test_an_agents_conversation_is_shown_whole(model: Model) -> None:
     assert [
         word for word in [*words, "Guest call_1", "Guest toolu_02", "Guest call_3"] if word not in prompt
     ] == []
+
+
+def test_odd_requests_are_served(model: Model) -> None:
+    cut = {"id": "call_1", "function": {"name": "ping", "arguments": '{"a": "cu'}}
+    result = {"role": "tool", "tool_call_id": "call_1", "content": "Error"}
+    requests = [
+        {"messages": [QUESTION, {"role": "assistant", "tool_calls": [cut]}, result], "tools": TOOLS},
+        {"messages": [QUESTION], "tools": [{"type": "function", "function": {"name": "ping"}}]},
+        *({"messages": [QUESTION], "reasoning_effort": level} for level in ("none", "medium", "max")),
+    ]
+    assert [
+        reply for reply in (model.server.call("/tokenize", body) for body in requests) if reply[0] != 200
+    ] == []

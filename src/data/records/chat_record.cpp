@@ -257,7 +257,7 @@ ChatRecord::ChatRecord(std::string_view json) : request(std::make_shared<Json>(J
 }
 
 Conversation ChatRecord::conversation(const TemplateTraits& traits) const {
-  if (!traits.reads_reasoning_effort && !traits.reads_enable_thinking) request->erase("reasoning_effort");
+  if (traits.efforts.empty() && !traits.reads_enable_thinking) request->erase("reasoning_effort");
   Parameters parameters(*request);
   return read_conversation(parameters, traits);
 }
