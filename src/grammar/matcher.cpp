@@ -62,10 +62,18 @@ Matcher::State Matcher::next(State state, uint8_t byte) {
   return transitions_[index];
 }
 
+// The table is quicker, but its glances forget the items of a set.
+Rule Matcher::after(std::string_view bytes) {
+  if (rules_.has_distinct()) return rules_.derive(rule_, bytes);
+  State state = state_of(rule_);
+  for (const uint8_t byte : bytes) state = next(state, byte);
+  return states_[state].rule;
+}
+
 // A token may be taken whole, or as the text that it spells.
 Rule Matcher::after(int32_t token) {
   const std::string& bytes = vocabulary_->bytes_of(token);
-  const Rule spelled = bytes.empty() ? Rule::none : rules_.derive(rule_, bytes);
+  const Rule spelled = bytes.empty() ? Rule::none : after(bytes);
   return rules_.choice({spelled, rules_.derive(rule_, kFirstToken + token)});
 }
 

@@ -48,6 +48,7 @@ class Matcher {
   void start_afresh();
   State state_of(Rule rule);
   State next(State state, uint8_t byte);
+  Rule after(std::string_view bytes);
   Rule after(int32_t token);
 
   void find_allowed();

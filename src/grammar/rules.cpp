@@ -175,6 +175,7 @@ Rule Rules::multiple_of(int32_t divisor) {
 
 // Each item uses up one text, so there is no dead end if there are enough at the start.
 Rule Rules::distinct(Rule items, Rule separator, int32_t least, int32_t most) {
+  has_distinct_ = true;
   for (Symbol byte = 0; byte < kFirstToken; ++byte) boundaries_.insert(byte);
   return least <= most && has_texts(items, least) ? begin_item(items, separator, least, most) : Rule::none;
 }

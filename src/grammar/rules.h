@@ -77,6 +77,7 @@ class Rules {
   // The derivatives of distinct() remember the item so far, so each text has its own. This one forgets it,
   // and is `unsure` once another item begins. For all other rules it is derive().
   Rule glance(Rule rule, uint8_t byte);
+  bool has_distinct() const { return base_ != nullptr ? base_->has_distinct_ : has_distinct_; }
 
   bool is_complete(Rule rule) const { return entry(rule).complete; }
   bool may_take_token(Rule rule) const { return entry(rule).takes_token; }
@@ -179,6 +180,7 @@ class Rules {
   std::unordered_set<Node, NodeHash> hopeless_;  // Combinations known to match nothing.
   int64_t steps_left_ = std::numeric_limits<int64_t>::max();
   int depth_ = 0;
+  bool has_distinct_ = false;
   bool glancing_ = false;
 };
 

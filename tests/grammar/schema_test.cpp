@@ -352,10 +352,10 @@ TEST(LooseSchema, LeavesRoomForTheRestOfTheReplyHoweverManyThereAre) {
                      chain(R"("@": {"anyOf": [{"$ref": "#/$defs/~"}, {"$ref": "#/$defs/~"}]})", 60) + "}",
                  "schema");
   GrammarBuilder builder(std::make_shared<Vocabulary>(std::vector<std::string>{"a"}));
-  std::vector<Rule> calls;
-  for (int tool = 0; tool < 200; ++tool) {
-    calls.push_back(
-        builder.sequence({builder.text(std::to_string(tool)), builder.json(hopeless, Strictness::loose)}));
+  std::vector<Rule> calls(200);
+  for (size_t tool = 0; tool < calls.size(); ++tool) {
+    calls[tool] =
+        builder.sequence({builder.text(std::to_string(tool)), builder.json(hopeless, Strictness::loose)});
   }
   const Rule reply = builder.one_of(calls);
   const auto grammar = std::move(builder).build(reply);
