@@ -129,11 +129,9 @@ class Fitter {
       if (!traits_.writes_calls) {
         content_of(message) +=
             traits_.markup.calls.spell(call["function"]["name"].get<std::string>(), arguments.dump());
-      } else if (traits_.wants_arguments_as_text && !arguments.is_string()) {
-        arguments = arguments.dump();
-      } else if (!arguments.is_object() && !traits_.markup.calls.has_json_arguments()) {
-        arguments =
-            Json::object();  // As of a call that was cut short. The template would go through its members.
+      } else {
+        if (!arguments.is_object() && !traits_.takes.cut_arguments) arguments = Json::object();
+        if (traits_.wants_arguments_as_text && !arguments.is_string()) arguments = arguments.dump();
       }
       if (!traits_.takes.any_call_id) shorten_id(call["id"]);
     }

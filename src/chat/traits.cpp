@@ -134,6 +134,9 @@ class Prober {
       traits_.markup.calls = *format;
       traits_.takes.several_calls = takes_several;
       traits_.takes.any_call_id = !turn(calling(1, "call_"), &tools_).empty();
+      Json cut = calling(1);
+      cut["tool_calls"][0]["function"]["arguments"] = "{";
+      traits_.takes.cut_arguments = format->has_json_arguments() && !turn(cut, &tools_).empty();
     } else if (traits_.shows_tools && shows(listing, hermes_calls().marker)) {
       traits_.markup.calls = hermes_calls();
     } else {
