@@ -31,7 +31,7 @@ struct TemplateTraits {
     bool consecutive_answers = true;
     bool question_after_result = true;
     bool several_calls = true;
-    bool any_call_id = true;  // Otherwise it wants nine letters and digits, as Mistral's do.
+    bool any_call_id = true;    // Otherwise it wants nine letters and digits, as Mistral's do.
     bool cut_arguments = true;  // Text that is no JSON object, as of a call that was cut short.
     bool results = true;
     bool bare_tools = true;  // With no description or parameters.
