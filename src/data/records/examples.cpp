@@ -206,9 +206,11 @@ std::vector<Example> Encoder::encode_chat(const ChatRecord& chat, int64_t seq_le
   if (is_version_1_ && !chat_->traits().shows_tools) chat.request->erase("tools");
   const Conversation conversation = chat.conversation(chat_->traits());
   std::vector<bool> is_trained;
-  for (const auto [begin, end] : conversation.origins)
+  is_trained.reserve(conversation.origins.size());
+  for (const auto [begin, end] : conversation.origins) {
     is_trained.push_back(
         std::all_of(chat.is_trained.begin() + begin, chat.is_trained.begin() + end, std::identity()));
+  }
   std::vector<Example> examples;
   for (ChatExample& encoded :
        chat_->encode(conversation, is_trained, is_version_1_ ? INT64_MAX : seq_len + 1)) {

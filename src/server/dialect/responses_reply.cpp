@@ -37,8 +37,8 @@ class ResponseWriter final : public BlockWriter {
 
   // It is stored before the client hears of its end, so the next request will find it.
   std::string whole() override {
-    std::vector<std::string> items;
-    for (size_t index = 0; index < blocks().size(); ++index) items.push_back(finished_item(index).dump());
+    std::vector<std::string> items(blocks().size());
+    for (size_t index = 0; index < items.size(); ++index) items[index] = finished_item(index).dump();
     Json state = {{"status", is_cut() ? "incomplete" : "completed"}, {"usage", tokens()}};
     if (is_cut()) state["incomplete_details"]["reason"] = "max_output_tokens";
     std::string body = response(state, items);

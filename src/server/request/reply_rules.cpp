@@ -175,8 +175,8 @@ Rule ReplyRules::text_without(std::string_view marker) {
   std::string leaving;
   while (!marker.empty()) {
     const std::string last = spelled(pop_back_char(marker));
-    leaving =
-        fmt::format("(?:[^{0}{1}][^{0}]*{2})?", first, last, leaving.empty() ? "" : "|" + last + leaving);
+    const std::string going_on = leaving.empty() ? "" : fmt::format("|{}{}", last, leaving);
+    leaving = fmt::format("(?:[^{0}{1}][^{0}]*{2})?", first, last, going_on);
   }
   return known->second = regex(leaving.empty() ? fmt::format("[^{}]*", first)
                                                : fmt::format("[^{0}]*(?:{0}{1})*", first, leaving));
