@@ -176,15 +176,20 @@ TEST_F(Reading, ToolCallsAreTrainedOrRefusedButNeverDropped) {
       "calls.jsonl",
       R"({"tools": "[{\"name\": \"add\"}]", "messages": [{"role": "user", "content": "Q"}, {"role": "assistant",)"
       R"( "content": null, "tool_calls": [{"function": {"name": "add", "arguments": "{\"a\":1}"}}]}]})");
-  EXPECT_THAT(read(path), ElementsAre(R"({"name": "add", "parameters": {"a":1}}$)"))
-      << "as the server has it";
-  EXPECT_THAT(summaries[0], ::testing::HasSubstr(R"(fields left out: "tools")"));
+  const auto plain_call = ElementsAre(R"({"name": "add", "parameters": {"a":1}}$)");
+  EXPECT_THAT(read(path), plain_call) << "as the server has it";
+  EXPECT_THAT(summaries[0], ::testing::HasSubstr(R"(from "messages", "tools")"));
   use_template("{{ tools }}{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}");
-  EXPECT_ERROR(read(path), R"(line 1: the model's chat template does not write the call of "add")");
+  EXPECT_THAT(read(path), plain_call);
   use_template(
-      "{{ tools }}{% for m in messages %}{{ m.content }}"
-      "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}<|im_end|>{% endfor %}");
+      "{{ tools }}{% for m in messages %}{{ m.content }}{% for call in m.tool_calls if not m.content %}"
+      "{{ call.function | tojson }}{% endfor %}<|im_end|>{% endfor %}");
   EXPECT_THAT(read(path), ElementsAre(R"({"name": "add", "arguments": {"a": 1}}$)"));
+
+  const std::string beside_content = write(
+      "both.jsonl", R"({"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A",)"
+                    R"( "tool_calls": [{"function": {"name": "add", "arguments": {}}}]}]})");
+  EXPECT_ERROR(read(beside_content), R"(line 1: the model's chat template does not write the call of "add")");
 }
 
 TEST_F(Reading, AChatNeedsATemplateThatAcceptsIt) {
