@@ -3,4 +3,5 @@ tonic_layer(chat
           markup_inference.cpp parameters.cpp traits.cpp turns.cpp
           jinja/builtins.cpp jinja/interpreter.cpp jinja/lexer.cpp jinja/methods.cpp jinja/operators.cpp
           jinja/parser.cpp jinja/printing.cpp jinja/text.cpp jinja/value.cpp
-  USES text)
+  USES text
+  PRIVATE Boost::headers)

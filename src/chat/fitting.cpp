@@ -1,7 +1,6 @@
 #include "chat/fitting.h"
 
 #include <algorithm>
-#include <cctype>
 #include <span>
 #include <unordered_map>
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 
+#include <boost/algorithm/string/replace.hpp>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
@@ -56,8 +57,7 @@ std::string_view without_layout(std::string_view text) {
 }
 
 std::string with_slot_filled(std::string markup, char slot, std::string_view text) {
-  for (size_t at = 0; (at = markup.find(slot, at)) != std::string::npos; at += text.size())
-    markup.replace(at, 1, text);
+  boost::replace_all(markup, std::string{slot}, text);
   return markup;
 }
 

@@ -4,6 +4,8 @@
 #include <array>
 #include <cctype>
 
+#include <boost/algorithm/string/replace.hpp>
+
 namespace tonic {
 namespace {
 
@@ -47,11 +49,8 @@ View calls_alone(const SampleTurns& turns, const ReasoningTags& reasoning) {
 
 std::string with_slots(View text) {
   std::string markup(text);
-  const auto replace = [&](View word, char slot) {
-    for (size_t at = 0; (at = markup.find(word, at)) != View::npos;) markup.replace(at, word.size(), 1, slot);
-  };
-  for (const View name : kSampleNames) replace(name, kNameSlot);
-  for (const View id : kSampleIds) replace(id, kWordSlot);
+  for (const View name : kSampleNames) boost::replace_all(markup, name, std::string{kNameSlot});
+  for (const View id : kSampleIds) boost::replace_all(markup, id, std::string{kWordSlot});
   const auto is_in_word = [&](size_t at) {
     return at < markup.size() && std::isalnum(static_cast<unsigned char>(markup[at])) != 0;
   };

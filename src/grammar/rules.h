@@ -175,8 +175,8 @@ class Rules {
   std::vector<Rule> bodies_;
   std::set<Symbol> boundaries_{0, kFirstToken};
 
-  std::unordered_map<uint64_t, Rule>
-      derivatives_;                              // By rule and symbol, whose bits are flipped for a glance.
+  // By rule and symbol, whose bits are flipped for a glance.
+  std::unordered_map<uint64_t, Rule> derivatives_;
   std::unordered_set<Node, NodeHash> hopeless_;  // Combinations known to match nothing.
   int64_t steps_left_ = std::numeric_limits<int64_t>::max();
   int depth_ = 0;

@@ -138,8 +138,7 @@ class SchemaCompiler final : TypeCompiler {
   }
 
   std::map<Constraints::Parts, Rule> compiled_;
-  std::map<Constraints::Parts, Rule>
-      open_;  // Those being compiled, with their declared rules if they have any.
+  std::map<Constraints::Parts, Rule> open_;  // Those being compiled, with any rule declared for them.
   int depth_ = 0;
   bool is_unsatisfiable_ = false;
 };

@@ -28,6 +28,12 @@ void append_escaped(std::string& json, std::string_view text) {
   }
 }
 
+std::string quoted_text(std::string_view text) {
+  std::string json = "\"";
+  append_escaped(json, text);
+  return json + '"';
+}
+
 size_t LiteralReader::step(std::string_view text, std::string& json) {
   if (!quote_.empty()) return step_in_string(text, json);
   const char next = text.front();
@@ -104,13 +110,7 @@ void LiteralReader::end_word(std::string& json) {
                             : word == "None"  ? "null"
                                               : word;
   json += std::exchange(comma_, {});
-  if (!expects_key_ && Json::accept(value)) {
-    json += value;
-  } else {
-    json += '"';
-    append_escaped(json, word);
-    json += '"';
-  }
+  json += !expects_key_ && Json::accept(value) ? value : quoted_text(word);
 }
 
 }  // namespace tonic

@@ -9,6 +9,9 @@ namespace tonic {
 // Appends text to a JSON string that is open.
 void append_escaped(std::string& json, std::string_view text);
 
+// A whole JSON string.
+std::string quoted_text(std::string_view text);
+
 // Turns a literal into JSON as it comes. JSON stays as it is, and so does its white space. It also takes what
 // Python and Gemma write: (a='x', b=True) and {a:<|"|>x<|"|>}.
 class LiteralReader {

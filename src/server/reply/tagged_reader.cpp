@@ -14,12 +14,6 @@
 namespace tonic {
 namespace {
 
-std::string quoted_text(std::string_view text) {
-  std::string json = "\"";
-  append_escaped(json, text);
-  return json + '"';
-}
-
 // As JSON, if it is a literal of one of the types. Otherwise as a string.
 std::string typed_value(std::string_view text, ValueTypes types) try {
   LiteralReader reader;
@@ -113,7 +107,7 @@ class TaggedReader final : public CallReader {
   int64_t index_;
   Part part_ = Part::between;
   bool has_members_ = false;
-  ValueTypes types_;
+  ValueTypes types_ = ValueTypes::any();  // Of the member that is being read.
   std::string value_;
 };
 

@@ -15,10 +15,12 @@ constexpr auto kTypeNames =
     std::to_array<std::string_view>({"null", "boolean", "number", "string", "array", "object"});
 constexpr uint8_t kAllTypes = (1 << kTypeNames.size()) - 1;
 
-uint8_t bit_of(std::string_view name) {
+constexpr uint8_t bit_of(std::string_view name) {
   return (1 << (std::ranges::find(kTypeNames, name == "integer" ? "number" : name) - kTypeNames.begin())) &
          kAllTypes;
 }
+
+constexpr uint8_t kOnlyString = bit_of("string");
 
 // `steps` ends the search in schemas that refer to themselves.
 uint8_t type_bits(const Json& schema, const Json& root, int& steps) {
@@ -44,19 +46,12 @@ uint8_t type_bits(const Json& schema, const Json& root, int& steps) {
 
 }  // namespace
 
-ValueTypes ValueTypes::any() { return of({}, {}); }
-
-ValueTypes ValueTypes::only_string() {
-  ValueTypes types;
-  types.bits_ = bit_of("string");
-  return types;
-}
+ValueTypes ValueTypes::any() { return ValueTypes(kAllTypes); }
+ValueTypes ValueTypes::only_string() { return ValueTypes(kOnlyString); }
 
 ValueTypes ValueTypes::of(const Json& schema, const Json& root) {
   int steps = 1024;
-  ValueTypes types;
-  types.bits_ = type_bits(schema, root, steps);
-  return types;
+  return ValueTypes(type_bits(schema, root, steps));
 }
 
 bool ValueTypes::allows(const Json& value) const { return (bits_ & bit_of(value.type_name())) != 0; }

@@ -19,7 +19,9 @@ class ValueTypes {
   bool is_only_string() const { return bits_ == only_string().bits_; }
 
  private:
-  uint8_t bits_ = 0;
+  explicit ValueTypes(uint8_t bits) : bits_(bits) {}
+
+  uint8_t bits_;
 };
 
 // What a schema's "$ref" points to, or null.

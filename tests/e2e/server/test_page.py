@@ -53,10 +53,7 @@ def browser(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Browser]:
 @pytest.fixture(scope="module")
 def parrot(tmp_path_factory: pytest.TempPathFactory) -> Path:
     """Its context is long enough for one request to keep the engine busy for minutes."""
-    folder = make_parrot(tmp_path_factory.mktemp("model") / "parrot", TEMPLATE, SCRIPT)
-    config = folder / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 1 << 18}))
-    return folder
+    return make_parrot(tmp_path_factory.mktemp("model") / "parrot", TEMPLATE, SCRIPT, context=1 << 18)
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,5 @@
 """Drives Debian's headless Chromium through its DevTools pipe. It can reach nothing but loopback."""
 
-import base64
 import json
 import shutil
 import subprocess
@@ -149,9 +148,6 @@ class Tab:
         self.fill(selector, "")
         for kind, commands in (("keyDown", ["paste"]), ("keyUp", [])):
             self.call("Input.dispatchKeyEvent", type=kind, key="v", modifiers=CONTROL, commands=commands)
-
-    def screenshot(self, path: Path) -> None:
-        path.write_bytes(base64.b64decode(self.call("Page.captureScreenshot")["data"]))
 
 
 @contextmanager
