@@ -27,6 +27,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 DTYPES = {"bf16": torch.bfloat16, "f32": torch.float32, "f16": torch.float16}
 PASSES = {"forward": "forward", "backward": "backward", "both": "forward and backward"}
+ATTENTIONS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 Row = dict[str, Any]
 
 
@@ -44,10 +45,7 @@ class Case:
 def attention(shape: tuple[int, ...], causal: bool) -> Case:
     def theirs(*qkv: torch.Tensor) -> torch.Tensor:
         heads_first = (x.transpose(1, 2) for x in qkv)
-        with sdpa_kernel(
-            [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION],
-            set_priority=True,
-        ):
+        with sdpa_kernel(ATTENTIONS, set_priority=True):
             return F.scaled_dot_product_attention(*heads_first, is_causal=causal).transpose(1, 2)
 
     name = "causal attention" if causal else "attention"
@@ -217,10 +215,15 @@ def main() -> None:
     parser.add_argument("--passes", nargs="+", choices=PASSES, default=["forward", "both"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--eager-only", action="store_true", help="a quick look, with a weaker baseline")
+    parser.add_argument(
+        "--flash2", action="store_true", help="FlashAttention-2 in place of cuDNN's attention"
+    )
     parser.add_argument("--plot", type=Path, help="an image to write")
     args = parser.parse_args()
 
     torch._functorch.config.donated_buffer = False  # So that a backward pass can be replayed.
+    if args.flash2:
+        ATTENTIONS.remove(SDPBackend.CUDNN_ATTENTION)
     cases = cpu_cases() if args.device == "cpu" else gpu_cases()
     rows = []
     for case in (case for case in cases if args.only in case.name):

@@ -118,6 +118,9 @@ struct InspectOptions {
 // Plans everything and allocates nothing, so it works for models that do not fit.
 void run_inspect(const InspectOptions& options);
 
+// Fails if a kernel is wrong, even one that another can replace.
+void run_check(const std::string& device);
+
 struct PushCommandOptions {
   std::string folder;
   std::string repo;

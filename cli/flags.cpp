@@ -181,6 +181,15 @@ void add_inspect(CLI::App& app) {
       "8");
 }
 
+void add_check(CLI::App& app) {
+  const auto [command, device] = add_command<std::string>(
+      app, "check", "Test the device's kernels against a reference, and for equal bits", run_check);
+  device = "auto";
+  add_choice(command, "--device", device, {"auto", "cpu", "cuda", "hip"},
+             "What to test; auto takes a GPU if there is one");
+  command.footer("A GPU is also checked by itself, the first time that it meets this build.");
+}
+
 void add_pull(CLI::App& app) {
   const auto [command, repo] = add_command<std::string>(
       app, "pull", "Download a model from the Hugging Face Hub and print its folder",
@@ -331,6 +340,7 @@ int run_command_line(int argc, char** argv) {
   add_show_data(app);
   add_tokenize(app);
   add_inspect(app);
+  add_check(app);
   add_pull(app);
   add_push(app);
   CLI::App& bench = *app.add_subcommand("bench", "Measure speed")->require_subcommand(1);

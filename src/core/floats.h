@@ -79,7 +79,7 @@ struct Fp8 {
 
   // Rounds to nearest, ties to even, and saturates at kMax.
   TONIC_PORTABLE explicit Fp8(float value) {
-#ifdef __CUDA_ARCH__
+#if __CUDA_ARCH__ >= 890
     uint16_t pair;
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(value));
     bits = static_cast<uint8_t>(pair);

@@ -37,6 +37,12 @@ Limits step_limits(const Model& model, const CacheLayout& layout, const EngineOp
           .overlaps_steps = !on_host};
 }
 
+// What the engine may take of a GPU, beside the weights.
+int64_t gpu_share(const Model& model, const EngineOptions& options) {
+  const int64_t free_bytes = model.backend().free_bytes() / options.sharers;
+  return static_cast<int64_t>(options.gpu_memory_utilization * (free_bytes + model.bytes())) - model.bytes();
+}
+
 // How many pages the KV cache gets, once `working_bytes` are set aside.
 int64_t cache_pages(const Model& model, const EngineOptions& options, const Limits& limits,
                     int64_t page_bytes, int64_t working_bytes) {
@@ -52,9 +58,8 @@ int64_t cache_pages(const Model& model, const EngineOptions& options, const Limi
     return pages;
   }
 
-  const auto gpu_share = static_cast<int64_t>(options.gpu_memory_utilization * (free_bytes + model.bytes()));
   const int64_t budget = model.backend().info().is_host ? (free_bytes - working_bytes) / kHostShare
-                                                        : gpu_share - model.bytes() - working_bytes;
+                                                        : gpu_share(model, options) - working_bytes;
   require(
       budget >= page_bytes * groups,
       "no memory is left for a KV cache: {} is free beside the weights, and the activations need {}; lower "
@@ -85,11 +90,23 @@ ModelRunner::ModelRunner(const Model& model, const EngineOptions& options)
       pool_(backend_),
       exchange_(backend_, pool_, limits_) {
   arena_bytes_ = largest_arena();
+  if (options.step_tokens == 0) shrink_steps(gpu_share(model, options));
   limits_.pages = cache_pages(model, options, limits_, layout_.page_bytes(), pool_.bytes() + arena_bytes_);
   limits_.context = longest_that_fits(limits_);
   cache_.emplace(pool_, layout_, limits_.pages);
   pool_.allocate();
   arena_ = backend_.allocate(arena_bytes_);
+}
+
+// On a small card, the KV cache makes better use of memory than the activations of a long step do.
+void ModelRunner::shrink_steps(int64_t bytes) {
+  constexpr int64_t kFewestTokens = 512;
+  constexpr int64_t kActivationsShare = 4;
+  while (arena_bytes_ > bytes / kActivationsShare &&
+         limits_.step_tokens / 2 >= std::max(kFewestTokens, limits_.step_outputs)) {
+    limits_.step_tokens /= 2;
+    arena_bytes_ = largest_arena();
+  }
 }
 
 void ModelRunner::start(const Step& step) {

@@ -62,6 +62,7 @@ class ModelRunner final : public Runner {
   Shape shape_for(int64_t rows, int64_t sequences, int64_t outputs) const;
   Executable build(const Shape& shape, const KvCache& cache) const;
   int64_t largest_arena() const;
+  void shrink_steps(int64_t bytes);
   const Executable& program_for(const Shape& shape);
 
   void reserve_adjustments(int64_t edits);

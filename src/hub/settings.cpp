@@ -3,20 +3,11 @@
 
 #include <strings.h>
 
+#include "core/environment.h"
 #include "hub/hub.h"
 
 namespace tonic {
 namespace {
-
-std::string variable(const char* name, const std::string& if_unset = {}) {
-  const char* value = std::getenv(name);
-  return value != nullptr && *value != '\0' ? value : if_unset;
-}
-
-Path path_variable(const char* name, const Path& if_unset) {
-  const std::string path = variable(name, if_unset);
-  return path.starts_with("~/") ? variable("HOME") + path.substr(1) : path;
-}
 
 std::string without_spaces(std::string text) {
   std::erase_if(text, [](unsigned char byte) { return std::isspace(byte) != 0; });
@@ -27,24 +18,24 @@ std::string without_spaces(std::string text) {
 
 HubSettings HubSettings::from_environment() {
   HubSettings settings;
-  settings.endpoint = variable("HF_ENDPOINT", "https://huggingface.co");
+  settings.endpoint = text_variable("HF_ENDPOINT", "https://huggingface.co");
   while (settings.endpoint.ends_with('/')) settings.endpoint.pop_back();
 
-  const Path home = path_variable("HF_HOME", path_variable("XDG_CACHE_HOME", "~/.cache") / "huggingface");
+  const Path home = path_variable("HF_HOME", user_cache_folder() / "huggingface");
   settings.cache = path_variable("HF_HUB_CACHE", path_variable("HUGGINGFACE_HUB_CACHE", home / "hub"));
   settings.assets = path_variable("HF_ASSETS_CACHE", home / "assets");
 
-  settings.token = without_spaces(variable("HF_TOKEN", variable("HUGGING_FACE_HUB_TOKEN")));
+  settings.token = without_spaces(text_variable("HF_TOKEN", text_variable("HUGGING_FACE_HUB_TOKEN")));
   if (settings.token.empty()) {
     settings.token_file = path_variable("HF_TOKEN_PATH", home / "token");
     settings.token = settings.saved_token();
   }
 
-  const std::string offline = variable("HF_HUB_OFFLINE");
+  const std::string offline = text_variable("HF_HUB_OFFLINE");
   for (const char* yes : {"1", "on", "yes", "true"})
     settings.offline |= strcasecmp(offline.c_str(), yes) == 0;
 
-  if (const int64_t seconds = std::strtol(variable("HF_HUB_DOWNLOAD_TIMEOUT").c_str(), nullptr, 10);
+  if (const int64_t seconds = std::strtol(text_variable("HF_HUB_DOWNLOAD_TIMEOUT").c_str(), nullptr, 10);
       seconds > 0) {
     settings.timeout = std::chrono::seconds(seconds);
   }

@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include "ops/op.h"
 
@@ -26,6 +27,10 @@ struct DeviceInfo {
   // The device memory that the driver and its libraries take for a process, beside what it allocates.
   int64_t runtime_bytes = 0;
 
+  // The card, driver and libraries that the kernels' results depend on. A device that names them is checked
+  // the first time that they meet: see runtime/device_check.h.
+  std::string platform{};
+
   // Whether such a weight's activations are quantized first. Otherwise they stay as they are, and the weight
   // is widened. A device does one or the other, for any number of rows.
   bool multiplies_in_fp8(const Encoding& weight) const {
@@ -40,6 +45,10 @@ struct Kernel {
   // Enqueues the work; it neither allocates nor waits. The workspace holds anything on entry.
   std::function<void(std::byte* workspace)> launch;
   int64_t workspace_bytes = 0;
+
+  // The kernels that give this one's bits and can be avoided together, as others stand behind them. Empty for
+  // a kernel of last resort.
+  std::string_view family{};
 };
 
 using DeviceMemory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
@@ -86,6 +95,9 @@ class Backend {
 
   // Chooses a kernel for an op that has passed check(), or throws an Error that says why there is none.
   virtual Kernel prepare(const Op& op) = 0;
+
+  // From now on prepare() passes over this family of kernels, or refuses the ops of this kernel.
+  virtual void avoid(std::string_view /*family_or_kernel*/) {}
 
   // A function that repeats the given launches as cheaply as the device allows. It does not run them.
   virtual std::function<void()> capture(std::function<void()> launches) { return launches; }

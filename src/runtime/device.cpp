@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "core/sizes.h"
+#include "runtime/device_check.h"
 
 namespace tonic {
 
@@ -12,6 +13,7 @@ std::unique_ptr<Backend> open_device(const DeviceOptions& options) {
 RankDevice open_device(const DeviceOptions& options, const Ranks& ranks) {
   RankDevice opened =
       open_rank_device(ranks, options.device, options.threads, options.collectives, options.enforce_eager);
+  apply_verdict(*opened.backend, /*announces=*/ranks.leads());
   const DeviceInfo& info = opened.backend->info();
   std::string line = fmt::format("Device: {} ({})", info.kind, info.description);
   if (opened.communicator) {
@@ -24,10 +26,12 @@ RankDevice open_device(const DeviceOptions& options, const Ranks& ranks) {
   return opened;
 }
 
-void require_memory(const Backend& backend, int64_t bytes, std::string_view purpose) {
+void require_memory(const Backend& backend, int64_t bytes, std::string_view purpose,
+                    const std::function<std::string(int64_t free)>& advise) {
   const int64_t free = backend.free_bytes();
-  require(bytes <= free, "{} needs {} of memory, but the {} device has {} free", purpose, format_bytes(bytes),
-          backend.info().kind, format_bytes(free));
+  if (bytes <= free) return;
+  fail("{} needs {} of memory, but the {} device has {} free{}", purpose, format_bytes(bytes),
+       backend.info().kind, format_bytes(free), advise ? ": " + advise(free) : "");
 }
 
 }  // namespace tonic

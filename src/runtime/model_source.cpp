@@ -1,6 +1,8 @@
 #include "runtime/model_source.h"
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 
 #include "checkpoint/presets.h"
 #include "core/console.h"
@@ -147,6 +149,33 @@ std::string describe(const ModelFormat& format) {
   return format.dtype_name() + (has_mxfp4 ? " with MXFP4 experts" : "");
 }
 
+namespace {
+
+// The most exact dtype in which the weights would leave room to work, or else how many devices they need.
+std::string what_would_fit(const ModelSource& source, const Model& model, int64_t free) {
+  constexpr double kWeightsShare = 0.85;
+  const double room = std::max(kWeightsShare * static_cast<double>(free), 1.0);
+  int64_t least = model.bytes();
+  for (const char* dtype : {"bf16", "fp8"}) {
+    ModelFormat format = source.format(dtype);
+    format.context = model.format().context;
+    format.tensor_parallel = model.format().tensor_parallel;
+    const int64_t bytes = Model(model.backend(), source.spec(), format).bytes();
+    if (static_cast<double>(bytes) <= room)
+      return fmt::format("it would fit with --dtype {}, in {}", dtype, format_bytes(bytes));
+    least = std::min(least, bytes);
+  }
+  const double times = static_cast<double>(least) / room;
+  const std::string smaller =
+      fmt::format("a model of up to about {} parameters would fit with --dtype fp8",
+                  format_count(static_cast<double>(model.parameters().count()) / times));
+  if (model.backend().info().is_host || model.format().tensor_parallel != nullptr) return smaller;
+  return fmt::format("{}, and so would this one on {} such devices", smaller,
+                     std::bit_ceil(static_cast<uint64_t>(std::ceil(times))));
+}
+
+}  // namespace
+
 LoadedModel load_model(const ModelSource& source, const DeviceOptions& options, int64_t context,
                        const Ranks& ranks) {
   require(context <= source.spec().context, "{} has a context of {} tokens, so it cannot take {}",
@@ -159,7 +188,8 @@ LoadedModel load_model(const ModelSource& source, const DeviceOptions& options, 
   format.tensor_parallel = loaded.communicator.get();
   loaded.model = std::make_unique<Model>(*loaded.backend, source.spec(), format);
   require_memory(*loaded.backend, loaded.model->bytes() * loaded.sharers,
-                 fmt::format("{} in {}", source.name(), describe(format)));
+                 fmt::format("{} in {}", source.name(), describe(format)),
+                 [&](int64_t free) { return what_would_fit(source, *loaded.model, free / loaded.sharers); });
   ranks.gather(0);  // Ranks that share a device have all looked at it before any takes from it.
   loaded.model->allocate();
   if (source.checkpoint() != nullptr) {

@@ -1,8 +1,8 @@
 tonic_test(ops
-  SOURCES attention_cases.cpp decoding_test.cpp fp8_training_test.cpp fusion_test.cpp library_cases.cpp ops_test.cpp product_cases.cpp product_test.cpp
-    rig.cpp routing_cases.cpp row_cases.cpp
-  USES backend model)
+  SOURCES check_test.cpp decoding_test.cpp fp8_training_test.cpp fusion_test.cpp ops_test.cpp product_test.cpp
+  USES backend check)
 
-if(TONIC_CUDA)
+if(TONIC_HOPPER)
   tonic_test(tiles SOURCES tiles_test.cu USES backend_gpu)
+  set_target_properties(tiles_test PROPERTIES CUDA_ARCHITECTURES 90a-real)
 endif()

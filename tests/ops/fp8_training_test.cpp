@@ -1,7 +1,7 @@
 #include <limits>
 
 #include "backend/ref/reference.h"
-#include "ops/rig.h"
+#include "check/rig.h"
 #include "ops/tensor_scale.h"
 #include "support/devices.h"
 #include "support/expect_error.h"

@@ -2,23 +2,11 @@
 
 #include <array>
 
-#include "ops/cases.h"
+#include "check/equalities.h"
 #include "support/devices.h"
 
 namespace tonic {
 namespace {
-
-enum class Before : uint8_t { nothing, norm, norm_of_sum, layer_norm_then_sum };
-enum class After : uint8_t { nothing, glu, rotation, clipped_rotation_to_fp8 };
-
-struct ProjectionCase {
-  std::string name;
-  int64_t inputs;
-  int64_t outputs;
-  Before before;
-  After after;
-  Heads heads{};
-};
 
 // Real widths where a kernel is chosen by them, and otherwise ones that leave partial tiles and stages.
 const ProjectionCase kProjectionCases[] = {
@@ -41,43 +29,11 @@ int64_t expect_fusion_to_change_nothing(Backend& backend, DType dtype,
   build(fused);
   build(plain);
   const std::vector<Rig::Result> wanted = plain.run(Fusion::off);
-  for (size_t i = 0; const auto& [name, cols, _, values] : fused.run(Fusion::on))
-    EXPECT_TRUE(values == wanted[i++].values) << name << " of " << values.size() / cols << " rows";
+  for (size_t i = 0; const Rig::Result& got : fused.run(Fusion::on))
+    EXPECT_TRUE(got.values == wanted[i++].values)
+        << got.name << " of " << got.values.size() / got.cols << " rows";
   EXPECT_EQ(plain.ops_saved(), 0);
   return fused.ops_saved();
-}
-
-Tensor emit_prologue(Rig& rig, Before before, int64_t rows, int64_t width) {
-  Tensor x = rig.activations(rows, width, 1, 0.25);
-  if (before == Before::nothing) return x;
-  const Tensor residual = rig.activations(rows, width);
-  const Tensor normalised = rig.output("normalised", rows, width);
-  Norm norm{.x = x, .gain = rig.activations(1, width, 0.3, 1), .out = normalised, .eps = kEps};
-  if (before == Before::norm_of_sum) norm.x = rig.emit(Add{x, residual, rig.output("sum", rows, width)}).out;
-  if (before != Before::layer_norm_then_sum) return rig.emit(norm).out;
-  norm.centered = true;
-  norm.bias = rig.activations(1, width);
-  norm.out = rig.temporary(rows, width);
-  return rig.emit(Add{residual, rig.emit(norm).out, normalised}).out;
-}
-
-void emit_rotation(Rig& rig, const ProjectionCase& shape, const Tensor& qkv) {
-  constexpr int64_t kContext = 50;
-  const int64_t rows = qkv.rows;
-  const int64_t pages = (rows + 20) / kPageTokens + 1;
-  const bool is_plain = shape.after == After::rotation;
-  std::vector<double> slots(rows);
-  for (int64_t row = 0; row < rows; ++row) slots[row] = row == 2 ? -1 : rows + 20 - row;
-  const Tensor cache = rig.given(is_plain ? rig.dtype() : DType::fp8, pages,
-                                 std::vector(pages * shape.heads.page_elements(), 3.0));
-  rig.emit(QkvPrepare{.qkv = qkv,
-                      .positions = rig.given(DType::i32, rows, rig.random_ids(rows, kContext)),
-                      .rotary = rig.floats(DType::f32, kContext, shape.heads.dim, 0.7),
-                      .slots = rig.given(DType::i32, rows, slots),
-                      .cache = rig.expect_exactly("cache", cache),
-                      .out = rig.output("queries", rows, shape.heads.q_width()),
-                      .heads = shape.heads,
-                      .clip = is_plain ? kNoLimit : 1.5F});
 }
 
 class FusedProjections : public DeviceTest<ProjectionCase> {};
@@ -89,20 +45,9 @@ TEST_P(FusedProjections, GiveTheBitsOfTheirParts) {
        dense_encodings(shape.inputs % kFp8Block == 0 && shape.outputs % kFp8Block == 0)) {
     SCOPED_TRACE(encoding.is_plain() ? "plain" : encoding.name());
     const int64_t saved = expect_fusion_to_change_nothing(backend(), dtype(), [&](Rig& rig) {
-      Linear op{.weight = rig.weight(shape.outputs, shape.inputs, kPacked, encoding)};
-      if (shape.before == Before::layer_norm_then_sum) op.bias = rig.activations(shape.outputs, 1);
-      for (const int64_t rows : {1, 2, 3, 4, 9, 24, 64, 70}) {
-        op.x = rig.input_for(op.weight, emit_prologue(rig, shape.before, rows, shape.inputs));
-        op.out = shape.after == After::nothing ? rig.output("out", rows, shape.outputs)
-                                               : rig.temporary(rows, shape.outputs);
-        rig.emit(op);
-        if (shape.after == After::glu)
-          rig.emit(Glu{op.out, rig.output("gated", rows, shape.outputs / 2), {1.702F, 2, 1}});
-        if (shape.heads.dim > 0) emit_rotation(rig, shape, op.out);
-      }
+      emit_projections(rig, shape, encoding, {1, 2, 3, 4, 9, 24, 64, 70});
     });
-    const bool is_widened = !encoding.is_plain() && !encoding.fp8_activations;  // Such a GEMM cannot rotate.
-    if (shape.after == After::glu || (shape.heads.dim >= 64 && !is_widened)) {
+    if (shape.after == After::glu || shape.heads.dim >= 64) {
       EXPECT_GT(saved, 0);
     }
   }
@@ -157,7 +102,12 @@ TEST_P(Fused, SwigluEpiloguesGiveTheBitsOfTheirParts) {
       rig.emit(Glu{gate_up, rig.output("gated again", kRows, width), glu});
       rig.emit(GluGrad{d_gated, gate_up, rig.output("d_gate_up", kRows, 2 * width), glu});
     });
-    EXPECT_EQ(saved, encoding.is_plain() ? 4 : 2);
+    // Without a Hopper's large GEMM, only a weight that is widened has an epilogue, and only for a temporary.
+    if (backend().info().fp8_gemms) {
+      EXPECT_EQ(saved, encoding.is_plain() ? 4 : 2);
+    } else {
+      EXPECT_EQ(saved, encoding.is_plain() ? 0 : 1);
+    }
   }
 }
 

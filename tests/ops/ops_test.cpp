@@ -1,7 +1,8 @@
 #include <algorithm>
 
 #include "backend/ref/reference.h"
-#include "ops/cases.h"
+#include "check/equalities.h"
+#include "check/judge.h"
 #include "support/devices.h"
 #include "support/expect_error.h"
 #include "support/tensors.h"
@@ -9,34 +10,13 @@
 namespace tonic {
 namespace {
 
-// A row that happens to be short is held to the typical row's length instead of its own.
-void expect_close(const Rig::Result& actual, const Rig::Result& reference) {
-  const int64_t rows = std::ssize(reference.values) / reference.cols;
-  const double typical_length = length_of(reference.values) / std::sqrt(rows);
-  for (int64_t row = 0; row < rows; ++row) {
-    const auto got = std::span(actual.values).subspan(row * actual.cols, actual.cols);
-    const auto wanted = std::span(reference.values).subspan(row * actual.cols, actual.cols);
-    const double length = std::max(length_of(wanted), typical_length);
-    ASSERT_LE(distance(got, wanted), actual.tolerance * length)
-        << actual.name << ", row " << row << " of " << rows;
-  }
-}
-
 bool is_named(const OpCase& op_case, std::initializer_list<std::string_view> prefixes) {
   return std::ranges::any_of(prefixes,
                              [&](std::string_view prefix) { return op_case.name.starts_with(prefix); });
 }
 
-std::vector<OpCase> op_cases() {
-  OpCases cases;
-  for (const auto add :
-       {add_row_cases, add_product_cases, add_attention_cases, add_routing_cases, add_library_cases})
-    add(cases);
-  return cases;
-}
-
 std::vector<OpCase> op_cases_named(std::initializer_list<std::string_view> prefixes) {
-  std::vector<OpCase> cases = op_cases();
+  std::vector<OpCase> cases = reference_cases();
   std::erase_if(cases, [&](const OpCase& op_case) { return !is_named(op_case, prefixes); });
   return cases;
 }
@@ -59,13 +39,11 @@ TEST_P(Ops, AgreeWithTheReferenceAndRepeatExactly) {
   const auto actual = run_on(backend(), dtype());
   const auto repeated = run_on(*open_device(device(), /*threads=*/1), dtype());
   ASSERT_FALSE(actual.empty());
-  for (size_t i = 0; i < actual.size(); ++i) {
-    expect_close(actual[i], reference[i]);
-    EXPECT_TRUE(actual[i].values == repeated[i].values) << actual[i].name << " changed on a second run";
-  }
+  EXPECT_EQ(fault_beside_reference(actual, reference).what, "");
+  EXPECT_EQ(fault_in_bits(actual, repeated).what, "") << "on a second run";
 }
 
-INSTANTIATE_TEST_SUITE_P(, Ops, on_every_device(testing::ValuesIn(op_cases())), DeviceTestName());
+INSTANTIATE_TEST_SUITE_P(, Ops, on_every_device(testing::ValuesIn(reference_cases())), DeviceTestName());
 
 INSTANTIATE_TEST_SUITE_P(
     Half, Ops,
@@ -88,23 +66,9 @@ TEST_P(Products, GiveARowTheSameBitsInAnyBatch) {
   for (const auto& [outputs, inputs] : shapes) {
     for (const Encoding& encoding : dense_encodings(outputs % kFp8Block == 0 && inputs % kFp8Block == 0)) {
       Rig rig(backend(), dtype());
-      Linear whole{.weight = rig.weight(outputs, inputs, kPacked, encoding),
-                   .out = rig.output("whole", all_rows, outputs)};
-      whole.x = rig.input_for(whole.weight, rig.activations(all_rows, inputs));
-      if (outputs % 3 == 0) whole.bias = rig.activations(outputs, 1);
-      rig.emit(whole);
-
-      constexpr int64_t kFirst = 4;
-      for (const int64_t rows : {1, 2, 3, 5, 8, 9, 16, 31, 64, 65, 72, 128, 144, 256, 288, 512, 1024, 2048}) {
-        if (rows > all_rows) break;
-        rig.emit(Linear{whole.x.slice(kFirst, rows), whole.weight,
-                        rig.output(fmt::format("{} rows", rows), rows, outputs), whole.bias});
-      }
-      const auto results = rig.run();
-      for (const Rig::Result& part : std::span(results).subspan(1)) {
-        EXPECT_TRUE(std::equal(part.values.begin(), part.values.end(), &results[0].values[kFirst * outputs]))
-            << part.name << " by " << whole.weight.describe() << " and " << whole.weight.scales.describe();
-      }
+      emit_batches(rig, outputs, inputs, encoding, all_rows);
+      EXPECT_EQ(fault_among_namesakes(rig.run()).what, "")
+          << outputs << " x " << inputs << ", " << (encoding.is_plain() ? "plain" : encoding.name());
     }
   }
 }

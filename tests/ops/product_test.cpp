@@ -1,6 +1,7 @@
 // On a GPU the sizes here reach the large GEMM, with several tiles for each block and ragged edges.
 
-#include "ops/rig.h"
+#include "check/equalities.h"
+#include "check/judge.h"
 #include "support/devices.h"
 
 namespace tonic {
@@ -12,8 +13,6 @@ TEST_P(GroupedGemm, GivesTheBitsOfDenseGemms) {
   using Offsets = std::vector<double>;
   const bool real_sizes = !backend().info().is_host && dtype() == DType::bf16;
   const Offsets offsets = real_sizes ? Offsets{0, 1, 1, 1300, 1428, 1557, 3000} : Offsets{0, 1, 1, 30};
-  const int64_t experts = std::ssize(offsets) - 1;
-  const auto rows = static_cast<int64_t>(offsets.back());
   const int64_t inputs = real_sizes ? 640 : 32;
   for (const Encoding& encoding : dense_encodings(/*whole_blocks=*/real_sizes)) {
     // The CPU packs encoded weights, and a packed stack has no slices.
@@ -23,20 +22,8 @@ TEST_P(GroupedGemm, GivesTheBitsOfDenseGemms) {
     SCOPED_TRACE(encoding.is_plain() ? "plain" : encoding.name());
     const int64_t outputs = !real_sizes ? 24 : encoding.is_grouped() ? 2432 : 2312;
     Rig rig(backend(), dtype());
-    const EncodedTensor weight = rig.weight(experts * outputs, inputs, kRowMajor, encoding);
-    const Linear routed = rig.emit(
-        Linear{rig.input_for(weight, rig.activations(rows, inputs)), weight, rig.output("out", rows, outputs),
-               rig.activations(experts * outputs, 1), rig.given(DType::i32, experts + 1, offsets)});
-
-    const Tensor out = rig.output("out", rows, outputs);
-    for (int64_t expert = 0; expert < experts; ++expert) {
-      const auto first = static_cast<int64_t>(offsets[expert]);
-      const int64_t count = static_cast<int64_t>(offsets[expert + 1]) - first;
-      if (count == 0) continue;
-      rig.emit(Linear{routed.x.slice(first, count), weight.slice(expert * outputs, outputs),
-                      out.slice(first, count), routed.bias.slice(expert * outputs, outputs)});
-    }
-    expect_namesakes_equal(rig);
+    emit_experts_and_dense(rig, offsets, outputs, inputs, encoding);
+    EXPECT_EQ(fault_among_namesakes(rig.run()).what, "");
   }
 }
 

@@ -25,6 +25,14 @@ struct Layout {
   RingBuffer<Rows, 2> streamed;
 };
 
+struct BoxPart {
+  const Rows& rows;
+
+  __device__ uint32_t address(Place mine, Place step) const {
+    return shared_address(&rows.chunk(mine.row + step.row, mine.column + step.column));
+  }
+};
+
 // round(a b') b, by wgmma and by mma.sync.
 __global__ void multiply(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
                          Matrix<float> by_wgmma, Matrix<float> by_mma) {
@@ -50,7 +58,7 @@ __global__ void multiply(const __grid_constant__ TensorMap a, const __grid_const
 #pragma unroll
   for (int k = 0; k < kDim / 16; ++k)
     load_fragments(left.words[0][k],
-                   &kept.chunk(my_first + lane_index() % 16, 16 * k + lane_index() / 16 * 8));
+                   shared_address(&kept.chunk(my_first + lane_index() % 16, 16 * k + lane_index() / 16 * 8)));
 
   WarpTile<16, kDim> wide{};
   WarpTile<16, kDim> narrow{};
@@ -67,7 +75,7 @@ __global__ void multiply(const __grid_constant__ TensorMap a, const __grid_const
     commit_wgmma();
     await_wgmma<0>(wide, weights);
 
-    const auto chunks = [&](int row, int column) { return &rows.chunk(row, column); };
+    const BoxPart chunks{rows};
     mix_rows(narrow, dot_rows<kBlock>(left, chunks), chunks);
     shared.streamed.release(block);
   }

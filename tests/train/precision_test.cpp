@@ -101,13 +101,14 @@ INSTANTIATE_TEST_SUITE_P(, Precision,
                          DeviceTestName());
 
 TEST(TrainingDtype, AutoTakesFp8OnlyToPretrainWideDenseModels) {
-  const DeviceInfo cuda{.kind = "cuda"};
+  const DeviceInfo cuda{.kind = "cuda", .fp8_gemms = true};
   ModelSpec spec = varied_spec();
   spec.hidden = 1536;
   EXPECT_EQ(training_dtype("auto", cuda, spec, true), DType::bf16);
   spec.layers.pop_back();
   EXPECT_EQ(training_dtype("auto", cuda, spec, true), DType::fp8);
   EXPECT_EQ(training_dtype("auto", cuda, spec, false), DType::bf16);
+  EXPECT_EQ(training_dtype("auto", {.kind = "cuda"}, spec, true), DType::bf16);
   EXPECT_EQ(training_dtype("auto", {.kind = "cpu"}, spec, true), DType::bf16);
   spec.hidden = 768;
   EXPECT_EQ(training_dtype("auto", cuda, spec, true), DType::bf16);

@@ -1,4 +1,4 @@
-"""Tonic's fused kernels as differentiable PyTorch ops, on the CPU and on NVIDIA Hopper GPUs."""
+"""Tonic's fused kernels as differentiable PyTorch ops, on the CPU and on GPUs."""
 
 from .attention import flash_attention
 from .loss import linear_cross_entropy

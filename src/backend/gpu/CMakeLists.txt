@@ -9,13 +9,10 @@ endif()
 # The runtime is linked statically and cuBLASLt is opened on demand, so the program starts on any machine.
 tonic_layer(backend_gpu
   SOURCES gpu_backend.cpp
-          cuda/cluster_sample.cu cuda/cuda_backend.cpp
-          cuda/attention/decode.cu cuda/attention/mma.cu cuda/attention/split.cu cuda/attention/wgmma.cu
-          cuda/attention/wgmma_grad.cu
-          cuda/gemm/cublaslt.cpp cuda/gemm/large.cu cuda/gemm/large_weight_grad.cu cuda/gemm/quantize_input.cu
-          cuda/gemm/skinny.cu cuda/gemm/table.cpp cuda/gemm/tiled.cu cuda/gemm/widening_few.cu
-          cuda/gemm/widening_many.cu
-          cuda/ptx/tensor_map.cpp
+          cuda/card.cpp cuda/cuda_backend.cpp
+          cuda/attention/mma.cu cuda/attention/mma_decode.cu cuda/attention/mma_grad.cu
+          cuda/gemm/cublaslt.cpp cuda/gemm/mma_family.cpp cuda/gemm/mma_tiled.cu cuda/gemm/quantize_input.cu
+          cuda/gemm/streaming.cu cuda/gemm/table.cpp cuda/gemm/trial.cu
           kernels/adjust_logits.cu kernels/attention_problem.cu kernels/cast.cu kernels/column_sums.cu
           kernels/cross_entropy.cu kernels/elementwise.cu kernels/gather.cu kernels/general_attention.cu
           kernels/general_gemm.cu kernels/norm.cu kernels/norm_grad.cu kernels/optimizer.cu kernels/orthogonalise.cu
@@ -24,7 +21,27 @@ tonic_layer(backend_gpu
   USES ops
   PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 target_compile_definitions(tonic_backend_gpu INTERFACE TONIC_WITH_CUDA)
-set_target_properties(tonic_backend_gpu PROPERTIES
+if(TONIC_FORBID_SPILLS)
+  target_compile_options(tonic_backend_gpu PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills>)
+endif()
+set(libraries tonic_backend_gpu)
+
+# These kernels assemble for no other card.
+if(TONIC_HOPPER)
+  add_library(tonic_hopper OBJECT
+    cuda/cluster_sample.cu
+    cuda/attention/split.cu cuda/attention/wgmma.cu cuda/attention/wgmma_decode.cu cuda/attention/wgmma_grad.cu
+    cuda/gemm/large.cu cuda/gemm/large_weight_grad.cu cuda/gemm/skinny.cu cuda/gemm/tiled.cu
+    cuda/gemm/wgmma_family.cpp cuda/gemm/widening_many.cu
+    cuda/ptx/tensor_map.cpp)
+  target_link_libraries(tonic_hopper PRIVATE tonic_ops CUDA::cudart_static)
+  set_target_properties(tonic_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_sources(tonic_backend_gpu PRIVATE $<TARGET_OBJECTS:tonic_hopper>)
+  set_source_files_properties(cuda/cuda_backend.cpp PROPERTIES COMPILE_DEFINITIONS TONIC_WITH_HOPPER)
+  list(APPEND libraries tonic_hopper)
+endif()
+
+set_target_properties(${libraries} PROPERTIES
   POSITION_INDEPENDENT_CODE ON  # For the kernel library.
   UNITY_BUILD OFF)  # Kernels' files have private constants of the same names.
 

@@ -4,14 +4,17 @@
 #include <array>
 #include <cstdlib>
 #include <cstring>
+#include <sstream>
 #include <utility>
 
 #include "backend/gpu/kernels/kernels.h"
 #include "backend/gpu/open_gpu.h"
+#include "core/environment.h"
 #include "core/error.h"
 #include "core/host.h"
 #include "core/sizes.h"
 #include "core/thread_pool.h"
+#include "ops/avoided_kernel.h"
 
 namespace tonic::gpu {
 namespace {
@@ -25,6 +28,18 @@ GPU_API(Stream_t) new_stream() {
 int visible_gpus() {
   int count = 0;
   return GPU_API(GetDeviceCount)(&count) == GPU_API(Success) ? count : 0;
+}
+
+// Refuses the dtypes that no GPU has kernels for.
+void check_dtypes(const Op& op) {
+  const bool takes_f16 = std::visit([]<class Typed>(const Typed&) { return LibraryOp<Typed>; }, op);
+  const auto check = [&](bool has_kernels, DType dtype) {
+    require(has_kernels, "{}: the " GPU_RUNTIME " back end has no {} kernels", name_of(op), name_of(dtype));
+  };
+  for_each_operand(op, [&](const Tensor& tensor) {
+    check(tensor.dtype != DType::f64 && (tensor.dtype != DType::f16 || takes_f16), tensor.dtype);
+  });
+  if (const Cast* cast = std::get_if<Cast>(&op)) check(cast->x.dtype == DType::bf16, cast->x.dtype);
 }
 
 }  // namespace
@@ -186,15 +201,28 @@ bool GpuBackend::can_fuse(const Op& fused) const {
   return std::holds_alternative<ResidualNorm>(fused);
 }
 
-void GpuBackend::check_dtypes(const Op& op) {
-  const bool takes_f16 = std::visit([]<class Typed>(const Typed&) { return LibraryOp<Typed>; }, op);
-  const auto check = [&](bool has_kernels, DType dtype) {
-    require(has_kernels, "{}: the " GPU_RUNTIME " back end has no {} kernels", name_of(op), name_of(dtype));
-  };
-  for_each_operand(op, [&](const Tensor& tensor) {
-    check(tensor.dtype != DType::f64 && (tensor.dtype != DType::f16 || takes_f16), tensor.dtype);
-  });
-  if (const Cast* cast = std::get_if<Cast>(&op)) check(cast->x.dtype == DType::bf16, cast->x.dtype);
+Kernel GpuBackend::prepare(const Op& op) {
+  check_dtypes(op);
+  Kernel kernel = choose_kernel(op);
+  if (families_.allows(kernel.name)) return kernel;
+  throw AvoidedKernel(
+      fmt::format("{}: its kernel, {}, cannot be trusted on this GPU, and no other can do its work; run "
+                  "`tonic check` for the "
+                  "details, or use --device cpu",
+                  name_of(op), kernel.name));
+}
+
+void GpuBackend::avoid(std::string_view family_or_kernel) {
+  if (!families_.avoid(family_or_kernel)) return;
+  const std::string without = fmt::format(", without {}", family_or_kernel);
+  info_.description += without;
+  if (!info_.platform.empty()) info_.platform += without;
+}
+
+std::unique_ptr<Backend> as_the_user_allows(std::unique_ptr<Backend> backend) {
+  std::istringstream names(text_variable("TONIC_AVOID_KERNELS"));
+  for (std::string name; std::getline(names, name, ',');) backend->avoid(name);
+  return backend;
 }
 
 }  // namespace tonic::gpu

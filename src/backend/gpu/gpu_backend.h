@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "backend/gpu/device.h"
+#include "backend/gpu/families.h"
 #include "backend/gpu/runtime.h"
 #include "ops/backend.h"
 
@@ -35,6 +36,8 @@ class GpuBackend : public Backend {
   void synchronize() override;
   void borrow_stream(void* stream) override;
   bool can_fuse(const Op& fused) const override;
+  Kernel prepare(const Op& op) final;
+  void avoid(std::string_view family_or_kernel) override;
 
   const Device& device() const { return device_; }
 
@@ -46,17 +49,20 @@ class GpuBackend : public Backend {
  protected:
   GpuBackend(DeviceInfo info, int multiprocessors);
 
-  // Refuses the dtypes that no GPU has kernels for.
-  static void check_dtypes(const Op& op);
+  virtual Kernel choose_kernel(const Op& op) = 0;
 
   DeviceInfo info_;
   Stream stream_;
   Device device_;
+  Families families_;
   int gpu_ = current_gpu();
 
  private:
   std::unique_ptr<StagedUpload> staged_upload_;  // From the first large upload on.
   bool uses_graphs_ = true;
 };
+
+// Has a new back end avoid the families that TONIC_AVOID_KERNELS lists.
+std::unique_ptr<Backend> as_the_user_allows(std::unique_ptr<Backend> backend);
 
 }  // namespace tonic::gpu

@@ -18,7 +18,7 @@ void select_gpu(int index);
 // The current one's place on the PCI bus, which tells it from the machine's other GPUs.
 std::array<char, 32> gpu_bus_address();
 
-// This thread's current GPU, which must be a Hopper or a gfx942.
+// This thread's current GPU, which must have compute capability 8.0 or later, or be a gfx942.
 std::unique_ptr<Backend> open_gpu_backend();
 
 // Whether a GPU's back end replays graphs: yes, unless told not to or its runtime is known to corrupt them.

@@ -3,6 +3,7 @@
 // What the kernels in this folder know of the GPU. A vendor's header supplies, in tonic::gpu:
 //
 //   kWave                      lanes that run in lockstep
+//   kResidentLargestBlocks     how many blocks of kMaxThreads a multiprocessor holds
 //   shuffle, shuffle_xor       one 32-bit word from another lane
 //   ballot                     a bit from each lane
 //   pack_bf16, pack_f16        two floats, rounded into one word
@@ -42,7 +43,7 @@ __device__ __forceinline__ int wave_index() { return threadIdx.x / kWave; }
 // The block's Grid::shared_bytes.
 template <class Layout>
 __device__ __forceinline__ Layout& shared_memory() {
-  extern __shared__ __align__(16) std::byte dynamic_shared[];
+  extern __shared__ __align__(128) std::byte dynamic_shared[];
   return *reinterpret_cast<Layout*>(dynamic_shared);
 }
 

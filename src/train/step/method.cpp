@@ -31,7 +31,8 @@ Method method_for(DType dtype, const Settings& settings) {
 
 DType training_dtype(std::string_view asked, const DeviceInfo& device, const ModelSpec& spec,
                      bool is_pretraining) {
-  const bool is_faster = device.kind == "cuda" && gains_from_fp8(spec);  // On AMD it has not been measured.
+  // It has been measured only on a Hopper.
+  const bool is_faster = device.kind == "cuda" && device.fp8_gemms && gains_from_fp8(spec);
   if (asked == "auto") return is_pretraining && is_faster ? DType::fp8 : DType::bf16;
   require(asked == "fp8" || !encoding_named(asked), "--dtype {} is for inference: train in bf16, f32 or fp8",
           asked);

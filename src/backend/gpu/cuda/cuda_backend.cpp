@@ -1,3 +1,4 @@
+#include "backend/gpu/cuda/card.h"
 #include "backend/gpu/cuda/gemm/kernels.h"
 #include "backend/gpu/cuda/gemm/table.h"
 #include "backend/gpu/cuda/kernels.h"
@@ -13,35 +14,65 @@ namespace {
 // An allowance for the context, our kernels and cuBLASLt's.
 constexpr int64_t kRuntimeBytes = int64_t{640} << 20;
 
-cudaDeviceProp hopper_properties() {
-  require(gpu_present(), "there is no NVIDIA GPU with a driver for CUDA {}", CUDART_VERSION / 1000);
-  cudaDeviceProp properties;
-  require_success(cudaGetDeviceProperties(&properties, current_gpu()), "describe the GPU");
-  require(
-      properties.major == 9 && properties.minor == 0,
-      "the CUDA back end needs a Hopper GPU (compute capability 9.0), but the {} has {}.{}; use --device cpu",
-      properties.name, properties.major, properties.minor);
-  return properties;
-}
+// Programmatic dependent launch came with this compute capability.
+constexpr int kFirstToOverlap = 90;
 
-bool suits_mma(const auto& attention) {
-  return size_of(attention.out.dtype) == 2 && attention.heads.dim % 8 == 0 && attention.heads.dim <= 128 &&
-         attention.scale > 0;
-}
+// Attention kernels that give the same bits.
+struct AttentionFamily {
+  std::string_view name;
+  int dim_multiple;  // Of the heads that it takes, up to 128.
+  decltype(&prepare_mma_decoding) prepare_decoding;
+  decltype(&add_mma_attention) add_forward;
+  decltype(&add_mma_attention_grad) add_gradient;
 
-bool suits_wgmma(const auto& attention) { return suits_mma(attention) && attention.heads.dim % 64 == 0; }
+  bool takes(const AttentionProblem& problem) const {
+    const int dim = problem.heads.dim;
+    return size_of(problem.out.dtype) == 2 && dim % dim_multiple == 0 && dim <= 128 && problem.scale > 0 &&
+           (problem.cache.dtype != DType::fp8 || dim % 16 == 0);
+  }
+};
+
+// The kernels that a card can run, best first.
+struct CardKernels {
+  std::vector<const GemmFamily*> gemms = {&mma_gemms()};
+  std::vector<AttentionFamily> attention = {
+      {"mma_attention", 8, prepare_mma_decoding, add_mma_attention, add_mma_attention_grad}};
+  Kernel (*sample_in_cluster)(const Device&, const Sample&) = nullptr;
+  Kernel (*list_in_cluster)(const Device&, const TopTokens&) = nullptr;
+
+  explicit CardKernels([[maybe_unused]] const Card& card) {
+#ifdef TONIC_WITH_HOPPER
+    if (card.capability != 90) return;
+    gemms.insert(gemms.begin(), &wgmma_gemms());
+    attention.insert(attention.begin(), {"wgmma_attention", 64, prepare_wgmma_decoding, add_wgmma_attention,
+                                         add_wgmma_attention_grad});
+    sample_in_cluster = prepare_cluster_sample;
+    list_in_cluster = prepare_cluster_sample;
+#endif
+  }
+};
 
 class CudaBackend final : public GpuBackend {
  public:
-  explicit CudaBackend(const cudaDeviceProp& properties)
+  explicit CudaBackend(const Card& card)
       : GpuBackend({.kind = "cuda",
-                    .description = properties.name,
-                    .fp8_gemms = true,
-                    .block_fp8_gemms = true,
+                    .description = card.name,
                     .bf16_weight_gradients = true,
                     .runtime_bytes = kRuntimeBytes},
-                   properties.multiProcessorCount),
-        gemms_(device_) {}
+                   card.multiprocessors),
+        kernels_(card),
+        gemms_(device_, families_, kernels_.gemms) {
+    device_.overlaps = card.code >= kFirstToOverlap;
+    info_.fp8_gemms = info_.block_fp8_gemms = kernels_.gemms.front()->name() == kWgmmaGemm;
+    info_.platform = fmt::format("{}, {} SMs, code for sm_{}, CUDA driver {}, cuBLASLt {}", card.name,
+                                 card.multiprocessors, card.code, card.driver, gemms_.cublas_version());
+  }
+
+  // No other family multiplies FP8 activations.
+  void avoid(std::string_view family_or_kernel) override {
+    GpuBackend::avoid(family_or_kernel);
+    if (family_or_kernel == kWgmmaGemm) info_.fp8_gemms = info_.block_fp8_gemms = false;
+  }
 
   bool can_fuse(const Op& fused) const override {
     if (const auto* op = std::get_if<QuantizedNorm>(&fused)) return fits_quantize_input(op->quantize);
@@ -50,12 +81,11 @@ class CudaBackend final : public GpuBackend {
     return GpuBackend::can_fuse(fused);
   }
 
-  Kernel prepare(const Op& op) override {
-    check_dtypes(op);
+ private:
+  Kernel choose_kernel(const Op& op) override {
     return std::visit([this](const auto& typed) { return choose(typed); }, op);
   }
 
- private:
   template <class TypedOp>
   Kernel choose(const TypedOp& op) {
     if constexpr (requires { gemms_.choose(op); }) return gemms_.choose(op);
@@ -63,23 +93,37 @@ class CudaBackend final : public GpuBackend {
     fail("{}: the CUDA back end has no kernel for it; use --device cpu", op.kName);
   }
 
-  // Where replies share a step with prompts, each kind has its kernel.
-  Kernel choose(const Attention& op) {
-    if (!op.cache || !suits_wgmma(op)) return choose_attention(op);
-    if (op.is_decoding()) return prepare_decode_attention(device_, op);
+  template <class TypedOp>
+    requires kIsOneOf<TypedOp, Attention, AttentionGrad, Attend, AttendGrad>
+  Kernel choose(const TypedOp& op) {
     Steps steps;
-    AttentionProblem prompts = problem_of(op);
-    prompts.skips_single_rows = true;
-    steps.add(prepare_decode_attention(device_, op));
-    add_wgmma_attention(steps, device_, prompts);
-    return steps.kernel();
+    AttentionProblem problem = problem_of(steps, device_, op);
+    const auto family = std::ranges::find_if(kernels_.attention, [&](const auto& own) {
+      return own.takes(problem) && families_.allows(own.name);
+    });
+    if (family == kernels_.attention.end()) {
+      add_general_attention(steps, device_, problem);
+      return steps.kernel();
+    }
+
+    // Where replies share a step with prompts, each kind has its kernel.
+    if constexpr (std::is_same_v<TypedOp, Attention>) {
+      if (op.is_decoding()) return of_family(family->name, family->prepare_decoding(device_, op));
+      if (op.cache) steps.add(family->prepare_decoding(device_, op));
+      problem.skips_single_rows = static_cast<bool>(op.cache);
+    }
+    (problem.is_gradient() ? family->add_gradient : family->add_forward)(steps, device_, problem);
+    return of_family(family->name, steps.kernel());
   }
 
-  template <class TypedOp>
-    requires std::is_same_v<TypedOp, Sample> || std::is_same_v<TypedOp, TopTokens>
-  Kernel choose(const TypedOp& op) {
-    return op.logits.cols > kMostLogitsInBlock ? prepare_cluster_sample(device_, op)
-                                               : gpu::prepare(device_, op);
+  Kernel choose(const Sample& op) { return choose_sampling(op, kernels_.sample_in_cluster); }
+  Kernel choose(const TopTokens& op) { return choose_sampling(op, kernels_.list_in_cluster); }
+
+  Kernel choose_sampling(const auto& op, auto in_cluster) {
+    constexpr std::string_view kFamily = "cluster_sampling";
+    if (op.logits.cols <= kMostLogitsInBlock || in_cluster == nullptr || !families_.allows(kFamily))
+      return gpu::prepare(device_, op);
+    return of_family(kFamily, in_cluster(device_, op));
   }
 
   Kernel choose(const Quantize& op) {
@@ -88,35 +132,17 @@ class CudaBackend final : public GpuBackend {
 
   Kernel choose(const QuantizedNorm& op) { return prepare_quantize_input(device_, op); }
 
-  Kernel choose(const AttentionGrad& op) { return choose_attention(op); }
-  Kernel choose(const Attend& op) { return choose_attention(op); }
-  Kernel choose(const AttendGrad& op) { return choose_attention(op); }
-
-  Kernel choose_attention(const auto& op) {
-    Steps steps;
-    const AttentionProblem problem = problem_of(steps, device_, op);
-    const auto add_wgmma = problem.is_gradient() ? add_wgmma_attention_grad : add_wgmma_attention;
-    const bool takes_mma = suits_mma(problem) && problem.cache.dtype != DType::fp8;
-    const auto add_other = takes_mma ? add_mma_attention : add_general_attention;
-    (suits_wgmma(problem) ? add_wgmma : add_other)(steps, device_, problem);
-    return steps.kernel();
-  }
-
+  CardKernels kernels_;
   GemmTable gemms_;
 };
 
 }  // namespace
-
-void require_success(cudaError_t status, const char* action) {
-  if (status != cudaSuccess) fail("CUDA could not {}: {}", action, cudaGetErrorString(status));
-}
-
 }  // namespace tonic::gpu
 
 namespace tonic {
 
 std::unique_ptr<Backend> open_gpu_backend() {
-  return std::make_unique<gpu::CudaBackend>(gpu::hopper_properties());
+  return gpu::as_the_user_allows(std::make_unique<gpu::CudaBackend>(gpu::current_card()));
 }
 
 }  // namespace tonic

@@ -1,17 +1,19 @@
 #pragma once
 
-// Hopper's kernels for attention and sampling. Whether an op goes to them depends on dtypes and widths alone,
-// and attention kernels that share an op give the same bits.
+// The kernels for attention and sampling. Whether an op goes to a family of them depends on dtypes and widths
+// alone, and the kernels of one family give the same bits.
 
 #include "backend/gpu/kernels/attention_problem.h"
 
 namespace tonic::gpu {
 
-// For head dimensions that are a multiple of eight, up to 128, in f16 too. The scale is positive.
+// On any card, for heads of up to 128 that are a multiple of 16 bytes, in f16 too. The scale is positive.
+Kernel prepare_mma_decoding(const Device& device, const Attention& op);
 void add_mma_attention(Steps& steps, const Device& device, const AttentionProblem& problem);
+void add_mma_attention_grad(Steps& steps, const Device& device, const AttentionProblem& problem);
 
-// For head dimensions 64 and 128.
-Kernel prepare_decode_attention(const Device& device, const Attention& op);
+// The rest are only for a Hopper. These take head dimensions 64 and 128.
+Kernel prepare_wgmma_decoding(const Device& device, const Attention& op);
 void add_wgmma_attention(Steps& steps, const Device& device, const AttentionProblem& problem);
 void add_wgmma_attention_grad(Steps& steps, const Device& device, const AttentionProblem& problem);
 

@@ -13,11 +13,11 @@ struct RowWalk {
   int end;
 };
 
-// What an MfmaGemm does with its sums.
+// What a GemmProblem does with its sums.
 class GemmEpilogue {
  public:
   // FP8 factors hold halves of their values.
-  explicit GemmEpilogue(const MfmaGemm& product)
+  explicit GemmEpilogue(const GemmProblem& product)
       : out_(product.out.data()),
         bias_(product.bias.data()),
         addend_(product.addend.data()),

@@ -115,16 +115,16 @@ struct Fp8Loader {
 };
 
 struct Stack {
-  MfmaGemm::Factor factor;
+  GemmProblem::Factor factor;
   int64_t height;  // Zero if every matrix shares the rows.
 };
 
-inline Stack left_of(const MfmaGemm& product) {
+inline Stack left_of(const GemmProblem& product) {
   return {product.left,
           product.row_offsets || product.depth_offsets ? 0 : product.left.values.rows / product.matrices};
 }
 
-inline Stack right_of(const MfmaGemm& product) {
+inline Stack right_of(const GemmProblem& product) {
   return {product.right, product.depth_offsets ? 0 : product.right.values.rows / product.matrices};
 }
 
@@ -157,7 +157,7 @@ struct WidenedRowsOf {
 
 // Calls build<Left, Right>() for a GEMM whose right factor is encoded.
 template <class Build>
-Kernel for_encoded_rows(const MfmaGemm& product, const Build& build) {
+Kernel for_encoded_rows(const GemmProblem& product, const Build& build) {
   if (product.left.values.dtype == DType::fp8) return build.template operator()<RowsOf<Fp8>, RowsOf<Fp8>>();
   if (product.right.values.encoding == kMxfp4)
     return build.template operator()<RowsOf<Bf16>, WidenedRowsOf<Mxfp4Loader>>();

@@ -9,6 +9,7 @@
 #include "backend/gpu/open_gpu.h"
 #include "core/error.h"
 #include "core/sizes.h"
+#include "ops/avoided_kernel.h"
 
 namespace tonic::gpu {
 namespace {
@@ -36,12 +37,22 @@ hipDeviceProp_t gfx942_properties() {
   return properties;
 }
 
+// 10,000,000 x major + 100,000 x minor + patch
+int runtime_version() {
+  int version = 0;
+  require_success(hipRuntimeGetVersion(&version), "tell its version");
+  return version;
+}
+
 // On gfx942, ROCm 7.2.0 to 7.2.3 give wrong results from graphs in some processes (ROCm/clr issue 279). HIP
 // has one version number from 7.2.1 to 7.2.4, so all of 7.2 counts.
-bool runtime_corrupts_graphs() {
-  int version = 0;  // 10,000,000 x major + 100,000 x minor + patch
-  require_success(hipRuntimeGetVersion(&version), "tell its version");
-  return version / 100'000 == 702;
+bool runtime_corrupts_graphs() { return runtime_version() / 100'000 == 702; }
+
+// The emulation is too slow to check itself as it opens.
+std::string platform_of(const hipDeviceProp_t& properties) {
+  if (std::string_view(properties.name).find("emulated") != std::string_view::npos) return {};
+  return fmt::format("{}, {} compute units, HIP {}", properties.name, properties.multiProcessorCount,
+                     runtime_version());
 }
 
 bool suits_mfma(const AttentionProblem& problem) {
@@ -49,14 +60,18 @@ bool suits_mfma(const AttentionProblem& problem) {
          problem.scale > 0;
 }
 
-int64_t experts_of(const Tensor& offsets) { return offsets ? offsets.rows - 1 : 1; }
+constexpr std::string_view kMfmaGemm = "mfma_gemm";
+constexpr std::string_view kMfmaAttention = "mfma_attention";
 
 class HipBackend final : public GpuBackend {
  public:
   explicit HipBackend(const hipDeviceProp_t& properties)
-      : GpuBackend(
-            {.kind = "hip", .description = properties.name, .fp8_gemms = true, .bf16_weight_gradients = true},
-            properties.multiProcessorCount) {
+      : GpuBackend({.kind = "hip",
+                    .description = properties.name,
+                    .fp8_gemms = true,
+                    .bf16_weight_gradients = true,
+                    .platform = platform_of(properties)},
+                   properties.multiProcessorCount) {
     if (runtime_corrupts_graphs()) forgo_graphs(", which ROCm 7.2 corrupts");
   }
 
@@ -74,12 +89,11 @@ class HipBackend final : public GpuBackend {
     for (uint8_t& code : std::span(static_cast<uint8_t*>(target), source.count())) code = from_fnuz(code);
   }
 
-  Kernel prepare(const Op& op) override {
-    check_dtypes(op);
+ private:
+  Kernel choose_kernel(const Op& op) override {
     return std::visit([this](const auto& typed) { return choose(typed); }, op);
   }
 
- private:
   template <class TypedOp>
   Kernel choose(const TypedOp& op) {
     if constexpr (requires { gpu::prepare(device_, op); }) return gpu::prepare(device_, op);
@@ -91,76 +105,50 @@ class HipBackend final : public GpuBackend {
   Kernel choose(const TypedOp& op) {
     Steps steps;
     const AttentionProblem problem = problem_of(steps, device_, op);
-    const auto add_mfma = problem.is_gradient() ? add_mfma_attention_grad : add_mfma_attention;
-    (suits_mfma(problem) ? add_mfma : add_general_attention)(steps, device_, problem);
-    return steps.kernel();
+    if (!suits_mfma(problem) || !families_.allows(kMfmaAttention)) {
+      add_general_attention(steps, device_, problem);
+      return steps.kernel();
+    }
+    (problem.is_gradient() ? add_mfma_attention_grad : add_mfma_attention)(steps, device_, problem);
+    return of_family(kMfmaAttention, steps.kernel());
   }
 
   Kernel choose(const Linear& op) {
     const bool is_widened = op.x.dtype != op.weight.dtype;
-    if (op.out.dtype == DType::f32 || (is_widened && op.x.cols % 8 != 0)) return gpu::prepare(device_, op);
-    const MfmaGemm product{.left = {op.x},
-                           .right = {op.weight},
-                           .out = op.out,
-                           .matrices = experts_of(op.offsets),
-                           .row_offsets = op.offsets,
-                           .col_scales = is_widened ? Tensor{} : op.weight.scales,
-                           .row_scales = op.x.scales,
-                           .bias = op.bias};
-    const bool is_skinny = op.out.dtype == DType::bf16 && op.out.rows <= kSkinnyRows * product.matrices;
-    return multiply(product, is_skinny);
+    if (!takes_mfma(op.out) || (is_widened && op.x.cols % 8 != 0)) return gpu::prepare(device_, op);
+    return multiply(problem_of(op), op.out.dtype == DType::bf16 && op.out.rows <= kSkinnyRows * op.experts());
   }
 
-  Kernel choose(const LinearInputGrad& op) {
-    if (op.d_out.dtype == DType::f32) return gpu::prepare(device_, op);
-    return multiply({.left = {op.d_out},
-                     .right = {.values = op.weight, .lines_are_columns = true},
-                     .out = op.d_x,
-                     .matrices = experts_of(op.offsets),
-                     .row_offsets = op.offsets,
-                     .addend = op.addend});
-  }
-
-  Kernel choose(const LinearWeightGrad& op) {
-    if (op.d_out.dtype == DType::f32) return gpu::prepare(device_, op);
-    return multiply({.left = {.values = op.d_out, .lines_are_columns = true},
-                     .right = {.values = op.x, .lines_are_columns = true},
-                     .out = op.d_weight,
-                     .matrices = experts_of(op.offsets),
-                     .depth_offsets = op.offsets,
-                     .addend = op.overwrites ? Tensor{} : op.d_weight});
+  template <class TypedOp>
+    requires kIsOneOf<TypedOp, LinearInputGrad, LinearWeightGrad>
+  Kernel choose(const TypedOp& op) {
+    return takes_mfma(op.d_out) ? multiply(problem_of(op)) : gpu::prepare(device_, op);
   }
 
   Kernel choose(const Orthogonalise& op) {
-    if (op.x.dtype == DType::f32) return gpu::prepare(device_, op);
-    return gpu::prepare(device_, op, [this](const BatchedGemm& stack) {
-      return multiply({.left = {.values = stack.a, .lines_are_columns = stack.transpose_a},
-                       .right = {.values = stack.b, .lines_are_columns = !stack.transpose_b},
-                       .out = stack.out,
-                       .matrices = stack.matrices,
-                       .scale = stack.scale,
-                       .addend = stack.addend,
-                       .addend_scale = stack.addend_scale});
-    });
+    if (!takes_mfma(op.x)) return gpu::prepare(device_, op);
+    return gpu::prepare(device_, op,
+                        [this](const BatchedGemm& stack) { return multiply(problem_of(stack)); });
   }
 
   Kernel choose(const Fp8Gemm& op) {
-    return multiply({.left = {op.a},
-                     .right = {op.b},
-                     .out = op.out,
-                     .col_scales = op.b_scale,
-                     .row_scales = op.a_scale,
-                     .bias = op.bias,
-                     .addend = op.addend});
+    if (!takes_mfma(op.a))
+      throw AvoidedKernel(
+          fmt::format("{} has no kernel but {}: train with --dtype bf16", op.kName, kMfmaGemm));
+    return multiply(problem_of(op));
   }
 
-  Kernel multiply(const MfmaGemm& product, bool is_skinny = false) const {
+  bool takes_mfma(const Tensor& operand) const {
+    return operand.dtype != DType::f32 && families_.allows(kMfmaGemm);
+  }
+
+  Kernel multiply(const GemmProblem& product, bool is_skinny = false) const {
     for (const Tensor& factor : std::array<Tensor, 2>{product.left.values, product.right.values}) {
-      require(factor.row_bytes() < MfmaGemm::kRowBytesLimit,
-              "on an AMD GPU, a product's rows must be under {}, unlike {}",
-              format_bytes(MfmaGemm::kRowBytesLimit), factor.describe());
+      require(factor.row_bytes() < kMfmaRowBytesLimit,
+              "on an AMD GPU, a product's rows must be under {}, unlike {}", format_bytes(kMfmaRowBytesLimit),
+              factor.describe());
     }
-    return is_skinny ? prepare_skinny_gemm(device_, product) : prepare_tiled_gemm(device_, product);
+    return of_family(kMfmaGemm, (is_skinny ? prepare_skinny_gemm : prepare_tiled_gemm)(device_, product));
   }
 };
 
@@ -175,7 +163,7 @@ void require_success(hipError_t status, const char* action) {
 namespace tonic {
 
 std::unique_ptr<Backend> open_gpu_backend() {
-  return std::make_unique<gpu::HipBackend>(gpu::gfx942_properties());
+  return gpu::as_the_user_allows(std::make_unique<gpu::HipBackend>(gpu::gfx942_properties()));
 }
 
 }  // namespace tonic

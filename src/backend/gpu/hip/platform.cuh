@@ -14,6 +14,7 @@
 namespace tonic::gpu {
 
 constexpr int kWave = 64;
+constexpr int kResidentLargestBlocks = 2;
 
 // The instruction takes a byte address, and wraps it round the wave.
 __device__ __forceinline__ uint32_t shuffle(uint32_t word, int lane) {

@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kWave)
 
 }  // namespace
 
-Kernel prepare_skinny_gemm(const Device& device, const MfmaGemm& product) {
+Kernel prepare_skinny_gemm(const Device& device, const GemmProblem& product) {
   const RowRunsOf runs{product.row_offsets, product.out.rows, kMfmaLines};
   const Grid grid{blocks(runs.slots() * ceil_div(product.out.cols, kMfmaLines)), kWave};
   const auto bind_to = [&]<class Left, class Right>() {

@@ -225,7 +225,7 @@ __global__ void __launch_bounds__(WaveTile<kSide>::kThreads, 2)
 }
 
 template <class Left, class Right>
-Kernel bind_gemm(const Device& device, const MfmaGemm& product) {
+Kernel bind_gemm(const Device& device, const GemmProblem& product) {
   const int64_t height = product.row_offsets ? 1 : product.matrices;
   const int64_t rows = product.out.rows / height;
   const auto runs = [&](int side) { return RowRunsOf{product.row_offsets, rows, side}; };
@@ -247,7 +247,7 @@ Kernel bind_gemm(const Device& device, const MfmaGemm& product) {
 }
 
 template <class T>
-Kernel bind_layouts(const Device& device, const MfmaGemm& product) {
+Kernel bind_layouts(const Device& device, const GemmProblem& product) {
   if (product.left.lines_are_columns) return bind_gemm<ColumnsOf<T>, ColumnsOf<T>>(device, product);
   if (product.right.lines_are_columns) return bind_gemm<RowsOf<T>, ColumnsOf<T>>(device, product);
   return bind_gemm<RowsOf<T>, RowsOf<T>>(device, product);
@@ -255,7 +255,7 @@ Kernel bind_layouts(const Device& device, const MfmaGemm& product) {
 
 }  // namespace
 
-Kernel prepare_tiled_gemm(const Device& device, const MfmaGemm& product) {
+Kernel prepare_tiled_gemm(const Device& device, const GemmProblem& product) {
   const DType dtype = product.right.values.dtype;
   if (size_of(dtype) == 1)
     return for_encoded_rows(

@@ -84,6 +84,14 @@ class TileList {
   bool skips_single_rows_;
 };
 
+// The tile of keys that is as far from its sequence's start as this one is from the end. Under a causal mask
+// the earliest keys cost most, as the latest queries do, so this puts the cheap work last for keys too.
+__device__ __forceinline__ Tile mirrored(const Tile& tile) {
+  const int first = (tile.end_position - 1) / Tile::kRows * Tile::kRows - tile.first_position;
+  return {tile.first_row - tile.first_position + first, min(tile.end_position - first, Tile::kRows), first,
+          tile.end_position};
+}
+
 // The grid's height. Without a cache the list may be as long as the batch, but seldom is: allow for full
 // tiles.
 inline int64_t tiles_in_grid(const AttentionProblem& problem, const HeadTensor& side) {
@@ -126,7 +134,13 @@ class KeysAndValues {
   __device__ const T* key(int position) const { return find(keys_, position); }
   __device__ const T* value(int position) const { return find(values_, position); }
 
+  // The rows from a position on, as far as the end of its page.
+  __device__ HeadRows<T> keys_from(int position) const { return {key(position), stride(keys_)}; }
+  __device__ HeadRows<T> values_from(int position) const { return {value(position), stride(values_)}; }
+
  private:
+  __device__ int64_t stride(const HeadRows<T>& rows) const { return pages_ == nullptr ? rows.stride : dim_; }
+
   __device__ const T* find(const HeadRows<T>& rows, unsigned position) const {
     if (pages_ == nullptr) return rows[position];
     return rows[pages_[position / kPageTokens]] + position % kPageTokens * dim_;
@@ -152,6 +166,8 @@ struct AttentionOperands {
   Matrix<float> log_sums;
   TileList tiles;  // Of the queries.
   Heads heads;
+  int group;                  // heads.group()
+  uint32_t group_reciprocal;  // 2^31 / group, rounded up.
   float scale;
   Sight sight;
 
@@ -168,8 +184,13 @@ struct AttentionOperands {
         log_sums(problem.log_sums),
         tiles(problem, problem.q),
         heads(problem.heads),
+        group(heads.group()),
+        group_reciprocal(ceil_div(int64_t{1} << 31, group)),
         scale(problem.scale),
         sight(problem.causal, problem.window) {}
+
+  // count / group, exact while count x group is below 2^31. A true division would cost far more.
+  __device__ int per_group(uint32_t count) const { return uint64_t{group_reciprocal} * count >> 31; }
 
   // What `count` queries see, from a place in their tile on.
   __device__ Span keys_seen(const Tile& tile, int place, int count = 1) const {

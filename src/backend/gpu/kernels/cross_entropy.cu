@@ -31,7 +31,7 @@ __device__ __forceinline__ void stream_row(const T* row, int width, Visit visit)
 }
 
 template <class T, int N>
-__global__ void __launch_bounds__(kMaxThreads, 2)
+__global__ void __launch_bounds__(kMaxThreads, kResidentLargestBlocks)
     cross_entropy(Matrix<T> logits, const int32_t* targets, const float* gradient_scale, float* logprobs,
                   float* log_sums, float z_loss) {
   begin_kernel();

@@ -14,13 +14,13 @@ struct OneBlock {
 };
 
 template <class T, int N>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, 1)
     sample(Matrix<T> logits, const SamplingControls* controls, int32_t* tokens) {
   sample_row<T, N, OneBlock>(logits, controls, tokens);
 }
 
 template <class T, int N>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, 1)
     top_tokens(Matrix<T> logits, const float* log_sums, const SamplingControls* controls,
                Matrix<int32_t> tokens, Matrix<float> logprobs) {
   list_top_tokens<T, N, OneBlock>(logits, log_sums, controls, tokens, logprobs);

@@ -1,7 +1,7 @@
 #pragma once
 
-// What the two kernels for decoding share. Both are on mma.sync, for head dimensions 64 and 128 and a cache
-// in bf16 or FP8, and give the bits of the training forward: see online_softmax.cuh.
+// What the two kernels for decoding share. Both are on mma.sync, for a cache in bf16 or FP8, and give the
+// bits of the training forward: see online_softmax.cuh.
 //
 // They take up to kRows query heads of one token and KV head. A key block passes three stages, which overlap:
 //
@@ -10,7 +10,7 @@
 //           maximum over what was published. They publish the weights and their sum.
 //   mix     Split by columns. Each mixing warp takes every block's weights, in order, into one accumulator.
 //
-// Only the last stage is a chain, of eight dependent products for each key block.
+// Only the last stage is a chain, of one dependent product for each sixteen keys.
 
 #include "backend/gpu/cuda/attention/online_softmax.cuh"
 #include "backend/gpu/cuda/ptx/mma.cuh"
@@ -21,28 +21,20 @@
 namespace tonic::gpu::decoding {
 
 constexpr int kRows = 8;
-constexpr int kScorers = kRunsInBlock;
 constexpr int kPagesInRun = kRunKeys / kPageTokens;
 constexpr int kSlab = 16;  // Columns of the values in one product.
 
 template <class T>
 constexpr bool kIsFp8 = std::is_same_v<T, Fp8>;
 
-// A run's keys or values. The swizzle puts the same columns of eight rows in different banks.
+// A run's keys or values.
 template <class T, int kDim>
-struct alignas(128) RunRows {
-  static constexpr int kInChunk = sizeof(uint4) / sizeof(T);
-  static constexpr int kChunks = kDim / kInChunk;
+using RunRows = SharedTile<T, kRunKeys, kDim>;
 
-  // As many as let two blocks share a multiprocessor.
-  static constexpr int kSpareStages = kChunks == 16 ? 0 : 1;
-
-  uint4 chunks[kRunKeys][kChunks];
-
-  __device__ uint4& at(unsigned key, unsigned column) {
-    return chunks[key][column / kInChunk ^ (kChunks < 8 ? key / 2 % kChunks : key % 8)];
-  }
-};
+// How many blocks are fetched ahead: as many as let two thread blocks share a Hopper's SM, and one fit on
+// any.
+template <class T, int kDim, int kBlock>
+constexpr unsigned kSpareStages = kBlock * kDim * sizeof(T) > 16 << 10 ? 0 : 1;
 
 // What scoring warps hand to the mixing warps: for each run, a LaneWeights for each lane of the rows that
 // exist. The other lanes read the last of these, and their results are dropped.
@@ -129,8 +121,8 @@ struct Query {
 
   __device__ bool exists() const { return Scores::row(0) < rows; }
   __device__ bool ends_in_run(int key) const { return static_cast<unsigned>(end_key - 1 - key) < kRunKeys; }
-  __device__ int first_block() const { return first_key / unsigned{kKeyBlock}; }
-  __device__ int end_block() const { return (end_key + kKeyBlock - 1U) / kKeyBlock; }
+  __device__ int first_block(unsigned block_keys) const { return first_key / block_keys; }
+  __device__ int end_block(unsigned block_keys) const { return (end_key + block_keys - 1) / block_keys; }
   __device__ int page_of(int key) const {
     return pages[min(max(key, 0), end_key - 1) / unsigned{kPageTokens}];
   }
@@ -187,10 +179,11 @@ class RowStream {
  public:
   using Rows = RunRows<T, kDim>;
 
-  // `head` counts through the keys and then the values.
-  __device__ RowStream(const Operands<T>& op, const Query& query, int head, int first_key)
+  // `head` counts through the keys and then the values. Columns from `dim` on become zeros too.
+  __device__ RowStream(const Operands<T>& op, const Query& query, int head, int first_key, int dim = kDim)
       : query_(query),
-        head_(cached_head(op.cache, kDim, 0, head, 0) + my_column()),
+        dim_(dim),
+        head_(cached_head(op.cache, dim, 0, head, 0) + my_column()),
         page_elements_(op.cache.cols),
         key_(first_key + lane_index() / kLanesInPage * kPageTokens),
         page_(query.page_of(key_)) {}
@@ -202,7 +195,7 @@ class RowStream {
 #pragma unroll
     for (int row = 0; row < kPageTokens; row += kLanesInPage / Rows::kChunks) {
       start_small_copy(&run.at(lane_index() / kLanesInPage * kPageTokens + place + row, my_column()),
-                       source + row * kDim, query_.sees(key_ + place + row) ? sizeof(uint4) : 0);
+                       source + row * dim_, query_.sees(key_ + place + row) && has_column());
     }
     key_ += kStride;
     page_ = query_.page_of(key_);
@@ -210,6 +203,7 @@ class RowStream {
 
   // The query's own row may have been copied before it was stored. These reread it into a landed run.
   __device__ uint4 load_newest() const {
+    if (!has_column()) return {};
     return __ldcg(
         reinterpret_cast<const uint4*>(row_in(query_.last_page, (query_.end_key - 1U) % kPageTokens)));
   }
@@ -223,28 +217,32 @@ class RowStream {
   static constexpr int kLanesInPage = kWave / kPagesInRun;
 
   __device__ static int my_column() { return lane_index() % Rows::kChunks * Rows::kInChunk; }
+  __device__ bool has_column() const { return my_column() < dim_; }
   __device__ const T* row_in(int page, int place) const {
-    return head_ + int64_t{page} * page_elements_ + place * kDim;
+    return head_ + int64_t{page} * page_elements_ + place * dim_;
   }
 
   const Query& query_;
+  int dim_;
   const T* head_;
   int page_elements_;
   int key_;
   int page_;
 };
 
-// FP8 keys reach a lane as four neighbouring columns of each sixteen, so the query follows suit. One product
-// sums its sixteen terms at once, in no order.
+// FP8 keys reach a lane as four neighbouring columns of each sixteen, so the query follows suit. On a Hopper
+// that changes no bit, as a product sums its sixteen terms at once. Earlier cards sum them by eights, so
+// mma.cu permutes its columns likewise.
 template <class T, int kDim>
-__device__ __forceinline__ Fragments<16, kDim> load_query(const Operands<T>& op, const Query& mine) {
-  const Bf16* row = op.queries[mine.token] + mine.head * kDim;
+__device__ __forceinline__ Fragments<16, kDim> load_query(const Operands<T>& op, const Query& mine,
+                                                          int dim = kDim) {
+  const Bf16* row = op.queries[mine.token] + mine.head * dim;
   Fragments<16, kDim> query{};
   const auto* pairs = reinterpret_cast<const uint32_t*>(row) + lane_index() % 4 * (kIsFp8<T> ? 2 : 1);
 #pragma unroll
   for (int k = 0; k < kDim / 16; ++k) {
-    query.words[0][k][0] = pairs[8 * k];
-    query.words[0][k][2] = pairs[8 * k + (kIsFp8<T> ? 1 : 4)];
+    if (16 * k < dim) query.words[0][k][0] = pairs[8 * k];
+    if (16 * k + 8 < dim) query.words[0][k][2] = pairs[8 * k + (kIsFp8<T> ? 1 : 4)];
   }
   return query;
 }
@@ -257,7 +255,7 @@ __device__ __forceinline__ WarpTile<16, kRunKeys> score_run(const Fragments<16, 
 #pragma unroll
     for (int k = 0; k < kDim / 16; ++k) {
       uint32_t codes[4];
-      load_fragments(codes, &keys.at(lane_index(), 16 * k));
+      load_fragments(codes, shared_address(&keys.at(lane_index(), 16 * k)));
 #pragma unroll
       for (int n = 0; n < 4; ++n)
         add_half_block(scores, 0, n, query.words[0][k],
@@ -265,7 +263,7 @@ __device__ __forceinline__ WarpTile<16, kRunKeys> score_run(const Fragments<16, 
     }
     return scores;
   } else {
-    return dot_rows<kRunKeys>(query, [&](int key, int column) { return &keys.at(key, column); });
+    return dot_rows<kRunKeys>(query, keys.from());
   }
 }
 
@@ -304,7 +302,7 @@ __device__ __forceinline__ void mix_run(Mixed& mixed, const uint4& weights, Valu
   for (int m = 0; m < Mixed::kMyRows / 2; ++m) {
     const int column = first_column + kSlab * m;
     uint32_t left[4];
-    if (kIsFp8<T>) load_transposed_fragments(left, &values.at(lane, column));
+    if (kIsFp8<T>) load_transposed_fragments(left, shared_address(&values.at(lane, column)));
 #pragma unroll
     for (int k = 0; k < 2; ++k) {
       if constexpr (kIsFp8<T>) {
@@ -313,23 +311,23 @@ __device__ __forceinline__ void mix_run(Mixed& mixed, const uint4& weights, Valu
                         widen_fp8<0, 2>(left[2 * k + 1]), widen_fp8<1, 3>(left[2 * k + 1])},
                        right[k]);
       } else {
-        load_transposed_fragments(left,
-                                  &values.at(16 * k + lane / 16 * 8 + lane % 8, column + lane / 8 % 2 * 8));
+        load_transposed_fragments(
+            left, shared_address(&values.at(16 * k + lane / 16 * 8 + lane % 8, column + lane / 8 % 2 * 8)));
         add_half_block(mixed, m, 0, left, right[k]);
       }
     }
   }
 }
 
-template <class T, class Mixed, class Values>
+template <class T, class Mixed, class Values, int kRuns>
 __device__ __forceinline__ void mix_block(Mixed& mixed, OnlineSoftmax<1>& softmax, const BlockStep& step,
-                                          RunWeights weights, Values* values, int first_column) {
+                                          RunWeights weights, Values (&values)[kRuns], int first_column) {
   mixed.for_each([&](float& value, int, int j) { value *= step.decays[mixed.col(j)]; });
 #pragma unroll
-  for (int run = 0; run < kRunsInBlock; ++run)
+  for (int run = 0; run < kRuns; ++run)
     mix_run<T>(mixed, weights.from(run).my_pairs(), values[run], first_column);
   softmax.raise(0, step.largest[Scores::row(0)]);
-  softmax.add_runs(0, each<kRunsInBlock>([&](int run) { return weights.from(run).my_sum(); }));
+  softmax.add_runs(0, each<kRuns>([&](int run) { return weights.from(run).my_sum(); }));
 }
 
 template <class T, class Mixed>
@@ -353,16 +351,16 @@ __device__ __forceinline__ void write_output(const Operands<T>& op, const Query&
 #pragma unroll
     for (int i = 0; i < mixed.kMyRows; ++i) {
       const int column = kIsFp8<T> ? i / 2 * kSlab + 2 * mixed.row(0) + i % 2 : mixed.row(i);
-      out[column] = Bf16(mixed.values[i][j] * factor);
+      if (first_column + column < op.heads.dim) out[column] = Bf16(mixed.values[i][j] * factor);
     }
   }
 }
 
-// Calls build(T, dimension) for an op's cache and heads.
+// Calls build(T, dimension) for an op's cache, and the smallest kernel that holds a head.
 template <class Build>
 Kernel for_cache(const Attention& op, const Build& build) {
   const auto with = [&](auto cached) {
-    return op.heads.dim == 64 ? build(cached, std::integral_constant<int, 64>{})
+    return op.heads.dim <= 64 ? build(cached, std::integral_constant<int, 64>{})
                               : build(cached, std::integral_constant<int, 128>{});
   };
   return op.cache.dtype == DType::fp8 ? with(Fp8{}) : with(Bf16{});

@@ -28,25 +28,30 @@ struct QueryStatistics {
   }
 };
 
-// Turns a warp's transposed scores into weights. Its keys start at a place in their tile, and its queries at
-// a position. Hidden keys are left to scale_key_rows().
-template <int kCols, class T>
-__device__ __forceinline__ void weigh_queries(WarpTile<16, kCols>& scores, const AttentionGradOperands<T>& op,
-                                              const Tile& tile, int first_place, int first_query,
-                                              const QueryStatistics<kCols>& statistics) {
+// Masks a warp's transposed scores. Its keys start at a place in their tile, and its queries at a position.
+// Hidden keys are left to scale_key_rows().
+template <int kRows, int kCols, class T>
+__device__ __forceinline__ void mask_queries(WarpTile<kRows, kCols>& scores,
+                                             const AttentionGradOperands<T>& op, const Tile& tile,
+                                             int first_place, int first_query) {
   mask_edges(scores, first_query, [&](int row) { return op.queries_seeing(tile, first_place + row); });
-  scores.for_each([&](float& score, int, int j) {
-    score = weight_of(score, op.scale, statistics.shifts[scores.col(j)]);
-  });
+}
+
+// Turns them into weights.
+template <int kRows, int kCols>
+__device__ __forceinline__ void weigh_queries(WarpTile<kRows, kCols>& scores, float scale,
+                                              const QueryStatistics<kCols>& statistics) {
+  scores.for_each(
+      [&](float& score, int, int j) { score = weight_of(score, scale, statistics.shifts[scores.col(j)]); });
 }
 
 // Scales a warp's rows of d_k or d_v. Those of hidden keys, which nothing masked, become zero.
-template <int kDim, class T>
-__device__ __forceinline__ void scale_key_rows(WarpTile<16, kDim>& gradient, float factor,
+template <int kRows, int kDim, class T>
+__device__ __forceinline__ void scale_key_rows(WarpTile<kRows, kDim>& gradient, float factor,
                                                const AttentionGradOperands<T>& op, const Tile& tile,
                                                int first_place) {
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
+  for (int i = 0; i < gradient.kMyRows; ++i) {
     const bool hidden = op.is_hidden(tile.first_row + min(first_place + gradient.row(i), tile.rows - 1));
 #pragma unroll
     for (float& value : gradient.values[i]) value = hidden ? 0 : value * factor;

@@ -1,189 +1,164 @@
-// Flash attention and its gradient on mma.sync, for the head dimensions that the wgmma kernels lack: any
-// multiple of eight up to 128, padded with zeros. A block keeps 128 rows in shared memory, 16 for each warp,
-// and streams the other side past them.
+// Flash attention on mma.sync, in the order of online_softmax.cuh. A block keeps 128 queries of one KV head,
+// 32 for each warp. A block of values arrives while the keys are scored, and the next keys while the values
+// are mixed.
 
-#include "backend/gpu/cuda/attention/grad.cuh"
+#include "backend/gpu/cuda/attention/mma.cuh"
 #include "backend/gpu/cuda/kernels.h"
-#include "backend/gpu/cuda/ptx/mma.cuh"
+#include "backend/gpu/cuda/ptx/widen.cuh"
 #include "backend/gpu/kernels/packed_queries.cuh"
 
 namespace tonic::gpu {
 namespace {
 
-constexpr int kThreads = Tile::kRows / 16 * kWave;
-constexpr int kStages = 2;
-constexpr int kGradBlock = 64;  // The gradient holds more tiles, so it takes narrower ones.
+using namespace mma_attention;
 
-template <class T, int kCount, int kDim>
-struct KeyBlock {
-  SharedRow<kDim, T> keys[kCount];
-  SharedRow<kDim, T> values[kCount];
+constexpr int kWarpRows = Tile::kRows / kWarps;
+using OfKeys = std::true_type;
+using OfValues = std::false_type;
+static_assert(kMmaKeyBlock / kWarps == kPageTokens, "each warp copies one page");
 
-  // Positions from `end` on become zeros, whatever their slots in the cache hold.
-  __device__ __forceinline__ void start_copy(const KeysAndValues<T>& source, int first, int end, int dim) {
-    const int count = max(end - first, 1);
-    copy_rows<kThreads>(keys, count, dim, [&](int row) { return source.key(first + row); });
-    copy_rows<kThreads>(values, count, dim, [&](int row) { return source.value(first + row); });
-  }
-};
-
-template <class T, int kCount, int kDim>
-struct QueryBlock {
-  SharedRow<kDim, T> queries[kCount];
-  SharedRow<kDim, T> d_out[kCount];
-  QueryStatistics<kCount> statistics;
-
-  __device__ __forceinline__ void start_copy(const AttentionGradOperands<T>& op, int first_row, int count,
-                                             int head) {
-    const int dim = op.heads.dim;
-    const HeadRows<T> source = op.q.from(first_row, head);
-    copy_rows<kThreads>(queries, count, dim, [&](int row) { return source[row]; });
-    copy_rows<kThreads>(d_out, count, dim, [&](int row) { return op.d_out[first_row + row] + head * dim; });
-    if (threadIdx.x < kCount) statistics.start_copy(threadIdx.x, op.statistics[head] + first_row, count);
-  }
-};
-
-template <class Kept, class Streamed>
+template <class T, int kDim>
 struct Layout {
-  Kept kept;
-  Streamed stages[kStages];
+  SharedTile<T, Tile::kRows, kDim> queries;
+  SharedTile<T, kMmaKeyBlock, kDim> keys;
+  SharedTile<T, kMmaKeyBlock, kDim> values;
 };
 
-template <class T, int kDim>
-using ForwardLayout = Layout<SharedRow<kDim, T>[Tile::kRows], KeyBlock<T, kKeyBlock, kDim>>;
-template <class T, int kDim>
-using QueryLayout = Layout<QueryBlock<T, Tile::kRows, kDim>, KeyBlock<T, kGradBlock, kDim>>;
-template <class T, int kDim>
-using KeyLayout = Layout<KeyBlock<T, Tile::kRows, kDim>, QueryBlock<T, kGradBlock, kDim>>;
+// Calls visit(row, column) for each of a lane's runs of sixteen columns, in its warp's share of a tile.
+template <int kRows, int kDim, class Visit>
+__device__ __forceinline__ void for_my_runs(SharedTile<Bf16, kRows, kDim>& tile, Visit visit) {
+  const unsigned lane = opaque(lane_index());
+#pragma unroll 1
+  for (int row = lane / (kDim / 16); row < kRows / kWarps; row += kWave / (kDim / 16))
+    visit(tile.template my_first_row<kWarps>() + row, lane % (kDim / 16) * 16);
+}
 
+// Stores sixteen columns, given as pairs. Those that meet FP8 keys go in the order of decoding::load_query().
+template <bool kPermutes, class Rows>
+__device__ __forceinline__ void put_run(Rows& tile, int row, int column, uint4 low, uint4 high) {
+  tile.at(row, column) = kPermutes ? uint4{low.x, low.z, high.x, high.z} : low;
+  tile.at(row, column + 8) = kPermutes ? uint4{low.y, low.w, high.y, high.w} : high;
+}
+
+// Like start_copy(), from an FP8 cache. Each run of codes lands where its first eight values belong.
+template <int kDim, class RowsFrom>
+__device__ __forceinline__ void start_copy_of_codes(SharedTile<Bf16, kMmaKeyBlock, kDim>& tile, int first,
+                                                    int end, int dim, RowsFrom rows_from) {
+  const HeadRows<Fp8> page = rows_from(max(min(first + tile.template my_first_row<kWarps>(), end - 1), 0));
+  for_my_runs(tile, [&](int row, int column) {
+    start_small_copy(&tile.at(row, column), page[row % kPageTokens] + column,
+                     first + row < end && column < dim);
+  });
+}
+
+// By the lane that asked for them, once they have landed.
+template <bool kPermutes, int kDim>
+__device__ __forceinline__ void widen_codes(SharedTile<Bf16, kMmaKeyBlock, kDim>& tile) {
+  for_my_runs(tile, [&](int row, int column) {
+    const uint4 codes = tile.at(row, column);
+    put_run<kPermutes>(tile, row, column, widen_eight_fp8(codes.x, codes.y),
+                       widen_eight_fp8(codes.z, codes.w));
+  });
+}
+
+// Unrolled any further, this has the assembler load more ahead than the registers hold.
 template <class T, int kDim>
+__device__ __forceinline__ WarpTile<kWarpRows, kMmaKeyBlock> score(Layout<T, kDim>& shared) {
+  constexpr int kColumnsAtOnce = 64;
+  WarpTile<kWarpRows, kMmaKeyBlock> scores{};
+#pragma unroll 1
+  for (int column = 0; column < kDim; column += kColumnsAtOnce) {
+    add_products<T, kColumnsAtOnce, false>(
+        scores, left_in_shared(shared.queries.from(kWarpRows * wave_index(), column)),
+        shared.keys.from(0, column));
+  }
+  return scores;
+}
+
+template <class T, class Cached>
+struct Plan {
+  KeysAndValues<Cached> source;
+  Seen seen;
+  Span keys;  // That the block sees.
+  Tile tile;
+  int kv_head;
+  int first_query;  // The warp's, as PackedQueries counts them.
+
+  __device__ Plan(const AttentionOperands<T>& op, const Tile& tile)
+      : Plan(op, PackedQueries<T>::template of_block<Tile::kRows>(op, tile)) {}
+
+  __device__ Plan(const AttentionOperands<T>& op, const PackedQueries<T>& block)
+      : source(op.template keys_and_values<Cached>(block.tile, block.kv_head)),
+        seen(block.from(kWarpRows * wave_index()).keys_seen(1),
+             block.from(kWarpRows * (wave_index() + 1) - 1).keys_seen(1),
+             block.count() > kWarpRows * wave_index(), op.key_mask != nullptr),
+        keys(block.keys_seen(Tile::kRows)),
+        tile(block.tile),
+        kv_head(block.kv_head),
+        first_query(block.first + kWarpRows * wave_index()) {}
+};
+
+template <class T, class Cached, int kDim>
 __global__ void __launch_bounds__(kThreads) forward(const __grid_constant__ AttentionOperands<T> op) {
+  constexpr bool kWidens = !std::is_same_v<T, Cached>;
   begin_kernel();
-  auto& shared = shared_memory<ForwardLayout<T, kDim>>();
-  SharedRow<kDim, T>* my_rows = shared.kept + 16 * wave_index();
-
-  for_my_queries<Tile::kRows>(op, [&](const PackedQueries<T>& queries) {
-    const PackedQueries<T> mine = queries.from(16 * wave_index());
-    const KeysAndValues<T> source = op.keys_and_values(queries.tile, queries.kv_head);
-    const Span keys = queries.keys_seen(Tile::kRows);
-    __syncthreads();
-    copy_rows<kThreads>(shared.kept, queries.count(), op.heads.dim,
-                        [&](int row) { return queries.query(row); });
-
-    OnlineSoftmax softmax(op.scale);
-    WarpTile<16, kDim> mixed{};
-    pipeline<kStages>(
-        blocks_of(keys).first, blocks_of(keys).end,
-        [&](int block, int stage) {
-          shared.stages[stage].start_copy(source, block * kKeyBlock, keys.end, op.heads.dim);
-        },
-        [&](int block, int stage) {
-          if (mine.count() <= 0) return;
-          Scores scores = dot_rows<kKeyBlock>(load_left(my_rows), rows_from(shared.stages[stage].keys));
-          mask_keys(scores, op, queries.tile, block * kKeyBlock, [&](int row) { return mine.place(row); });
-          softmax.weigh(scores);
-          softmax.decay(mixed);
-          mix_rows<T>(mixed, scores, rows_from(shared.stages[stage].values));
-        });
-
-    softmax.finish(
-        mixed, [&](int row) { return op.sink(mine.head(row)); },
-        [&](int row, float log_sum) { mine.report(row, log_sum); });
-    store_rows(mixed, my_rows, mine.count(), op.heads.dim, [&](int row) { return mine.output(row); });
-  });
-}
-
-template <class T, int kDim>
-__global__ void __launch_bounds__(kThreads) query_grad(const __grid_constant__ AttentionGradOperands<T> op) {
-  begin_kernel();
-  auto& shared = shared_memory<QueryLayout<T, kDim>>();
-  const int head = blockIdx.x;
-  const int my_first = 16 * wave_index();
-
-  op.tiles.for_mine([&](const Tile& tile) {
-    const KeysAndValues<T> source = op.keys_and_values(tile, head / op.heads.group());
-    const Span keys = op.keys_seen(tile, 0, tile.rows);
-    __syncthreads();
-    shared.kept.start_copy(op, tile.first_row, tile.rows, head);
-
-    WarpTile<16, kDim> d_queries{};
-    pipeline<kStages>(
-        blocks_of<kGradBlock>(keys).first, blocks_of<kGradBlock>(keys).end,
-        [&](int block, int stage) {
-          shared.stages[stage].start_copy(source, block * kGradBlock, keys.end, op.heads.dim);
-        },
-        [&](int block, int stage) {
-          if (my_first >= tile.rows) return;
-          auto scores = dot_rows<kGradBlock>(load_left(shared.kept.queries + my_first),
-                                             rows_from(shared.stages[stage].keys));
-          const auto d_weights = dot_rows<kGradBlock>(load_left(shared.kept.d_out + my_first),
-                                                      rows_from(shared.stages[stage].values));
-          mask_keys(scores, op, tile, block * kGradBlock, [&](int row) { return my_first + row; });
-          scores.for_each([&](float& score, int i, int j) {
-            const auto& [shifts, deltas] = shared.kept.statistics;
-            const int query = my_first + scores.row(i);
-            score = weight_of(score, op.scale, shifts[query]) * (d_weights.values[i][j] - deltas[query]);
-          });
-          mix_rows<T>(d_queries, scores, rows_from(shared.stages[stage].keys));
-        });
-
-    d_queries.for_each([&](float& value, int, int) { value *= op.scale; });
-    store_rows(d_queries, shared.kept.queries + my_first, tile.rows - my_first, op.heads.dim,
-               [&](int row) { return op.d_q[tile.first_row + my_first + row] + head * op.heads.dim; });
-  });
-}
-
-template <class T, int kDim>
-__global__ void __launch_bounds__(kThreads)
-    key_value_grad(const __grid_constant__ AttentionGradOperands<T> op) {
-  begin_kernel();
-  auto& shared = shared_memory<KeyLayout<T, kDim>>();
-  const int kv_head = blockIdx.x;
-  const int group = op.heads.group();
+  auto& shared = shared_memory<Layout<T, kDim>>();
   const int dim = op.heads.dim;
-  const int my_first = 16 * wave_index();
 
-  op.key_tiles.for_mine([&](const Tile& tile) {
-    const Span queries = op.queries_seeing(tile, 0, tile.rows);
-    const int origin = op.query_origin(tile);
-    __syncthreads();
-    if (queries.count() > 0) {
-      shared.kept.start_copy({op.k.from(tile.first_row, kv_head), op.v.from(tile.first_row, kv_head)}, 0,
-                             tile.rows, dim);
+  for_my_tiles<Plan<T, Cached>>(op, op.tiles, [&](const Plan<T, Cached>& plan) {
+    const auto mine = [&] { return PackedQueries<T>{op, plan.tile, plan.kv_head, plan.first_query}; };
+    if (uniformly(mine().from(-kWarpRows * wave_index()).count() <= 0)) return;
+    const auto fetch = [&]<bool kKeys>(std::bool_constant<kKeys>, int first) {
+      const auto rows_from = [&](int key) {
+        return kKeys ? plan.source.keys_from(key) : plan.source.values_from(key);
+      };
+      auto& block = kKeys ? shared.keys : shared.values;
+      if constexpr (kWidens) start_copy_of_codes(block, first, plan.keys.end, dim, rows_from);
+      if constexpr (!kWidens) start_copy(block, first, plan.keys.end, dim, rows_from);
+      commit_small_copies();
+    };
+    const auto await = [&]<bool kKeys>(std::bool_constant<kKeys>) {
+      await_small_copies<0>();
+      if constexpr (kWidens) widen_codes<kKeys>(kKeys ? shared.keys : shared.values);
+      __syncthreads();
+    };
+
+    const int first_key = plan.keys.first / kMmaKeyBlock * kMmaKeyBlock;
+    shared.queries.template start_copy<kWarps>(mine().count(), dim,
+                                               [&](int row) { return mine().query(row); });
+    fetch(OfKeys{}, first_key);
+    if constexpr (kWidens) {
+      await_small_copies<0>();
+      __syncwarp();
+      for_my_runs(shared.queries, [&, &rows = shared.queries](int row, int column) {
+        put_run<true>(rows, row, column, rows.at(row, column), rows.at(row, column + 8));
+      });
     }
 
-    // Step s is head s % group of the (s / group)-th block of queries.
-    const auto first_query = [&](int step) { return queries.first + step / group * kGradBlock; };
-    WarpTile<16, kDim> d_keys{};
-    WarpTile<16, kDim> d_values{};
-    pipeline<kStages>(
-        0, ceil_div(queries.count(), kGradBlock) * group,
-        [&](int step, int stage) {
-          shared.stages[stage].start_copy(op, origin + first_query(step), queries.end - first_query(step),
-                                          kv_head * group + step % group);
-        },
-        [&](int step, int stage) {
-          if (my_first >= tile.rows) return;
-          const auto& other = shared.stages[stage];
-          auto scores =
-              dot_rows<kGradBlock>(load_left(shared.kept.keys + my_first), rows_from(other.queries));
-          weigh_queries(scores, op, tile, my_first, first_query(step), other.statistics);
-          mix_rows<T>(d_values, scores, rows_from(other.d_out));
+    OnlineSoftmax<kWarpRows / 8> softmax(op.scale);
+    WarpTile<kWarpRows, kDim> mixed{};
+#pragma unroll 1
+    for (int first = first_key;; first += kMmaKeyBlock) {
+      await(OfKeys{});
+      fetch(OfValues{}, first);
+      auto scores = score<T, kDim>(shared);
+      if (!plan.seen.all_of(first, kMmaKeyBlock))
+        mask_keys(scores, op, plan.tile, first, [&](int row) { return mine().place(opaque(row)); });
+      softmax.weigh(scores);
+      softmax.decay(mixed);
+      const Fragments<kWarpRows, kMmaKeyBlock, T> weights(scores);
 
-          const auto d_weights =
-              dot_rows<kGradBlock>(load_left(shared.kept.values + my_first), rows_from(other.d_out));
-          scores.for_each([&](float& weight, int i, int j) {
-            weight *= d_weights.values[i][j] - other.statistics.deltas[scores.col(j)];
-          });
-          mix_rows<T>(d_keys, scores, rows_from(other.queries));
-        });
+      await(OfValues{});
+      const bool is_last = uniformly(first + kMmaKeyBlock >= plan.keys.end);
+      if (!is_last) fetch(OfKeys{}, first + kMmaKeyBlock);
+      add_products<T, kMmaKeyBlock, true>(mixed, left_in_registers(weights), shared.values.from());
+      if (is_last) break;
+    }
 
-    scale_key_rows(d_keys, op.scale, op, tile, my_first);
-    scale_key_rows(d_values, 1, op, tile, my_first);
-    store_rows(d_keys, shared.kept.keys + my_first, tile.rows - my_first, dim,
-               [&](int row) { return op.d_k[tile.first_row + my_first + row] + kv_head * dim; });
-    store_rows(d_values, shared.kept.values + my_first, tile.rows - my_first, dim,
-               [&](int row) { return op.d_v[tile.first_row + my_first + row] + kv_head * dim; });
+    softmax.finish(
+        mixed, [&](int row) { return op.sink(mine().head(row)); },
+        [&](int row, float log_sum) { mine().report(row, log_sum); });
+    store_through(shared.queries, mixed, mine().count(), dim, [&](int row) { return mine().output(row); });
   });
 }
 
@@ -191,19 +166,10 @@ __global__ void __launch_bounds__(kThreads)
 
 void add_mma_attention(Steps& steps, const Device& device, const AttentionProblem& problem) {
   for_head_type(problem, [&]<class T, int kDim>(HeadType<T, kDim>) {
-    if (!problem.is_gradient()) {
-      const dim3 all = packed_blocks(problem, Tile::kRows, Tile::kRows);
-      return steps.add(bind_kernel("mma_attention", device, forward<T, kDim>,
-                                   {all, kThreads, sizeof(ForwardLayout<T, kDim>)}, problem));
-    }
-    const auto blocks_for = [&](const HeadTensor& side) {
-      return blocks(side.heads, tiles_in_grid(problem, side));
-    };
-    add_query_statistics(steps, device, problem);
-    steps.add(bind_kernel("query_grad", device, query_grad<T, kDim>,
-                          {blocks_for(problem.q), kThreads, sizeof(QueryLayout<T, kDim>)}, problem));
-    steps.add(bind_kernel("mma_attention_grad", device, key_value_grad<T, kDim>,
-                          {blocks_for(problem.k), kThreads, sizeof(KeyLayout<T, kDim>)}, problem));
+    auto kernel = forward<T, T, kDim>;
+    if constexpr (std::is_same_v<T, Bf16>) kernel = if_fp8(problem.cache) ? forward<T, Fp8, kDim> : kernel;
+    const Grid grid{packed_blocks(problem, Tile::kRows, Tile::kRows), kThreads, sizeof(Layout<T, kDim>)};
+    steps.add(bind_kernel("mma_attention", device, kernel, grid, problem));
   });
 }
 

@@ -3,7 +3,7 @@
 // The arithmetic that every tensor-core attention kernel shares, and so the reason that training, prefill and
 // decode give the same bits.
 //
-// A row folds in its keys in blocks of kKeyBlock, counted from the start of the sequence, in order:
+// A row folds in its keys in blocks, counted from the start of the sequence, in order:
 //
 //   scores = q K'    softmax.weigh(scores)    softmax.decay(mixed)    mixed += round(scores) V
 //
@@ -16,7 +16,10 @@
 
 namespace tonic::gpu {
 
+// The size of a block decides the bits, so it belongs to a family of kernels. mma.sync needs more rows in a
+// warp than wgmma does to be fast, and so has the registers for fewer keys.
 constexpr int kKeyBlock = 128;
+constexpr int kMmaKeyBlock = 64;
 
 using Scores = WarpTile<16, kKeyBlock>;
 
@@ -60,14 +63,14 @@ __device__ __forceinline__ void mask(Tile& scores, int first, Seen seen) {
 }
 
 // The same for spans that never fall from row to row, which lets most blocks pass untouched.
-template <int kCols, class Seen>
-__device__ __forceinline__ void mask_edges(WarpTile<16, kCols>& scores, int first, Seen seen) {
-  if (first < seen(15).first || first + kCols > seen(0).end) mask(scores, first, seen);
+template <int kRows, int kCols, class Seen>
+__device__ __forceinline__ void mask_edges(WarpTile<kRows, kCols>& scores, int first, Seen seen) {
+  if (first < seen(kRows - 1).first || first + kCols > seen(0).end) mask(scores, first, seen);
 }
 
 // Masks a block of keys for a warp's queries, which are at place_of(row) in their tile.
-template <int kCols, class T, class Place>
-__device__ __forceinline__ void mask_keys(WarpTile<16, kCols>& scores, const AttentionOperands<T>& op,
+template <int kRows, int kCols, class T, class Place>
+__device__ __forceinline__ void mask_keys(WarpTile<kRows, kCols>& scores, const AttentionOperands<T>& op,
                                           const Tile& tile, int first_key, Place place_of) {
   mask_edges(scores, first_key, [&](int row) { return op.keys_seen(tile, place_of(row)); });
   if (op.key_mask == nullptr) return;
@@ -97,20 +100,22 @@ class OnlineSoftmax {
   }
 
   // Turns scores into weights relative to the largest score so far.
-  __device__ __forceinline__ void weigh(Scores& scores) {
+  template <class Block>
+  __device__ __forceinline__ void weigh(Block& scores) {
     raise(scores);
     scores = exponents_of(scores);
     exponentiate(scores, [](int) {});
   }
 
   // The steps of weigh(), for a kernel that has other work between them.
-  __device__ __forceinline__ void raise(const Scores& scores) {
+  template <class Block>
+  __device__ __forceinline__ void raise(const Block& scores) {
 #pragma unroll
     for (int i = 0; i < kMyRows; ++i) {
       float even = largest_[i];
       float odd = largest_[i];
 #pragma unroll
-      for (int j = 0; j < Scores::kMyCols; j += 2) {
+      for (int j = 0; j < Block::kMyCols; j += 2) {
         even = fmaxf(even, scores.values[i][j]);
         odd = fmaxf(odd, scores.values[i][j + 1]);
       }
@@ -118,7 +123,8 @@ class OnlineSoftmax {
     }
   }
 
-  __device__ __forceinline__ Scores exponents_of(Scores scores) const {
+  template <class Block>
+  __device__ __forceinline__ Block exponents_of(Block scores) const {
     scores.for_each([&](float& score, int i, int) {
       if (i < kMyRows) score = exponent_of(score, largest_[i]);
     });
@@ -126,11 +132,12 @@ class OnlineSoftmax {
   }
 
   // Calls use(run) as each run's weights are ready.
-  template <class Use>
-  __device__ __forceinline__ void exponentiate(Scores& exponents, Use use) {
-    Floats<kRunsInBlock> runs[kMyRows];
+  template <class Block, class Use>
+  __device__ __forceinline__ void exponentiate(Block& exponents, Use use) {
+    constexpr int kRuns = Block::kMyCols / kMyInRun;
+    Floats<kRuns> runs[kMyRows];
 #pragma unroll
-    for (int run = 0; run < kRunsInBlock; ++run) {
+    for (int run = 0; run < kRuns; ++run) {
 #pragma unroll
       for (int i = 0; i < kMyRows; ++i) runs[i][run] = exponentiate_run(exponents.values[i] + run * kMyInRun);
       use(run);
@@ -153,8 +160,12 @@ class OnlineSoftmax {
 
   __device__ float decay_of(int i) const { return decay_[i]; }
 
-  __device__ __forceinline__ void add_runs(int i, const Floats<kRunsInBlock>& runs) {
-    sums_[i] = fmaf(sums_[i], decay_[i], (runs[0] + runs[1]) + (runs[2] + runs[3]));
+  __device__ __forceinline__ void add_runs(int i, const Floats<2>& runs) {
+    sums_[i] = fmaf(sums_[i], decay_[i], runs[0] + runs[1]);
+  }
+
+  __device__ __forceinline__ void add_runs(int i, const Floats<4>& runs) {
+    add_runs(i, Floats<2>{runs[0] + runs[1], runs[2] + runs[3]});
   }
 
   // Brings what the earlier blocks mixed to the same footing.

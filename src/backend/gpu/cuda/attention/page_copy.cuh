@@ -41,8 +41,7 @@ __device__ void widen_pages(Slot slot, const AttentionOperands<Bf16>& op, const 
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const int key = page * kPageTokens + row(run);
-      start_small_copy(&slot.item.chunk(key, column(run)), codes + row(run) * kDim + column(run),
-                       key < keys ? sizeof(uint4) : 0);
+      start_small_copy(&slot.item.chunk(key, column(run)), codes + row(run) * kDim + column(run), key < keys);
     }
   }
   commit_small_copies();
@@ -50,9 +49,6 @@ __device__ void widen_pages(Slot slot, const AttentionOperands<Bf16>& op, const 
     prefetch(cached_head(op.fp8_cache, kDim, my_page, head, 0), kPageTokens * kDim);
   await_small_copies<0>();
 
-  const auto widened = [](uint32_t low, uint32_t high) {
-    return uint4{widen_fp8<0, 1>(low), widen_fp8<2, 3>(low), widen_fp8<0, 1>(high), widen_fp8<2, 3>(high)};
-  };
 #pragma unroll 1
   for (int page = first_page; page < kPagesInBlock; page += 2) {
     uint4 codes[kRuns];
@@ -62,8 +58,8 @@ __device__ void widen_pages(Slot slot, const AttentionOperands<Bf16>& op, const 
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const int key = page * kPageTokens + row(run);
-      slot.item.chunk(key, column(run)) = widened(codes[run].x, codes[run].y);
-      slot.item.chunk(key, column(run) + 8) = widened(codes[run].z, codes[run].w);
+      slot.item.chunk(key, column(run)) = widen_eight_fp8(codes[run].x, codes[run].y);
+      slot.item.chunk(key, column(run) + 8) = widen_eight_fp8(codes[run].z, codes[run].w);
     }
   }
   publish_shared_writes();

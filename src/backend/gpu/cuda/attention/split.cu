@@ -11,6 +11,8 @@
 namespace tonic::gpu::decoding {
 namespace {
 
+constexpr int kScorers = kRunsInBlock;
+
 // A page is a small copy, and one warp cannot issue them fast enough.
 constexpr int kFetchers = kRunsInBlock;
 constexpr int kThreads = (kScorers + 1 + kFetchers) * kWave;
@@ -29,8 +31,8 @@ template <class T, int kDim>
 struct Layout {
   using Rows = RunRows<T, kDim>;
   static constexpr int kCluster = kDim / kSlab;
-  static constexpr unsigned kKeyStages = Rows::kSpareStages + 1;
-  static constexpr unsigned kValueStages = Rows::kSpareStages + 2;
+  static constexpr unsigned kKeyStages = kSpareStages<T, kDim, kKeyBlock> + 1;
+  static constexpr unsigned kValueStages = kKeyStages + 1;
   static constexpr unsigned kWeightStages = kDim == 64 ? 2 : 1;
 
   Rows keys[kKeyStages][kScorers];
@@ -77,10 +79,10 @@ struct Rounds {
   int empty_blocks;
 
   __device__ Rounds(const Query& query, unsigned earlier) : first(earlier) {
-    const unsigned blocks = query.end_block() - query.first_block();
+    const unsigned blocks = query.end_block(kKeyBlock) - query.first_block(kKeyBlock);
     const int count = (blocks + kCluster - 1) / kCluster;
     end = first + count;
-    first_key = query.end_block() * kKeyBlock - count * kKeys;
+    first_key = query.end_block(kKeyBlock) * kKeyBlock - count * kKeys;
     empty_blocks = count * kCluster - blocks;
   }
 

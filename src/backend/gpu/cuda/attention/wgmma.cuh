@@ -81,7 +81,7 @@ struct TileScheduler {
   unsigned* taken;  // A counter, zero at the launch.
   int heads;
   int band_tokens;  // Over the longest sequence's length, this is the width of a band.
-  bool of_keys;     // Under a causal mask, the earliest keys cost most, as the latest queries do.
+  bool of_keys;
 
   struct Of {
     Tensor counter;
@@ -104,13 +104,8 @@ struct TileScheduler {
     const unsigned first_head = index / (count * band) * band;
     const unsigned width = min(band, heads - first_head);
     index -= first_head * count;
-    Tile tile = tiles[index / width];
-    if (of_keys) {
-      const int mirrored = (tile.end_position - 1) / Tile::kRows * Tile::kRows - tile.first_position;
-      tile = {tile.first_row - tile.first_position + mirrored, min(tile.end_position - mirrored, Tile::kRows),
-              mirrored, tile.end_position};
-    }
-    return {tile, static_cast<int>(first_head + index % width)};
+    const Tile tile = tiles[index / width];
+    return {of_keys ? mirrored(tile) : tile, static_cast<int>(first_head + index % width)};
   }
 };
 

@@ -10,10 +10,6 @@
 namespace tonic::gpu {
 namespace {
 
-__device__ __forceinline__ void prefetch_line(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // Queries and their d_out, or keys and their values.
 struct OperandPairMaps {
   HeadMap scored;
@@ -266,7 +262,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
           await_wgmma<1>(d_values, weights, d_keys, d_scores);
           if (index != first_index) shared.streamed.release(index - 1);
         });
-        weigh_queries(scores, op, pair.tile, my_first, first, other.statistics);
+        mask_queries(scores, op, pair.tile, my_first, first);
+        weigh_queries(scores, op.scale, other.statistics);
         await_after(scores, shared.streamed, index, d_weights);
 
         d_weights.for_each([&](float& d_weight, int i, int j) {

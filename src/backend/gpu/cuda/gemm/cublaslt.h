@@ -1,58 +1,53 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
 #include <vector>
 
-#include "backend/gpu/device.h"
-#include "ops/backend.h"
+#include "backend/gpu/kernels/gemm_problem.h"
 
 namespace tonic::gpu {
 
-// out = a b * scale + addend * addend_scale + bias, after any transposition.
-struct CublasGemm {
-  Tensor a;
-  bool transpose_a;
-  Tensor b;
-  bool transpose_b;
-  Tensor addend;  // Optional. May be `out` itself.
-  Tensor out;
-
-  // Each output must walk the inner dimension in order, in one accumulator. Otherwise the sum may be split,
-  // in a way that repeats from run to run.
-  bool in_order;
-  Tensor bias;  // Optional: one for each column.
-
-  // For FP8 operands: one for each row of the result, and one for each column. Or just one of each.
-  Tensor a_scales;
-  Tensor b_scales;
-
-  int64_t matrices = 1;  // Each of a, b, addend and out stacks this many, for as many products.
-  float scale = 1;
-  float addend_scale = 1;
-
-  // FP8 sums stay in the tensor cores' short accumulator, instead of going to a float every 128 elements.
-  bool short_sums = false;
-};
+constexpr std::string_view kCublasLt = "cublaslt";  // The name of its kernels, and of their family.
 
 // NVIDIA's library of large products. It is opened rather than linked, so the program starts without it.
 class CublasLt {
  public:
+  // Gives our own kernel for a product.
+  using Witness = std::function<Kernel(const Linear&)>;
+
   explicit CublasLt(const Device& device);
 
-  // Nothing, if the library has no such algorithm.
-  std::optional<Kernel> prepare(const CublasGemm& gemm);
+  size_t version() const;
+
+  // The sum may be split, in a way that repeats from run to run. With `short_sums`, FP8 sums stay in the
+  // tensor cores' short accumulator, instead of going to a float every 128 elements.
+  //
+  // Both give nothing if the library has no such algorithm.
+  std::optional<Kernel> prepare(const GemmProblem& gemm, bool short_sums = false);
+
+  // Within the numerics contract. The library does not say in what order an algorithm sums, so each is first
+  // tried beside the witness, and passed over unless it gives the same bits.
+  std::optional<Kernel> prepare_exactly(const Linear& op, const Witness& witness);
 
  private:
   struct Library;
   struct Plan;
 
-  std::shared_ptr<const Plan> plan_for(const CublasGemm& gemm) const;
+  // Whether an algorithm from the library's search will do.
+  using Filter = std::function<bool(const Plan&)>;
+
+  Plan describe(const GemmProblem& gemm, bool short_sums) const;
+  std::optional<Kernel> search(const GemmProblem& gemm, bool short_sums, const Filter& in_order);
+  Kernel bind(const GemmProblem& gemm, std::shared_ptr<const Plan> plan) const;
+  bool agrees(const Plan& plan, const Linear& op, const Witness& witness);
 
   const Device& device_;
   std::shared_ptr<Library> library_;
   std::map<std::vector<int64_t>, std::shared_ptr<const Plan>> plans_;
+  std::map<std::vector<int64_t>, bool> trials_;
 };
 
 }  // namespace tonic::gpu

@@ -53,15 +53,49 @@ class InputRow {
       for_runs<kNormRuns>([&](int i, int column) { gains_[i] = at(rows.gain, column); });
   }
 
-  // A norm uses `scratch`, shared memory for the row. One of the row's blocks `stores` the norm's outputs.
+  // Starts the row's loads.
+  __device__ __forceinline__ void fetch(int row) {
+    const auto fetch_run = [&](int i, int column) { runs_[i] = at(rows_.x[row], column); };
+    if (!rows_.normalised) return for_runs<kRuns>(fetch_run);
+    for_runs<kNormRuns>(fetch_run);
+    if (rows_.residual)
+      for_runs<kNormRuns>([&](int i, int column) { residual_[i] = at(rows_.residual[row], column); });
+  }
+
+  // Of a fetched row. `scratch` is shared memory for it. One of the row's blocks `stores` the outputs.
+  __device__ __forceinline__ void normalise(int row, Bf16* scratch, bool stores) {
+    using Values = Floats<kRunLength>;
+    for_runs<kNormRuns>([&](int i, int column) {
+      if (rows_.sum) runs_[i] = Run(runs_[i].widened() + residual_[i].widened());
+      if (rows_.sum && stores) put(rows_.sum[row], column, runs_[i]);
+      put(scratch, column, runs_[i]);
+    });
+    __syncthreads();
+
+    const float centre =
+        rows_.centered ? mean(scratch, [](float sum, const Values& x) { return sum + sum_of(x); }) : 0;
+    const float variance =
+        mean(scratch, [&](float sum, const Values& x) { return add_dot(sum, x - centre, x - centre); });
+    const float factor = rsqrtf(variance + rows_.eps);
+
+    for_runs<kNormRuns>([&](int i, int column) {
+      Values result = (runs_[i].widened() - centre) * factor;
+      if (rows_.gain != nullptr) result = result * gains_[i].widened();
+      if (rows_.bias != nullptr) result = result + load<kRunLength>(rows_.bias + column);
+      if (rows_.residual && !rows_.sum) result = rounded<Bf16>(result) + residual_[i].widened();
+      runs_[i] = Run(result);
+      if (stores) put(rows_.normalised[row], column, runs_[i]);
+    });
+  }
+
+  // Both, or only the first if there is no norm.
   __device__ __forceinline__ void take(int row, Bf16* scratch, bool stores) {
-    const auto fetch = [&](int i, int column) { runs_[i] = at(rows_.x[row], column); };
     if (rows_.normalised) {
-      for_runs<kNormRuns>(fetch);
+      fetch(row);
       normalise(row, scratch, stores);
       for (int i = kNormRuns; i < kRuns; ++i) runs_[i] = Run{};  // Frees their registers until here.
     } else {
-      for_runs<kRuns>(fetch);
+      fetch(row);
     }
   }
 
@@ -85,14 +119,8 @@ class InputRow {
     const auto quotient = [&](float x) { return fmaf(fmaf(x * inverse, -scale, x), inverse, x * inverse); };
     for_each([&](int column, const Run& run) {
       const Floats<kRunLength> x = run.widened();
-      const auto pair = [&](int i) -> uint32_t {
-        uint16_t codes;
-        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
-            : "=h"(codes)
-            : "f"(quotient(x[i + 1])), "f"(quotient(x[i])));
-        return codes;
-      };
-      visit(column, make_uint2(pair(0) | pair(2) << 16, pair(4) | pair(6) << 16));
+      const Floats<kRunLength> q = each<kRunLength>([&](int i) { return quotient(x[i]); });
+      visit(column, make_uint2(pack_fp8(q[0], q[1], q[2], q[3]), pack_fp8(q[4], q[5], q[6], q[7])));
     });
     return scale;
   }
@@ -127,37 +155,10 @@ class InputRow {
     return block_reduce(sum, Sum{}) / width_;
   }
 
-  __device__ __forceinline__ void normalise(int row, Bf16* scratch, bool stores) {
-    using Values = Floats<kRunLength>;
-    Run residual[kNormRuns];
-    if (rows_.residual)
-      for_runs<kNormRuns>([&](int i, int column) { residual[i] = at(rows_.residual[row], column); });
-    for_runs<kNormRuns>([&](int i, int column) {
-      if (rows_.sum) runs_[i] = Run(runs_[i].widened() + residual[i].widened());
-      if (rows_.sum && stores) put(rows_.sum[row], column, runs_[i]);
-      put(scratch, column, runs_[i]);
-    });
-    __syncthreads();
-
-    const float centre =
-        rows_.centered ? mean(scratch, [](float sum, const Values& x) { return sum + sum_of(x); }) : 0;
-    const float variance =
-        mean(scratch, [&](float sum, const Values& x) { return add_dot(sum, x - centre, x - centre); });
-    const float factor = rsqrtf(variance + rows_.eps);
-
-    for_runs<kNormRuns>([&](int i, int column) {
-      Values result = (runs_[i].widened() - centre) * factor;
-      if (rows_.gain != nullptr) result = result * gains_[i].widened();
-      if (rows_.bias != nullptr) result = result + load<kRunLength>(rows_.bias + column);
-      if (rows_.residual && !rows_.sum) result = rounded<Bf16>(result) + residual[i].widened();
-      runs_[i] = Run(result);
-      if (stores) put(rows_.normalised[row], column, runs_[i]);
-    });
-  }
-
   const InputRows& rows_;
   int width_;
   Run gains_[kNormRuns];
+  Run residual_[kNormRuns];
   Run runs_[kRuns];
 };
 

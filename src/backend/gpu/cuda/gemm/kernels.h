@@ -1,30 +1,46 @@
 #pragma once
 
-// Our GEMMs on Hopper's tensor cores, all with results in bf16. Each kernel says which ops it can run at all,
-// and table.cpp says which one is worth running. Those that can run the same op give the same bits, so the
-// number of rows may choose among them.
+// Our GEMMs on the tensor cores. Each kernel says which ops it can run at all, and a family's table says
+// which one is worth running. Those that can run the same op give the same bits, so the number of rows may
+// choose among them.
 
-#include "backend/gpu/device.h"
-#include "ops/backend.h"
+#include "backend/gpu/kernels/gemm_problem.h"
 
 namespace tonic::gpu {
 
 // Up to this many tokens, a GEMM is bound by reading its weights.
 constexpr int64_t kSkinnyRows = 64;
 
-// Dense, with that few tokens. It takes any part of a FusedLinear.
-bool fits_skinny_gemm(const FusedLinear& op);
-Kernel prepare_skinny_gemm(const Device& device, const FusedLinear& op);
-
-// An encoded weight beside bf16 activations, with any number of tokens. It takes SwiGLU.
-bool fits_widening_gemm(const FusedLinear& op);
-Kernel prepare_widening_gemm(const Device& device, const FusedLinear& op);
-
-// Whether TMA can copy these operands, and wgmma multiply them as they are. The rest need that.
+// Whether these operands can be copied 16 bytes at a time, and multiplied as they are.
 inline bool are_direct(const Tensor& x, const Tensor& weight, const Tensor& out) {
   return out.dtype == DType::bf16 && x.dtype == weight.dtype && x.row_bytes() % 16 == 0 &&
          weight.row_bytes() % 16 == 0;
 }
+
+// Whether the weight can be copied so, and is encoded, beside bf16 activations.
+inline bool is_widened(const Linear& op) {
+  return op.weight.scales && op.x.dtype == DType::bf16 && op.weight.row_bytes() % 16 == 0;
+}
+
+// For any card.
+
+// A weight that is widened, or a bf16 one with few tokens. It takes SwiGLU, and with few tokens any part of a
+// FusedLinear.
+bool fits_streaming_gemm(const FusedLinear& op);
+Kernel prepare_streaming_gemm(const Device& device, const FusedLinear& op);
+
+// Both factors in bf16, or both in FP8, with rows of a multiple of 16 bytes.
+bool fits_mma_gemm(const GemmProblem& problem);
+Kernel prepare_mma_gemm(const Device& device, const GemmProblem& problem);
+
+// The rest are only for a Hopper. They take direct operands, unless they say otherwise.
+
+// Dense, with few tokens. It takes any part of a FusedLinear.
+bool fits_skinny_gemm(const FusedLinear& op);
+Kernel prepare_skinny_gemm(const Device& device, const FusedLinear& op);
+
+// A weight that is widened, with many tokens and an even number of outputs. It takes SwiGLU.
+Kernel prepare_widening_gemm(const Device& device, const FusedLinear& op);
 
 // Any number of tokens, with no other part.
 Kernel prepare_tiled_gemm(const Device& device, const Linear& op);

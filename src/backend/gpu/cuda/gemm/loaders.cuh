@@ -2,9 +2,9 @@
 
 // A loader is how one encoding's weights reach the tensor cores. The GEMM kernels are templates over these.
 //
-// The direct loaders serve mainloop.cuh. Their codes are what wgmma multiplies, straight from shared memory.
-// The widening ones serve widening.cuh. A lane holds a chunk of 16 bytes of codes in its registers, and the
-// loader turns that into pairs of bf16.
+// A direct loader's codes are what the tensor cores multiply, straight from shared memory. With a widening
+// one, a lane holds a chunk of 16 bytes of codes in its registers, and the loader turns that into pairs of
+// bf16: see widening.cuh.
 
 #include "backend/gpu/cuda/ptx/widen.cuh"
 #include "backend/gpu/floats.cuh"
@@ -15,8 +15,10 @@ namespace tonic::gpu {
 template <class T, bool kBlocks = false>
 struct DirectLoader {
   using Element = T;
-  static constexpr bool kIsFp8 = std::is_same_v<T, Fp8>;
+  static constexpr int kChunkValues = sizeof(uint4) / sizeof(T);
+  static constexpr bool kIsFp8 = std::is_same_v<T, Fp8>;  // Then so are the activations.
   static constexpr bool kHasBlockScales = kBlocks;
+  static constexpr bool kHasRowScales = kIsFp8 && !kBlocks;
 };
 
 // Calls build(loader), for an op whose activations have the dtype of its weight.
@@ -30,18 +32,21 @@ Kernel for_direct_loader(const Linear& op, const Build& build) {
 //
 //   kChunkValues     how many values a chunk holds
 //   Scale            how a scale is stored
-//   kIsGrouped       whether chunks have scales. If not, the row's is applied to its sums
+//   kHasRowScales    whether a row has one scale, which is applied to its sums. If not, chunks have scales
 //   kScalesEachChunk whether every chunk has its own, which are then worth keeping in shared memory
 //   is_usual(scale)  whether pair<true>() is enough, which may be quicker than pair<false>()
 //   pair(chunk, i)   the chunk's values 2i and 2i + 1
+struct WideningLoader {
+  static constexpr bool kIsFp8 = false;
+};
 
 // Undoes widen_fp4()'s factor and applies a block's exponent. One multiply does both up to kUsual, which is
 // far above any trained weight's.
-class Mxfp4Loader {
+class Mxfp4Loader : public WideningLoader {
  public:
   using Scale = uint8_t;
   static constexpr int kChunkValues = 32;
-  static constexpr bool kIsGrouped = true;
+  static constexpr bool kHasRowScales = false;
   static constexpr bool kScalesEachChunk = true;
 
   __device__ explicit Mxfp4Loader(uint32_t exponent)
@@ -66,11 +71,11 @@ class Mxfp4Loader {
 
 // A code is exact in bf16. Times a group's scale, it is rounded.
 template <bool kGrouped>
-class Fp8Loader {
+class Fp8Loader : public WideningLoader {
  public:
   using Scale = float;
   static constexpr int kChunkValues = 16;
-  static constexpr bool kIsGrouped = kGrouped;
+  static constexpr bool kHasRowScales = !kGrouped;
   static constexpr bool kScalesEachChunk = false;
 
   __device__ explicit Fp8Loader(float scale) : scale_(scale) {}

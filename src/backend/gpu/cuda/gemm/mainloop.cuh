@@ -50,8 +50,7 @@ class BlockScales {
 
   // By a warp. Otherwise the first stages would each wait for memory.
   __device__ void prefetch() const {
-    for (const float* row : rows_)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(row + min(8 * lane_index(), last_box_)));
+    for (const float* row : rows_) prefetch_line(row + min(8 * lane_index(), last_box_));
   }
 
   // The load stays where it is written, ahead of the wait for its stage.

@@ -61,8 +61,8 @@ __device__ __forceinline__ float hold_token(InputRow<kHolderRuns>& row, std::byt
 template <class Loader, int kTokens, int kBoxes, bool kHolds>
 __global__ void __maxnreg__(kTokens <= kFewTokens ? 88 : 255)
     skinny_gemm(const __grid_constant__ SlabMap weights, const __grid_constant__ TensorMap x,
-                const float* x_scales, const __grid_constant__ InputRows inputs,
-                const __grid_constant__ SkinnyOutputs outputs, const __grid_constant__ SkinnyPlan plan) {
+                const float* x_scales, Matrix<float> weight_scales, const __grid_constant__ InputRows inputs,
+                const __grid_constant__ SlabOutputs outputs, const __grid_constant__ SkinnyPlan plan) {
   constexpr int kMine = kHolds ? 1 : WarpTile<16, kTokens>::kMyCols;
   __shared__ SkinnyPipeline barriers;
   SkinnyPipeline& pipeline = *kept(&barriers);
@@ -77,13 +77,15 @@ __global__ void __maxnreg__(kTokens <= kFewTokens ? 88 : 255)
   __syncthreads();
 
   const SkinnyProducer<kTokens, kBoxes, kHolds> producer(weights, outputs, plan, pipeline, stages);
-  SkinnyEpilogue<Loader, kTokens, kMine> epilogue;
+  SlabEpilogue<Loader, kTokens, kMine> epilogue;
   const auto has_slab = [&](int tile) { return wave_index() < plan.slabs_in(tile); };
+  const RowRun run{.count = static_cast<int>(outputs.out.rows)};
   BlockScales block_scales;
   const auto prepare_tile = [&](int tile) {
-    if (has_slab(tile)) epilogue.prepare(outputs, plan.first_slab(tile) + wave_index());
+    if (has_slab(tile)) epilogue.prepare(outputs, plan.first_slab(tile) + wave_index(), run);
     if constexpr (Loader::kHasBlockScales) {
-      block_scales = outputs.block_scales_of(plan.first_slab(tile) + (has_slab(tile) ? wave_index() : 0));
+      const int first = outputs.first_of(plan.first_slab(tile) + (has_slab(tile) ? wave_index() : 0));
+      block_scales = {weight_scales, first, first + outputs.distance};
       if (multiplies) block_scales.prefetch();
     }
   };
@@ -100,7 +102,7 @@ __global__ void __maxnreg__(kTokens <= kFewTokens ? 88 : 255)
     if (produces) prefetch_map(x);
     wait_for_earlier_kernels();
     if (Loader::kIsFp8 && multiplies)
-      scales = each<kMine>([&](int j) { return x_scales[epilogue.token(outputs, j)]; });
+      scales = each<kMine>([&](int j) { return x_scales[epilogue.token(run, j)]; });
   }
 
   // With no room for the next GEMM, an earlier admission was slower.
@@ -122,7 +124,7 @@ __global__ void __maxnreg__(kTokens <= kFewTokens ? 88 : 255)
   for (int tile = 0; tile < plan.tiles; ++tile) {
     if (tile > 0) prepare_tile(tile);
     const auto sums = mainloop.run(plan.k_tiles, block_scales, locate);
-    if (has_slab(tile)) epilogue.finish(outputs, sums, scales);
+    if (has_slab(tile)) epilogue.finish(outputs, run, sums, scales);
   }
 }
 
@@ -166,8 +168,8 @@ Kernel bind_skinny(const Device& device, const FusedLinear& op) {
     leave_shared_for_others(kernel);
     const BoxesOf tokens{kHolds ? linear.weight : linear.x, kTokens, kBoxes};  // A held token needs no map.
     return bind_kernel(kHolds ? "skinny_held" : "skinny_" + std::to_string(kTokens), device, kernel, grid,
-                       SlabsOf{linear.weight, partner_distance(op), kBoxes}, tokens, linear.x.scales, op, op,
-                       plan);
+                       SlabsOf{linear.weight, partner_distance(op), kBoxes}, tokens, linear.x.scales,
+                       linear.weight.group_scales(), op, op, plan);
   });
 }
 
@@ -179,14 +181,11 @@ bool holds_token(const FusedLinear& op) {
 
 }  // namespace
 
-// A norm on queries and keys would need whole heads.
 bool fits_skinny_gemm(const FusedLinear& op) {
   const Linear& linear = op.linear;
-  const bool fits_rope = op.rope.cache && !op.rope.q_gain && op.rope.heads.dim % (2 * kSlabPairs) == 0;
   return linear.x.rows <= kSkinnyRows && !linear.offsets && are_direct(linear.x, linear.weight, linear.out) &&
          linear.out.cols % (2 * kSlabPairs) == 0 && linear.x.row_bytes() % kBoxBytes == 0 &&
-         (!op.has_prologue() || holds_token(op)) && !(op.has_epilogue() && linear.out) &&
-         (!op.rope.out || fits_rope);
+         (!op.has_prologue() || holds_token(op)) && fits_slab_epilogue(op);
 }
 
 Kernel prepare_skinny_gemm(const Device& device, const FusedLinear& op) {

@@ -2,7 +2,8 @@
 
 // How a skinny GEMM's work is shared out, and how its weights reach shared memory.
 
-#include "backend/gpu/cuda/gemm/skinny_epilogue.cuh"
+#include "backend/gpu/cuda/gemm/mainloop.cuh"
+#include "backend/gpu/cuda/gemm/slab_epilogue.cuh"
 
 namespace tonic::gpu {
 
@@ -63,7 +64,7 @@ class SkinnyProducer {
  public:
   static constexpr int kTokenBytes = kHolds ? 0 : kBoxes * kTokens * kBoxBytes;
 
-  __device__ SkinnyProducer(const SlabMap& weights, const SkinnyOutputs& outputs, const SkinnyPlan& plan,
+  __device__ SkinnyProducer(const SlabMap& weights, const SlabOutputs& outputs, const SkinnyPlan& plan,
                             SkinnyPipeline& pipeline, std::byte* stages)
       : weights_(weights), outputs_(outputs), plan_(plan), pipeline_(pipeline), stages_(stages) {}
 
@@ -130,7 +131,7 @@ class SkinnyProducer {
   }
 
   const SlabMap& weights_;
-  const SkinnyOutputs& outputs_;
+  const SlabOutputs& outputs_;
   const SkinnyPlan& plan_;
   SkinnyPipeline& pipeline_;
   std::byte* stages_;

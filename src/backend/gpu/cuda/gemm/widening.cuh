@@ -1,6 +1,7 @@
 #pragma once
 
-// What the two GEMMs that widen their weights share: above all their order, which makes their bits the same.
+// What the GEMMs that widen their weights share, streaming.cuh and widening_many.cu: above all their order,
+// which makes their bits the same.
 //
 // The weights are operand A, which the tensor cores take from registers, so a loader can widen them there.
 // The four lanes that share a row each take one chunk of it, 16 bytes of codes, and together those make a
@@ -10,7 +11,6 @@
 
 #include "backend/gpu/cuda/gemm/loaders.cuh"
 #include "backend/gpu/kernels/gemm.cuh"
-#include "backend/gpu/swiglu.cuh"
 
 namespace tonic::gpu::widening {
 
@@ -23,7 +23,7 @@ template <class Loader>
 constexpr int kOctets = Loader::kChunkValues / 8;
 
 // The first half of a row is this many stages.
-__device__ __forceinline__ int stages_in_half(int chunks) { return ceil_div(chunks, 2 * kStageChunks); }
+__host__ __device__ inline int stages_in_half(int chunks) { return ceil_div(chunks, 2 * kStageChunks); }
 
 // Fills this lane's i-th row in the operands of two steps, from one octet of its chunk.
 template <bool kIsUsual, class Loader>
@@ -35,57 +35,19 @@ __device__ __forceinline__ void widen_octet(uint32_t (*steps)[4], int i, const u
     steps[pair / 2][pair % 2 * 2 + i] = loader.template pair<kIsUsual>(words, 4 * octet + pair);
 }
 
-// What a row's sums need before any SwiGLU.
-struct RowFinish {
-  Bf16 bias;
-  float scale;
-};
-
 template <class Loader>
-struct Operands : EncodedMatrix<uint4, typename Loader::Scale> {
-  Matrix<Bf16> x;
-  Matrix<Bf16> out;
-  const Bf16* bias;
-  GluShape glu;
-  bool gated;
-
-  explicit Operands(const FusedLinear& op)
-      : Operands::EncodedMatrix(op.linear.weight),
-        x(op.linear.x),
-        out(op.result()),
-        bias(op.linear.bias.data<Bf16>()),
-        glu(op.glu.shape),
-        gated(op.glu.out) {}
+struct Weights : EncodedMatrix<uint4, typename Loader::Scale> {
+  using Weights::EncodedMatrix::EncodedMatrix;
 
   __device__ int chunks() const { return this->codes.cols; }
-
-  // The row of the weights for an output, or for its gate or up. Outputs past the last repeat it.
-  __device__ int weight_row(int expert, int output, bool is_up) const {
-    const int width = out.cols;
-    return (gated ? 2 * expert + is_up : expert) * width + min(output, width - 1);
-  }
 
   // A chunk's scale, from those of its row in global memory. Chunks past the last repeat it.
   __device__ auto scale_of(const typename Loader::Scale* row, unsigned chunk) const {
     chunk = min(chunk, chunks() - 1U);
-    if constexpr (!Loader::kIsGrouped) return typename Loader::Scale{};
+    if constexpr (Loader::kHasRowScales) return typename Loader::Scale{};
     return __ldg(row +
                  (Loader::kScalesEachChunk ? chunk : chunk * Loader::kChunkValues >> this->group_shift));
   }
-
-  __device__ RowFinish finish_of(int row) const {
-    return {bias != nullptr ? bias[row] : Bf16{}, Loader::kIsGrouped ? 1.0F : this->scales.data[row]};
-  }
 };
-
-template <class Loader, int N>
-__device__ __forceinline__ Floats<N> joined(const Floats<N>& half, const Floats<N>& other_half,
-                                            const RowFinish& row) {
-  const Floats<N> sum = Loader::kIsGrouped ? half + other_half : (half + other_half) * row.scale;
-  return rounded<Bf16>(sum + static_cast<float>(row.bias));
-}
-
-// For an even number of outputs.
-Kernel prepare_many_tokens(const Device& device, const FusedLinear& op);
 
 }  // namespace tonic::gpu::widening

@@ -7,9 +7,11 @@
 //
 // A lane's two rows are a gate and its up, or else two neighbouring outputs.
 
+#include "backend/gpu/cuda/gemm/kernels.h"
 #include "backend/gpu/cuda/gemm/widening.cuh"
 #include "backend/gpu/cuda/ptx/wgmma.cuh"
 #include "backend/gpu/steps.h"
+#include "backend/gpu/swiglu.cuh"
 
 namespace tonic::gpu::widening {
 namespace {
@@ -22,6 +24,44 @@ constexpr int kTokensInCopy = 32;
 
 template <class Loader>
 constexpr int kRoundInputs = kRoundChunks * Loader::kChunkValues;
+
+// What a row's sums need before any SwiGLU.
+struct RowFinish {
+  Bf16 bias;
+  float scale;
+};
+
+template <class Loader>
+struct Operands : Weights<Loader> {
+  Matrix<Bf16> out;
+  const Bf16* bias;
+  GluShape glu;
+  bool gated;
+
+  explicit Operands(const FusedLinear& op)
+      : Weights<Loader>(op.linear.weight),
+        out(op.result()),
+        bias(op.linear.bias.data<Bf16>()),
+        glu(op.glu.shape),
+        gated(op.glu.out) {}
+
+  // The row of the weights for an output, or for its gate or up. Outputs past the last repeat it.
+  __device__ int weight_row(int expert, int output, bool is_up) const {
+    const int width = out.cols;
+    return (gated ? 2 * expert + is_up : expert) * width + min(output, width - 1);
+  }
+
+  __device__ RowFinish finish_of(int row) const {
+    return {bias != nullptr ? bias[row] : Bf16(-0.0F), Loader::kHasRowScales ? this->scales.data[row] : 1.0F};
+  }
+};
+
+template <class Loader, int N>
+__device__ __forceinline__ Floats<N> joined(const Floats<N>& half, const Floats<N>& other_half,
+                                            const RowFinish& row) {
+  const Floats<N> sum = Loader::kHasRowScales ? (half + other_half) * row.scale : half + other_half;
+  return rounded<Bf16>(sum + static_cast<float>(row.bias));
+}
 
 // A block takes a token. Each 16 bytes of a round become the same pair of inputs from each of its chunks.
 template <class Loader>
@@ -80,7 +120,7 @@ __device__ __forceinline__ void stream_codes(Layout<Loader>& shared, Passed& pas
   const int row = op.weight_row(expert, first_output, false) + half * (op.gated ? op.out.cols : kRows / 2);
   const auto scales_from = [&](int64_t row) { return min(row, op.scales.rows) * op.scales.cols / 16 * 16; };
   if (const int count = scales_from(row + kRows / 2) - scales_from(row);
-      Loader::kIsGrouped && half < 2 && count > 0)
+      !Loader::kHasRowScales && half < 2 && count > 0)
     prefetch(op.scales.data + scales_from(row), count * sizeof *op.scales.data);
 #pragma unroll 1
   for (int stage = 0; stage * kStageRounds < rounds_of(op); ++stage) {
@@ -259,8 +299,12 @@ __global__ void __launch_bounds__(kConsumerThreads + kWarpgroup, 1)
 }
 
 }  // namespace
+}  // namespace tonic::gpu::widening
 
-Kernel prepare_many_tokens(const Device& device, const FusedLinear& fused) {
+namespace tonic::gpu {
+
+Kernel prepare_widening_gemm(const Device& device, const FusedLinear& fused) {
+  using namespace widening;
   const Linear& op = fused.linear;
   return for_widening_loader(op.weight.encoding, [&]<class Loader>(std::type_identity<Loader>) {
     Steps steps;
@@ -276,4 +320,4 @@ Kernel prepare_many_tokens(const Device& device, const FusedLinear& fused) {
   });
 }
 
-}  // namespace tonic::gpu::widening
+}  // namespace tonic::gpu

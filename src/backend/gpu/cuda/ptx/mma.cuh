@@ -1,56 +1,12 @@
 #pragma once
 
-// One warp's products on mma.sync, from padded rows that cp.async brings into shared memory. They walk their
+// One warp's products on mma.sync, from rows that cp.async brings into shared memory. They walk their
 // inner dimension in order, 16 at a time, and so give the same bits as those of wgmma.cuh.
 
+#include "backend/gpu/cuda/ptx/small_copy.cuh"
 #include "backend/gpu/cuda/ptx/warp_tile.cuh"
 
 namespace tonic::gpu {
-
-// Starts copying 16 bytes, of which those from `count` on become zero.
-__device__ __forceinline__ void start_small_copy(void* target, const void* source, int count) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
-               "r"(count));
-}
-
-__device__ __forceinline__ void commit_small_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-// Waits for all but this thread's last kPending commits.
-template <int kPending>
-__device__ __forceinline__ void await_small_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
-
-// Starts filling rows from address(row). Rows from `count` on and columns from `width` on become zero.
-template <int kThreads, int kRows, int kDim, class T, class Address>
-__device__ __forceinline__ void copy_rows(SharedRow<kDim, T> (&rows)[kRows], int count, int width,
-                                          Address address) {
-  constexpr int kThreadsInRow = kDim / 8;
-  const int column = threadIdx.x % kThreadsInRow * 8;
-#pragma unroll
-  for (int first = 0; first < kRows; first += kThreads / kThreadsInRow) {
-    const int row = first + threadIdx.x / kThreadsInRow;
-    const int bytes = row < count && column < width ? 16 : 0;
-    start_small_copy(rows[row].values + column, address(min(row, count - 1)) + column, bytes);
-  }
-}
-
-// Runs consume(step, stage) for each step from `first` up to `end`, after a barrier, while load(step, stage)
-// fetches the following ones. Copies that were started before the call land with the first step.
-template <int kStages, class Load, class Consume>
-__device__ __forceinline__ void pipeline(int first, int end, Load load, Consume consume) {
-  const auto start = [&](int step) {
-    if (step < end) load(step, step % kStages);
-    commit_small_copies();
-  };
-  for (int i = 0; i < kStages - 1; ++i) start(first + i);
-  for (int step = first; step < end; ++step) {
-    await_small_copies<kStages - 2>();
-    __syncthreads();
-    start(step + kStages - 1);
-    consume(step, step % kStages);
-  }
-}
 
 // How mma.sync spells the types of its two operands.
 template <class T>
@@ -81,66 +37,89 @@ __device__ __forceinline__ void add_block(Sums& sums, int m, int n, const uint32
   add_half_block<T>(sums, m, 2 * n + 1, a, {b[2], b[3]});
 }
 
-// Four 8 x 8 matrices. Lane l gives the address of row l % 8 of matrix l / 8.
-__device__ __forceinline__ void load_fragments(uint32_t (&out)[4], const void* row) {
+// Four 8 x 8 matrices. Lane l gives the shared address of row l % 8 of matrix l / 8.
+__device__ __forceinline__ void load_fragments(uint32_t (&out)[4], uint32_t row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
-               : "r"(shared_address(row)));
+               : "r"(row));
 }
 
-__device__ __forceinline__ void load_transposed_fragments(uint32_t (&out)[4], const void* row) {
+__device__ __forceinline__ void load_transposed_fragments(uint32_t (&out)[4], uint32_t row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
-               : "r"(shared_address(row)));
+               : "r"(row));
 }
 
-// In the two products, rows(j, column) is the shared address of eight elements of row j.
-template <int kDim, class T>
-__device__ __forceinline__ auto rows_from(const SharedRow<kDim, T>* first) {
-  return [first](int row, int column) { return first[row].values + column; };
+// From here on, `rows` are like a SharedTile::Part. An operand's lines, whose dot products are wanted, are
+// those rows, or their columns if it is transposed.
+//
+// These load 16 lines from 16 m or 16 n on, at 16 elements from 16 k on.
+template <bool kTransposed, class Rows>
+__device__ __forceinline__ void load_left(uint32_t (&out)[4], Rows rows, unsigned m, unsigned k) {
+  const unsigned lane = lane_index();
+  if (!kTransposed) return load_fragments(out, rows.address({lane % 16, lane / 16 * 8}, {16 * m, 16 * k}));
+  load_transposed_fragments(out, rows.address({lane / 16 * 8 + lane % 8, lane & 8}, {16 * k, 16 * m}));
 }
 
-template <int kDim, class T>
-__device__ __forceinline__ Fragments<16, kDim, T> load_left(const SharedRow<kDim, T>* rows) {
-  Fragments<16, kDim, T> left;
+template <bool kTransposed, class Rows>
+__device__ __forceinline__ void load_right(uint32_t (&out)[4], Rows rows, unsigned n, unsigned k) {
+  const unsigned lane = lane_index();
+  if (!kTransposed)
+    return load_fragments(out, rows.address({lane / 16 * 8 + lane % 8, lane & 8}, {16 * n, 16 * k}));
+  load_transposed_fragments(out, rows.address({lane % 16, lane / 16 * 8}, {16 * k, 16 * n}));
+}
+
+// sums[i][j] += left's line i . right's line j, over kDepth elements. left(words, m, k) is like load_left().
+template <class T, int kDepth, bool kRightIsTransposed, int kRows, int kCols, class Left, class Right>
+__device__ __forceinline__ void add_products(WarpTile<kRows, kCols>& sums, Left left, Right right) {
 #pragma unroll
-  for (int k = 0; k < kDim / 16; ++k)
-    load_fragments(left.words[0][k], rows[lane_index() % 16].values + 16 * k + lane_index() / 16 * 8);
-  return left;
+  for (int k = 0; k < kDepth / 16; ++k) {
+    uint32_t a[kRows / 16][4];
+#pragma unroll
+    for (int m = 0; m < kRows / 16; ++m) left(a[m], m, k);
+#pragma unroll
+    for (int n = 0; n < kCols / 16; ++n) {
+      uint32_t b[4];
+      load_right<kRightIsTransposed>(b, right, n, k);
+#pragma unroll
+      for (int m = 0; m < kRows / 16; ++m) add_block<T>(sums, m, n, a[m], b);
+    }
+  }
+}
+
+template <bool kTransposed = false, class Rows>
+__device__ __forceinline__ auto left_in_shared(Rows rows) {
+  return [rows](uint32_t(&words)[4], int m, int k) { load_left<kTransposed>(words, rows, m, k); };
+}
+
+template <int kRows, int kCols, class T>
+__device__ __forceinline__ auto left_in_registers(const Fragments<kRows, kCols, T>& held) {
+  return [&held](uint32_t(&words)[4], int m, int k) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) words[i] = held.words[m][k][i];
+  };
 }
 
 // result[i][j] = left[i] . rows[j]
 template <int kCols, int kDim, class T, class Rows>
 __device__ __forceinline__ WarpTile<16, kCols> dot_rows(const Fragments<16, kDim, T>& left, Rows rows) {
-  const int lane = lane_index();
   WarpTile<16, kCols> result{};
-#pragma unroll
-  for (int k = 0; k < kDim / 16; ++k) {
-#pragma unroll
-    for (int n = 0; n < kCols / 16; ++n) {
-      uint32_t right[4];
-      load_fragments(right, rows(16 * n + lane / 16 * 8 + lane % 8, 16 * k + lane / 8 % 2 * 8));
-      add_block<T>(result, 0, n, left.words[0][k], right);
-    }
-  }
+  add_products<T, kDim, false>(result, left_in_registers(left), rows);
+  return result;
+}
+
+template <class T, int kRows, int kCols, int kDim, class Left, class Rows>
+__device__ __forceinline__ WarpTile<kRows, kCols> dot_rows(Left left, Rows rows) {
+  WarpTile<kRows, kCols> result{};
+  add_products<T, kDim, false>(result, left_in_shared(left), rows);
   return result;
 }
 
 // sums[i] += the sum over j of T(weights[i][j]) * rows[j]
-template <class T = Bf16, int kWidth, int kCols, class Rows>
-__device__ __forceinline__ void mix_rows(WarpTile<16, kWidth>& sums, const WarpTile<16, kCols>& weights,
+template <class T = Bf16, int kRows, int kWidth, int kCols, class Rows>
+__device__ __forceinline__ void mix_rows(WarpTile<kRows, kWidth>& sums, const WarpTile<kRows, kCols>& weights,
                                          Rows rows) {
-  const int lane = lane_index();
-  const Fragments<16, kCols, T> left(weights);
-#pragma unroll
-  for (int k = 0; k < kCols / 16; ++k) {
-#pragma unroll
-    for (int n = 0; n < kWidth / 16; ++n) {
-      uint32_t right[4];
-      load_transposed_fragments(right, rows(16 * k + lane % 16, 16 * n + lane / 16 * 8));
-      add_block<T>(sums, 0, n, left.words[0][k], right);
-    }
-  }
+  add_products<T, kCols, true>(sums, left_in_registers(Fragments<kRows, kCols, T>(weights)), rows);
 }
 
 }  // namespace tonic::gpu

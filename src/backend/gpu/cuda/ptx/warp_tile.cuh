@@ -63,7 +63,8 @@ template <int kRows, int kCols, int kStaged, class T, class Address>
 __device__ __forceinline__ void store_rows(const WarpTile<kRows, kCols>& tile, SharedRow<kStaged, T>* staging,
                                            int count, int width, Address address) {
   constexpr int kLanesInRow = kStaged / 8;
-  const int column = lane_index() % kLanesInRow * 8;
+  const unsigned lane = opaque(lane_index());
+  const int column = lane % kLanesInRow * 8;
 #pragma unroll
   for (int done = 0; done < kCols; done += kStaged) {
     __syncwarp();
@@ -78,7 +79,7 @@ __device__ __forceinline__ void store_rows(const WarpTile<kRows, kCols>& tile, S
     __syncwarp();
 #pragma unroll
     for (int first = 0; first < kRows; first += kWave / kLanesInRow) {
-      const int row = first + lane_index() / kLanesInRow;
+      const int row = first + lane / kLanesInRow;
       if (row < count && done + column < width) {
         *reinterpret_cast<uint4*>(address(row) + done + column) =
             *reinterpret_cast<uint4*>(staging[row].values + column);

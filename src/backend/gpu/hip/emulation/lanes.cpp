@@ -12,7 +12,7 @@
 
 // What shared_memory() refers to.
 namespace tonic::gpu {
-alignas(16) thread_local std::byte dynamic_shared[2 * emulation::kLdsBytes];
+alignas(128) thread_local std::byte dynamic_shared[2 * emulation::kLdsBytes];
 }
 
 namespace tonic::emulation {

@@ -1,6 +1,6 @@
 #include <limits>
 
-#include "ops/cases.h"
+#include "check/cases.h"
 
 namespace tonic {
 namespace {

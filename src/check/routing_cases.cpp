@@ -1,4 +1,4 @@
-#include "ops/cases.h"
+#include "check/cases.h"
 
 namespace tonic {
 namespace {

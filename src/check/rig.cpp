@@ -1,11 +1,10 @@
-#include "ops/rig.h"
+#include "check/rig.h"
 
 #include <algorithm>
+#include <map>
 
-#include <gtest/gtest.h>
-
+#include "check/values.h"
 #include "core/sizes.h"
-#include "support/tensors.h"
 
 namespace tonic {
 namespace {
@@ -32,7 +31,7 @@ std::byte* Rig::guarded(int64_t bytes, bool poison_inside) {
   std::byte* inside = memory_.emplace_back(backend_.allocate(bytes + 2 * kGuardBytes)).get() + kGuardBytes;
   const std::vector<uint8_t> poison(std::max(bytes, kGuardBytes), kPoison);
   for (std::byte* band : {inside - kGuardBytes, inside + bytes}) {
-    backend_.upload(guard_bands_.emplace_back(raw_bytes(band, kGuardBytes)), poison.data());
+    backend_.upload(guard_bands_.emplace_back(raw_bytes(band, kGuardBytes), inside).first, poison.data());
   }
   if (poison_inside) backend_.upload(raw_bytes(inside, bytes), poison.data());
   return inside;
@@ -141,18 +140,27 @@ Tensor Rig::expect_exactly(const std::string& name, const Tensor& tensor) {
 
 std::vector<Rig::Result> Rig::run(Fusion fusion) {
   Executable executable(backend_, program_, BufferReuse::off, fusion);
-  ops_saved_ = std::ssize(program_.ops()) - std::ssize(executable.steps());
   executable.bind(guarded(executable.arena_bytes(), true));
   executable.run();
 
+  std::map<const std::byte*, Kernel> writers;
+  for (const Executable::Step& step : executable.steps()) {
+    kernels_.push_back({.name = step.kernel.name, .family = step.kernel.family});
+    for_each_operand(step.op, [&](const Tensor& tensor) {
+      if (tensor) writers.emplace(tensor.storage->address, kernels_.back());
+    });
+  }
   std::vector<uint8_t> band(kGuardBytes);
-  for (const Tensor& guard : guard_bands_) {
+  for (const auto& [guard, inside] : guard_bands_) {
     backend_.download(guard, band.data());
-    EXPECT_EQ(std::ranges::count(band, kPoison), kGuardBytes) << "a kernel wrote outside its tensor";
+    if (std::ranges::count(band, kPoison) != kGuardBytes)
+      throw StrayWrite(writers.contains(inside) ? writers[inside] : kernels_.back());
   }
   std::vector<Result> results;
-  for (const auto& [tensor, result] : expected_)
+  for (const auto& [tensor, result] : expected_) {
     results.emplace_back(result).values = values_of(backend_, tensor);
+    results.back().writer = writers[tensor.storage->address];
+  }
   return results;
 }
 
@@ -161,16 +169,6 @@ std::vector<Encoding> dense_encodings(bool whole_blocks) {
           kFp8ByRow,
           kFp8WeightOnly,
           whole_blocks ? kFp8ByBlock : Encoding{Encoding::Codes::fp8, 1, kFp8Block}};
-}
-
-void expect_namesakes_equal(Rig& rig) {
-  const std::vector<Rig::Result> results = rig.run();
-  for (const Rig::Result& result : results) {
-    const Rig::Result& first = *std::ranges::find(results, result.name, &Rig::Result::name);
-    const int64_t same = std::ranges::mismatch(result.values, first.values).in1 - result.values.begin();
-    EXPECT_EQ(same, std::ssize(result.values))
-        << result.name << " differs at row " << same / result.cols << ", column " << same % result.cols;
-  }
 }
 
 }  // namespace tonic

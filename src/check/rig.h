@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "core/error.h"
 #include "core/random.h"
 #include "model/batch.h"
 #include "program/executable.h"
@@ -14,6 +15,13 @@ namespace tonic {
 constexpr int64_t kRowMajor = 0;
 constexpr int64_t kPacked = 1;
 
+struct StrayWrite : Error {
+  explicit StrayWrite(Kernel kernel)
+      : Error(fmt::format("{} wrote outside its tensor", kernel.name)), writer(std::move(kernel)) {}
+
+  Kernel writer;  // The first to use the tensor.
+};
+
 // Sets one case up on one back end. Every tensor lies between guard bands, and guard bands, outputs and
 // workspaces start as NaN, so a stray read or write or a missed element shows.
 class Rig {
@@ -23,6 +31,7 @@ class Rig {
     int64_t cols;
     double tolerance;  // On the error of each row, relative to its length.
     std::vector<double> values;
+    Kernel writer;  // Of a tensor that several kernels write, the first.
   };
 
   // Inputs are values that `precision` can hold, stored as `dtype`: the reference gets the same ones in f64.
@@ -71,10 +80,14 @@ class Rig {
     return program_.emit(op);
   }
 
+  // Throws a StrayWrite if a guard band has changed.
   std::vector<Result> run(Fusion fusion = Fusion::on);
 
+  // Those of the last run, in order.
+  const std::vector<Kernel>& kernels() const { return kernels_; }
+
   // How many fewer kernels than ops the last run had.
-  int64_t ops_saved() const { return ops_saved_; }
+  int64_t ops_saved() const { return std::ssize(program_.ops()) - std::ssize(kernels_); }
 
  private:
   std::vector<double> draw(DType precision, int64_t count, double deviation, double mean);
@@ -84,19 +97,16 @@ class Rig {
   DType dtype_;
   DType precision_;
   DeviceInfo arithmetic_;
-  int64_t ops_saved_ = 0;
+  std::vector<Kernel> kernels_;
   uint64_t draws_ = 0;
   Program program_;
   std::vector<DeviceMemory> memory_;
   std::deque<Pool> pools_;
-  std::vector<Tensor> guard_bands_;
+  std::vector<std::pair<Tensor, const std::byte*>> guard_bands_;  // With the memory that each guards.
   std::vector<std::pair<Tensor, Result>> expected_;
 };
 
 // Plain, or one of each kind of FP8. A block's scales are widened with its codes unless `whole_blocks`.
 std::vector<Encoding> dense_encodings(bool whole_blocks);
-
-// Runs the rig. Results that share a name must be equal.
-void expect_namesakes_equal(Rig& rig);
 
 }  // namespace tonic

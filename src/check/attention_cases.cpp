@@ -1,7 +1,7 @@
 #include <array>
 #include <cmath>
 
-#include "ops/cases.h"
+#include "check/cases.h"
 
 namespace tonic {
 namespace {

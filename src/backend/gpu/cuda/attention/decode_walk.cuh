@@ -1,24 +1,24 @@
-// Decode attention for a step with enough sequences to fill the GPU. One thread block walks all of a query's
-// key blocks, with its barrier between the stages. See decode.cuh.
+#pragma once
+
+// Decode attention in which one thread block walks all of a query's key blocks, with its barrier between the
+// stages. See decode.cuh.
 
 #include "backend/gpu/cuda/attention/decode.cuh"
-#include "backend/gpu/cuda/kernels.h"
 
 namespace tonic::gpu::decoding {
-namespace {
 
+template <int kBlock>
+constexpr int kScorers = kBlock / kRunKeys;
 constexpr int kMixers = 4;
 
-template <class T, int kDim>
-struct Layout {
-  using Rows = RunRows<T, kDim>;
-
-  Rows keys[Rows::kSpareStages + 1][kScorers];
-  Rows values[Rows::kSpareStages + 2][kScorers];
+template <class T, int kDim, int kBlock>
+struct WalkLayout {
+  RunRows<T, kDim> keys[kSpareStages<T, kDim, kBlock> + 1][kScorers<kBlock>];
+  RunRows<T, kDim> values[kSpareStages<T, kDim, kBlock> + 2][kScorers<kBlock>];
 
   // For even and odd blocks.
-  std::byte weights[2][kScorers * RunWeights::bytes_of_run(kRows)];
-  float largest[2][kScorers][kRows];
+  std::byte weights[2][kScorers<kBlock> * RunWeights::bytes_of_run(kRows)];
+  float largest[2][kScorers<kBlock>][kRows];
   BlockStep steps[2];
 };
 
@@ -29,13 +29,14 @@ __device__ __forceinline__ void next_stage() {
 }
 
 // The scoring warps also do all the copying. Their commits alternate between keys and values.
-template <class T, int kDim>
-__device__ __forceinline__ void score_and_weigh(Layout<T, kDim>& shared, const Operands<T>& op,
+template <class T, int kDim, int kBlock>
+__device__ __forceinline__ void score_and_weigh(WalkLayout<T, kDim, kBlock>& shared, const Operands<T>& op,
                                                 const Query& query) {
-  constexpr unsigned kSpare = RunRows<T, kDim>::kSpareStages;
-  const unsigned count = query.end_block() - query.first_block();
+  constexpr unsigned kSpare = kSpareStages<T, kDim, kBlock>;
+  const int dim = kBlock == kKeyBlock ? kDim : op.heads.dim;  // Only the mma family pads its heads.
+  const unsigned count = query.end_block(kBlock) - query.first_block(kBlock);
   const auto first_key_in = [&](int block) {
-    return (query.first_block() + block) * kKeyBlock + wave_index() * kRunKeys;
+    return (query.first_block(kBlock) + block) * kBlock + wave_index() * kRunKeys;
   };
   const auto keys_of = [&](unsigned block) -> auto& {
     return shared.keys[block % (kSpare + 1)][wave_index()];
@@ -43,8 +44,8 @@ __device__ __forceinline__ void score_and_weigh(Layout<T, kDim>& shared, const O
   const auto values_of = [&](unsigned block) -> auto& {
     return shared.values[block % (kSpare + 2)][wave_index()];
   };
-  RowStream<T, kDim, kKeyBlock> keys(op, query, query.kv_head, first_key_in(0));
-  RowStream<T, kDim, kKeyBlock> values(op, query, op.heads.kv + query.kv_head, first_key_in(0));
+  RowStream<T, kDim, kBlock> keys(op, query, query.kv_head, first_key_in(0), dim);
+  RowStream<T, kDim, kBlock> values(op, query, op.heads.kv + query.kv_head, first_key_in(0), dim);
   const auto copy_keys = [&](unsigned block) {
     if (block < count) keys.start_copy(keys_of(block));
     commit_small_copies();
@@ -62,7 +63,7 @@ __device__ __forceinline__ void score_and_weigh(Layout<T, kDim>& shared, const O
     copy_values(block);
   }
   wait_for_earlier_kernels();
-  const auto left = load_query<T, kDim>(op, query);
+  const auto left = load_query<T, kDim>(op, query, dim);
   if (count <= kSpare + 1 && query.ends_in_run(first_key_in(count - 1))) {
     const uint4 key = keys.load_newest();
     const uint4 value = values.load_newest();
@@ -96,15 +97,16 @@ __device__ __forceinline__ void score_and_weigh(Layout<T, kDim>& shared, const O
   next_stage();
 }
 
-template <class T, int kDim>
-__device__ __forceinline__ void mix(Layout<T, kDim>& shared, const Operands<T>& op, const Query& query) {
-  const int first_column = (wave_index() - kScorers) * (kDim / kMixers);
+template <class T, int kDim, int kBlock>
+__device__ __forceinline__ void mix(WalkLayout<T, kDim, kBlock>& shared, const Operands<T>& op,
+                                    const Query& query) {
+  const int first_column = (wave_index() - kScorers<kBlock>)*(kDim / kMixers);
   wait_for_earlier_kernels();
   const float sink = op.sink(query.head);
   OnlineSoftmax<1> softmax(op.scale);
   WarpTile<kDim / kMixers, kRows> mixed{};
   next_stage();
-  for (unsigned block = 0; block < query.end_block() - query.first_block(); ++block) {
+  for (unsigned block = 0; block < query.end_block(kBlock) - query.first_block(kBlock); ++block) {
     next_stage();
     mix_block<T>(mixed, softmax, shared.steps[block % 2], {shared.weights[block % 2], kRows},
                  shared.values[block % std::size(shared.values)], first_column);
@@ -112,32 +114,26 @@ __device__ __forceinline__ void mix(Layout<T, kDim>& shared, const Operands<T>& 
   write_output(op, query, softmax, mixed, sink, first_column);
 }
 
-template <class T, int kDim>
-__global__ void __launch_bounds__((kScorers + kMixers) * kWave, 2)
+template <class T, int kDim, int kBlock>
+__global__ void __launch_bounds__((kScorers<kBlock> + kMixers) * kWave, 2)
     decode_attention(const __grid_constant__ Operands<T> op) {
-  auto& shared = aligned_shared_memory<Layout<T, kDim>>();
+  auto& shared = aligned_shared_memory<WalkLayout<T, kDim, kBlock>>();
   admit_next_kernel(op);
   for_my_queries(op, blockIdx.x, [&](const Query& query) {
-    wave_index() < kScorers ? score_and_weigh(shared, op, query) : mix(shared, op, query);
+    wave_index() < kScorers<kBlock> ? score_and_weigh(shared, op, query) : mix(shared, op, query);
     next_stage();
   });
 }
 
-}  // namespace
-}  // namespace tonic::gpu::decoding
-
-namespace tonic::gpu {
-
-// Splitting pays for a few sequences, if a window leaves enough to split.
-Kernel prepare_decode_attention(const Device& device, const Attention& op) {
-  using namespace decoding;
-  const bool is_few = teams_of(op) * op.page_table.rows * (op.heads.dim / kSlab) <= device.multiprocessors;
-  if (is_few && (op.window == 0 || op.window > 2 * kKeyBlock)) return prepare_split_attention(device, op);
+template <int kBlock>
+Kernel prepare_walk(const Device& device, const Attention& op) {
   return for_cache(op, [&]<class T>(T, auto dim) {
-    const Grid grid{grid_of(op, 1), (kScorers + kMixers) * kWave, sizeof(Layout<T, dim()>) + kBoxAlignment};
-    leave_shared_for_others(decode_attention<T, dim()>);
-    return bind_kernel("decode_attention", device, decode_attention<T, dim()>, grid, op);
+    const auto kernel = decode_attention<T, dim(), kBlock>;
+    const Grid grid{grid_of(op, 1), (kScorers<kBlock> + kMixers) * kWave,
+                    sizeof(WalkLayout<T, dim(), kBlock>) + kBoxAlignment};
+    leave_shared_for_others(kernel);
+    return bind_kernel("decode_attention", device, kernel, grid, op);
   });
 }
 
-}  // namespace tonic::gpu
+}  // namespace tonic::gpu::decoding

@@ -1,5 +1,5 @@
+#include "check/cases.h"
 #include "core/mxfp4.h"
-#include "ops/cases.h"
 
 namespace tonic {
 namespace {
@@ -91,7 +91,27 @@ void mxfp4_linear(Rig& rig, const Shape& shape, double typical_exponent) {
       .offsets = shape.offsets_in(rig)});
 }
 
+// The tensor cores sum FP8 products in less than a float, which is allowed the error of one rounding to bf16.
+void fp8_training(Rig& rig) {
+  constexpr int64_t kRows = 144;
+  constexpr int64_t kCols = 48;
+  constexpr int64_t kDepth = 400;
+  const Cast cast =
+      rig.emit(Cast{.x = rig.given(DType::bf16, kRows, rig.random_ids(kRows * kDepth, 200)),
+                    .out = rig.expect_exactly("out", rig.poisoned(DType::fp8, kRows, kDepth)),
+                    .transposed = rig.expect_exactly("transposed", rig.poisoned(DType::fp8, kDepth, kRows)),
+                    .scale = rig.expect_exactly("scale", rig.poisoned(DType::f32, 1, 1)),
+                    .guess = rig.given(DType::f32, 1, {0})});
+  rig.emit(Fp8Gemm{.a = cast.out,
+                   .a_scale = cast.scale,
+                   .b = rig.fp8_codes(kCols, kDepth, kRowMajor),
+                   .b_scale = rig.given(DType::f32, 1, {0x1p-10}),
+                   .out = rig.output("product", kRows, kCols, 2)});
+}
+
 }  // namespace
+
+OpCase fp8_training_case() { return {"fp8_training", fp8_training}; }
 
 void add_product_cases(OpCases& cases) {
   const std::vector<Shape> shapes = {{1, 7, 5},
