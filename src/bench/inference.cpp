@@ -20,7 +20,7 @@ namespace tonic {
 namespace {
 
 // Rounds of work repeat for at least this long, so that a fast device reaches its steady clock.
-const double kLeastSeconds = std::getenv("BENCH_S") ? std::atof(std::getenv("BENCH_S")) : 2;
+constexpr double kLeastSeconds = 2;
 
 ModelSource open_source(const InferenceBenchOptions& options, std::string_view length_flag) {
   ModelSource source = ModelSource::open_or_preset(options.model, options.arch);

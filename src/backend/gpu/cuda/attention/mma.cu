@@ -61,19 +61,49 @@ __device__ __forceinline__ void widen_codes(SharedTile<Bf16, kMmaKeyBlock, kDim>
   });
 }
 
-// Unrolled any further, this has the assembler load more ahead than the registers hold.
+// Scored any more at once, the assembler loads further ahead than the registers hold.
+#if __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200
+constexpr int kColumnsAtOnce = 16;
+#else
+constexpr int kColumnsAtOnce = 64;
+#endif
+
+// A warp's queries, which must have landed. Those of wide heads stay in shared memory.
 template <class T, int kDim>
-__device__ __forceinline__ WarpTile<kWarpRows, kMmaKeyBlock> score(Layout<T, kDim>& shared) {
-  constexpr int kColumnsAtOnce = 64;
-  WarpTile<kWarpRows, kMmaKeyBlock> scores{};
+struct Queries {
+  __device__ explicit Queries(Layout<T, kDim>& /*shared*/) {}
+
+  __device__ __forceinline__ WarpTile<kWarpRows, kMmaKeyBlock> score(Layout<T, kDim>& shared) const {
+    WarpTile<kWarpRows, kMmaKeyBlock> scores{};
 #pragma unroll 1
-  for (int column = 0; column < kDim; column += kColumnsAtOnce) {
-    add_products<T, kColumnsAtOnce, false>(
-        scores, left_in_shared(shared.queries.from(kWarpRows * wave_index(), column)),
-        shared.keys.from(0, column));
+    for (int column = 0; column < kDim; column += kColumnsAtOnce) {
+      add_products<T, kColumnsAtOnce, false>(
+          scores, left_in_shared(shared.queries.from(kWarpRows * wave_index(), column)),
+          shared.keys.from(0, column));
+    }
+    return scores;
   }
-  return scores;
-}
+};
+
+template <class T>
+struct Queries<T, 64> {
+  Fragments<kWarpRows, 64, T> held;
+
+  __device__ explicit Queries(Layout<T, 64>& shared) {
+#pragma unroll
+    for (int m = 0; m < kWarpRows / 16; ++m) {
+#pragma unroll
+      for (int k = 0; k < 64 / 16; ++k)
+        load_left<false>(held.words[m][k], shared.queries.from(kWarpRows * wave_index()), m, k);
+    }
+  }
+
+  __device__ __forceinline__ WarpTile<kWarpRows, kMmaKeyBlock> score(Layout<T, 64>& shared) const {
+    WarpTile<kWarpRows, kMmaKeyBlock> scores{};
+    add_products<T, 64, false>(scores, left_in_registers(held), shared.keys.from());
+    return scores;
+  }
+};
 
 template <class T, class Cached>
 struct Plan {
@@ -127,13 +157,15 @@ __global__ void __launch_bounds__(kThreads) forward(const __grid_constant__ Atte
     shared.queries.template start_copy<kWarps>(mine().count(), dim,
                                                [&](int row) { return mine().query(row); });
     fetch(OfKeys{}, first_key);
+    await_small_copies<0>();
+    __syncwarp();
     if constexpr (kWidens) {
-      await_small_copies<0>();
-      __syncwarp();
       for_my_runs(shared.queries, [&, &rows = shared.queries](int row, int column) {
         put_run<true>(rows, row, column, rows.at(row, column), rows.at(row, column + 8));
       });
+      __syncwarp();
     }
+    const Queries<T, kDim> queries(shared);
 
     OnlineSoftmax<kWarpRows / 8> softmax(op.scale);
     WarpTile<kWarpRows, kDim> mixed{};
@@ -141,7 +173,7 @@ __global__ void __launch_bounds__(kThreads) forward(const __grid_constant__ Atte
     for (int first = first_key;; first += kMmaKeyBlock) {
       await(OfKeys{});
       fetch(OfValues{}, first);
-      auto scores = score<T, kDim>(shared);
+      auto scores = queries.score(shared);
       if (!plan.seen.all_of(first, kMmaKeyBlock))
         mask_keys(scores, op, plan.tile, first, [&](int row) { return mine().place(opaque(row)); });
       softmax.weigh(scores);

@@ -1,7 +1,5 @@
 // Which tiling of streaming.cuh takes each op.
 
-#include <cstdlib>
-
 #include "backend/gpu/cuda/gemm/kernels.h"
 #include "backend/gpu/cuda/gemm/streaming.cuh"
 
@@ -20,79 +18,66 @@ bool is_wide(const Device& device, const Linear& op) {
   return std::min(op.x.rows, op.experts()) * op.out.cols >= 2 * 4 * kSlabRows * device.multiprocessors;
 }
 
-int variant(const char* name) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : 0;
+// Binds the first tiling that takes a run's tokens at once, or else the last.
+template <class Loader, Tiling kFirst, Tiling... kRest>
+Kernel bind_smallest(const Device& device, const FusedLinear& fused) {
+  if constexpr (sizeof...(kRest) > 0) {
+    if (tokens_in_run(fused.linear) > kFirst.tokens) return bind_smallest<Loader, kRest...>(device, fused);
+  }
+  return bind_gemm<Loader, kFirst>(device, fused);
 }
-#define V(n, ...) \
-  if (v == n) return bind_gemm<Loader, Tiling{__VA_ARGS__}>(device, fused);
 
+// With few slabs to go round, each warp has a long walk, and long stages spare it barriers.
 Kernel prepare_bf16(const Device& device, const FusedLinear& fused) {
   using Loader = DirectLoader<Bf16>;
+  constexpr Tiling kHeld{.tokens = 1, .slabs = 2, .rounds = 4, .stages = 5, .holds = true};
+  constexpr Tiling kPair{.tokens = 2, .slabs = 1, .rounds = 16, .stages = 4};
+  constexpr Tiling kWide8{.tokens = 8, .slabs = 4, .rounds = 4, .stages = 3};
+  constexpr Tiling kWide32{.tokens = 32, .slabs = 4, .rounds = 2, .stages = 4};
+  constexpr Tiling kWide64{.tokens = 64, .slabs = 4, .rounds = 2, .stages = 3};
+  constexpr Tiling kNarrow8{.tokens = 8, .slabs = 1, .rounds = 8, .stages = 4};
+  constexpr Tiling kNarrow32{.tokens = 32, .slabs = 2, .rounds = 4, .stages = 5, .token_groups = 2};
+  constexpr Tiling kNarrow64{.tokens = 64, .slabs = 2, .rounds = 4, .stages = 3, .token_groups = 2};
+
   const int64_t tokens = tokens_in_run(fused.linear);
-  const bool wide = is_wide(device, fused.linear);
-  if (fused.has_prologue()) {
-    const int v = variant(wide ? "HW" : "HN");
-    V(0, 1, 1, 8, 4, 1, 1, 1, true)
-    V(1, 1, 2, 4, 5, 1, 1, 1, true)
-    V(2, 1, 2, 8, 3, 1, 1, 1, true)
-    V(3, 1, 4, 4, 3, 1, 1, 1, true) V(4, 1, 1, 16, 3, 1, 1, 1, true) V(5, 1, 4, 2, 5, 1, 1, 1, true)
-  }
-  if (tokens <= 2) {
-    const int v = variant("N");
-    V(0, 2, 1, 8, 5) V(1, 2, 1, 16, 4) V(2, 2, 2, 8, 4) V(3, 2, 1, 8, 8) V(4, 2, 2, 16, 2) V(5, 2, 1, 8, 3)
-  }
-  const int v = tokens <= 8 ? 0 : tokens <= 32 ? 1 : 2;
-  if (wide) {
-    V(0, 8, 4, 4, 3) V(1, 32, 4, 2, 4) V(2, 64, 4, 2, 3)
-  }
-  V(0, 8, 1, 8, 4) V(1, 32, 2, 4, 5, 1, 2) return bind_gemm<Loader, Tiling{64, 2, 4, 3, 1, 2}>(device, fused);
+  if (fused.has_prologue()) return bind_gemm<Loader, kHeld>(device, fused);
+  if (tokens <= 2) return bind_gemm<Loader, kPair>(device, fused);
+  if (is_wide(device, fused.linear)) return bind_smallest<Loader, kWide8, kWide32, kWide64>(device, fused);
+  return bind_smallest<Loader, kNarrow8, kNarrow32, kNarrow64>(device, fused);
 }
 
 constexpr Tiling kManyTokens{.tokens = 64, .slabs = 8, .rounds = 1, .stages = 3, .warp_slabs = 2};
 
 template <class Loader>
 Kernel prepare_fp8(const Device& device, const FusedLinear& fused) {
+  constexpr Tiling kHeld{.tokens = 1, .slabs = 2, .rounds = 2, .stages = 5, .splits = 2, .holds = true};
+  constexpr Tiling kPair{.tokens = 2, .slabs = 2, .rounds = 4, .stages = 4, .splits = 2};
+  constexpr Tiling k8{.tokens = 8, .slabs = 2, .rounds = 2, .stages = 6, .splits = 2};
+  constexpr Tiling k16{.tokens = 16, .slabs = 2, .rounds = 2, .stages = 4, .splits = 2};
+  constexpr Tiling k32{.tokens = 32, .slabs = 2, .rounds = 2, .stages = 3, .splits = 2};
+  constexpr Tiling kWide64{.tokens = 64, .slabs = 4, .rounds = 2, .stages = 3};
+
   const int64_t tokens = tokens_in_run(fused.linear);
-  const bool wide = is_wide(device, fused.linear);
-  if (fused.has_prologue()) {
-    const int v = variant(wide ? "HW" : "HN");
-    if constexpr (Loader::kHasRowScales) {
-      V(1, 1, 2, 2, 5, 2, 1, 1, true)
-      V(2, 1, 2, 4, 3, 2, 1, 1, true)
-      V(3, 1, 4, 4, 3, 1, 1, 1, true) V(4, 1, 1, 8, 3, 2, 1, 1, true) V(5, 1, 4, 2, 5, 1, 1, 1, true)
-    }
-    return bind_gemm<Loader, Tiling{1, 1, 4, 4, 2, 1, 1, true}>(device, fused);
-  }
-  if (tokens <= 2) {
-    const int v = variant("N");
-    if constexpr (Loader::kHasRowScales) {
-      V(1, 2, 1, 8, 4, 2) V(2, 2, 2, 4, 4, 2) V(3, 2, 1, 4, 8, 2) V(4, 2, 2, 8, 2, 2) V(5, 2, 1, 4, 3, 2)
-    }
-    V(0, 2, 1, 4, 5, 2)
-  }
-  const int v = tokens <= 8 ? 0 : tokens <= 16 ? 1 : 2;
-  V(0, 8, 2, 2, 6, 2)
-  V(1, 16, 2, 2, 4, 2)
+  if (fused.has_prologue()) return bind_gemm<Loader, kHeld>(device, fused);
   if (tokens > kSkinnyRows && !fused.rope.out) return bind_gemm<Loader, kManyTokens>(device, fused);
-  if (wide) return bind_gemm<Loader, Tiling{64, 4, 2, 3}>(device, fused);
-  return bind_gemm<Loader, Tiling{32, 2, 2, 3, 2}>(device, fused);
+  if (tokens > k16.tokens && is_wide(device, fused.linear)) return bind_gemm<Loader, kWide64>(device, fused);
+  return bind_smallest<Loader, kPair, k8, k16, k32>(device, fused);
 }
 
 // Its scales are kept whole, which for very long rows leaves no room.
 Kernel prepare_mxfp4(const Device& device, const FusedLinear& fused) {
   constexpr int64_t kMostKeptScales = 512;
+  constexpr Tiling kPair{.tokens = 2, .slabs = 2, .rounds = 2, .stages = 3, .splits = 2};
+  constexpr Tiling k8{.tokens = 8, .slabs = 4, .rounds = 2, .stages = 4};
+  constexpr Tiling k16{.tokens = 16, .slabs = 4, .rounds = 2, .stages = 3};
+
   const Linear& op = fused.linear;
-  const int64_t tokens = tokens_in_run(op);
-  if (tokens > 32 || op.weight.scales.cols > kMostKeptScales)
+  if (tokens_in_run(op) > 2 * k16.tokens || op.weight.scales.cols > kMostKeptScales)
     return bind_gemm<Mxfp4Loader, kManyTokens>(device, fused);
   const int64_t warps = op.x.rows * ceil_div(op.out.cols, kSlabRows);
   if (2 * op.x.rows <= op.experts() && warps < 2 * kWarps * device.multiprocessors)
-    return bind_gemm<Mxfp4Loader, Tiling{.tokens = 2, .slabs = 2, .rounds = 2, .stages = 3, .splits = 2}>(
-        device, fused);
-  if (tokens <= 8)
-    return bind_gemm<Mxfp4Loader, Tiling{.tokens = 8, .slabs = 4, .rounds = 2, .stages = 4}>(device, fused);
-  return bind_gemm<Mxfp4Loader, Tiling{.tokens = 16, .slabs = 4, .rounds = 2, .stages = 3}>(device, fused);
+    return bind_gemm<Mxfp4Loader, kPair>(device, fused);
+  return bind_smallest<Mxfp4Loader, k8, k16>(device, fused);
 }
 
 }  // namespace

@@ -237,7 +237,7 @@ using WeightsOf = std::conditional_t<kWidens<Loader>, Weights<Loader>, EncodedMa
 
 // nvcc cannot launch a kernel that has a struct among its template arguments, so the Tiling comes as fields.
 template <class Loader, auto... kFields>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     streaming_gemm(const __grid_constant__ WeightsOf<Loader> weights,
                    const __grid_constant__ InputRows inputs, const __grid_constant__ SlabOutputs outputs,
                    RowRuns runs) {
