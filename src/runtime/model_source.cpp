@@ -166,7 +166,7 @@ std::string what_would_fit(const ModelSource& source, const Model& model, int64_
     least = std::min(least, bytes);
   }
   const double times = static_cast<double>(least) / room;
-  const std::string smaller =
+  std::string smaller =
       fmt::format("a model of up to about {} parameters would fit with --dtype fp8",
                   format_count(static_cast<double>(model.parameters().count()) / times));
   if (model.backend().info().is_host || model.format().tensor_parallel != nullptr) return smaller;

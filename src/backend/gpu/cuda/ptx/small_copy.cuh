@@ -51,19 +51,22 @@ struct alignas(128) SharedTile {
 
   // A part of the tile, in which a warp goes from place to place.
   struct Part {
-    uint32_t first;
+    uint32_t first;  // A multiple of 128.
+    uint32_t rest;   // Of the first column's offset.
 
     // Of the sum of a lane's own place and a constant step, which have no bit in common. The swizzle is an
     // exclusive or, so a few registers and each instruction's own offset then serve all the steps.
     __device__ uint32_t address(Place mine, Place step) const {
-      return (first + offset_of(mine) ^ offset_of(step) % 128) + offset_of(step) / 128 * 128;
+      return (first + offset_of(mine) ^ rest ^ offset_of(step) % 128) + offset_of(step) / 128 * 128;
     }
   };
 
-  // From a multiple of eight rows and of 128 bytes.
+  // From a multiple of eight rows, and a column that is a multiple of the part's width or of 128 bytes.
   __device__ Part from(int row = 0, int column = 0) {
-    return {static_cast<uint32_t>(opaque(shared_address(this))) +
-            (row * kCols + column) * uint32_t{sizeof(T)}};
+    const uint32_t bytes = column * sizeof(T);
+    return {static_cast<uint32_t>(opaque(shared_address(this))) + row * uint32_t{sizeof chunks[0]} +
+                bytes / 128 * 128,
+            bytes % 128};
   }
 
   // By each of kWarps warps, for its share of the rows, which start at my_first_row(). next(row) gives each
