@@ -62,7 +62,11 @@ struct Gating {
 
 struct GatingGrad {
   static constexpr int kParts = 2;
+#if __CUDA_ARCH__ == 1000
+  static constexpr int kResidentBlocks = 2;  // Its code needs more registers than a third would leave.
+#else
   static constexpr int kResidentBlocks = 3;
+#endif
   Gating forward;
   Matrix<Bf16> d_gated;
 

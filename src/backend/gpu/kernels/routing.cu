@@ -78,7 +78,7 @@ constexpr int kFewTokens = 16;
 constexpr int kFewRoutes = 256;
 
 template <class T, int N>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, 1)
     route_and_dispatch(Matrix<T> logits, Matrix<int32_t> experts, Matrix<float> weights, bool renormalise,
                        Matrix<T> x, Matrix<int32_t> places, int32_t* offsets, Matrix<T> dispatched) {
   __shared__ int32_t chosen[kFewRoutes];
