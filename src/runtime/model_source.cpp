@@ -166,9 +166,8 @@ std::string what_would_fit(const ModelSource& source, const Model& model, int64_
     least = std::min(least, bytes);
   }
   const double times = static_cast<double>(least) / room;
-  std::string smaller =
-      fmt::format("a model of up to about {} parameters would fit with --dtype fp8",
-                  format_count(static_cast<double>(model.parameters().count()) / times));
+  std::string smaller = fmt::format("a model of up to about {} parameters would fit with --dtype fp8",
+                                    format_count(static_cast<double>(model.parameters().count()) / times));
   if (model.backend().info().is_host || model.format().tensor_parallel != nullptr) return smaller;
   return fmt::format("{}, and so would this one on {} such devices", smaller,
                      std::bit_ceil(static_cast<uint64_t>(std::ceil(times))));
