@@ -188,7 +188,7 @@ void add_equality_cases(OpCases& cases) {
                                         {"wide_head", 128, 20096, Before::norm, After::nothing},
                                         {"qkv", 256, 512, Before::norm, After::rotation, {4, 2, 64}}};
   for (const Encoding& encoding : dense_encodings(/*whole_blocks=*/true)) {
-    const std::string name(encoding.is_plain() ? "plain" : encoding.name());
+    const std::string name = label_of(encoding);
     cases.add("any_batch", name, emit_batches, 384, 1024, encoding, 600).standard = Standard::namesakes;
     cases.add("gated_experts", name, emit_gated_experts, encoding).standard = Standard::unfused;
     for (const ProjectionCase& shape : projections) {
@@ -196,6 +196,11 @@ void add_equality_cases(OpCases& cases) {
       cases.add("fused", shape.name + "_" + name, emit_projections, shape, encoding, rows).standard =
           Standard::unfused;
     }
+  }
+  for (const Encoding& encoding : integer_encodings()) {
+    const std::vector<int64_t> rows = {1, 40};
+    cases.add("any_batch", label_of(encoding), emit_batches, 96, 608, encoding, 80).standard = Standard::namesakes;
+    cases.add("fused", label_of(encoding), emit_projections, projections[2], encoding, rows).standard = Standard::unfused;
   }
   const std::vector<double> offsets = {0, 1, 1, 600, 728, 1000};
   cases.add("experts_as_dense", "plain", emit_experts_and_dense, offsets, 520, 256, Encoding{}).standard =

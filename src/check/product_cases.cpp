@@ -91,6 +91,24 @@ void mxfp4_linear(Rig& rig, const Shape& shape, double typical_exponent) {
       .offsets = shape.offsets_in(rig)});
 }
 
+// A CPU rounds the inputs to eight bits, and a GPU the weights and their factors to bf16. Either costs about
+// twice what rounding the result does, and the reference does neither.
+void integer_linear(Rig& rig, const Shape& shape, Encoding encoding) {
+  constexpr int kRoundings = 3;
+  const auto& [rows, outputs, inputs, _] = shape;
+  const EncodedTensor weight = rig.weight(shape.weight_rows(), inputs, shape.matrices(), encoding);
+  rig.emit(Linear{.x = rig.activations(rows, inputs),
+                  .weight = weight,
+                  .out = rig.expect("out", rig.poisoned(rig.dtype(), rows, outputs), kRoundings, DType::bf16),
+                  .bias = rows % 2 == 1 ? rig.activations(shape.weight_rows(), 1, 0.2) : Tensor{},
+                  .offsets = shape.offsets_in(rig)});
+  if (rows > 3) return;
+  rig.emit(Gather{.table = weight, .out = rig.output("widened", weight.rows, inputs)});
+  rig.emit(Gather{.table = weight,
+                  .indices = rig.given(DType::i32, 5, rig.random_ids(5, weight.rows)),
+                  .out = rig.output("looked up", 5, inputs)});
+}
+
 // The tensor cores sum FP8 products in less than a float, which is allowed the error of one rounding to bf16.
 void fp8_training(Rig& rig) {
   constexpr int64_t kRows = 144;
@@ -150,6 +168,15 @@ void add_product_cases(OpCases& cases) {
                                                {5, 128, 256, {0, 1, 1, 5}},
                                                {400, 256, 384, {0, 130, 400}}})
     cases.add("fp8_block_linear", shape.name(), fp8_linear, shape, kFp8ByBlock);
+  for (const Encoding& encoding : integer_encodings()) {
+    for (const Shape& shape : std::vector<Shape>{{1, 75, 1184},
+                                                 {7, 96, 32},
+                                                 {13, 130, 576},
+                                                 {131, 200, 288},
+                                                 {45, 66, 96, {0, 33, 34, 34, 45}},
+                                                 {2, 64, 160, {0, 1, 1, 2}}})
+      cases.add("integer_linear", label_of(encoding) + "_" + shape.name(), integer_linear, shape, encoding);
+  }
   // More tiles than a GPU has multiprocessors.
   cases.add("mxfp4_linear", "100x6000x64_routed", mxfp4_linear,
             Shape{100, 6000, 64, {0, 1, 3, 40, 45, 50, 98, 100}}, 121);

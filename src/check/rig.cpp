@@ -75,6 +75,7 @@ Tensor Rig::activations(int64_t rows, int64_t cols, double deviation, double mea
 
 EncodedTensor Rig::weight(int64_t rows, int64_t cols, int64_t packing, const Encoding& encoding) {
   if (encoding.is_plain()) return given(dtype_, rows, draw(precision_, rows * cols, 0.05, 0), packing);
+  if (encoding.is_integer()) return integer_weight(rows, cols, packing, encoding);
   const Tensor codes = fp8_codes(rows, cols, packing);
   if (!encoding.is_grouped()) return {codes, encoding, floats(DType::f32, rows, 1, 2e-5, 2e-4)};
 
@@ -83,6 +84,27 @@ EncodedTensor Rig::weight(int64_t rows, int64_t cols, int64_t packing, const Enc
   for (int64_t i = 0; i < rows * groups; ++i)
     scales[i] = scales[i - i / groups % encoding.group_rows * groups];
   return {codes, encoding, given(DType::f32, rows, scales, packing)};
+}
+
+// Rows lean to one side or the other, so that offsets matter.
+EncodedTensor Rig::integer_weight(int64_t rows, int64_t cols, int64_t packing, const Encoding& encoding) {
+  const std::vector<double> drawn = draw(DType::f32, rows * cols, 0.05, 0);
+  const auto stored = [&](DType dtype, int64_t width, const std::vector<std::byte>& bytes) {
+    std::vector<double> values(rows * width);
+    convert(bytes.data(), dtype, values.data(), DType::f64, rows * width);
+    return given(dtype, rows, values, packing);
+  };
+  const int64_t code_bytes = encoding.code_cols(cols) * size_of(encoding.code_type());
+  std::vector<std::byte> codes(rows * code_bytes);
+  std::vector<std::byte> scales(rows * encoding.scale_bytes(cols));
+  std::vector<float> values(cols);
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t col = 0; col < cols; ++col)
+      values[col] = static_cast<float>(drawn[row * cols + col] * (1 + col / 16 % 3) + (row % 3 - 1) * 0.03);
+    encoding.encode(values.data(), cols, &codes[row * code_bytes], &scales[row * encoding.scale_bytes(cols)]);
+  }
+  return {stored(encoding.code_type(), encoding.code_cols(cols), codes), encoding,
+          stored(encoding.scale_type(), encoding.scale_cols(cols), scales)};
 }
 
 EncodedTensor Rig::input_for(const EncodedTensor& weight, const Tensor& x) {
@@ -125,9 +147,8 @@ BatchInputs Rig::batch(const std::vector<Piece>& pieces) {
   return batch.inputs(rows, std::ssize(pieces));
 }
 
-Tensor Rig::expect(const std::string& name, const Tensor& tensor, int roundings) {
-  const double rounding_error = precision_ == DType::bf16  ? kBf16Error
-                                : precision_ == DType::f16 ? kF16Error
+Tensor Rig::expect(const std::string& name, const Tensor& tensor, int roundings, DType rounded_to) {
+  const double rounding_error = rounded_to == DType::bf16 ? kBf16Error : rounded_to == DType::f16 ? kF16Error
                                                            : 0;
   expected_.emplace_back(tensor, Result{name, tensor.cols, kFloatError + roundings * rounding_error});
   return tensor;
@@ -162,6 +183,19 @@ std::vector<Rig::Result> Rig::run(Fusion fusion) {
     results.back().writer = writers[tensor.storage->address];
   }
   return results;
+}
+
+std::vector<Encoding> integer_encodings() {
+  using enum Encoding::Codes;
+  return {kInt4, integer_encoding(int4, 32, /*has_offsets=*/true), kInt5, kInt6, integer_encoding(int8, 32),
+          integer_encoding(int8, 16, /*has_offsets=*/true), kIq4, kFp4};
+}
+
+std::string label_of(const Encoding& encoding) {
+  if (encoding.is_plain()) return "plain";
+  std::string label(encoding.name());
+  std::ranges::replace(label, '-', '_');
+  return encoding.has_offsets ? label + "_offsets" : label;
 }
 
 std::vector<Encoding> dense_encodings(bool whole_blocks) {

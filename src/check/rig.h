@@ -69,7 +69,8 @@ class Rig {
 
   // Has `tensor` compared after the run. `roundings` counts the times that its values pass through the
   // activations' dtype; with none, only float arithmetic separates it from the reference.
-  Tensor expect(const std::string& name, const Tensor& tensor, int roundings);
+  Tensor expect(const std::string& name, const Tensor& tensor, int roundings) { return expect(name, tensor, roundings, precision_); }
+  Tensor expect(const std::string& name, const Tensor& tensor, int roundings, DType rounded_to);
   Tensor expect_exactly(const std::string& name, const Tensor& tensor);
   Tensor output(const std::string& name, int64_t rows, int64_t cols, int roundings = 1) {
     return expect(name, poisoned(dtype_, rows, cols), roundings);
@@ -91,6 +92,7 @@ class Rig {
 
  private:
   std::vector<double> draw(DType precision, int64_t count, double deviation, double mean);
+  EncodedTensor integer_weight(int64_t rows, int64_t cols, int64_t packing, const Encoding& encoding);
   std::byte* guarded(int64_t bytes, bool poison_inside);
 
   Backend& backend_;
@@ -105,6 +107,12 @@ class Rig {
   std::vector<std::pair<Tensor, const std::byte*>> guard_bands_;  // With the memory that each guards.
   std::vector<std::pair<Tensor, Result>> expected_;
 };
+
+// One for each loader that a back end may have.
+std::vector<Encoding> integer_encodings();
+
+// For the name of a case.
+std::string label_of(const Encoding& encoding);
 
 // Plain, or one of each kind of FP8. A block's scales are widened with its codes unless `whole_blocks`.
 std::vector<Encoding> dense_encodings(bool whole_blocks);

@@ -152,7 +152,7 @@ class DecoderEmitter {
 
   Tensor look_up(Role table, const Tensor& indices, const Tensor& order, int32_t frozen_row) {
     const Tensor out = activations(indices.rows, spec_.hidden);
-    return program_.emit(Gather{model_.values(table), indices, order, out, frozen_row}).out;
+    return program_.emit(Gather{model_.weight(table).values, indices, order, out, frozen_row}).out;
   }
 
   Tensor normalised(const Tensor& x, Role role, int layer) {

@@ -9,6 +9,7 @@
 
 #include "core/error.h"
 #include "core/host.h"
+#include "core/integer_codes.h"
 #include "core/sizes.h"
 #include "core/thread_pool.h"
 #include "model/tensor_parallel.h"
@@ -57,6 +58,13 @@ Encoding fitted(Encoding encoding, const Parameter& parameter, const Cut& cut) {
     require(cut.cols.count % kMxfp4.group_cols == 0,
             "{} has {} columns{}, which do not fill MXFP4's blocks of {}", parameter.name(), cut.cols.count,
             cut.cols.count < parameter.cols ? " on this rank" : "", kMxfp4.group_cols);
+    return encoding;
+  }
+  if (encoding.is_integer()) {
+    // A row's last group may be short, unless ranks divide the row.
+    const int64_t bounds = cut.cols.count < parameter.cols ? std::gcd(std::gcd(cut.cols.first, cut.cols.count), parameter.cols) : 0;
+    if (std::gcd(bounds, parameter.cols) % kIntegerChunk != 0) return {};
+    encoding.group_cols = std::gcd(encoding.group_cols, bounds);
     return encoding;
   }
   const auto keep_whole = [](int64_t& size, auto... bounds) { ((size = std::gcd(size, bounds)), ...); };
@@ -137,7 +145,7 @@ Model::Model(Backend& backend, const ModelSpec& spec, const ModelFormat& format)
       trained_(trained_tensors(parameters_, format_.lora)),
       shares_(share_rows(parameters_, trained_, format_.sharding)),
       pool_(backend) {
-  require(!format_.trainable || format_.encodings.empty(), "quantized weights cannot be trained");
+  require(!format_.trainable || format_.lora || format_.encodings.empty(), "quantized weights cannot be trained");
   if (format_.context == 0) format_.context = spec_.context;
 
   if (format_.sharding.stage == Sharding::kLastStage) {
@@ -163,17 +171,18 @@ Weight Model::declare(const Parameter& parameter, const Cut& cut) {
   if (rows == 0) return {};
   const bool packed = !format_.trainable &&
                       (parameter.kind == ParameterKind::projection || parameter.kind == ParameterKind::table);
-  const auto matrix = [&](DType dtype, int64_t width) {
-    return packed ? pool_.add_packed(dtype, rows, width, parameter.experts) : pool_.add(dtype, rows, width);
-  };
   Encoding encoding;
+  const auto matrix = [&](DType dtype, int64_t width) {
+    return packed || !encoding.is_plain() ? pool_.add_packed(dtype, rows, width, parameter.experts) : pool_.add(dtype, rows, width);
+  };
   if (const auto asked = format_.encodings.find(parameter.name()); asked != format_.encodings.end())
     encoding = asked->second = fitted(asked->second, parameter, cut);
   if (!encoding.is_plain()) {
     const Tensor codes = matrix(encoding.code_type(), encoding.code_cols(cols));
     return {{codes, encoding,
              encoding.is_grouped() ? matrix(encoding.scale_type(), encoding.scale_cols(cols))
-                                   : pool_.add(encoding.scale_type(), rows, 1)}};
+                                   : pool_.add(encoding.scale_type(), rows, 1)},
+            declare_lora(parameter)};
   }
   return {.values = matrix(format_.activations, cols),
           .lora = declare_lora(parameter),

@@ -119,7 +119,7 @@ Program gradient_program(const Model& model, const BatchInputs& batch, const Los
   }
 
   // The head is differentiated on the spot, while each chunk's logits exist.
-  const Tensor& weight = model.weight(Role::head).values;
+  const Tensor weight = widened(program, model.weight(Role::head).values, hidden.cols, hidden.dtype);
   const DeviceInfo& device = model.backend().info();
   const auto differentiate_chunk = [&](int64_t first, const Tensor& x, const Tensor& d_logits) {
     const auto d_weight = known.find(weight.storage.get());

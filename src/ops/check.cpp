@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "core/integer_codes.h"
 #include "core/sizes.h"
 #include "ops/communicator.h"
 #include "ops/op.h"
@@ -22,8 +23,10 @@ class ShapeChecker {
 
   void operator()(const Gather& op) const {
     if (op.out.dtype != DType::i32) activations("out", op.out);
-    shape("table", op.table, op.out.dtype, op.table.rows, op.out.cols, /*may_be_packed=*/true);
-    column("indices", op.indices, DType::i32, op.out.rows);
+    const bool is_whole = op.table.scales && !op.indices;
+    if (op.table.scales && !op.table.encoding.is_integer()) reject("table", op.table, "plain or in integers");
+    encoded("table", op.table, op.out.dtype, is_whole ? op.out.rows : op.table.rows, op.out.cols, /*may_be_packed=*/true);
+    if (!is_whole) column("indices", op.indices, DType::i32, op.out.rows);
   }
 
   void operator()(const Add& op) const {
@@ -414,6 +417,7 @@ class ShapeChecker {
                bool may_be_packed = false) const {
     const Encoding& encoding = tensor.encoding;
     if (encoding.is_plain()) return shape(name, tensor, plain, rows, cols, may_be_packed);
+    if (encoding.is_integer() && cols % kIntegerChunk != 0) reject(name, tensor, "in whole chunks of 32");
     shape(name, tensor, encoding.code_type(), rows, encoding.code_cols(cols), may_be_packed);
     shape("scales", tensor.scales, encoding.scale_type(), rows, encoding.scale_cols(cols), may_be_packed);
   }

@@ -16,16 +16,17 @@
 
 namespace tonic {
 
-// out[t] = table[indices[t]], of activations or of i32.
+// out[t] = table[indices[t]], of activations or of i32. A table in an integer encoding is widened. It may do
+// without indices, and then gives all of its rows.
 struct Gather {
   static constexpr std::string_view kName = "gather";
-  Tensor table;
+  EncodedTensor table;
   Tensor indices;  // i32 [tokens, 1]
   Tensor order;    // Neither this nor frozen_row is read here: they are handed to GatherGrad.
   Tensor out;
   int32_t frozen_row = -1;
 
-  auto operands() { return std::tie(table, indices, order, out); }
+  auto operands() { return std::tie(table, table.scales, indices, order, out); }
 };
 
 // out = a + b, where out may be a.

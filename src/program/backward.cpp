@@ -56,7 +56,8 @@ class BackwardRules {
 
   void operator()(const Linear& op) {
     const Tensor d_out = of(op.out);
-    const LinearInputGrad grad{d_out, op.weight, take(op.x), out_.temporary_like(op.x), op.offsets};
+    const Tensor weight = widened(out_, op.weight, op.x.cols, d_out.dtype);
+    const LinearInputGrad grad{d_out, weight, take(op.x), out_.temporary_like(op.x), op.offsets};
     contribute(op.x, out_.emit(grad).d_x);
     if (is_trained(op.weight))
       out_.emit(LinearWeightGrad{d_out, rematerialized(op.x), of(op.weight), op.offsets});

@@ -29,6 +29,11 @@ void Program::append(Op op) {
   ops_.push_back(std::move(op));
 }
 
+Tensor widened(Program& program, const EncodedTensor& weight, int64_t cols, DType dtype) {
+  if (!weight.scales) return weight;
+  return program.emit(Gather{.table = weight, .out = program.temporary(dtype, weight.rows, cols)}).out;
+}
+
 std::unordered_map<const Storage*, Uses> uses_in(const std::vector<Op>& ops) {
   std::unordered_map<const Storage*, Uses> all;
   for (size_t index = 0; index < ops.size(); ++index) {

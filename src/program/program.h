@@ -44,6 +44,9 @@ class Program {
   std::vector<size_t> segment_ends_;
 };
 
+// A weight as a gradient takes it: itself, or for one in integers a temporary that an op widens it into.
+Tensor widened(Program& program, const EncodedTensor& weight, int64_t cols, DType dtype);
+
 // Which ops of a list name one storage.
 struct Uses {
   size_t first;

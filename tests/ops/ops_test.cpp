@@ -64,11 +64,13 @@ TEST_P(Products, GiveARowTheSameBitsInAnyBatch) {
                                             {32, 2880},  {640, 1536}, {5120, 2880}, {6144, 4096}}
                                    : Shapes{{72, 1100}, {35, 67}, {128, 256}};
   for (const auto& [outputs, inputs] : shapes) {
-    for (const Encoding& encoding : dense_encodings(outputs % kFp8Block == 0 && inputs % kFp8Block == 0)) {
+    std::vector<Encoding> encodings = dense_encodings(outputs % kFp8Block == 0 && inputs % kFp8Block == 0);
+    if (inputs % 32 == 0) encodings.insert(encodings.end(), {kInt4, kInt6});
+    for (const Encoding& encoding : encodings) {
       Rig rig(backend(), dtype());
       emit_batches(rig, outputs, inputs, encoding, all_rows);
       EXPECT_EQ(fault_among_namesakes(rig.run()).what, "")
-          << outputs << " x " << inputs << ", " << (encoding.is_plain() ? "plain" : encoding.name());
+          << outputs << " x " << inputs << ", " << label_of(encoding);
     }
   }
 }

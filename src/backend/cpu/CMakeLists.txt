@@ -16,7 +16,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   tonic_cpu_kernels(avx2 ${avx2})
   tonic_cpu_kernels(avx512 ${avx512})
-  tonic_cpu_kernels(avx512_bf16 ${avx512} -mavx512bf16)
+  tonic_cpu_kernels(avx512_bf16 ${avx512} -mavx512bf16 -mavx512vnni)
   # Instrumenting and testing a set takes minutes, and the sanitizers see the same source in avx2.
   foreach(isa portable avx512 avx512_bf16)
     target_compile_options(tonic_cpu_${isa} PRIVATE -fno-sanitize=all)

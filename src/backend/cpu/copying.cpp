@@ -6,7 +6,25 @@
 
 namespace tonic::cpu::scalar {
 
+namespace {
+
+void gather_encoded(const Gather& op, Job& job) {
+  const PerWorker<std::byte> codes = job.per_worker<std::byte>(1, op.table.row_bytes());
+  const PerWorker<std::byte> scales = job.per_worker<std::byte>(1, op.table.scales.row_bytes());
+  const PerWorker<float> values = job.per_worker<float>(1, op.out.cols);
+  job.for_each_row(op.out.rows, op.out.cols, [&](int64_t t, int worker) {
+    const int64_t index = op.indices ? op.indices.data<int32_t>()[t] : t;
+    unpack_row(op.table, index, codes[worker].data);
+    unpack_row(op.table.scales, index, scales[worker].data);
+    op.table.encoding.decode(codes[worker].data, scales[worker].data, op.out.cols, values[worker].data);
+    convert(values[worker].data, DType::f32, op.out.data() + t * op.out.row_bytes(), op.out.dtype, op.out.cols);
+  });
+}
+
+}  // namespace
+
 void run(const Gather& op, Job& job) {
+  if (op.table.scales) return gather_encoded(op, job);
   const int64_t row_bytes = op.out.row_bytes();
   job.for_each_row(op.out.rows, op.out.cols, [&](int64_t t, int) {
     const int64_t index = op.indices.data<int32_t>()[t];

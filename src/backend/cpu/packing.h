@@ -3,7 +3,7 @@
 // The packed order of a weight, which every instruction set shares.
 //
 // Each matrix's rows are taken sixteen at a time, as panels. A panel is a run of groups, and a group holds
-// one column of the sixteen rows, or for bf16 and FP8 two columns with each row's pair side by side:
+// one column of the sixteen rows, or for 16-bit types and FP8 two columns with each row's pair side by side:
 //
 //   [matrices][rows / 16][columns / group columns][16][group columns]
 //
@@ -36,6 +36,12 @@ constexpr int64_t kGroupElements = kPanelWidth * kGroupColumns<T>;
 template <class T>
 inline __attribute__((always_inline)) View<T> panels_of(const Tensor& weight, int64_t matrix) {
   const View<T> all{weight.data<T>(), kPanelWidth * round_up(weight.cols, kGroupColumns<T>)};
+  return all.from(matrix * ceil_div(weight.rows / weight.matrices, kPanelWidth), 0);
+}
+
+// The same as 32-bit words, for a tensor whose groups have one for each row.
+inline __attribute__((always_inline)) View<const uint32_t> words_of(const Tensor& weight, int64_t matrix) {
+  const View<const uint32_t> all{weight.data<uint32_t>(), kPanelWidth * ceil_div(weight.row_bytes(), 4)};
   return all.from(matrix * ceil_div(weight.rows / weight.matrices, kPanelWidth), 0);
 }
 

@@ -46,8 +46,15 @@ inline Tensor slots_of(const Tensor& cache, const Heads& heads) {
 
 inline void run(const Gather& op) {
   for (int64_t t = 0; t < op.out.rows; ++t) {
-    const std::byte* row = op.table.data() + op.indices.data<int32_t>()[t] * op.table.row_bytes();
-    std::copy_n(row, op.out.row_bytes(), op.out.slice(t, 1).data());
+    const int64_t row = op.indices ? op.indices.data<int32_t>()[t] : t;
+    const std::byte* codes = op.table.data() + row * op.table.row_bytes();
+    if (!op.table.scales) {
+      std::copy_n(codes, op.out.row_bytes(), op.out.slice(t, 1).data());
+      continue;
+    }
+    std::vector<float> values(op.out.cols);
+    op.table.encoding.decode(codes, op.table.scales.data() + row * op.table.scales.row_bytes(), op.out.cols, values.data());
+    convert(values.data(), DType::f32, op.out.slice(t, 1).data(), op.out.dtype, op.out.cols);
   }
 }
 

@@ -160,8 +160,8 @@ TONIC_INLINE Vector shuffle(Vector a, Vector b) {
 }
 
 // Combines the lanes in a fixed tree.
-template <int Distance = kLanes / 2, class Combine>
-TONIC_INLINE float fold(Floats x, const Combine& combine) {
+template <int Distance = kLanes / 2, class Vector, class Combine>
+TONIC_INLINE auto fold(Vector x, const Combine& combine) {
   if constexpr (Distance == 0) {
     return x[0];
   } else {
