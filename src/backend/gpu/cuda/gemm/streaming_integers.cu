@@ -5,13 +5,17 @@
 
 namespace tonic::gpu::streaming {
 
-Kernel prepare_integers(const Device& device, const FusedLinear& fused) {
-  constexpr Tiling kHeld{.tokens = 1, .slabs = 1, .rounds = 2, .stages = 4, .splits = 4, .holds = true};
-  constexpr Tiling kPair{.tokens = 2, .slabs = 2, .rounds = 2, .stages = 4, .splits = 4};
-  constexpr Tiling k8{.tokens = 8, .slabs = 2, .rounds = 2, .stages = 2, .splits = 4};
-  constexpr Tiling k16{.tokens = 16, .slabs = 2, .rounds = 1, .stages = 3, .splits = 4};
-  constexpr Tiling kWide32{.tokens = 32, .slabs = 4, .rounds = 1, .stages = 4};
+namespace {
 
+constexpr Tiling kHeld{.tokens = 1, .slabs = 1, .rounds = 2, .stages = 4, .splits = 4, .holds = true};
+constexpr Tiling kPair{.tokens = 2, .slabs = 2, .rounds = 2, .stages = 4, .splits = 4};
+constexpr Tiling k8{.tokens = 8, .slabs = 2, .rounds = 2, .stages = 2, .splits = 4};
+constexpr Tiling k16{.tokens = 16, .slabs = 2, .rounds = 1, .stages = 3, .splits = 4};
+constexpr Tiling kWide32{.tokens = 32, .slabs = 4, .rounds = 1, .stages = 4};
+
+}  // namespace
+
+Kernel prepare_integers(const Device& device, const FusedLinear& fused) {
   const int64_t tokens = tokens_in_run(fused.linear);
   return for_integer_loader(fused.linear.weight.encoding, [&]<class Loader>(std::type_identity<Loader>) {
     if (fused.has_prologue()) return bind_gemm<Loader, kHeld>(device, fused);

@@ -52,7 +52,9 @@ struct Operands : Weights<Loader> {
   }
 
   __device__ RowFinish finish_of(int row) const {
-    return {bias != nullptr ? bias[row] : Bf16(-0.0F), Loader::kHasRowScales ? this->scales.data[row] : 1.0F};
+    RowFinish finish{bias != nullptr ? bias[row] : Bf16(-0.0F), 1.0F};
+    if constexpr (Loader::kHasRowScales) finish.scale = this->scales.data[row];
+    return finish;
   }
 };
 
