@@ -8,7 +8,6 @@
 
 #include "backend/gpu/cuda/ptx/widen.cuh"
 #include "backend/gpu/floats.cuh"
-#include "core/integer_codes.h"
 #include "ops/backend.h"
 
 namespace tonic::gpu {
@@ -18,7 +17,6 @@ struct DirectLoader {
   using Element = T;
   static constexpr int kChunkValues = sizeof(uint4) / sizeof(T);
   static constexpr bool kIsFp8 = std::is_same_v<T, Fp8>;  // Then so are the activations.
-  static constexpr int kParts = 1;
   static constexpr bool kHasBlockScales = kBlocks;
   static constexpr bool kHasRowScales = kIsFp8 && !kBlocks;
 };
@@ -33,7 +31,6 @@ Kernel for_direct_loader(const Linear& op, const Build& build) {
 // A widening loader is made from the scale of a chunk, and has:
 //
 //   kChunkValues     how many values a chunk holds
-//   kParts           into how many a row is split, to be summed apart
 //   Scale            how a scale is stored
 //   kHasRowScales    whether a row has one scale, which is applied to its sums. If not, chunks have scales
 //   kScalesEachChunk whether every chunk has its own, which are then worth keeping in shared memory
@@ -41,7 +38,6 @@ Kernel for_direct_loader(const Linear& op, const Build& build) {
 //   pair(chunk, i)   the chunk's values 2i and 2i + 1
 struct WideningLoader {
   static constexpr bool kIsFp8 = false;
-  static constexpr int kParts = 2;
 };
 
 // Undoes widen_fp4()'s factor and applies a block's exponent. One multiply does both up to kUsual, which is
@@ -97,77 +93,9 @@ class Fp8Loader : public WideningLoader {
   float scale_;
 };
 
-template <int kWords>
-struct alignas(kWords == 2 ? 8 : 4) Record {
-  uint32_t words[kWords];
-};
-
-// An encoding of core/integer_codes.h. A level is exact in bf16. Its scale and offset are rounded to that, and
-// so is the weight that they make.
-template <class Format>
-class IntegerLoader : public WideningLoader {
- public:
-  static constexpr IntegerFormat kFormat = Format::kValue;
-  static constexpr int kChunkValues = 4 * kFormat.values_in_word();
-  static constexpr int kParts = 4;  // Widening is so much of the work that it needs more warps.
-  static constexpr bool kHasRowScales = false;
-  static constexpr bool kScalesEachChunk = false;
-  using Scale = std::conditional_t<kFormat.record_bytes() == 2, uint16_t, Record<1 + kFormat.high_words()>>;
-
-  __device__ explicit IntegerLoader(uint32_t scale) : factors_{both_halves(scale, 0)} {}
-
-  template <int kWords>
-  __device__ explicit IntegerLoader(const Record<kWords>& record)
-      : factors_{both_halves(record.words[0], 0), both_halves(record.words[0], 1)} {
-    for (int i = 1; i < kWords; ++i) high_[i - 1] = record.words[i];
-  }
-
-  __device__ static bool is_usual(const auto& /*scale*/) { return true; }
-
-  template <bool kIsUsual>
-  __device__ uint32_t pair(const uint32_t (&chunk)[4], int i) const {
-    const uint32_t scale = factors_[kFormat.pairs_groups() ? i / 8 : 0];
-    const uint32_t levels = levels_of(chunk, i / 4, i % 4);
-    return kFormat.has_offsets ? multiply_add_pairs(levels, scale, factors_[1]) : multiply_pairs(levels, scale);
-  }
-
- private:
-  __device__ static uint32_t both_halves(uint32_t factors, int half) {
-    const float factor = half_of_pair<F16>(factors, half);
-    return pack_bf16(factor, factor);
-  }
-
-  __device__ uint32_t levels_of(const uint32_t (&chunk)[4], int octet, int pair) const {
-    if constexpr (kFormat.values_in_word() == 4) return widen_biased_bytes(chunk[2 * octet + pair % 2] >> pair / 2 * 8);
-    if constexpr (kFormat.has_table()) {
-      constexpr LevelTable kTable = level_table(kFormat.codes);
-      const auto found = [&](int half) { return look_up_nibbles(kTable.low, kTable.high, chunk[octet] >> 16 * half); };
-      return widen_biased_bytes(__byte_perm(found(0), found(1), 0x400 + 0x101 * pair));
-    }
-    constexpr int kHighBits = kFormat.high_words();
-    uint32_t codes = merge_bits(chunk[octet] >> 4 * pair, 0x000f000f, kPairOf128);
-    if constexpr (kHighBits > 0) {
-      const int place = (2 * octet + pair % 2) * kHighBits;
-      const int from = place % 8 + pair / 2 * 8;
-      const uint32_t high = high_[place / 8];
-      codes = merge_bits(from < 4 ? high << (4 - from) : high >> (from - 4), ((1 << kHighBits) - 1) * 0x00100010, codes);
-    }
-    return subtract_pairs(codes, kPairOf128 + kFormat.centre() * 0x00010001);
-  }
-
-  uint32_t factors_[2];
-  uint32_t high_[2] = {};
-};
-
-template <class Build>
-Kernel for_integer_loader(const Encoding& encoding, const Build& build) {
-  return with_integer_format(encoding, [&]<class Format>(Format) { return build(std::type_identity<IntegerLoader<Format>>{}); });
-}
-
 // Calls build(std::type_identity<Loader>), for an encoded weight beside bf16 activations.
 template <class Build>
 Kernel for_widening_loader(const Encoding& encoding, const Build& build) {
-  if (encoding.is_integer()) return for_integer_loader(encoding, build);
   if (encoding == kMxfp4) return build(std::type_identity<Mxfp4Loader>{});
   if (encoding.is_grouped()) return build(std::type_identity<Fp8Loader<true>>{});
   return build(std::type_identity<Fp8Loader<false>>{});

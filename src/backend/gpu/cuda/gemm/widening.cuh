@@ -5,7 +5,8 @@
 //
 // The weights are operand A, which the tensor cores take from registers, so a loader can widen them there.
 // The four lanes that share a row each take one chunk of it, 16 bytes of codes, and together those make a
-// round. That permutes K within a round: its step s has values 4s to 4s + 3 of each chunk. A row has a few parts, which are summed apart and then added in order. This is split-K, at a place that only the width decides, and it lets
+// round. That permutes K within a round: its step s has values 4s to 4s + 3 of each chunk. The two halves of
+// a row are summed apart and then added. This is split-K, at a place that only the width decides, and it lets
 // a single token give every SM enough warps.
 
 #include "backend/gpu/cuda/gemm/loaders.cuh"
@@ -21,15 +22,8 @@ constexpr int kStageChunks = kStageRounds * kRoundChunks;
 template <class Loader>
 constexpr int kOctets = Loader::kChunkValues / 8;
 
-// Each part of a row but the last is this many chunks.
-template <class Loader>
-__host__ __device__ int chunks_in_part(int chunks) {
-  return ceil_div(chunks, Loader::kParts * kStageChunks) * kStageChunks;
-}
-
-// A scale as a register holds it.
-template <class Loader>
-using HeldScale = std::conditional_t<sizeof(typename Loader::Scale) < 4, uint32_t, typename Loader::Scale>;
+// The first half of a row is this many stages.
+__host__ __device__ inline int stages_in_half(int chunks) { return ceil_div(chunks, 2 * kStageChunks); }
 
 // Fills this lane's i-th row in the operands of two steps, from one octet of its chunk.
 template <bool kIsUsual, class Loader>
@@ -47,16 +41,12 @@ struct Weights : EncodedMatrix<uint4, typename Loader::Scale> {
 
   __device__ int chunks() const { return this->codes.cols; }
 
-  // A chunk's scale, among those of its row in global memory. Chunks past the last repeat it.
-  __device__ const typename Loader::Scale* place_of_scale(const typename Loader::Scale* row, unsigned chunk) const {
+  // A chunk's scale, from those of its row in global memory. Chunks past the last repeat it.
+  __device__ auto scale_of(const typename Loader::Scale* row, unsigned chunk) const {
     chunk = min(chunk, chunks() - 1U);
-    return row + (Loader::kScalesEachChunk ? chunk : chunk * Loader::kChunkValues >> this->group_shift);
-  }
-
-  __device__ HeldScale<Loader> scale_of(const typename Loader::Scale* row, unsigned chunk) const {
-    if constexpr (Loader::kHasRowScales) return {};
-    __builtin_assume(__isGlobal(row));
-    return *place_of_scale(row, chunk);
+    if constexpr (Loader::kHasRowScales) return typename Loader::Scale{};
+    return __ldg(row +
+                 (Loader::kScalesEachChunk ? chunk : chunk * Loader::kChunkValues >> this->group_shift));
   }
 };
 

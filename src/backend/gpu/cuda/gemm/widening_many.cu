@@ -52,15 +52,15 @@ struct Operands : Weights<Loader> {
   }
 
   __device__ RowFinish finish_of(int row) const {
-    RowFinish finish{bias != nullptr ? bias[row] : Bf16(-0.0F), 1.0F};
-    if constexpr (Loader::kHasRowScales) finish.scale = this->scales.data[row];
-    return finish;
+    return {bias != nullptr ? bias[row] : Bf16(-0.0F), Loader::kHasRowScales ? this->scales.data[row] : 1.0F};
   }
 };
 
 template <class Loader, int N>
-__device__ __forceinline__ Floats<N> finished(const Floats<N>& sum, const RowFinish& row) {
-  return rounded<Bf16>((Loader::kHasRowScales ? sum * row.scale : sum) + static_cast<float>(row.bias));
+__device__ __forceinline__ Floats<N> joined(const Floats<N>& half, const Floats<N>& other_half,
+                                            const RowFinish& row) {
+  const Floats<N> sum = Loader::kHasRowScales ? (half + other_half) * row.scale : half + other_half;
+  return rounded<Bf16>(sum + static_cast<float>(row.bias));
 }
 
 // A block takes a token. Each 16 bytes of a round become the same pair of inputs from each of its chunks.
@@ -197,7 +197,7 @@ class MyRows {
   int expert_;
   int output_;
   const typename Loader::Scale* scales_[2];
-  HeldScale<Loader> next_[2];
+  decltype(+*scales_[0]) next_[2];
 };
 
 // The rounds from `first` up to `end`, where a stage or the row ends.
@@ -225,14 +225,14 @@ __device__ __forceinline__ Sums sum_rounds(Layout<Loader>& shared, Passed& passe
     if ((round + 1) % kStageRounds == 0 || round + 1 == end) shared.codes.release(passed.codes++);
   }
   await_wgmma<0>(sums);
-  shared.inputs.release(passed.inputs - 1);
+  if (first < end) shared.inputs.release(passed.inputs - 1);
   return sums;
 }
 
 // Two tokens at a time, since rounding a pair is much the quicker. A lane's pairs are eight tokens apart.
 template <bool kGated, class Loader, class Sums>
 __device__ __forceinline__ void store_results(const Operands<Loader>& op, const RowRun& run, int output,
-                                              const Sums& sums,
+                                              const Sums& low, const Sums& high,
                                               const RowFinish (&finishes)[2]) {
   Bf16* target = op.out[run.first + Sums::col(0)] + output;
   const int tokens = output < op.out.cols ? run.count - Sums::col(0) : 0;
@@ -240,7 +240,8 @@ __device__ __forceinline__ void store_results(const Operands<Loader>& op, const 
 #pragma unroll
   for (int j = 0; j < Sums::kMyCols; j += 2) {
     const auto results = [&](int i) {
-      return finished<Loader, 2>({sums.values[i][j], sums.values[i][j + 1]}, finishes[i]);
+      return joined<Loader, 2>({low.values[i][j], low.values[i][j + 1]},
+                               {high.values[i][j], high.values[i][j + 1]}, finishes[i]);
     };
     const Floats<2> first = kGated ? Gated<2>(results(0), results(1), op.glu).value() : results(0);
 #pragma unroll
@@ -258,16 +259,12 @@ __device__ __forceinline__ void multiply_tile(Layout<Loader>& shared, Passed& pa
                                               int first_output) {
   using Sums = WarpTile<16, kTokens>;
   MyRows<Loader> rows(op, run.expert, first_output);
-  const int part_rounds = chunks_in_part<Loader>(op.chunks()) / kRoundChunks;
+  const int middle = min(stages_in_half(op.chunks()) * kStageRounds, rounds_of(op));
+  const Sums low = sum_rounds<Sums>(shared, passed, rows, 0, middle);
   const RowFinish finishes[] = {rows.finish(0), rows.finish(1)};
-  Sums total{};
-#pragma unroll 1
-  for (int first = 0; first < rounds_of(op); first += part_rounds) {
-    const Sums part = sum_rounds<Sums>(shared, passed, rows, first, min(first + part_rounds, rounds_of(op)));
-    total.for_each([&](float& sum, int i, int j) { sum += part.values[i][j]; });
-  }
-  op.gated ? store_results<true>(op, run, rows.output(), total, finishes)
-           : store_results<false>(op, run, rows.output(), total, finishes);
+  const Sums high = sum_rounds<Sums>(shared, passed, rows, middle, rounds_of(op));
+  op.gated ? store_results<true>(op, run, rows.output(), low, high, finishes)
+           : store_results<false>(op, run, rows.output(), low, high, finishes);
 }
 
 template <class Loader>

@@ -7,46 +7,14 @@
 
 namespace tonic::gpu {
 
-__device__ __forceinline__ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
-  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-  return a;
-}
-
 __device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
 #if __CUDA_ARCH__ >= 900
   asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
 #else
   constexpr uint32_t kNegativeZeros = 0x80008000;
-  return multiply_add_pairs(a, b, kNegativeZeros);
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(kNegativeZeros));
 #endif
-}
-
-__device__ __forceinline__ uint32_t subtract_pairs(uint32_t a, uint32_t b) {
-  constexpr uint32_t kMinusOnes = 0xbf80bf80;
-  return multiply_add_pairs(b, kMinusOnes, a);
-}
-
-// (bits & mask) | rest, in the one instruction that the compiler would not find with two constants.
-__device__ __forceinline__ uint32_t merge_bits(uint32_t bits, uint32_t mask, uint32_t rest) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(rest));
-  return bits;
-}
-
-// The last place of this bf16 is one, so an integer under 128 in its low bits is added to it.
-constexpr uint32_t kPairOf128 = 0x43004300;
-
-// Bytes 0 and 2, each less 128. The low seven bits are added to 128, from which the eighth takes 128 or 256.
-__device__ __forceinline__ uint32_t widen_biased_bytes(uint32_t bytes) {
-  uint32_t taken;
-  asm("lop3.b32 %0, %1, 0x00800080, %2, 0xae;" : "=r"(taken) : "r"(bytes), "r"(kPairOf128));
-  return subtract_pairs(merge_bits(bytes, 0x007f007f, kPairOf128), taken);
-}
-
-// The entries of a table of sixteen bytes that the low four nibbles name.
-__device__ __forceinline__ uint32_t look_up_nibbles(uint64_t low, uint64_t high, uint32_t nibbles) {
-  const auto in = [&](uint64_t half) { return __byte_perm(half, half >> 32, nibbles & 0x7777); };
-  return __byte_perm(in(low), in(high), merge_bits(nibbles >> 1, 0x4444, 0x3210));
+  return a;
 }
 
 // Two of the eight bytes of a and b, each extended by its sign to sixteen bits.
