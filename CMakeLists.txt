@@ -35,8 +35,8 @@ if(TONIC_KERNELS_ONLY)
   return()
 endif()
 
-foreach(layer spec parallel backend/ref backend model check checkpoint text chat grammar hub data engine train server
-              runtime bench)
+foreach(layer spec parallel backend/ref backend model check checkpoint text chat grammar hub data engine train quantize
+              server runtime bench)
   add_subdirectory(src/${layer})
 endforeach()
 add_subdirectory(cli)

@@ -19,13 +19,19 @@ void print_export_costs(int64_t bytes_before, int64_t bytes_after, const ExportS
 
 }  // namespace
 
-void run_export(const ExportOptions& options) {
+void run_export(const ExportOptions& given) {
+  ExportOptions options = given;
+  options.on_progress = [](const std::string& line) { fmt::print(stderr, "{}\n", line); };
   const ExportResult result = export_model(options);
   for (const std::string& warning : result.warnings) fmt::print(stderr, "{}\n", warning);
   if (!result.choice.empty()) print_line(result.choice);
   print_line(fmt::format("Exported {} of {} weights: {}", format_bytes(result.bytes_after), result.format,
                          options.output_dir));
   if (result.scores) print_export_costs(result.bytes_before, result.bytes_after, *result.scores);
+  if (const auto& fidelity = result.fidelity) {
+    print_line(fmt::format("Against the original, on {} tokens of {}: KL {:.5f}, top-1 agreement {:.1f}%", fidelity->model.tokens,
+                           result.scores ? "the data" : "held-out text", fidelity->divergence, 100 * fidelity->top1_agreement));
+  }
 }
 
 }  // namespace tonic

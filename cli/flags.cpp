@@ -87,13 +87,17 @@ void add_train(CLI::App& app, int& status) {
 
 void add_export(CLI::App& app) {
   const auto [command, options] = add_command<ExportOptions>(
-      app, "export", "Write a model in bf16 or FP8, for Tonic, transformers and vLLM", run_export);
+      app, "export", "Write a model in bf16, FP8 or integers, for transformers, vLLM or llama.cpp", run_export);
   add_text(command, "--checkpoint", options.checkpoint, "MODEL",
            "A model, an adapter to merge into its base, or a run: its best checkpoint if it has finished")
       ->required();
   add_text(command, "--output-dir", options.output_dir, "DIR", "A new or empty folder")->required();
-  add_choice(command, "--quantize", options.quantize, {"fp8", "fp8-block"},
-             "Store projections in FP8, with a scale for each row or for each block of 128 x 128");
+  add_choice(command, "--format", options.format, {"safetensors", "gguf"}, "A Hugging Face folder, or one GGUF file");
+  std::vector<std::string> all = quantizations("safetensors");
+  std::ranges::copy(quantizations("gguf"), std::back_inserter(all));
+  add_choice(command, "--quantize", options.quantize, all, "Store the weights so. Those that begin with q are GGUF's");
+  add_list(command, "--calibration", options.calibration.sources, "SOURCE",
+           "Text from which to correct the rounding to integers [written by the model]");
   command
       .add_option("--max-shard-size", options.shard_bytes, "Split larger weights into files of this [5GB]")
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
@@ -111,7 +115,8 @@ void add_export(CLI::App& app) {
     command.get_option(flag)->needs("--data");
   command.footer(
       "Examples:\n  tonic export --checkpoint runs/tiny --output-dir tiny-bf16\n"
-      "  tonic export --checkpoint runs/tiny --output-dir tiny-fp8 --quantize fp8 --data held-out.jsonl");
+      "  tonic export --checkpoint runs/tiny --output-dir tiny-fp8 --quantize fp8 --data held-out.jsonl\n"
+      "  tonic export --checkpoint runs/tiny --output-dir tiny-gguf --format gguf --quantize q4_k_m");
 }
 
 void add_show_data(CLI::App& app) {
@@ -230,6 +235,7 @@ void add_bench_train(CLI::App& bench) {
   add_count(command, "--seq", options.seq, "Tokens in a sequence [likewise]");
   add_count(command, "--micro-batch", options.micro_batch, "Sequences in one pass [as many as fit]");
   add_count(command, "--steps", options.steps, "Steps to take the median of [20, or 7 on a CPU]");
+  add_count(command, "--lora", options.lora, "Train adapters of this rank, and leave the weights frozen", int64_t{1024});
   add_choice(command, "--recompute", options.recompute, {"auto", "none", "full"}, "As in `tonic train`");
   add_choice(command, "--optimizer", options.optimizer, {"adamw", "muon"}, "Likewise");
   add_choice(command, "--optimizer-state", options.optimizer_state, {"f32", "bf16"}, "Likewise");

@@ -62,6 +62,7 @@ int64_t context_of(const std::string& model) {
   const Path folder = model_folder(model, Needs::tokenizer);
   const Path base =
       Adapter::is_in(folder) ? model_folder(Adapter(folder).base().name, Needs::tokenizer) : folder;
+  if (is_gguf(base)) return Checkpoint(base).config().spec.context;
   const Json config = exists(base / "config.json") ? read_json(base / "config.json") : Json();
   for (const char* key : {"max_position_embeddings", "n_positions"}) {
     if (config.contains(key) && config[key].is_number_unsigned())

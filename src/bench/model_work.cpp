@@ -42,17 +42,17 @@ double prefill_flops(const Model& model, int64_t length) {
 }
 
 double decode_bytes(const Model& model, int64_t sequences, double context) {
-  double bytes = model.weight(Role::head).values.bytes();
+  const auto bytes_of = [](const EncodedTensor& weight) {
+    return weight.bytes() + static_cast<double>(weight.group_scales().bytes()) / weight.encoding.group_rows;
+  };
+  double bytes = bytes_of(model.weight(Role::head).values);
   for (int index = 0; index < model.parameters().size(); ++index) {
     const Parameter& parameter = model.parameters()[index];
     if (!is_layer_product(parameter)) continue;
 
     // The share of the experts that some sequence uses, if they all choose at random.
     const double unused = 1 - static_cast<double>(parameter.active_count()) / parameter.count();
-    const EncodedTensor& weight = model.weight(index).values;
-    bytes +=
-        (1 - std::pow(unused, sequences)) *
-        (weight.bytes() + static_cast<double>(weight.group_scales().bytes()) / weight.encoding.group_rows);
+    bytes += (1 - std::pow(unused, sequences)) * bytes_of(model.weight(index).values);
   }
   for (const LayerSpec& layer : model.spec().layers) {
     const AttentionSpec& attention = layer.attention;

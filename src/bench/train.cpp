@@ -9,6 +9,7 @@
 #include "bench/model_work.h"
 #include "bench/op_table.h"
 #include "bench/timing.h"
+#include "checkpoint/peft/trained_adapter.h"
 #include "core/console.h"
 #include "core/error.h"
 #include "core/random.h"
@@ -75,30 +76,36 @@ double median_step_seconds(Trainer& trainer, const Settings& settings, int64_t w
 void run_bench_train(const BenchTrainOptions& options) {
   const ModelSource source = ModelSource::open_or_preset(options.model, options.arch);
   const std::unique_ptr<Backend> backend = open_device(options.device);
+  const bool with_lora = options.lora > 0;
   const DType dtype =
-      training_dtype(options.device.dtype, backend->info(), source.spec(), source.checkpoint() == nullptr);
+      training_dtype(options.device.dtype, backend->info(), source.spec(), source.checkpoint() == nullptr && !with_lora);
   const bool on_host = backend->info().is_host;
   const Settings settings = bench_settings(options, source.spec(), on_host);
   const std::optional<Ceilings> ceilings =
       options.profile ? std::optional(measure_ceilings(*backend, dtype)) : std::nullopt;
-  const std::unique_ptr<Trainer> trainer =
-      fit_trainer(*backend, source.spec(), method_for(dtype, settings), settings);
+  Method method = method_for(dtype, settings);
+  if (with_lora) method.lora = new_lora(source.config(), options.lora, 2.0 * options.lora, {});
+  method.frozen = frozen_encodings(source.config(), options.device.dtype, with_lora, backend->info());
+  const std::unique_ptr<Trainer> trainer = fit_trainer(*backend, source.spec(), method, settings);
   trainer->allocate();
-  trainer->optimizer().load_weights(source.checkpoint() != nullptr ? source.checkpoint()->rows()
+  if (with_lora) source.load_into(trainer->model());
+  trainer->optimizer().load_weights(source.checkpoint() != nullptr && !with_lora ? source.checkpoint()->rows()
                                                                    : initial_weights(trainer->model(), 0));
 
   const double seconds = median_step_seconds(*trainer, settings, on_host ? 2 : 5);
   const double tokens_s = settings.step_tokens() / seconds;
 
-  // The backward pass counts as two forward passes, and recomputation as none.
+  // The backward pass counts as two forward passes, or one with frozen weights, and recomputation as none.
   const Model& model = trainer->model();
-  const double tflops = 3 * (layer_flops(model, settings.seq_len) + head_flops(model)) * tokens_s / 1e12;
+  const double tflops = (with_lora ? 2 : 3) * (layer_flops(model, settings.seq_len) + head_flops(model)) * tokens_s / 1e12;
+  const std::string dtype_name = method.frozen.empty() ? std::string(name_of(dtype)) : model.format().dtype_name();
   const StepPlan& plan = trainer->plan();
   if (options.json) {
     print_json({{"bench", "train"},
                 {"model", source.name()},
                 {"arch", source.config().family->name()},
-                {"dtype", name_of(dtype)},
+                {"dtype", dtype_name},
+{"lora", options.lora},
                 {"optimizer", settings.optimizer},
                 {"optimizer_state", settings.optimizer_state},
                 {"batch", plan.batch_size},
@@ -112,7 +119,7 @@ void run_bench_train(const BenchTrainOptions& options) {
   } else {
     print_line(fmt::format(
         "train {} ({}) in {}, {} x {} tokens: {:.1f} ms a step, {:.0f} tokens/s, {:.3f} TFLOP/s, {}",
-        source.name(), source.config().family->name(), name_of(dtype), plan.batch_size, plan.seq_len,
+        source.name(), source.config().family->name(), dtype_name, plan.batch_size, plan.seq_len,
         seconds * 1e3, tokens_s, tflops, format_bytes(trainer->bytes())));
   }
   if (!ceilings) return;

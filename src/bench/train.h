@@ -14,6 +14,7 @@ struct BenchTrainOptions {
   int64_t seq = 0;
   int64_t micro_batch = 0;
   int64_t steps = 0;
+  int64_t lora = 0;  // The rank of adapters on every projection, which are then all that is trained.
   std::string recompute = "auto";
   std::string optimizer = "adamw";
   std::string optimizer_state = "f32";

@@ -135,4 +135,10 @@ Tokenizer with_chat_template(const Tokenizer& tokenizer, const Path& file) {
   return Tokenizer(std::move(files));
 }
 
+std::map<std::string, std::string> chat_template_texts(const Tokenizer& tokenizer) {
+  std::map<std::string, std::string> texts;
+  for (const auto& [name, source] : template_sources(tokenizer.files())) texts[name] = source.text;
+  return texts;
+}
+
 }  // namespace tonic

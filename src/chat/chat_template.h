@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -58,5 +59,8 @@ class ChatTemplate {
 
 // The tokenizer with the template in that file in place of its own, or as it is if the path is empty.
 Tokenizer with_chat_template(const Tokenizer& tokenizer, const Path& file);
+
+// The texts of a tokenizer's chat templates, by name: "default", and perhaps "tool_use".
+std::map<std::string, std::string> chat_template_texts(const Tokenizer& tokenizer);
 
 }  // namespace tonic

@@ -94,7 +94,7 @@ EncodedTensor Rig::integer_weight(int64_t rows, int64_t cols, int64_t packing, c
     convert(bytes.data(), dtype, values.data(), DType::f64, rows * width);
     return given(dtype, rows, values, packing);
   };
-  const int64_t code_bytes = encoding.code_cols(cols) * size_of(encoding.code_type());
+  const int64_t code_bytes = encoding.code_bytes(cols);
   std::vector<std::byte> codes(rows * code_bytes);
   std::vector<std::byte> scales(rows * encoding.scale_bytes(cols));
   std::vector<float> values(cols);

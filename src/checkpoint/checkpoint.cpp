@@ -13,10 +13,15 @@
 namespace tonic {
 namespace {
 
-// Buffers that follow from the configuration, and activation scales, which Tonic takes afresh for each token.
-bool is_redundant(std::string_view tensor) {
-  constexpr std::string_view kEndings[] = {".inv_freq", ".attn.bias", ".attn.masked_bias", ".input_scale"};
-  return std::ranges::any_of(kEndings, [&](std::string_view ending) { return tensor.ends_with(ending); });
+// Buffers that follow from the configuration, scales of activations and of the KV cache, which Tonic takes
+// afresh, and the zeros that some quantizers write for a module that has no bias or zero point.
+bool is_redundant(std::string_view name, const StoredTensor& tensor) {
+  const auto ends_in_any = [&](std::initializer_list<std::string_view> endings) {
+    return std::ranges::any_of(endings, [&](std::string_view ending) { return name.ends_with(ending); });
+  };
+  return ends_in_any({".inv_freq", ".attn.bias", ".attn.masked_bias", ".weight_shape", ".input_scale", ".input_global_scale",
+                      ".input_zero_point", ".q_scale", ".k_scale", ".v_scale", ".kv_scale"}) ||
+         (ends_in_any({".bias", "_zero_point"}) && tensor.bytes.find_first_not_of('\0') == std::string_view::npos);
 }
 
 uint64_t hash_samples(const TensorFiles& files, uint64_t hash = 0) {
@@ -32,38 +37,46 @@ std::string hex(uint64_t hash) { return fmt::format("{:016x}", hash); }
 
 }  // namespace
 
-Checkpoint::Checkpoint(Path folder, std::shared_ptr<const Adapter> adapter)
-    : folder_(std::move(folder)),
-      config_(read_model_config(folder_)),
-      files_(TensorFiles::of_model(folder_)),
-      adapter_(std::move(adapter)) {
-  files_.rename([&](const std::string& stored) { return config_.family->usual_name(stored); });
-  if (config_.spec.tied_head) settle_tied_head();
-
-  for (const Parameter& parameter : ParameterTable(config_.spec)) {
-    std::vector<Part>& parts = parts_.emplace_back();
-    for (const StoredPart& part : config_.family->parts(parameter, config_.spec))
-      parts.push_back({part, PartReader(files_, part, config_.fp8_schemes)});
+Checkpoint::Checkpoint(Path path, std::shared_ptr<const Adapter> adapter)
+    : path_(std::move(path)), adapter_(std::move(adapter)) {
+  if (is_gguf(path_)) {
+    config_ = gguf_.emplace(path_, files_).config();
+  } else {
+    open_folder();
   }
+  for (const Parameter& parameter : ParameterTable(config_.spec)) parts_.push_back(base_parts(parameter));
   refuse_unused_tensors();
   if (adapter_) attach_adapter();
   note_encodings();
 }
 
-// A parameter whose parts are stored differently is widened. So is FP8 under an adapter, as in training.
+void Checkpoint::open_folder() {
+  config_ = read_model_config(path_);
+  files_ = TensorFiles::of_model(path_);
+  files_.rename([&](const std::string& stored) { return config_.family->usual_name(stored); });
+  if (config_.spec.tied_head) settle_tied_head();
+}
+
+// An adapter's tensors are arranged as the family's are, even where a GGUF file's are not.
+std::vector<Checkpoint::Part> Checkpoint::base_parts(const Parameter& parameter) const {
+  const std::vector<StoredPart> usual = config_.family->parts(parameter, config_.spec);
+  const std::vector<StoredPart> stored = gguf_ ? gguf_->parts(parameter) : usual;
+  std::vector<Part> parts;
+  parts.reserve(stored.size());
+  for (size_t i = 0; i < stored.size(); ++i)
+    parts.push_back({usual.size() == stored.size() ? usual[i] : stored[i], PartReader(files_, stored[i], config_.schemes)});
+  return parts;
+}
+
+// A parameter takes an encoding that holds all of its parts, and is widened if there is none.
 void Checkpoint::note_encodings() {
   const ParameterTable table(config_.spec);
-  config_.encodings = encode_projections(config_.spec, [&](const Parameter& parameter) {
-    const std::vector<Part>& parts = parts_[table.index_of(parameter.role, parameter.layer)];
-    Encoding common = parts.front().reader.encoding();
-    for (const Part& part : parts)
-      common.group_rows = std::gcd(common.group_rows, part.reader.encoding().group_rows);
-    const bool is_shared = std::ranges::all_of(parts, [&](const Part& part) {
-      return common.refines(part.reader.encoding()) &&
-             common.fp8_activations == part.reader.encoding().fp8_activations;
-    });
-    return is_shared && (!adapter_ || common == kMxfp4) ? common : Encoding{};
-  });
+  for (int index = 0; index < table.size(); ++index) {
+    Encoding common = parts_[index].front().reader.encoding();
+    for (const Part& part : parts_[index]) common = common_encoding(common, part.reader.encoding());
+    if (table[index].kind == ParameterKind::projection || (common.is_integer() && is_encodable_table(table[index], config_.spec)))
+      config_.encodings[table[index].name()] = common;
+  }
 }
 
 void Checkpoint::attach_adapter() {
@@ -80,11 +93,13 @@ void Checkpoint::attach_adapter() {
 
   parts_.clear();
   for (const Parameter& parameter : ParameterTable(spec)) {
-    std::vector<Part>& parts = parts_.emplace_back();
-    for (const StoredPart& part : config_.family->parts(parameter, spec)) {
-      parts.push_back(parameter.role == Role::embedding ? adapted(part, embedding, tables.embedding)
-                      : parameter.role == Role::head    ? adapted(part, stored_head, tables.head)
-                                                        : adapted(part, part, adapter_->change_of(part)));
+    if (parameter.role == Role::embedding) {
+      parts_.push_back({adapted(table_part(config_, Role::embedding), embedding, tables.embedding)});
+    } else if (parameter.role == Role::head) {
+      parts_.push_back({adapted(table_part(config_, Role::head), stored_head, tables.head)});
+    } else {
+      for (Part& part : parts_.emplace_back(base_parts(parameter)))
+        part = adapted(part.place, part.reader.part(), adapter_->change_of(part.place));
     }
   }
   refuse_unused_changes(tables.head);
@@ -103,7 +118,7 @@ Checkpoint::Part Checkpoint::adapted(const StoredPart& place, StoredPart stored,
   require(stored.rows + given >= place.rows,
           "the adapter {} has {} tokens, but lacks rows of {} for some past its base's {}",
           adapter_->folder().string(), place.rows, place.name, stored.rows);
-  return {place, PartReader(files_, stored, config_.fp8_schemes), change};
+  return {place, PartReader(files_, stored, config_.schemes), change};
 }
 
 // A head that stays tied is not among the parts.
@@ -121,7 +136,7 @@ void Checkpoint::refuse_unused_changes(const Adapter::Change& head) const {
   }
   for (const auto& [name, tensor] : tensors) {
     require(used.contains(&tensor) || peft_names::is_spare(name), "{} adapts nothing in {}", tensor.origin,
-            folder_.string());
+            path_.string());
   }
 }
 
@@ -142,11 +157,11 @@ void Checkpoint::settle_tied_head() {
 void Checkpoint::refuse_unused_tensors() const {
   std::set<const StoredTensor*> used;
   for (const std::vector<Part>& parts : parts_) {
-    for (const Part& part : parts) used.insert({part.reader.values(), part.reader.scales()});
+    for (const Part& part : parts) std::ranges::copy(part.reader.tensors(), std::inserter(used, used.end()));
   }
   const std::string head = table_part(config_, Role::head).name;
   for (const auto& [name, tensor] : files_.tensors()) {
-    require(used.contains(&tensor) || name == head || is_redundant(name),
+    require(used.contains(&tensor) || name == head || is_redundant(name, tensor),
             "{} has no place in the {} model that config.json describes", tensor.origin,
             config_.family->name());
   }
@@ -165,7 +180,7 @@ void Checkpoint::require_base_of(const Adapter& adapter) const {
   const AdapterBase& recorded = adapter.base();
   require((recorded.fingerprint.empty() || recorded.fingerprint == hex(hash_samples(files_))) &&
               (recorded.checksum.empty() || recorded.checksum == files_.checksum()),
-          "{} no longer holds the weights that the adapter {} was trained on", folder_.string(),
+          "{} no longer holds the weights that the adapter {} was trained on", path_.string(),
           adapter.folder().string());
 }
 
@@ -174,16 +189,14 @@ void Checkpoint::require_unchanged() const {
   if (adapter_) adapter_->files().require_unchanged();
 }
 
-int Checkpoint::merging_threads() const { return adapter_ ? usable_cores() : 1; }
-
 void Checkpoint::Part::read(int64_t first_row, int64_t rows, float* values, ThreadPool& threads) const {
-  reader.read(first_row, std::min(rows, reader.part().rows - first_row), values);
+  reader.read(first_row, std::min(rows, reader.part().rows - first_row), values, threads);
   if (change.pair) change.pair->apply(place, first_row, rows, values, threads);
   if (change.tokens) change.tokens->apply(place.cols, first_row, rows, values);
 }
 
 RowReader Checkpoint::rows() const {
-  const auto threads = std::make_shared<ThreadPool>(merging_threads());
+  const auto threads = std::make_shared<ThreadPool>(usable_cores());
   return [this, threads](int parameter, int64_t first_row, int64_t rows, float* values) {
     for (const Part& part : parts_[parameter]) {
       const StoredPart& place = part.place;
@@ -199,7 +212,7 @@ RowReader Checkpoint::rows() const {
 void Checkpoint::load_into(Model& model) const {
   std::future<void> nan_check = begin_nan_check(files_);
   if (adapter_) begin_nan_check(adapter_->files()).get();
-  ThreadPool threads(merging_threads());
+  ThreadPool threads(usable_cores());
   for (int parameter = 0; parameter < std::ssize(parts_); ++parameter) {
     for (const Part& part : parts_[parameter]) {
       const StoredPart& place = part.place;
@@ -207,7 +220,7 @@ void Checkpoint::load_into(Model& model) const {
       const Encoding& encoding = model.weight(parameter).values.encoding;
       if (!merges && !part.change.tokens && part.reader.part().rows == place.rows &&
           part.reader.loads_as_stored(encoding)) {
-        part.reader.load_into(model, parameter);
+        part.reader.load_into(model, parameter, threads);
         continue;
       }
       const auto load = [&](int64_t first, int64_t rows, float* values) {

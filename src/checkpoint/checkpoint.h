@@ -4,21 +4,23 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/model_config.h"
+#include "checkpoint/gguf/model.h"
 #include "checkpoint/part_reader.h"
 #include "checkpoint/peft/adapter.h"
 #include "checkpoint/row_blocks.h"
 
 namespace tonic {
 
-// A Hugging Face model folder, mapped into memory. Opening it checks that the tensors are those that the
+// A Hugging Face model folder or a GGUF file, mapped into memory. Opening it checks that the tensors are those that the
 // configuration describes, no more and no fewer.
 class Checkpoint {
  public:
   // With an adapter, the weights are read as if it had been merged into them.
-  explicit Checkpoint(Path folder, std::shared_ptr<const Adapter> adapter = {});
+  explicit Checkpoint(Path path, std::shared_ptr<const Adapter> adapter = {});
 
-  const Path& folder() const { return folder_; }
+  const Path& path() const { return path_; }
+  const std::optional<GgufModel>& gguf() const { return gguf_; }
+  int64_t file_bytes() const { return files_.file_bytes(); }
   const ModelConfig& config() const { return config_; }
   const std::shared_ptr<const Adapter>& adapter() const { return adapter_; }
 
@@ -29,7 +31,7 @@ class Checkpoint {
   // Sixteen hex digits from a sample of every tensor, which tell one set of weights from another.
   std::string fingerprint() const;
 
-  // How an adapter would know the folder's own weights, which takes reading them all.
+  // How an adapter would know the base's own weights, which takes reading them all.
   AdapterBase as_base(std::string name) const;
 
   // Throws unless those are the weights that the adapter records, if it records any.
@@ -51,6 +53,8 @@ class Checkpoint {
     void read(int64_t first_row, int64_t rows, float* values, ThreadPool& threads) const;
   };
 
+  void open_folder();
+  std::vector<Part> base_parts(const Parameter& parameter) const;
   void settle_tied_head();
   void refuse_unused_tensors() const;
   void attach_adapter();
@@ -58,11 +62,11 @@ class Checkpoint {
   void refuse_unused_changes(const Adapter::Change& head) const;
   void note_encodings();
   void require_unchanged() const;
-  int merging_threads() const;
 
-  Path folder_;
+  Path path_;
   ModelConfig config_;
   TensorFiles files_;
+  std::optional<GgufModel> gguf_;
   std::shared_ptr<const Adapter> adapter_;
   std::vector<std::vector<Part>> parts_;  // For each parameter.
   bool was_untied_ = false;

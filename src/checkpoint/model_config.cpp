@@ -93,7 +93,7 @@ ModelConfig read_model_config(const Path& folder) {
   const Family& family = find_family(fields.text("model_type"), path.string() + ": model_type");
   fields.notes().clear();
   ModelConfig config = read_model_fields(family, fields);
-  config.fp8_schemes = Fp8Schemes(fields.section("quantization_config"));
+  config.schemes = QuantizationSchemes(fields.section("quantization_config"));
   read_token_ids(fields, config);
   if (&family.saved_as() == &family)
     config.other_fields = std::make_shared<const Json>(unread_fields(json, fields));

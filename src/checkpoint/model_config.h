@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "checkpoint/families/family.h"
-#include "checkpoint/quantization_fields.h"
+#include "checkpoint/quantized/schemes.h"
 #include "model/model.h"
 
 namespace tonic {
@@ -16,7 +16,7 @@ namespace tonic {
 // How a folder stores its weights.
 struct WeightFormat {
   DType dtype = DType::bf16;  // Of whatever is plain.
-  Encoding projections;       // Plain, kFp8ByRow or kFp8ByBlock.
+  Encoding projections;       // Plain, kFp8ByRow, kFp8ByBlock, or int4 or int8 without offsets.
 };
 
 struct ModelConfig {
@@ -30,10 +30,10 @@ struct ModelConfig {
   // The fields of config.json that Tonic has no use for, which are carried along. It may be null.
   std::shared_ptr<const Json> other_fields;
 
-  // As a Checkpoint's files hold the projections, or the model that a preset stands for.
+  // As a Checkpoint's files hold the matrices, or the model that a preset stands for.
   Encodings encodings;
 
-  Fp8Schemes fp8_schemes;
+  QuantizationSchemes schemes;
   std::optional<int32_t> bos_id;
   std::vector<int32_t> eos_ids;
 

@@ -9,15 +9,19 @@
 
 namespace tonic {
 
-PartReader::PartReader(const TensorFiles& files, StoredPart part, const Fp8Schemes& schemes)
-    : part_(std::move(part)) {
+PartReader::PartReader(const TensorFiles& files, StoredPart part, const QuantizationSchemes& schemes)
+    : part_(std::move(part)), levels_(find_levels(files, part_, schemes)) {
+  if (levels_) {
+    encoding_ = levels_->encoding;
+    return;
+  }
   if (part_.shape.size() == 3 && files.tensors().contains(part_.name + "_blocks")) {
     require(part_.cols % kMxBlock == 0, "{} cannot hold rows of {} in blocks of {}",
             files.tensors().at(part_.name + "_blocks").origin, part_.cols, kMxBlock);
     const int64_t blocks = part_.cols / kMxBlock;
     values_ =
-        &files.bytes_at(part_.name + "_blocks", {part_.matrices, part_.matrix_rows(), blocks, kMxBlock / 2});
-    scales_ = &files.bytes_at(part_.name + "_scales", {part_.matrices, part_.matrix_rows(), blocks});
+        &files.typed_at(part_.name + "_blocks", {part_.matrices, part_.matrix_rows(), blocks, kMxBlock / 2}, StoredType::u8);
+    scales_ = &files.typed_at(part_.name + "_scales", {part_.matrices, part_.matrix_rows(), blocks}, StoredType::u8);
     encoding_ = kMxfp4;
     part_.transposed = false;  // Blocks always run along the inputs.
     return;
@@ -27,7 +31,7 @@ PartReader::PartReader(const TensorFiles& files, StoredPart part, const Fp8Schem
 }
 
 // Under either name, a scale multiplies the stored value.
-void PartReader::find_fp8_scales(const TensorFiles& files, const Fp8Schemes& schemes) {
+void PartReader::find_fp8_scales(const TensorFiles& files, const QuantizationSchemes& schemes) {
   require(part_.shape.size() == 2 && !part_.transposed, "{} cannot be read in FP8", values_->origin);
   const std::string inverse = part_.name + "_scale_inv";
   const std::string name = files.tensors().contains(inverse) ? inverse : part_.name + "_scale";
@@ -35,6 +39,7 @@ void PartReader::find_fp8_scales(const TensorFiles& files, const Fp8Schemes& sch
   const bool is_scalar =
       found != files.tensors().end() && (found->second.shape.empty() || found->second.shape == Shape{1});
   encoding_ = schemes.of(part_.module());
+  require(encoding_.codes == Encoding::Codes::fp8, "{} is FP8, which its quantization_config does not describe", values_->origin);
   const Shape groups = {ceil_div(part_.rows, encoding_.group_rows), encoding_.scale_cols(part_.cols)};
   scales_ = &files.at(name, is_scalar ? found->second.shape : groups);
   rows_in_scale_ = is_scalar ? part_.rows : encoding_.group_rows;
@@ -88,7 +93,26 @@ void PartReader::read_transposed(int64_t first_row, int64_t rows, float* values)
   }
 }
 
-void PartReader::read(int64_t first_row, int64_t rows, float* values) const {
+// The visitor says whether the row's factors are finite where it has put them.
+void PartReader::for_each_level_row(int64_t first_row, int64_t rows, ThreadPool& threads,
+                                    const std::function<bool(int64_t, const LevelRow&)>& is_finite) const {
+  constexpr int64_t kRowsInTask = 32;  // Some layouts have neighbouring rows in one cache line.
+  threads.for_each(ceil_div(rows, kRowsInTask), [&](int64_t task, int /*worker*/) {
+    LevelRow row;
+    for (int64_t index = task * kRowsInTask; index < std::min(rows, (task + 1) * kRowsInTask); ++index) {
+      levels_->read(part_.stored_row(first_row + index), row);
+      require(is_finite(index, row), "{} has a scale that is NaN or too large", levels_->tensors.front()->origin);
+    }
+  });
+}
+
+void PartReader::read(int64_t first_row, int64_t rows, float* values, ThreadPool& threads) const {
+  if (levels_) {
+    return for_each_level_row(first_row, rows, threads, [&](int64_t index, const LevelRow& row) {
+      row.widen(values + index * part_.cols);
+      return std::ranges::all_of(row.groups, [](const LevelRow::Group& group) { return std::isfinite(group.value_of(-128)); });
+    });
+  }
   constexpr int64_t kRowsInCache = 256;
   std::vector<float> scales(encoding_.scale_cols(part_.cols));
   for (int64_t row = first_row, count = 1; row < first_row + rows; row += count) {
@@ -109,10 +133,27 @@ void PartReader::read(int64_t first_row, int64_t rows, float* values) const {
 
 // Floats go to a weight of any encoding, since the model converts them.
 bool PartReader::loads_as_stored(const Encoding& target) const {
-  return encoding_.is_plain() ? part_.is_plain() : target.refines(encoding_);
+  return encoding_.is_plain() ? part_.is_plain() && !levels_ : target.refines(encoding_);
 }
 
-void PartReader::load_into(Model& model, int parameter) const {
+void PartReader::load_levels(Model& model, int parameter, ThreadPool& threads) const {
+  constexpr int64_t kBlockRows = 1024;
+  const Encoding& target = model.weight(parameter).values.encoding;
+  const int64_t code_bytes = target.code_bytes(part_.cols);
+  const int64_t scale_bytes = target.scale_bytes(part_.cols);
+  std::vector<std::byte> codes(std::min(kBlockRows, part_.rows) * code_bytes);
+  std::vector<std::byte> scales(std::min(kBlockRows, part_.rows) * scale_bytes);
+  for (int64_t first = 0; first < part_.rows; first += kBlockRows) {
+    const int64_t rows = std::min(kBlockRows, part_.rows - first);
+    for_each_level_row(first, rows, threads, [&](int64_t index, const LevelRow& row) {
+      return target.pack(row, &codes[index * code_bytes], &scales[index * scale_bytes]);
+    });
+    model.load_encoded_rows(parameter, part_.first_row + first, rows, codes.data(), scales.data());
+  }
+}
+
+void PartReader::load_into(Model& model, int parameter, ThreadPool& threads) const {
+  if (levels_) return load_levels(model, parameter, threads);
   if (encoding_.is_plain())
     return model.load_rows(parameter, part_.first_row, part_.rows, values_->bytes.data(),
                            memory_type(values_->type));

@@ -33,11 +33,11 @@ constexpr TypeInfo kTypes[] = {{"F32", DType::f32},
                                {"F16", DType::f16},
                                {"BF16", DType::bf16},
                                {"F8_E4M3", DType::fp8},
-                               {"U8", DType::u8}};
+                               {"U8", DType::u8}, {"I8", DType::u8}, {"I32", DType::i32}};
 
 const TypeInfo& info_of(StoredType type) { return kTypes[static_cast<int>(type)]; }
 
-bool holds_floats(StoredType type) { return type != StoredType::u8 && type != StoredType::other; }
+bool holds_floats(StoredType type) { return type < StoredType::u8; }
 
 std::string describe(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
 
@@ -89,6 +89,31 @@ void require_end_to_end(std::vector<const StoredTensor*> tensors, std::string_vi
   require(data.empty(), "{} has {} bytes after its last tensor", path.string(), data.size());
 }
 
+TensorFiles::Tensors parse_safetensors(std::string_view bytes, const Path& path) {
+  uint64_t header_bytes = 0;
+  require(bytes.size() >= sizeof(header_bytes), "{} is too short to be a safetensors file", path.string());
+  std::memcpy(&header_bytes, bytes.data(), sizeof(header_bytes));
+  bytes.remove_prefix(sizeof(header_bytes));
+  require(header_bytes <= std::min<uint64_t>(bytes.size(), kMaxHeaderBytes),
+          "{} is cut short, or is not a safetensors file: its header claims {} bytes", path.string(),
+          header_bytes);
+
+  const Json header = parse_json(bytes.substr(0, header_bytes), "the header of " + path.string());
+  require(header.is_object(), "the header of {} is not a JSON object", path.string());
+  const std::string_view data = bytes.substr(header_bytes);
+  TensorFiles::Tensors tensors;
+  std::vector<const StoredTensor*> added;
+  for (const auto& [name, entry] : header.items()) {
+    if (name == "__metadata__") continue;
+    const std::string origin = fmt::format("{}: tensor {}", path.string(), name);
+    const auto [place, is_new] = tensors.emplace(name, read_entry(entry, data, origin));
+    require(is_new, "{} is there twice", origin);
+    added.push_back(&place->second);
+  }
+  require_end_to_end(std::move(added), data, path);
+  return tensors;
+}
+
 }  // namespace
 
 DType memory_type(StoredType type) {
@@ -101,7 +126,7 @@ void StoredTensor::read(int64_t first, int64_t count, float* values) const {
   convert(bytes.data() + first * size_of(dtype), dtype, values, DType::f32, count);
 }
 
-TensorFiles::TensorFiles(const Path& file) : origin_(file) { add_file(file); }
+TensorFiles::TensorFiles(const Path& file) { add_safetensors(file); }
 
 TensorFiles TensorFiles::of_model(const Path& folder) {
   const Path single = folder / "model.safetensors";
@@ -122,34 +147,22 @@ TensorFiles TensorFiles::of_model(const Path& folder) {
             "{}: the shard of tensor {} must be a file in the same folder", files.origin_.string(), tensor);
     shards.insert(shard.get<std::string>());
   }
-  for (const std::string& shard : shards) files.add_file(folder / shard);
+  for (const std::string& shard : shards) files.add_safetensors(folder / shard);
   return files;
 }
 
-void TensorFiles::add_file(const Path& path) {
-  std::string_view bytes = files_.emplace_back(std::make_unique<WatchedFile>(path))->bytes();
-  uint64_t header_bytes = 0;
-  require(bytes.size() >= sizeof(header_bytes), "{} is too short to be a safetensors file", path.string());
-  std::memcpy(&header_bytes, bytes.data(), sizeof(header_bytes));
+void TensorFiles::add_safetensors(const Path& path) {
+  add_file(path, [&](std::string_view bytes) { return parse_safetensors(bytes, path); });
+}
+
+void TensorFiles::add_file(const Path& path, const std::function<Tensors(std::string_view)>& parse) {
+  if (origin_.empty()) origin_ = path;
+  const std::string_view bytes = files_.emplace_back(std::make_unique<WatchedFile>(path))->bytes();
   require(!bytes.starts_with("version https://git-lfs"), "{} is a Git LFS pointer: run `git lfs pull`",
           path.string());
-  bytes.remove_prefix(sizeof(header_bytes));
-  require(header_bytes <= std::min<uint64_t>(bytes.size(), kMaxHeaderBytes),
-          "{} is cut short, or is not a safetensors file: its header claims {} bytes", path.string(),
-          header_bytes);
-
-  const Json header = parse_json(bytes.substr(0, header_bytes), "the header of " + path.string());
-  require(header.is_object(), "the header of {} is not a JSON object", path.string());
-  const std::string_view data = bytes.substr(header_bytes);
-  std::vector<const StoredTensor*> added;
-  for (const auto& [name, entry] : header.items()) {
-    if (name == "__metadata__") continue;
-    const std::string origin = fmt::format("{}: tensor {}", path.string(), name);
-    const auto [place, is_new] = tensors_.emplace(name, read_entry(entry, data, origin));
-    require(is_new, "{} is in another shard too", origin);
-    added.push_back(&place->second);
-  }
-  require_end_to_end(std::move(added), data, path);
+  Tensors added = parse(bytes);
+  tensors_.merge(added);
+  if (!added.empty()) fail("{} is in another shard too", added.begin()->second.origin);
 }
 
 int64_t TensorFiles::file_bytes() const {
@@ -177,7 +190,7 @@ void TensorFiles::require_unchanged() const {
 }
 
 void TensorFiles::rename(const std::function<std::string(const std::string&)>& rename) {
-  std::map<std::string, StoredTensor> renamed;
+  Tensors renamed;
   for (const auto& [name, tensor] : tensors_) {
     require(renamed.emplace(rename(name), tensor).second, "{} is there under another name too",
             tensor.origin);
@@ -191,9 +204,9 @@ const StoredTensor& TensorFiles::at(const std::string& name, const Shape& shape)
   return tensor;
 }
 
-const StoredTensor& TensorFiles::bytes_at(const std::string& name, const Shape& shape) const {
+const StoredTensor& TensorFiles::typed_at(const std::string& name, const Shape& shape, StoredType type) const {
   const StoredTensor& tensor = shaped(name, shape);
-  require(tensor.type == StoredType::u8, "{} is not U8", tensor.origin);
+  require(tensor.type == type, "{} is not {}", tensor.origin, info_of(type).name);
   return tensor;
 }
 
@@ -220,7 +233,7 @@ TensorWriter::TensorWriter(const Path& path, std::span<const TensorEntry> entrie
   for (const TensorEntry& entry : entries) {
     const auto type =
         static_cast<StoredType>(std::ranges::find(kTypes, entry.dtype, &TypeInfo::dtype) - kTypes);
-    require(holds_floats(type), "{} tensors cannot be stored", name_of(entry.dtype));
+    require(type != StoredType::other, "{} tensors cannot be stored", name_of(entry.dtype));
     const int64_t begin = std::exchange(bytes_left_, bytes_left_ + bytes_of(type, entry.shape));
     header +=
         fmt::format(R"(,{}:{{"dtype":"{}","shape":{},"data_offsets":[{},{}]}})", Json(entry.name).dump(),

@@ -17,18 +17,21 @@
 namespace tonic {
 
 // The element types that Tonic reads. Files may hold others, in tensors that nothing asks for.
-enum class StoredType : uint8_t { f32, f16, bf16, fp8, u8, other };
+enum class StoredType : uint8_t { f32, f16, bf16, fp8, u8, i8, i32, other };
 
 // The type that holds the same bits in memory. It is for the floating-point types alone.
 DType memory_type(StoredType type);
 
 using Shape = std::vector<int64_t>;
 
+struct BlockType;
+
 struct StoredTensor {
   std::string origin;  // "folder/model.safetensors: tensor lm_head.weight", to begin an error with.
   StoredType type;
   Shape shape;
   std::string_view bytes;  // In the mapped file, and not necessarily aligned.
+  const BlockType* blocks = nullptr;  // For a quantized tensor of a GGUF file, whose type is `other`.
 
   // Converts the elements from `first` on.
   void read(int64_t first, int64_t count, float* values) const;
@@ -37,12 +40,21 @@ struct StoredTensor {
 // The tensors of one file or of several shards, mapped into memory. Every header is checked on opening.
 class TensorFiles {
  public:
+  using Tensors = std::map<std::string, StoredTensor>;
+
+  TensorFiles() = default;
   explicit TensorFiles(const Path& file);
 
   // model.safetensors, or the shards that model.safetensors.index.json lists.
   static TensorFiles of_model(const Path& folder);
 
-  const std::map<std::string, StoredTensor>& tensors() const { return tensors_; }
+  // Maps a file of any format, in whose bytes parse() finds the tensors.
+  void add_file(const Path& path, const std::function<Tensors(std::string_view bytes)>& parse);
+
+  const Tensors& tensors() const { return tensors_; }
+
+  // The new ones must lie in the same files.
+  void replace_tensors(Tensors tensors) { tensors_ = std::move(tensors); }
 
   int64_t file_bytes() const;
 
@@ -55,18 +67,17 @@ class TensorFiles {
   // Gives each tensor the name that rename(name) returns. Errors go on using the file's own.
   void rename(const std::function<std::string(const std::string&)>& rename);
 
-  // These throw unless the tensor is there and in this shape, and holds floats or bytes respectively.
+  // These throw unless the tensor is there and in this shape, and holds floats or that type respectively.
   const StoredTensor& at(const std::string& name, const Shape& shape) const;
-  const StoredTensor& bytes_at(const std::string& name, const Shape& shape) const;
+  const StoredTensor& typed_at(const std::string& name, const Shape& shape, StoredType type) const;
 
  private:
   const StoredTensor& shaped(const std::string& name, const Shape& shape) const;
-  TensorFiles() = default;
-  void add_file(const Path& path);
+  void add_safetensors(const Path& path);
 
   Path origin_;
   std::vector<std::unique_ptr<WatchedFile>> files_;
-  std::map<std::string, StoredTensor> tensors_;
+  Tensors tensors_;
 };
 
 // Throws, saying how to convert it, if the file is named like a PyTorch pickle.

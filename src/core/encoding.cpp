@@ -131,6 +131,17 @@ bool pack_levels(const LevelRow& row, int64_t group_cols, std::byte* codes, uint
   return are_finite;
 }
 
+// The levels are those of fp4, which are twice the values, and the scales are powers of two.
+bool pack_mxfp4(const LevelRow& row, uint8_t* codes, uint8_t* exponents) {
+  static constexpr Places kPlaces = places_in(Encoding::Codes::fp4);
+  for (size_t col = 0; col < row.levels.size(); col += 2)
+    *codes++ = kPlaces[row.levels[col] + 128] | kPlaces[row.levels[col + 1] + 128] << 4;
+  return std::ranges::all_of(row.groups, [&](const LevelRow::Group& group) {
+    *exponents = static_cast<uint8_t>(std::ilogb(group.scale) + 128);
+    return *exponents++ <= kMaxMxExponent;
+  });
+}
+
 // Each group's value of the largest magnitude takes the lowest level, which is the furthest from zero. With
 // offsets, the group's range is spread over all the levels.
 LevelRow nearest_levels(const Encoding& encoding, std::span<const float> values) {
@@ -220,6 +231,7 @@ int64_t Encoding::scale_cols(int64_t cols) const {
 int64_t Encoding::record_cols() const { return format_of(*this).pairs_groups() ? 2 * group_cols : group_cols; }
 
 bool Encoding::pack(const LevelRow& row, void* row_codes, void* row_scales) const {
+  if (*this == kMxfp4) return pack_mxfp4(row, static_cast<uint8_t*>(row_codes), static_cast<uint8_t*>(row_scales));
   return with_integer_format(*this, [&]<class Format>(Format) {
     return pack_levels<Format::kValue>(row, group_cols, static_cast<std::byte*>(row_codes), static_cast<uint16_t*>(row_scales));
   });

@@ -76,6 +76,7 @@ struct Encoding {
   DType scale_type() const;
   int64_t code_cols(int64_t cols) const;
   int64_t scale_cols(int64_t cols) const;
+  int64_t code_bytes(int64_t cols) const { return code_cols(cols) * size_of(code_type()); }
   int64_t scale_bytes(int64_t cols) const { return scale_cols(cols) * size_of(scale_type()); }
 
   // The columns that share a record of the scales' tensor. That is a group, or in some encodings two.
@@ -84,7 +85,7 @@ struct Encoding {
   // Quantizes `group_rows` rows, each group to the scale that its largest magnitude calls for.
   void encode(const float* values, int64_t cols, void* row_codes, void* row_scales) const;
 
-  // For an integer encoding that has the row's levels, and groups within its groups. Factors are rounded to f16,
+  // For MXFP4 or an integer encoding that has the row's levels, and groups within its groups. Factors are rounded to f16,
   // and it returns whether they are all finite.
   [[nodiscard]] bool pack(const LevelRow& row, void* row_codes, void* row_scales) const;
 

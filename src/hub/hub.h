@@ -52,9 +52,15 @@ struct PullOptions {
 bool is_repo_id(std::string_view name);
 void require_repo_id(std::string_view name);
 
+// Whether it is such an id, with or without the :TYPE that chooses one of the repo's GGUF files.
+bool is_model_id(std::string_view name);
+
+// Whether a file's name is that of a model in GGUF, or of its first part. A vision projector's is not.
+bool names_gguf_model(const std::string& file);
+
 // Brings a model's or an adapter's config, tokenizer and safetensors files into the cache and returns their
-// folder. If the Hub cannot be reached or denies access, a copy that is already there serves, with a warning.
-Path pull_model(std::string_view repo_id, const PullOptions& options = {},
+// folder, or with a :TYPE returns the GGUF file. If the Hub cannot be reached or denies access, a copy that is already there serves, with a warning.
+Path pull_model(std::string_view model_id, const PullOptions& options = {},
                 const HubSettings& settings = HubSettings::from_environment());
 
 }  // namespace tonic

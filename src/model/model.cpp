@@ -51,7 +51,7 @@ void upload_rotary_table(Backend& backend, const Tensor& table, const RotarySpec
 
 // The encoding that holds the same values in groups that this rank's part of the parameter keeps whole, and
 // that the kernels take: a power of two from 16 to 128 columns wide. Plain if there is none.
-Encoding fitted(Encoding encoding, const Parameter& parameter, const Cut& cut) {
+Encoding fitted(Encoding encoding, const Parameter& parameter, const Cut& cut, const DeviceInfo& device) {
   constexpr int64_t kNarrowestGroup = 16;
   if (!encoding.is_grouped()) return encoding;
   if (encoding == kMxfp4) {
@@ -63,7 +63,7 @@ Encoding fitted(Encoding encoding, const Parameter& parameter, const Cut& cut) {
   if (encoding.is_integer()) {
     // A row's last group may be short, unless ranks divide the row.
     const int64_t bounds = cut.cols.count < parameter.cols ? std::gcd(std::gcd(cut.cols.first, cut.cols.count), parameter.cols) : 0;
-    if (std::gcd(bounds, parameter.cols) % kIntegerChunk != 0) return {};
+    if (!device.integer_weights || std::gcd(bounds, parameter.cols) % kIntegerChunk != 0) return {};
     encoding.group_cols = std::gcd(encoding.group_cols, bounds);
     return encoding;
   }
@@ -128,13 +128,17 @@ Encodings encode_projections(const ModelSpec& spec, const std::function<Encoding
   return encodings;
 }
 
+bool is_encodable_table(const Parameter& parameter, const ModelSpec& spec) {
+  return parameter.kind == ParameterKind::table && (parameter.role == Role::embedding || parameter.role == Role::head) && !spec.learned_positions;
+}
+
 std::string ModelFormat::dtype_name() const {
   std::set<std::string_view> names;
   for (const auto& [_, encoding] : encodings) {
     if (encoding != kMxfp4) names.insert(encoding.is_plain() ? name_of(activations) : encoding.name());
   }
-  if (names.empty()) names.insert(name_of(activations));
-  return fmt::to_string(fmt::join(names, " and "));
+  if (names.size() < 2) return std::string(names.empty() ? name_of(activations) : *names.begin());
+  return fmt::format("{} and {}", fmt::join(names.begin(), std::prev(names.end()), ", "), *names.rbegin());
 }
 
 Model::Model(Backend& backend, const ModelSpec& spec, const ModelFormat& format)
@@ -149,6 +153,7 @@ Model::Model(Backend& backend, const ModelSpec& spec, const ModelFormat& format)
   if (format_.context == 0) format_.context = spec_.context;
 
   if (format_.sharding.stage == Sharding::kLastStage) {
+    require(format_.encodings.empty(), "--zero 3 cannot divide quantized weights: use --zero 2, or --dtype bf16");
     declare_shards();
   } else {
     for (const Parameter& parameter : parameters_) {
@@ -176,7 +181,7 @@ Weight Model::declare(const Parameter& parameter, const Cut& cut) {
     return packed || !encoding.is_plain() ? pool_.add_packed(dtype, rows, width, parameter.experts) : pool_.add(dtype, rows, width);
   };
   if (const auto asked = format_.encodings.find(parameter.name()); asked != format_.encodings.end())
-    encoding = asked->second = fitted(asked->second, parameter, cut);
+    encoding = asked->second = fitted(asked->second, parameter, cut, backend_.info());
   if (!encoding.is_plain()) {
     const Tensor codes = matrix(encoding.code_type(), encoding.code_cols(cols));
     return {{codes, encoding,

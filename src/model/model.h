@@ -19,6 +19,10 @@ using Encodings = std::map<std::string, Encoding>;
 // Gives every projection the encoding that choose(parameter) returns.
 Encodings encode_projections(const ModelSpec& spec, const std::function<Encoding(const Parameter&)>& choose);
 
+// Whether it is an embedding or a head that may be in an integer encoding. GPT-2's is not, since it is
+// rewritten as it loads.
+bool is_encodable_table(const Parameter& parameter, const ModelSpec& spec);
+
 struct ModelFormat {
   DType activations = DType::bf16;  // Also the dtype of every weight that is not quantized.
   Encodings encodings;              // A Model's own format has them as it has fitted them to its kernels.
@@ -36,7 +40,7 @@ struct ModelFormat {
   Sharding sharding;
   Communicator* tensor_parallel = nullptr;
 
-  // What the projections are in, other than MXFP4 experts: "bf16", or for a mixture "bf16 and fp8".
+  // What the listed matrices are in, other than MXFP4 experts: "bf16", or for a mixture "bf16, fp8 and int4".
   std::string dtype_name() const;
 };
 

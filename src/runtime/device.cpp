@@ -15,6 +15,8 @@ RankDevice open_device(const DeviceOptions& options, const Ranks& ranks) {
       open_rank_device(ranks, options.device, options.threads, options.collectives, options.enforce_eager);
   apply_verdict(*opened.backend, /*announces=*/ranks.leads());
   const DeviceInfo& info = opened.backend->info();
+  require(info.integer_weights || !encoding_named(options.dtype).value_or(Encoding{}).is_integer(),
+          "--dtype {} has no kernels on {}: use --dtype fp8, or --device cpu", options.dtype, info.kind);
   std::string line = fmt::format("Device: {} ({})", info.kind, info.description);
   if (opened.communicator) {
     line += fmt::format(" for {}, joined by {}",
@@ -22,7 +24,7 @@ RankDevice open_device(const DeviceOptions& options, const Ranks& ranks) {
                         opened.collectives);
     if (!info.is_host && opened.sharers > 1) line += fmt::format(" because {} share a GPU", opened.sharers);
   }
-  if (ranks.leads()) fmt::print(stderr, "{}\n", line);
+  if (ranks.leads() && options.announces) fmt::print(stderr, "{}\n", line);
   return opened;
 }
 

@@ -15,6 +15,7 @@ struct DeviceOptions {
   std::string dtype = "auto";
   int threads = 0;
   bool enforce_eager = false;
+  bool announces = true;  // Opening it says on standard error which device it is.
 
   // Zero ranks means as many as mpirun or srun started.
   int ranks = 1;
@@ -22,7 +23,6 @@ struct DeviceOptions {
   int rank_timeout_s = 1800;
 };
 
-// Opens the device and says on standard error which one it is.
 std::unique_ptr<Backend> open_device(const DeviceOptions& options);
 
 // The same for one of a job's ranks, which all call it.

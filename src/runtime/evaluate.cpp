@@ -85,6 +85,42 @@ void require_same_tokens(const ModelSource& one, const ModelSource& other) {
   }
 }
 
+// Two models, which are loaded once there is something to compare them on.
+class ModelPair {
+ public:
+  ModelPair(const ModelSource& source, const ModelSource& reference, const DeviceOptions& device, int64_t context)
+      : source_(source), reference_(reference), device_(device), context_(context) {}
+
+  void compare(std::span<const Excerpt> windows) {
+    while (loaded_.size() < 2) loaded_.push_back(load_model(loaded_.empty() ? source_ : reference_, device_, context_));
+    const int64_t rows = batch_rows(windows, loaded_[0].backend->info());
+    if (!comparer_ || comparer_->rows() < rows) {
+      comparer_.emplace(*loaded_[0].model, *loaded_[1].model, rows);
+      require_memory(*loaded_[0].backend, comparer_->bytes(), fmt::format("comparing {} tokens at a time (see --seq-len)", rows));
+      comparer_->allocate();
+    }
+    total_ += comparer_->compare(windows);
+  }
+
+  ModelComparison result(Evaluation counts = {}) const {
+    counts.tokens = total_.targets;
+    const auto targets = static_cast<double>(total_.targets);
+    ModelComparison result{counts, counts, total_.divergence / targets, total_.agreements / targets};
+    result.model.nats = total_.nats;
+    result.reference.nats = total_.reference_nats;
+    return result;
+  }
+
+ private:
+  const ModelSource& source_;
+  const ModelSource& reference_;
+  const DeviceOptions& device_;
+  int64_t context_;
+  std::vector<LoadedModel> loaded_;
+  std::optional<Comparer> comparer_;
+  Comparison total_;
+};
+
 }  // namespace
 
 Evaluation evaluate(const ModelSource& source, const EvalOptions& options, const LogprobSink& sink) {
@@ -115,28 +151,16 @@ ModelComparison compare(const ModelSource& source, const ModelSource& reference,
   require_same_tokens(source, reference);
   const int64_t max_window =
       longest_window(options, std::min(source.spec().context, reference.spec().context));
-  std::vector<LoadedModel> loaded;
-  std::optional<Comparer> comparer;
-  Comparison total;
-  const Evaluation counts = for_each_window(
+  ModelPair pair(source, reference, options.device, max_window);
+  return pair.result(for_each_window(
       source, options, std::min(source.spec().vocabulary, reference.spec().vocabulary), max_window,
-      /*every_token=*/false, [&](std::span<const Example> /*examples*/, std::span<const Excerpt> windows) {
-        while (loaded.size() < 2)
-          loaded.push_back(load_model(loaded.empty() ? source : reference, options.device, max_window));
-        const int64_t rows = batch_rows(windows, loaded[0].backend->info());
-        if (!comparer || comparer->rows() < rows) {
-          comparer.emplace(*loaded[0].model, *loaded[1].model, rows);
-          require_memory(*loaded[0].backend, comparer->bytes(),
-                         fmt::format("comparing {} tokens at a time (see --seq-len)", rows));
-          comparer->allocate();
-        }
-        total += comparer->compare(windows);
-      });
-  const auto targets = static_cast<double>(total.targets);
-  ModelComparison result{counts, counts, total.divergence / targets, total.agreements / targets};
-  result.model.nats = total.nats;
-  result.reference.nats = total.reference_nats;
-  return result;
+      /*every_token=*/false, [&](std::span<const Example> /*examples*/, std::span<const Excerpt> windows) { pair.compare(windows); }));
+}
+
+ModelComparison compare(const ModelSource& source, const ModelSource& reference, std::span<const Excerpt> windows, const DeviceOptions& device) {
+  ModelPair pair(source, reference, device, std::ranges::max(windows, {}, &Excerpt::size).size());
+  pair.compare(windows);
+  return pair.result();
 }
 
 }  // namespace tonic

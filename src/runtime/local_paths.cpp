@@ -52,7 +52,7 @@ bool is_path(const std::string& value, std::string_view key) {
 
 bool names_hub_model(const std::string& name) {
   std::error_code unreadable;
-  return is_repo_id(name) && !exists(Path(name), unreadable);
+  return is_model_id(name) && !exists(Path(name), unreadable);
 }
 
 std::string public_name(const std::string& path) {

@@ -29,9 +29,9 @@ std::string as_code(const std::string& name) {
   return "`" + take_complete_utf8(text) + "`";
 }
 
-// OWNER/NAME, from OWNER/NAME[@REVISION][/GLOB]. Empty if that is not how it begins.
+// OWNER/NAME, from OWNER/NAME[@REVISION][/GLOB or :TYPE]. Empty if that is not how it begins.
 std::string repo_of(std::string_view address) {
-  const RepoId repo(leading_repo_id(address));
+  const RepoId repo(leading_repo_id(address.substr(0, address.find(':'))));
   return is_repo_id(repo.name) ? repo.name : "";
 }
 

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <set>
+
+#include <fmt/format.h>
 
 #include "checkpoint/presets.h"
 #include "core/console.h"
@@ -32,9 +35,20 @@ Path base_folder(const Path& adapter, const std::string& base, Needs needs) {
 
 bool has_tokenizer(const Path& folder) { return exists(folder / "tokenizer.json"); }
 
+// A folder with no other model stands for its GGUF file, if it has just one.
+Path model_in(const Path& folder) {
+  if (exists(folder / "config.json") || Adapter::is_in(folder)) return folder;
+  std::set<std::string> names;
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+    if (const std::string name = entry.path().filename(); names_gguf_model(name)) names.insert(name);
+  }
+  require(names.size() <= 1, "{} holds several models, so name one of them: {}", folder.string(), fmt::join(names, ", "));
+  return names.empty() ? folder : folder / *names.begin();
+}
+
 // An adapter may bring a template alone, or its own settings for the base's vocabulary.
 Tokenizer borrowed_tokenizer(const Path& adapter, const Path& base) {
-  Tokenizer::Files files = {{"tokenizer.json", read_text(base / "tokenizer.json")}};
+  Tokenizer::Files files = is_gguf(base) ? load_gguf_tokenizer(base).files() : Tokenizer::Files{{"tokenizer.json", read_text(base / "tokenizer.json")}};
   const bool has_settings = exists(adapter / "tokenizer_config.json");
   for (const char* name : {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
                            "chat_template.jinja", Tokenizer::kToolTemplateFile}) {
@@ -53,7 +67,7 @@ Path pull_with_progress(const std::string& repo, Needs needs) {
 
 Path model_folder(const std::string& model, Needs needs) {
   const Path folder = model;
-  if (!exists(folder) && is_repo_id(model)) {
+  if (!exists(folder) && is_model_id(model)) {
     // A slip such as runs/tinny is not worth a request, and its name is nobody else's business.
     require(!exists(folder.parent_path()),
             "there is no model folder {0}; if it is a Hub id, `tonic pull {0}` prints a folder to use",
@@ -65,9 +79,10 @@ Path model_folder(const std::string& model, Needs needs) {
     }
   }
   require(exists(folder), "there is no model folder {}", model);
+  if (is_gguf(folder)) return folder;
   if (is_regular_file(folder)) refuse_pickle(folder);
-  require(is_directory(folder), "{} is a file, but a model is a folder", model);
-  if (!exists(folder / RunFolder::kRunFile)) return is_symlink(folder) ? canonical(folder) : folder;
+  require(is_directory(folder), "{} is a file, but a model is a folder or a GGUF file", model);
+  if (!exists(folder / RunFolder::kRunFile)) return model_in(is_symlink(folder) ? canonical(folder) : folder);
 
   // The link is followed once, so that every file comes from one checkpoint even while the run goes on.
   require(exists(folder / "latest"), "the training run {} has no checkpoint yet", model);
@@ -76,6 +91,7 @@ Path model_folder(const std::string& model, Needs needs) {
 
 Tokenizer load_tokenizer(const std::string& model) {
   const Path folder = model_folder(model, Needs::tokenizer);
+  if (is_gguf(folder)) return load_gguf_tokenizer(folder);
   if (has_tokenizer(folder) || !Adapter::is_in(folder)) return Tokenizer::load(folder);
   return borrowed_tokenizer(folder,
                             base_folder(folder, AdapterOptions(folder).base_name(), Needs::tokenizer));
@@ -88,7 +104,9 @@ ModelSource ModelSource::open(const std::string& model) {
   const Path weights = adapter ? base_folder(folder, base, Needs::everything) : folder;
   ModelSource source;
   source.checkpoint_ = std::make_shared<const Checkpoint>(weights, adapter);
-  source.base_name_ = exists(Path(base)) ? canonical(weights).string() : base;
+  // The parts of a split file are found by its name, so a link to it is not followed.
+  const Path lasting = is_directory(weights) ? canonical(weights) : canonical(absolute(weights).parent_path()) / weights.filename();
+  source.base_name_ = exists(Path(base)) ? lasting.string() : base;
   source.folder_ = folder;
   source.config_ = source.checkpoint_->config();
   source.name_ = exists(Path(model)) ? folder_name(model) : model;
@@ -114,14 +132,15 @@ ModelSource ModelSource::open_or_preset(const std::string& model, const std::str
 
 Tokenizer ModelSource::tokenizer() const {
   require(checkpoint_ != nullptr, "the preset {} has no tokenizer", name_);
+  if (checkpoint_->gguf() && !checkpoint_->adapter()) return checkpoint_->gguf()->tokenizer();
   if (has_tokenizer(folder_) || !checkpoint_->adapter()) return Tokenizer::load(folder_);
-  return borrowed_tokenizer(folder_, checkpoint_->folder());
+  return borrowed_tokenizer(folder_, checkpoint_->path());
 }
 
 std::optional<Tokenizer> ModelSource::tokenizer_if_any() const {
-  if (checkpoint_ == nullptr || !(has_tokenizer(folder_) || has_tokenizer(checkpoint_->folder())))
-    return std::nullopt;
-  return tokenizer();
+  if (checkpoint_ == nullptr) return std::nullopt;
+  const bool base_has_one = checkpoint_->gguf() ? checkpoint_->gguf()->has_tokenizer() : has_tokenizer(checkpoint_->path());
+  return base_has_one || has_tokenizer(folder_) ? std::optional(tokenizer()) : std::nullopt;
 }
 
 std::vector<int32_t> ModelSource::eos_ids(const Tokenizer& tokenizer) const {
@@ -134,13 +153,37 @@ Sampling ModelSource::sampling_defaults(const std::string& generation_config) co
   return default_sampling(generation_config == "auto" ? config_.generation_config : "");
 }
 
-ModelFormat ModelSource::format(const std::string& dtype) const {
-  ModelFormat format{.activations = dtype == "f32" ? DType::f32 : DType::bf16,
-                     .encodings = config_.encodings};
-  for (auto& [_, encoding] : format.encodings) {
-    if (dtype != "auto" && encoding != kMxfp4) encoding = encoding_named(dtype).value_or(Encoding{});
+namespace {
+
+Encodings encodings_for(const ModelSpec& spec, const Encodings& stored, const std::string& dtype) {
+  if (dtype == "auto") return stored;
+  const Encoding asked = encoding_named(dtype).value_or(Encoding{});
+  Encodings encodings;
+  for (const Parameter& parameter : ParameterTable(spec)) {
+    const bool is_table = asked.is_integer() && is_encodable_table(parameter, spec);
+    if (!is_table && parameter.kind != ParameterKind::projection) continue;
+    const Encoding own = stored.contains(parameter.name()) ? stored.at(parameter.name()) : Encoding{};
+    const bool stays = own == kMxfp4 || (own.is_integer() && (is_table || own.codes == asked.codes));
+    encodings[parameter.name()] = stays ? own : is_table ? kInt8 : asked;
   }
-  return format;
+  return encodings;
+}
+
+}  // namespace
+
+ModelFormat ModelSource::format(const std::string& dtype) const {
+  Encodings stored = config_.encodings;
+  if (checkpoint_ != nullptr && checkpoint_->adapter()) {
+    for (auto& [_, encoding] : stored) encoding = encoding == kMxfp4 ? encoding : Encoding{};
+  }
+  return {.activations = dtype == "f32" ? DType::f32 : DType::bf16, .encodings = encodings_for(spec(), stored, dtype)};
+}
+
+Encodings frozen_encodings(const ModelConfig& config, const std::string& dtype, bool with_lora, const DeviceInfo& device) {
+  require(with_lora || !encoding_named(dtype).value_or(Encoding{}).is_integer(), "--dtype {} freezes the weights, so it needs --lora", dtype);
+  Encodings encodings = with_lora ? encodings_for(config.spec, config.encodings, dtype) : Encodings{};
+  std::erase_if(encodings, [&](const auto& one) { return !one.second.is_integer() || !device.integer_weights; });
+  return encodings;
 }
 
 std::string describe(const ModelFormat& format) {
@@ -156,7 +199,7 @@ std::string what_would_fit(const ModelSource& source, const Model& model, int64_
   constexpr double kWeightsShare = 0.85;
   const double room = std::max(kWeightsShare * static_cast<double>(free), 1.0);
   int64_t least = model.bytes();
-  for (const char* dtype : {"bf16", "fp8"}) {
+  for (const char* dtype : {"bf16", "fp8", "int4"}) {
     ModelFormat format = source.format(dtype);
     format.context = model.format().context;
     format.tensor_parallel = model.format().tensor_parallel;
@@ -166,8 +209,8 @@ std::string what_would_fit(const ModelSource& source, const Model& model, int64_
     least = std::min(least, bytes);
   }
   const double times = static_cast<double>(least) / room;
-  std::string smaller = fmt::format("a model of up to about {} parameters would fit with --dtype fp8",
-                                    format_count(static_cast<double>(model.parameters().count()) / times));
+  std::string smaller = fmt::format("a model of up to about {} parameters would fit with --dtype {}",
+                                    format_count(static_cast<double>(model.parameters().count()) / times), model.backend().info().integer_weights ? "int4" : "fp8");
   if (model.backend().info().is_host || model.format().tensor_parallel != nullptr) return smaller;
   return fmt::format("{}, and so would this one on {} such devices", smaller,
                      std::bit_ceil(static_cast<uint64_t>(std::ceil(times))));
@@ -187,15 +230,11 @@ LoadedModel load_model(const ModelSource& source, const DeviceOptions& options, 
   format.tensor_parallel = loaded.communicator.get();
   loaded.model = std::make_unique<Model>(*loaded.backend, source.spec(), format);
   require_memory(*loaded.backend, loaded.model->bytes() * loaded.sharers,
-                 fmt::format("{} in {}", source.name(), describe(format)),
+                 fmt::format("{} in {}", source.name(), describe(loaded.model->format())),
                  [&](int64_t free) { return what_would_fit(source, *loaded.model, free / loaded.sharers); });
   ranks.gather(0);  // Ranks that share a device have all looked at it before any takes from it.
   loaded.model->allocate();
-  if (source.checkpoint() != nullptr) {
-    source.checkpoint()->load_into(*loaded.model);
-  } else {
-    loaded.model->randomize(0);
-  }
+  source.load_into(*loaded.model);
   return loaded;
 }
 

@@ -22,7 +22,7 @@ enum class Needs : uint8_t { everything, tokenizer };
 Path pull_with_progress(const std::string& repo, Needs needs);
 
 // The folder that holds MODEL's files: a Hugging Face folder itself, a training run's newest checkpoint, or a
-// Hub model's place in the cache.
+// Hub model's place in the cache. For a model in GGUF it is the file.
 Path model_folder(const std::string& model, Needs needs);
 
 // MODEL's tokenizer, for which no weights are fetched. An adapter takes from its base what it lacks.
@@ -59,8 +59,12 @@ class ModelSource {
   // What --generation-config leaves of the model's own sampling settings.
   Sampling sampling_defaults(const std::string& generation_config) const;
 
-  // What --dtype means for this model: "auto" keeps each projection as it is stored. MXFP4 experts stay so in
-  // any dtype, since widening them would change no value.
+  // Fills an allocated model with the weights, which for a preset are random.
+  void load_into(Model& model) const { checkpoint_ != nullptr ? checkpoint_->load_into(model) : model.randomize(0); }
+
+  // What --dtype means for this model: "auto" keeps each matrix as it is stored, unless an adapter is merged into
+  // them. MXFP4 experts stay so in any dtype, since widening them would change no value. Beside projections in
+  // integers, the embedding and the head are in int8.
   ModelFormat format(const std::string& dtype) const;
 
  private:
@@ -70,6 +74,9 @@ class ModelSource {
   Path folder_;
   std::shared_ptr<const Checkpoint> checkpoint_;
 };
+
+// What --dtype means in training, for the weights that LoRA leaves frozen. It lists only those in integers.
+Encodings frozen_encodings(const ModelConfig& config, const std::string& dtype, bool with_lora, const DeviceInfo& device);
 
 std::string describe(const ModelFormat& format);  // "bf16 with MXFP4 experts"
 

@@ -175,7 +175,7 @@ TEST_F(CheckpointTest, EveryFormatRoundTripsWithinItsPrecision) {
       const Encodings all = encode_projections(
           config.spec, [&, format = format](const Parameter&) { return format.projections; });
       EXPECT_EQ(checkpoint.config().encodings == all,
-                format.projections.is_plain() || fp8_share(config, format) == 1);
+                format.projections.is_plain() || quantized_share(config, format) == 1);
       for (int index = 0; index < ParameterTable(config.spec).size(); ++index) {
         for (int64_t i = 0; const float value : read_parameter(index)) {
           const float expected = weight_at(index, i++);

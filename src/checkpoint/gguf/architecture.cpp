@@ -114,7 +114,7 @@ GgufArchitecture GgufArchitecture::of(const ModelConfig& config) {
   fail("GGUF has no architecture for {}", family);
 }
 
-ModelConfig GgufArchitecture::read_config(const Json& metadata, const std::map<std::string, StoredTensor>& tensors,
+ModelConfig GgufArchitecture::read_config(const Json& metadata, const TensorFiles::Tensors& tensors,
                                           const std::string& origin) const {
   Json fields = fields_in(metadata, traits_->name, origin);
   std::string_view family = traits_->families[0];

@@ -27,7 +27,7 @@ class GgufArchitecture {
   static constexpr const char* kFrequencyDivisors = "rope_freqs.weight";
 
   // Refuses any key of the architecture's that it does not know.
-  ModelConfig read_config(const Json& metadata, const std::map<std::string, StoredTensor>& tensors,
+  ModelConfig read_config(const Json& metadata, const TensorFiles::Tensors& tensors,
                           const std::string& origin) const;
 
   // The keys that describe a model, and its frequency divisors if it needs any.

@@ -139,8 +139,7 @@ int64_t count_in(const Json& metadata, const char* key, int64_t fallback, int64_
 
 }  // namespace
 
-std::map<std::string, StoredTensor> parse_gguf(std::string_view bytes, const std::string& origin, Json& metadata) {
-  require(!bytes.starts_with("version https://git-lfs"), "{} is a Git LFS pointer: run `git lfs pull`", origin);
+TensorFiles::Tensors parse_gguf(std::string_view bytes, const std::string& origin, Json& metadata) {
   require(bytes.starts_with(kGgufMagic), "{} is not a GGUF file", origin);
   HeaderCursor header(bytes.substr(kGgufMagic.size()), origin);
   const auto version = header.number<uint32_t>();
@@ -170,7 +169,7 @@ std::map<std::string, StoredTensor> parse_gguf(std::string_view bytes, const std
   require(std::has_single_bit<uint64_t>(alignment), "{}: key general.alignment is not a power of two", origin);
   const std::string_view data = bytes.substr(std::min<size_t>(round_up(header.position() - bytes.data(), alignment), bytes.size()));
   std::ranges::stable_sort(listed, {}, &ListedTensor::offset);
-  std::map<std::string, StoredTensor> tensors;
+  TensorFiles::Tensors tensors;
   for (uint64_t end = 0; auto& [name, tensor, offset, size] : listed) {
     require(offset == static_cast<uint64_t>(round_up(static_cast<int64_t>(end), alignment)),
             "{} does not start where the one before it ends", tensor.origin);
@@ -183,7 +182,7 @@ std::map<std::string, StoredTensor> parse_gguf(std::string_view bytes, const std
 }
 
 TensorFiles open_gguf(const Path& path, Json& metadata) {
-  TensorFiles files = TensorFiles::empty(path);
+  TensorFiles files;
   files.add_file(path, [&](std::string_view bytes) { return parse_gguf(bytes, path, metadata); });
   const int64_t parts = count_in(metadata, "split.count", 1, 99999, path);
   if (parts <= 1) return files;

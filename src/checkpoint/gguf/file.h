@@ -2,7 +2,6 @@
 
 // The GGUF container: a header of typed keys, a list of tensors, then the tensors' bytes. It is little-endian.
 
-#include <map>
 #include <string>
 
 #include "checkpoint/safetensors.h"
@@ -20,7 +19,7 @@ constexpr std::pair<uint32_t, StoredType> kGgufFloats[] = {{0, StoredType::f32},
 
 // Reads the keys into the object `metadata`, and gives the tensors, with their slowest axis first. Errors start
 // with `origin`, and name the key or tensor.
-std::map<std::string, StoredTensor> parse_gguf(std::string_view bytes, const std::string& origin, Json& metadata);
+TensorFiles::Tensors parse_gguf(std::string_view bytes, const std::string& origin, Json& metadata);
 
 // Maps a file, or all the parts of one that is split, given the first.
 TensorFiles open_gguf(const Path& path, Json& metadata);

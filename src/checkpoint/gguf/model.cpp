@@ -12,32 +12,40 @@
 namespace tonic {
 namespace {
 
+// Keys under "general.sampling.", and the same in generation_config.json.
+constexpr std::pair<const char*, const char*> kSamplingFields[] = {{"temp", "temperature"}, {"top_k", "top_k"}, {"top_p", "top_p"}};
+
 // As generation_config.json would have it.
 std::string sampling_in(const Json& metadata) {
   Json settings = Json::object();
-  for (const auto& [key, field] : {std::pair{"temp", "temperature"}, {"top_k", "top_k"}, {"top_p", "top_p"}}) {
+  for (const auto& [key, field] : kSamplingFields) {
     if (const auto found = metadata.find(fmt::format("general.sampling.{}", key)); found != metadata.end()) settings[field] = *found;
   }
   if (settings.empty()) return {};
-  settings["do_sample"] = true;
   return settings.dump(2);
+}
+
+std::shared_ptr<const Json> open_metadata(const Path& path, TensorFiles& files) {
+  const auto metadata = std::make_shared<Json>();
+  files = open_gguf(path, *metadata);
+  return metadata;
 }
 
 }  // namespace
 
-bool is_gguf(const Path& model) { return strcasecmp(model.extension().c_str(), ".gguf") == 0 && !is_directory(model); }
+bool is_gguf(const Path& model) { return is_regular_file(model) && (strcasecmp(model.extension().c_str(), ".gguf") == 0 || MappedFile(model).bytes().starts_with(kGgufMagic)); }
 
-GgufModel::GgufModel(Json metadata, const Path& path, TensorFiles& files)
-    : metadata_(std::make_shared<const Json>(std::move(metadata))),
+GgufModel::GgufModel(const Path& path, TensorFiles& files)
+    : metadata_(open_metadata(path, files)),
       path_(path),
       architecture_(GgufArchitecture::named(*metadata_, path)),
       config_(architecture_.read_config(*metadata_, files.tensors(), path)) {
   read_gguf_token_ids(*metadata_, config_);
   config_.generation_config = sampling_in(*metadata_);
 
-  std::map<std::string, StoredTensor> unused = files.tensors();
+  TensorFiles::Tensors unused = files.tensors();
   unused.erase(GgufArchitecture::kFrequencyDivisors);
-  std::map<std::string, StoredTensor> parts;
+  TensorFiles::Tensors parts;
   for (const GgufTensor& wanted : architecture_.tensors(config_)) {
     const auto found = unused.extract(wanted.name);
     require(!found.empty(), "{} has no tensor {}", path.string(), wanted.name);
@@ -58,10 +66,21 @@ bool GgufModel::has_tokenizer() const { return has_gguf_tokenizer(*metadata_); }
 
 Tokenizer GgufModel::tokenizer() const { return read_gguf_tokenizer(*metadata_, path_); }
 
+Json gguf_sampling_keys(const ModelConfig& config) {
+  Json keys = Json::object();
+  if (config.generation_config.empty()) return keys;
+  const Json settings = parse_json(config.generation_config, "generation_config.json");
+  for (const auto& [key, field] : kSamplingFields) {
+    if (!settings.contains(field) || !settings[field].is_number()) continue;
+    const bool is_count = std::string_view(key) == "top_k";
+    keys[fmt::format("general.sampling.{}", key)] = is_count ? Json(settings[field].get<int32_t>()) : Json(settings[field].get<double>());
+  }
+  return keys;
+}
+
 Tokenizer load_gguf_tokenizer(const Path& path) {
-  Json metadata;
-  open_gguf(path, metadata);
-  return read_gguf_tokenizer(metadata, path);
+  TensorFiles files;
+  return read_gguf_tokenizer(*open_metadata(path, files), path);
 }
 
 }  // namespace tonic

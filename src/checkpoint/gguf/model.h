@@ -1,26 +1,25 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 
 #include "checkpoint/gguf/architecture.h"
 #include "text/tokenizer.h"
 
 namespace tonic {
 
-// Whether a model is such a file. The name decides, in any letter case.
+// Whether a model is such a file. Its name or its first bytes decide.
 bool is_gguf(const Path& model);
 
 // What a GGUF file says of its model, in the terms of a Hugging Face folder.
 class GgufModel {
  public:
-  // `files` are the file's tensors, which take the names and shapes of the parts() that they hold.
-  GgufModel(Json metadata, const Path& path, TensorFiles& files);
+  // Maps it as `files`, whose tensors take the names and shapes of the parts() that they hold.
+  GgufModel(const Path& path, TensorFiles& files);
 
   const ModelConfig& config() const { return config_; }
 
-  std::vector<StoredPart> parts(const Parameter& parameter, const ModelSpec& spec) const {
-    return architecture_.parts(*config_.family, parameter, spec);
+  std::vector<StoredPart> parts(const Parameter& parameter) const {
+    return architecture_.parts(*config_.family, parameter, config_.spec);
   }
 
   bool has_tokenizer() const;
@@ -32,6 +31,9 @@ class GgufModel {
   GgufArchitecture architecture_;
   ModelConfig config_;
 };
+
+// The keys that give a model's own sampling settings.
+Json gguf_sampling_keys(const ModelConfig& config);
 
 // For a file whose weights are not wanted.
 Tokenizer load_gguf_tokenizer(const Path& path);

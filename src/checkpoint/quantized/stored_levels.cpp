@@ -196,7 +196,7 @@ class IntegerModule {
 std::optional<StoredLevels> find_levels(const TensorFiles& files, const StoredPart& part,
                                         const QuantizationSchemes& schemes) {
   if (const auto found = files.tensors().find(part.name); found != files.tensors().end() && found->second.blocks != nullptr) {
-    const StoredTensor* tensor = &files.typed_at(part.name, part.shape, StoredType::other);
+    const StoredTensor* tensor = &found->second;
     require(part.shape.size() == 2, "{} is quantized, but is not a matrix", tensor->origin);
     return StoredLevels{tensor->blocks->encoding, {tensor}, [tensor, cols = part.cols](int64_t row, LevelRow& target) {
                           tensor->blocks->read_row(tensor->bytes.data() + row * tensor->blocks->row_bytes(cols), cols, target);

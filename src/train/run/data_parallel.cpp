@@ -78,7 +78,9 @@ int64_t DataParallel::longest_sequence(int64_t batch_size, int64_t most, int64_t
 void DataParallel::fit(int64_t batch_size, int64_t seq_len, int64_t micro_batch_hint, int64_t data_bytes) {
   require_step_size(batch_size, seq_len);
   broadcast(Command::fit, batch_size, seq_len, micro_batch_hint, job_.chat_tokens);
-  method_.lora = job_.method().lora;
+  const Method settled = job_.method();
+  method_.lora = settled.lora;
+  method_.frozen = settled.frozen;
   trainer_ = fit_trainer(backend_, job_.model.spec, method_, own_share(batch_size, seq_len), micro_batch_hint,
                          data_bytes);
   const StepPlan agreed = leanest(ranks_.gather(trainer_->plan()));

@@ -48,17 +48,33 @@ Method TrainingJob::method() const {
     return method;
   }
   require(base != nullptr, "--lora adapts trained weights, so it needs --model");
-  require(!belongs_to_unfinished_run(base->folder()),
+  require(!belongs_to_unfinished_run(base->path()),
           "an adapter needs its base for good, but the unfinished run may yet remove {}: adapt a copy from "
           "`tonic export`",
-          base->folder().string());
+          base->path().string());
   require(!method.muon_momentum, "--optimizer muon is for whole matrices, so it does not go with --lora");
   const double alpha =
       settings.lora_alpha == Settings::kAutomatic ? 2.0 * settings.lora : settings.lora_alpha;
   method.lora = base->adapter() ? lora_going_on(*base, settings)
                                 : new_lora(model, settings.lora, alpha, settings.lora_target_modules);
   add_token_rows(*method.lora, *base, chat_tokens);
+
+  // What is trained itself, or has an earlier adapter's change merged into it, is widened.
+  method.frozen = frozen;
+  const ParameterTable table(model.spec);
+  for (int index = 0; index < table.size(); ++index) {
+    const std::string name = table[index].name();
+    const Adapter::Change& change = base->change_of(index);
+    if (method.lora->whole.contains(name) || method.lora->tokens.contains(name) || change.tokens ||
+        (change.pair && method.lora->width(table[index]) == 0))
+      method.frozen.erase(name);
+  }
   return method;
+}
+
+std::string TrainingJob::dtype_name() const {
+  if (frozen.empty()) return std::string(name_of(dtype));
+  return fmt::format("{} on {}", name_of(dtype), ModelFormat{.encodings = frozen}.dtype_name());
 }
 
 void TrainingJob::prepare_adapter(const std::optional<Path>& checkpoint, bool has_chats) {
@@ -94,7 +110,7 @@ RowReader TrainingJob::starting_weights(const Model& trained) const {
 
 Json TrainingJob::model_definition() const {
   Json definition = model_fields(model);
-  definition["dtype"] = name_of(dtype);
+  definition["dtype"] = dtype_name();
   definition["initial_weights"] = base != nullptr ? base_fingerprint : "random";
   definition["tokenizer"] = base != nullptr || tokenizer ? "given" : "trained";
   return definition;

@@ -16,6 +16,7 @@ struct TrainingJob {
   ModelConfig model;
   Settings settings;
   DType dtype = DType::bf16;
+  Encodings frozen;  // With LoRA, the base's weights that may stay in integers.
 
   // The weights to start from, until they have been loaded. Without them, weights start at random.
   std::shared_ptr<const Checkpoint> base;
@@ -36,6 +37,9 @@ struct TrainingJob {
   AdapterBase adapter_base;
   std::shared_ptr<const Adapter> earlier_adapter;
   std::vector<int32_t> chat_tokens;
+
+  // As a run records it: "bf16", or with frozen weights "bf16 on int4 and int8".
+  std::string dtype_name() const;
 
   // Throws if the settings ask for what cannot be done together.
   Method method() const;

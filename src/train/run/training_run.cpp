@@ -173,7 +173,7 @@ class TrainingRun {
   std::string describe_model() const {
     const Model& model = replicas_.trainer().model();
     std::string text = fmt::format("{} with {} parameters, in {}", job_.model.family->name(),
-                                   format_count(model.parameters().count()), name_of(job_.dtype));
+                                   format_count(model.parameters().count()), job_.dtype_name());
     if (!job_.base_name.empty()) text += ", from " + as_utf8(job_.base_name);
     if (!method_.lora) return text;
     const LoraSpec& lora = *model.format().lora;

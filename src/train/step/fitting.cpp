@@ -46,7 +46,8 @@ int64_t budget_of(const Backend& backend, const ModelSpec& spec, const Method& m
 // ZeRO's stages that may be taken, of which the first moves least and the last holds least.
 std::vector<int> stages_of(const Method& method, const Settings& settings) {
   if (method.ranks == nullptr) return {0};
-  return settings.zero == "auto" ? std::vector{1, 2, 3} : std::vector{std::stoi(settings.zero)};
+  if (settings.zero != "auto") return {std::stoi(settings.zero)};
+  return method.frozen.empty() ? std::vector{1, 2, 3} : std::vector{1, 2};
 }
 
 // What no plan can save: the weights and, for those that are trained, masters, gradients and moments.

@@ -34,8 +34,7 @@ DType training_dtype(std::string_view asked, const DeviceInfo& device, const Mod
   // It has been measured only on a Hopper.
   const bool is_faster = device.kind == "cuda" && device.fp8_gemms && gains_from_fp8(spec);
   if (asked == "auto") return is_pretraining && is_faster ? DType::fp8 : DType::bf16;
-  require(asked == "fp8" || !encoding_named(asked), "--dtype {} is for inference: train in bf16, f32 or fp8",
-          asked);
+  require(!asked.starts_with("fp8-"), "--dtype {} is for inference: train in bf16, f32 or fp8", asked);
   require(asked != "fp8" || device.kind == "cuda" || device.kind == "hip",
           "--dtype fp8 trains only on a GPU: on {}, train in bf16 and run `tonic export --quantize fp8`",
           device.kind);

@@ -12,6 +12,7 @@ namespace tonic {
 struct Method {
   DType dtype = DType::bf16;  // fp8 is bf16 but for the projections' products.
   std::optional<LoraSpec> lora;
+  Encodings frozen;  // With LoRA, the weights that stay in integers.
   std::optional<float> muon_momentum;  // Without it, AdamW alone.
   float z_loss = 0;
   DType state = DType::f32;  // Of the gradients, the moments and the masters.
@@ -23,6 +24,7 @@ struct Method {
 
   ModelFormat format(int64_t context, int zero) const {
     return {.activations = activations(),
+            .encodings = frozen,
             .trainable = true,
             .context = context,
             .lora = lora,
@@ -33,7 +35,8 @@ struct Method {
 // All but LoRA, which depends on the model.
 Method method_for(DType dtype, const Settings& settings);
 
-// What a value of --dtype means in training. Only pretraining takes FP8 unasked.
+// What a value of --dtype means in training. Only pretraining takes FP8 unasked. Beside frozen weights in
+// integers, all else is in bf16.
 DType training_dtype(std::string_view asked, const DeviceInfo& device, const ModelSpec& spec,
                      bool is_pretraining);
 

@@ -1,0 +1,57 @@
+#include "quantize/quantizer.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "checkpoint/nan_check.h"
+#include "core/error.h"
+#include "quantize/scale_search.h"
+
+namespace tonic {
+
+Quantizer::Quantizer(const ModelSpec& spec, RowReader read_rows, Hessians* hessians, int threads)
+    : table_(spec), read_rows_(std::move(read_rows)), hessians_(hessians), algebra_(threads) {}
+
+void Quantizer::prepare(int parameter) {
+  const Parameter& matrix = table_[parameter];
+  const int64_t cols = matrix.cols;
+  feedbacks_.clear();
+  prepared_ = parameter;
+  if (hessians_ == nullptr || !Hessians::has(matrix)) {
+    while (std::ssize(feedbacks_) < matrix.experts) feedbacks_.emplace_back(cols);
+    return;
+  }
+  const double tokens = static_cast<double>(hessians_->tokens() * matrix.active_experts) / matrix.experts;
+  const auto damping = static_cast<float>(std::max(0.01, (getenv("DAMP") ? atof(getenv("DAMP")) : 1) * cols / tokens));
+  const std::vector<float> hessians = hessians_->take(parameter);
+  for (int64_t expert = 0; expert < matrix.experts; ++expert) feedbacks_.emplace_back(algebra_, &hessians[expert * cols * cols], cols, damping);
+}
+
+GridMatrix Quantizer::round(int parameter, const StoredPart& part, const Grid& grid) {
+  constexpr int64_t kRowsAtOnce = 4096;
+  if (parameter != prepared_) prepare(parameter);
+  const ErrorFeedback& feedback = feedbacks_[part.first_row / (table_[parameter].rows / table_[parameter].experts)];
+  const int64_t cols = part.cols;
+  GridMatrix matrix;
+  matrix.codes.resize(part.rows * cols);
+  matrix.groups.resize(part.rows * cols / grid.group_cols);
+  matrix.blocks.resize(part.rows * cols / grid.block_cols);
+
+  for (int64_t first = 0; first < part.rows; first += kRowsAtOnce) {
+    const HostMatrix values = algebra_.zeros(std::min(kRowsAtOnce, part.rows - first), cols);
+    read_rows_(parameter, part.first_row + first, values.rows(), values[0]);
+    algebra_.threads().for_each(values.rows(), [&](int64_t row, int /*worker*/) {
+      const int64_t start = (first + row) * cols;
+      require_finite(std::span(values[row], cols), part.name, start);
+      for (int64_t col = 0; col < cols; col += grid.block_cols) {
+        const GridMatrix::Factors block = fit_block(grid, values[row] + col, &feedback.importance()[col], &matrix.groups[(start + col) / grid.group_cols]);
+        require(std::isfinite(block.scale + block.minimum), "tensor {} has weights too large for this format's scales", part.name);
+        matrix.blocks[(start + col) / grid.block_cols] = block;
+      }
+    });
+    feedback.round(algebra_, values, grid, first, matrix);
+  }
+  return matrix;
+}
+
+}  // namespace tonic
