@@ -2,7 +2,8 @@
 """llama.cpp on random weights: the CPU baseline for `tonic bench prefill` and `tonic bench decode`.
 
 Prints one JSON object a measurement. Run it on an idle machine. Build llama-bench on that machine, with
-GGML_NATIVE on: a generic build is many times slower, and beating it shows nothing.
+GGML_NATIVE on: a generic build is many times slower, and beating it shows nothing. llama-quantize must lie
+beside it.
 """
 
 import argparse
@@ -16,7 +17,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-TYPES = {"bf16": gguf.GGMLQuantizationType.BF16, "q8_0": gguf.GGMLQuantizationType.Q8_0}
+TYPES = ["bf16", "q8_0", "q4_k_m"]
 TOKENS = 512  # The prompt's length, and the context at which decoding starts.
 
 
@@ -52,12 +53,14 @@ class Shape:
 
 SHAPES = {
     "smollm2-135m": Shape(576, 30, 9, 3, 1536, 49152),
+    "smollm2-360m": Shape(960, 32, 15, 5, 2560, 49152),
     "small": Shape(768, 12, 12, 12, 2048, 50304),
     "llama-1b": Shape(2048, 16, 32, 8, 8192, 128256),
 }
 
 
-def write_gguf(path: Path, shape: Shape, weight_type: gguf.GGMLQuantizationType) -> None:
+def write_gguf(path: Path, shape: Shape) -> None:
+    weight_type = gguf.GGMLQuantizationType.BF16
     partial = path.with_suffix(".partial")
     writer = gguf.GGUFWriter(partial, "llama")
     writer.add_context_length(4 * TOKENS)
@@ -84,16 +87,21 @@ def write_gguf(path: Path, shape: Shape, weight_type: gguf.GGMLQuantizationType)
     partial.rename(path)
 
 
+def output_of(*command: object) -> bytes:
+    return subprocess.run([str(word) for word in command], stdout=subprocess.PIPE, check=True).stdout
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("llama_bench", type=Path, help="the llama-bench program")
     parser.add_argument("--model", choices=SHAPES, default="llama-1b")
-    parser.add_argument("--dtype", nargs="+", choices=TYPES, default=list(TYPES))
+    parser.add_argument("--dtype", nargs="+", choices=TYPES, default=TYPES)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--threads", type=int, help="by default llama-bench's own choice, one a core")
     parser.add_argument(
         "--keep", type=Path, metavar="FOLDER", help="keep the GGUF files here, and reuse them"
     )
+    parser.add_argument("--tonic", type=Path, help="also time this program on the same files")
     args = parser.parse_args()
     if not args.llama_bench.is_file():
         parser.error(f"{args.llama_bench} is not a file")
@@ -106,15 +114,33 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder = args.keep or Path(temporary)
         folder.mkdir(parents=True, exist_ok=True)
+        wide = folder / f"{args.model}-bf16.gguf"
+        if not wide.exists():
+            write_gguf(wide, SHAPES[args.model])
         for dtype in args.dtype:
             weights = folder / f"{args.model}-{dtype}.gguf"
             if not weights.exists():
-                write_gguf(weights, SHAPES[args.model], TYPES[dtype])
+                output_of(args.llama_bench.resolve().with_name("llama-quantize"), wide, weights, dtype)
             for bench, flags in benches.items():
-                command = [str(word) for word in (*common, "-m", weights, *flags)]
-                result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+                result = json.loads(output_of(*common, "-m", weights, *flags))
                 row = {"bench": bench, "model": args.model, "dtype": dtype, "threads": result["n_threads"]}
-                print(json.dumps(row | {"tokens_s": round(result["avg_ts"], 2)}), flush=True)
+                row["tokens_s"] = round(result["avg_ts"], 2)
+                if args.tonic:
+                    length = ("--seq" if bench == "prefill" else "--context", TOKENS)
+                    ours = output_of(
+                        args.tonic,
+                        "bench",
+                        bench,
+                        weights,
+                        *length,
+                        "--device",
+                        "cpu",
+                        "--threads",
+                        row["threads"],
+                        "--json",
+                    )
+                    row["tonic_tokens_s"] = json.loads(ours)["tokens_s"]
+                print(json.dumps(row), flush=True)
 
 
 if __name__ == "__main__":

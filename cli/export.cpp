@@ -29,8 +29,9 @@ void run_export(const ExportOptions& given) {
                          options.output_dir));
   if (result.scores) print_export_costs(result.bytes_before, result.bytes_after, *result.scores);
   if (const auto& fidelity = result.fidelity) {
-    print_line(fmt::format("Against the original, on {} tokens of {}: KL {:.5f}, top-1 agreement {:.1f}%", fidelity->model.tokens,
-                           result.scores ? "the data" : "held-out text", fidelity->divergence, 100 * fidelity->top1_agreement));
+    print_line(fmt::format("Against the original, on {} tokens of {}: KL {:.5f}, top-1 agreement {:.1f}%",
+                           fidelity->model.tokens, result.scores ? "the data" : "held-out text",
+                           fidelity->divergence, 100 * fidelity->top1_agreement));
   }
 }
 

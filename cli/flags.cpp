@@ -87,15 +87,18 @@ void add_train(CLI::App& app, int& status) {
 
 void add_export(CLI::App& app) {
   const auto [command, options] = add_command<ExportOptions>(
-      app, "export", "Write a model in bf16, FP8 or integers, for transformers, vLLM or llama.cpp", run_export);
+      app, "export", "Write a model in bf16, FP8 or integers, for transformers, vLLM or llama.cpp",
+      run_export);
   add_text(command, "--checkpoint", options.checkpoint, "MODEL",
            "A model, an adapter to merge into its base, or a run: its best checkpoint if it has finished")
       ->required();
   add_text(command, "--output-dir", options.output_dir, "DIR", "A new or empty folder")->required();
-  add_choice(command, "--format", options.format, {"safetensors", "gguf"}, "A Hugging Face folder, or one GGUF file");
+  add_choice(command, "--format", options.format, {"safetensors", "gguf"},
+             "A Hugging Face folder, or one GGUF file");
   std::vector<std::string> all = quantizations("safetensors");
   std::ranges::copy(quantizations("gguf"), std::back_inserter(all));
-  add_choice(command, "--quantize", options.quantize, all, "Store the weights so. Those that begin with q are GGUF's");
+  add_choice(command, "--quantize", options.quantize, all,
+             "Store the weights so. Those that begin with q are GGUF's");
   add_list(command, "--calibration", options.calibration.sources, "SOURCE",
            "Text from which to correct the rounding to integers [written by the model]");
   command
@@ -235,7 +238,8 @@ void add_bench_train(CLI::App& bench) {
   add_count(command, "--seq", options.seq, "Tokens in a sequence [likewise]");
   add_count(command, "--micro-batch", options.micro_batch, "Sequences in one pass [as many as fit]");
   add_count(command, "--steps", options.steps, "Steps to take the median of [20, or 7 on a CPU]");
-  add_count(command, "--lora", options.lora, "Train adapters of this rank, and leave the weights frozen", int64_t{1024});
+  add_count(command, "--lora", options.lora, "Train adapters of this rank, and leave the weights frozen",
+            int64_t{1024});
   add_choice(command, "--recompute", options.recompute, {"auto", "none", "full"}, "As in `tonic train`");
   add_choice(command, "--optimizer", options.optimizer, {"adamw", "muon"}, "Likewise");
   add_choice(command, "--optimizer-state", options.optimizer_state, {"f32", "bf16"}, "Likewise");

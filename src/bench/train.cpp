@@ -77,8 +77,8 @@ void run_bench_train(const BenchTrainOptions& options) {
   const ModelSource source = ModelSource::open_or_preset(options.model, options.arch);
   const std::unique_ptr<Backend> backend = open_device(options.device);
   const bool with_lora = options.lora > 0;
-  const DType dtype =
-      training_dtype(options.device.dtype, backend->info(), source.spec(), source.checkpoint() == nullptr && !with_lora);
+  const DType dtype = training_dtype(options.device.dtype, backend->info(), source.spec(),
+                                     source.checkpoint() == nullptr && !with_lora);
   const bool on_host = backend->info().is_host;
   const Settings settings = bench_settings(options, source.spec(), on_host);
   const std::optional<Ceilings> ceilings =
@@ -89,23 +89,26 @@ void run_bench_train(const BenchTrainOptions& options) {
   const std::unique_ptr<Trainer> trainer = fit_trainer(*backend, source.spec(), method, settings);
   trainer->allocate();
   if (with_lora) source.load_into(trainer->model());
-  trainer->optimizer().load_weights(source.checkpoint() != nullptr && !with_lora ? source.checkpoint()->rows()
-                                                                   : initial_weights(trainer->model(), 0));
+  trainer->optimizer().load_weights(source.checkpoint() != nullptr && !with_lora
+                                        ? source.checkpoint()->rows()
+                                        : initial_weights(trainer->model(), 0));
 
   const double seconds = median_step_seconds(*trainer, settings, on_host ? 2 : 5);
   const double tokens_s = settings.step_tokens() / seconds;
 
   // The backward pass counts as two forward passes, or one with frozen weights, and recomputation as none.
   const Model& model = trainer->model();
-  const double tflops = (with_lora ? 2 : 3) * (layer_flops(model, settings.seq_len) + head_flops(model)) * tokens_s / 1e12;
-  const std::string dtype_name = method.frozen.empty() ? std::string(name_of(dtype)) : model.format().dtype_name();
+  const double tflops =
+      (with_lora ? 2 : 3) * (layer_flops(model, settings.seq_len) + head_flops(model)) * tokens_s / 1e12;
+  const std::string dtype_name =
+      method.frozen.empty() ? std::string(name_of(dtype)) : model.format().dtype_name();
   const StepPlan& plan = trainer->plan();
   if (options.json) {
     print_json({{"bench", "train"},
                 {"model", source.name()},
                 {"arch", source.config().family->name()},
                 {"dtype", dtype_name},
-{"lora", options.lora},
+                {"lora", options.lora},
                 {"optimizer", settings.optimizer},
                 {"optimizer_state", settings.optimizer_state},
                 {"batch", plan.batch_size},

@@ -148,7 +148,8 @@ BatchInputs Rig::batch(const std::vector<Piece>& pieces) {
 }
 
 Tensor Rig::expect(const std::string& name, const Tensor& tensor, int roundings, DType rounded_to) {
-  const double rounding_error = rounded_to == DType::bf16 ? kBf16Error : rounded_to == DType::f16 ? kF16Error
+  const double rounding_error = rounded_to == DType::bf16  ? kBf16Error
+                                : rounded_to == DType::f16 ? kF16Error
                                                            : 0;
   expected_.emplace_back(tensor, Result{name, tensor.cols, kFloatError + roundings * rounding_error});
   return tensor;
@@ -187,8 +188,14 @@ std::vector<Rig::Result> Rig::run(Fusion fusion) {
 
 std::vector<Encoding> integer_encodings() {
   using enum Encoding::Codes;
-  return {kInt4, integer_encoding(int4, 32, /*has_offsets=*/true), kInt5, kInt6, integer_encoding(int8, 32),
-          integer_encoding(int8, 16, /*has_offsets=*/true), kIq4, kFp4};
+  return {kInt4,
+          integer_encoding(int4, 32, /*has_offsets=*/true),
+          kInt5,
+          kInt6,
+          integer_encoding(int8, 32),
+          integer_encoding(int8, 16, /*has_offsets=*/true),
+          kIq4,
+          kFp4};
 }
 
 std::string label_of(const Encoding& encoding) {

@@ -69,7 +69,9 @@ class Rig {
 
   // Has `tensor` compared after the run. `roundings` counts the times that its values pass through the
   // activations' dtype; with none, only float arithmetic separates it from the reference.
-  Tensor expect(const std::string& name, const Tensor& tensor, int roundings) { return expect(name, tensor, roundings, precision_); }
+  Tensor expect(const std::string& name, const Tensor& tensor, int roundings) {
+    return expect(name, tensor, roundings, precision_);
+  }
   Tensor expect(const std::string& name, const Tensor& tensor, int roundings, DType rounded_to);
   Tensor expect_exactly(const std::string& name, const Tensor& tensor);
   Tensor output(const std::string& name, int64_t rows, int64_t cols, int roundings = 1) {

@@ -19,9 +19,11 @@ bool is_redundant(std::string_view name, const StoredTensor& tensor) {
   const auto ends_in_any = [&](std::initializer_list<std::string_view> endings) {
     return std::ranges::any_of(endings, [&](std::string_view ending) { return name.ends_with(ending); });
   };
-  return ends_in_any({".inv_freq", ".attn.bias", ".attn.masked_bias", ".weight_shape", ".input_scale", ".input_global_scale",
-                      ".input_zero_point", ".q_scale", ".k_scale", ".v_scale", ".kv_scale"}) ||
-         (ends_in_any({".bias", "_zero_point"}) && tensor.bytes.find_first_not_of('\0') == std::string_view::npos);
+  return ends_in_any({".inv_freq", ".attn.bias", ".attn.masked_bias", ".weight_shape", ".input_scale",
+                      ".input_global_scale", ".input_zero_point", ".q_scale", ".k_scale", ".v_scale",
+                      ".kv_scale"}) ||
+         (ends_in_any({".bias", "_zero_point"}) &&
+          tensor.bytes.find_first_not_of('\0') == std::string_view::npos);
 }
 
 uint64_t hash_samples(const TensorFiles& files, uint64_t hash = 0) {
@@ -64,7 +66,8 @@ std::vector<Checkpoint::Part> Checkpoint::base_parts(const Parameter& parameter)
   std::vector<Part> parts;
   parts.reserve(stored.size());
   for (size_t i = 0; i < stored.size(); ++i)
-    parts.push_back({usual.size() == stored.size() ? usual[i] : stored[i], PartReader(files_, stored[i], config_.schemes)});
+    parts.push_back({usual.size() == stored.size() ? usual[i] : stored[i],
+                     PartReader(files_, stored[i], config_.schemes)});
   return parts;
 }
 
@@ -74,7 +77,8 @@ void Checkpoint::note_encodings() {
   for (int index = 0; index < table.size(); ++index) {
     Encoding common = parts_[index].front().reader.encoding();
     for (const Part& part : parts_[index]) common = common_encoding(common, part.reader.encoding());
-    if (table[index].kind == ParameterKind::projection || (common.is_integer() && is_encodable_table(table[index], config_.spec)))
+    if (table[index].kind == ParameterKind::projection ||
+        (common.is_integer() && is_encodable_table(table[index], config_.spec)))
       config_.encodings[table[index].name()] = common;
   }
 }

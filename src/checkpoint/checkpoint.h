@@ -11,8 +11,8 @@
 
 namespace tonic {
 
-// A Hugging Face model folder or a GGUF file, mapped into memory. Opening it checks that the tensors are those that the
-// configuration describes, no more and no fewer.
+// A Hugging Face model folder or a GGUF file, mapped into memory. Opening it checks that the tensors are
+// those that the configuration describes, no more and no fewer.
 class Checkpoint {
  public:
   // With an adapter, the weights are read as if it had been merged into them.

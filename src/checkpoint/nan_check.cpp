@@ -50,7 +50,8 @@ std::future<void> begin_nan_check(const TensorFiles& files) {
 
 void require_finite(std::span<const float> values, const std::string& tensor, int64_t first) {
   const auto found = std::ranges::find_if_not(values, [](float value) { return std::isfinite(value); });
-  if (found != values.end()) fail("tensor {} holds {} at element {}", tensor, *found, first + (found - values.begin()));
+  if (found != values.end())
+    fail("tensor {} holds {} at element {}", tensor, *found, first + (found - values.begin()));
 }
 
 }  // namespace tonic

@@ -19,9 +19,10 @@ PartReader::PartReader(const TensorFiles& files, StoredPart part, const Quantiza
     require(part_.cols % kMxBlock == 0, "{} cannot hold rows of {} in blocks of {}",
             files.tensors().at(part_.name + "_blocks").origin, part_.cols, kMxBlock);
     const int64_t blocks = part_.cols / kMxBlock;
-    values_ =
-        &files.typed_at(part_.name + "_blocks", {part_.matrices, part_.matrix_rows(), blocks, kMxBlock / 2}, StoredType::u8);
-    scales_ = &files.typed_at(part_.name + "_scales", {part_.matrices, part_.matrix_rows(), blocks}, StoredType::u8);
+    values_ = &files.typed_at(part_.name + "_blocks",
+                              {part_.matrices, part_.matrix_rows(), blocks, kMxBlock / 2}, StoredType::u8);
+    scales_ = &files.typed_at(part_.name + "_scales", {part_.matrices, part_.matrix_rows(), blocks},
+                              StoredType::u8);
     encoding_ = kMxfp4;
     part_.transposed = false;  // Blocks always run along the inputs.
     return;
@@ -39,7 +40,8 @@ void PartReader::find_fp8_scales(const TensorFiles& files, const QuantizationSch
   const bool is_scalar =
       found != files.tensors().end() && (found->second.shape.empty() || found->second.shape == Shape{1});
   encoding_ = schemes.of(part_.module());
-  require(encoding_.codes == Encoding::Codes::fp8, "{} is FP8, which its quantization_config does not describe", values_->origin);
+  require(encoding_.codes == Encoding::Codes::fp8,
+          "{} is FP8, which its quantization_config does not describe", values_->origin);
   const Shape groups = {ceil_div(part_.rows, encoding_.group_rows), encoding_.scale_cols(part_.cols)};
   scales_ = &files.at(name, is_scalar ? found->second.shape : groups);
   rows_in_scale_ = is_scalar ? part_.rows : encoding_.group_rows;
@@ -101,7 +103,8 @@ void PartReader::for_each_level_row(int64_t first_row, int64_t rows, ThreadPool&
     LevelRow row;
     for (int64_t index = task * kRowsInTask; index < std::min(rows, (task + 1) * kRowsInTask); ++index) {
       levels_->read(part_.stored_row(first_row + index), row);
-      require(is_finite(index, row), "{} has a scale that is NaN or too large", levels_->tensors.front()->origin);
+      require(is_finite(index, row), "{} has a scale that is NaN or too large",
+              levels_->tensors.front()->origin);
     }
   });
 }
@@ -110,7 +113,8 @@ void PartReader::read(int64_t first_row, int64_t rows, float* values, ThreadPool
   if (levels_) {
     return for_each_level_row(first_row, rows, threads, [&](int64_t index, const LevelRow& row) {
       row.widen(values + index * part_.cols);
-      return std::ranges::all_of(row.groups, [](const LevelRow::Group& group) { return std::isfinite(group.value_of(-128)); });
+      return std::ranges::all_of(
+          row.groups, [](const LevelRow::Group& group) { return std::isfinite(group.value_of(-128)); });
     });
   }
   constexpr int64_t kRowsInCache = 256;

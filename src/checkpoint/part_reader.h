@@ -13,7 +13,9 @@ class PartReader {
   PartReader(const TensorFiles& files, StoredPart part, const QuantizationSchemes& schemes);
 
   const StoredPart& part() const { return part_; }
-  std::vector<const StoredTensor*> tensors() const { return levels_ ? levels_->tensors : std::vector{values_, scales_}; }
+  std::vector<const StoredTensor*> tensors() const {
+    return levels_ ? levels_->tensors : std::vector{values_, scales_};
+  }
 
   // The smallest that holds it in memory.
   const Encoding& encoding() const { return encoding_; }

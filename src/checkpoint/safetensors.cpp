@@ -29,11 +29,9 @@ struct TypeInfo {
 };
 
 // In the order of StoredType.
-constexpr TypeInfo kTypes[] = {{"F32", DType::f32},
-                               {"F16", DType::f16},
-                               {"BF16", DType::bf16},
-                               {"F8_E4M3", DType::fp8},
-                               {"U8", DType::u8}, {"I8", DType::u8}, {"I32", DType::i32}};
+constexpr TypeInfo kTypes[] = {{"F32", DType::f32},     {"F16", DType::f16}, {"BF16", DType::bf16},
+                               {"F8_E4M3", DType::fp8}, {"U8", DType::u8},   {"I8", DType::u8},
+                               {"I32", DType::i32}};
 
 const TypeInfo& info_of(StoredType type) { return kTypes[static_cast<int>(type)]; }
 
@@ -204,7 +202,8 @@ const StoredTensor& TensorFiles::at(const std::string& name, const Shape& shape)
   return tensor;
 }
 
-const StoredTensor& TensorFiles::typed_at(const std::string& name, const Shape& shape, StoredType type) const {
+const StoredTensor& TensorFiles::typed_at(const std::string& name, const Shape& shape,
+                                          StoredType type) const {
   const StoredTensor& tensor = shaped(name, shape);
   require(tensor.type == type, "{} is not {}", tensor.origin, info_of(type).name);
   return tensor;

@@ -30,7 +30,7 @@ struct StoredTensor {
   std::string origin;  // "folder/model.safetensors: tensor lm_head.weight", to begin an error with.
   StoredType type;
   Shape shape;
-  std::string_view bytes;  // In the mapped file, and not necessarily aligned.
+  std::string_view bytes;             // In the mapped file, and not necessarily aligned.
   const BlockType* blocks = nullptr;  // For a quantized tensor of a GGUF file, whose type is `other`.
 
   // Converts the elements from `first` on.

@@ -22,7 +22,9 @@ struct Output {
   Encoding encoding;
   enum Holds : uint8_t { values, scales, shape } holds = values;
 
-  int64_t bytes() const { return std::reduce(entry.shape.begin(), entry.shape.end(), size_of(entry.dtype), std::multiplies{}); }
+  int64_t bytes() const {
+    return std::reduce(entry.shape.begin(), entry.shape.end(), size_of(entry.dtype), std::multiplies{});
+  }
 
   // The three tensors of a matrix in integers are written together, and each is a whole number of words.
   int64_t alignment() const { return encoding.is_integer() ? 4 : size_of(entry.dtype); }
@@ -32,7 +34,8 @@ struct Output {
 bool is_quantized(const Parameter& parameter, std::span<const StoredPart> parts, WeightFormat format) {
   const Encoding& encoding = format.projections;
   const auto fits = [&](const StoredPart& part) {
-    return !encoding.is_plain() && part.is_plain() && part.rows % (encoding.is_integer() ? 2 : encoding.group_rows) == 0 &&
+    return !encoding.is_plain() && part.is_plain() &&
+           part.rows % (encoding.is_integer() ? 2 : encoding.group_rows) == 0 &&
            (!encoding.is_grouped() || part.cols % encoding.group_cols == 0);
   };
   return parameter.kind == ParameterKind::projection && std::ranges::all_of(parts, fits);
@@ -50,10 +53,17 @@ std::vector<Output> plan_outputs(const ModelConfig& config, WeightFormat format)
     const Encoding encoding = quantized ? format.projections : Encoding{};
     for (const StoredPart& part : parts) {
       if (encoding.is_integer()) {
-        outputs.insert(outputs.end(), {
-            {{part.name + "_packed", DType::i32, {part.rows, encoding.code_cols(part.cols)}}, index, part, encoding},
-            {{part.name + "_scale", DType::bf16, {part.rows, part.cols / encoding.group_cols}}, index, part, encoding, Output::scales},
-            {{part.name + "_shape", DType::i32, {2}}, index, part, encoding, Output::shape}});
+        outputs.insert(outputs.end(),
+                       {{{part.name + "_packed", DType::i32, {part.rows, encoding.code_cols(part.cols)}},
+                         index,
+                         part,
+                         encoding},
+                        {{part.name + "_scale", DType::bf16, {part.rows, part.cols / encoding.group_cols}},
+                         index,
+                         part,
+                         encoding,
+                         Output::scales},
+                        {{part.name + "_shape", DType::i32, {2}}, index, part, encoding, Output::shape}});
         continue;
       }
       outputs.push_back(
@@ -93,7 +103,8 @@ std::vector<std::vector<Output>> plan_shards(std::span<const Output> outputs, in
     const Output& output = outputs[at];
     if (output.holds == Output::values) {
       int64_t bytes = output.bytes();
-      for (size_t next = at + 1; next < outputs.size() && outputs[next].holds != Output::values; ++next) bytes += outputs[next].bytes();
+      for (size_t next = at + 1; next < outputs.size() && outputs[next].holds != Output::values; ++next)
+        bytes += outputs[next].bytes();
       if (filled > 0 && bytes > shard_bytes - filled) {
         shards.emplace_back();
         filled = 0;
@@ -103,7 +114,8 @@ std::vector<std::vector<Output>> plan_shards(std::span<const Output> outputs, in
     shards.back().push_back(output);
   }
   // With the widest types first, every tensor is aligned to its own, whatever the shapes.
-  for (std::vector<Output>& shard : shards) std::ranges::stable_sort(shard, std::greater{}, &Output::alignment);
+  for (std::vector<Output>& shard : shards)
+    std::ranges::stable_sort(shard, std::greater{}, &Output::alignment);
   return shards;
 }
 
@@ -122,7 +134,8 @@ void encode_band(const Output& output, int64_t first, const float* values, std::
 
 class WeightWriter {
  public:
-  WeightWriter(const Path& file, std::span<const TensorEntry> entries, const RowReader& read_rows, const Rounder& round)
+  WeightWriter(const Path& file, std::span<const TensorEntry> entries, const RowReader& read_rows,
+               const Rounder& round)
       : file_(file, entries), read_rows_(read_rows), round_(round) {}
 
   void write(const Output& output) {
@@ -148,14 +161,18 @@ class WeightWriter {
  private:
   // All three tensors. Codes fill each word from its low bits up.
   void write_integers(const Output& output) {
-    const Grid grid{.bits = format_of(output.encoding).bits(), .group_cols = output.encoding.group_cols, .factor_type = DType::bf16};
+    const Grid grid{.bits = format_of(output.encoding).bits(),
+                    .group_cols = output.encoding.group_cols,
+                    .factor_type = DType::bf16};
     GridMatrix matrix = round_(output.parameter, output.part, grid);
     std::vector<uint8_t>& codes = matrix.codes;
-    for (size_t i = 0; grid.bits == 4 && i < codes.size() / 2; ++i) codes[i] = codes[2 * i] | codes[2 * i + 1] << 4;
+    for (size_t i = 0; grid.bits == 4 && i < codes.size() / 2; ++i)
+      codes[i] = codes[2 * i] | codes[2 * i + 1] << 4;
     file_.write(codes.data(), output.bytes());
 
     std::vector<Bf16> scales(matrix.blocks.size());
-    std::ranges::transform(matrix.blocks, scales.begin(), [](const GridMatrix::Factors& block) { return Bf16(block.scale); });
+    std::ranges::transform(matrix.blocks, scales.begin(),
+                           [](const GridMatrix::Factors& block) { return Bf16(block.scale); });
     file_.write(scales.data(), std::ssize(scales) * size_of(DType::bf16));
     const int32_t shape[] = {static_cast<int32_t>(output.part.rows), static_cast<int32_t>(output.part.cols)};
     file_.write(shape, sizeof shape);
@@ -197,7 +214,8 @@ class WeightWriter {
   std::vector<std::byte> stored_;
 };
 
-void write_shard(const Path& file, std::span<const Output> outputs, const RowReader& read_rows, const Rounder& round) {
+void write_shard(const Path& file, std::span<const Output> outputs, const RowReader& read_rows,
+                 const Rounder& round) {
   std::vector<TensorEntry> entries(outputs.size());
   std::ranges::transform(outputs, entries.begin(), &Output::entry);
   WeightWriter writer(file, entries, read_rows, round);
@@ -205,8 +223,8 @@ void write_shard(const Path& file, std::span<const Output> outputs, const RowRea
   writer.finish();
 }
 
-void write_shards(const Path& folder, std::span<const std::vector<Output>> shards,
-const RowReader& read_rows, const Rounder& round) {
+void write_shards(const Path& folder, std::span<const std::vector<Output>> shards, const RowReader& read_rows,
+                  const Rounder& round) {
   Json::object_t files;
   int64_t bytes = 0;
   for (size_t index = 0; index < shards.size(); ++index) {

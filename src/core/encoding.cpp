@@ -1,8 +1,8 @@
 #include "core/encoding.h"
 
 #include <algorithm>
-#include <cmath>
 #include <array>
+#include <cmath>
 #include <cstring>
 #include <numeric>
 #include <span>
@@ -152,7 +152,8 @@ LevelRow nearest_levels(const Encoding& encoding, std::span<const float> values)
   row.resize(std::ssize(values), encoding.group_cols);
   for_each_group(encoding.group_cols, std::ssize(values), [&](int64_t group, int64_t first, int64_t end) {
     const auto [least, most] = std::ranges::minmax(values.subspan(first, end - first));
-    const float step = format.has_offsets ? (most - least) / (2 * centre - 1) : (-least > most ? least : most) / lowest;
+    const float step =
+        format.has_offsets ? (most - least) / (2 * centre - 1) : (-least > most ? least : most) / lowest;
     const auto scale = static_cast<float>(F16(step));
     const float offset = format.has_offsets ? least + centre * scale : 0;
     const float inverse = scale != 0 ? 1 / scale : 0;
@@ -166,7 +167,8 @@ LevelRow nearest_levels(const Encoding& encoding, std::span<const float> values)
 }
 
 bool has_levels_of(const Encoding& encoding, const Encoding& other) {
-  if (!encoding.is_integer() || !other.is_integer() || encoding.codes == other.codes) return encoding.codes == other.codes;
+  if (!encoding.is_integer() || !other.is_integer() || encoding.codes == other.codes)
+    return encoding.codes == other.codes;
   return !format_of(encoding).has_table() && format_of(encoding).bits() >= format_of(other).bits();
 }
 
@@ -198,7 +200,8 @@ Encoding common_encoding(const Encoding& a, const Encoding& b) {
 }
 
 bool Encoding::refines(const Encoding& other) const {
-  return has_levels_of(*this, other) && has_offsets >= other.has_offsets && other.group_rows % group_rows == 0 &&
+  return has_levels_of(*this, other) && has_offsets >= other.has_offsets &&
+         other.group_rows % group_rows == 0 &&
          (is_grouped() ? other.group_cols % group_cols == 0 : !other.is_grouped());
 }
 
@@ -224,16 +227,21 @@ int64_t Encoding::code_cols(int64_t cols) const {
 }
 
 int64_t Encoding::scale_cols(int64_t cols) const {
-  if (is_integer()) return ceil_div(cols, record_cols()) * format_of(*this).record_bytes() / size_of(scale_type());
+  if (is_integer())
+    return ceil_div(cols, record_cols()) * format_of(*this).record_bytes() / size_of(scale_type());
   return is_grouped() ? ceil_div(cols, group_cols) : 1;
 }
 
-int64_t Encoding::record_cols() const { return format_of(*this).pairs_groups() ? 2 * group_cols : group_cols; }
+int64_t Encoding::record_cols() const {
+  return format_of(*this).pairs_groups() ? 2 * group_cols : group_cols;
+}
 
 bool Encoding::pack(const LevelRow& row, void* row_codes, void* row_scales) const {
-  if (*this == kMxfp4) return pack_mxfp4(row, static_cast<uint8_t*>(row_codes), static_cast<uint8_t*>(row_scales));
+  if (*this == kMxfp4)
+    return pack_mxfp4(row, static_cast<uint8_t*>(row_codes), static_cast<uint8_t*>(row_scales));
   return with_integer_format(*this, [&]<class Format>(Format) {
-    return pack_levels<Format::kValue>(row, group_cols, static_cast<std::byte*>(row_codes), static_cast<uint16_t*>(row_scales));
+    return pack_levels<Format::kValue>(row, group_cols, static_cast<std::byte*>(row_codes),
+                                       static_cast<uint16_t*>(row_scales));
   });
 }
 
@@ -265,7 +273,8 @@ void Encoding::decode(const void* row_codes, const void* row_scales, int64_t col
   if (is_integer()) {
     const OctetReader read(*this);
     for (int index = 0; index < cols / 8; ++index) {
-      const Octet octet = read(static_cast<const uint32_t*>(row_codes), static_cast<const uint16_t*>(row_scales), index);
+      const Octet octet =
+          read(static_cast<const uint32_t*>(row_codes), static_cast<const uint16_t*>(row_scales), index);
 #pragma GCC unroll 8
       for (int i = 0; i < 8; ++i) values[8 * index + i] = octet[i];
     }

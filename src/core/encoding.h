@@ -85,8 +85,8 @@ struct Encoding {
   // Quantizes `group_rows` rows, each group to the scale that its largest magnitude calls for.
   void encode(const float* values, int64_t cols, void* row_codes, void* row_scales) const;
 
-  // For MXFP4 or an integer encoding that has the row's levels, and groups within its groups. Factors are rounded to f16,
-  // and it returns whether they are all finite.
+  // For MXFP4 or an integer encoding that has the row's levels, and groups within its groups. Factors are
+  // rounded to f16, and it returns whether they are all finite.
   [[nodiscard]] bool pack(const LevelRow& row, void* row_codes, void* row_scales) const;
 
   // Widens one row.

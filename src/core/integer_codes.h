@@ -35,7 +35,9 @@ struct LevelTable {
   uint64_t low;
   uint64_t high;
 
-  TONIC_PORTABLE uint32_t operator[](uint32_t code) const { return (code < 8 ? low : high) >> code % 8 * 8 & 0xff; }
+  TONIC_PORTABLE uint32_t operator[](uint32_t code) const {
+    return (code < 8 ? low : high) >> code % 8 * 8 & 0xff;
+  }
 };
 
 constexpr LevelTable level_table(Encoding::Codes codes) {
@@ -52,8 +54,12 @@ struct IntegerFormat {
   bool has_offsets;
 
   constexpr bool has_table() const { return codes == Encoding::Codes::iq4 || codes == Encoding::Codes::fp4; }
-  constexpr bool pairs_groups() const { return codes == Encoding::Codes::int6 || codes == Encoding::Codes::fp4; }
-  constexpr int high_words() const { return codes == Encoding::Codes::int5 ? 1 : codes == Encoding::Codes::int6 ? 2 : 0; }
+  constexpr bool pairs_groups() const {
+    return codes == Encoding::Codes::int6 || codes == Encoding::Codes::fp4;
+  }
+  constexpr int high_words() const {
+    return codes == Encoding::Codes::int5 ? 1 : codes == Encoding::Codes::int6 ? 2 : 0;
+  }
   constexpr int record_bytes() const { return (has_offsets || pairs_groups() ? 4 : 2) + 4 * high_words(); }
   constexpr int values_in_word() const { return codes == Encoding::Codes::int8 ? 4 : 8; }
 
@@ -71,10 +77,13 @@ struct FormatConstant {
 
 // Calls use(FormatConstant) for an integer encoding.
 template <class Use>
-inline __attribute__((always_inline)) decltype(auto) with_integer_format(const Encoding& encoding, const Use& use) {
+inline __attribute__((always_inline)) decltype(auto) with_integer_format(const Encoding& encoding,
+                                                                         const Use& use) {
   using enum Encoding::Codes;
-  if (encoding.codes == int4) return encoding.has_offsets ? use(FormatConstant<int4, true>{}) : use(FormatConstant<int4>{});
-  if (encoding.codes == int8) return encoding.has_offsets ? use(FormatConstant<int8, true>{}) : use(FormatConstant<int8>{});
+  if (encoding.codes == int4)
+    return encoding.has_offsets ? use(FormatConstant<int4, true>{}) : use(FormatConstant<int4>{});
+  if (encoding.codes == int8)
+    return encoding.has_offsets ? use(FormatConstant<int8, true>{}) : use(FormatConstant<int8>{});
   if (encoding.codes == int5) return use(FormatConstant<int5, true>{});
   if (encoding.codes == int6) return use(FormatConstant<int6>{});
   return encoding.codes == iq4 ? use(FormatConstant<iq4>{}) : use(FormatConstant<fp4>{});
@@ -85,8 +94,11 @@ struct Octet {
   uint32_t factors;   // The scale, and above it the offset.
 
   TONIC_PORTABLE float operator[](int value) const {
-    const auto half = [&](int shift) { return static_cast<float>(std::bit_cast<F16>(static_cast<uint16_t>(factors >> shift))); };
-    const int level = static_cast<int>((quad_of(value) == 0 ? quads[0] : quads[1]) >> 8 * byte_of(value) & 0xff) - 128;
+    const auto half = [&](int shift) {
+      return static_cast<float>(std::bit_cast<F16>(static_cast<uint16_t>(factors >> shift)));
+    };
+    const int level =
+        static_cast<int>((quad_of(value) == 0 ? quads[0] : quads[1]) >> 8 * byte_of(value) & 0xff) - 128;
     return static_cast<float>(level) * half(0) + half(16);
   }
 };
@@ -95,8 +107,7 @@ struct Octet {
 class OctetReader {
  public:
   explicit OctetReader(const Encoding& encoding)
-      : format_(format_of(encoding)),
-        record_shift_(std::countr_zero<uint64_t>(encoding.record_cols()) - 3) {}
+      : format_(format_of(encoding)), record_shift_(std::countr_zero<uint64_t>(encoding.record_cols()) - 3) {}
 
   TONIC_PORTABLE int octets_in(int words) const { return words * format_.values_in_word() / 8; }
 
@@ -104,14 +115,16 @@ class OctetReader {
     constexpr uint32_t kBytes = 0x01010101;
     const uint16_t* record = row_scales + (octet >> record_shift_) * (format_.record_bytes() / 2);
     const int half = octet / 2 % 2;
-    const uint32_t factors = format_.has_offsets ? word_at(record) : record[format_.pairs_groups() ? half : 0];
+    const uint32_t factors =
+        format_.has_offsets ? word_at(record) : record[format_.pairs_groups() ? half : 0];
     if (format_.values_in_word() == 4) return {{row_codes[2 * octet], row_codes[2 * octet + 1]}, factors};
 
     const auto quad = [&](int second) {
       uint32_t codes = row_codes[octet] >> 4 * second & 0x0f * kBytes;
       if (format_.has_table()) {
         const LevelTable table = level_table(format_.codes);
-        return table[codes & 15] | table[codes >> 8 & 15] << 8 | table[codes >> 16 & 15] << 16 | table[codes >> 24] << 24;
+        return table[codes & 15] | table[codes >> 8 & 15] << 8 | table[codes >> 16 & 15] << 16 |
+               table[codes >> 24] << 24;
       }
       if (format_.high_words() == 1) codes |= (word_at(record + 2) >> (octet % 4 * 2 + second) & kBytes) << 4;
       if (format_.high_words() == 2)
@@ -122,7 +135,9 @@ class OctetReader {
   }
 
  private:
-  TONIC_PORTABLE static uint32_t word_at(const uint16_t* halves) { return halves[0] | uint32_t{halves[1]} << 16; }
+  TONIC_PORTABLE static uint32_t word_at(const uint16_t* halves) {
+    return halves[0] | uint32_t{halves[1]} << 16;
+  }
 
   IntegerFormat format_;
   int record_shift_;  // From an octet to its record.

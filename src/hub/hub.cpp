@@ -58,14 +58,16 @@ std::set<std::string> weight_files(const Path& folder) {
 // The ending of a part of a split GGUF file, such as "-00002-of-00003.gguf".
 constexpr std::string_view kPartEnding = "-?????-of-?????.gguf";
 
-bool is_gguf_part(const std::string& file) { return fnmatch(fmt::format("*{}", kPartEnding).c_str(), file.c_str(), 0) == 0; }
+bool is_gguf_part(const std::string& file) {
+  return fnmatch(fmt::format("*{}", kPartEnding).c_str(), file.c_str(), 0) == 0;
+}
 
 std::string gguf_stem(const std::string& file) {
   return file.substr(0, is_gguf_part(file) ? file.size() - kPartEnding.size() : file.rfind('.'));
 }
 
-// The parts of the model whose name ends in `type`, as "Qwen3-8B-Q4_K_M.gguf" does in "q4_k_m". Of several the
-// shortest is taken, since "UD-Q4_K_M" is another type.
+// The parts of the model whose name ends in `type`, as "Qwen3-8B-Q4_K_M.gguf" does in "q4_k_m". Of several
+// the shortest is taken, since "UD-Q4_K_M" is another type.
 std::vector<std::string> choose_gguf(const std::set<std::string>& files, const std::string& type) {
   std::vector<std::string> stems;
   for (const std::string& file : files) {
@@ -74,25 +76,28 @@ std::vector<std::string> choose_gguf(const std::set<std::string>& files, const s
   require(!stems.empty(), "it has no GGUF file");
   std::ranges::stable_sort(stems, {}, &std::string::size);
   const auto chosen = std::ranges::find_if(stems, [&](const std::string& stem) {
-    return std::ranges::any_of(std::string_view("-./"), [&](char mark) { return boost::iends_with('/' + stem, mark + type); });
+    return std::ranges::any_of(std::string_view("-./"),
+                               [&](char mark) { return boost::iends_with('/' + stem, mark + type); });
   });
   require(chosen != stems.end(), "it has no GGUF file of that type, only {}", fmt::join(stems, ", "));
   std::vector<std::string> parts;
-  std::ranges::copy_if(files, std::back_inserter(parts),
-                       [&](const std::string& file) { return boost::iends_with(file, ".gguf") && gguf_stem(file) == *chosen; });
+  std::ranges::copy_if(files, std::back_inserter(parts), [&](const std::string& file) {
+    return boost::iends_with(file, ".gguf") && gguf_stem(file) == *chosen;
+  });
   return parts;
 }
 
 std::optional<Path> find_cached_gguf(const Path& folder, const std::string& type) try {
   std::set<std::string> files;
-  for (const auto& entry : fs::recursive_directory_iterator(folder)) files.insert(entry.path().lexically_relative(folder));
+  for (const auto& entry : fs::recursive_directory_iterator(folder))
+    files.insert(entry.path().lexically_relative(folder));
   return folder / choose_gguf(files, type).front();
 } catch (const std::runtime_error&) {
   return std::nullopt;
 }
 
-std::optional<Path> find_cached(const RepoCache& cache, const std::string& revision, const std::string& gguf_type,
-                                const PullOptions& options) {
+std::optional<Path> find_cached(const RepoCache& cache, const std::string& revision,
+                                const std::string& gguf_type, const PullOptions& options) {
   const auto commit = cache.commit_of(revision);
   if (!commit) return std::nullopt;
   const Path folder = cache.snapshot(*commit);
@@ -105,8 +110,8 @@ std::optional<Path> find_cached(const RepoCache& cache, const std::string& revis
 }
 
 // Gives the model's place in the snapshot.
-Path download(RemoteRepo& remote, const std::string& commit, const RepoCache& cache, const std::string& gguf_type,
-              const PullOptions& options) {
+Path download(RemoteRepo& remote, const std::string& commit, const RepoCache& cache,
+              const std::string& gguf_type, const PullOptions& options) {
   // Names and hashes become paths in the cache.
   std::map<std::string, RepoFile> files;
   std::set<std::string> gguf_files;
@@ -133,9 +138,11 @@ Path download(RemoteRepo& remote, const std::string& commit, const RepoCache& ca
     return cache.snapshot(commit) / parts.front();
   }
 
-  const bool has_weights = files.contains(kWeights) || files.contains(kIndex) || files.contains(kAdapterWeights);
+  const bool has_weights =
+      files.contains(kWeights) || files.contains(kIndex) || files.contains(kAdapterWeights);
   require(has_weights || gguf_files.empty() || (!options.weights && files.contains("tokenizer.json")),
-          "it has only GGUF files, so add the type of one, as in OWNER/NAME:Q4_K_M: {}", fmt::join(gguf_files, ", "));
+          "it has only GGUF files, so add the type of one, as in OWNER/NAME:Q4_K_M: {}",
+          fmt::join(gguf_files, ", "));
   require(files.contains("config.json") || files.contains("adapter_config.json") ||
               (!options.weights && files.contains("tokenizer.json")),
           "it has no config.json");
@@ -151,7 +158,8 @@ Path download(RemoteRepo& remote, const std::string& commit, const RepoCache& ca
   return cache.snapshot(commit);
 }
 
-Path pull(const RepoId& repo, const std::string& gguf_type, const PullOptions& options, const HubSettings& settings) {
+Path pull(const RepoId& repo, const std::string& gguf_type, const PullOptions& options,
+          const HubSettings& settings) {
   const RepoCache cache(settings.cache, repo.name);
   const std::optional<Path> cached = find_cached(cache, repo.revision, gguf_type, options);
   if (settings.offline) {
@@ -187,11 +195,13 @@ void require_repo_id(std::string_view name) {
 
 bool is_model_id(std::string_view name) {
   const size_t colon = name.find(':');
-  return is_repo_id(name.substr(0, colon)) && (colon == std::string_view::npos || is_plain_path(name.substr(colon + 1)));
+  return is_repo_id(name.substr(0, colon)) &&
+         (colon == std::string_view::npos || is_plain_path(name.substr(colon + 1)));
 }
 
 bool names_gguf_model(const std::string& file) {
-  return boost::iends_with(file, ".gguf") && !boost::icontains(file, "mmproj") && !boost::icontains(file, "imatrix.") &&
+  return boost::iends_with(file, ".gguf") && !boost::icontains(file, "mmproj") &&
+         !boost::icontains(file, "imatrix.") &&
          (!is_gguf_part(file) || file.substr(gguf_stem(file).size()).starts_with("-00001"));
 }
 

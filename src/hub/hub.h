@@ -59,7 +59,8 @@ bool is_model_id(std::string_view name);
 bool names_gguf_model(const std::string& file);
 
 // Brings a model's or an adapter's config, tokenizer and safetensors files into the cache and returns their
-// folder, or with a :TYPE returns the GGUF file. If the Hub cannot be reached or denies access, a copy that is already there serves, with a warning.
+// folder, or with a :TYPE returns the GGUF file. If the Hub cannot be reached or denies access, a copy that
+// is already there serves, with a warning.
 Path pull_model(std::string_view model_id, const PullOptions& options = {},
                 const HubSettings& settings = HubSettings::from_environment());
 

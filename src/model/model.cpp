@@ -62,7 +62,9 @@ Encoding fitted(Encoding encoding, const Parameter& parameter, const Cut& cut, c
   }
   if (encoding.is_integer()) {
     // A row's last group may be short, unless ranks divide the row.
-    const int64_t bounds = cut.cols.count < parameter.cols ? std::gcd(std::gcd(cut.cols.first, cut.cols.count), parameter.cols) : 0;
+    const int64_t bounds = cut.cols.count < parameter.cols
+                               ? std::gcd(std::gcd(cut.cols.first, cut.cols.count), parameter.cols)
+                               : 0;
     if (!device.integer_weights || std::gcd(bounds, parameter.cols) % kIntegerChunk != 0) return {};
     encoding.group_cols = std::gcd(encoding.group_cols, bounds);
     return encoding;
@@ -129,7 +131,8 @@ Encodings encode_projections(const ModelSpec& spec, const std::function<Encoding
 }
 
 bool is_encodable_table(const Parameter& parameter, const ModelSpec& spec) {
-  return parameter.kind == ParameterKind::table && (parameter.role == Role::embedding || parameter.role == Role::head) && !spec.learned_positions;
+  return parameter.kind == ParameterKind::table &&
+         (parameter.role == Role::embedding || parameter.role == Role::head) && !spec.learned_positions;
 }
 
 std::string ModelFormat::dtype_name() const {
@@ -149,11 +152,13 @@ Model::Model(Backend& backend, const ModelSpec& spec, const ModelFormat& format)
       trained_(trained_tensors(parameters_, format_.lora)),
       shares_(share_rows(parameters_, trained_, format_.sharding)),
       pool_(backend) {
-  require(!format_.trainable || format_.lora || format_.encodings.empty(), "quantized weights cannot be trained");
+  require(!format_.trainable || format_.lora || format_.encodings.empty(),
+          "quantized weights cannot be trained");
   if (format_.context == 0) format_.context = spec_.context;
 
   if (format_.sharding.stage == Sharding::kLastStage) {
-    require(format_.encodings.empty(), "--zero 3 cannot divide quantized weights: use --zero 2, or --dtype bf16");
+    require(format_.encodings.empty(),
+            "--zero 3 cannot divide quantized weights: use --zero 2, or --dtype bf16");
     declare_shards();
   } else {
     for (const Parameter& parameter : parameters_) {
@@ -178,7 +183,8 @@ Weight Model::declare(const Parameter& parameter, const Cut& cut) {
                       (parameter.kind == ParameterKind::projection || parameter.kind == ParameterKind::table);
   Encoding encoding;
   const auto matrix = [&](DType dtype, int64_t width) {
-    return packed || !encoding.is_plain() ? pool_.add_packed(dtype, rows, width, parameter.experts) : pool_.add(dtype, rows, width);
+    return packed || !encoding.is_plain() ? pool_.add_packed(dtype, rows, width, parameter.experts)
+                                          : pool_.add(dtype, rows, width);
   };
   if (const auto asked = format_.encodings.find(parameter.name()); asked != format_.encodings.end())
     encoding = asked->second = fitted(asked->second, parameter, cut, backend_.info());

@@ -13,7 +13,8 @@
 
 namespace tonic {
 
-// How each projection, embedding or head is stored, by its Parameter::name(). One that is not listed is plain.
+// How each projection, embedding or head is stored, by its Parameter::name(). One that is not listed is
+// plain.
 using Encodings = std::map<std::string, Encoding>;
 
 // Gives every projection the encoding that choose(parameter) returns.

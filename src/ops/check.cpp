@@ -25,7 +25,8 @@ class ShapeChecker {
     if (op.out.dtype != DType::i32) activations("out", op.out);
     const bool is_whole = op.table.scales && !op.indices;
     if (op.table.scales && !op.table.encoding.is_integer()) reject("table", op.table, "plain or in integers");
-    encoded("table", op.table, op.out.dtype, is_whole ? op.out.rows : op.table.rows, op.out.cols, /*may_be_packed=*/true);
+    encoded("table", op.table, op.out.dtype, is_whole ? op.out.rows : op.table.rows, op.out.cols,
+            /*may_be_packed=*/true);
     if (!is_whole) column("indices", op.indices, DType::i32, op.out.rows);
   }
 

@@ -13,7 +13,8 @@ namespace {
 
 constexpr int64_t kBand = 128;
 
-// Turns a symmetric square into the upper triangle U for which it is U' U. False unless it is positive definite.
+// Turns a symmetric square into the upper triangle U for which it is U' U. False unless it is positive
+// definite.
 bool factor_square(float* square, int64_t side) {
   for (int64_t k = 0; k < side; ++k) {
     float* pivots = square + k * side;
@@ -43,19 +44,21 @@ void invert_upper_triangle(const float* upper, const HostMatrix& inverse) {
 
 }  // namespace
 
-ErrorFeedback::ErrorFeedback(HostAlgebra& algebra, const float* hessian, int64_t cols, float damping) : order_(cols), importance_(cols) {
+ErrorFeedback::ErrorFeedback(HostAlgebra& algebra, const float* hessian, int64_t cols, float damping)
+    : order_(cols), importance_(cols) {
   std::iota(order_.begin(), order_.end(), 0);
   std::ranges::stable_sort(order_, {}, [&](int64_t col) { return hessian[col * cols + col]; });
   for (; !factor(algebra, hessian, damping); damping *= 4)
     require(damping < 1e3F, "the calibration text gives activations that are not finite");
 }
 
-// It finds U = L' for H scaled to a diagonal of ones, so that single precision is enough. A panel has some consecutive
-// columns of U, down to the diagonal, and is found a square at a time from the panels before it.
+// It finds U = L' for H scaled to a diagonal of ones, so that single precision is enough. A panel has some
+// consecutive columns of U, down to the diagonal, and is found a square at a time from the panels before it.
 bool ErrorFeedback::factor(HostAlgebra& algebra, const float* hessian, float damping) {
   const int64_t cols = std::ssize(order_);
   const auto diagonal = [&](int64_t place) { return hessian[order_[place] * (cols + 1)]; };
-  const float least = std::max(1e-3F * diagonal(cols / 2), 1e-20F);  // For inputs that the text never stirred.
+  const float least =
+      std::max(1e-3F * diagonal(cols / 2), 1e-20F);  // For inputs that the text never stirred.
   std::vector<float> norms(cols);
   for (int64_t place = 0; place < cols; ++place) norms[place] = std::sqrt(diagonal(place) + least);
 
@@ -69,16 +72,20 @@ bool ErrorFeedback::factor(HostAlgebra& algebra, const float* hessian, float dam
       const int64_t height = std::min(kBand, cols - top);
       const Tensor rest = scratch.tensor().view(0, height, width);
       std::fill_n(scratch[0], rest.count(), 0.0F);
-      if (top > 0) algebra.add_product(panels[top / kBand].tensor().slice(0, top), panel.tensor().slice(0, top), rest);
+      if (top > 0)
+        algebra.add_product(panels[top / kBand].tensor().slice(0, top), panel.tensor().slice(0, top), rest);
       float* square = top < left ? scratch[0] : panel[top];
       for (int64_t row = top; row < top + height; ++row) {
         for (int64_t col = left; col < left + width; ++col) {
-          const float entry = row == col ? 1 + damping : hessian[order_[row] * cols + order_[col]] / (norms[row] * norms[col]);
+          const float entry = row == col
+                                  ? 1 + damping
+                                  : hessian[order_[row] * cols + order_[col]] / (norms[row] * norms[col]);
           const int64_t at = (row - top) * width + col - left;
           square[at] = entry - scratch[0][at];
         }
       }
-      if (top < left) algebra.add_product(inverses[top / kBand].tensor(), rest, panel.tensor().slice(top, height));
+      if (top < left)
+        algebra.add_product(inverses[top / kBand].tensor(), rest, panel.tensor().slice(top, height));
     }
     if (!factor_square(panel[left], width)) return false;
     invert_upper_triangle(panel[left], inverses.emplace_back(algebra.zeros(width, width)));
@@ -99,15 +106,18 @@ bool ErrorFeedback::factor(HostAlgebra& algebra, const float* hessian, float dam
   return true;
 }
 
-// The rows are independent, so they are the lanes of every loop, and the matrices here have a row for each column.
-void ErrorFeedback::round(HostAlgebra& algebra, const HostMatrix& values, const Grid& grid, int64_t first_row, GridMatrix& matrix) const {
+// The rows are independent, so they are the lanes of every loop, and the matrices here have a row for each
+// column.
+void ErrorFeedback::round(HostAlgebra& algebra, const HostMatrix& values, const Grid& grid, int64_t first_row,
+                          GridMatrix& matrix) const {
   constexpr int64_t kLanes = 32;
   const int64_t rows = values.rows();
   const int64_t cols = values.cols();
   const auto top_code = static_cast<float>(grid.top_code());
   const auto round_one = [&](int64_t row, int64_t col, float correction) {
     const int64_t at = (first_row + row) * cols + col;
-    const GridLine line = GridLine::of(grid, matrix.blocks[at / grid.block_cols], matrix.groups[at / grid.group_cols]);
+    const GridLine line =
+        GridLine::of(grid, matrix.blocks[at / grid.block_cols], matrix.groups[at / grid.group_cols]);
     const float code = line.nearest_code(values[row][col] + correction, line.inverse(), top_code);
     matrix.codes[at] = static_cast<uint8_t>(code);
     return values[row][col] - line.value_of(code);
@@ -134,11 +144,14 @@ void ErrorFeedback::round(HostAlgebra& algebra, const HostMatrix& values, const 
 #pragma GCC unroll 32
           for (int64_t lane = 0; lane < kLanes; ++lane) sums[lane] += share * own_errors[i][lane];
         }
-        for (int64_t lane = 0; lane < std::min(kLanes, rows - top); ++lane) own_errors[j][lane] = round_one(top + lane, order_[first + j], sums[lane]);
+        for (int64_t lane = 0; lane < std::min(kLanes, rows - top); ++lane)
+          own_errors[j][lane] = round_one(top + lane, order_[first + j], sums[lane]);
         std::copy_n(own_errors[j], kLanes, errors[j] + top);
       }
     });
-    if (index > 0) algebra.add_product(band.tensor(), errors.tensor().slice(0, band.rows()), corrections.tensor().slice(0, band.cols()));
+    if (index > 0)
+      algebra.add_product(band.tensor(), errors.tensor().slice(0, band.rows()),
+                          corrections.tensor().slice(0, band.cols()));
   }
 }
 

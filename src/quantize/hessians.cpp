@@ -70,7 +70,8 @@ void Hessians::run_pass(int first_parameter) {
 
   Executable pass(backend, summing_program(model_, batch.inputs(), sums_));
   const int64_t bytes = pool_->bytes() + pass.arena_bytes();
-  require(bytes <= backend.free_bytes(), "calibrating needs {} of memory beside the model, but the {} device has {} free",
+  require(bytes <= backend.free_bytes(),
+          "calibrating needs {} of memory beside the model, but the {} device has {} free",
           format_bytes(bytes), backend.info().kind, format_bytes(backend.free_bytes()));
   pool_->allocate();
   const DeviceMemory arena = backend.allocate(pass.arena_bytes());

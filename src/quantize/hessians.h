@@ -11,7 +11,8 @@
 
 namespace tonic {
 
-// They are summed on the model's device. One pass over the text serves as many matrices as there is memory for.
+// They are summed on the model's device. One pass over the text serves as many matrices as there is memory
+// for.
 class Hessians {
  public:
   // Both outlive it. The model's weights are plain, or at least take plain activations.
@@ -23,14 +24,15 @@ class Hessians {
   std::vector<float> take(int parameter);
 
   static bool has(const Parameter& parameter) {
-    return parameter.kind == ParameterKind::projection || (parameter.kind == ParameterKind::table && parameter.role == Role::head);
+    return parameter.kind == ParameterKind::projection ||
+           (parameter.kind == ParameterKind::table && parameter.role == Role::head);
   }
 
  private:
   void run_pass(int first_parameter);
 
   const Model& model_;
-  int64_t rows_;                // Of each batch, which is full since padding would count as text.
+  int64_t rows_;  // Of each batch, which is full since padding would count as text.
   std::vector<Row> batches_;
   std::unique_ptr<Pool> pool_;  // Of the last pass.
   std::map<int, Tensor> sums_;

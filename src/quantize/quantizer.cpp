@@ -21,16 +21,21 @@ void Quantizer::prepare(int parameter) {
     while (std::ssize(feedbacks_) < matrix.experts) feedbacks_.emplace_back(cols);
     return;
   }
+  // A Hessian's noise falls with the tokens that it has for each column. This damping gave SmolLM2 the least
+  // KL.
+  constexpr double kDampingAtOneTokenAColumn = 6;
   const double tokens = static_cast<double>(hessians_->tokens() * matrix.active_experts) / matrix.experts;
-  const auto damping = static_cast<float>(std::max(0.01, (getenv("DAMP") ? atof(getenv("DAMP")) : 1) * cols / tokens));
+  const auto damping = static_cast<float>(std::max(0.01, kDampingAtOneTokenAColumn * cols / tokens));
   const std::vector<float> hessians = hessians_->take(parameter);
-  for (int64_t expert = 0; expert < matrix.experts; ++expert) feedbacks_.emplace_back(algebra_, &hessians[expert * cols * cols], cols, damping);
+  for (int64_t expert = 0; expert < matrix.experts; ++expert)
+    feedbacks_.emplace_back(algebra_, &hessians[expert * cols * cols], cols, damping);
 }
 
 GridMatrix Quantizer::round(int parameter, const StoredPart& part, const Grid& grid) {
   constexpr int64_t kRowsAtOnce = 4096;
   if (parameter != prepared_) prepare(parameter);
-  const ErrorFeedback& feedback = feedbacks_[part.first_row / (table_[parameter].rows / table_[parameter].experts)];
+  const ErrorFeedback& feedback =
+      feedbacks_[part.first_row / (table_[parameter].rows / table_[parameter].experts)];
   const int64_t cols = part.cols;
   GridMatrix matrix;
   matrix.codes.resize(part.rows * cols);
@@ -44,8 +49,10 @@ GridMatrix Quantizer::round(int parameter, const StoredPart& part, const Grid& g
       const int64_t start = (first + row) * cols;
       require_finite(std::span(values[row], cols), part.name, start);
       for (int64_t col = 0; col < cols; col += grid.block_cols) {
-        const GridMatrix::Factors block = fit_block(grid, values[row] + col, &feedback.importance()[col], &matrix.groups[(start + col) / grid.group_cols]);
-        require(std::isfinite(block.scale + block.minimum), "tensor {} has weights too large for this format's scales", part.name);
+        const GridMatrix::Factors block = fit_block(grid, values[row] + col, &feedback.importance()[col],
+                                                    &matrix.groups[(start + col) / grid.group_cols]);
+        require(std::isfinite(block.scale + block.minimum),
+                "tensor {} has weights too large for this format's scales", part.name);
         matrix.blocks[(start + col) / grid.block_cols] = block;
       }
     });

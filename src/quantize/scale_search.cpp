@@ -13,10 +13,11 @@ using Multiples = GridMatrix::Multiples;
 
 class GroupFit {
  public:
-  GroupFit(const Grid& grid, const float* values, const float* importance) : grid_(grid), values_(values), importance_(importance) {}
+  GroupFit(const Grid& grid, const float* values, const float* importance)
+      : grid_(grid), values_(values), importance_(importance) {}
 
-  // It tries scales from a little wider than the values to one that clips their ends. Each gives codes, to which the
-  // factors are then fitted by least squares.
+  // It tries scales from a little wider than the values to one that clips their ends. Each gives codes, to
+  // which the factors are then fitted by least squares.
   Factors best_factors() const {
     constexpr int kTries = 16;
     const auto [least, most] = std::ranges::minmax(std::span(values_, grid_.group_cols));
@@ -36,11 +37,13 @@ class GroupFit {
   Multiples best_multiples(Factors own, Factors block) const {
     const int lowest = grid_.has_minimums ? 0 : -grid_.most_multiple;
     const auto near = [&](float value, float unit, int shift) {
-      return static_cast<int8_t>(std::clamp(unit != 0 ? static_cast<int>(std::lround(value / unit)) + shift : 0, lowest, grid_.most_multiple));
+      return static_cast<int8_t>(std::clamp(
+          unit != 0 ? static_cast<int>(std::lround(value / unit)) + shift : 0, lowest, grid_.most_multiple));
     };
     Best<Multiples> best;
     for (int i = 0; i < (grid_.has_minimums ? 9 : 3); ++i) {
-      const Multiples multiples{near(own.scale, block.scale, i % 3 - 1), near(own.minimum, block.minimum, i / 3 - 1)};
+      const Multiples multiples{near(own.scale, block.scale, i % 3 - 1),
+                                near(own.minimum, block.minimum, i / 3 - 1)};
       best.offer(multiples, error_of(GridLine::of(grid_, block, multiples)));
     }
     return best.choice;
@@ -102,7 +105,9 @@ class GroupFit {
 };
 
 Factors as_stored(const Grid& grid, Factors factors) {
-  const auto rounded = [&](float value) { return grid.factor_type == DType::bf16 ? static_cast<float>(Bf16(value)) : static_cast<float>(F16(value)); };
+  const auto rounded = [&](float value) {
+    return grid.factor_type == DType::bf16 ? static_cast<float>(Bf16(value)) : static_cast<float>(F16(value));
+  };
   return {rounded(factors.scale), rounded(factors.minimum)};
 }
 
@@ -110,7 +115,9 @@ Factors as_stored(const Grid& grid, Factors factors) {
 
 Factors fit_block(const Grid& grid, const float* values, const float* importance, Multiples* groups) {
   constexpr int kMostGroups = 16;
-  const auto group = [&](int64_t index) { return GroupFit(grid, values + index * grid.group_cols, importance + index * grid.group_cols); };
+  const auto group = [&](int64_t index) {
+    return GroupFit(grid, values + index * grid.group_cols, importance + index * grid.group_cols);
+  };
   const int64_t count = grid.block_cols / grid.group_cols;
   if (count == 1) return as_stored(grid, group(0).best_factors());
 
@@ -118,11 +125,13 @@ Factors fit_block(const Grid& grid, const float* values, const float* importance
   Factors largest;
   for (int64_t index = 0; index < count; ++index) {
     own[index] = group(index).best_factors();
-    largest = {std::max(largest.scale, std::abs(own[index].scale)), std::max(largest.minimum, own[index].minimum)};
+    largest = {std::max(largest.scale, std::abs(own[index].scale)),
+               std::max(largest.minimum, own[index].minimum)};
   }
   const auto most = static_cast<float>(grid.most_multiple);
   const Factors block = as_stored(grid, {largest.scale / most, largest.minimum / most});
-  for (int64_t index = 0; index < count; ++index) groups[index] = group(index).best_multiples(own[index], block);
+  for (int64_t index = 0; index < count; ++index)
+    groups[index] = group(index).best_multiples(own[index], block);
   return block;
 }
 

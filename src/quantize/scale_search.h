@@ -15,7 +15,8 @@ struct GridLine {
 
   static GridLine of(const Grid& grid, GridMatrix::Factors block, GridMatrix::Multiples group = {}) {
     const float step = block.scale * static_cast<float>(group.scale);
-    return {step, -step * static_cast<float>(grid.zero()) - block.minimum * static_cast<float>(group.minimum)};
+    return {step,
+            -step * static_cast<float>(grid.zero()) - block.minimum * static_cast<float>(group.minimum)};
   }
 
   float inverse() const { return step != 0 ? 1 / step : 0; }
@@ -27,8 +28,9 @@ struct GridLine {
   }
 };
 
-// The factors of a block, and the multiples of its groups, with which rounding to nearest leaves the least squared
-// error, as `importance` weighs each column's.
-GridMatrix::Factors fit_block(const Grid& grid, const float* values, const float* importance, GridMatrix::Multiples* groups);
+// The factors of a block, and the multiples of its groups, with which rounding to nearest leaves the least
+// squared error, as `importance` weighs each column's.
+GridMatrix::Factors fit_block(const Grid& grid, const float* values, const float* importance,
+                              GridMatrix::Multiples* groups);
 
 }  // namespace tonic

@@ -16,7 +16,8 @@ class CalibrationText {
 
   // From `data`, or if that has no sources written by the model. It has the same tokens each time. Unless
   // `calibrates`, there are only those that are held out.
-  CalibrationText(const ModelSource& source, const DataSpec& data, const DeviceOptions& device, bool calibrates);
+  CalibrationText(const ModelSource& source, const DataSpec& data, const DeviceOptions& device,
+                  bool calibrates);
 
   // How many tokens it will have for this model, if the data has so many.
   static int64_t tokens_for(const ModelSpec& spec);

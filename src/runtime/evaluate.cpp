@@ -88,15 +88,18 @@ void require_same_tokens(const ModelSource& one, const ModelSource& other) {
 // Two models, which are loaded once there is something to compare them on.
 class ModelPair {
  public:
-  ModelPair(const ModelSource& source, const ModelSource& reference, const DeviceOptions& device, int64_t context)
+  ModelPair(const ModelSource& source, const ModelSource& reference, const DeviceOptions& device,
+            int64_t context)
       : source_(source), reference_(reference), device_(device), context_(context) {}
 
   void compare(std::span<const Excerpt> windows) {
-    while (loaded_.size() < 2) loaded_.push_back(load_model(loaded_.empty() ? source_ : reference_, device_, context_));
+    while (loaded_.size() < 2)
+      loaded_.push_back(load_model(loaded_.empty() ? source_ : reference_, device_, context_));
     const int64_t rows = batch_rows(windows, loaded_[0].backend->info());
     if (!comparer_ || comparer_->rows() < rows) {
       comparer_.emplace(*loaded_[0].model, *loaded_[1].model, rows);
-      require_memory(*loaded_[0].backend, comparer_->bytes(), fmt::format("comparing {} tokens at a time (see --seq-len)", rows));
+      require_memory(*loaded_[0].backend, comparer_->bytes(),
+                     fmt::format("comparing {} tokens at a time (see --seq-len)", rows));
       comparer_->allocate();
     }
     total_ += comparer_->compare(windows);
@@ -154,10 +157,13 @@ ModelComparison compare(const ModelSource& source, const ModelSource& reference,
   ModelPair pair(source, reference, options.device, max_window);
   return pair.result(for_each_window(
       source, options, std::min(source.spec().vocabulary, reference.spec().vocabulary), max_window,
-      /*every_token=*/false, [&](std::span<const Example> /*examples*/, std::span<const Excerpt> windows) { pair.compare(windows); }));
+      /*every_token=*/false, [&](std::span<const Example> /*examples*/, std::span<const Excerpt> windows) {
+        pair.compare(windows);
+      }));
 }
 
-ModelComparison compare(const ModelSource& source, const ModelSource& reference, std::span<const Excerpt> windows, const DeviceOptions& device) {
+ModelComparison compare(const ModelSource& source, const ModelSource& reference,
+                        std::span<const Excerpt> windows, const DeviceOptions& device) {
   ModelPair pair(source, reference, device, std::ranges::max(windows, {}, &Excerpt::size).size());
   pair.compare(windows);
   return pair.result();

@@ -48,6 +48,7 @@ struct ModelComparison {
 ModelComparison compare(const ModelSource& source, const ModelSource& reference, const EvalOptions& options);
 
 // The same on text that is in tokens already, in windows that both models can take.
-ModelComparison compare(const ModelSource& source, const ModelSource& reference, std::span<const Excerpt> windows, const DeviceOptions& device);
+ModelComparison compare(const ModelSource& source, const ModelSource& reference,
+                        std::span<const Excerpt> windows, const DeviceOptions& device);
 
 }  // namespace tonic

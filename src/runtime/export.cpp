@@ -43,9 +43,14 @@ Encoding integers_for(const ModelSpec& spec, Encoding encoding) {
 
 Target describe_folder(const Encoding& encoding) {
   if (encoding.is_plain()) return {"bf16"};
-  if (encoding == kFp8ByRow) return {.name = "FP8", .detail = "FP8 with a scale for each row", .misfit = "no FP8 format holds their layout"};
+  if (encoding == kFp8ByRow)
+    return {.name = "FP8",
+            .detail = "FP8 with a scale for each row",
+            .misfit = "no FP8 format holds their layout"};
   if (encoding == kFp8ByBlock)
-    return {.name = "block FP8", .detail = "FP8 with a scale for each block of 128 x 128", .misfit = "blocks of 128 x 128 do not divide them"};
+    return {.name = "block FP8",
+            .detail = "FP8 with a scale for each block of 128 x 128",
+            .misfit = "blocks of 128 x 128 do not divide them"};
   return {.name = std::string(encoding.name()),
           .detail = fmt::format("{} with a scale for each {} weights", encoding.name(), encoding.group_cols),
           .integer_bits = format_of(encoding).bits(),
@@ -53,7 +58,8 @@ Target describe_folder(const Encoding& encoding) {
 }
 
 // Refuses a quantized export that would quantize nothing.
-Target folder_target(const ModelSource& source, const ModelConfig& config, const std::optional<Tokenizer>& tokenizer, const ExportOptions& options) {
+Target folder_target(const ModelSource& source, const ModelConfig& config,
+                     const std::optional<Tokenizer>& tokenizer, const ExportOptions& options) {
   WeightFormat format{.projections = encoding_named(options.quantize).value_or(Encoding{})};
   if (format.projections.is_integer()) format.projections = integers_for(config.spec, format.projections);
   Target target = describe_folder(format.projections);
@@ -63,11 +69,13 @@ Target folder_target(const ModelSource& source, const ModelConfig& config, const
   };
   if (format.projections.is_plain()) return target;
 
-  require(format.projections != kFp8ByRow || source.format("auto").dtype_name() != "fp8", "{} is in FP8 already", source.name());
+  require(format.projections != kFp8ByRow || source.format("auto").dtype_name() != "fp8",
+          "{} is in FP8 already", source.name());
   const bool is_integer = format.projections.is_integer();
   require(quantized_share(config, WeightFormat{.projections = kFp8ByRow}) > 0,
           "no {} format holds a {} model for other programs: export it in bf16, and run that with --dtype {}",
-          is_integer ? options.quantize : "FP8", config.family->name(), is_integer ? options.quantize : "fp8");
+          is_integer ? options.quantize : "FP8", config.family->name(),
+          is_integer ? options.quantize : "fp8");
   target.unquantized = 1 - quantized_share(config, format);
   require(target.unquantized < 1, "{} divide none of the projections of {}: use --quantize fp8",
           is_integer ? "groups of 32" : "blocks of 128 x 128", source.name());
@@ -75,38 +83,53 @@ Target folder_target(const ModelSource& source, const ModelConfig& config, const
 }
 
 // Its file is named as the Hub's are, so that OWNER/NAME:TYPE finds it.
-Target gguf_target(const ModelSource& source, const ModelConfig& config, const std::optional<Tokenizer>& tokenizer, const ExportOptions& options) {
+Target gguf_target(const ModelSource& source, const ModelConfig& config,
+                   const std::optional<Tokenizer>& tokenizer, const ExportOptions& options) {
   const auto found = std::ranges::find(gguf_recipes(), options.quantize, &GgufRecipe::name);
   const GgufRecipe* recipe = found != gguf_recipes().end() ? &*found : nullptr;
-  const GgufWriter writer(config, recipe, tokenizer, tokenizer ? chat_template_texts(*tokenizer) : std::map<std::string, std::string>{});
+  const GgufWriter writer(config, recipe, tokenizer,
+                          tokenizer ? chat_template_texts(*tokenizer) : std::map<std::string, std::string>{});
   const std::string type = recipe != nullptr ? boost::to_upper_copy(options.quantize) : "BF16";
-  const Path model = source.checkpoint()->gguf() && !source.checkpoint()->adapter() ? "model" : public_name(options.checkpoint);
+  const Path model = source.checkpoint()->gguf() && !source.checkpoint()->adapter()
+                         ? "model"
+                         : public_name(options.checkpoint);
   const std::string file = fmt::format("{}-{}.gguf", model.filename().string(), type);
   Target target{.name = "GGUF " + type,
                 .integer_bits = recipe != nullptr ? recipe->usual->grid.bits : 0,
                 .unquantized = recipe != nullptr ? 1 - writer.quantized_share() : 0,
                 .misfit = "blocks of 32 do not divide their rows",
-                .write = [=](const Path& folder, const RowReader& rows, const Rounder& round) { writer.write(folder / file, rows, round); }};
-  require(target.unquantized < 1, "blocks of 32 divide none of the projections of {}: leave out --quantize", source.name());
+                .write = [=](const Path& folder, const RowReader& rows, const Rounder& round) {
+                  writer.write(folder / file, rows, round);
+                }};
+  require(target.unquantized < 1, "blocks of 32 divide none of the projections of {}: leave out --quantize",
+          source.name());
   return target;
 }
 
-Target target_of(const ModelSource& source, const ModelConfig& config, const std::optional<Tokenizer>& tokenizer, const ExportOptions& options) {
+Target target_of(const ModelSource& source, const ModelConfig& config,
+                 const std::optional<Tokenizer>& tokenizer, const ExportOptions& options) {
   const std::vector<std::string> offered = quantizations(options.format);
-  require(options.quantize.empty() || std::ranges::count(offered, options.quantize) > 0, "--format {} has no --quantize {}, only {}",
-          options.format, options.quantize, fmt::join(offered, ", "));
-  Target target = (options.format == "gguf" ? gguf_target : folder_target)(source, config, tokenizer, options);
-  require(target.integer_bits > 0 || options.calibration.sources.empty(), "--calibration is for a --quantize to integers, such as {}",
+  require(options.quantize.empty() || std::ranges::count(offered, options.quantize) > 0,
+          "--format {} has no --quantize {}, only {}", options.format, options.quantize,
+          fmt::join(offered, ", "));
+  Target target =
+      (options.format == "gguf" ? gguf_target : folder_target)(source, config, tokenizer, options);
+  require(target.integer_bits > 0 || options.calibration.sources.empty(),
+          "--calibration is for a --quantize to integers, such as {}",
           options.format == "gguf" ? "q4_k_m" : "int4");
   return target;
 }
 
-// Returns the text, of which some was held out. At eight bits, calibration gains too little to be the default.
-CalibrationText write_integers(const ModelSource& source, const Target& target, const ExportOptions& options, DeviceOptions device, const RowReader& rows, const Path& folder) {
+// Returns the text, of which some was held out. At eight bits, calibration gains too little to be the
+// default.
+CalibrationText write_integers(const ModelSource& source, const Target& target, const ExportOptions& options,
+                               DeviceOptions device, const RowReader& rows, const Path& folder) {
   const bool calibrates = target.integer_bits < 8 || !options.calibration.sources.empty();
   device.dtype = "bf16";
   if (options.calibration.sources.empty() && calibrates)
-    options.on_progress(fmt::format("The model writes {} tokens to calibrate on. --calibration gives it other text.", format_count(CalibrationText::tokens_for(source.spec()))));
+    options.on_progress(
+        fmt::format("The model writes {} tokens to calibrate on. --calibration gives it other text.",
+                    format_count(CalibrationText::tokens_for(source.spec()))));
   CalibrationText text(source, options.calibration, device, calibrates);
 
   std::optional<LoadedModel> loaded;
@@ -172,7 +195,8 @@ ExportResult export_model(const ExportOptions& options) {
   summary.is_adapter = false;
   summary.description = describe(source.config(), target.detail);
 
-  ExportResult result{.format = target.name, .choice = chosen.note, .bytes_before = source.checkpoint()->file_bytes()};
+  ExportResult result{
+      .format = target.name, .choice = chosen.note, .bytes_before = source.checkpoint()->file_bytes()};
   StagedFolder output(options.output_dir);
   EvalOptions scoring = options.scoring;
   if (target.integer_bits > 0) {  // Each stage opens the device for itself.
@@ -194,12 +218,16 @@ ExportResult export_model(const ExportOptions& options) {
   const ModelSource exported = ModelSource::open(output.path());
   try {
     if (text) {
-      result.fidelity = summary.scores ? compare(exported, source, scoring) : compare(exported, source, text->held_out(), scoring.device);
+      result.fidelity = summary.scores ? compare(exported, source, scoring)
+                                       : compare(exported, source, text->held_out(), scoring.device);
     }
-  } catch (const Error& error) {  // The two models may not fit in memory together, which is no reason to lose one.
-    result.warnings.push_back(fmt::format("The export was not compared with the original: {}.", error.what()));
+  } catch (
+      const Error& error) {  // The two models may not fit in memory together, which is no reason to lose one.
+    result.warnings.push_back(
+        fmt::format("The export was not compared with the original: {}.", error.what()));
   }
-  if (summary.scores) summary.scores->after = result.fidelity ? result.fidelity->model : evaluate(exported, scoring);
+  if (summary.scores)
+    summary.scores->after = result.fidelity ? result.fidelity->model : evaluate(exported, scoring);
   write_file(output.path() / "README.md", model_card(summary));
   result.scores = summary.scores;
   result.bytes_after = exported.checkpoint()->file_bytes();
@@ -208,8 +236,8 @@ ExportResult export_model(const ExportOptions& options) {
   if (!tokenizer)
     result.warnings.push_back(source.name() + " has no tokenizer.json, so the export has no tokenizer.");
   if (target.unquantized > 0) {
-    result.warnings.push_back(
-        fmt::format("{:.0f}% of the projections stay in bf16, since {}.", 100 * target.unquantized, target.misfit));
+    result.warnings.push_back(fmt::format("{:.0f}% of the projections stay in bf16, since {}.",
+                                          100 * target.unquantized, target.misfit));
   }
   return result;
 }

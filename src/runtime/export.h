@@ -12,21 +12,23 @@ struct ExportOptions {
   std::string output_dir;
   std::string format = "safetensors";  // Or "gguf".
   std::string quantize;                // One of the format's quantizations(), or empty for bf16.
-  DataSpec calibration;  // For integers. Without sources, the model writes its own.
-  std::function<void(const std::string&)> on_progress = [](const std::string&) {};  // A line as each long stage begins.
+  DataSpec calibration;                // For integers. Without sources, the model writes its own.
+  std::function<void(const std::string&)> on_progress = [](const std::string&) {
+  };  // A line as each long stage begins.
   int64_t shard_bytes = kDefaultShardBytes;
   EvalOptions scoring;  // Nothing is scored unless it has data.
 };
 
 struct ExportResult {
   std::string format;  // As a person would say it: "block FP8".
-  std::string choice;       // Which of a run's checkpoints was taken and why, if there was a choice.
+  std::string choice;  // Which of a run's checkpoints was taken and why, if there was a choice.
   std::vector<std::string> warnings;
   int64_t bytes_before;  // Of the weights.
   int64_t bytes_after = 0;
   std::optional<ExportScores> scores;
 
-  // Of an export in integers against the original: on the scoring data, or else on calibration text that was held out.
+  // Of an export in integers against the original: on the scoring data, or else on calibration text that was
+  // held out.
   std::optional<ModelComparison> fidelity;
 };
 

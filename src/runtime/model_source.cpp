@@ -42,13 +42,16 @@ Path model_in(const Path& folder) {
   for (const auto& entry : std::filesystem::directory_iterator(folder)) {
     if (const std::string name = entry.path().filename(); names_gguf_model(name)) names.insert(name);
   }
-  require(names.size() <= 1, "{} holds several models, so name one of them: {}", folder.string(), fmt::join(names, ", "));
+  require(names.size() <= 1, "{} holds several models, so name one of them: {}", folder.string(),
+          fmt::join(names, ", "));
   return names.empty() ? folder : folder / *names.begin();
 }
 
 // An adapter may bring a template alone, or its own settings for the base's vocabulary.
 Tokenizer borrowed_tokenizer(const Path& adapter, const Path& base) {
-  Tokenizer::Files files = is_gguf(base) ? load_gguf_tokenizer(base).files() : Tokenizer::Files{{"tokenizer.json", read_text(base / "tokenizer.json")}};
+  Tokenizer::Files files = is_gguf(base)
+                               ? load_gguf_tokenizer(base).files()
+                               : Tokenizer::Files{{"tokenizer.json", read_text(base / "tokenizer.json")}};
   const bool has_settings = exists(adapter / "tokenizer_config.json");
   for (const char* name : {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
                            "chat_template.jinja", Tokenizer::kToolTemplateFile}) {
@@ -105,7 +108,9 @@ ModelSource ModelSource::open(const std::string& model) {
   ModelSource source;
   source.checkpoint_ = std::make_shared<const Checkpoint>(weights, adapter);
   // The parts of a split file are found by its name, so a link to it is not followed.
-  const Path lasting = is_directory(weights) ? canonical(weights) : canonical(absolute(weights).parent_path()) / weights.filename();
+  const Path lasting = is_directory(weights)
+                           ? canonical(weights)
+                           : canonical(absolute(weights).parent_path()) / weights.filename();
   source.base_name_ = exists(Path(base)) ? lasting.string() : base;
   source.folder_ = folder;
   source.config_ = source.checkpoint_->config();
@@ -139,7 +144,8 @@ Tokenizer ModelSource::tokenizer() const {
 
 std::optional<Tokenizer> ModelSource::tokenizer_if_any() const {
   if (checkpoint_ == nullptr) return std::nullopt;
-  const bool base_has_one = checkpoint_->gguf() ? checkpoint_->gguf()->has_tokenizer() : has_tokenizer(checkpoint_->path());
+  const bool base_has_one =
+      checkpoint_->gguf() ? checkpoint_->gguf()->has_tokenizer() : has_tokenizer(checkpoint_->path());
   return base_has_one || has_tokenizer(folder_) ? std::optional(tokenizer()) : std::nullopt;
 }
 
@@ -176,13 +182,17 @@ ModelFormat ModelSource::format(const std::string& dtype) const {
   if (checkpoint_ != nullptr && checkpoint_->adapter()) {
     for (auto& [_, encoding] : stored) encoding = encoding == kMxfp4 ? encoding : Encoding{};
   }
-  return {.activations = dtype == "f32" ? DType::f32 : DType::bf16, .encodings = encodings_for(spec(), stored, dtype)};
+  return {.activations = dtype == "f32" ? DType::f32 : DType::bf16,
+          .encodings = encodings_for(spec(), stored, dtype)};
 }
 
-Encodings frozen_encodings(const ModelConfig& config, const std::string& dtype, bool with_lora, const DeviceInfo& device) {
-  require(with_lora || !encoding_named(dtype).value_or(Encoding{}).is_integer(), "--dtype {} freezes the weights, so it needs --lora", dtype);
+Encodings frozen_encodings(const ModelConfig& config, const std::string& dtype, bool with_lora,
+                           const DeviceInfo& device) {
+  require(with_lora || !encoding_named(dtype).value_or(Encoding{}).is_integer(),
+          "--dtype {} freezes the weights, so it needs --lora", dtype);
   Encodings encodings = with_lora ? encodings_for(config.spec, config.encodings, dtype) : Encodings{};
-  std::erase_if(encodings, [&](const auto& one) { return !one.second.is_integer() || !device.integer_weights; });
+  std::erase_if(encodings,
+                [&](const auto& one) { return !one.second.is_integer() || !device.integer_weights; });
   return encodings;
 }
 
@@ -210,7 +220,8 @@ std::string what_would_fit(const ModelSource& source, const Model& model, int64_
   }
   const double times = static_cast<double>(least) / room;
   std::string smaller = fmt::format("a model of up to about {} parameters would fit with --dtype {}",
-                                    format_count(static_cast<double>(model.parameters().count()) / times), model.backend().info().integer_weights ? "int4" : "fp8");
+                                    format_count(static_cast<double>(model.parameters().count()) / times),
+                                    model.backend().info().integer_weights ? "int4" : "fp8");
   if (model.backend().info().is_host || model.format().tensor_parallel != nullptr) return smaller;
   return fmt::format("{}, and so would this one on {} such devices", smaller,
                      std::bit_ceil(static_cast<uint64_t>(std::ceil(times))));

@@ -60,11 +60,13 @@ class ModelSource {
   Sampling sampling_defaults(const std::string& generation_config) const;
 
   // Fills an allocated model with the weights, which for a preset are random.
-  void load_into(Model& model) const { checkpoint_ != nullptr ? checkpoint_->load_into(model) : model.randomize(0); }
+  void load_into(Model& model) const {
+    checkpoint_ != nullptr ? checkpoint_->load_into(model) : model.randomize(0);
+  }
 
-  // What --dtype means for this model: "auto" keeps each matrix as it is stored, unless an adapter is merged into
-  // them. MXFP4 experts stay so in any dtype, since widening them would change no value. Beside projections in
-  // integers, the embedding and the head are in int8.
+  // What --dtype means for this model: "auto" keeps each matrix as it is stored, unless an adapter is merged
+  // into them. MXFP4 experts stay so in any dtype, since widening them would change no value. Beside
+  // projections in integers, the embedding and the head are in int8.
   ModelFormat format(const std::string& dtype) const;
 
  private:
@@ -76,7 +78,8 @@ class ModelSource {
 };
 
 // What --dtype means in training, for the weights that LoRA leaves frozen. It lists only those in integers.
-Encodings frozen_encodings(const ModelConfig& config, const std::string& dtype, bool with_lora, const DeviceInfo& device);
+Encodings frozen_encodings(const ModelConfig& config, const std::string& dtype, bool with_lora,
+                           const DeviceInfo& device);
 
 std::string describe(const ModelFormat& format);  // "bf16 with MXFP4 experts"
 

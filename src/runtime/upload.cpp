@@ -59,7 +59,8 @@ Upload::Upload(const std::string& name) {
 
 void Upload::gather_model(const std::string& name) {
   const Path folder = model_folder(name, Needs::everything);
-  require(!is_gguf(folder), "{} is in GGUF, which `tonic push` does not send: use `hf upload`", folder.string());
+  require(!is_gguf(folder), "{} is in GGUF, which `tonic push` does not send: use `hf upload`",
+          folder.string());
   const ModelSummary summary = summarize_folder(name, folder);
   push.is_stale = would_be_loaded;
   push.foreign_file = summary.is_adapter ? "config.json" : "adapter_config.json";

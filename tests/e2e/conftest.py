@@ -63,5 +63,10 @@ def fp8_export(trained_run: Path) -> Path:
 
 
 @pytest.fixture(scope="session")
+def gguf_export(trained_run: Path) -> Path:
+    return export(trained_run, trained_run.parent / "gguf", "--format", "gguf", "--quantize", "q4_k_m")
+
+
+@pytest.fixture(scope="session")
 def published_templates() -> dict[str, str]:
     return read_templates() or skip_unless_ci("needs the trl package")

@@ -39,7 +39,7 @@ def request_body(seed: int) -> dict[str, Any]:
 
 
 @pytest.mark.parametrize("load", LOADS)
-@pytest.mark.parametrize("export", ["bf16_export", "fp8_export"])
+@pytest.mark.parametrize("export", ["bf16_export", "fp8_export", "gguf_export"])
 def test_serve_equals_eval(export: str, load: str, request: pytest.FixtureRequest, tmp_path: Path) -> None:
     model = request.getfixturevalue(export)
     bodies = [request_body(seed) for seed in range(REQUESTS)]

@@ -17,6 +17,7 @@ function(tonic_fuzzer name layer)
 endfunction()
 
 tonic_fuzzer(chat_template chat)
+tonic_fuzzer(gguf checkpoint)
 tonic_fuzzer(request server)
 tonic_fuzzer(safetensors checkpoint)
 tonic_fuzzer(schema grammar)

@@ -17,7 +17,8 @@ void gather_encoded(const Gather& op, Job& job) {
     unpack_row(op.table, index, codes[worker].data);
     unpack_row(op.table.scales, index, scales[worker].data);
     op.table.encoding.decode(codes[worker].data, scales[worker].data, op.out.cols, values[worker].data);
-    convert(values[worker].data, DType::f32, op.out.data() + t * op.out.row_bytes(), op.out.dtype, op.out.cols);
+    convert(values[worker].data, DType::f32, op.out.data() + t * op.out.row_bytes(), op.out.dtype,
+            op.out.cols);
   });
 }
 

@@ -25,7 +25,8 @@ std::vector<Build> runnable_builds() {
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  const bool avx512_bf16 = avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
+  const bool avx512_bf16 =
+      avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
   if (avx512_bf16) builds.push_back({CpuIsa::avx512_bf16, cpu::avx512_bf16::run_op});
   if (avx512) builds.push_back({CpuIsa::avx512, cpu::avx512::run_op});
   if (avx2) builds.push_back({CpuIsa::avx2, cpu::avx2::run_op});
@@ -36,7 +37,8 @@ std::vector<Build> runnable_builds() {
 
 // In every other op the first operand that is not integer, if any, has the activations' dtype.
 DType activations_of(const Op& op) {
-  if (const auto* gather = std::get_if<Gather>(&op); gather != nullptr && gather->table.scales) return gather->out.dtype;
+  if (const auto* gather = std::get_if<Gather>(&op); gather != nullptr && gather->table.scales)
+    return gather->out.dtype;
   DType dtype = DType::i32;
   for_each_operand(op, [&](const Tensor& tensor) {
     if (dtype == DType::i32 && tensor.dtype != DType::u8) dtype = tensor.dtype;
@@ -71,7 +73,7 @@ class CpuBackend final : public HostBackend {
               .description =
                   fmt::format("CPU, {}, {} thread{}", name_of(build.isa), threads, threads == 1 ? "" : "s"),
               .is_host = true,
-.integer_weights = true} {}
+              .integer_weights = true} {}
 
   const DeviceInfo& info() const override { return info_; }
 
@@ -89,7 +91,8 @@ class CpuBackend final : public HostBackend {
     const DType activations = activations_of(op);
     if (const auto* linear = std::get_if<Linear>(&op)) check_packing(*linear);
     if (const auto* gather = std::get_if<Gather>(&op); gather != nullptr && gather->table.scales)
-      require(gather->table.packed && gather->table.scales.packed, "gather: {} must be packed", gather->table.describe());
+      require(gather->table.packed && gather->table.scales.packed, "gather: {} must be packed",
+              gather->table.describe());
     if (const auto* attend = std::get_if<Attend>(&op)) check_layouts(*attend);
     if (const auto* gradient = std::get_if<AttendGrad>(&op)) check_layouts(gradient->forward);
     cpu::Job rehearsal = cpu::Job::rehearsal(pool_);

@@ -53,7 +53,8 @@ inline void run(const Gather& op) {
       continue;
     }
     std::vector<float> values(op.out.cols);
-    op.table.encoding.decode(codes, op.table.scales.data() + row * op.table.scales.row_bytes(), op.out.cols, values.data());
+    op.table.encoding.decode(codes, op.table.scales.data() + row * op.table.scales.row_bytes(), op.out.cols,
+                             values.data());
     convert(values.data(), DType::f32, op.out.slice(t, 1).data(), op.out.dtype, op.out.cols);
   }
 }

@@ -22,7 +22,8 @@ class ReferenceBackend final : public HostBackend {
   }
 
  private:
-  DeviceInfo info_{.kind = "reference", .description = "float64 reference", .is_host = true, .integer_weights = true};
+  DeviceInfo info_{
+      .kind = "reference", .description = "float64 reference", .is_host = true, .integer_weights = true};
 };
 
 }  // namespace

@@ -57,7 +57,8 @@ constexpr std::pair<std::string_view, std::string_view> kKeyFields[] = {
 };
 
 // The first two must be a head's size. The others say nothing that the tensors do not.
-constexpr std::string_view kOtherKeys[] = {"attention.value_length", "rope.dimension_count", "vocab_size", "rope.scaling.finetuned"};
+constexpr std::string_view kOtherKeys[] = {"attention.value_length", "rope.dimension_count", "vocab_size",
+                                           "rope.scaling.finetuned"};
 
 constexpr std::string_view kWindowPattern = "attention.sliding_window_pattern";
 
@@ -69,20 +70,24 @@ Json fields_in(const Json& metadata, std::string_view architecture, const std::s
     const std::string_view name = std::string_view(key).substr(prefix.size());
     const auto* known = std::ranges::find(kKeyFields, name, [](const auto& one) { return one.first; });
     if (known != std::end(kKeyFields)) {
-      require(!value.is_array(), "{}: key {} differs from layer to layer, which is not supported", origin, key);
+      require(!value.is_array(), "{}: key {} differs from layer to layer, which is not supported", origin,
+              key);
       fields[Json::json_pointer(fmt::format("/{}", known->second))] = value;
     } else if (name == kWindowPattern && value.is_array()) {
-      for (const Json& slides : value) fields["layer_types"].push_back(slides == true ? "sliding_attention" : "full_attention");
+      for (const Json& slides : value)
+        fields["layer_types"].push_back(slides == true ? "sliding_attention" : "full_attention");
     } else {
       require(std::ranges::count(kOtherKeys, name) > 0, "{}: key {} is not supported", origin, key);
     }
   }
-  if (fields.contains("rope_scaling") && fields["rope_scaling"].value("rope_type", Json("none")) == "none") fields.erase("rope_scaling");
+  if (fields.contains("rope_scaling") && fields["rope_scaling"].value("rope_type", Json("none")) == "none")
+    fields.erase("rope_scaling");
   return fields;
 }
 
 std::vector<float> values_in(const StoredTensor& vector) {
-  require(vector.shape.size() == 1 && vector.type == StoredType::f32, "{} is not a vector of F32", vector.origin);
+  require(vector.shape.size() == 1 && vector.type == StoredType::f32, "{} is not a vector of F32",
+          vector.origin);
   std::vector<float> values(vector.shape[0]);
   vector.read(0, std::ssize(values), values.data());
   return values;
@@ -103,7 +108,8 @@ GgufArchitecture GgufArchitecture::named(const Json& metadata, const std::string
     if (traits.name == name) return GgufArchitecture(traits);
     names.push_back(traits.name);
   }
-  fail("{}: general.architecture is \"{}\", but the supported ones are {}", origin, name, fmt::join(names, ", "));
+  fail("{}: general.architecture is \"{}\", but the supported ones are {}", origin, name,
+       fmt::join(names, ", "));
 }
 
 GgufArchitecture GgufArchitecture::of(const ModelConfig& config) {
@@ -122,7 +128,10 @@ ModelConfig GgufArchitecture::read_config(const Json& metadata, const TensorFile
   if (family == "olmo2" && fields.contains("sliding_window")) family = "olmo3";
   if (family == "gpt2") fields["n_inner"] = fields["intermediate_size"];
   if (family == "qwen3_moe") fields["norm_topk_prob"] = true;
-  if (family == "gpt_oss" && fields.contains("rope_scaling")) fields["rope_scaling"]["truncate"] = false;
+  if (family == "gpt_oss") {  // It was trained so, although no key says it.
+    const bool is_stretched = fields.contains("rope_scaling");
+    fields["rope_scaling"].update(is_stretched ? Json{{"truncate", false}} : Json{{"rope_type", "default"}});
+  }
 
   const auto embedding = tensors.find("token_embd.weight");
   require(embedding != tensors.end(), "{} has no tensor token_embd.weight", origin);
@@ -134,10 +143,14 @@ ModelConfig GgufArchitecture::read_config(const Json& metadata, const TensorFile
 
   // Every Llama that has divisors has these settings but for the factor, which is the last divisor.
   const auto stretching = tensors.find(kFrequencyDivisors);
-  const std::vector<float> divisors = stretching != tensors.end() ? values_in(stretching->second) : std::vector<float>{};
+  const std::vector<float> divisors =
+      stretching != tensors.end() ? values_in(stretching->second) : std::vector<float>{};
   if (!divisors.empty()) {
-    fields["rope_scaling"] = {{"rope_type", "llama3"}, {"factor", divisors.back()}, {"low_freq_factor", 1},
-                              {"high_freq_factor", 4}, {"original_max_position_embeddings", 8192}};
+    fields["rope_scaling"] = {{"rope_type", "llama3"},
+                              {"factor", divisors.back()},
+                              {"low_freq_factor", 1},
+                              {"high_freq_factor", 4},
+                              {"original_max_position_embeddings", 8192}};
   }
   ConfigReader reader(fields, origin + ", read as a config.json");
   ModelConfig config = read_model_fields(find_family(family, origin), reader);
@@ -148,8 +161,8 @@ ModelConfig GgufArchitecture::read_config(const Json& metadata, const TensorFile
   const int64_t head_dim = config.spec.layers.front().attention.head_dim;
   for (const std::string_view name : std::span(kOtherKeys).first(2)) {
     const std::string key = fmt::format("{}.{}", traits_->name, name);
-    require(metadata.value(key, Json(head_dim)) == head_dim, "{}: key {} is not the heads' size of {}, which is not supported",
-            origin, key, head_dim);
+    require(metadata.value(key, Json(head_dim)) == head_dim,
+            "{}: key {} is not the heads' size of {}, which is not supported", origin, key, head_dim);
   }
   return config;
 }
@@ -168,8 +181,11 @@ Json GgufArchitecture::metadata_of(const ModelConfig& config) const {
   const ModelSpec& spec = config.spec;
   const AttentionSpec& attention = spec.layers.front().attention;
   Json fields = model_fields(config);
-  fields.update({{"num_hidden_layers", spec.layers.size()}, {"max_position_embeddings", spec.context},
-                 {"hidden_size", spec.hidden}, {"num_attention_heads", attention.heads}, {"head_dim", attention.head_dim}});
+  fields.update({{"num_hidden_layers", spec.layers.size()},
+                 {"max_position_embeddings", spec.context},
+                 {"hidden_size", spec.hidden},
+                 {"num_attention_heads", attention.heads},
+                 {"head_dim", attention.head_dim}});
   if (fields.contains("n_inner")) fields["intermediate_size"] = fields["n_inner"];
   if (fields.contains("num_experts")) fields["num_local_experts"] = fields["num_experts"];
   if (traits_->name == "gpt-oss") fields["moe_intermediate_size"] = fields["intermediate_size"];
@@ -179,7 +195,9 @@ Json GgufArchitecture::metadata_of(const ModelConfig& config) const {
   if (kind != "linear" && kind != "yarn") fields.erase("rope_scaling");
 
   Json metadata = {{"general.architecture", traits_->name}};
-  const auto put = [&](std::string_view key, const Json& value) { metadata[fmt::format("{}.{}", traits_->name, key)] = value; };
+  const auto put = [&](std::string_view key, const Json& value) {
+    metadata[fmt::format("{}.{}", traits_->name, key)] = value;
+  };
   for (const auto& [key, field] : kKeyFields) {
     const Json::json_pointer place(fmt::format("/{}", field));
     if (fields.contains(place) && !fields[place].is_null()) put(key, fields[place]);
@@ -189,7 +207,8 @@ Json GgufArchitecture::metadata_of(const ModelConfig& config) const {
   return metadata;
 }
 
-std::vector<StoredPart> GgufArchitecture::parts(const Family& family, const Parameter& parameter, const ModelSpec& spec) const {
+std::vector<StoredPart> GgufArchitecture::parts(const Family& family, const Parameter& parameter,
+                                                const ModelSpec& spec) const {
   std::vector<StoredPart> parts = family.saved_as().Family::parts(parameter, spec);
   if (parameter.role != Role::qkv || !traits_->rotates_neighbours) return parts;
   for (StoredPart& part : std::span(parts).first(2)) {
@@ -204,20 +223,35 @@ std::string GgufArchitecture::module_of(const Parameter& parameter, size_t segme
     return fmt::format("blk.{}.{}{}", parameter.layer, module, parameter.routed ? "_exps" : "");
   };
   switch (parameter.role) {
-    case Role::embedding: return "token_embd";
-    case Role::positions: return "position_embd";
-    case Role::final_norm: return "output_norm";
-    case Role::head: return "output";
-    case Role::attention_norm: return in_block(traits_->attention_norm);
-    case Role::feed_forward_norm: return in_block(traits_->feed_forward_norm);
-    case Role::qkv: return in_block(traits_->name == "gpt2" ? "attn_qkv" : std::array{"attn_q", "attn_k", "attn_v"}[segment]);
-    case Role::q_norm: return in_block("attn_q_norm");
-    case Role::k_norm: return in_block("attn_k_norm");
-    case Role::sinks: return in_block("attn_sinks");
-    case Role::attention_out: return in_block("attn_output");
-    case Role::router: return in_block("ffn_gate_inp");
-    case Role::gate_up: return in_block(segment + 1 < parameter.segments.size() ? "ffn_gate" : "ffn_up");
-    case Role::down: return in_block("ffn_down");
+    case Role::embedding:
+      return "token_embd";
+    case Role::positions:
+      return "position_embd";
+    case Role::final_norm:
+      return "output_norm";
+    case Role::head:
+      return "output";
+    case Role::attention_norm:
+      return in_block(traits_->attention_norm);
+    case Role::feed_forward_norm:
+      return in_block(traits_->feed_forward_norm);
+    case Role::qkv:
+      return in_block(traits_->name == "gpt2" ? "attn_qkv"
+                                              : std::array{"attn_q", "attn_k", "attn_v"}[segment]);
+    case Role::q_norm:
+      return in_block("attn_q_norm");
+    case Role::k_norm:
+      return in_block("attn_k_norm");
+    case Role::sinks:
+      return in_block("attn_sinks");
+    case Role::attention_out:
+      return in_block("attn_output");
+    case Role::router:
+      return in_block("ffn_gate_inp");
+    case Role::gate_up:
+      return in_block(segment + 1 < parameter.segments.size() ? "ffn_gate" : "ffn_up");
+    case Role::down:
+      return in_block("ffn_down");
   }
   fail("GGUF has no tensor for {}", parameter.name());
 }
@@ -232,7 +266,8 @@ std::vector<GgufTensor> GgufArchitecture::tensors(const ModelConfig& config) con
     for (size_t segment = 0; segment < segments; ++segment) {
       const char* suffix = parameter.kind == ParameterKind::bias ? ".bias" : ".weight";
       tensors.push_back({module_of(parameter, segment) + suffix, index, {}, parameter.routed});
-      for (size_t part = segment; part < all.size(); part += segments) tensors.back().parts.push_back(all[part]);
+      for (size_t part = segment; part < all.size(); part += segments)
+        tensors.back().parts.push_back(all[part]);
     }
   }
   return tensors;

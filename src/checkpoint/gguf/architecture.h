@@ -35,7 +35,8 @@ class GgufArchitecture {
   static std::vector<float> frequency_divisors(const ModelSpec& spec);
 
   // A parameter's parts: one for each segment of each expert, with outputs as rows.
-  std::vector<StoredPart> parts(const Family& family, const Parameter& parameter, const ModelSpec& spec) const;
+  std::vector<StoredPart> parts(const Family& family, const Parameter& parameter,
+                                const ModelSpec& spec) const;
 
   std::vector<GgufTensor> tensors(const ModelConfig& config) const;
 

@@ -13,7 +13,9 @@ namespace {
 
 using Group = LevelRow::Group;
 
-float half_at(const uint8_t* bytes) { return static_cast<float>(std::bit_cast<F16>(uint16_t(bytes[0] | bytes[1] << 8))); }
+float half_at(const uint8_t* bytes) {
+  return static_cast<float>(std::bit_cast<F16>(uint16_t(bytes[0] | bytes[1] << 8)));
+}
 
 // Of 32 codes in 16 bytes, the first half are the low nibbles. level(code, index) gives each one's.
 void read_nibbles(const uint8_t* __restrict bytes, int8_t* __restrict levels, const auto& level) {
@@ -52,22 +54,26 @@ void read_k_block(const uint8_t* __restrict block, int8_t* __restrict levels, Gr
   for (int j = 0; j < 8; ++j) {
     const int scale = j < 4 ? sixes[j] & 63 : (sixes[j + 4] & 15) | sixes[j - 4] >> 6 << 4;
     const int minimum = j < 4 ? sixes[j + 4] & 63 : sixes[j + 4] >> 4 | sixes[j] >> 6 << 4;
-    groups[j] = {half_at(block) * static_cast<float>(scale), -kCentre, half_at(block + 2) * static_cast<float>(minimum)};
+    groups[j] = {half_at(block) * static_cast<float>(scale), -kCentre,
+                 half_at(block + 2) * static_cast<float>(minimum)};
     for (int i = 0; i < 32; ++i) {
       const int high = kBits == 5 ? fifth[i] >> j & 1 : 0;
-      levels[32 * j + i] = static_cast<int8_t>((nibbles[j / 2 * 32 + i] >> j % 2 * 4 & 15) + 16 * high - kCentre);
+      levels[32 * j + i] =
+          static_cast<int8_t>((nibbles[j / 2 * 32 + i] >> j % 2 * 4 & 15) + 16 * high - kCentre);
     }
   }
 }
 
 // The nibbles, the pairs of high bits, sixteen signed scales, and their factor.
 void read_q6_k(const uint8_t* __restrict block, int8_t* __restrict levels, Group* groups) {
-  for (int j = 0; j < 16; ++j) groups[j] = {half_at(block + 208) * static_cast<float>(static_cast<int8_t>(block[192 + j]))};
+  for (int j = 0; j < 16; ++j)
+    groups[j] = {half_at(block + 208) * static_cast<float>(static_cast<int8_t>(block[192 + j]))};
   for (int j = 0; j < 8; ++j) {
     const uint8_t* low = block + j / 4 * 64 + j % 2 * 32;
     const uint8_t* high = block + 128 + j / 4 * 32;
     for (int i = 0; i < 32; ++i)
-      levels[32 * j + i] = static_cast<int8_t>((low[i] >> j % 4 / 2 * 4 & 15) + 16 * (high[i] >> j % 4 * 2 & 3) - 32);
+      levels[32 * j + i] =
+          static_cast<int8_t>((low[i] >> j % 4 / 2 * 4 & 15) + 16 * (high[i] >> j % 4 * 2 & 3) - 32);
   }
 }
 
@@ -109,16 +115,18 @@ constexpr BlockType kBlockTypes[] = {
 };
 
 constexpr std::pair<uint32_t, std::string_view> kUnreadTypes[] = {
-    {9, "Q8_1"},   {10, "Q2_K"},  {11, "Q3_K"},  {15, "Q8_K"}, {16, "IQ2_XXS"}, {17, "IQ2_XS"}, {18, "IQ3_XXS"},
-    {19, "IQ1_S"}, {21, "IQ3_S"}, {22, "IQ2_S"}, {24, "I8"},   {25, "I16"},     {26, "I32"},    {27, "I64"},
-    {28, "F64"},   {29, "IQ1_M"}, {34, "TQ1_0"}, {35, "TQ2_0"}, {40, "NVFP4"}};
+    {9, "Q8_1"},    {10, "Q2_K"},    {11, "Q3_K"},  {15, "Q8_K"},  {16, "IQ2_XXS"},
+    {17, "IQ2_XS"}, {18, "IQ3_XXS"}, {19, "IQ1_S"}, {21, "IQ3_S"}, {22, "IQ2_S"},
+    {24, "I8"},     {25, "I16"},     {26, "I32"},   {27, "I64"},   {28, "F64"},
+    {29, "IQ1_M"},  {34, "TQ1_0"},   {35, "TQ2_0"}, {40, "NVFP4"}};
 
 }  // namespace
 
 void BlockType::read_row(const char* row, int64_t cols, LevelRow& target) const {
   target.resize(cols, encoding.group_cols);
   for (int64_t col = 0; col < cols; col += values, row += bytes)
-    read(reinterpret_cast<const uint8_t*>(row), &target.levels[col], &target.groups[col / encoding.group_cols]);
+    read(reinterpret_cast<const uint8_t*>(row), &target.levels[col],
+         &target.groups[col / encoding.group_cols]);
 }
 
 std::span<const BlockType> block_types() { return kBlockTypes; }

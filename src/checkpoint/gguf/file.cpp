@@ -40,26 +40,40 @@ class HeaderCursor {
 
   std::string text() {
     const std::string_view bytes = take(number<uint64_t>());
-    if (find_invalid_utf8(bytes) != std::string_view::npos) fail("{} holds text that is not UTF-8", subject());
+    if (find_invalid_utf8(bytes) != std::string_view::npos)
+      fail("{} holds text that is not UTF-8", subject());
     return std::string(bytes);
   }
 
   Json value(GgufValue type) {
     using enum GgufValue;
     switch (type) {
-      case u8: return number<uint8_t>();
-      case i8: return number<int8_t>();
-      case u16: return number<uint16_t>();
-      case i16: return number<int16_t>();
-      case u32: return number<uint32_t>();
-      case i32: return number<int32_t>();
-      case u64: return number<uint64_t>();
-      case i64: return number<int64_t>();
-      case f32: return std::strtod(fmt::to_string(number<float>()).c_str(), nullptr);  // So that 1e-5 stays 1e-5.
-      case f64: return number<double>();
-      case boolean: return number<uint8_t>() != 0;
-      case string: return text();
-      case array: return list();
+      case u8:
+        return number<uint8_t>();
+      case i8:
+        return number<int8_t>();
+      case u16:
+        return number<uint16_t>();
+      case i16:
+        return number<int16_t>();
+      case u32:
+        return number<uint32_t>();
+      case i32:
+        return number<int32_t>();
+      case u64:
+        return number<uint64_t>();
+      case i64:
+        return number<int64_t>();
+      case f32:
+        return std::strtod(fmt::to_string(number<float>()).c_str(), nullptr);  // So that 1e-5 stays 1e-5.
+      case f64:
+        return number<double>();
+      case boolean:
+        return number<uint8_t>() != 0;
+      case string:
+        return text();
+      case array:
+        return list();
     }
     fail("{} has the unknown type {}", subject(), static_cast<uint32_t>(type));
   }
@@ -74,7 +88,8 @@ class HeaderCursor {
     const auto type = number<GgufValue>();
     const auto count = number<uint64_t>();
     require(type != GgufValue::array, "{} is a list of lists, which is not supported", subject());
-    require(count <= items_left_, "{} has {} items, past the limit of {} in a file", subject(), count, kMostListItems);
+    require(count <= items_left_, "{} has {} items, past the limit of {} in a file", subject(), count,
+            kMostListItems);
     items_left_ -= count;
     Json items = Json::array();
     for (uint64_t i = 0; i < count; ++i) items.push_back(value(type));
@@ -121,7 +136,8 @@ ListedTensor read_listed_tensor(HeaderCursor& header) {
   if (found == block_types().end()) {
     std::vector<std::string_view> names = {"F32", "F16", "BF16"};
     for (const BlockType& type : block_types()) names.push_back(type.name);
-    fail("{} is {}, which is not supported: the supported types are {}", tensor.origin, block_type_name(id), fmt::join(names, ", "));
+    fail("{} is {}, which is not supported: the supported types are {}", tensor.origin, block_type_name(id),
+         fmt::join(names, ", "));
   }
   require(tensor.shape.back() % found->values == 0, "{} has rows of {}, which do not fill the blocks of {}",
           tensor.origin, tensor.shape.back(), found->name);
@@ -131,9 +147,11 @@ ListedTensor read_listed_tensor(HeaderCursor& header) {
   return listed;
 }
 
-int64_t count_in(const Json& metadata, const char* key, int64_t fallback, int64_t most, const std::string& origin) {
+int64_t count_in(const Json& metadata, const char* key, int64_t fallback, int64_t most,
+                 const std::string& origin) {
   const Json value = metadata.value(key, Json(fallback));
-  require(value.is_number_integer() && value >= 0 && value <= most, "{}: key {} is not a number up to {}", origin, key, most);
+  require(value.is_number_integer() && value >= 0 && value <= most, "{}: key {} is not a number up to {}",
+          origin, key, most);
   return value;
 }
 
@@ -143,11 +161,13 @@ TensorFiles::Tensors parse_gguf(std::string_view bytes, const std::string& origi
   require(bytes.starts_with(kGgufMagic), "{} is not a GGUF file", origin);
   HeaderCursor header(bytes.substr(kGgufMagic.size()), origin);
   const auto version = header.number<uint32_t>();
-  require(version == 2 || version == 3, "{} has GGUF version {}, but only 2 and 3, little-endian, are read", origin, version);
+  require(version == 2 || version == 3, "{} has GGUF version {}, but only 2 and 3, little-endian, are read",
+          origin, version);
   const auto tensor_count = header.number<uint64_t>();
   const auto key_count = header.number<uint64_t>();
   require(tensor_count <= kMostTensors && key_count <= kMostKeys,
-          "{} claims {} tensors and {} keys, past the limits of {} and {}", origin, tensor_count, key_count, kMostTensors, kMostKeys);
+          "{} claims {} tensors and {} keys, past the limits of {} and {}", origin, tensor_count, key_count,
+          kMostTensors, kMostKeys);
 
   // An ordered object would copy its long lists each time that it grew.
   metadata = Json::object();
@@ -166,8 +186,10 @@ TensorFiles::Tensors parse_gguf(std::string_view bytes, const std::string& origi
   }
 
   const int64_t alignment = count_in(metadata, "general.alignment", kGgufAlignment, 1 << 20, origin);
-  require(std::has_single_bit<uint64_t>(alignment), "{}: key general.alignment is not a power of two", origin);
-  const std::string_view data = bytes.substr(std::min<size_t>(round_up(header.position() - bytes.data(), alignment), bytes.size()));
+  require(std::has_single_bit<uint64_t>(alignment), "{}: key general.alignment is not a power of two",
+          origin);
+  const std::string_view data =
+      bytes.substr(std::min<size_t>(round_up(header.position() - bytes.data(), alignment), bytes.size()));
   std::ranges::stable_sort(listed, {}, &ListedTensor::offset);
   TensorFiles::Tensors tensors;
   for (uint64_t end = 0; auto& [name, tensor, offset, size] : listed) {
@@ -188,7 +210,8 @@ TensorFiles open_gguf(const Path& path, Json& metadata) {
   if (parts <= 1) return files;
   const auto ending = [&](int64_t part) { return fmt::format("-{:05}-of-{:05}.gguf", part, parts); };
   const std::string first = path;
-  require(first.ends_with(ending(1)), "{} is one of {} parts: name the one that ends with {}", first, parts, ending(1));
+  require(first.ends_with(ending(1)), "{} is one of {} parts: name the one that ends with {}", first, parts,
+          ending(1));
   for (int64_t part = 2; part <= parts; ++part) {
     const std::string other = first.substr(0, first.size() - ending(1).size()) + ending(part);
     Json unused;

@@ -1,9 +1,8 @@
 #include "checkpoint/gguf/model.h"
 
-#include <strings.h>
-
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
+#include <strings.h>
 
 #include "checkpoint/gguf/file.h"
 #include "checkpoint/gguf/vocabulary.h"
@@ -13,13 +12,15 @@ namespace tonic {
 namespace {
 
 // Keys under "general.sampling.", and the same in generation_config.json.
-constexpr std::pair<const char*, const char*> kSamplingFields[] = {{"temp", "temperature"}, {"top_k", "top_k"}, {"top_p", "top_p"}};
+constexpr std::pair<const char*, const char*> kSamplingFields[] = {
+    {"temp", "temperature"}, {"top_k", "top_k"}, {"top_p", "top_p"}};
 
 // As generation_config.json would have it.
 std::string sampling_in(const Json& metadata) {
   Json settings = Json::object();
   for (const auto& [key, field] : kSamplingFields) {
-    if (const auto found = metadata.find(fmt::format("general.sampling.{}", key)); found != metadata.end()) settings[field] = *found;
+    if (const auto found = metadata.find(fmt::format("general.sampling.{}", key)); found != metadata.end())
+      settings[field] = *found;
   }
   if (settings.empty()) return {};
   return settings.dump(2);
@@ -33,7 +34,10 @@ std::shared_ptr<const Json> open_metadata(const Path& path, TensorFiles& files) 
 
 }  // namespace
 
-bool is_gguf(const Path& model) { return is_regular_file(model) && (strcasecmp(model.extension().c_str(), ".gguf") == 0 || MappedFile(model).bytes().starts_with(kGgufMagic)); }
+bool is_gguf(const Path& model) {
+  return is_regular_file(model) && (strcasecmp(model.extension().c_str(), ".gguf") == 0 ||
+                                    MappedFile(model).bytes().starts_with(kGgufMagic));
+}
 
 GgufModel::GgufModel(const Path& path, TensorFiles& files)
     : metadata_(open_metadata(path, files)),
@@ -50,15 +54,18 @@ GgufModel::GgufModel(const Path& path, TensorFiles& files)
     const auto found = unused.extract(wanted.name);
     require(!found.empty(), "{} has no tensor {}", path.string(), wanted.name);
     const StoredTensor& stored = found.mapped();
-    require(stored.shape == wanted.shape(), "{} has the shape [{}], but the file's keys need [{}]", stored.origin,
-            fmt::join(stored.shape, ", "), fmt::join(wanted.shape(), ", "));
+    require(stored.shape == wanted.shape(), "{} has the shape [{}], but the file's keys need [{}]",
+            stored.origin, fmt::join(stored.shape, ", "), fmt::join(wanted.shape(), ", "));
     const size_t bytes = stored.bytes.size() / wanted.parts.size();
     for (size_t first = 0; const StoredPart& part : wanted.parts) {
-      parts[part.name] = {stored.origin, stored.type, part.shape, stored.bytes.substr(first, bytes), stored.blocks};
+      parts[part.name] = {stored.origin, stored.type, part.shape, stored.bytes.substr(first, bytes),
+                          stored.blocks};
       first += bytes;
     }
   }
-  if (!unused.empty()) fail("{} has no place in the {} model that the file's keys describe", unused.begin()->second.origin, config_.family->name());
+  if (!unused.empty())
+    fail("{} has no place in the {} model that the file's keys describe", unused.begin()->second.origin,
+         config_.family->name());
   files.replace_tensors(std::move(parts));
 }
 
@@ -73,7 +80,8 @@ Json gguf_sampling_keys(const ModelConfig& config) {
   for (const auto& [key, field] : kSamplingFields) {
     if (!settings.contains(field) || !settings[field].is_number()) continue;
     const bool is_count = std::string_view(key) == "top_k";
-    keys[fmt::format("general.sampling.{}", key)] = is_count ? Json(settings[field].get<int32_t>()) : Json(settings[field].get<double>());
+    keys[fmt::format("general.sampling.{}", key)] =
+        is_count ? Json(settings[field].get<int32_t>()) : Json(settings[field].get<double>());
   }
   return keys;
 }

@@ -26,13 +26,17 @@ const std::vector<WordSplitting>& word_splittings() {
   const std::string endings = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
   const std::string lead = R"([^\r\n\p{L}\p{N}]?)";
   const auto ending_with = [](const std::string& words, std::string_view digits, std::string_view breaks) {
-    return fmt::format(R"({}|\p{{N}}{}| ?[^\s\p{{L}}\p{{N}}]+[{}]*|\s*[\r\n]+|\s+(?!\S)|\s+)", words, digits, breaks);
+    return fmt::format(R"({}|\p{{N}}{}| ?[^\s\p{{L}}\p{{N}}]+[{}]*|\s*[\r\n]+|\s+(?!\S)|\s+)", words, digits,
+                       breaks);
   };
-  const auto by_letters = [&](std::string_view digits) { return ending_with(endings + "|" + lead + R"(\p{L}+)", digits, R"(\r\n)"); };
+  const auto by_letters = [&](std::string_view digits) {
+    return ending_with(endings + "|" + lead + R"(\p{L}+)", digits, R"(\r\n)");
+  };
   const auto by_case = [&](const std::string& suffix, std::string_view digits) {
     const std::string_view upper = R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}])";
     const std::string_view lower = R"([\p{Ll}\p{Lm}\p{Lo}\p{M}])";
-    return ending_with(fmt::format("{0}{1}*{2}+{3}|{0}{1}+{2}*{3}", lead, upper, lower, suffix), digits, R"(\r\n/)");
+    return ending_with(fmt::format("{0}{1}*{2}+{3}|{0}{1}+{2}*{3}", lead, upper, lower, suffix), digits,
+                       R"(\r\n/)");
   };
   static const std::vector<WordSplitting> kAll = {
       {{"gpt-2", "phi-2", "jais"}, {gpt2}},
@@ -51,9 +55,13 @@ const std::vector<WordSplitting>& word_splittings() {
 class Vocabulary {
  public:
   Vocabulary(const Json& metadata, const std::string& origin)
-      : origin_(origin), keys_(metadata, origin), tokens_(list("tokens", metadata, &Json::is_string)), metadata_(metadata) {
+      : origin_(origin),
+        keys_(metadata, origin),
+        tokens_(list("tokens", metadata, &Json::is_string)),
+        metadata_(metadata) {
     const Json& kinds = list("token_type", metadata, &Json::is_number_integer);
-    require(kinds.size() == tokens_.size(), "{}: key tokenizer.ggml.token_type does not have a type for each token", origin);
+    require(kinds.size() == tokens_.size(),
+            "{}: key tokenizer.ggml.token_type does not have a type for each token", origin);
     for (const Json& kind : kinds) kinds_.push_back(static_cast<TokenKind>(kind.get<int64_t>()));
   }
 
@@ -69,14 +77,20 @@ class Vocabulary {
       if (kinds_[id] == TokenKind::unused) continue;
       vocabulary.emplace_back(text(id), id);
       if (kinds_[id] == TokenKind::normal || kinds_[id] == TokenKind::byte) continue;
-      root["added_tokens"].push_back({{"id", id}, {"content", text(id)}, {"single_word", false}, {"lstrip", false}, {"rstrip", false},
-                                      {"normalized", false}, {"special", kinds_[id] != TokenKind::user_defined}});
+      root["added_tokens"].push_back({{"id", id},
+                                      {"content", text(id)},
+                                      {"single_word", false},
+                                      {"lstrip", false},
+                                      {"rstrip", false},
+                                      {"normalized", false},
+                                      {"special", kinds_[id] != TokenKind::user_defined}});
     }
     root["model"]["vocab"] = std::move(vocabulary);
     root["post_processor"] = framing(/*adds_bos=*/kind == "llama" || usually_adds_bos_);
 
     Json settings = {{"tokenizer_class", "PreTrainedTokenizerFast"}, {"clean_up_tokenization_spaces", false}};
-    for (const auto& [name, key] : {std::pair{"bos", "bos"}, {"eos", "eos"}, {"unk", "unknown"}, {"pad", "padding"}}) {
+    for (const auto& [name, key] :
+         {std::pair{"bos", "bos"}, {"eos", "eos"}, {"unk", "unknown"}, {"pad", "padding"}}) {
       if (const auto id = id_of(key)) settings[fmt::format("{}_token", name)] = text(*id);
     }
     Tokenizer::Files files = {{"tokenizer.json", root.dump()}, {"tokenizer_config.json", settings.dump(2)}};
@@ -88,7 +102,8 @@ class Vocabulary {
   }
 
  private:
-  const Json& list(std::string_view name, const Json& metadata, bool (Json::*is_item)() const noexcept) const {
+  const Json& list(std::string_view name, const Json& metadata,
+                   bool (Json::*is_item)() const noexcept) const {
     const auto found = metadata.find(fmt::format("tokenizer.ggml.{}", name));
     require(found != metadata.end() && found->is_array() && std::ranges::all_of(*found, is_item),
             "{} has no valid key tokenizer.ggml.{}", origin_, name);
@@ -105,33 +120,45 @@ class Vocabulary {
   Json byte_level() {
     const std::string name = keys_.text("tokenizer.ggml.pre");
     const auto& all = word_splittings();
-    const auto found = std::ranges::find_if(all, [&](const WordSplitting& one) { return std::ranges::count(one.names, name) > 0; });
+    const auto found = std::ranges::find_if(
+        all, [&](const WordSplitting& one) { return std::ranges::count(one.names, name) > 0; });
     if (found == all.end()) {
       std::vector<std::string_view> names;
       for (const WordSplitting& one : all) names.insert(names.end(), one.names.begin(), one.names.end());
-      fail("{}: tokenizer.ggml.pre is \"{}\", but the supported ones are {}", origin_, name, fmt::join(names, ", "));
+      fail("{}: tokenizer.ggml.pre is \"{}\", but the supported ones are {}", origin_, name,
+           fmt::join(names, ", "));
     }
     usually_adds_bos_ = found->prefers_whole_words && found->names.front() != "gpt-4o";
-    const Json bytes = {{"type", "ByteLevel"}, {"add_prefix_space", false}, {"trim_offsets", false}, {"use_regex", false}};
+    const Json bytes = {
+        {"type", "ByteLevel"}, {"add_prefix_space", false}, {"trim_offsets", false}, {"use_regex", false}};
     Json steps = Json::array();
     for (const std::string& pattern : found->patterns)
-      steps.push_back({{"type", "Split"}, {"pattern", {{"Regex", pattern}}}, {"behavior", "Isolated"}, {"invert", false}});
+      steps.push_back({{"type", "Split"},
+                       {"pattern", {{"Regex", pattern}}},
+                       {"behavior", "Isolated"},
+                       {"invert", false}});
     steps.push_back(bytes);
     return {{"normalizer", found->composes ? Json{{"type", "NFC"}} : Json()},
             {"pre_tokenizer", {{"type", "Sequence"}, {"pretokenizers", steps}}},
             {"decoder", bytes},
-            {"model", {{"type", "BPE"}, {"ignore_merges", found->prefers_whole_words}, {"merges", list("merges", metadata_, &Json::is_string)}}}};
+            {"model",
+             {{"type", "BPE"},
+              {"ignore_merges", found->prefers_whole_words},
+              {"merges", list("merges", metadata_, &Json::is_string)}}}};
   }
 
   // SentencePiece joins the two neighbours that make the token with the highest score.
   Json merges_by_score() const {
     constexpr size_t kLongestPiece = 256;
     const Json& scores = list("scores", metadata_, &Json::is_number);
-    require(scores.size() == tokens_.size(), "{}: key tokenizer.ggml.scores does not have a score for each token", origin_);
+    require(scores.size() == tokens_.size(),
+            "{}: key tokenizer.ggml.scores does not have a score for each token", origin_);
     std::unordered_map<std::string_view, size_t> ids;
     std::vector<size_t> ranked;
     for (size_t id = 0; id < tokens_.size(); ++id) {
-      if (kinds_[id] != TokenKind::normal || text(id).size() > kLongestPiece || std::isnan(scores[id].get<double>())) continue;
+      if (kinds_[id] != TokenKind::normal || text(id).size() > kLongestPiece ||
+          std::isnan(scores[id].get<double>()))
+        continue;
       ids.emplace(text(id), id);
       ranked.push_back(id);
     }
@@ -152,7 +179,8 @@ class Vocabulary {
       return Json{{"type", "Replace"}, {"pattern", {{"String", from}}}, {"content", to}};
     };
     Json normalizers = Json::array({replacing(" ", "\u2581")});
-    Json decoders = Json::array({replacing("\u2581", " "), Json{{"type", "ByteFallback"}}, Json{{"type", "Fuse"}}});
+    Json decoders =
+        Json::array({replacing("\u2581", " "), Json{{"type", "ByteFallback"}}, Json{{"type", "Fuse"}}});
     if (keys_.flag("tokenizer.ggml.add_space_prefix", true)) {
       normalizers.insert(normalizers.begin(), Json{{"type", "Prepend"}, {"prepend", "\u2581"}});
       decoders.push_back({{"type", "Strip"}, {"content", " "}, {"start", 1}, {"stop", 0}});
@@ -161,19 +189,24 @@ class Vocabulary {
     return {{"normalizer", {{"type", "Sequence"}, {"normalizers", normalizers}}},
             {"pre_tokenizer", nullptr},
             {"decoder", {{"type", "Sequence"}, {"decoders", decoders}}},
-            {"model", {{"type", "BPE"}, {"byte_fallback", true}, {"fuse_unk", true},
-                       {"unk_token", unknown != kinds_.end() ? tokens_[unknown - kinds_.begin()] : Json()},
-                       {"merges", merges_by_score()}}}};
+            {"model",
+             {{"type", "BPE"},
+              {"byte_fallback", true},
+              {"fuse_unk", true},
+              {"unk_token", unknown != kinds_.end() ? tokens_[unknown - kinds_.begin()] : Json()},
+              {"merges", merges_by_score()}}}};
   }
 
   Json framing(bool adds_bos) {
     const Json sequence = {{"Sequence", {{"id", "A"}, {"type_id", 0}}}};
-    Json step = {{"type", "TemplateProcessing"}, {"single", Json::array()}, {"special_tokens", Json::object()}};
+    Json step = {
+        {"type", "TemplateProcessing"}, {"single", Json::array()}, {"special_tokens", Json::object()}};
     const auto add = [&](const char* role, bool fallback) {
       const auto id = id_of(role);
       if (!id || !keys_.flag(fmt::format("tokenizer.ggml.add_{}_token", role), fallback)) return;
       step["single"].push_back({{"SpecialToken", {{"id", text(*id)}, {"type_id", 0}}}});
-      step["special_tokens"][text(*id)] = {{"id", text(*id)}, {"ids", Json::array({*id})}, {"tokens", Json::array({text(*id)})}};
+      step["special_tokens"][text(*id)] = {
+          {"id", text(*id)}, {"ids", Json::array({*id})}, {"tokens", Json::array({text(*id)})}};
     };
     add("bos", adds_bos);
     step["single"].push_back(sequence);
@@ -199,17 +232,21 @@ Json token_keys(const Json& root, const Tokenizer& tokenizer, int64_t count, boo
     if (id < count) tokens[id] = token, kinds[id] = kind;
   };
   for (const auto& [token, id] : root["model"]["vocab"].items())
-    put(token, id, has_bytes && token.size() == 6 && token.starts_with("<0x") ? TokenKind::byte : TokenKind::normal);
+    put(token, id,
+        has_bytes && token.size() == 6 && token.starts_with("<0x") ? TokenKind::byte : TokenKind::normal);
   for (const Json& added : root.value("added_tokens", Json::array()))
-    put(added["content"], added["id"], tokenizer.is_special(added["id"]) ? TokenKind::control : TokenKind::user_defined);
+    put(added["content"], added["id"],
+        tokenizer.is_special(added["id"]) ? TokenKind::control : TokenKind::user_defined);
   for (int32_t id = 0; id < count; ++id) {
     if (kinds[id] != TokenKind::unused) continue;
     const std::string declared(tokenizer.token_bytes(id));  // In tokenizer_config.json alone.
     if (declared.empty()) tokens[id] = fmt::format("[PAD{}]", id);
-    if (!declared.empty()) put(declared, id, tokenizer.is_special(id) ? TokenKind::control : TokenKind::user_defined);
+    if (!declared.empty())
+      put(declared, id, tokenizer.is_special(id) ? TokenKind::control : TokenKind::user_defined);
   }
   if (const Json unknown = root["model"].value("unk_token", Json()); has_bytes && unknown.is_string()) {
-    if (const auto id = tokenizer.find_token(unknown.get<std::string>())) put(unknown, *id, TokenKind::unknown);
+    if (const auto id = tokenizer.find_token(unknown.get<std::string>()))
+      put(unknown, *id, TokenKind::unknown);
   }
   return {{"tokenizer.ggml.tokens", tokens}, {"tokenizer.ggml.token_type", kinds}};
 }
@@ -227,8 +264,10 @@ std::vector<std::pair<std::string, std::string>> merges_in(const Json& model) {
 
 // Cases, digits, endings, breaks and marks, on which the ways of splitting differ.
 constexpr std::string_view kProbe =
-    "Hello, World! I'M sure they've 1234567 camelCase HTTPServer e\u0301 \u00e9  two  spaces\t\tand\r\n\r\n lines.\n\n"
-    "/path/to//x.\n/ (the) -and \"it's\" 3.14 2024 100 in 10 x=1; 's 'S \u4f60\u597d \u043c\u0438\u0440 \U0001F642 end. \n ";
+    "Hello, World! I'M sure they've 1234567 camelCase HTTPServer e\u0301 \u00e9  two  spaces\t\tand\r\n\r\n "
+    "lines.\n\n"
+    "/path/to//x.\n/ (the) -and \"it's\" 3.14 2024 100 in 10 x=1; 's 'S \u4f60\u597d \u043c\u0438\u0440 "
+    "\U0001F642 end. \n ";
 
 }  // namespace
 
@@ -241,7 +280,8 @@ Tokenizer read_gguf_tokenizer(const Json& metadata, const std::string& origin) {
 void read_gguf_token_ids(const Json& metadata, ModelConfig& config) {
   const auto id_of = [&](const char* role) -> std::optional<int32_t> {
     const Json id = metadata.value(fmt::format("tokenizer.ggml.{}_token_id", role), Json());
-    return id.is_number_integer() && id >= 0 && id < config.spec.vocabulary ? std::optional(id.get<int32_t>()) : std::nullopt;
+    return id.is_number_integer() && id >= 0 && id < config.spec.vocabulary ? std::optional(id.get<int32_t>())
+                                                                            : std::nullopt;
   };
   config.bos_id = id_of("bos");
   for (const char* role : {"eos", "eot", "eom"}) {
@@ -249,20 +289,25 @@ void read_gguf_token_ids(const Json& metadata, ModelConfig& config) {
   }
 
   // A file has room for few such ids, so like llama.cpp this also knows them by their text.
-  constexpr std::string_view kEndings[] = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|return|>", "<|call|>"};
+  constexpr std::string_view kEndings[] = {"<|eot_id|>",    "<|eom_id|>", "<|end_of_text|>", "<|im_end|>",
+                                           "<|endoftext|>", "<|return|>", "<|call|>"};
   const auto tokens = metadata.find("tokenizer.ggml.tokens");
   if (tokens == metadata.end() || !tokens->is_array()) return;
   for (int32_t id = 0; const Json& token : *tokens) {
-    if (token.is_string() && std::ranges::count(kEndings, token.get_ref<const std::string&>()) > 0) add_eos_id(config, id);
+    if (token.is_string() && std::ranges::count(kEndings, token.get_ref<const std::string&>()) > 0)
+      add_eos_id(config, id);
     ++id;
   }
 }
 
 Json gguf_tokenizer_keys(const Tokenizer& tokenizer, const ModelConfig& config) {
   const Json root = parse_json(tokenizer.files().at("tokenizer.json"), "tokenizer.json");
-  const bool is_sentence_piece = root["model"].value("byte_fallback", false) && tokenizer.find_token("\u2581");
+  const bool is_sentence_piece =
+      root["model"].value("byte_fallback", false) && tokenizer.find_token("\u2581");
   Json keys = token_keys(root, tokenizer, config.spec.vocabulary, is_sentence_piece);
-  const auto put = [&](std::string_view name, Json value) { keys[fmt::format("tokenizer.ggml.{}", name)] = std::move(value); };
+  const auto put = [&](std::string_view name, Json value) {
+    keys[fmt::format("tokenizer.ggml.{}", name)] = std::move(value);
+  };
   put("model", is_sentence_piece ? "llama" : "gpt2");
 
   const std::vector<int32_t> framed = tokenizer.encode("a");
@@ -270,7 +315,8 @@ Json gguf_tokenizer_keys(const Tokenizer& tokenizer, const ModelConfig& config) 
   std::vector<int32_t> endings = config.eos_ids;
   std::ranges::stable_partition(endings, [&](int32_t id) { return id == tokenizer.eos_id(); });
   if (bos) put("bos_token_id", *bos);
-  for (size_t i = 0; i < std::min<size_t>(endings.size(), 3); ++i) put(std::array{"eos_token_id", "eot_token_id", "eom_token_id"}[i], endings[i]);
+  for (size_t i = 0; i < std::min<size_t>(endings.size(), 3); ++i)
+    put(std::array{"eos_token_id", "eot_token_id", "eom_token_id"}[i], endings[i]);
   put("add_bos_token", framed.size() > 1 && framed.front() == bos);
   put("add_eos_token", framed.size() > 1 && framed.back() == tokenizer.eos_id());
 
@@ -279,7 +325,8 @@ Json gguf_tokenizer_keys(const Tokenizer& tokenizer, const ModelConfig& config) 
   std::vector<std::string> lines;
   for (const auto& [left, right] : merges_in(root["model"])) {
     const std::optional<int32_t> id = tokenizer.find_token(left + right);
-    if (id && *id < std::ssize(scores)) scores[*id] = std::max(scores[*id], -static_cast<double>(lines.size()));
+    if (id && *id < std::ssize(scores))
+      scores[*id] = std::max(scores[*id], -static_cast<double>(lines.size()));
     lines.push_back(fmt::format("{} {}", left, right));
   }
   if (is_sentence_piece) {
@@ -287,13 +334,16 @@ Json gguf_tokenizer_keys(const Tokenizer& tokenizer, const ModelConfig& config) 
     candidates = {{"add_space_prefix", true}, {"add_space_prefix", false}};
   } else {
     put("merges", lines);
-    for (const WordSplitting& splitting : word_splittings()) candidates.emplace_back("pre", splitting.names.front());
+    for (const WordSplitting& splitting : word_splittings())
+      candidates.emplace_back("pre", splitting.names.front());
   }
   for (const auto& [name, value] : candidates) {
     put(name, value);
     if (read_gguf_tokenizer(keys, "the export").encode(kProbe) == tokenizer.encode(kProbe)) return keys;
   }
-  fail("GGUF cannot hold this tokenizer, since llama.cpp has no way of splitting words like its pre_tokenizer");
+  fail(
+      "GGUF cannot hold this tokenizer, since llama.cpp has no way of splitting words like its "
+      "pre_tokenizer");
 }
 
 }  // namespace tonic

@@ -53,7 +53,10 @@ class HeaderBytes {
  private:
   static GgufValue type_of(const Json& value, GgufValue integers) {
     using enum GgufValue;
-    return value.is_string() ? string : value.is_boolean() ? boolean : value.is_number_float() ? f32 : integers;
+    return value.is_string()         ? string
+           : value.is_boolean()      ? boolean
+           : value.is_number_float() ? f32
+                                     : integers;
   }
 
   void scalar(const Json& value) {
@@ -94,16 +97,20 @@ int64_t GgufWriter::Planned::row_bytes() const {
   return type != nullptr ? type->blocks().row_bytes(cols) : cols * size_of(memory_type(floats));
 }
 
-int64_t GgufWriter::Planned::bytes() const { return std::ssize(tensor.parts) * tensor.parts.front().rows * row_bytes(); }
+int64_t GgufWriter::Planned::bytes() const {
+  return std::ssize(tensor.parts) * tensor.parts.front().rows * row_bytes();
+}
 
-GgufWriter::GgufWriter(const ModelConfig& config, const GgufRecipe* recipe, const std::optional<Tokenizer>& tokenizer,
+GgufWriter::GgufWriter(const ModelConfig& config, const GgufRecipe* recipe,
+                       const std::optional<Tokenizer>& tokenizer,
                        const std::map<std::string, std::string>& templates)
     : spec_(config.spec), table_(spec_), frequency_divisors_(GgufArchitecture::frequency_divisors(spec_)) {
   constexpr uint32_t kMostlyBf16 = 32;
   const GgufArchitecture architecture = GgufArchitecture::of(config);
   for (const GgufTensor& tensor : architecture.tensors(config)) {
     const Parameter& parameter = table_[tensor.parameter];
-    const bool is_large = parameter.kind == ParameterKind::projection || parameter.role == Role::embedding || parameter.role == Role::head;
+    const bool is_large = parameter.kind == ParameterKind::projection || parameter.role == Role::embedding ||
+                          parameter.role == Role::head;
     tensors_.push_back({tensor, recipe != nullptr ? recipe->type_of(tensor, parameter, spec_) : nullptr,
                         is_large ? StoredType::bf16 : StoredType::f32});
   }
@@ -113,8 +120,10 @@ GgufWriter::GgufWriter(const ModelConfig& config, const GgufRecipe* recipe, cons
   metadata["general.file_type"] = recipe != nullptr ? recipe->file_type : kMostlyBf16;
   metadata["general.quantization_version"] = 2;
   metadata.update(gguf_sampling_keys(config));
-  for (const auto& [name, text] : templates) metadata["tokenizer.chat_template" + (name == "default" ? "" : "." + name)] = text;
-  metadata.update(tokenizer ? gguf_tokenizer_keys(*tokenizer, config) : Json{{"tokenizer.ggml.model", "none"}});
+  for (const auto& [name, text] : templates)
+    metadata["tokenizer.chat_template" + (name == "default" ? "" : "." + name)] = text;
+  metadata.update(tokenizer ? gguf_tokenizer_keys(*tokenizer, config)
+                            : Json{{"tokenizer.ggml.model", "none"}});
   header_ = header_with(metadata);
 }
 
@@ -123,13 +132,17 @@ void GgufWriter::require_same_model(const Json& metadata, const GgufArchitecture
   TensorFiles::Tensors listed;
   for (const Planned& planned : tensors_) listed[planned.tensor.name].shape = planned.tensor.shape();
   if (!frequency_divisors_.empty()) {
-    const std::string_view bytes(reinterpret_cast<const char*>(frequency_divisors_.data()), frequency_divisors_.size() * sizeof(float));
-    listed[GgufArchitecture::kFrequencyDivisors] = {"", StoredType::f32, {std::ssize(frequency_divisors_)}, bytes};
+    const std::string_view bytes(reinterpret_cast<const char*>(frequency_divisors_.data()),
+                                 frequency_divisors_.size() * sizeof(float));
+    listed[GgufArchitecture::kFrequencyDivisors] = {
+        "", StoredType::f32, {std::ssize(frequency_divisors_)}, bytes};
   }
   const ModelSpec own = as_in_gguf(spec_);
-  const ModelSpec read = as_in_gguf(architecture.read_config(metadata, listed, "GGUF cannot hold this model").spec);
+  const ModelSpec read =
+      as_in_gguf(architecture.read_config(metadata, listed, "GGUF cannot hold this model").spec);
   const auto require_same = [&](std::string_view what, const auto& part_of) {
-    require(std::ranges::equal(own.layers, read.layers, {}, part_of, part_of), "GGUF cannot hold this model's {}", what);
+    require(std::ranges::equal(own.layers, read.layers, {}, part_of, part_of),
+            "GGUF cannot hold this model's {}", what);
   };
   require_same("sliding_window", [](const LayerSpec& layer) { return layer.attention.window; });
   require_same("rope_scaling", [](const LayerSpec& layer) { return layer.attention.rotary; });
@@ -149,9 +162,11 @@ std::string GgufWriter::header_with(const Json& metadata) const {
     header.typed_value(value);
   }
   if (const int64_t count = std::ssize(frequency_divisors_); count > 0)
-    header.tensor(GgufArchitecture::kFrequencyDivisors, {count}, id_of(StoredType::f32), count * size_of(DType::f32));
+    header.tensor(GgufArchitecture::kFrequencyDivisors, {count}, id_of(StoredType::f32),
+                  count * size_of(DType::f32));
   for (const Planned& planned : tensors_)
-    header.tensor(planned.tensor.name, planned.tensor.shape(), planned.type != nullptr ? planned.type->id : id_of(planned.floats), planned.bytes());
+    header.tensor(planned.tensor.name, planned.tensor.shape(),
+                  planned.type != nullptr ? planned.type->id : id_of(planned.floats), planned.bytes());
   return std::move(header).finish();
 }
 
@@ -182,13 +197,15 @@ void GgufWriter::write(const Path& path, const RowReader& read_rows, const Round
       const auto place_of = [&](int64_t row) { return &bytes[part.stored_row(row) * planned.row_bytes()]; };
       if (planned.type != nullptr) {
         const GridMatrix matrix = round(parameter, part, planned.type->grid);
-        for (int64_t row = 0; row < part.rows; ++row) planned.type->write_row(matrix, row, part.cols, place_of(row));
+        for (int64_t row = 0; row < part.rows; ++row)
+          planned.type->write_row(matrix, row, part.cols, place_of(row));
       } else {
         for_each_row_block(part.rows, part.cols, [&](int64_t first, int64_t rows, float* values) {
           read_rows(parameter, part.first_row + first, rows, values);
           require_finite(std::span(values, rows * part.cols), part.name, first * part.cols);
           for (int64_t row = 0; row < rows; ++row)
-            convert(values + row * part.cols, DType::f32, place_of(first + row), memory_type(planned.floats), part.cols);
+            convert(values + row * part.cols, DType::f32, place_of(first + row), memory_type(planned.floats),
+                    part.cols);
         });
       }
       file.write(bytes.data(), std::ssize(bytes));

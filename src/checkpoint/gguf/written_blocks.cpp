@@ -67,7 +67,8 @@ void write_q6_k(const uint8_t* codes, const Multiples* groups, Factors factors, 
 // NOLINTBEGIN(readability-identifier-naming): llama.cpp's names.
 constexpr WrittenType kQ4_0{2, {4, 32}, write_plain_block<4, false>};
 constexpr WrittenType kQ5_0{6, {5, 32}, write_plain_block<5, false>};
-constexpr WrittenType kQ5_1{7, {.bits = 5, .group_cols = 32, .has_minimums = true}, write_plain_block<5, true>};
+constexpr WrittenType kQ5_1{
+    7, {.bits = 5, .group_cols = 32, .has_minimums = true}, write_plain_block<5, true>};
 constexpr WrittenType kQ8_0{8, {8, 32}, write_q8_0};
 constexpr WrittenType kQ4_K{12, {4, 32, 256, 63, /*has_minimums=*/true}, write_k_block<4>, &kQ5_0};
 constexpr WrittenType kQ5_K{13, {5, 32, 256, 63, /*has_minimums=*/true}, write_k_block<5>, &kQ5_1};
@@ -92,10 +93,12 @@ const BlockType& WrittenType::blocks() const { return *std::ranges::find(block_t
 void WrittenType::write_row(const GridMatrix& matrix, int64_t row, int64_t cols, uint8_t* target) const {
   const int bytes = blocks().bytes;
   for (int64_t at = row * cols; at < (row + 1) * cols; at += grid.block_cols, target += bytes)
-    write(&matrix.codes[at], &matrix.groups[at / grid.group_cols], matrix.blocks[at / grid.block_cols], target);
+    write(&matrix.codes[at], &matrix.groups[at / grid.group_cols], matrix.blocks[at / grid.block_cols],
+          target);
 }
 
-const WrittenType* GgufRecipe::type_of(const GgufTensor& tensor, const Parameter& parameter, const ModelSpec& spec) const {
+const WrittenType* GgufRecipe::type_of(const GgufTensor& tensor, const Parameter& parameter,
+                                       const ModelSpec& spec) const {
   const WrittenType* type = nullptr;
   if (parameter.kind == ParameterKind::projection) {
     const bool is_sensitive = parameter.role == Role::down || tensor.name.ends_with("attn_v.weight");

@@ -13,7 +13,8 @@ namespace tonic {
 struct WrittenType {
   uint32_t id;
   Grid grid;
-  void (*write)(const uint8_t* codes, const GridMatrix::Multiples* groups, GridMatrix::Factors factors, uint8_t* block);
+  void (*write)(const uint8_t* codes, const GridMatrix::Multiples* groups, GridMatrix::Factors factors,
+                uint8_t* block);
 
   // For rows that do not fill its blocks.
   const WrittenType* fallback = nullptr;
@@ -32,7 +33,8 @@ struct GgufRecipe {
   const WrittenType* head;
 
   // Null for a tensor that stays in floats.
-  const WrittenType* type_of(const GgufTensor& tensor, const Parameter& parameter, const ModelSpec& spec) const;
+  const WrittenType* type_of(const GgufTensor& tensor, const Parameter& parameter,
+                             const ModelSpec& spec) const;
 };
 
 std::span<const GgufRecipe> gguf_recipes();

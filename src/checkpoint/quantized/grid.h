@@ -1,7 +1,7 @@
 #pragma once
 
-// What passes between a file format and the quantizer: the values that the format can store, and a matrix that has
-// been rounded to them.
+// What passes between a file format and the quantizer: the values that the format can store, and a matrix
+// that has been rounded to them.
 
 #include <functional>
 #include <vector>

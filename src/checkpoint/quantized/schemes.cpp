@@ -23,7 +23,8 @@ Encoding read_integers(ConfigReader& fields, std::string_view bits_key, const En
   const int64_t bits = fields.integer(bits_key, usual.codes == Encoding::Codes::int8 ? 8 : 4);
   const int64_t group_cols = fields.integer("group_size", usual.group_cols);
   if (group_cols < -1 || group_cols > ModelSpec::kMaxExtent) fields.reject("group_size", "a size, or -1");
-  return integer_encoding(bits == 8 ? Encoding::Codes::int8 : Encoding::Codes::int4, std::max<int64_t>(group_cols, 0));
+  return integer_encoding(bits == 8 ? Encoding::Codes::int8 : Encoding::Codes::int4,
+                          std::max<int64_t>(group_cols, 0));
 }
 
 // However a file scales its activations, Tonic takes their scales afresh, which cannot overflow.
@@ -52,7 +53,8 @@ Encoding read_config_group(ConfigReader& group) {
 }
 
 Json scheme_fields(int bits, const char* type, const char* strategy, bool dynamic) {
-  return {{"num_bits", bits}, {"type", type}, {"strategy", strategy}, {"symmetric", true}, {"dynamic", dynamic}};
+  return {
+      {"num_bits", bits}, {"type", type}, {"strategy", strategy}, {"symmetric", true}, {"dynamic", dynamic}};
 }
 
 Pattern name_starting(std::string_view pattern) { return Pattern(fmt::format("^(?:{})", pattern)); }
@@ -61,7 +63,8 @@ Pattern name_starting(std::string_view pattern) { return Pattern(fmt::format("^(
 
 QuantizationSchemes::QuantizationSchemes(ConfigReader quantization) {
   if (quantization.keys().empty()) return;
-  quantization.support_only("quant_method", R"("awq", "compressed-tensors", "fp8", "gptq", "modelopt", "mxfp4")");
+  quantization.support_only("quant_method",
+                            R"("awq", "compressed-tensors", "fp8", "gptq", "modelopt", "mxfp4")");
   const std::string method = quantization.text("quant_method");
   if (method == "compressed-tensors") {
     read_compressed_tensors(quantization);
@@ -88,7 +91,8 @@ void QuantizationSchemes::read_gptq(ConfigReader& quantization) {
   for (const std::string& key : exceptions.keys()) {
     if (key.starts_with("-:")) continue;
     ConfigReader exception = exceptions.section(key);
-    targeted_.emplace_back(name_starting(key.substr(key.starts_with("+:") ? 2 : 0)), read_integers(exception, "bits", usual_));
+    targeted_.emplace_back(name_starting(key.substr(key.starts_with("+:") ? 2 : 0)),
+                           read_integers(exception, "bits", usual_));
   }
 }
 
@@ -102,8 +106,9 @@ void QuantizationSchemes::read_awq(ConfigReader& quantization) {
 
 // A `kv_cache_scheme` is advice to the server, whose cache --kv-cache-dtype decides.
 void QuantizationSchemes::read_compressed_tensors(ConfigReader& quantization) {
-  quantization.support_only("format", R"("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", )"
-                                      R"("nvfp4-pack-quantized", "mixed-precision")");
+  quantization.support_only("format",
+                            R"("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", )"
+                            R"("nvfp4-pack-quantized", "mixed-precision")");
   quantization.support_only("sparsity_config", "{}");
   quantization.support_only("transform_config", "{}");
 

@@ -12,8 +12,8 @@
 
 namespace tonic {
 
-// What the tensors themselves do not show of a quantized weight: the width of its codes, its groups, and whether
-// its activations are FP8.
+// What the tensors themselves do not show of a quantized weight: the width of its codes, its groups, and
+// whether its activations are FP8.
 class QuantizationSchemes {
  public:
   QuantizationSchemes() = default;

@@ -20,7 +20,7 @@ DEVICE = os.environ.get("TONIC_DEVICE", "cpu")
 TORCH_DEVICE = "cuda" if DEVICE == "hip" else DEVICE
 MICRO = ROOT / "configs/micro.yaml"
 
-RUNS_A_MODEL = {"train", "eval", "inspect", "bench", "generate", "chat", "serve"}
+RUNS_A_MODEL = {"train", "eval", "inspect", "bench", "generate", "chat", "serve", "export"}
 
 # Shared memory and loopback only, and polite to a machine with fewer cores than ranks.
 LOCAL_MPI = {

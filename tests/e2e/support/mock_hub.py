@@ -71,7 +71,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(401, {"X-Error-Message": "Invalid credentials in Authorization header"})
 
         is_api = names[0] == "api"
-        _, owner, name, _, revision, *path = names[is_api:]
+        has_kind = is_api or names[0] == "datasets"  # A model's files have none.
+        owner, name, _, revision, *path = names[is_api + has_kind :]
         if revision in ("refs/convert/parquet", PARQUET_COMMIT):
             repo, commit = f"{owner}/{name}@parquet", PARQUET_COMMIT
         elif revision == "main" or len(revision) == 40 or revision == self.server.commit:
@@ -112,7 +113,8 @@ class Handler(BaseHTTPRequestHandler):
     def download(self, path: Path, signed: dict[str, str]) -> None:
         if "Authorization" in self.headers:
             self.server.count("token")
-        first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+        start, end = self.headers.get("Range", "0-").removeprefix("bytes=").split("-")
+        first, last = int(start), int(end or path.stat().st_size - 1)
         self.server.before_download(first)
         if signed["signature"] != self.server.signature or signed.get("range") not in (
             None,

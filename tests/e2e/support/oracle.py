@@ -74,7 +74,7 @@ def load(folder: Path, dtype: Any = torch.float32, **options: Any) -> Any:
 
 def need_compressed_tensors() -> None:
     if importlib.util.find_spec("compressed_tensors") is None:
-        skip_unless_ci("transformers needs the compressed-tensors package to load FP8")
+        skip_unless_ci("transformers needs the compressed-tensors package to load quantized weights")
 
 
 def edit_config(folder: Path, **fields: Any) -> None:

@@ -91,7 +91,8 @@ void run_linear(const Linear& op, Job& job) {
 template <class T>
 void run(const Linear& op, Job& job) {
   if constexpr (!std::is_same_v<T, F16>) {
-    if (op.weight.encoding.is_integer()) return run_integer_linear<T>(op, Experts{op.offsets, op.x.rows}, job);
+    if (op.weight.encoding.is_integer())
+      return run_integer_linear<T>(op, Experts{op.offsets, op.x.rows}, job);
     if (op.weight.encoding.codes == Encoding::Codes::mxfp4) return run_linear<T, Fp4Pair>(op, job);
     if (op.weight.encoding.codes == Encoding::Codes::fp8) return run_linear<T, Fp8>(op, job);
   }

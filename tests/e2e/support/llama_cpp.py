@@ -1,0 +1,60 @@
+"""llama.cpp's programs, as the definition of what a GGUF file means. LLAMA_CPP_BIN names their folder."""
+
+import os
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from harness import ROOT, skip_unless_ci
+
+PROGRAMS = Path(os.environ.get("LLAMA_CPP_BIN", ROOT / ".cache/llama.cpp/bin"))
+CONTEXT = 128
+
+
+def run(program: str, *args: object) -> None:
+    if not (PROGRAMS / program).exists():
+        skip_unless_ci(f"needs llama.cpp's {program}: install micromamba, or set LLAMA_CPP_BIN")
+    result = subprocess.run([PROGRAMS / program, *map(str, args)], capture_output=True, timeout=300)
+    assert result.returncode == 0, result.stderr.decode(errors="replace")
+
+
+def quantize(source: Path, target: Path, kind: str) -> Path:
+    run("llama-quantize", "--allow-requantize", source, target, kind, 1)
+    return target
+
+
+def score(model: Path, text: str) -> tuple[list[list[int]], Any]:
+    """Two chunks of the text in its tokens, and the log-probabilities of those that scored_part() keeps."""
+    prompt, saved = model.with_suffix(".txt"), model.with_suffix(".logits")
+    prompt.write_text(text)
+    run(
+        "llama-perplexity",
+        "-m",
+        model,
+        "-f",
+        prompt,
+        "-c",
+        CONTEXT,
+        "--chunks",
+        2,
+        "-t",
+        1,
+        "--no-warmup",
+        "--no-escape",
+        "--kl-divergence-base",
+        saved,
+    )
+    _, vocabulary, chunks = np.fromfile(saved, np.int32, 3, offset=8).tolist()
+    tokens = np.fromfile(saved, np.int32, chunks * CONTEXT, offset=20).reshape(chunks, CONTEXT)
+    row = np.dtype([("step", "f4"), ("lowest", "f4"), ("levels", "u2", vocabulary + vocabulary % 2)])
+    rows = np.fromfile(saved, row, offset=20 + tokens.nbytes)
+    levels = rows["levels"][np.arange(len(rows)), tokens[:, CONTEXT // 2 + 1 :].flatten()]
+    return tokens.tolist(), torch.tensor(rows["lowest"] + rows["step"] * levels)
+
+
+def scored_part(logprobs: Any) -> Any:
+    """Of a log-probability for each target of those chunks, the second half of each chunk's."""
+    return logprobs.view(-1, CONTEXT - 1)[:, CONTEXT // 2 :].flatten()
