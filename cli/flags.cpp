@@ -327,7 +327,8 @@ void add_chat_template_flag(CLI::App& command, std::string& file) {
 }
 
 void add_model_argument(CLI::App& command, std::string& model) {
-  add_text(command, "MODEL", model, "", "A Hugging Face folder, a Hub id or a training run")->required();
+  add_text(command, "MODEL", model, "", "A Hugging Face folder, a GGUF file, a Hub id or a training run")
+      ->required();
 }
 
 void add_model_or_preset_argument(CLI::App& command, std::string& model, std::string& arch) {

@@ -37,10 +37,7 @@ GridMatrix Quantizer::round(int parameter, const StoredPart& part, const Grid& g
   const ErrorFeedback& feedback =
       feedbacks_[part.first_row / (table_[parameter].rows / table_[parameter].experts)];
   const int64_t cols = part.cols;
-  GridMatrix matrix;
-  matrix.codes.resize(part.rows * cols);
-  matrix.groups.resize(part.rows * cols / grid.group_cols);
-  matrix.blocks.resize(part.rows * cols / grid.block_cols);
+  GridMatrix matrix(grid, part.rows * cols);
 
   for (int64_t first = 0; first < part.rows; first += kRowsAtOnce) {
     const HostMatrix values = algebra_.zeros(std::min(kRowsAtOnce, part.rows - first), cols);

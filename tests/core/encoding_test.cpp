@@ -6,6 +6,7 @@
 
 #include <gtest/gtest.h>
 
+#include "core/integer_codes.h"
 #include "core/random.h"
 
 namespace tonic {
@@ -13,7 +14,7 @@ namespace {
 
 // One group's height of rows, encoded and decoded again.
 std::vector<float> round_trip(const Encoding& encoding, const std::vector<float>& values, int64_t cols) {
-  const int64_t code_bytes = encoding.code_cols(cols) * size_of(encoding.code_type());
+  const int64_t code_bytes = encoding.code_bytes(cols);
   std::vector<std::byte> codes(encoding.group_rows * code_bytes);
   std::vector<std::byte> scales(encoding.group_rows * encoding.scale_bytes(cols));
   encoding.encode(values.data(), cols, codes.data(), scales.data());
@@ -43,6 +44,47 @@ TEST(Encodings, StayWithinTheirPrecisionAndHoldWhatTheyGive) {
         ASSERT_NEAR(decoded[i], values[i], precision * abs_max) << encoding.name() << ", seed " << seed;
         ASSERT_FLOAT_EQ(again[i], decoded[i]) << encoding.name() << ", seed " << seed;
       }
+    }
+  }
+}
+
+// Levels that an encoding has, with factors that f16 holds exactly.
+LevelRow random_levels(const Encoding& encoding, int64_t cols, const Random& random) {
+  const IntegerFormat format = format_of(encoding);
+  LevelRow row;
+  row.resize(cols, encoding.group_cols);
+  uint64_t draw = 0;
+  for (int8_t& level : row.levels) {
+    const auto code = static_cast<int>(random.below(++draw, format.has_table() ? 16 : 2 * format.centre()));
+    level = static_cast<int8_t>(
+        (format.has_table() ? static_cast<int>(level_table(format.codes)[code]) : code) - format.centre());
+  }
+  const auto factor = [&] { return (static_cast<float>(random.below(++draw, 2000)) - 1000) / 1024; };
+  for (LevelRow::Group& group : row.groups)
+    group = {.scale = factor(), .minimum = encoding.has_offsets ? factor() : 0};
+  return row;
+}
+
+TEST(Encodings, HoldTheLevelsOfAnyThatTheyHaveInCommon) {
+  using enum Encoding::Codes;
+  const Encoding all[] = {
+      kInt4, integer_encoding(int4, 32, true), integer_encoding(int4, 64), kInt5, kInt6, kInt8, kIq4, kFp4};
+  for (int seed = 0; const Encoding& own : all) {
+    for (const Encoding& other : all) {
+      const Random random(++seed);
+      const auto cols = static_cast<int64_t>(32 * (1 + random.below(0, 12)));
+      const LevelRow row = random_levels(own, cols, random);
+      const Encoding common = common_encoding(own, other);
+      ASSERT_TRUE(common.refines(own) && common.refines(other)) << own.name() << " and " << other.name();
+
+      std::vector<std::byte> codes(common.code_bytes(cols));
+      std::vector<std::byte> scales(common.scale_bytes(cols));
+      std::vector<float> expected(cols);
+      std::vector<float> decoded(cols);
+      ASSERT_TRUE(common.pack(row, codes.data(), scales.data()));
+      common.decode(codes.data(), scales.data(), cols, decoded.data());
+      row.widen(expected.data());
+      ASSERT_EQ(decoded, expected) << own.name() << " in " << common.name();
     }
   }
 }

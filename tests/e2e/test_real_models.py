@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer, GptOssConfig
 
 import oracle
-from harness import DEVICE, parse_lines, skip_unless_ci, tonic, write_jsonl
+from harness import DEVICE, export, parse_lines, skip_unless_ci, tonic, write_jsonl
 from serving import serving
 
 FULL = bool(os.environ.get("TONIC_FULL"))
@@ -54,6 +54,14 @@ def test_greedy_replies_in_f32(published: tuple[Path, Any], passages: list[str])
     assert ours == tokenizer.batch_decode(
         replies, skip_special_tokens=True, clean_up_tokenization_spaces=False
     )
+
+
+def test_a_gguf_export_keeps_the_tokenizer(
+    published: tuple[Path, Any], passages: list[str], tmp_path: Path
+) -> None:
+    folder, text = published[0], "\n\n".join(passages[:2000])
+    exported = export(folder, tmp_path / "gguf", "--format", "gguf")
+    assert tonic("tokenize", exported, stdin=text) == tonic("tokenize", folder, stdin=text)
 
 
 def test_perplexity_in_bf16(published: tuple[Path, Any], passages: list[str], tmp_path: Path) -> None:

@@ -48,11 +48,13 @@ constexpr std::pair<std::string_view, std::string_view> kKeyFields[] = {
     {"attention.clamp_kqv", "clip_qkv"},
     {"attention.sliding_window", "sliding_window"},
     {"rope.freq_base", "rope_theta"},
+    {"rope.freq_base_swa", "rope_parameters/sliding_attention/rope_theta"},
     {"rope.scaling.type", "rope_scaling/rope_type"},
     {"rope.scaling.factor", "rope_scaling/factor"},
     {"rope.scaling.original_context_length", "rope_scaling/original_max_position_embeddings"},
     {"rope.scaling.yarn_beta_fast", "rope_scaling/beta_fast"},
     {"rope.scaling.yarn_beta_slow", "rope_scaling/beta_slow"},
+    {"rope.scaling.yarn_truncate", "rope_scaling/truncate"},
     {"rope.scaling.yarn_attn_factor", "rope_scaling/attention_factor"},
 };
 
@@ -128,9 +130,9 @@ ModelConfig GgufArchitecture::read_config(const Json& metadata, const TensorFile
   if (family == "olmo2" && fields.contains("sliding_window")) family = "olmo3";
   if (family == "gpt2") fields["n_inner"] = fields["intermediate_size"];
   if (family == "qwen3_moe") fields["norm_topk_prob"] = true;
-  if (family == "gpt_oss") {  // It was trained so, although no key says it.
-    const bool is_stretched = fields.contains("rope_scaling");
-    fields["rope_scaling"].update(is_stretched ? Json{{"truncate", false}} : Json{{"rope_type", "default"}});
+  if (family == "gpt_oss") {  // Its own defaults stretch the rotation, and older files do not say how.
+    if (!fields.contains("rope_scaling")) fields["rope_scaling"]["rope_type"] = "default";
+    if (fields["rope_scaling"]["rope_type"] == "yarn") fields["rope_scaling"].emplace("truncate", false);
   }
 
   const auto embedding = tensors.find("token_embd.weight");

@@ -262,12 +262,18 @@ std::vector<std::pair<std::string, std::string>> merges_in(const Json& model) {
   return merges;
 }
 
-// Cases, digits, endings, breaks and marks, on which the ways of splitting differ.
-constexpr std::string_view kProbe =
-    "Hello, World! I'M sure they've 1234567 camelCase HTTPServer e\u0301 \u00e9  two  spaces\t\tand\r\n\r\n "
-    "lines.\n\n"
-    "/path/to//x.\n/ (the) -and \"it's\" 3.14 2024 100 in 10 x=1; 's 'S \u4f60\u597d \u043c\u0438\u0440 "
-    "\U0001F642 end. \n ";
+// Words, numbers and marks on which the ways of splitting differ, and every run of four kinds of character.
+std::string probe_text() {
+  constexpr std::string_view kKinds = "sT1 \n\t\r.'/";
+  std::string text =
+      "Hello, World! I'M sure they've 1234567 camelCase HTTPServer e\u0301 \u00e9 /path/to//x (the) -and "
+      "\"it's\" "
+      "3.14 2024 100 in 10 x=1; \u4f60\u597d \u043c\u0438\u0440 \U0001F642 end. ";
+  for (int run = 0; run < 10000; ++run) {
+    for (const char digit : fmt::format("{:04}", run)) text += kKinds[digit - '0'];
+  }
+  return text;
+}
 
 }  // namespace
 
@@ -337,9 +343,11 @@ Json gguf_tokenizer_keys(const Tokenizer& tokenizer, const ModelConfig& config) 
     for (const WordSplitting& splitting : word_splittings())
       candidates.emplace_back("pre", splitting.names.front());
   }
+  const std::string probe = probe_text();
+  const std::vector<int32_t> expected = tokenizer.encode(probe);
   for (const auto& [name, value] : candidates) {
     put(name, value);
-    if (read_gguf_tokenizer(keys, "the export").encode(kProbe) == tokenizer.encode(kProbe)) return keys;
+    if (read_gguf_tokenizer(keys, "the export").encode(probe) == expected) return keys;
   }
   fail(
       "GGUF cannot hold this tokenizer, since llama.cpp has no way of splitting words like its "

@@ -40,6 +40,9 @@ struct GridMatrix {
     int8_t minimum = 1;
   };
 
+  GridMatrix(const Grid& grid, int64_t weights)
+      : codes(weights), groups(weights / grid.group_cols), blocks(weights / grid.block_cols) {}
+
   std::vector<uint8_t> codes;
   std::vector<Multiples> groups;
   std::vector<Factors> blocks;
