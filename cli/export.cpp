@@ -19,11 +19,10 @@ void print_export_costs(int64_t bytes_before, int64_t bytes_after, const ExportS
 
 }  // namespace
 
-void run_export(const ExportOptions& given) {
-  ExportOptions options = given;
-  options.on_progress = [](const std::string& line) { fmt::print(stderr, "{}\n", line); };
-  const ExportResult result = export_model(options);
-  for (const std::string& warning : result.warnings) fmt::print(stderr, "{}\n", warning);
+void run_export(const ExportOptions& options) {
+  const auto note = [](const std::string& line) { fmt::print(stderr, "{}\n", line); };
+  const ExportResult result = export_model(options, note);
+  for (const std::string& warning : result.warnings) note(warning);
   if (!result.choice.empty()) print_line(result.choice);
   print_line(fmt::format("Exported {} of {} weights: {}", format_bytes(result.bytes_after), result.format,
                          options.output_dir));

@@ -48,8 +48,10 @@ ErrorFeedback::ErrorFeedback(HostAlgebra& algebra, const float* hessian, int64_t
     : order_(cols), importance_(cols) {
   std::iota(order_.begin(), order_.end(), 0);
   std::ranges::stable_sort(order_, {}, [&](int64_t col) { return hessian[col * cols + col]; });
-  for (; !factor(algebra, hessian, damping); damping *= 4)
+  while (!factor(algebra, hessian, damping)) {
     require(damping < 1e3F, "the calibration text gives activations that are not finite");
+    damping *= 4;
+  }
 }
 
 // It finds U = L' for H scaled to a diagonal of ones, so that single precision is enough. A panel has some

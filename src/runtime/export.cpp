@@ -123,13 +123,13 @@ Target target_of(const ModelSource& source, const ModelConfig& config,
 // Returns the text, of which some was held out. At eight bits, calibration gains too little to be the
 // default.
 CalibrationText write_integers(const ModelSource& source, const Target& target, const ExportOptions& options,
-                               DeviceOptions device, const RowReader& rows, const Path& folder) {
+                               DeviceOptions device, const RowReader& rows, const Path& folder,
+                               const ExportProgress& progress) {
   const bool calibrates = target.integer_bits < 8 || !options.calibration.sources.empty();
   device.dtype = "bf16";
   if (options.calibration.sources.empty() && calibrates)
-    options.on_progress(
-        fmt::format("The model writes {} tokens to calibrate on. --calibration gives it other text.",
-                    format_count(CalibrationText::tokens_for(source.spec()))));
+    progress(fmt::format("The model writes {} tokens to calibrate on. --calibration gives it other text.",
+                         format_count(CalibrationText::tokens_for(source.spec()))));
   CalibrationText text(source, options.calibration, device, calibrates);
 
   std::optional<LoadedModel> loaded;
@@ -137,7 +137,7 @@ CalibrationText write_integers(const ModelSource& source, const Target& target, 
   if (calibrates) {
     loaded = load_model(source, device, std::min(CalibrationText::kLongest, source.spec().context));
     hessians.emplace(*loaded->model, text.fitted());
-    options.on_progress(fmt::format("Calibrating on {} tokens.", format_count(hessians->tokens())));
+    progress(fmt::format("Calibrating on {} tokens.", format_count(hessians->tokens())));
   }
   Quantizer quantizer(source.spec(), rows, hessians ? &*hessians : nullptr, device.threads);
   const ParameterTable table(source.spec());
@@ -146,7 +146,7 @@ CalibrationText write_integers(const ModelSource& source, const Target& target, 
   target.write(folder, rows, [&](int parameter, const StoredPart& part, const Grid& grid) {
     if (const int layer = table[parameter].layer; layer >= announced) {
       announced = layer + static_cast<int>(ceil_div(layers, 8));
-      options.on_progress(fmt::format("Quantizing layer {} of {}.", layer + 1, layers));
+      progress(fmt::format("Quantizing layer {} of {}.", layer + 1, layers));
     }
     return quantizer.round(parameter, part, grid);
   });
@@ -182,7 +182,7 @@ std::vector<std::string> quantizations(std::string_view format) {
   return names;
 }
 
-ExportResult export_model(const ExportOptions& options) {
+ExportResult export_model(const ExportOptions& options, const ExportProgress& progress) {
   require(!options.output_dir.empty(), "--output-dir is empty");
   const ChosenModel chosen = choose_checkpoint(options.checkpoint);
   const ModelSource source = ModelSource::open(chosen.model);
@@ -210,7 +210,7 @@ ExportResult export_model(const ExportOptions& options) {
   const RowReader rows = with_centered_tables(config.spec, stored).value_or(stored);
   std::optional<CalibrationText> text;
   if (target.integer_bits > 0) {
-    text = write_integers(source, target, options, scoring.device, rows, output.path());
+    text = write_integers(source, target, options, scoring.device, rows, output.path(), progress);
   } else {
     target.write(output.path(), rows, {});
   }

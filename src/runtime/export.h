@@ -13,8 +13,6 @@ struct ExportOptions {
   std::string format = "safetensors";  // Or "gguf".
   std::string quantize;                // One of the format's quantizations(), or empty for bf16.
   DataSpec calibration;                // For integers. Without sources, the model writes its own.
-  std::function<void(const std::string&)> on_progress = [](const std::string&) {
-  };  // A line as each long stage begins.
   int64_t shard_bytes = kDefaultShardBytes;
   EvalOptions scoring;  // Nothing is scored unless it has data.
 };
@@ -34,7 +32,10 @@ struct ExportResult {
 
 std::vector<std::string> quantizations(std::string_view format);
 
+// Receives a line as each long stage begins.
+using ExportProgress = std::function<void(const std::string&)>;
+
 // The output folder appears whole or not at all.
-ExportResult export_model(const ExportOptions& options);
+ExportResult export_model(const ExportOptions& options, const ExportProgress& progress);
 
 }  // namespace tonic

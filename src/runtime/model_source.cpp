@@ -69,7 +69,7 @@ Path pull_with_progress(const std::string& repo, Needs needs) {
 }
 
 Path model_folder(const std::string& model, Needs needs) {
-  const Path folder = model;
+  Path folder = model;
   if (!exists(folder) && is_model_id(model)) {
     // A slip such as runs/tinny is not worth a request, and its name is nobody else's business.
     require(!exists(folder.parent_path()),

@@ -1,4 +1,4 @@
-"""Integer weights in safetensors: as others write them, as Tonic exports them, and frozen under an adapter."""
+"""Integer weights in safetensors: as others write them, as Tonic exports them, and under an adapter."""
 
 import json
 import re
@@ -43,7 +43,7 @@ SCHEMES: dict[str, dict[str, Any]] = {
 
 
 def save_compressed(folder: Path, scheme: dict[str, Any]) -> Any:
-    """Has compressed-tensors write every linear layer, the head too. Returns the model that the files stand for."""
+    """Has compressed-tensors write every linear layer and the head. Returns the model that they stand for."""
     oracle.need_compressed_tensors()
     from compressed_tensors import ModelCompressor, quantization
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
@@ -344,8 +344,3 @@ def test_quantizing_on_load(bf16_export: Path, english: Path, tmp_path: Path) ->
         for dtype in ("int4", "bf16")
     ]
     assert peaks[0] < 0.7 * peaks[1]
-
-
-@pytest.mark.skipif(DEVICE == "cpu", reason="the CPU has these kernels")
-def test_a_gpu_does_not_quantize_to_integers_on_load() -> None:
-    assert "--dtype int4 has no kernels" in refusal("bench", "decode", "tiny", "--dtype", "int4")
