@@ -33,4 +33,12 @@ void Pool::allocate() {
   }
 }
 
+void require_memory(const Backend& backend, int64_t bytes, std::string_view purpose,
+                    const std::function<std::string(int64_t free)>& advise) {
+  const int64_t free = backend.free_bytes();
+  if (bytes <= free) return;
+  fail("{} needs {} of memory, but the {} device has {} free{}", purpose, format_bytes(bytes),
+       backend.info().kind, format_bytes(free), advise ? ": " + advise(free) : "");
+}
+
 }  // namespace tonic

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "core/error.h"
 #include "core/sizes.h"
 #include "model/decoder.h"
 #include "program/executable.h"
@@ -47,11 +46,12 @@ Hessians::Hessians(const Model& model, std::span<const Excerpt> text) : model_(m
   }
 }
 
-std::vector<float> Hessians::take(int parameter) {
+std::span<const float> Hessians::take(int parameter) {
   if (!sums_.contains(parameter)) run_pass(parameter);
-  std::vector<float> values(sums_.at(parameter).count());
-  model_.backend().download(sums_.at(parameter), values.data());
-  return values;
+  const Tensor& sum = sums_.at(parameter);
+  if (std::ssize(taken_) < sum.count()) taken_ = std::vector<float>(sum.count());
+  backend().download(sum, taken_.data());
+  return std::span(taken_).first(sum.count());
 }
 
 void Hessians::run_pass(int first_parameter) {
@@ -69,10 +69,7 @@ void Hessians::run_pass(int first_parameter) {
   }
 
   Executable pass(backend, summing_program(model_, batch.inputs(), sums_));
-  const int64_t bytes = pool_->bytes() + pass.arena_bytes();
-  require(bytes <= backend.free_bytes(),
-          "calibrating needs {} of memory beside the model, but the {} device has {} free",
-          format_bytes(bytes), backend.info().kind, format_bytes(backend.free_bytes()));
+  require_memory(backend, pool_->bytes() + pass.arena_bytes(), "beside the model, calibrating");
   pool_->allocate();
   const DeviceMemory arena = backend.allocate(pass.arena_bytes());
   pass.bind(arena.get());

@@ -18,10 +18,12 @@ class Hessians {
   // Both outlive it. The model's weights are plain, or at least take plain activations.
   Hessians(const Model& model, std::span<const Excerpt> text);
 
+  Backend& backend() const { return model_.backend(); }
   int64_t tokens() const { return rows_ * std::ssize(batches_); }
 
-  // A projection's, or an untied head's: [cols, cols] for each expert. Each is asked for once, in order.
-  std::vector<float> take(int parameter);
+  // A projection's, or an untied head's: [cols, cols] for each expert. Each is asked for once, in order,
+  // and lasts until the next is.
+  std::span<const float> take(int parameter);
 
   static bool has(const Parameter& parameter) {
     return parameter.kind == ParameterKind::projection ||
@@ -36,6 +38,7 @@ class Hessians {
   std::vector<Row> batches_;
   std::unique_ptr<Pool> pool_;  // Of the last pass.
   std::map<int, Tensor> sums_;
+  std::vector<float> taken_;
 };
 
 }  // namespace tonic

@@ -5,12 +5,16 @@
 
 #include "checkpoint/nan_check.h"
 #include "core/error.h"
+#include "core/host.h"
 #include "quantize/scale_search.h"
 
 namespace tonic {
 
 Quantizer::Quantizer(const ModelSpec& spec, RowReader read_rows, Hessians* hessians, int threads)
-    : table_(spec), read_rows_(std::move(read_rows)), hessians_(hessians), algebra_(threads) {}
+    : table_(spec),
+      read_rows_(std::move(read_rows)),
+      hessians_(hessians),
+      threads_(threads > 0 ? threads : usable_cores()) {}
 
 void Quantizer::prepare(int parameter) {
   const Parameter& matrix = table_[parameter];
@@ -26,9 +30,9 @@ void Quantizer::prepare(int parameter) {
   constexpr double kDampingAtOneTokenAColumn = 6;
   const double tokens = static_cast<double>(hessians_->tokens() * matrix.active_experts) / matrix.experts;
   const auto damping = static_cast<float>(std::max(0.01, kDampingAtOneTokenAColumn * cols / tokens));
-  const std::vector<float> hessians = hessians_->take(parameter);
+  const std::span<const float> hessians = hessians_->take(parameter);
   for (int64_t expert = 0; expert < matrix.experts; ++expert)
-    feedbacks_.emplace_back(algebra_, &hessians[expert * cols * cols], cols, damping);
+    feedbacks_.emplace_back(hessians_->backend(), threads_, &hessians[expert * cols * cols], cols, damping);
 }
 
 GridMatrix Quantizer::round(int parameter, const StoredPart& part, const Grid& grid) {
@@ -40,20 +44,22 @@ GridMatrix Quantizer::round(int parameter, const StoredPart& part, const Grid& g
   GridMatrix matrix(grid, part.rows * cols);
 
   for (int64_t first = 0; first < part.rows; first += kRowsAtOnce) {
-    const HostMatrix values = algebra_.zeros(std::min(kRowsAtOnce, part.rows - first), cols);
-    read_rows_(parameter, part.first_row + first, values.rows(), values[0]);
-    algebra_.threads().for_each(values.rows(), [&](int64_t row, int /*worker*/) {
+    const int64_t rows = std::min(kRowsAtOnce, part.rows - first);
+    values_.resize(rows * cols);
+    read_rows_(parameter, part.first_row + first, rows, values_.data());
+    threads_.for_each(rows, [&](int64_t row, int /*worker*/) {
+      const float* values = &values_[row * cols];
       const int64_t start = (first + row) * cols;
-      require_finite(std::span(values[row], cols), part.name, start);
+      require_finite(std::span(values, cols), part.name, start);
       for (int64_t col = 0; col < cols; col += grid.block_cols) {
-        const GridMatrix::Factors block = fit_block(grid, values[row] + col, &feedback.importance()[col],
+        const GridMatrix::Factors block = fit_block(grid, values + col, &feedback.importance()[col],
                                                     &matrix.groups[(start + col) / grid.group_cols]);
         require(std::isfinite(block.scale + block.minimum),
                 "tensor {} has weights too large for this format's scales", part.name);
         matrix.blocks[(start + col) / grid.block_cols] = block;
       }
     });
-    feedback.round(algebra_, values, grid, first, matrix);
+    feedback.round(threads_, values_, grid, first, matrix);
   }
   return matrix;
 }

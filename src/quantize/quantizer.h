@@ -9,7 +9,8 @@ namespace tonic {
 // Rounds a model's matrices to the grids of a file format, as a Rounder.
 class Quantizer {
  public:
-  // Without `hessians`, and for an embedding, each weight takes its nearest code.
+  // Without `hessians`, and for an embedding, each weight takes its nearest code. Zero `threads` means one
+  // for each core.
   Quantizer(const ModelSpec& spec, RowReader read_rows, Hessians* hessians, int threads);
 
   GridMatrix round(int parameter, const StoredPart& part, const Grid& grid);
@@ -20,7 +21,8 @@ class Quantizer {
   ParameterTable table_;
   RowReader read_rows_;
   Hessians* hessians_;
-  HostAlgebra algebra_;
+  ThreadPool threads_;
+  std::vector<float> values_;  // Some rows of the latest part.
 
   // For each expert of the latest parameter, whose parts all take the same inputs.
   int prepared_ = -1;

@@ -1,7 +1,5 @@
 #include "runtime/device.h"
 
-#include "core/error.h"
-#include "core/sizes.h"
 #include "runtime/device_check.h"
 
 namespace tonic {
@@ -15,8 +13,6 @@ RankDevice open_device(const DeviceOptions& options, const Ranks& ranks) {
       open_rank_device(ranks, options.device, options.threads, options.collectives, options.enforce_eager);
   apply_verdict(*opened.backend, /*announces=*/ranks.leads());
   const DeviceInfo& info = opened.backend->info();
-  require(info.integer_weights || !encoding_named(options.dtype).value_or(Encoding{}).is_integer(),
-          "--dtype {} has no kernels on {}: use --dtype fp8, or --device cpu", options.dtype, info.kind);
   std::string line = fmt::format("Device: {} ({})", info.kind, info.description);
   if (opened.communicator) {
     line += fmt::format(" for {}, joined by {}",
@@ -26,14 +22,6 @@ RankDevice open_device(const DeviceOptions& options, const Ranks& ranks) {
   }
   if (ranks.leads() && options.announces) fmt::print(stderr, "{}\n", line);
   return opened;
-}
-
-void require_memory(const Backend& backend, int64_t bytes, std::string_view purpose,
-                    const std::function<std::string(int64_t free)>& advise) {
-  const int64_t free = backend.free_bytes();
-  if (bytes <= free) return;
-  fail("{} needs {} of memory, but the {} device has {} free{}", purpose, format_bytes(bytes),
-       backend.info().kind, format_bytes(free), advise ? ": " + advise(free) : "");
 }
 
 }  // namespace tonic

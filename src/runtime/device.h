@@ -36,8 +36,4 @@ auto leader_first(const Ranks& ranks, const auto& open) {
   return opened;
 }
 
-// Throws unless the device has this much memory free. `purpose` begins the message, and any advice ends it.
-void require_memory(const Backend& backend, int64_t bytes, std::string_view purpose,
-                    const std::function<std::string(int64_t free)>& advise = {});
-
 }  // namespace tonic

@@ -1,1 +1,1 @@
-tonic_test(quantize SOURCES gptq_test.cpp USES quantize)
+tonic_test(quantize SOURCES gptq_test.cpp USES quantize backend_cpu)
