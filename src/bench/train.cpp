@@ -85,7 +85,7 @@ void run_bench_train(const BenchTrainOptions& options) {
       options.profile ? std::optional(measure_ceilings(*backend, dtype)) : std::nullopt;
   Method method = method_for(dtype, settings);
   if (with_lora) method.lora = new_lora(source.config(), options.lora, 2.0 * options.lora, {});
-  method.frozen = frozen_encodings(source.config(), options.device.dtype, with_lora, backend->info());
+  method.frozen = frozen_encodings(source.config(), options.device.dtype, with_lora);
   const std::unique_ptr<Trainer> trainer = fit_trainer(*backend, source.spec(), method, settings);
   trainer->allocate();
   if (with_lora) source.load_into(trainer->model());

@@ -25,9 +25,6 @@ struct OpCase {
   std::string name;
   std::function<void(Rig&)> build;
   Standard standard = Standard::reference;
-  bool has_integer_weights = false;
-
-  bool suits(const DeviceInfo& device) const { return !has_integer_weights || device.integer_weights; }
 };
 
 struct OpCases : std::vector<OpCase> {

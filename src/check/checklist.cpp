@@ -35,7 +35,6 @@ std::vector<Item> checklist(const DeviceInfo& device) {
   });
   if (!device.is_host) cases.push_back(fp8_training_case());
   add_equality_cases(cases);
-  std::erase_if(cases, [&](const OpCase& op_case) { return !op_case.suits(device); });
 
   std::vector<Item> items;
   for (const OpCase& op_case : cases) {

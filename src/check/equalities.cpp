@@ -198,9 +198,12 @@ void add_equality_cases(OpCases& cases) {
     }
   }
   for (const Encoding& encoding : integer_encodings()) {
-    OpCase& batches = cases.add("any_batch", label_of(encoding), emit_batches, 96, 608, encoding, 80);
-    batches.standard = Standard::namesakes;
-    batches.has_integer_weights = true;
+    const std::string name = label_of(encoding);
+    const std::vector<int64_t> rows = {1, 40};
+    cases.add("any_batch", name, emit_batches, 96, 2304, encoding, 80).standard = Standard::namesakes;
+    cases.add("any_batch", "wide_" + name, emit_batches, 4000, 288, encoding, 600).standard =
+        Standard::namesakes;
+    cases.add("fused", name, emit_projections, projections[2], encoding, rows).standard = Standard::unfused;
   }
   const std::vector<double> offsets = {0, 1, 1, 600, 728, 1000};
   cases.add("experts_as_dense", "plain", emit_experts_and_dense, offsets, 520, 256, Encoding{}).standard =

@@ -91,8 +91,8 @@ void mxfp4_linear(Rig& rig, const Shape& shape, double typical_exponent) {
       .offsets = shape.offsets_in(rig)});
 }
 
-// The inputs are rounded to eight bits, which the reference does not do. That costs about twice what rounding
-// the result does.
+// A CPU rounds the inputs to eight bits, and a GPU the weights and their factors to bf16. Either costs about
+// twice what rounding the result does, and the reference does neither.
 void integer_linear(Rig& rig, const Shape& shape, Encoding encoding) {
   constexpr int kRoundings = 3;
   const auto& [rows, outputs, inputs, _] = shape;
@@ -175,8 +175,7 @@ void add_product_cases(OpCases& cases) {
                                                  {131, 200, 288},
                                                  {45, 66, 96, {0, 33, 34, 34, 45}},
                                                  {2, 64, 160, {0, 1, 1, 2}}})
-      cases.add("integer_linear", label_of(encoding) + "_" + shape.name(), integer_linear, shape, encoding)
-          .has_integer_weights = true;
+      cases.add("integer_linear", label_of(encoding) + "_" + shape.name(), integer_linear, shape, encoding);
   }
   // More tiles than a GPU has multiprocessors.
   cases.add("mxfp4_linear", "100x6000x64_routed", mxfp4_linear,

@@ -51,7 +51,7 @@ void upload_rotary_table(Backend& backend, const Tensor& table, const RotarySpec
 
 // The encoding that holds the same values in groups that this rank's part of the parameter keeps whole, and
 // that the kernels take: a power of two from 16 to 128 columns wide. Plain if there is none.
-Encoding fitted(Encoding encoding, const Parameter& parameter, const Cut& cut, const DeviceInfo& device) {
+Encoding fitted(Encoding encoding, const Parameter& parameter, const Cut& cut) {
   constexpr int64_t kNarrowestGroup = 16;
   if (!encoding.is_grouped()) return encoding;
   if (encoding == kMxfp4) {
@@ -65,7 +65,7 @@ Encoding fitted(Encoding encoding, const Parameter& parameter, const Cut& cut, c
     const int64_t bounds = cut.cols.count < parameter.cols
                                ? std::gcd(std::gcd(cut.cols.first, cut.cols.count), parameter.cols)
                                : 0;
-    if (!device.integer_weights || std::gcd(bounds, parameter.cols) % kIntegerChunk != 0) return {};
+    if (std::gcd(bounds, parameter.cols) % kIntegerChunk != 0) return {};
     encoding.group_cols = std::gcd(encoding.group_cols, bounds);
     return encoding;
   }
@@ -187,7 +187,7 @@ Weight Model::declare(const Parameter& parameter, const Cut& cut) {
                                           : pool_.add(dtype, rows, width);
   };
   if (const auto asked = format_.encodings.find(parameter.name()); asked != format_.encodings.end())
-    encoding = asked->second = fitted(asked->second, parameter, cut, backend_.info());
+    encoding = asked->second = fitted(asked->second, parameter, cut);
   if (!encoding.is_plain()) {
     const Tensor codes = matrix(encoding.code_type(), encoding.code_cols(cols));
     return {{codes, encoding,

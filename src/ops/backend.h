@@ -21,9 +21,6 @@ struct DeviceInfo {
   bool fp8_gemms = false;
   bool block_fp8_gemms = false;
 
-  // Linear and Gather take weights in the integer encodings. Otherwise a model widens them as it loads.
-  bool integer_weights = false;
-
   // A dense LinearWeightGrad can add to a bf16 gradient as it stands.
   bool bf16_weight_gradients = false;
 

@@ -113,7 +113,11 @@ Factors as_stored(const Grid& grid, Factors factors) {
 
 }  // namespace
 
-Factors fit_block(const Grid& grid, const float* values, const float* importance, Multiples* groups) {
+#ifdef __x86_64__
+[[gnu::target_clones("avx2", "default"), gnu::flatten]]
+#endif
+Factors
+fit_block(const Grid& grid, const float* values, const float* importance, Multiples* groups) {
   constexpr int kMostGroups = 16;
   const auto group = [&](int64_t index) {
     return GroupFit(grid, values + index * grid.group_cols, importance + index * grid.group_cols);

@@ -186,13 +186,11 @@ ModelFormat ModelSource::format(const std::string& dtype) const {
           .encodings = encodings_for(spec(), stored, dtype)};
 }
 
-Encodings frozen_encodings(const ModelConfig& config, const std::string& dtype, bool with_lora,
-                           const DeviceInfo& device) {
+Encodings frozen_encodings(const ModelConfig& config, const std::string& dtype, bool with_lora) {
   require(with_lora || !encoding_named(dtype).value_or(Encoding{}).is_integer(),
           "--dtype {} freezes the weights, so it needs --lora", dtype);
   Encodings encodings = with_lora ? encodings_for(config.spec, config.encodings, dtype) : Encodings{};
-  std::erase_if(encodings,
-                [&](const auto& one) { return !one.second.is_integer() || !device.integer_weights; });
+  std::erase_if(encodings, [&](const auto& one) { return !one.second.is_integer(); });
   return encodings;
 }
 
@@ -219,9 +217,8 @@ std::string what_would_fit(const ModelSource& source, const Model& model, int64_
     least = std::min(least, bytes);
   }
   const double times = static_cast<double>(least) / room;
-  std::string smaller = fmt::format("a model of up to about {} parameters would fit with --dtype {}",
-                                    format_count(static_cast<double>(model.parameters().count()) / times),
-                                    model.backend().info().integer_weights ? "int4" : "fp8");
+  std::string smaller = fmt::format("a model of up to about {} parameters would fit with --dtype int4",
+                                    format_count(static_cast<double>(model.parameters().count()) / times));
   if (model.backend().info().is_host || model.format().tensor_parallel != nullptr) return smaller;
   return fmt::format("{}, and so would this one on {} such devices", smaller,
                      std::bit_ceil(static_cast<uint64_t>(std::ceil(times))));

@@ -78,8 +78,7 @@ class ModelSource {
 };
 
 // What --dtype means in training, for the weights that LoRA leaves frozen. It lists only those in integers.
-Encodings frozen_encodings(const ModelConfig& config, const std::string& dtype, bool with_lora,
-                           const DeviceInfo& device);
+Encodings frozen_encodings(const ModelConfig& config, const std::string& dtype, bool with_lora);
 
 std::string describe(const ModelFormat& format);  // "bf16 with MXFP4 experts"
 

@@ -85,8 +85,7 @@ std::optional<TrainingOutcome> train(const TrainOptions& options, const Ranks& r
   const RankDevice device = open_device(options.device, ranks);
   job.dtype =
       training_dtype(options.device.dtype, device.backend->info(), job.model.spec, job.base == nullptr);
-  job.frozen =
-      frozen_encodings(job.model, options.device.dtype, job.settings.lora > 0, device.backend->info());
+  job.frozen = frozen_encodings(job.model, options.device.dtype, job.settings.lora > 0);
   const RankContext rank{*device.backend, ranks, device.communicator.get(), device.sharers};
   if (ranks.leads()) return run_training(rank, std::move(job), stops);
   DataParallel(rank, job).follow();

@@ -66,17 +66,16 @@ def test_the_model_recites_its_text_with_the_trainers_bits(
     assert choice["logprobs"]["token_logprobs"] == scored["logprobs"][-8:]
 
 
-def test_an_export_is_calibrated_here_and_runs_widened(runs: dict[str, Path], tmp_path: Path) -> None:
+def test_an_export_is_calibrated_and_runs_here(runs: dict[str, Path], tmp_path: Path) -> None:
     text = write_jsonl(tmp_path / "text.jsonl", [{"text": SENTENCE}] * 4)
     flags = ("--format", "gguf", "--quantize", "q4_k_m", "--calibration", str(text))
     model = export(runs["hip"], tmp_path / "model", *flags)
-    assert "in bf16\n" in tonic("inspect", model)
+    assert "in bf16\n" not in tonic("inspect", model)
     (ours,), (exact,) = (
         parse_lines(tonic("eval", model, "--data", text, "--limit", 1, "--json", *choice))
         for choice in ([], ["--device", "cpu", "--dtype", "f32"])
     )
     assert ours["loss"] == pytest.approx(exact["loss"], rel=2**-6)
-    assert "--dtype int4 has no kernels" in attempt("inspect", model, "--dtype", "int4").stderr
 
 
 def test_two_ranks_that_share_the_gpu_recite_it_too(runs: dict[str, Path]) -> None:

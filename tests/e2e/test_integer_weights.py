@@ -18,7 +18,6 @@ from serving import serving
 SHAPE = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4}
 MOE = {"num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
 
-needs_integer_kernels = pytest.mark.skipif(DEVICE != "cpu", reason="only the CPU has kernels for integers")
 
 INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}
 SCHEMES: dict[str, dict[str, Any]] = {
@@ -217,7 +216,6 @@ def test_an_export_runs_in_transformers(family: str, bits: int, tmp_path: Path) 
         assert oracle.relative_error(our_logprobs(folder, DOCUMENTS, "--dtype", "f32"), theirs) < 0.02
 
 
-@needs_integer_kernels
 def test_calibration_beats_rounding_and_is_reported(
     bf16_export: Path, english: Path, unseen_english: Path, tmp_path: Path
 ) -> None:
@@ -264,7 +262,6 @@ def test_export_refusals(bf16_export: Path, english: Path, tmp_path: Path) -> No
     assert [path.name for path in tmp_path.iterdir()] == ["short.txt"]
 
 
-@needs_integer_kernels
 def test_an_adapter_trains_on_frozen_integers_as_on_their_values(tmp_path: Path) -> None:
     save_compressed(tmp_path / "base", SCHEMES["int4/zero points"])
     data = oracle.write_ids(tmp_path / "ids.jsonl", oracle.random_documents([33] * 8) * 20)
@@ -297,14 +294,15 @@ def test_an_adapter_trains_on_frozen_integers_as_on_their_values(tmp_path: Path)
     assert "dtype" in refusal("train", *flags, "--output-dir", tmp_path / "frozen", "--dtype", "bf16")
 
 
-@needs_integer_kernels
 def test_quantizing_on_load(bf16_export: Path, english: Path, tmp_path: Path) -> None:
     exact = our_logprobs(bf16_export, DOCUMENTS, "--dtype", "f32")
-    errors = [
+    bf16, int8, int4 = (
         oracle.relative_error(our_logprobs(bf16_export, DOCUMENTS, "--dtype", dtype), exact)
-        for dtype in ("int8", "int4")
-    ]
-    assert errors[0] < errors[1] / 4 < 0.02
+        for dtype in ("bf16", "int8", "int4")
+    )
+    # All three compute in bf16, whose error is independent of the weights' and so adds to it in squares.
+    assert int8**2 - bf16**2 < (int4**2 - bf16**2) / 4**2
+    assert int4 < 0.08
 
     flags = (
         "train",
@@ -322,25 +320,9 @@ def test_quantizing_on_load(bf16_export: Path, english: Path, tmp_path: Path) ->
     assert "needs --lora" in refusal(*flags)
     tonic(*flags, "--lora", 4)
     assert oracle.relative_error(our_logprobs(tmp_path / "run", DOCUMENTS), exact) < 0.05
-    peaks = [
-        json.loads(
-            tonic(
-                "bench",
-                "train",
-                "tiny",
-                "--lora",
-                4,
-                "--steps",
-                1,
-                "--batch",
-                1,
-                "--seq",
-                16,
-                "--dtype",
-                dtype,
-                "--json",
-            )
-        )["peak_gib"]
-        for dtype in ("int4", "bf16")
-    ]
-    assert peaks[0] < 0.7 * peaks[1]
+    preset = (
+        "tiny" if DEVICE == "cpu" else "llama-1b"
+    )  # Beside a GPU's workspaces, tiny's weights are nothing.
+    bench = ("bench", "train", preset, "--lora", 4, "--steps", 1, "--batch", 1, "--seq", 16, "--json")
+    small, wide = (json.loads(tonic(*bench, "--dtype", dtype))["peak_gib"] for dtype in ("int4", "bf16"))
+    assert small < 0.7 * wide

@@ -41,8 +41,10 @@ class FusedProjections : public DeviceTest<ProjectionCase> {};
 TEST_P(FusedProjections, GiveTheBitsOfTheirParts) {
   const auto& shape = std::get<ProjectionCase>(GetParam());
   if (backend().info().kind != "cuda") GTEST_SKIP() << "only CUDA's GEMMs have prologues and epilogues";
-  for (const Encoding& encoding :
-       dense_encodings(shape.inputs % kFp8Block == 0 && shape.outputs % kFp8Block == 0)) {
+  std::vector<Encoding> encodings =
+      dense_encodings(shape.inputs % kFp8Block == 0 && shape.outputs % kFp8Block == 0);
+  if (shape.inputs % 32 == 0) encodings.insert(encodings.end(), {kInt4, kInt6});
+  for (const Encoding& encoding : encodings) {
     SCOPED_TRACE(encoding.is_plain() ? "plain" : encoding.name());
     const int64_t saved = expect_fusion_to_change_nothing(backend(), dtype(), [&](Rig& rig) {
       emit_projections(rig, shape, encoding, {1, 2, 3, 4, 9, 24, 64, 70});

@@ -31,8 +31,6 @@ class Ops : public DeviceTest<OpCase> {
 };
 
 TEST_P(Ops, AgreeWithTheReferenceAndRepeatExactly) {
-  if (!std::get<OpCase>(GetParam()).suits(backend().info()))
-    GTEST_SKIP() << "it widens integers as they load";
   if (backend().info().is_host && is_named(std::get<OpCase>(GetParam()), {"strided_attend"})) {
     EXPECT_ERROR(run_on(backend(), dtype()), "the CPU has no kernel for strided heads");
     return;
@@ -67,8 +65,7 @@ TEST_P(Products, GiveARowTheSameBitsInAnyBatch) {
                                    : Shapes{{72, 1100}, {35, 67}, {128, 256}};
   for (const auto& [outputs, inputs] : shapes) {
     std::vector<Encoding> encodings = dense_encodings(outputs % kFp8Block == 0 && inputs % kFp8Block == 0);
-    if (inputs % 32 == 0 && backend().info().integer_weights)
-      encodings.insert(encodings.end(), {kInt4, kInt6});
+    if (inputs % 32 == 0) encodings.insert(encodings.end(), {kInt4, kInt6});
     for (const Encoding& encoding : encodings) {
       Rig rig(backend(), dtype());
       emit_batches(rig, outputs, inputs, encoding, all_rows);

@@ -72,8 +72,7 @@ class CpuBackend final : public HostBackend {
         info_{.kind = "cpu",
               .description =
                   fmt::format("CPU, {}, {} thread{}", name_of(build.isa), threads, threads == 1 ? "" : "s"),
-              .is_host = true,
-              .integer_weights = true} {}
+              .is_host = true} {}
 
   const DeviceInfo& info() const override { return info_; }
 

@@ -12,7 +12,7 @@ tonic_layer(backend_gpu
           cuda/card.cpp cuda/cuda_backend.cpp
           cuda/attention/mma.cu cuda/attention/mma_decode.cu cuda/attention/mma_grad.cu
           cuda/gemm/cublaslt.cpp cuda/gemm/mma_family.cpp cuda/gemm/mma_tiled.cu cuda/gemm/quantize_input.cu
-          cuda/gemm/streaming.cu cuda/gemm/table.cpp cuda/gemm/trial.cu
+          cuda/gemm/streaming.cu cuda/gemm/streaming_integers.cu cuda/gemm/table.cpp cuda/gemm/trial.cu
           kernels/adjust_logits.cu kernels/attention_problem.cu kernels/cast.cu kernels/column_sums.cu
           kernels/cross_entropy.cu kernels/elementwise.cu kernels/gather.cu kernels/general_attention.cu
           kernels/general_gemm.cu kernels/norm.cu kernels/norm_grad.cu kernels/optimizer.cu kernels/orthogonalise.cu
@@ -32,7 +32,7 @@ if(TONIC_HOPPER)
     cuda/cluster_sample.cu
     cuda/attention/split.cu cuda/attention/wgmma.cu cuda/attention/wgmma_decode.cu cuda/attention/wgmma_grad.cu
     cuda/gemm/large.cu cuda/gemm/large_weight_grad.cu cuda/gemm/skinny.cu cuda/gemm/tiled.cu
-    cuda/gemm/wgmma_family.cpp cuda/gemm/widening_many.cu
+    cuda/gemm/wgmma_family.cpp cuda/gemm/widening_inputs.cu cuda/gemm/widening_many.cu cuda/gemm/widening_one.cu
     cuda/ptx/tensor_map.cpp)
   target_link_libraries(tonic_hopper PRIVATE tonic_ops CUDA::cudart_static)
   set_target_properties(tonic_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)

@@ -32,7 +32,12 @@ int visible_gpus() {
 
 // Refuses the dtypes that no GPU has kernels for.
 void check_dtypes(const Op& op) {
-  const bool takes_f16 = std::visit([]<class Typed>(const Typed&) { return LibraryOp<Typed>; }, op);
+  const bool takes_f16 = std::visit(
+      []<class Typed>(const Typed&) {
+        return LibraryOp<Typed> ||
+               kIsOneOf<Typed, Gather, FusedLinear>;  // Those two only for a weight's scales.
+      },
+      op);
   const auto check = [&](bool has_kernels, DType dtype) {
     require(has_kernels, "{}: the " GPU_RUNTIME " back end has no {} kernels", name_of(op), name_of(dtype));
   };

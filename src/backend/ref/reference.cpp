@@ -22,8 +22,7 @@ class ReferenceBackend final : public HostBackend {
   }
 
  private:
-  DeviceInfo info_{
-      .kind = "reference", .description = "float64 reference", .is_host = true, .integer_weights = true};
+  DeviceInfo info_{.kind = "reference", .description = "float64 reference", .is_host = true};
 };
 
 }  // namespace

@@ -84,6 +84,45 @@ class WidenedLines {
   int count_;
 };
 
+// The same for any integer encoding.
+class IntegerLines {
+ public:
+  using Weight = IntegerMatrix;
+  using Held = Octet;
+
+  __device__ IntegerLines(const Weight& weight, int64_t first, int count)
+      : codes_(weight.codes[first]),
+        scales_(weight.scales[first]),
+        words_(weight.codes.cols),
+        halves_(weight.scales.cols),
+        read_(weight.read),
+        count_(count) {}
+
+  __device__ int count() const { return count_; }
+  __device__ int whole_steps() const { return read_.octets_in(words_) / kStepChunks; }
+
+  template <bool kWhole>
+  __device__ Held fetch(int line, int step, int chunk) const {
+    chunk += step * kStepChunks;
+    if (!kWhole && chunk >= read_.octets_in(words_)) return {};
+    const uint32_t row = min(line, count_ - 1);
+    return read_(codes_ + row * words_, scales_ + row * halves_, chunk);
+  }
+
+  __device__ static Chunk widened(Held held) {
+    const auto pair = [&](int i) { return pack_bf16(held[2 * i], held[2 * i + 1]); };
+    return Chunk{pair(0), pair(1), pair(2), pair(3)};
+  }
+
+ private:
+  const uint32_t* codes_;
+  const uint16_t* scales_;
+  int words_;
+  int halves_;
+  OctetReader read_;
+  int count_;
+};
+
 // Both loaders put a code's sign on a float's, and the rest at the start of its exponent. That gives the
 // value times a power of two, even if it is subnormal.
 struct Mxfp4Loader {
@@ -143,14 +182,14 @@ struct RowsOf {
   }
 };
 
-template <class Loader>
+template <class Lines>
 struct WidenedRowsOf {
-  typename WidenedLines<Loader>::Weight weight;
+  typename Lines::Weight weight;
   int64_t height;
 
   explicit WidenedRowsOf(const Stack& stack) : weight(stack.factor.values), height(stack.height) {}
 
-  __device__ WidenedLines<Loader> lines(int matrix, int first, int count) const {
+  __device__ Lines lines(int matrix, int first, int count) const {
     return {weight, matrix * height + first, count};
   }
 };
@@ -159,9 +198,11 @@ struct WidenedRowsOf {
 template <class Build>
 Kernel for_encoded_rows(const GemmProblem& product, const Build& build) {
   if (product.left.values.dtype == DType::fp8) return build.template operator()<RowsOf<Fp8>, RowsOf<Fp8>>();
+  if (product.right.values.encoding.is_integer())
+    return build.template operator()<RowsOf<Bf16>, WidenedRowsOf<IntegerLines>>();
   if (product.right.values.encoding == kMxfp4)
-    return build.template operator()<RowsOf<Bf16>, WidenedRowsOf<Mxfp4Loader>>();
-  return build.template operator()<RowsOf<Bf16>, WidenedRowsOf<Fp8Loader>>();
+    return build.template operator()<RowsOf<Bf16>, WidenedRowsOf<WidenedLines<Mxfp4Loader>>>();
+  return build.template operator()<RowsOf<Bf16>, WidenedRowsOf<WidenedLines<Fp8Loader>>>();
 }
 
 struct TilePlace {

@@ -1,8 +1,8 @@
 // Row lookup and its gradient, with a block for each token.
 
 #include "backend/gpu/floats.cuh"
+#include "backend/gpu/kernels/gemm.cuh"
 #include "backend/gpu/kernels/kernels.h"
-#include "backend/gpu/launch.cuh"
 
 namespace tonic::gpu {
 namespace {
@@ -13,6 +13,17 @@ __global__ void __launch_bounds__(kMaxThreads)
   begin_kernel();
   const T* source = table[indices[blockIdx.x]];
   for_my_columns<N>(out.cols, [&](int column) { store(out[blockIdx.x] + column, load<N>(source + column)); });
+}
+
+template <class T>
+__global__ void __launch_bounds__(kMaxThreads)
+    gather_integers(IntegerMatrix table, const int32_t* indices, Matrix<T> out) {
+  begin_kernel();
+  const int row = indices != nullptr ? indices[blockIdx.x] : blockIdx.x;
+  for_my_columns<8>(out.cols, [&](int column) {
+    const Octet octet = table.octet(row, column / 8);
+    store(out[blockIdx.x] + column, each<8>([&](int i) { return octet[i]; }));
+  });
 }
 
 // The tokens of one index form a run in `order`. The block at a run's start sums it, and the others leave.
@@ -43,6 +54,12 @@ __global__ void __launch_bounds__(kMaxThreads)
 }  // namespace
 
 Kernel prepare(const Device& device, const Gather& op) {
+  if (op.table.scales) {
+    return for_dtype(op.out.dtype, [&]<class T>(T) {
+      const Grid grid{blocks(op.out.rows), threads_for(op.out.cols / (op.indices ? 8 : kIntegerChunk))};
+      return bind_kernel("gather_integers", device, gather_integers<T>, grid, op.table, op.indices, op.out);
+    });
+  }
   return for_packing(op.out.dtype, op.out.cols, [&]<class T, int N>(Packing<T, N>) {
     return bind_kernel("gather", device, gather<T, N>, block_per_row<N>(op.out), op.table, op.indices,
                        op.out);

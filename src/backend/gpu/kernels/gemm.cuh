@@ -6,6 +6,7 @@
 
 #include "backend/gpu/launch.cuh"
 #include "backend/gpu/reduce.cuh"
+#include "core/integer_codes.h"
 
 namespace tonic::gpu {
 
@@ -81,7 +82,7 @@ __device__ __forceinline__ RowRun rows_of_expert(const int32_t* offsets, int exp
                             : RowRun{expert, offsets[expert], offsets[expert + 1] - offsets[expert]};
 }
 
-// An encoded weight as a kernel sees it. The codes are counted in units of Code, whatever their dtype.
+// An encoded weight as a kernel sees it. It is counted in units of Code and Scale, whatever its dtypes.
 template <class Code, class Scale>
 struct EncodedMatrix {
   Matrix<Code> codes;
@@ -91,10 +92,21 @@ struct EncodedMatrix {
   explicit EncodedMatrix(const EncodedTensor& weight)
       : codes(weight),
         scales(weight.scales),
-        group_shift(weight.encoding.is_grouped() ? std::countr_zero<uint64_t>(weight.encoding.group_cols)
+        group_shift(weight.encoding.is_grouped() ? std::countr_zero<uint64_t>(weight.encoding.record_cols())
                                                  : 31) {
     codes.cols = weight.row_bytes() / sizeof(Code);
+    scales.cols = weight.scales.row_bytes() / sizeof(Scale);
   }
+};
+
+// A weight in any integer encoding, for the kernels that are compiled once for them all.
+struct IntegerMatrix : EncodedMatrix<uint32_t, uint16_t> {
+  OctetReader read;
+
+  explicit IntegerMatrix(const EncodedTensor& weight) : EncodedMatrix(weight), read(weight.encoding) {}
+
+  __device__ Octet octet(int64_t row, int index) const { return read(codes[row], scales[row], index); }
+  __device__ float operator()(int64_t row, int col) const { return octet(row, col / 8)[col % 8]; }
 };
 
 // What a Linear does to its sums, with outputs counted through all the experts.

@@ -186,6 +186,7 @@ Kernel prepare(const Device& device, const Linear& op) {
       const auto bind_fp8 = [&]<class Weight>() {
         return op.x.scales ? bind_to_op(linear<Fp8, Weight, T>) : bind_to_op(linear<T, Weight, T>);
       };
+      if (op.weight.encoding.is_integer()) return bind_to_op(linear<T, IntegerMatrix, T>);
       if (op.weight.encoding == kMxfp4) return bind_to_op(linear<T, Mxfp4Weight, T>);
       if (op.weight.group_scales()) return bind_fp8.template operator()<GroupedFp8Weight>();
       if (op.weight.scales) return bind_fp8.template operator()<PlainWeight<Fp8>>();

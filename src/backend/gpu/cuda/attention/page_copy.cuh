@@ -64,7 +64,7 @@ __device__ void widen_pages(Slot slot, const AttentionOperands<Bf16>& op, const 
   }
   publish_shared_writes();
   constexpr int kFirstBarrier = 3;  // Those before are the block's and the consumers'.
-  asm volatile("bar.sync %0, %1;" ::"r"(kFirstBarrier + brings_values()), "n"(2 * kWave) : "memory");
+  synchronize_warps<2 * kWave>(kFirstBarrier + brings_values());
   if (first_page == 0 && lane_index() == 0) slot.filled.arrive();
 }
 

@@ -64,9 +64,7 @@ class Turns {
     if (group == 1) pass();
   }
 
-  __device__ void take() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + group_), "n"(kConsumerThreads) : "memory");
-  }
+  __device__ void take() const { synchronize_warps<kConsumerThreads>(1 + group_); }
   __device__ void pass() const {
     asm volatile("bar.arrive %0, %1;" ::"r"(2 - group_), "n"(kConsumerThreads) : "memory");
   }

@@ -16,6 +16,13 @@ constexpr int kNormRuns = 4;
 
 inline int norm_threads(int64_t width) { return threads_for(ceil_div(width, kNormRuns * kRunLength)); }
 
+// For a kernel that has just those threads.
+constexpr int kMostNormThreads = 512;
+
+inline bool fits_input_row(const Tensor& x) {
+  return x.dtype == DType::bf16 && x.cols % kRunLength == 0 && norm_threads(x.cols) <= kMostNormThreads;
+}
+
 struct InputRows {
   Matrix<Bf16> x;
   Matrix<Bf16> residual;  // Added before the norm if there is a `sum`, and otherwise after it.
@@ -41,31 +48,32 @@ struct InputRows {
         threads(norm_threads(x.cols)) {}
 };
 
-// Each thread holds up to kRuns runs, and up to kNormRuns if there is a norm.
+// Each thread holds up to kRuns runs, and no more than kNormRuns if there is a norm.
 template <int kRuns>
 class InputRow {
  public:
   using Run = Stored<Bf16, kRunLength>;
+  static constexpr int kNormed = std::min(kRuns, kNormRuns);
 
   // Reads only weights, so it need not wait for earlier kernels.
   __device__ __forceinline__ explicit InputRow(const InputRows& rows) : rows_(rows), width_(rows.x.cols) {
     if (rows.gain != nullptr)
-      for_runs<kNormRuns>([&](int i, int column) { gains_[i] = at(rows.gain, column); });
+      for_runs<kNormed>([&](int i, int column) { gains_[i] = at(rows.gain, column); });
   }
 
   // Starts the row's loads.
   __device__ __forceinline__ void fetch(int row) {
     const auto fetch_run = [&](int i, int column) { runs_[i] = at(rows_.x[row], column); };
     if (!rows_.normalised) return for_runs<kRuns>(fetch_run);
-    for_runs<kNormRuns>(fetch_run);
+    for_runs<kNormed>(fetch_run);
     if (rows_.residual)
-      for_runs<kNormRuns>([&](int i, int column) { residual_[i] = at(rows_.residual[row], column); });
+      for_runs<kNormed>([&](int i, int column) { residual_[i] = at(rows_.residual[row], column); });
   }
 
   // Of a fetched row. `scratch` is shared memory for it. One of the row's blocks `stores` the outputs.
   __device__ __forceinline__ void normalise(int row, Bf16* scratch, bool stores) {
     using Values = Floats<kRunLength>;
-    for_runs<kNormRuns>([&](int i, int column) {
+    for_runs<kNormed>([&](int i, int column) {
       if (rows_.sum) runs_[i] = Run(runs_[i].widened() + residual_[i].widened());
       if (rows_.sum && stores) put(rows_.sum[row], column, runs_[i]);
       put(scratch, column, runs_[i]);
@@ -78,7 +86,7 @@ class InputRow {
         mean(scratch, [&](float sum, const Values& x) { return add_dot(sum, x - centre, x - centre); });
     const float factor = rsqrtf(variance + rows_.eps);
 
-    for_runs<kNormRuns>([&](int i, int column) {
+    for_runs<kNormed>([&](int i, int column) {
       Values result = (runs_[i].widened() - centre) * factor;
       if (rows_.gain != nullptr) result = result * gains_[i].widened();
       if (rows_.bias != nullptr) result = result + load<kRunLength>(rows_.bias + column);
@@ -93,7 +101,7 @@ class InputRow {
     if (rows_.normalised) {
       fetch(row);
       normalise(row, scratch, stores);
-      for (int i = kNormRuns; i < kRuns; ++i) runs_[i] = Run{};  // Frees their registers until here.
+      for (int i = kNormed; i < kRuns; ++i) runs_[i] = Run{};  // Frees their registers until here.
     } else {
       fetch(row);
     }
@@ -157,8 +165,8 @@ class InputRow {
 
   const InputRows& rows_;
   int width_;
-  Run gains_[kNormRuns];
-  Run residual_[kNormRuns];
+  Run gains_[kNormed];
+  Run residual_[kNormed];
   Run runs_[kRuns];
 };
 

@@ -39,8 +39,14 @@ Kernel prepare_mma_gemm(const Device& device, const GemmProblem& problem);
 bool fits_skinny_gemm(const FusedLinear& op);
 Kernel prepare_skinny_gemm(const Device& device, const FusedLinear& op);
 
-// A weight that is widened, with many tokens and an even number of outputs. It takes SwiGLU.
-Kernel prepare_widening_gemm(const Device& device, const FusedLinear& op);
+// A weight that is widened, dense, with one token. It takes any part of a FusedLinear.
+bool fits_widening_one(const FusedLinear& op);
+Kernel prepare_widening_one(const Device& device, const FusedLinear& op);
+
+// A weight that is widened, with any number of tokens and an even number of outputs. It takes SwiGLU, and if
+// dense a norm.
+bool fits_widening_many(const FusedLinear& op);
+Kernel prepare_widening_many(const Device& device, const FusedLinear& op);
 
 // Any number of tokens, with no other part.
 Kernel prepare_tiled_gemm(const Device& device, const Linear& op);

@@ -19,7 +19,7 @@ __device__ __forceinline__ void clear_rows(std::byte* box, int kept) {
   for (int i = kept * kInRow + threadIdx.x % kWarpgroup; i < kDepth * kInRow; i += kWarpgroup)
     reinterpret_cast<uint4*>(box)[i] = {};
   publish_shared_writes();
-  asm volatile("bar.sync %0, %1;" ::"r"(1 + threadIdx.x / kWarpgroup), "n"(kWarpgroup) : "memory");
+  synchronize_warps<kWarpgroup>(1 + threadIdx.x / kWarpgroup);
 }
 
 __global__ void __cluster_dims__(kPair) __launch_bounds__(kThreads, 1)

@@ -6,8 +6,6 @@
 namespace tonic::gpu {
 namespace {
 
-constexpr int kMostNormThreads = 512;
-
 __global__ void __launch_bounds__(kMostNormThreads)
     quantize_input(const __grid_constant__ InputRows rows, Matrix<Fp8> out, float* scales) {
   InputRow<kNormRuns> row(rows);
@@ -20,10 +18,7 @@ __global__ void __launch_bounds__(kMostNormThreads)
 
 }  // namespace
 
-bool fits_quantize_input(const Quantize& op) {
-  return op.x.dtype == DType::bf16 && op.x.cols % kRunLength == 0 &&
-         norm_threads(op.x.cols) <= kMostNormThreads;
-}
+bool fits_quantize_input(const Quantize& op) { return fits_input_row(op.x); }
 
 Kernel prepare_quantize_input(const Device& device, const QuantizedNorm& op) {
   const Tensor& x = op.quantize.x;

@@ -13,7 +13,6 @@
 // kernel's last load and the next one's first multiply. So with few tokens a block leaves half of the shared
 // memory to the next kernel, which PDL starts early, and which fills its stages without waiting.
 
-#include "backend/gpu/cuda/gemm/input_row.cuh"
 #include "backend/gpu/cuda/gemm/kernels.h"
 #include "backend/gpu/cuda/gemm/skinny_producer.cuh"
 
@@ -22,14 +21,6 @@ namespace {
 
 constexpr int kFewTokens = 8;
 constexpr int kShallowPipeline = 4;
-constexpr int kHolderThreads = 2 * kWarpgroup;
-constexpr int kHolderRuns = 8;
-
-// The same address, in a form that the compiler keeps in a register instead of working it out in every loop.
-template <class T>
-__device__ __forceinline__ T* kept(T* shared) {
-  return static_cast<T*>(__cvta_shared_to_generic(shuffle(shared_address(shared), 0)));
-}
 
 // Writes the token as wgmma reads it, and returns its scale. The swizzle follows from the address alone, so
 // each box can be the first of eight rows whose others are the boxes after it.
@@ -107,7 +98,7 @@ __global__ void __maxnreg__(kTokens <= kFewTokens ? 88 : 255)
 
   // With no room for the next GEMM, an earlier admission was slower.
   if (kTokens > kFewTokens) admit_next_kernel();
-  if (produces) producer.finish(x);
+  if (produces) producer.finish(&x);
   if (!multiplies) return;
 
   constexpr int kTokenBox = (kHolds ? 1 : kTokens) * kBoxBytes;
@@ -128,41 +119,21 @@ __global__ void __maxnreg__(kTokens <= kFewTokens ? 88 : 255)
   }
 }
 
-// Two blocks of one GEMM on an SM would halve each other's speed. GEMMs that narrow and that widen take turns
-// in a decoder, so the former ask for just over half of the shared memory, and leave the latter one place
-// beside each. A router follows a narrowing GEMM, and has too few blocks to meet its own.
-constexpr int kLargerHalf = 113 << 10;
-constexpr int kSmallerHalf = 109 << 10;
-constexpr int kRouterSlabs = 16;
-
 template <int kTokens, int kBoxes, bool kHolds>
 Kernel bind_skinny(const Device& device, const FusedLinear& op) {
-  constexpr int kPacedBytes = 32 << 10;
   const Linear& linear = op.linear;
-  SkinnyPlan plan;
-  plan.slabs = linear.out.cols / (2 * kSlabPairs);
-  plan.block_slabs = ceil_div(plan.slabs, device.multiprocessors);
-  plan.tiles = ceil_div(plan.block_slabs, kSlabsInTile);
-  plan.tile_slabs = ceil_div(plan.block_slabs, plan.tiles);
-  plan.k_tiles = ceil_div(linear.x.row_bytes(), kBoxes * kBoxBytes);
-  plan.stage_bytes =
-      plan.tile_slabs * slab_bytes(kBoxes) + SkinnyProducer<kTokens, kBoxes, kHolds>::kTokenBytes;
-  plan.pace = std::max(kPacedBytes / plan.stage_bytes, 1);
+  SkinnyPlan plan(device, linear, kSlabsInTile, kBoxes);
+  plan.stage_bytes += SkinnyProducer<kTokens, kBoxes, kHolds>::kTokenBytes;
 
   // After the stages comes the held token, and in any case whatever the last stage's products read.
   const int held_bytes =
       std::max<int>(plan.k_tiles * kBoxes * kBoxBytes, op.pre_norm.x().row_bytes()) + kBoxAlignment;
   const int after = std::max(kHolds ? held_bytes : 0, kSlabsInTile * slab_bytes(kBoxes) - plan.stage_bytes);
-  const bool is_router = plan.slabs <= kRouterSlabs;
-  const int half = linear.out.cols <= linear.x.cols && !is_router ? kLargerHalf : kSmallerHalf;
-  const int room = kTokens <= kFewTokens ? half : kLargerHalf + kSmallerHalf;
-  plan.stages = std::min({(room - after) / plan.stage_bytes, plan.tiles * plan.k_tiles, kMostSkinnyStages});
-
-  // An SM with no block would take two of the next kernel's.
-  const int64_t needed = ceil_div(plan.slabs, plan.block_slabs);
-  const bool fills_device = room == half && needed > device.multiprocessors / 2;
-  const Grid grid{blocks(fills_device ? device.multiprocessors : needed),
-                  kHolds ? kHolderThreads : kWarpgroup + kWave, room + kBoxAlignment};
+  constexpr bool kTakesHalf = kTokens <= kFewTokens;
+  const int room = kTakesHalf ? plan.half_for(linear) : plan.kLargerHalf + plan.kSmallerHalf;
+  plan.fit_stages(room - after, plan.stage_bytes, /*paced_bytes=*/32 << 10);
+  const Grid grid{plan.grid(device, kTakesHalf), kHolds ? kHolderThreads : kWarpgroup + kWave,
+                  room + kBoxAlignment};
   return for_direct_loader(linear, [&]<class Loader>(Loader) {
     const auto kernel = skinny_gemm<Loader, kTokens, kBoxes, kHolds>;
     leave_shared_for_others(kernel);
@@ -173,19 +144,12 @@ Kernel bind_skinny(const Device& device, const FusedLinear& op) {
   });
 }
 
-bool holds_token(const FusedLinear& op) {
-  const Tensor& x = op.quantize.x ? op.quantize.x : op.linear.x;
-  return x.dtype == DType::bf16 && x.rows == 1 &&
-         x.cols <= kHolderThreads * kRunLength * (op.pre_norm.x() ? kNormRuns : kHolderRuns);
-}
-
 }  // namespace
 
 bool fits_skinny_gemm(const FusedLinear& op) {
   const Linear& linear = op.linear;
-  return linear.x.rows <= kSkinnyRows && !linear.offsets && are_direct(linear.x, linear.weight, linear.out) &&
-         linear.out.cols % (2 * kSlabPairs) == 0 && linear.x.row_bytes() % kBoxBytes == 0 &&
-         (!op.has_prologue() || holds_token(op)) && fits_slab_epilogue(op);
+  return linear.x.rows <= kSkinnyRows && are_direct(linear.x, linear.weight, linear.out) && fits_slabs(op) &&
+         (!op.has_prologue() || holds_token(op));
 }
 
 Kernel prepare_skinny_gemm(const Device& device, const FusedLinear& op) {

@@ -8,25 +8,6 @@ namespace {
 
 using namespace streaming;
 
-// Most experts' tokens fit in one run, though some experts have well over the mean.
-int64_t tokens_in_run(const Linear& op) {
-  return op.offsets ? ceil_div(2 * op.x.rows, op.experts()) : op.x.rows;
-}
-
-// Whether even blocks of four slabs give every SM several.
-bool is_wide(const Device& device, const Linear& op) {
-  return std::min(op.x.rows, op.experts()) * op.out.cols >= 2 * 4 * kSlabRows * device.multiprocessors;
-}
-
-// Binds the first tiling that takes a run's tokens at once, or else the last.
-template <class Loader, Tiling kFirst, Tiling... kRest>
-Kernel bind_smallest(const Device& device, const FusedLinear& fused) {
-  if constexpr (sizeof...(kRest) > 0) {
-    if (tokens_in_run(fused.linear) > kFirst.tokens) return bind_smallest<Loader, kRest...>(device, fused);
-  }
-  return bind_gemm<Loader, kFirst>(device, fused);
-}
-
 // With few slabs to go round, each warp has a long walk, and long stages spare it barriers.
 Kernel prepare_bf16(const Device& device, const FusedLinear& fused) {
   using Loader = DirectLoader<Bf16>;
@@ -46,12 +27,10 @@ Kernel prepare_bf16(const Device& device, const FusedLinear& fused) {
   return bind_smallest<Loader, kNarrow8, kNarrow32, kNarrow64>(device, fused);
 }
 
-constexpr Tiling kManyTokens{.tokens = 64, .slabs = 8, .rounds = 1, .stages = 3, .warp_slabs = 2};
-
 template <class Loader>
 Kernel prepare_fp8(const Device& device, const FusedLinear& fused) {
   constexpr Tiling kHeld{.tokens = 1, .slabs = 2, .rounds = 2, .stages = 5, .splits = 2, .holds = true};
-  constexpr Tiling kPair{.tokens = 2, .slabs = 2, .rounds = 4, .stages = 4, .splits = 2};
+  constexpr Tiling kPair{.tokens = 2, .slabs = 2, .rounds = 2, .stages = 7, .splits = 2};
   constexpr Tiling k8{.tokens = 8, .slabs = 2, .rounds = 2, .stages = 6, .splits = 2};
   constexpr Tiling k16{.tokens = 16, .slabs = 2, .rounds = 2, .stages = 4, .splits = 2};
   constexpr Tiling k32{.tokens = 32, .slabs = 2, .rounds = 2, .stages = 3, .splits = 2};
@@ -75,7 +54,7 @@ Kernel prepare_mxfp4(const Device& device, const FusedLinear& fused) {
   if (tokens_in_run(op) > 2 * k16.tokens || op.weight.scales.cols > kMostKeptScales)
     return bind_gemm<Mxfp4Loader, kManyTokens>(device, fused);
   const int64_t warps = op.x.rows * ceil_div(op.out.cols, kSlabRows);
-  if (2 * op.x.rows <= op.experts() && warps < 2 * kWarps * device.multiprocessors)
+  if (2 * op.x.rows <= op.experts() && warps < 2 * kFewestWarps * device.multiprocessors)
     return bind_gemm<Mxfp4Loader, kPair>(device, fused);
   return bind_smallest<Mxfp4Loader, k8, k16>(device, fused);
 }
@@ -87,20 +66,19 @@ bool fits_streaming_gemm(const FusedLinear& fused) {
   const bool is_few = tokens_in_run(op) <= kSkinnyRows;
   const bool is_bf16 = op.x.dtype == DType::bf16 && are_direct(op.x, op.weight, op.out);
   const bool takes_all = is_few && !op.offsets && op.weight.encoding != kMxfp4;
-  const bool holds = op.x.rows == 1 && op.x.cols <= kThreads * kNormRuns * kRunLength && !fused.quantize.x;
+  const bool holds =
+      op.x.rows == 1 && op.x.cols <= kFewestWarps * kWave * kNormRuns * kRunLength && !fused.quantize.x;
   return (is_widened(op) || (is_bf16 && is_few)) && fits_slab_epilogue(fused) &&
          (!fused.rope.out || takes_all) && (!fused.has_prologue() || (takes_all && holds));
 }
 
 Kernel prepare_streaming_gemm(const Device& device, const FusedLinear& fused) {
   if (!is_widened(fused.linear)) return prepare_bf16(device, fused);
-  return for_widening_loader(fused.linear.weight.encoding, [&]<class Loader>(std::type_identity<Loader>) {
-    if constexpr (std::is_same_v<Loader, Mxfp4Loader>) {
-      return prepare_mxfp4(device, fused);
-    } else {
-      return prepare_fp8<Loader>(device, fused);
-    }
-  });
+  const Encoding& encoding = fused.linear.weight.encoding;
+  if (encoding.is_integer()) return prepare_integers(device, fused);
+  if (encoding == kMxfp4) return prepare_mxfp4(device, fused);
+  return encoding.is_grouped() ? prepare_fp8<Fp8Loader<true>>(device, fused)
+                               : prepare_fp8<Fp8Loader<false>>(device, fused);
 }
 
 }  // namespace tonic::gpu

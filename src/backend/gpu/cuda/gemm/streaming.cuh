@@ -21,8 +21,7 @@ namespace tonic::gpu::streaming {
 
 using namespace widening;
 
-constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * kWave;
+constexpr int kFewestWarps = 4;
 constexpr int kSlabRows = 2 * kSlabPairs;
 
 // A block's work, and how its warps share it. Any that are left over only copy.
@@ -31,22 +30,16 @@ struct Tiling {
   int slabs;
   int rounds;  // In a stage. Each is 64 bytes of every row.
   int stages;
-  int splits = 1;        // With two, each half of K has its own warps and stages.
+  int splits = 1;        // One, or the loader's parts, each with its own warps and stages.
   int token_groups = 1;  // Each with its own warps.
   int warp_slabs = 1;
   bool holds = false;
+
+  constexpr int warps() const { return std::max(slabs / warp_slabs * splits * token_groups, kFewestWarps); }
 };
 
 template <class Loader>
 constexpr bool kWidens = std::is_base_of_v<WideningLoader, Loader>;
-
-// Activations lie in units of 16 bytes. Those that meet the same octet of a round's chunks are neighbours.
-template <class Loader>
-__device__ __forceinline__ int place_of(unsigned unit) {
-  const unsigned chunk = unit / kOctets<Loader>;
-  return (chunk / kRoundChunks * kOctets<Loader> + unit % kOctets<Loader>)*kRoundChunks +
-         chunk % kRoundChunks;
-}
 
 // Both operands are placed so that a load's lanes read different banks. That is eight rows of one chunk for
 // ldmatrix, and two rows of a round for a widening loader.
@@ -68,7 +61,7 @@ struct Stage {
 // Those of eight rows are consecutive, and are kept with what comes before them in their first 16 bytes. This
 // is how many times 16 bytes that takes.
 __host__ __device__ inline int kept_scale_units(int chunks) {
-  return ceil_div(8 * chunks + 4 * kStageChunks, 16) + 1;
+  return ceil_div(8 * chunks + 4 * kBoxChunks, 16) + 1;
 }
 
 // By a warp, for eight rows from `row` on. Gives the place of the scales of this lane's.
@@ -90,11 +83,12 @@ template <Tiling kTiling>
 struct DirectProducts {
   static int shared_bytes(int /*chunks*/) { return 0; }
 
-  __device__ DirectProducts(const auto& /*weights*/, uint4* /*shared*/, auto /*first_row_of*/) {}
+  __device__ DirectProducts(const auto& /*weights*/, uint4* /*shared*/, const auto& /*walk*/,
+                            auto /*first_row_of*/) {}
 
   template <class Sums, class Stage, class Inputs>
-  __device__ __forceinline__ void add(Sums& sums, Stage& stage, int first_row, int /*first_chunk*/,
-                                      Inputs inputs) const {
+  __device__ __forceinline__ void add(Sums& sums, Stage& stage, int first_row, const auto& /*walk*/,
+                                      int /*step*/, Inputs inputs) const {
     const auto rows = stage.codes.from(first_row);
 #pragma unroll
     for (int round = 0; round < kTiling.rounds; ++round) {
@@ -116,11 +110,12 @@ template <class Loader, Tiling kTiling>
 class WidenedProducts {
  public:
   static int shared_bytes(int chunks) {
-    return kKeepsScales ? kWarps * kMyRows * kept_scale_units(chunks) * sizeof(uint4) : 0;
+    return kKeepsScales ? kTiling.warps() * kMyRows * kept_scale_units(chunks) * sizeof(uint4) : 0;
   }
 
   // The warp's rows are runs of eight, from first_row_of(i) on.
-  __device__ WidenedProducts(const Weights<Loader>& weights, uint4* shared, auto first_row_of)
+  __device__ WidenedProducts(const Weights<Loader>& weights, uint4* shared, const auto& walk,
+                             auto first_row_of)
       : weights_(weights) {
 #pragma unroll
     for (int i = 0; i < kMyRows; ++i) {
@@ -129,28 +124,33 @@ class WidenedProducts {
         scales_[i] = start_copy_of_scales(kept, weights.scales, first_row_of(i));
       } else if constexpr (!Loader::kHasRowScales) {
         scales_[i] = weights.scales[min(first_row_of(i) + lane_index() / 4L, weights.scales.rows - 1)];
-        const int line = lane_index() % 4 * (128 / sizeof *scales_[i]);
-        if (line < weights.scales.cols) prefetch_line(scales_[i] + line);
       }
+    }
+    if constexpr (!kKeepsScales) {
+      read_scales(walk.first_chunk(0));
+      for (int step = 1; step < kStepsAhead; ++step) prefetch_scales(walk.first_chunk(step));
     }
   }
 
   template <class Sums, class Stage, class Inputs>
-  __device__ __forceinline__ void add(Sums& sums, Stage& stage, int first_row, int first_chunk,
-                                      Inputs inputs) const {
-    const auto my_chunk = [](int round) { return round * kRoundChunks + lane_index() % kRoundChunks; };
+  __device__ __forceinline__ void add(Sums& sums, Stage& stage, int first_row, const auto& walk, int step,
+                                      Inputs inputs) {
     uint4 codes[kTiling.rounds][kMyRows];
-    decltype(+*scales_[0]) scales[kTiling.rounds][kMyRows];  // Promoted, since a register holds no less.
+    HeldScale<Loader> scales[kTiling.rounds][kMyRows];
     bool are_usual = true;
 #pragma unroll
     for (int round = 0; round < kTiling.rounds; ++round) {
 #pragma unroll
       for (int i = 0; i < kMyRows; ++i) {
         codes[round][i] = stage.chunk_of(first_row + Sums::row(i), my_chunk(round));
-        const int chunk = first_chunk + my_chunk(round);
-        scales[round][i] = kKeepsScales ? scales_[i][chunk] : weights_.scale_of(scales_[i], chunk);
+        if constexpr (kKeepsScales) scales[round][i] = scales_[i][walk.first_chunk(step) + my_chunk(round)];
+        if constexpr (!kKeepsScales) scales[round][i] = next_[round][i];
         are_usual &= Loader::is_usual(scales[round][i]);
       }
+    }
+    if constexpr (!kKeepsScales) {
+      read_scales(walk.first_chunk(step + 1));
+      prefetch_scales(walk.first_chunk(step + kStepsAhead));
     }
     const auto add_rounds = [&]<bool kIsUsual>(std::bool_constant<kIsUsual>) {
 #pragma unroll
@@ -168,6 +168,26 @@ class WidenedProducts {
  private:
   static constexpr int kMyRows = 2 * kTiling.warp_slabs;
   static constexpr bool kKeepsScales = Loader::kScalesEachChunk && kTiling.warp_slabs == 1;
+
+  static constexpr int kStepsAhead = 4;
+
+  __device__ static int my_chunk(int round) { return round * kRoundChunks + lane_index() % kRoundChunks; }
+
+  // Scales that are not kept are read a step ahead, and asked for earlier still.
+  __device__ __forceinline__ void read_scales(int first_chunk) {
+#pragma unroll
+    for (int i = 0; i < kTiling.rounds * kMyRows; ++i)
+      next_[i / kMyRows][i % kMyRows] =
+          weights_.scale_of(scales_[i % kMyRows], first_chunk + my_chunk(i / kMyRows));
+  }
+
+  __device__ __forceinline__ void prefetch_scales(int first_chunk) const {
+    if constexpr (!Loader::kHasRowScales) {
+#pragma unroll
+      for (const auto* row : scales_)
+        prefetch_line(weights_.place_of_scale(row, first_chunk + lane_index() % 4 * kTiling.rounds));
+    }
+  }
 
   // Adds one chunk from each lane.
   template <bool kIsUsual, class Sums, class Scale, class Inputs>
@@ -193,42 +213,51 @@ class WidenedProducts {
 
   const Weights<Loader>& weights_;
   const typename Loader::Scale* scales_[kMyRows] = {};
+  HeldScale<Loader> next_[kTiling.rounds][kMyRows];
 };
 
 template <class Loader, Tiling kTiling>
 using Products =
     std::conditional_t<kWidens<Loader>, WidenedProducts<Loader, kTiling>, DirectProducts<kTiling>>;
 
-// The chunks of a row that each step takes. A half's last stage may reach past its end.
+// The chunks of a row that each of a split's steps takes. The last steps may reach past the row's end.
 template <class Loader, Tiling kTiling>
 struct Walk {
-  static constexpr int kHalves = kWidens<Loader> ? 2 : 1;
   static constexpr int kChunks = Stage<Loader, kTiling>::kChunks;
+  static constexpr int kMyParts = Loader::kParts / kTiling.splits;
+  static_assert(kTiling.splits == 1 || kMyParts == 1);
+  static_assert(Loader::kParts == 1 || kChunks <= kBoxChunks);
 
   int chunks;
-  int half_chunks;
-  int half_steps;
+  int part_steps;
+  int split;
 
-  __host__ __device__ explicit Walk(int chunks)
+  __host__ __device__ explicit Walk(int chunks, int split = 0)
       : chunks(chunks),
-        half_chunks(kHalves == 2 ? stages_in_half(chunks) * kStageChunks : chunks),
-        half_steps(ceil_div(half_chunks, kChunks)) {}
+        part_steps(ceil_div(ceil_div(chunks, Loader::kParts * kBoxChunks) * kBoxChunks, kChunks)),
+        split(split) {}
 
-  __device__ int steps() const { return half_steps * kHalves / kTiling.splits; }
-  __device__ bool is_second(int split, int step) const {
-    return kHalves == 2 && (kTiling.splits == 2 ? split == 1 : step >= half_steps);
+  __device__ int steps() const { return part_steps * kMyParts; }
+
+  __device__ int parts_before(int step) const {
+    int count = 0;
+    for (int part = 1; part < kMyParts; ++part) count += step >= part * part_steps;
+    return count;
   }
-  __device__ int first_chunk(int split, int step) const {
-    return step * kChunks +
-           (!is_second(split, step) ? 0 : half_chunks - (kTiling.splits == 2 ? 0 : half_steps * kChunks));
+
+  __device__ bool begins_later_part(int step) const {
+    return kMyParts > 1 && step > 0 && step == parts_before(step) * part_steps;
   }
-  __device__ int end_chunk(int split, int step) const {
-    return is_second(split, step) ? chunks : min(half_chunks, chunks);
+
+  __device__ int first_chunk(int step) const {
+    const unsigned in_part = (step - parts_before(step) * part_steps) * kChunks;
+    return (in_part / kBoxChunks * Loader::kParts + split + parts_before(step)) * kBoxChunks +
+           in_part % kBoxChunks;
   }
 
   // Of a held token, as far as any step reads.
   __host__ __device__ int held_units() const {
-    return ((kHalves - 1) * half_chunks + half_steps * kChunks) * kOctets<Loader>;
+    return Loader::kParts * part_steps * kChunks * kOctets<Loader>;
   }
 };
 
@@ -237,12 +266,13 @@ using WeightsOf = std::conditional_t<kWidens<Loader>, Weights<Loader>, EncodedMa
 
 // nvcc cannot launch a kernel that has a struct among its template arguments, so the Tiling comes as fields.
 template <class Loader, auto... kFields>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(Tiling{kFields...}.warps() * kWave, 1)
     streaming_gemm(const __grid_constant__ WeightsOf<Loader> weights,
                    const __grid_constant__ InputRows inputs, const __grid_constant__ SlabOutputs outputs,
                    RowRuns runs) {
   static constexpr Tiling kTiling{kFields...};
   using Stage = Stage<Loader, kTiling>;
+  constexpr int kThreads = kTiling.warps() * kWave;
   constexpr int kSplitThreads = kThreads / kTiling.splits;
   constexpr int kWarpTokens = std::max(kTiling.tokens / kTiling.token_groups, 8);
   constexpr int kSlabWarps = kTiling.slabs / kTiling.warp_slabs;
@@ -251,7 +281,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       SlabEpilogue<Loader, kWarpTokens, kTiling.tokens == 1 ? 1 : Sums::kMyCols, kTiling.warp_slabs == 1>;
 
   auto& all_stages = shared_memory<Stage[kTiling.splits][kTiling.stages]>();
-  const Walk<Loader, kTiling> walk(weights.codes.cols);
+  const Walk<Loader, kTiling> walk(weights.codes.cols, threadIdx.x / kSplitThreads);
   uint4* held = reinterpret_cast<uint4*>(&all_stages + 1);
   InputRow<kNormRuns> token(inputs);
   wait_for_earlier_kernels();
@@ -265,7 +295,7 @@ __global__ void __launch_bounds__(kThreads, 1)
         outputs.first_of(first_slab + row / kSlabRows) + row / 8 % 2 * outputs.distance + row % 8;
     return outputs.weight_row(run.expert, output);
   };
-  const int split = threadIdx.x / kSplitThreads;
+  const int split = walk.split;
   const int member = threadIdx.x % kSplitThreads;
   auto& stages = all_stages[split];
 
@@ -276,15 +306,15 @@ __global__ void __launch_bounds__(kThreads, 1)
   for (int i = 0; i < std::size(copied_rows); ++i)
     copied_rows[i] = weights.codes[weight_row(i * kRowsAtOnce + member / Stage::kChunks)] + copied_chunk;
   const auto load = [&](int step, int stage) {
-    const int first = walk.first_chunk(split, step);
-    const int count = walk.end_chunk(split, step) - first;
+    const int first = walk.first_chunk(step);
+    const int count = walk.chunks - first;
 #pragma unroll
     for (int i = 0; i < std::size(copied_rows); ++i) {
       start_small_copy(&stages[stage].chunk_of(i * kRowsAtOnce + member / Stage::kChunks, copied_chunk),
                        copied_rows[i] + first, copied_chunk < count);
     }
     if constexpr (!kTiling.holds) {
-      static_assert(kSplitThreads % Stage::kUnits == 0);
+      static_assert(kSplitThreads % Stage::kUnits == 0, "a stage is too long for a split to copy");
       const int unit = member % Stage::kUnits;
       const Bf16* source = inputs.x[run.first] + first * Loader::kChunkValues + 8 * unit;
 #pragma unroll 2
@@ -313,8 +343,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   const RowRun mine{run.expert, run.first + my_token, run.count - my_token};
   const bool multiplies = mine.count > 0;
   const auto has_slab = [&](int m) { return (first_slab + my_slab + m) * kSlabRows < outputs.width; };
-  const Products<Loader, kTiling> products(weights, held,
-                                           [&](int i) { return weight_row(my_slab * kSlabRows + 8 * i); });
+  Products<Loader, kTiling> products(weights, held, walk,
+                                     [&](int i) { return weight_row(my_slab * kSlabRows + 8 * i); });
   Epilogue epilogues[kTiling.warp_slabs];
   const auto meanwhile = [&] {
 #pragma unroll
@@ -326,37 +356,47 @@ __global__ void __launch_bounds__(kThreads, 1)
   };
 
   Sums sums{};
-  Sums other_half{};
+  Sums total{};
   const auto consume = [&](int step, int stage) {
     if (step + 2 >= walk.steps()) admit_next_kernel();
     if (!multiplies) return;
-    if (kWidens<Loader> && kTiling.splits == 1 && step == walk.half_steps)
-      other_half = std::exchange(sums, {});
-    const int first = walk.first_chunk(split, step);
-    products.add(sums, stages[stage], my_slab * kSlabRows, first, [&](unsigned row, int place) -> uint4& {
-      return kTiling.holds ? held[first * kOctets<Loader> + place]
-                           : stages[stage].inputs[(my_token + row) % kTiling.tokens][place];
-    });
+    if (walk.begins_later_part(step)) add_part<Loader>(total, std::exchange(sums, {}));
+    const int first = walk.first_chunk(step);
+    products.add(sums, stages[stage], my_slab * kSlabRows, walk, step,
+                 [&](unsigned row, int place) -> uint4& {
+                   return kTiling.holds ? held[first * kOctets<Loader> + place]
+                                        : stages[stage].inputs[(my_token + row) % kTiling.tokens][place];
+                 });
   };
   pipeline<kTiling.stages>(0, walk.steps(), load, consume, meanwhile);
-  if constexpr (kTiling.splits == 2) {
-    Sums* handed = reinterpret_cast<Sums*>(&all_stages) + member;
+  add_part<Loader>(total, sums);
+  if constexpr (kTiling.splits > 1) {
+    Sums* handed = reinterpret_cast<Sums*>(&all_stages);
     __syncthreads();
-    if (split == 1) *handed = sums;
+    if (split > 0) handed[threadIdx.x] = sums;
     __syncthreads();
-    other_half = *handed;
+#pragma unroll
+    for (int other = 1; other < kTiling.splits; ++other)
+      add_part<Loader>(total, handed[other * kSplitThreads + member]);
   }
-  if (!multiplies || split == 1) return;
+  if (!multiplies || split > 0) return;
 
 #pragma unroll
   for (int m = 0; m < kTiling.warp_slabs; ++m) {
     typename Epilogue::Sums slab;
-    slab.for_each([&](float& sum, int i, int j) {
-      sum = sums.values[2 * m + i][j];
-      if (kWidens<Loader>) sum += other_half.values[2 * m + i][j];
-    });
+    slab.for_each([&](float& sum, int i, int j) { sum = total.values[2 * m + i][j]; });
     if (has_slab(m)) epilogues[m].finish(outputs, mine, slab);
   }
+}
+
+// Most experts' tokens fit in one run, though some experts have well over the mean.
+inline int64_t tokens_in_run(const Linear& op) {
+  return op.offsets ? ceil_div(2 * op.x.rows, op.experts()) : op.x.rows;
+}
+
+// Whether even blocks of four slabs give every SM several.
+inline bool is_wide(const Device& device, const Linear& op) {
+  return std::min(op.x.rows, op.experts()) * op.out.cols >= 2 * 4 * kSlabRows * device.multiprocessors;
 }
 
 template <class Loader, Tiling kTiling>
@@ -373,14 +413,27 @@ template <class Loader, Tiling kTiling>
 Kernel bind_gemm(const Device& device, const FusedLinear& fused) {
   const Linear& op = fused.linear;
   const RowRunsOf runs{op.offsets, op.x.rows, kTiling.tokens};
-  const Grid grid{blocks(runs.slots() * ceil_div(op.out.cols, kTiling.slabs * kSlabRows)), kThreads,
-                  shared_bytes<Loader, kTiling>(op)};
+  const Grid grid{blocks(runs.slots() * ceil_div(op.out.cols, kTiling.slabs * kSlabRows)),
+                  kTiling.warps() * kWave, shared_bytes<Loader, kTiling>(op)};
   const auto kernel = streaming_gemm<Loader, kTiling.tokens, kTiling.slabs, kTiling.rounds, kTiling.stages,
                                      kTiling.splits, kTiling.token_groups, kTiling.warp_slabs, kTiling.holds>;
   leave_shared_for_others(kernel);
   const std::string tokens = kTiling.holds ? "held" : std::to_string(kTiling.tokens);
   return bind_kernel("streaming_" + tokens + "x" + std::to_string(kTiling.slabs * kSlabRows), device, kernel,
                      grid, op.weight, fused, fused, runs);
+}
+
+constexpr Tiling kManyTokens{.tokens = 64, .slabs = 8, .rounds = 1, .stages = 3, .warp_slabs = 2};
+
+Kernel prepare_integers(const Device& device, const FusedLinear& fused);
+
+// Binds the first tiling that takes a run's tokens at once, or else the last.
+template <class Loader, Tiling kFirst, Tiling... kRest>
+Kernel bind_smallest(const Device& device, const FusedLinear& fused) {
+  if constexpr (sizeof...(kRest) > 0) {
+    if (tokens_in_run(fused.linear) > kFirst.tokens) return bind_smallest<Loader, kRest...>(device, fused);
+  }
+  return bind_gemm<Loader, kFirst>(device, fused);
 }
 
 }  // namespace tonic::gpu::streaming

@@ -9,6 +9,8 @@ namespace {
 // Where one kernel overtakes another, as measured on an H100.
 constexpr int64_t kLargeExpertRows = 192;  // For the average expert.
 constexpr int64_t kLargeFp8ExpertRows = 112;
+constexpr int64_t kStreamedRows = 8;
+constexpr int64_t kStreamedProducts = 32 << 20;
 constexpr int64_t kStreamedExpertRows = 12;
 constexpr int64_t kMostRouterOutputs = 128;
 constexpr double kPassBytes = 680;  // Of K, which take as long as a pass over the result.
@@ -48,9 +50,11 @@ bool suits_cublas(const Device& device, const Linear& op) {
          !op.weight.group_scales() && !(op.x.scales && op.bias);
 }
 
-bool suits_widening(const FusedLinear& fused) {
-  const Linear& op = fused.linear;
-  return op.x.rows > (op.offsets ? kStreamedExpertRows * op.experts() : kSkinnyRows) && op.out.cols % 2 == 0;
+// Permuting the tokens takes a kernel of its own, which a small GEMM does not repay.
+bool suits_widening_many(const Linear& op) {
+  if (op.out.cols % 2 != 0) return false;
+  if (op.offsets) return op.x.rows > kStreamedExpertRows * op.experts();
+  return op.x.rows > kStreamedRows || (op.x.rows > 1 && op.out.cols * op.x.count() > kStreamedProducts);
 }
 
 class WgmmaGemms final : public GemmFamily {
@@ -58,7 +62,9 @@ class WgmmaGemms final : public GemmFamily {
   std::string_view name() const override { return kWgmmaGemm; }
 
   bool can_fuse(const Device& device, const FusedLinear& op) const override {
-    if (is_widened(op.linear)) return fits_streaming_gemm(op);
+    if (is_widened(op.linear))
+      return fits_widening_one(op) ||
+             (suits_widening_many(op.linear) ? fits_widening_many(op) : fits_streaming_gemm(op));
     return fits_skinny_gemm(op) || suits_large(device, op);
   }
 
@@ -72,9 +78,10 @@ class WgmmaGemms final : public GemmFamily {
 
   std::optional<Kernel> prepare(const Device& device, const FusedLinear& fused) const override {
     const Linear& op = fused.linear;
+    if (fits_widening_one(fused)) return prepare_widening_one(device, fused);
     if (is_widened(op))
-      return suits_widening(fused) ? prepare_widening_gemm(device, fused)
-                                   : prepare_streaming_gemm(device, fused);
+      return suits_widening_many(op) ? prepare_widening_many(device, fused)
+                                     : prepare_streaming_gemm(device, fused);
     if (fits_skinny_gemm(fused)) return prepare_skinny_gemm(device, fused);
     if (suits_large(device, fused)) return prepare_large_gemm(device, fused);
     if (are_direct(op.x, op.weight, op.out)) return prepare_tiled_gemm(device, op);

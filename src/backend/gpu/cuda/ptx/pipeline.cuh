@@ -63,8 +63,8 @@ class RingBuffer {
     Barrier& filled;
   };
 
-  __device__ void init(int consumer_threads) {
-    for (int stage = 0; stage < kStages; ++stage) pipeline_.init(stage, consumer_threads);
+  __device__ void init(int consumers) {
+    for (int stage = 0; stage < kStages; ++stage) pipeline_.init(stage, consumers);
   }
 
   __device__ Slot reserve(unsigned index) {
@@ -77,6 +77,16 @@ class RingBuffer {
   }
 
   __device__ void release(unsigned index) { pipeline_.release(index % kStages); }
+
+  template <Reach kReach>
+  __device__ void release_by_warp(unsigned index) {
+    pipeline_.template release_by_warp<kReach>(index % kStages);
+  }
+
+  // The producer's last act in a pair: a block must outlive the other's signals to it.
+  __device__ void drain(unsigned index) {
+    for (int i = 0; i < kStages; ++i) reserve(index + i);
+  }
 
  private:
   __device__ static PipelineState state_of(unsigned index) {

@@ -16,7 +16,7 @@ auto* find_encoder() {
 }
 
 CUtensorMap encode_boxes(const Tensor& tensor, std::initializer_list<MapAxis> axes, int64_t width,
-                         cuuint32_t box_width) {
+                         cuuint32_t box_width, bool in_halves = false) {
   static auto* const encode = find_encoder();
   cuuint64_t extents[5] = {static_cast<cuuint64_t>(width)};
   cuuint64_t strides[4] = {};
@@ -28,13 +28,14 @@ CUtensorMap encode_boxes(const Tensor& tensor, std::initializer_list<MapAxis> ax
     strides[rank - 1] = axis.stride;
     box[rank++] = axis.box;
   }
-  const bool is_slice = box_width < kBoxBytes;
+  const bool is_slice = box_width < kBoxBytes || in_halves;
   CUtensorMap map;
-  const CUresult status = encode(
-      &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, rank, tensor.data(), extents, strides, box, steps,
-      CU_TENSOR_MAP_INTERLEAVE_NONE, is_slice ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
-      is_slice ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encode(&map, in_halves ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8, rank,
+             tensor.data(), extents, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             is_slice ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
+             is_slice ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     fail("CUDA could not map {}: error {}", tensor.describe(), static_cast<int>(status));
   return map;
@@ -44,6 +45,10 @@ CUtensorMap encode_boxes(const Tensor& tensor, std::initializer_list<MapAxis> ax
 
 CUtensorMap encode_map(const Tensor& tensor, std::initializer_list<MapAxis> axes, int64_t width) {
   return encode_boxes(tensor, axes, width, kBoxBytes);
+}
+
+CUtensorMap encode_unswizzled_map(const Tensor& tensor, std::initializer_list<MapAxis> axes, int box_bytes) {
+  return encode_boxes(tensor, axes, tensor.row_bytes() / 2, box_bytes / 2, /*in_halves=*/true);
 }
 
 TensorMap::TensorMap(const BoxesOf& boxes)

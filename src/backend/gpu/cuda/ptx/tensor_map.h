@@ -20,6 +20,10 @@ struct MapAxis {
 // Maps the memory that starts with `tensor`. The first axis is `width` consecutive bytes; up to four follow.
 CUtensorMap encode_map(const Tensor& tensor, std::initializer_list<MapAxis> axes, int64_t width = kBoxBytes);
 
+// The same where the first axis is a whole row, counted in 16-bit elements so that a box can be 512 bytes
+// wide.
+CUtensorMap encode_unswizzled_map(const Tensor& tensor, std::initializer_list<MapAxis> axes, int box_bytes);
+
 struct BoxesOf {
   Tensor tensor;
   int rows;

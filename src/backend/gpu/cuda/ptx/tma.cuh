@@ -12,6 +12,12 @@ __device__ __forceinline__ void publish_shared_writes() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// A barrier for some of a block's warps. Number zero is the whole block's.
+template <int kThreads>
+__device__ __forceinline__ void synchronize_warps(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
 // A cluster of two blocks.
 constexpr int kPair = 2;
 
@@ -76,6 +82,12 @@ template <class Layout>
 __device__ __forceinline__ Layout& aligned_shared_memory() {
   std::byte* start = &shared_memory<std::byte>();
   return *reinterpret_cast<Layout*>(start + -shared_address(start) % kBoxAlignment);
+}
+
+// The same address, in a form that the compiler keeps in a register instead of working it out in every loop.
+template <class T>
+__device__ __forceinline__ T* kept(T* shared) {
+  return static_cast<T*>(__cvta_shared_to_generic(shuffle(shared_address(shared), 0)));
 }
 
 enum class Reuse : uint64_t {  // L2 eviction policies.

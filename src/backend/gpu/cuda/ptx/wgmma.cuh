@@ -164,6 +164,7 @@ __device__ __forceinline__ void start_dot_box(WarpTile<16, kCols>& sums, Descrip
 template <class T, bool kAcrossB, int kCols>
 __device__ __forceinline__ void start_held_step(WarpTile<16, kCols>& sums, const uint32_t (&a)[4],
                                                 Descriptor b) {
+  TONIC_HELD_STEP(16, "{%8, %9, %10, %11}, %12", "%13")
   TONIC_HELD_STEP(32, "{%16, %17, %18, %19}, %20", "%21")
   TONIC_HELD_STEP(64, "{%32, %33, %34, %35}, %36", "%37")
   TONIC_HELD_STEP(128, "{%64, %65, %66, %67}, %68", "%69")
