@@ -197,12 +197,14 @@ void add_equality_cases(OpCases& cases) {
           Standard::unfused;
     }
   }
-  for (const Encoding& encoding : integer_encodings()) {
+  std::vector<Encoding> narrow = integer_encodings();
+  narrow.push_back(kMxfp4);
+  for (const Encoding& encoding : narrow) {
     const std::string name = label_of(encoding);
     const std::vector<int64_t> rows = {1, 40};
-    cases.add("any_batch", name, emit_batches, 96, 2304, encoding, 80).standard = Standard::namesakes;
-    cases.add("any_batch", "wide_" + name, emit_batches, 4000, 288, encoding, 600).standard =
+    cases.add("any_batch", name + "_deep", emit_batches, 96, 2304, encoding, 80).standard =
         Standard::namesakes;
+    cases.add("any_batch", name, emit_batches, 400, 288, encoding, 300).standard = Standard::namesakes;
     cases.add("fused", name, emit_projections, projections[2], encoding, rows).standard = Standard::unfused;
   }
   const std::vector<double> offsets = {0, 1, 1, 600, 728, 1000};

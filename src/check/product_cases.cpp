@@ -82,13 +82,14 @@ void mxfp4_linear(Rig& rig, const Shape& shape, double typical_exponent) {
   const int64_t rows = shape.weight_rows();
   std::vector<double> exponents = rig.random_ids(rows * shape.inputs / kMxBlock, 6);
   for (double& exponent : exponents) exponent += exponent == 0 ? 0 : typical_exponent - 3;
-  rig.emit(Linear{
+  const Linear op = rig.emit(Linear{
       .x = rig.activations(shape.rows, shape.inputs),
       .weight = {rig.given(DType::u8, rows, rig.random_ids(rows * shape.inputs / 2, 256), shape.matrices()),
                  kMxfp4, rig.given(DType::u8, rows, exponents, shape.matrices())},
       .out = rig.output("out", shape.rows, shape.outputs),
       .bias = rig.activations(rows, 1, 0.1),
       .offsets = shape.offsets_in(rig)});
+  if (shape.rows < 8) rig.emit(Gather{.table = op.weight, .out = rig.output("widened", rows, shape.inputs)});
 }
 
 // A CPU rounds the inputs to eight bits, and a GPU the weights and their factors to bf16. Either costs about

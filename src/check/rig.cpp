@@ -75,7 +75,7 @@ Tensor Rig::activations(int64_t rows, int64_t cols, double deviation, double mea
 
 EncodedTensor Rig::weight(int64_t rows, int64_t cols, int64_t packing, const Encoding& encoding) {
   if (encoding.is_plain()) return given(dtype_, rows, draw(precision_, rows * cols, 0.05, 0), packing);
-  if (encoding.is_integer()) return integer_weight(rows, cols, packing, encoding);
+  if (encoding.is_integer() || encoding == kMxfp4) return rounded_weight(rows, cols, packing, encoding);
   const Tensor codes = fp8_codes(rows, cols, packing);
   if (!encoding.is_grouped()) return {codes, encoding, floats(DType::f32, rows, 1, 2e-5, 2e-4)};
 
@@ -87,7 +87,7 @@ EncodedTensor Rig::weight(int64_t rows, int64_t cols, int64_t packing, const Enc
 }
 
 // Rows lean to one side or the other, so that offsets matter.
-EncodedTensor Rig::integer_weight(int64_t rows, int64_t cols, int64_t packing, const Encoding& encoding) {
+EncodedTensor Rig::rounded_weight(int64_t rows, int64_t cols, int64_t packing, const Encoding& encoding) {
   const std::vector<double> drawn = draw(DType::f32, rows * cols, 0.05, 0);
   const auto stored = [&](DType dtype, int64_t width, const std::vector<std::byte>& bytes) {
     std::vector<double> values(rows * width);

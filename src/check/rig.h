@@ -94,7 +94,7 @@ class Rig {
 
  private:
   std::vector<double> draw(DType precision, int64_t count, double deviation, double mean);
-  EncodedTensor integer_weight(int64_t rows, int64_t cols, int64_t packing, const Encoding& encoding);
+  EncodedTensor rounded_weight(int64_t rows, int64_t cols, int64_t packing, const Encoding& encoding);
   std::byte* guarded(int64_t bytes, bool poison_inside);
 
   Backend& backend_;

@@ -24,7 +24,8 @@ class ShapeChecker {
   void operator()(const Gather& op) const {
     if (op.out.dtype != DType::i32) activations("out", op.out);
     const bool is_whole = op.table.scales && !op.indices;
-    if (op.table.scales && !op.table.encoding.is_integer()) reject("table", op.table, "plain or in integers");
+    if (op.table.encoding.codes == Encoding::Codes::fp8)
+      reject("table", op.table, "plain, or in integers or MXFP4");
     encoded("table", op.table, op.out.dtype, is_whole ? op.out.rows : op.table.rows, op.out.cols,
             /*may_be_packed=*/true);
     if (!is_whole) column("indices", op.indices, DType::i32, op.out.rows);

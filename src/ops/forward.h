@@ -16,7 +16,7 @@
 
 namespace tonic {
 
-// out[t] = table[indices[t]], of activations or of i32. A table in an integer encoding is widened. It may do
+// out[t] = table[indices[t]], of activations or of i32. A table in integers or MXFP4 is widened. It may do
 // without indices, and then gives all of its rows.
 struct Gather {
   static constexpr std::string_view kName = "gather";

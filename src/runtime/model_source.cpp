@@ -187,10 +187,13 @@ ModelFormat ModelSource::format(const std::string& dtype) const {
 }
 
 Encodings frozen_encodings(const ModelConfig& config, const std::string& dtype, bool with_lora) {
-  require(with_lora || !encoding_named(dtype).value_or(Encoding{}).is_integer(),
-          "--dtype {} freezes the weights, so it needs --lora", dtype);
+  const bool asks_for_integers = encoding_named(dtype).value_or(Encoding{}).is_integer();
+  require(with_lora || !asks_for_integers, "--dtype {} freezes the weights, so it needs --lora", dtype);
   Encodings encodings = with_lora ? encodings_for(config.spec, config.encodings, dtype) : Encodings{};
-  std::erase_if(encodings, [&](const auto& one) { return !one.second.is_integer(); });
+  const bool keeps_mxfp4 = dtype == "auto" || asks_for_integers;
+  std::erase_if(encodings, [&](const auto& one) {
+    return one.second == kMxfp4 ? !keeps_mxfp4 : !one.second.is_integer();
+  });
   return encodings;
 }
 

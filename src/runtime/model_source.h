@@ -77,7 +77,8 @@ class ModelSource {
   std::shared_ptr<const Checkpoint> checkpoint_;
 };
 
-// What --dtype means in training, for the weights that LoRA leaves frozen. It lists only those in integers.
+// What --dtype means in training, for the weights that LoRA leaves frozen. It lists only those in integers or
+// MXFP4.
 Encodings frozen_encodings(const ModelConfig& config, const std::string& dtype, bool with_lora);
 
 std::string describe(const ModelFormat& format);  // "bf16 with MXFP4 experts"

@@ -15,7 +15,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 import oracle
-from harness import DEVICE, TONIC, export, refusal, tonic
+from harness import DEVICE, TONIC, export, metrics, refusal, tonic
 from oracle import DOCUMENTS
 
 # The longest document is far past the window and the original context, and the padding token occurs in it.
@@ -212,6 +212,24 @@ def test_mxfp4_experts(tmp_path: Path) -> None:
     save_file(tensors, folder / "model.safetensors")
     error = refusal("eval", folder, "--data", tmp_path / "documents.jsonl")
     assert "layers.1.mlp.experts.down_proj_scales holds the exponent 255" in error
+
+
+def test_an_adapter_leaves_mxfp4_experts_small(tmp_path: Path) -> None:
+    base = tmp_path / "base"
+    give_mxfp4_experts(base, saved_variant("gpt_oss", base))
+    data = oracle.write_ids(tmp_path / "ids.jsonl", oracle.random_documents([33] * 8) * 20)
+    flags = ("--model", base, "--data", data, "--lora", 8, "--steps", 8, "--lr", 0.003, "--seq-len", 64)
+    for name, choice in {"small": (), "wide": ("--dtype", "bf16")}.items():
+        tonic("train", *flags, "--batch-size", 4, "--output-dir", tmp_path / name, *choice)
+    small, wide = (
+        [line["loss"] for line in metrics(tmp_path / run) if "loss" in line] for run in ("small", "wide")
+    )
+    assert small == pytest.approx(wide, rel=0.01)
+    assert small[-1] < small[0]
+
+    bench = ("bench", "train", base, "--lora", 8, "--steps", 1, "--batch", 1, "--seq", 16, "--profile")
+    widenings = [tonic(*bench, *choice).count("\ngather ") for choice in ((), ("--dtype", "bf16"))]
+    assert widenings[0] > widenings[1]
 
 
 class TinyLlamaV2:

@@ -12,9 +12,11 @@ class GroupedGemm : public DeviceTest<> {};
 TEST_P(GroupedGemm, GivesTheBitsOfDenseGemms) {
   using Offsets = std::vector<double>;
   const bool real_sizes = !backend().info().is_host && dtype() == DType::bf16;
-  const Offsets offsets = real_sizes ? Offsets{0, 1, 1, 1300, 1428, 1557, 3000} : Offsets{0, 1, 1, 30};
+  const Offsets offsets = real_sizes ? Offsets{0, 1, 1, 50, 1300, 1428, 1557, 3000} : Offsets{0, 1, 1, 30};
   const int64_t inputs = real_sizes ? 640 : 32;
-  for (const Encoding& encoding : dense_encodings(/*whole_blocks=*/real_sizes)) {
+  std::vector<Encoding> encodings = dense_encodings(/*whole_blocks=*/real_sizes);
+  encodings.insert(encodings.end(), {kInt4, kMxfp4});
+  for (const Encoding& encoding : encodings) {
     // The CPU packs encoded weights, and a packed stack has no slices.
     if (backend().info().is_host && !encoding.is_plain()) continue;
     if (!is_real_gpu(backend()) && encoding != kFp8ByRow && !encoding.is_plain())

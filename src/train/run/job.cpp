@@ -59,8 +59,11 @@ Method TrainingJob::method() const {
                                 : new_lora(model, settings.lora, alpha, settings.lora_target_modules);
   add_token_rows(*method.lora, *base, chat_tokens);
 
-  // What is trained itself, or has an earlier adapter's change merged into it, is widened.
+  // What is trained itself, or has an earlier adapter's change merged into it, is widened. So is MXFP4 that
+  // ZeRO is asked to divide.
   method.frozen = frozen;
+  if (settings.zero == "3")
+    std::erase_if(method.frozen, [](const auto& one) { return one.second == kMxfp4; });
   const ParameterTable table(model.spec);
   for (int index = 0; index < table.size(); ++index) {
     const std::string name = table[index].name();
@@ -73,7 +76,9 @@ Method TrainingJob::method() const {
 }
 
 std::string TrainingJob::dtype_name() const {
-  if (frozen.empty()) return std::string(name_of(dtype));
+  // MXFP4 is exact in bf16, so it is no part of the name.
+  if (std::ranges::none_of(frozen, [](const auto& one) { return one.second.is_integer(); }))
+    return std::string(name_of(dtype));
   return fmt::format("{} on {}", name_of(dtype), ModelFormat{.encodings = frozen}.dtype_name());
 }
 

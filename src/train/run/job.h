@@ -16,7 +16,7 @@ struct TrainingJob {
   ModelConfig model;
   Settings settings;
   DType dtype = DType::bf16;
-  Encodings frozen;  // With LoRA, the base's weights that may stay in integers.
+  Encodings frozen;  // With LoRA, the base's weights that may stay in integers or MXFP4.
 
   // The weights to start from, until they have been loaded. Without them, weights start at random.
   std::shared_ptr<const Checkpoint> base;

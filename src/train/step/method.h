@@ -12,7 +12,7 @@ namespace tonic {
 struct Method {
   DType dtype = DType::bf16;  // fp8 is bf16 but for the projections' products.
   std::optional<LoraSpec> lora;
-  Encodings frozen;                    // With LoRA, the weights that stay in integers.
+  Encodings frozen;                    // With LoRA, the weights that stay in integers or MXFP4.
   std::optional<float> muon_momentum;  // Without it, AdamW alone.
   float z_loss = 0;
   DType state = DType::f32;  // Of the gradients, the moments and the masters.

@@ -15,13 +15,13 @@ __global__ void __launch_bounds__(kMaxThreads)
   for_my_columns<N>(out.cols, [&](int column) { store(out[blockIdx.x] + column, load<N>(source + column)); });
 }
 
-template <class T>
+template <class T, class Table>
 __global__ void __launch_bounds__(kMaxThreads)
-    gather_integers(IntegerMatrix table, const int32_t* indices, Matrix<T> out) {
+    gather_encoded(Table table, const int32_t* indices, Matrix<T> out) {
   begin_kernel();
   const int row = indices != nullptr ? indices[blockIdx.x] : blockIdx.x;
   for_my_columns<8>(out.cols, [&](int column) {
-    const Octet octet = table.octet(row, column / 8);
+    const auto octet = table.octet(row, column / 8);
     store(out[blockIdx.x] + column, each<8>([&](int i) { return octet[i]; }));
   });
 }
@@ -57,7 +57,11 @@ Kernel prepare(const Device& device, const Gather& op) {
   if (op.table.scales) {
     return for_dtype(op.out.dtype, [&]<class T>(T) {
       const Grid grid{blocks(op.out.rows), threads_for(op.out.cols / (op.indices ? 8 : kIntegerChunk))};
-      return bind_kernel("gather_integers", device, gather_integers<T>, grid, op.table, op.indices, op.out);
+      const auto bind = [&](auto kernel) {
+        return bind_kernel("gather_encoded", device, kernel, grid, op.table, op.indices, op.out);
+      };
+      return op.table.encoding == kMxfp4 ? bind(gather_encoded<T, Mxfp4Matrix>)
+                                         : bind(gather_encoded<T, IntegerMatrix>);
     });
   }
   return for_packing(op.out.dtype, op.out.cols, [&]<class T, int N>(Packing<T, N>) {

@@ -7,6 +7,7 @@
 #include "backend/gpu/launch.cuh"
 #include "backend/gpu/reduce.cuh"
 #include "core/integer_codes.h"
+#include "core/mxfp4.h"
 
 namespace tonic::gpu {
 
@@ -106,6 +107,23 @@ struct IntegerMatrix : EncodedMatrix<uint32_t, uint16_t> {
   explicit IntegerMatrix(const EncodedTensor& weight) : EncodedMatrix(weight), read(weight.encoding) {}
 
   __device__ Octet octet(int64_t row, int index) const { return read(codes[row], scales[row], index); }
+  __device__ float operator()(int64_t row, int col) const { return octet(row, col / 8)[col % 8]; }
+};
+
+// The same for MXFP4.
+struct Mxfp4Matrix : EncodedMatrix<uint32_t, uint8_t> {
+  using EncodedMatrix::EncodedMatrix;
+
+  struct Octet {
+    uint32_t codes;
+    float scale;
+
+    __device__ float operator[](int value) const { return fp4_value(codes >> 4 * value) * scale; }
+  };
+
+  __device__ Octet octet(int64_t row, int index) const {
+    return {codes[row][index], mx_scale(scales[row][index / (kMxBlock / 8)])};
+  }
   __device__ float operator()(int64_t row, int col) const { return octet(row, col / 8)[col % 8]; }
 };
 

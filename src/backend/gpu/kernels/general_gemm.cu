@@ -5,7 +5,6 @@
 #include "backend/gpu/kernels/gemm.cuh"
 #include "backend/gpu/kernels/kernels.h"
 #include "backend/gpu/kernels/orthogonalise.h"
-#include "core/mxfp4.h"
 
 namespace tonic::gpu {
 namespace {
@@ -82,13 +81,6 @@ struct GroupedFp8Weight : EncodedMatrix<Fp8, float> {
   using EncodedMatrix::EncodedMatrix;
   __device__ float operator()(int64_t row, int col) const {
     return static_cast<float>(codes[row][col]) * scales[row][col >> group_shift];
-  }
-};
-
-struct Mxfp4Weight : EncodedMatrix<uint8_t, uint8_t> {
-  using EncodedMatrix::EncodedMatrix;
-  __device__ float operator()(int64_t row, int col) const {
-    return fp4_value(codes[row][col / 2] >> (col % 2 * 4)) * mx_scale(scales[row][col / kMxBlock]);
   }
 };
 
@@ -187,7 +179,7 @@ Kernel prepare(const Device& device, const Linear& op) {
         return op.x.scales ? bind_to_op(linear<Fp8, Weight, T>) : bind_to_op(linear<T, Weight, T>);
       };
       if (op.weight.encoding.is_integer()) return bind_to_op(linear<T, IntegerMatrix, T>);
-      if (op.weight.encoding == kMxfp4) return bind_to_op(linear<T, Mxfp4Weight, T>);
+      if (op.weight.encoding == kMxfp4) return bind_to_op(linear<T, Mxfp4Matrix, T>);
       if (op.weight.group_scales()) return bind_fp8.template operator()<GroupedFp8Weight>();
       if (op.weight.scales) return bind_fp8.template operator()<PlainWeight<Fp8>>();
     }

@@ -423,7 +423,8 @@ Kernel bind_gemm(const Device& device, const FusedLinear& fused) {
                      grid, op.weight, fused, fused, runs);
 }
 
-constexpr Tiling kManyTokens{.tokens = 64, .slabs = 8, .rounds = 1, .stages = 3, .warp_slabs = 2};
+constexpr Tiling kManyTokens{
+    .tokens = 64, .slabs = 8, .rounds = 1, .stages = 3, .token_groups = 2, .warp_slabs = 2};
 
 Kernel prepare_integers(const Device& device, const FusedLinear& fused);
 

@@ -4,9 +4,9 @@
 // of one expert's weights, by up to 128 of its tokens. One warp streams the codes and another the tokens.
 // Each of two warpgroups takes 64 rows, and widens a few steps while those before are multiplied.
 //
-// The tokens are four times the codes' bytes, and more than the L2 cache can give every SM at once. So where
-// a dense GEMM has many tiles, blocks work in pairs and multicast them. Where it has few, they split the
-// tiles.
+// At 128 tokens, those are four times the codes' bytes, and more than the L2 cache can give every SM at once.
+// So where a dense GEMM has many tiles, blocks work in pairs and multicast them. Where it has few, they split
+// the tiles.
 //
 // A lane's two rows are a gate and its up, or else two neighbouring outputs.
 
@@ -22,8 +22,6 @@ namespace {
 template <class Loader>
 class MyRows {
  public:
-  using Scales = HeldScale<Loader>[kBoxRounds][2];
-
   __device__ MyRows(const Operands<Loader>& op, const Tile& tile)
       : op_(op), expert_(tile.run.expert), output_(tile.first_output + in_tile(0)) {
     for (int i = 0; i < 2; ++i) {
@@ -68,7 +66,7 @@ class MyRows {
   int expert_;
   int output_;
   const typename Loader::Scale* scales_[2];
-  Scales next_;
+  HeldScale<Loader> next_[kBoxRounds][2];
 };
 
 // Starts the products of a box. The inputs of each round are released during the next, unless it `begins` a
@@ -143,8 +141,9 @@ __device__ __forceinline__ bool join_parts(const SharedParts& parts, const Tile&
   if (shuffle(earlier, 0) < Loader::kParts - 1) return false;
   __syncwarp();
 
+  constexpr int kPartsInFlight = kMostTokens / 4 / Sums::kMyCols;
   sums = {};
-#pragma unroll(Sums::kMyCols <= 8 ? Loader::kParts : Sums::kMyCols <= 16 ? 2 : 1)
+#pragma unroll kPartsInFlight
   for (int part = 0; part < Loader::kParts; ++part)
     for_mine(part, [](float& sum, const float* shared) { sum += __ldcg(shared); });
   return true;
@@ -210,8 +209,8 @@ __device__ __forceinline__ void run_block(const Operands<Loader>& op, const Tens
   }
   kReach == Reach::pair ? synchronize_pair() : __syncthreads();
   admit_next_kernel();
-  if (runs.routed())
-    wait_for_earlier_kernels();  // Otherwise only the tokens depend on them, and all else on those.
+  // In a dense GEMM only the tokens' producer need wait, since all that is written depends on the tokens.
+  if (runs.routed()) wait_for_earlier_kernels();
   const auto for_tiles = [&](auto visit) {
     for_my_tiles<kReach, kTokens>(op, runs, team, static_cast<bool>(parts.sums), visit);
   };
@@ -245,11 +244,13 @@ constexpr int threads_in_block(int tokens) {
          (kConsumerThreads + (tokens == kMostTokens ? kWarpgroup : kProducerWarps * kWave));
 }
 
+// With few tokens, it leaves some to the small kernels on either side.
+constexpr int registers_for(int tokens) {
+  return tokens == 16 ? 80 : tokens == 32 ? 96 : tokens == 64 ? 144 : 168;
+}
+
 template <class Loader, int kTokens>
-__global__ void __maxnreg__(kTokens == 16   ? 80
-                            : kTokens == 32 ? 96
-                            : kTokens == 64 ? 144
-                                            : 168)
+__global__ void __maxnreg__(registers_for(kTokens))
     widening_many(const __grid_constant__ Operands<Loader> op, const __grid_constant__ TensorMap codes,
                   const __grid_constant__ TensorMap permuted, const __grid_constant__ RowRuns runs,
                   const __grid_constant__ SharedParts parts) {
@@ -290,10 +291,9 @@ Kernel bind_many(const Device& device, const FusedLinear& fused) {
                   sizeof(Rings<Loader, kTokens>[teams_for(kTokens)]) + kBoxAlignment};
   const auto kernel = pairs ? widening_pairs<Loader> : widening_many<Loader, kTokens>;
   leave_shared_for_others(kernel);
-  steps.add(
-      bind_kernel(pairs ? "widening_pairs" : "widening_" + std::to_string(kTokens) + (splits ? "_split" : ""),
-                  device, kernel, grid, fused, BoxesOf{op.weight, kRows / 2},
-                  BoxesOf{permuted, tokens_in_copy(kTokens)}, runs, parts));
+  const std::string name = pairs ? "pairs" : std::to_string(kTokens) + (splits ? "_split" : "");
+  steps.add(bind_kernel("widening_" + name, device, kernel, grid, fused, BoxesOf{op.weight, kRows / 2},
+                        BoxesOf{permuted, tokens_in_copy(kTokens)}, runs, parts));
   return steps.kernel();
 }
 

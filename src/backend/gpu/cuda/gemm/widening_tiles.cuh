@@ -102,8 +102,8 @@ __device__ __forceinline__ void for_my_tiles(const Operands<Loader>& op, const R
     });
   } else {
     constexpr bool kIsOneRun = kTokens < kMostTokens;
-    const int slots =
-        kIsOneRun ? 1 : shuffle(runs.used_slots(), 0);  // So that the compiler knows the lanes to agree.
+    // The shuffle tells the compiler that the lanes agree.
+    const int slots = kIsOneRun ? 1 : shuffle(runs.used_slots(), 0);
     const int count = slots * across * (is_split ? Loader::kParts : 1);
 #pragma unroll 1
     for (int piece = team * gridDim.x + blockIdx.x; piece < count; piece += teams_for(kTokens) * gridDim.x) {
