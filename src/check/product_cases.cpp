@@ -171,6 +171,8 @@ void add_product_cases(OpCases& cases) {
     cases.add("fp8_block_linear", shape.name(), fp8_linear, shape, kFp8ByBlock);
   for (const Encoding& encoding : integer_encodings()) {
     for (const Shape& shape : std::vector<Shape>{{1, 75, 1184},
+                                                 {1, 48, 1280},
+                                                 {9, 32, 2048},
                                                  {7, 96, 32},
                                                  {13, 130, 576},
                                                  {131, 200, 288},
