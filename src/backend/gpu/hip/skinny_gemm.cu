@@ -91,7 +91,7 @@ Kernel prepare_skinny_gemm(const Device& device, const GemmProblem& product) {
     return bind_kernel("mfma_skinny_gemm", device, mfma_skinny_gemm<Left, Right>, grid, left_of(product),
                        right_of(product), runs, product);
   };
-  if (size_of(product.right.values.dtype) == 1) return for_encoded_rows(product, bind_to);
+  if (product.right.values.dtype != DType::bf16) return for_encoded_rows(product, bind_to);
   return bind_to.operator()<RowsOf<Bf16>, RowsOf<Bf16>>();
 }
 

@@ -257,7 +257,7 @@ Kernel bind_layouts(const Device& device, const GemmProblem& product) {
 
 Kernel prepare_tiled_gemm(const Device& device, const GemmProblem& product) {
   const DType dtype = product.right.values.dtype;
-  if (size_of(dtype) == 1)
+  if (dtype != DType::bf16 && dtype != DType::f16)
     return for_encoded_rows(
         product, [&]<class Left, class Right>() { return bind_gemm<Left, Right>(device, product); });
   return dtype == DType::f16 ? bind_layouts<F16>(device, product) : bind_layouts<Bf16>(device, product);
