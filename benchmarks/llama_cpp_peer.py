@@ -31,24 +31,29 @@ class Shape:
     kv_heads: int
     intermediate: int
     vocab: int
+    head_dim: int = 64
+    architecture: str = "llama"
 
     def matrices(self) -> Iterator[tuple[str, int, int]]:
-        kv_width = self.hidden // self.heads * self.kv_heads
+        q_width, kv_width = self.heads * self.head_dim, self.kv_heads * self.head_dim
         yield "token_embd", self.vocab, self.hidden
         for layer in range(self.layers):
-            yield f"blk.{layer}.attn_q", self.hidden, self.hidden
+            yield f"blk.{layer}.attn_q", q_width, self.hidden
             yield f"blk.{layer}.attn_k", kv_width, self.hidden
             yield f"blk.{layer}.attn_v", kv_width, self.hidden
-            yield f"blk.{layer}.attn_output", self.hidden, self.hidden
+            yield f"blk.{layer}.attn_output", self.hidden, q_width
             yield f"blk.{layer}.ffn_gate", self.intermediate, self.hidden
             yield f"blk.{layer}.ffn_up", self.intermediate, self.hidden
             yield f"blk.{layer}.ffn_down", self.hidden, self.intermediate
 
-    def gains(self) -> Iterator[str]:
-        yield "output_norm"
+    def gains(self) -> Iterator[tuple[str, int]]:
+        yield "output_norm", self.hidden
         for layer in range(self.layers):
-            yield f"blk.{layer}.attn_norm"
-            yield f"blk.{layer}.ffn_norm"
+            yield f"blk.{layer}.attn_norm", self.hidden
+            yield f"blk.{layer}.ffn_norm", self.hidden
+            if self.architecture == "qwen3":
+                yield f"blk.{layer}.attn_q_norm", self.head_dim
+                yield f"blk.{layer}.attn_k_norm", self.head_dim
 
 
 SHAPES = {
@@ -56,19 +61,22 @@ SHAPES = {
     "smollm2-360m": Shape(960, 32, 15, 5, 2560, 49152),
     "small": Shape(768, 12, 12, 12, 2048, 50304),
     "llama-1b": Shape(2048, 16, 32, 8, 8192, 128256),
+    "qwen3-0.6b": Shape(1024, 28, 16, 8, 3072, 151936, 128, "qwen3"),
 }
 
 
 def write_gguf(path: Path, shape: Shape) -> None:
     weight_type = gguf.GGMLQuantizationType.BF16
     partial = path.with_suffix(".partial")
-    writer = gguf.GGUFWriter(partial, "llama")
+    writer = gguf.GGUFWriter(partial, shape.architecture)
     writer.add_context_length(4 * TOKENS)
     writer.add_embedding_length(shape.hidden)
     writer.add_block_count(shape.layers)
     writer.add_feed_forward_length(shape.intermediate)
     writer.add_head_count(shape.heads)
     writer.add_head_count_kv(shape.kv_heads)
+    writer.add_key_length(shape.head_dim)
+    writer.add_value_length(shape.head_dim)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_vocab_size(shape.vocab)
     writer.add_tokenizer_model("no_vocab")
@@ -77,8 +85,8 @@ def write_gguf(path: Path, shape: Shape) -> None:
     for name, rows, cols in shape.matrices():
         values = 0.02 * random.standard_normal((rows, cols), dtype=np.float32)
         writer.add_tensor(f"{name}.weight", gguf.quantize(values, weight_type), raw_dtype=weight_type)
-    for name in shape.gains():
-        writer.add_tensor(f"{name}.weight", np.ones(shape.hidden, dtype=np.float32))
+    for name, width in shape.gains():
+        writer.add_tensor(f"{name}.weight", np.ones(width, dtype=np.float32))
 
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
