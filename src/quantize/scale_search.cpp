@@ -113,11 +113,16 @@ Factors as_stored(const Grid& grid, Factors factors) {
 
 }  // namespace
 
-#ifdef __x86_64__
-[[gnu::target_clones("avx2", "default"), gnu::flatten]]
+// The search is much of an export's time, so it also has a version in AVX2. Clang cannot flatten such
+// versions.
+#if defined(__x86_64__) && !defined(__clang__)
+#define TONIC_ALSO_IN_AVX2 __attribute__((target_clones("avx2", "default"), flatten))
+#else
+#define TONIC_ALSO_IN_AVX2
 #endif
-Factors
-fit_block(const Grid& grid, const float* values, const float* importance, Multiples* groups) {
+
+TONIC_ALSO_IN_AVX2 Factors fit_block(const Grid& grid, const float* values, const float* importance,
+                                     Multiples* groups) {
   constexpr int kMostGroups = 16;
   const auto group = [&](int64_t index) {
     return GroupFit(grid, values + index * grid.group_cols, importance + index * grid.group_cols);
