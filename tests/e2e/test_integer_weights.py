@@ -296,13 +296,11 @@ def test_an_adapter_trains_on_frozen_integers_as_on_their_values(tmp_path: Path)
 
 def test_quantizing_on_load(bf16_export: Path, english: Path, tmp_path: Path) -> None:
     exact = our_logprobs(bf16_export, DOCUMENTS, "--dtype", "f32")
-    bf16, int8, int4 = (
+    errors = [
         oracle.relative_error(our_logprobs(bf16_export, DOCUMENTS, "--dtype", dtype), exact)
-        for dtype in ("bf16", "int8", "int4")
-    )
-    # All three compute in bf16, whose error is independent of the weights' and so adds to it in squares.
-    assert int8**2 - bf16**2 < (int4**2 - bf16**2) / 4**2
-    assert int4 < 0.08
+        for dtype in ("int8", "int4")
+    ]
+    assert errors[0] < errors[1] / 4 < 0.02
 
     flags = (
         "train",
@@ -320,9 +318,8 @@ def test_quantizing_on_load(bf16_export: Path, english: Path, tmp_path: Path) ->
     assert "needs --lora" in refusal(*flags)
     tonic(*flags, "--lora", 4)
     assert oracle.relative_error(our_logprobs(tmp_path / "run", DOCUMENTS), exact) < 0.05
-    preset = (
-        "tiny" if DEVICE == "cpu" else "llama-1b"
-    )  # Beside a GPU's workspaces, tiny's weights are nothing.
+    # Beside a GPU's workspaces, tiny's weights are nothing.
+    preset = "tiny" if DEVICE == "cpu" else "llama-1b"
     bench = ("bench", "train", preset, "--lora", 4, "--steps", 1, "--batch", 1, "--seq", 16, "--json")
     small, wide = (json.loads(tonic(*bench, "--dtype", dtype))["peak_gib"] for dtype in ("int4", "bf16"))
     assert small < 0.7 * wide
