@@ -295,11 +295,11 @@ def test_an_adapter_trains_on_frozen_integers_as_on_their_values(tmp_path: Path)
 
 
 def test_quantizing_on_load(bf16_export: Path, english: Path, tmp_path: Path) -> None:
-    exact = our_logprobs(bf16_export, DOCUMENTS, "--dtype", "f32")
-    errors = [
-        oracle.relative_error(our_logprobs(bf16_export, DOCUMENTS, "--dtype", dtype), exact)
-        for dtype in ("int8", "int4")
-    ]
+    # A briefly trained model leans so little on its projections that bf16 alone is half of int8's error.
+    random = tmp_path / "random"
+    oracle.random_model(**SHAPE).save_pretrained(random)
+    exact, *rounded = (our_logprobs(random, DOCUMENTS, "--dtype", dtype) for dtype in ("f32", "int8", "int4"))
+    errors = [oracle.relative_error(logprobs, exact) for logprobs in rounded]
     assert errors[0] < errors[1] / 4 < 0.02
 
     flags = (
@@ -317,6 +317,7 @@ def test_quantizing_on_load(bf16_export: Path, english: Path, tmp_path: Path) ->
     )
     assert "needs --lora" in refusal(*flags)
     tonic(*flags, "--lora", 4)
+    exact = our_logprobs(bf16_export, DOCUMENTS, "--dtype", "f32")
     assert oracle.relative_error(our_logprobs(tmp_path / "run", DOCUMENTS), exact) < 0.05
     # Beside a GPU's workspaces, tiny's weights are nothing.
     preset = "tiny" if DEVICE == "cpu" else "llama-1b"
