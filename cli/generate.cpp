@@ -30,8 +30,10 @@ int generate_as_rank(const GenerateOptions& options, const Ranks& ranks) {
     longest = std::max(longest, std::ssize(completion.prompt_of(0).ids));
   constexpr int64_t kFewPrompts = 64;  // Past this, the engine knows best how many to take at once.
   const int64_t count = std::ssize(prompts.completions);
+  const ModelSpec& spec = source.spec();
+  const int64_t context = longest < spec.usual_context() ? spec.usual_context() : spec.context;
   const GeneratorOptions sized{.device = options.device,
-                               .context = std::min(source.spec().context, longest + options.max_tokens),
+                               .context = std::min(context, longest + options.max_tokens),
                                .engine = {.max_sequences = count <= kFewPrompts ? count : 0}};
   Generator::run(source, sized, ranks, [&](Generator& generator) {
     if (!options.prompts.sources.empty()) {

@@ -16,38 +16,51 @@ void print_field(std::string_view name, const std::string& value) {
 }
 
 std::string describe(const RotarySpec& rotary) {
-  constexpr const char* kScalings[] = {"", " with linear scaling", " with llama3 scaling", " with YaRN"};
-  return fmt::format("rotary base {}{}", rotary.theta, kScalings[rotary.scaling.index()]);
+  constexpr const char* kScalings[] = {"", " with linear scaling", " with llama3 scaling", " with YaRN",
+                                       " with LongRoPE"};
+  const double share = rotary.head_share * rotary.turning_share;
+  return fmt::format("rotary base {}{}{}", rotary.theta, kScalings[rotary.scaling.index()],
+                     share < 1 ? fmt::format(" on {}% of a head", 100 * share) : "");
 }
 
-std::string describe(const AttentionSpec& attention, bool rotates) {
+std::string describe(const AttentionSpec& attention) {
   std::string text =
       fmt::format("{} heads of {} on {} KV heads", attention.heads, attention.head_dim, attention.kv_heads);
-  if (rotates) text += ", " + describe(attention.rotary);
+  if (attention.kv_source) text += fmt::format(" of layer {}", *attention.kv_source);
+  if (attention.rotary != no_rotation()) text += ", " + describe(attention.rotary);
   if (attention.window > 0) text += fmt::format(", window {}", attention.window);
   if (attention.qk_norm != QkNorm::none) text += ", QK norm";
   if (attention.clip != kUnlimited) text += fmt::format(", clip {}", attention.clip);
   if (attention.sinks) text += ", sinks";
+  if (attention.output_gate) text += ", output gates";
   if (attention.qkv_bias) text += ", biases";
   return text;
 }
 
+std::string describe(const DeltaNetSpec& net) {
+  return fmt::format("Gated DeltaNet, {} value heads of {} on {} key heads of {}", net.value_heads,
+                     net.value_dim, net.key_heads, net.key_dim);
+}
+
 std::string describe(const FeedForwardSpec& feed_forward) {
   const auto& router = feed_forward.router;
-  return fmt::format("{}{} of {}{}",
-                     router ? fmt::format("{} of {} experts, each ", router->active, router->experts) : "",
-                     feed_forward.activation == Activation::swiglu ? "SwiGLU" : "GELU",
-                     feed_forward.intermediate, feed_forward.bias ? ", biases" : "");
+  const char* gated = feed_forward.glu == kGeGlu ? "GeGLU" : "SwiGLU";
+  return fmt::format(
+      "{}{} of {}{}{}", router ? fmt::format("{} of {} experts, each ", router->active, router->experts) : "",
+      feed_forward.activation == Activation::glu ? gated : "GELU", feed_forward.intermediate,
+      feed_forward.shared ? fmt::format(", and a shared one of {}", feed_forward.shared->intermediate) : "",
+      feed_forward.bias ? ", biases" : "");
 }
 
 // One line for each kind of layer.
 void print_layers(const ModelSpec& spec) {
+  constexpr const char* kPlacements[] = {"pre-norm", "post-norm", "pre- and post-norm"};
   for (auto layer = spec.layers.begin(); layer != spec.layers.end(); ++layer) {
     if (std::find(spec.layers.begin(), layer, *layer) != layer) continue;
-    print_field(
-        fmt::format("layers x {}", std::ranges::count(spec.layers, *layer)),
-        fmt::format("{}-norm; {}; {}", layer->norm_placement == NormPlacement::pre ? "pre" : "post",
-                    describe(layer->attention, !spec.learned_positions), describe(layer->feed_forward)));
+    print_field(fmt::format("layers x {}", std::ranges::count(spec.layers, *layer)),
+                fmt::format("{}; {}; {}", kPlacements[static_cast<int>(layer->norm_placement)],
+                            std::visit([](const auto& mixer) { return describe(mixer); }, layer->mixer),
+                            describe(layer->feed_forward)));
   }
 }
 
@@ -57,11 +70,12 @@ void print_spec(const ModelSource& source) {
   int64_t active = 0;
   for (const Parameter& parameter : table) active += parameter.active_count();
   print_field("model", fmt::format("{} ({})", source.name(), source.config().family->name()));
+  if (const std::string note = text_only_note(source.config()); !note.empty()) print_field("", note);
   print_field("parameters", fmt::format("{} ({})", table.count(), format_count(table.count())));
   if (active < table.count()) print_field("active for a token", format_count(active));
   print_field("vocabulary", fmt::format("{}, {} head", spec.vocabulary, spec.tied_head ? "tied" : "untied"));
   print_field("hidden", fmt::format("{}, {} norms with epsilon {}", spec.hidden,
-                                    spec.norm_kind == NormKind::rms ? "RMS" : "layer", spec.norm_eps));
+                                    spec.is_centered() ? "layer" : "RMS", spec.norm_eps));
   print_field("context",
               fmt::format("{}{}", spec.context, spec.learned_positions ? ", learned positions" : ""));
   print_layers(spec);
@@ -70,8 +84,8 @@ void print_spec(const ModelSource& source) {
 Executable serving_step(Pool& pool, const Model& model, int64_t sequences, int64_t length, bool decoding) {
   const int64_t rows = sequences * (decoding ? 1 : length);
   const CacheLayout layout(model);
-  const KvCache cache(pool, layout, sequences * layout.groups.most_pages(length, rows));
-  const Batch batch(pool, rows, sequences, length, layout.groups.count());
+  const KvCache cache(pool, layout, sequences * layout.groups.most_pages(length, rows), sequences);
+  const Batch batch(pool, rows, sequences, length, layout.groups);
   const SamplingHead head = SamplingHead::in(pool, model, sequences);
   return {model.backend(), serving_program(model, batch.inputs(rows, sequences), cache, head)};
 }
@@ -183,6 +197,8 @@ void run_inspect(const InspectOptions& options) {
   print_field("weights in memory",
               fmt::format("{} in {}", format_bytes(model.bytes()), describe(model.format())));
   print_field("KV cache", format_bytes(CacheLayout(model).token_bytes()) + " a token");
+  if (spec.is_recurrent())
+    print_field("recurrent state", format_bytes(CacheLayout(model).slot_bytes()) + " a sequence");
   print_field("training", fmt::format("in {} by {}, with state in {}", name_of(method.dtype),
                                       method.muon_momentum ? "Muon" : "AdamW", name_of(method.state)));
   print_field("training memory", fmt::format("{} for {} x {} tokens at a time, or {} with recomputation",

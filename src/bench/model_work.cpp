@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <cmath>
 
+#include "model/kv_cache.h"
+
 namespace tonic {
 namespace {
 
 bool is_layer_product(const Parameter& parameter) {
   return parameter.kind == ParameterKind::projection ||
-         (parameter.kind == ParameterKind::table && parameter.role == Role::router);
+         (parameter.kind == ParameterKind::table && parameter.layer != kNoLayer);
 }
 
 double keys_seen(const AttentionSpec& attention, double context) {
@@ -22,10 +24,11 @@ double layer_flops(const Model& model, int64_t length) {
   for (const Parameter& parameter : model.parameters()) {
     if (is_layer_product(parameter)) flops += 2.0 * parameter.active_count();
   }
-  for (const LayerSpec& layer : model.spec().layers) {
-    const double most = keys_seen(layer.attention, length);
-    flops += 4.0 * layer.attention.heads * layer.attention.head_dim * (most - most * most / (2.0 * length));
+  for (const AttentionSpec& attention : attentions_of(model.spec())) {
+    const double most = keys_seen(attention, length);
+    flops += 4.0 * attention.heads * attention.head_dim * (most - most * most / (2.0 * length));
   }
+  for (const auto& [_, heads] : CacheLayout(model).recurrent) flops += 6.0 * heads.state_elements();
   return flops;
 }
 
@@ -34,8 +37,8 @@ double head_flops(const Model& model) { return 2.0 * model.spec().vocabulary * m
 double prefill_flops(const Model& model, int64_t length) {
   double spared = 0;
   for (const Parameter& parameter : model.parameters()) {
-    const bool follows_attention =
-        parameter.layer + 1 == std::ssize(model.spec().layers) && parameter.role != Role::qkv;
+    const bool follows_attention = parameter.layer + 1 == std::ssize(model.spec().layers) &&
+                                   parameter.role != Role::qkv && parameter.role != Role::delta_in;
     if (is_layer_product(parameter) && follows_attention) spared += 2.0 * parameter.active_count();
   }
   return length * layer_flops(model, length) - (length - 1) * spared + head_flops(model);
@@ -54,8 +57,9 @@ double decode_bytes(const Model& model, int64_t sequences, double context) {
     const double unused = 1 - static_cast<double>(parameter.active_count()) / parameter.count();
     bytes += (1 - std::pow(unused, sequences)) * bytes_of(model.weight(index).values);
   }
-  for (const LayerSpec& layer : model.spec().layers) {
-    const AttentionSpec& attention = layer.attention;
+  for (const auto& [_, heads] : CacheLayout(model).recurrent)
+    bytes += sequences * 4.0 * heads.state_elements();
+  for (const AttentionSpec& attention : attentions_of(model.spec())) {
     bytes += sequences * keys_seen(attention, context) * 2 * attention.kv_heads * attention.head_dim *
              size_of(model.format().activations);
   }

@@ -40,6 +40,36 @@ void qkv_prepare(Rig& rig, Heads heads, int64_t rows) {
   }
 }
 
+// A part of each head rotates, queries grow with their positions, and values have a norm, if there are any.
+void qkv_extras(Rig& rig, Heads heads, int64_t rotated) {
+  constexpr int64_t kRows = 19;
+  const int64_t width = heads.qkv_width();
+  const auto d_gain = [&](const Tensor& gain) {
+    return gain ? rig.expect("d_gain", rig.floats(rig.wide(), 1, gain.cols), 0) : Tensor{};
+  };
+  for (const bool has_norms : {false, true}) {
+    const auto gain = [&](int count) {
+      return has_norms && count > 0 ? rig.activations(1, heads.dim, 0.3) : Tensor{};
+    };
+    const QkvPrepare op =
+        rig.emit(QkvPrepare{.qkv = rig.activations(kRows, width, 2),
+                            .q_gain = gain(heads.query),
+                            .k_gain = gain(heads.kv),
+                            .positions = rig.given(DType::i32, kRows, rig.random_ids(kRows, kRows)),
+                            .rotary = rig.floats(rig.wide(), kRows, rotated, 0.7),
+                            .out = rig.output("out", kRows, width),
+                            .heads = heads,
+                            .eps = kEps,
+                            .gain_offset = 1,
+                            .normalises_values = has_norms,
+                            .query_scales = rig.floats(rig.wide(), kRows, 1, 0.2, 1)});
+    rig.emit(QkvPrepareGrad{rig.activations(kRows, width), op.qkv, op.q_gain, op.k_gain, op.positions,
+                            op.rotary, rig.output("d_qkv", kRows, width), d_gain(op.q_gain),
+                            d_gain(op.k_gain), heads, kEps, op.clip, op.gain_offset, op.normalises_values,
+                            op.query_scales});
+  }
+}
+
 const std::vector<int32_t> kAnyTokens(1024);
 
 float scale_for(const Heads& heads) { return 1 / std::sqrt(static_cast<float>(heads.dim)); }
@@ -145,6 +175,10 @@ void add_attention_cases(OpCases& cases) {
         cases.add("fp8_cache", windowed, paged_attention, heads, window, true);
     }
   }
+  cases.add("qkv_extras", "4x2x256", qkv_extras, Heads{4, 2, 256}, 64);
+  cases.add("qkv_extras", "32x4x512", qkv_extras, Heads{32, 4, 512}, 512);
+  cases.add("qkv_extras", "3x1x6", qkv_extras, Heads{3, 1, 6}, 4);
+  cases.add("qkv_extras", "queries_alone", qkv_extras, Heads{4, 0, 32}, 32);
   cases.add("qkv_prepare", "40x40x128", qkv_prepare, Heads{40, 40, 128}, 3);
   cases.add("qkv_prepare", "2x1x16_many_rows", qkv_prepare, Heads{2, 1, 16}, 2500);
 }

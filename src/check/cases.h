@@ -37,8 +37,12 @@ struct OpCases : std::vector<OpCase> {
 void add_row_cases(OpCases& cases);
 void add_product_cases(OpCases& cases);
 void add_attention_cases(OpCases& cases);
+void add_delta_net_cases(OpCases& cases);
 void add_routing_cases(OpCases& cases);
 void add_library_cases(OpCases& cases);
+
+// Those that hold a DeltaNet's bits to its own, in any pieces.
+OpCases delta_net_equalities();
 
 // All of those, which are held to the reference.
 OpCases reference_cases();

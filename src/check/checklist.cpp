@@ -14,7 +14,8 @@ namespace {
 constexpr std::string_view kSlowCases[] = {
     "300x768", "2x20011", "2500x40",    "many_rows", "4x192x64", "600x144",     "4x72x2880", "8x4x32",
     "20x1x8",  "2x1x258", "window_130", "3000x32",   "33x5x5",   "sample_5003", "x136x2064", "100x6000"};
-constexpr std::string_view kF32Cases[] = {"5x64", "37x101", "19x67x129", "37x21x19", "3x1x6", "5x3x1x21"};
+constexpr std::string_view kF32Cases[] = {"5x64",  "37x101",   "19x67x129", "37x21x19",
+                                          "3x1x6", "3x3x7x10", "5x3x1x21"};
 
 bool mentions(const OpCase& op_case, const auto& parts) {
   return std::ranges::any_of(
@@ -60,8 +61,8 @@ Finding blame(const Item& item, const Fault& fault) {
 
 OpCases reference_cases() {
   OpCases cases;
-  for (const auto add :
-       {add_row_cases, add_product_cases, add_attention_cases, add_routing_cases, add_library_cases})
+  for (const auto add : {add_row_cases, add_product_cases, add_attention_cases, add_delta_net_cases,
+                         add_routing_cases, add_library_cases})
     add(cases);
   return cases;
 }

@@ -184,6 +184,7 @@ void emit_projections(Rig& rig, const ProjectionCase& shape, const Encoding& enc
 }
 
 void add_equality_cases(OpCases& cases) {
+  std::ranges::copy(delta_net_equalities(), std::back_inserter(cases));
   const ProjectionCase projections[] = {{"gate_up", 512, 2 * 384, Before::norm_of_sum, After::glu},
                                         {"wide_head", 128, 20096, Before::norm, After::nothing},
                                         {"qkv", 256, 512, Before::norm, After::rotation, {4, 2, 64}}};

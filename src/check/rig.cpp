@@ -140,8 +140,8 @@ BatchInputs Rig::batch(const std::vector<Piece>& pieces) {
     pages = std::max(pages, std::ssize(piece.pages));
   }
   Pool& pool = pools_.emplace_back(backend_);
-  Batch batch =
-      pages == 0 ? Batch(pool, rows) : Batch(pool, rows, std::ssize(pieces), pages * kPageTokens, 1);
+  Batch batch = pages == 0 ? Batch(pool, rows, {.spans = true})
+                           : Batch(pool, rows, std::ssize(pieces), pages * kPageTokens, {.has_states = true});
   pool.allocate();
   batch.upload(backend_, pieces, rows);
   return batch.inputs(rows, std::ssize(pieces));

@@ -1,3 +1,4 @@
+#include <cmath>
 #include <limits>
 
 #include "check/cases.h"
@@ -27,15 +28,44 @@ void add(Rig& rig, int64_t rows, int64_t width) {
   rig.emit(Clear{rig.expect_exactly("partly cleared", rig.activations(rows + 2, width)).slice(1, rows)});
 }
 
+void scale(Rig& rig, int64_t rows, int64_t width) {
+  const Tensor x = rig.activations(rows, width);
+  const double half = std::floor(static_cast<double>(rows) / 2);
+  rig.emit(Scale{x, rig.output("by one weight", rows, width), 0.3F, rig.activations(1, 1)});
+  rig.emit(Scale{x, rig.output("by expert", rows, width), 1, rig.activations(3, 1),
+                 rig.given(DType::i32, 4, {0, half, half, static_cast<double>(rows)})});
+  rig.emit(ScaleGrad{.d_out = x, .x = x, .d_factors = rig.output("row products", rows, 1)});
+  for (const int64_t cols : {int64_t{1}, width}) {
+    const Tensor gates = rig.activations(rows, cols, 2);
+    rig.emit(Scale{.x = x, .out = rig.output("gated", rows, width), .gates = gates});
+    rig.emit(ScaleGrad{rig.activations(rows, width, 1, 1), rig.activations(rows, width, 1, 1), gates,
+                       rig.output("d_gates", rows, cols)});
+  }
+}
+
+// With a gap, an overlap, and runs that are spaced apart on either side.
+void splice(Rig& rig, int64_t rows, int32_t width) {
+  const Splice::Columns spaced{
+      .width = width, .from = width, .to = 0, .runs = 2, .from_stride = 2 * width, .to_stride = 3 * width};
+  rig.emit(Splice{rig.activations(rows, int64_t{4} * width),
+                  spaced,
+                  rig.activations(rows, int64_t{2} * width),
+                  {.width = 2 * width, .to = 2 * width},
+                  rig.output("out", rows, int64_t{4} * width)});
+}
+
 void norm(Rig& rig, int64_t rows, int64_t width) {
   const Tensor x = rig.activations(rows, width, 3);
   const Tensor gain = rig.activations(1, width, 0.3, 1);
   const Tensor other = rig.activations(rows, width);
   rig.emit(Norm{.x = x, .gain = gain, .out = rig.output("plain", rows, width), .eps = kEps});
+  rig.emit(
+      Norm{.x = x, .gain = gain, .out = rig.output("offset", rows, width), .eps = kEps, .gain_offset = 1});
   for (const Tensor& addend : {Tensor{}, other}) {
     rig.emit(NormGrad{rig.activations(rows, width), x, gain, addend, rig.output("d_x", rows, width),
                       rig.expect("d_gain", rig.floats(rig.wide(), 1, width), 0), kEps, /*centered=*/false,
-                      addend ? rig.expect("d_bias", rig.floats(rig.wide(), 1, width), 0) : Tensor{}});
+                      addend ? rig.expect("d_bias", rig.floats(rig.wide(), 1, width), 0) : Tensor{},
+                      /*gain_offset=*/rows % 2 == 0 ? 0.0F : 1.0F});
   }
 }
 
@@ -70,11 +100,15 @@ void layer_norm(Rig& rig, int64_t rows, int64_t width) {
 void activation(Rig& rig, int64_t rows, int64_t width) {
   for (const double deviation : {1, 60}) {  // The second overflows a careless exponential.
     const Tensor gate_up = rig.activations(rows, 2 * width, deviation);
-    for (const GluShape shape : {GluShape{}, GluShape{.slope = 1.702F, .limit = 1.25F, .shift = 1}}) {
+    for (const GluShape shape : {GluShape{}, GluShape{.slope = 1.702F, .limit = 1.25F, .shift = 1},
+                                 GluShape{.slope = 1.6F, .cubic = 0.07F}}) {
       rig.emit(Glu{gate_up, rig.output("swiglu", rows, width), shape});
       rig.emit(
           GluGrad{rig.activations(rows, width), gate_up, rig.output("d_gate_up", rows, 2 * width), shape});
     }
+    rig.emit(SoftCap{gate_up, rig.output("capped", rows, 2 * width), 5});
+    rig.emit(
+        SoftCapGrad{rig.activations(rows, 2 * width), gate_up, rig.output("d_capped", rows, 2 * width), 5});
     rig.emit(Gelu{gate_up, rig.output("gelu", rows, 2 * width)});
     rig.emit(GeluGrad{rig.activations(rows, 2 * width), gate_up, rig.output("d_gelu", rows, 2 * width)});
   }
@@ -197,6 +231,8 @@ void add_row_cases(OpCases& cases) {
     const std::string shape = fmt::format("{}x{}", rows, width);
     cases.add("gather", shape, gather, rows, width);
     cases.add("add", shape, add, rows, width);
+    cases.add("scale", shape, scale, rows, width);
+    cases.add("splice", shape, splice, rows, width);
     cases.add("norm", shape, norm, rows, width);
     cases.add("residual_norm", shape, residual_norm, rows, width);
     cases.add("layer_norm", shape, layer_norm, rows, width);

@@ -4,8 +4,11 @@
 #include <numeric>
 #include <set>
 
+#include <boost/algorithm/string/erase.hpp>
+
 #include "checkpoint/centered_tables.h"
 #include "checkpoint/nan_check.h"
+#include "checkpoint/regrouping.h"
 #include "core/error.h"
 #include "core/host.h"
 #include "core/random.h"
@@ -20,8 +23,8 @@ bool is_redundant(std::string_view name, const StoredTensor& tensor) {
     return std::ranges::any_of(endings, [&](std::string_view ending) { return name.ends_with(ending); });
   };
   return ends_in_any({".inv_freq", ".attn.bias", ".attn.masked_bias", ".weight_shape", ".input_scale",
-                      ".input_global_scale", ".input_zero_point", ".q_scale", ".k_scale", ".v_scale",
-                      ".kv_scale"}) ||
+                      ".input_global_scale", ".activation_scale", ".input_zero_point", ".q_scale", ".k_scale",
+                      ".v_scale", ".kv_scale"}) ||
          (ends_in_any({".bias", "_zero_point"}) &&
           tensor.bytes.find_first_not_of('\0') == std::string_view::npos);
 }
@@ -33,6 +36,15 @@ uint64_t hash_samples(const TensorFiles& files, uint64_t hash = 0) {
       hash = Random(hash).bits(static_cast<uint8_t>(byte));
   }
   return hash;
+}
+
+constexpr std::string_view kTextModule = "language_model.";
+
+// peft names a multimodal model's layers without their module where it has loaded the text model alone.
+bool is_for_text_model(const Adapter& adapter) {
+  return std::ranges::none_of(adapter.files().tensors(), [](const auto& named) {
+    return named.first.find(kTextModule) != std::string::npos;
+  });
 }
 
 std::string hex(uint64_t hash) { return fmt::format("{:016x}", hash); }
@@ -47,7 +59,7 @@ Checkpoint::Checkpoint(Path path, std::shared_ptr<const Adapter> adapter)
     open_folder();
   }
   for (const Parameter& parameter : ParameterTable(config_.spec)) parts_.push_back(base_parts(parameter));
-  refuse_unused_tensors();
+  set_aside_other_tensors();
   if (adapter_) attach_adapter();
   note_encodings();
 }
@@ -56,7 +68,18 @@ void Checkpoint::open_folder() {
   config_ = read_model_config(path_);
   files_ = TensorFiles::of_model(path_);
   files_.rename([&](const std::string& stored) { return config_.family->usual_name(stored); });
+  if (config_.family->is_multimodal() && adapter_ && is_for_text_model(*adapter_)) keep_text_model();
+  regroup_tensors(files_, config_);
   if (config_.spec.tied_head) settle_tied_head();
+}
+
+void Checkpoint::keep_text_model() {
+  TensorFiles::Tensors tensors = files_.tensors();
+  std::erase_if(tensors,
+                [&](const auto& named) { return config_.family->carries(named.first, config_.spec); });
+  files_.replace_tensors(std::move(tensors));
+  files_.rename([](const std::string& name) { return boost::erase_first_copy(name, kTextModule); });
+  tonic::keep_text_model(config_);
 }
 
 // An adapter's tensors are arranged as the family's are, even where a GGUF file's are not.
@@ -158,17 +181,25 @@ void Checkpoint::settle_tied_head() {
   }
 }
 
-void Checkpoint::refuse_unused_tensors() const {
+void Checkpoint::set_aside_other_tensors() {
   std::set<const StoredTensor*> used;
   for (const std::vector<Part>& parts : parts_) {
     for (const Part& part : parts) std::ranges::copy(part.reader.tensors(), std::inserter(used, used.end()));
   }
   const std::string head = table_part(config_, Role::head).name;
+  TensorFiles::Tensors carried;
   for (const auto& [name, tensor] : files_.tensors()) {
-    require(used.contains(&tensor) || name == head || is_redundant(name, tensor),
-            "{} has no place in the {} model that config.json describes", tensor.origin,
-            config_.family->name());
+    if (used.contains(&tensor) || name == head) continue;
+    if (config_.family->carries(name, config_.spec)) {
+      carried.emplace(name, tensor);
+    } else {
+      require(is_redundant(name, tensor), "{} has no place in the {} model that config.json describes",
+              tensor.origin, config_.family->name());
+    }
   }
+  if (carried.empty()) return;
+  config_.carried = files_;
+  config_.carried.replace_tensors(std::move(carried));
 }
 
 std::string Checkpoint::fingerprint() const {

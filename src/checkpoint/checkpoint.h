@@ -12,7 +12,7 @@
 namespace tonic {
 
 // A Hugging Face model folder or a GGUF file, mapped into memory. Opening it checks that the tensors are
-// those that the configuration describes, no more and no fewer.
+// those that the configuration describes and those that its family carries, no more and no fewer.
 class Checkpoint {
  public:
   // With an adapter, the weights are read as if it had been merged into them.
@@ -54,9 +54,10 @@ class Checkpoint {
   };
 
   void open_folder();
+  void keep_text_model();
   std::vector<Part> base_parts(const Parameter& parameter) const;
   void settle_tied_head();
-  void refuse_unused_tensors() const;
+  void set_aside_other_tensors();
   void attach_adapter();
   Part adapted(const StoredPart& place, StoredPart stored, const Adapter::Change& change) const;
   void refuse_unused_changes(const Adapter::Change& head) const;

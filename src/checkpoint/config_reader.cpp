@@ -82,13 +82,27 @@ std::vector<int64_t> ConfigReader::integers(std::string_view key) {
   return noted(key, values);
 }
 
+template <class T>
+std::vector<T> ConfigReader::list(std::string_view key, bool (*is_item)(const Json&),
+                                  std::string_view expected) {
+  const Json* items = read(key);
+  if (items == nullptr) return {};
+  if (!items->is_array() || !std::all_of(items->begin(), items->end(), is_item)) reject(key, expected);
+  return noted(key, items->get<std::vector<T>>());
+}
+
+std::vector<double> ConfigReader::numbers(std::string_view key) {
+  return list<double>(
+      key, [](const Json& item) { return item.is_number(); }, "a list of numbers");
+}
+
 std::vector<std::string> ConfigReader::texts(std::string_view key) {
-  const Json* list = read(key);
-  if (list == nullptr) return {};
-  const auto is_text = [](const Json& value) { return value.is_string(); };
-  if (!list->is_array() || !std::all_of(list->begin(), list->end(), is_text))
-    reject(key, "a list of strings");
-  return noted(key, list->get<std::vector<std::string>>());
+  return list<std::string>(
+      key, [](const Json& item) { return item.is_string(); }, "a list of strings");
+}
+
+void ConfigReader::keep(std::string_view key) {
+  if (const Json* value = read(key)) noted(key, *value);
 }
 
 ConfigReader ConfigReader::section(std::string_view key) {

@@ -30,6 +30,7 @@ class ConfigReader {
   std::vector<std::string> keys() const;
   bool has(std::string_view key) const { return find(key) != nullptr; }
   bool is_absent(std::string_view key) const;  // Not even null.
+  bool is_null(std::string_view key) const { return !has(key) && !is_absent(key); }
 
   // From now on `key`, where it is absent, is read from `other`.
   void alias(const std::string& key, const std::string& other) { aliases_[key] = other; }
@@ -43,6 +44,7 @@ class ConfigReader {
 
   // Lists, of which one number counts as one and null as empty.
   std::vector<int64_t> integers(std::string_view key);
+  std::vector<double> numbers(std::string_view key);
   std::vector<std::string> texts(std::string_view key);
 
   // A nested object, with notes of its own. An absent one reads as empty.
@@ -50,6 +52,9 @@ class ConfigReader {
 
   // Refuses the field unless it is null, absent or one of `supported`, which is JSON with commas between.
   void support_only(std::string_view key, std::string_view supported);
+
+  // Notes the field as it is, if it is there.
+  void keep(std::string_view key);
 
   // Whether anything above has asked for the field.
   bool was_read(std::string_view key) const { return read_.contains(key); }
@@ -64,6 +69,9 @@ class ConfigReader {
 
   template <class T>
   T noted(std::string_view key, T value);
+
+  template <class T>
+  std::vector<T> list(std::string_view key, bool (*is_item)(const Json&), std::string_view expected);
 
   const Json* object_;
   std::string origin_;

@@ -49,6 +49,42 @@ Json token_id_fields(const ModelConfig& config) {
   return fields;
 }
 
+// YaRN's purpose is a longer context, for which model cards do not ask to raise max_position_embeddings too.
+void extend_context(ModelSpec& spec) {
+  for (const AttentionSpec& attention : attentions_of(spec)) {
+    const auto* yarn = std::get_if<YarnScaling>(&attention.rotary.scaling);
+    if (yarn == nullptr) continue;
+    const double stretched = std::min<double>(yarn->factor * yarn->original_context, ModelSpec::kMaxExtent);
+    spec.context = std::max(spec.context, static_cast<int64_t>(stretched));
+  }
+}
+
+// Looking a key up takes linear time, so only Tonic's few fields are searched.
+void append_missing(Json& fields, const Json& others) {
+  const Json own = fields;
+  for (const auto& [key, value] : others.items()) {
+    if (!own.contains(key)) fields.get_ref<Json::object_t&>().emplace_back(key, value);
+  }
+}
+
+// The head may be tied at either level, and the tensors have the last word.
+ModelConfig read_multimodal_config(const Family& named, const Json& json, ConfigReader& fields,
+                                   const Path& folder) {
+  ConfigReader text = fields.section("text_config");
+  const Family& family = find_multimodal_family(named.name(), text.text("model_type", named.name()),
+                                                fields.origin() + ": text_config.model_type");
+  text.notes().clear();
+  ModelConfig config = read_model_fields(family, text);
+  config.spec.tied_head |= fields.flag("tie_word_embeddings", family.name() == "mistral3");
+  read_token_ids(text, config);
+  config.other_fields =
+      std::make_shared<const Json>(Json{{"text_config", unread_fields(json.at("text_config"), text)}});
+  for (const char* name : kProcessorFiles) {
+    if (exists(folder / name)) config.processor_files[name] = read_text(folder / name);
+  }
+  return config;
+}
+
 }  // namespace
 
 ModelConfig read_model_fields(const Family& family, ConfigReader& fields) {
@@ -62,6 +98,7 @@ ModelConfig read_model_fields(const Family& family, ConfigReader& fields) {
   } catch (const Error& error) {
     fail("{}: {}", fields.origin(), error.what());
   }
+  extend_context(config.spec);
   for (const char* key : kNoiseFields) {
     if (fields.has(key) && fields.number(key) != 0) config.noise_fields.emplace_back(key);
   }
@@ -70,9 +107,10 @@ ModelConfig read_model_fields(const Family& family, ConfigReader& fields) {
 }
 
 Json model_fields(const ModelConfig& config) {
-  Json fields = {{"model_type", config.family->saved_as().name()}};
+  Json fields = {{"model_type", config.family->text_model().saved_as().name()}};
   fields.update(*config.fields);
   fields["vocab_size"] = config.spec.vocabulary;
+  if (config.spec.layer_input_width > 0) fields["vocab_size_per_layer_input"] = config.spec.vocabulary;
   fields["tie_word_embeddings"] = config.spec.tied_head;
   return fields;
 }
@@ -82,7 +120,8 @@ StoredPart table_part(const ModelConfig& config, Role role) {
                         .layer = kNoLayer,
                         .kind = ParameterKind::table,
                         .rows = config.spec.vocabulary,
-                        .cols = config.spec.hidden};
+                        .cols = config.spec.hidden,
+                        .segments = {config.spec.vocabulary}};
   return config.family->parts(table, config.spec).front();
 }
 
@@ -92,13 +131,40 @@ ModelConfig read_model_config(const Path& folder) {
   ConfigReader fields(json, path.string());
   const Family& family = find_family(fields.text("model_type"), path.string() + ": model_type");
   fields.notes().clear();
-  ModelConfig config = read_model_fields(family, fields);
+  ModelConfig config = family.is_multimodal() ? read_multimodal_config(family, json, fields, folder)
+                                              : read_model_fields(family, fields);
   config.schemes = QuantizationSchemes(fields.section("quantization_config"));
   read_token_ids(fields, config);
-  if (&family.saved_as() == &family)
-    config.other_fields = std::make_shared<const Json>(unread_fields(json, fields));
+  if (&family.saved_as() == &family) {
+    Json others = unread_fields(json, fields);
+    if (config.other_fields) append_missing(others, *config.other_fields);
+    config.other_fields = std::make_shared<const Json>(std::move(others));
+  }
   read_generation_config(folder, config);
   return config;
+}
+
+std::vector<std::string> carried_modules(const ModelConfig& config) {
+  std::vector<std::string> modules;
+  for (const auto& [name, tensor] : config.carried.tensors()) {
+    if (tensor.shape.size() == 2 && name.ends_with(".weight"))
+      modules.push_back(name.substr(0, name.rfind('.')));
+  }
+  return modules;
+}
+
+std::string text_only_note(const ModelConfig& config) {
+  if (!config.family->is_multimodal()) return {};
+  return fmt::format(
+      "This {} model is multimodal. Tonic uses its text model alone, and an export keeps the other {} "
+      "tensors.",
+      config.family->name(), config.carried.tensors().size());
+}
+
+void keep_text_model(ModelConfig& config) {
+  config.family = &config.family->text_model();
+  config.other_fields = std::make_shared<const Json>(config.other_fields->at("text_config"));
+  config.processor_files.clear();
 }
 
 void read_generation_config(const Path& folder, ModelConfig& config) {
@@ -114,17 +180,22 @@ void write_model_config(const Path& folder, const ModelConfig& config, WeightFor
                         std::span<const std::string> unquantized_modules) {
   Json fields = {{"architectures", Json::array({config.family->saved_as().architecture()})}};
   fields.update(model_fields(config));
+  if (config.family->is_multimodal()) {
+    Json text = model_fields(config);
+    text.update(token_id_fields(config));
+    append_missing(text, config.other_fields->at("text_config"));
+    fields = {{"architectures", fields["architectures"]},
+              {"model_type", config.family->name()},
+              {"text_config", text},
+              {"tie_word_embeddings", config.spec.tied_head}};
+  }
   fields.update(token_id_fields(config));
   fields["torch_dtype"] = format.dtype == DType::f32 ? "float32" : "bfloat16";
   if (!format.projections.is_plain())
     fields["quantization_config"] = quantization_fields(format.projections, unquantized_modules);
-  if (config.other_fields) {
-    const Json own = fields;  // Looking a key up takes linear time, so only Tonic's few fields are searched.
-    for (const auto& [key, value] : config.other_fields->items()) {
-      if (!own.contains(key)) fields.get_ref<Json::object_t&>().emplace_back(key, value);
-    }
-  }
+  if (config.other_fields) append_missing(fields, *config.other_fields);
   write_json(folder / "config.json", fields);
+  for (const auto& [name, text] : config.processor_files) write_file(folder / name, text);
   write_generation_config(folder, config);
 }
 

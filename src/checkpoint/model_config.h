@@ -2,6 +2,7 @@
 
 // What a model folder says about its model, in config.json and generation_config.json.
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -9,6 +10,7 @@
 
 #include "checkpoint/families/family.h"
 #include "checkpoint/quantized/schemes.h"
+#include "checkpoint/safetensors.h"
 #include "model/model.h"
 
 namespace tonic {
@@ -23,12 +25,17 @@ struct ModelConfig {
   const Family* family = nullptr;
   ModelSpec spec;
 
-  // What the spec was read from, with the defaults spelled out. Only the spec's vocabulary and tied_head may
-  // be changed afterwards.
+  // What the spec was read from, which in a multimodal model is `text_config`, with the defaults spelled out.
+  // Only the spec's vocabulary and tied_head may be changed afterwards.
   std::shared_ptr<const Json> fields;
 
   // The fields of config.json that Tonic has no use for, which are carried along. It may be null.
   std::shared_ptr<const Json> other_fields;
+
+  // Likewise the tensors that the family carries(), with the files that they lie in, and a multimodal model's
+  // settings for its other inputs, by the names of their files.
+  TensorFiles carried;
+  std::map<std::string, std::string> processor_files;
 
   // As a Checkpoint's files hold the matrices, or the model that a preset stands for.
   Encodings encodings;
@@ -44,16 +51,29 @@ struct ModelConfig {
   std::string generation_config;
 };
 
+constexpr const char* kProcessorFiles[] = {"preprocessor_config.json", "processor_config.json",
+                                           "video_preprocessor_config.json"};
+
 // The family's reading of some fields, once it has passed validate().
 ModelConfig read_model_fields(const Family& family, ConfigReader& fields);
 
-// The fields that describe the model, beginning with its `model_type`.
+// The fields that describe the text model, beginning with its `model_type`.
 Json model_fields(const ModelConfig& config);
 
 // The tensor of the embedding, or of the head as if it were not tied.
 StoredPart table_part(const ModelConfig& config, Role role);
 
 ModelConfig read_model_config(const Path& folder);
+
+// The modules among the carried tensors that other programs may take for linear layers.
+std::vector<std::string> carried_modules(const ModelConfig& config);
+
+// For a multimodal model, a sentence that says what Tonic does with it. Otherwise empty.
+std::string text_only_note(const ModelConfig& config);
+
+// Forgets all of a multimodal model but its text model.
+void keep_text_model(ModelConfig& config);
+
 void write_model_config(const Path& folder, const ModelConfig& config, WeightFormat format,
                         std::span<const std::string> unquantized_modules);
 

@@ -1,11 +1,13 @@
 #include "checkpoint/presets.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/sizes.h"
 
 namespace tonic {
 namespace {
@@ -22,7 +24,12 @@ struct Preset {
   bool mxfp4_experts = false;
 
   int64_t head_dim = 0;  // Zero shares out the hidden size.
+
+  std::string_view other_fields = "{}";
 };
+
+constexpr std::string_view kQwen35Fields = R"({"linear_num_key_heads": 16, "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128, "linear_value_head_dim": 128, "rope_theta": 1e7})";
 
 constexpr Preset kPresets[] = {
     {"tiny", "llama", 256, 4, 8, 4, 512, 1000, 512, true},
@@ -36,6 +43,16 @@ constexpr Preset kPresets[] = {
     {"qwen3-8b", "qwen3", 4096, 36, 32, 8, 12288, 151936, 40960, false},
     {"qwen3-30b-a3b", "qwen3_moe", 2048, 48, 32, 4, 768, 151936, 40960, false, 128, 8, false, 128},
     {"gpt-oss-20b", "gpt_oss", 2880, 24, 64, 8, 2880, 201088, 131072, false, 32, 4, true, 64},
+    {"qwen3.5-0.8b", "qwen3_5_text", 1024, 24, 8, 2, 3584, 248320, 262144, true, 8, 2, false, 256,
+     R"({"linear_num_key_heads": 16, "linear_num_value_heads": 16, "linear_key_head_dim": 128, "linear_value_head_dim": 128, "rope_theta": 1e7})"},
+    {"qwen3.5-9b", "qwen3_5_text", 4096, 32, 16, 4, 12288, 248320, 262144, false, 8, 2, false, 256,
+     kQwen35Fields},
+    {"qwen3.5-35b-a3b", "qwen3_5_moe_text", 2048, 40, 16, 2, 512, 248320, 262144, false, 256, 8, false, 256,
+     kQwen35Fields},
+    {"gemma3-1b", "gemma3_text", 1152, 26, 4, 1, 6912, 262144, 32768, true, 8, 2, false, 256,
+     R"({"sliding_window": 512})"},
+    {"gemma4-31b", "gemma4_text", 5376, 60, 32, 16, 21504, 262144, 262144, true, 8, 2, false, 256,
+     R"({"sliding_window": 1024, "attention_k_eq_v": true, "num_global_key_value_heads": 4, "final_logit_softcapping": 30})"},
 };
 
 const Preset& find_preset(std::string_view name) {
@@ -55,16 +72,26 @@ Json fields_of(const Preset& preset, const Json& overrides, const std::string& o
   require(preset.head_dim > 0 || chosen.has("head_dim") || hidden % heads == 0,
           "{}: hidden_size {} is not a multiple of num_attention_heads {}", origin, hidden, heads);
 
-  size("head_dim", preset.head_dim > 0 ? preset.head_dim : hidden / heads);
+  const int64_t head_dim = size("head_dim", preset.head_dim > 0 ? preset.head_dim : hidden / heads);
   size("num_key_value_heads", preset.kv_heads == preset.heads ? heads : preset.kv_heads);
-  size("moe_intermediate_size", size("intermediate_size", preset.intermediate));
+  size("shared_expert_intermediate_size",
+       size("moe_intermediate_size", size("intermediate_size", preset.intermediate)));
   size("num_experts", size("num_local_experts", preset.experts));
   Json fields = {{"vocab_size", preset.vocabulary},
                  {"num_hidden_layers", preset.layers},
                  {"max_position_embeddings", preset.context},
                  {"tie_word_embeddings", preset.tied},
                  {"num_experts_per_tok", preset.active_experts},
-                 {"pad_token_id", nullptr}};
+                 {"pad_token_id", nullptr},
+                 {"query_pre_attn_scalar", head_dim},
+                 {"attention_multiplier", 1 / std::sqrt(head_dim)},
+                 {"global_head_dim", 2 * head_dim},
+                 {"hidden_size_per_layer_input", 0},
+                 {"linear_num_key_heads", heads},
+                 {"linear_num_value_heads", heads},
+                 {"linear_key_head_dim", ceil_div(3 * head_dim, 4)},
+                 {"linear_value_head_dim", 2 * ceil_div(3 * head_dim, 4)}};
+  fields.update(parse_json(preset.other_fields, preset.name));
   fields.update(chosen.notes());
   fields.update(overrides);
   fields["num_local_experts"] = chosen.notes().at("num_experts");
@@ -88,7 +115,7 @@ ModelConfig preset_config(std::string_view name, const Family& family, const Jso
   const Json changes = overrides != nullptr ? *overrides : Json::object();
   const Json fields = fields_of(find_preset(name), changes, origin);
   ConfigReader reader(fields, origin);
-  ModelConfig config = read_model_fields(family.saved_as(), reader);
+  ModelConfig config = read_model_fields(family.text_model().saved_as(), reader);
   for (const auto& change : changes.items()) {
     require(reader.was_read(change.key()), "{}: {} has no field \"{}\": choose from {}", origin,
             config.family->name(), change.key(),

@@ -71,7 +71,7 @@ StoredTensor read_entry(const Json& entry, std::string_view data, const std::str
   const int64_t bytes = offsets[1] - offsets[0];
   require(type == StoredType::other || bytes == bytes_of(type, shape),
           "{} has {} bytes, which do not match its shape {}", origin, bytes, describe(shape));
-  return {origin, type, shape, data.substr(offsets[0], bytes)};
+  return {origin, type, shape, data.substr(offsets[0], bytes), nullptr, *dtype};
 }
 
 // The format allows neither overlaps nor gaps, so either is a sign of damage.
@@ -155,12 +155,16 @@ void TensorFiles::add_safetensors(const Path& path) {
 
 void TensorFiles::add_file(const Path& path, const std::function<Tensors(std::string_view)>& parse) {
   if (origin_.empty()) origin_ = path;
-  const std::string_view bytes = files_.emplace_back(std::make_unique<WatchedFile>(path))->bytes();
+  const std::string_view bytes = files_.emplace_back(std::make_shared<WatchedFile>(path))->bytes();
   require(!bytes.starts_with("version https://git-lfs"), "{} is a Git LFS pointer: run `git lfs pull`",
           path.string());
   Tensors added = parse(bytes);
   tensors_.merge(added);
   if (!added.empty()) fail("{} is in another shard too", added.begin()->second.origin);
+}
+
+std::string_view TensorFiles::hold(std::string bytes) {
+  return *held_.emplace_back(std::make_shared<std::string>(std::move(bytes)));
 }
 
 int64_t TensorFiles::file_bytes() const {
@@ -233,10 +237,12 @@ TensorWriter::TensorWriter(const Path& path, std::span<const TensorEntry> entrie
     const auto type =
         static_cast<StoredType>(std::ranges::find(kTypes, entry.dtype, &TypeInfo::dtype) - kTypes);
     require(type != StoredType::other, "{} tensors cannot be stored", name_of(entry.dtype));
-    const int64_t begin = std::exchange(bytes_left_, bytes_left_ + bytes_of(type, entry.shape));
-    header +=
-        fmt::format(R"(,{}:{{"dtype":"{}","shape":{},"data_offsets":[{},{}]}})", Json(entry.name).dump(),
-                    info_of(type).name, describe(entry.shape), begin, bytes_left_);
+    const StoredTensor* original = entry.copy_of;
+    const int64_t bytes = original != nullptr ? std::ssize(original->bytes) : bytes_of(type, entry.shape);
+    const int64_t begin = std::exchange(bytes_left_, bytes_left_ + bytes);
+    header += fmt::format(R"(,{}:{{"dtype":{},"shape":{},"data_offsets":[{},{}]}})", Json(entry.name).dump(),
+                          Json(original != nullptr ? original->type_name : info_of(type).name).dump(),
+                          describe(entry.shape), begin, bytes_left_);
   }
   header += '}';
   header.resize(round_up(std::ssize(header), sizeof(uint64_t)), ' ');  // Aligns the data.

@@ -32,6 +32,7 @@ struct StoredTensor {
   Shape shape;
   std::string_view bytes;             // In the mapped file, and not necessarily aligned.
   const BlockType* blocks = nullptr;  // For a quantized tensor of a GGUF file, whose type is `other`.
+  std::string type_name;              // As a safetensors file spells it.
 
   // Converts the elements from `first` on.
   void read(int64_t first, int64_t count, float* values) const;
@@ -53,7 +54,10 @@ class TensorFiles {
 
   const Tensors& tensors() const { return tensors_; }
 
-  // The new ones must lie in the same files.
+  // Bytes that last as long as the files do, for a tensor that is put together from others.
+  std::string_view hold(std::string bytes);
+
+  // The new ones must lie in the same files, or in what they hold.
   void replace_tensors(Tensors tensors) { tensors_ = std::move(tensors); }
 
   int64_t file_bytes() const;
@@ -76,7 +80,8 @@ class TensorFiles {
   void add_safetensors(const Path& path);
 
   Path origin_;
-  std::vector<std::unique_ptr<WatchedFile>> files_;
+  std::vector<std::shared_ptr<const WatchedFile>> files_;  // Copies of this object share them.
+  std::vector<std::shared_ptr<const std::string>> held_;
   Tensors tensors_;
 };
 
@@ -87,6 +92,7 @@ struct TensorEntry {
   std::string name;
   DType dtype;
   Shape shape;
+  const StoredTensor* copy_of = nullptr;  // If so, it has that one's type, whatever it is.
 };
 
 // Writes a file from front to back, so that no tensor need be in memory whole.

@@ -23,18 +23,22 @@ struct Output {
   enum Holds : uint8_t { values, scales, shape } holds = values;
 
   int64_t bytes() const {
+    if (entry.copy_of != nullptr) return std::ssize(entry.copy_of->bytes);
     return std::reduce(entry.shape.begin(), entry.shape.end(), size_of(entry.dtype), std::multiplies{});
   }
 
   // The three tensors of a matrix in integers are written together, and each is a whole number of words.
-  int64_t alignment() const { return encoding.is_integer() ? 4 : size_of(entry.dtype); }
+  int64_t alignment() const {
+    if (entry.copy_of != nullptr) return std::gcd<int64_t>(bytes(), sizeof(double));
+    return encoding.is_integer() ? 4 : size_of(entry.dtype);
+  }
 };
 
 // vLLM fuses the parts of a parameter, so they must all be stored alike.
 bool is_quantized(const Parameter& parameter, std::span<const StoredPart> parts, WeightFormat format) {
   const Encoding& encoding = format.projections;
   const auto fits = [&](const StoredPart& part) {
-    return !encoding.is_plain() && part.is_plain() &&
+    return !encoding.is_plain() && part.is_plain() && part.matrices == 1 &&
            part.rows % (encoding.is_integer() ? 2 : encoding.group_rows) == 0 &&
            (!encoding.is_grouped() || part.cols % encoding.group_cols == 0);
   };
@@ -82,13 +86,14 @@ std::vector<Output> plan_outputs(const ModelConfig& config, WeightFormat format)
 std::vector<std::string> unquantized_modules(const ModelConfig& config, std::span<const Output> outputs) {
   const ParameterTable table(config.spec);
   std::vector<std::string> modules = {"lm_head"};
+  std::ranges::copy(carried_modules(config), std::back_inserter(modules));
   bool has_wide_experts = false;
   for (const Output& output : outputs) {
     if (!output.encoding.is_plain()) continue;
     const Parameter& parameter = table[output.parameter];
-    const bool is_router = parameter.role == Role::router && parameter.kind != ParameterKind::bias;
+    const bool is_gate = parameter.kind == ParameterKind::table && parameter.layer != kNoLayer;
     const bool is_projection = parameter.kind == ParameterKind::projection;
-    if (is_router || (is_projection && !parameter.routed)) modules.push_back(output.part.module());
+    if (is_gate || (is_projection && !parameter.routed)) modules.push_back(output.part.module());
     if (is_projection && parameter.routed) has_wide_experts = true;
   }
   // vLLM takes even a stack of experts for linear layers, and asks after each by a name of its own making.
@@ -140,6 +145,8 @@ class WeightWriter {
 
   void write(const Output& output) {
     const StoredPart& part = output.part;
+    if (output.entry.copy_of != nullptr)
+      return file_.write(output.entry.copy_of->bytes.data(), output.bytes());
     if (output.encoding.is_integer()) {
       if (output.holds == Output::values) write_integers(output);
       return;
@@ -243,14 +250,18 @@ void write_shards(const Path& folder, std::span<const std::vector<Output>> shard
 
 void write_model(const Path& folder, const ModelConfig& config, WeightFormat format,
                  const RowReader& read_rows, int64_t shard_bytes, const Rounder& round) {
-  const std::vector<Output> outputs = plan_outputs(config, format);
+  std::vector<Output> outputs = plan_outputs(config, format);
+  const std::vector<std::string> unquantized = unquantized_modules(config, outputs);
+  for (const auto& [name, tensor] : config.carried.tensors())
+    outputs.push_back({{name, DType::u8, tensor.shape, &tensor}});
   const std::vector<std::vector<Output>> shards = plan_shards(outputs, shard_bytes);
   if (shards.size() == 1) {
     write_shard(folder / "model.safetensors", shards.front(), read_rows, round);
   } else {
     write_shards(folder, shards, read_rows, round);
   }
-  write_model_config(folder, config, format, unquantized_modules(config, outputs));
+  config.carried.require_unchanged();
+  write_model_config(folder, config, format, unquantized);
 }
 
 double quantized_share(const ModelConfig& config, WeightFormat format) {

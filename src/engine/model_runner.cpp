@@ -43,10 +43,28 @@ int64_t gpu_share(const Model& model, const EngineOptions& options) {
   return static_cast<int64_t>(options.gpu_memory_utilization * (free_bytes + model.bytes())) - model.bytes();
 }
 
+// What the cache may take by default, once `working_bytes` are set aside.
+int64_t cache_budget(const Model& model, const EngineOptions& options, int64_t working_bytes) {
+  constexpr int64_t kHostShare = 4;  // A host has other work to do.
+  if (!model.backend().info().is_host) return gpu_share(model, options) - working_bytes;
+  return (model.backend().free_bytes() / options.sharers - working_bytes) / kHostShare;
+}
+
+// Recurrent states take up to half of the budget, or all of it where the pages have a size of their own. If
+// that is too little, fewer sequences run at once.
+void fit_state_slots(const EngineOptions& options, int64_t slot_bytes, int64_t budget, Limits& limits) {
+  constexpr int64_t kFewestSnapshots = 4;
+  const int64_t snapshots = limits.caches_prefixes ? std::max(limits.sequences, kFewestSnapshots) : 0;
+  const int64_t fitting = budget / (options.cache_tokens > 0 ? 1 : 2) / slot_bytes;
+  limits.state_slots =
+      std::clamp<int64_t>(fitting, std::min<int64_t>(snapshots + 1, 2), limits.sequences + snapshots);
+  limits.sequences =
+      std::min(limits.sequences, limits.state_slots - (snapshots > 0 ? ceil_div(limits.state_slots, 8) : 0));
+}
+
 // How many pages the KV cache gets, once `working_bytes` are set aside.
 int64_t cache_pages(const Model& model, const EngineOptions& options, const Limits& limits,
                     int64_t page_bytes, int64_t working_bytes) {
-  constexpr int64_t kHostShare = 4;  // A host has other work to do.
   const int64_t free_bytes = model.backend().free_bytes() / options.sharers;
   const int groups = limits.groups.count();
 
@@ -58,8 +76,7 @@ int64_t cache_pages(const Model& model, const EngineOptions& options, const Limi
     return pages;
   }
 
-  const int64_t budget = model.backend().info().is_host ? (free_bytes - working_bytes) / kHostShare
-                                                        : gpu_share(model, options) - working_bytes;
+  const int64_t budget = cache_budget(model, options, working_bytes);
   require(
       budget >= page_bytes * groups,
       "no memory is left for a KV cache: {} is free beside the weights, and the activations need {}; lower "
@@ -91,9 +108,12 @@ ModelRunner::ModelRunner(const Model& model, const EngineOptions& options)
       exchange_(backend_, pool_, limits_) {
   arena_bytes_ = largest_arena();
   if (options.step_tokens == 0) shrink_steps(gpu_share(model, options));
-  limits_.pages = cache_pages(model, options, limits_, layout_.page_bytes(), pool_.bytes() + arena_bytes_);
+  const int64_t working_bytes = pool_.bytes() + arena_bytes_;
+  if (limits_.groups.has_states)
+    fit_state_slots(options, layout_.slot_bytes(), cache_budget(model, options, working_bytes), limits_);
+  limits_.pages = cache_pages(model, options, limits_, layout_.page_bytes(), working_bytes + state_bytes());
   limits_.context = longest_that_fits(limits_);
-  cache_.emplace(pool_, layout_, limits_.pages);
+  cache_.emplace(pool_, layout_, limits_.pages, limits_.state_slots);
   pool_.allocate();
   arena_ = backend_.allocate(arena_bytes_);
 }
@@ -140,7 +160,7 @@ Executable ModelRunner::build(const Shape& shape, const KvCache& cache) const {
 
 int64_t ModelRunner::largest_arena() const {
   Pool never_allocated(backend_);
-  const KvCache cache(never_allocated, layout_, 1);
+  const KvCache cache(never_allocated, layout_, 1, 1);
   const auto arena_for = [&](int64_t rows, int64_t sequences) {
     return build(shape_for(rows, sequences, limits_.step_outputs), cache).arena_bytes();
   };

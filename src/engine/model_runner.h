@@ -39,6 +39,7 @@ class ModelRunner final : public Runner {
   std::vector<Token> finish() override { return exchange_.receive(); }
 
   int64_t cache_bytes() const { return limits_.pages * layout_.page_bytes(); }
+  int64_t state_bytes() const { return limits_.state_slots * layout_.slot_bytes(); }
 
   // The latest step's program. Running it again repeats that step, if the one before had as many outputs.
   const Executable& latest_program() const { return programs_.at(latest_).executable; }

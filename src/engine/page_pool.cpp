@@ -1,7 +1,7 @@
 #include "engine/page_pool.h"
 
 #include <algorithm>
-#include <numeric>
+#include <limits>
 #include <utility>
 
 namespace tonic {
@@ -12,19 +12,28 @@ PagePool::PagePool(const Limits& limits)
       caches_prefixes_(limits.caches_prefixes),
       tree_(groups_.count()),
       pages_(limits.pages),
-      free_(limits.pages) {
-  std::iota(free_.rbegin(), free_.rend(), 0);
+      slots_(limits.state_slots) {}
+
+bool PagePool::must_wait(Lease& lease, std::span<const int32_t> reusable) {
+  if (!groups_.has_states) return false;
+  identify(lease, reusable);
+  const int64_t places = cached_places(lease, true);
+  if (places == 0) return slots_.available() == 0;
+  const int32_t snapshot = lease.prefixes[places - 1]->snapshot;
+  const auto writes_it = [&](const HeldSlot& held) { return held.is_written && held.number == snapshot; };
+  return slots_.available() < (slots_.is_used(snapshot) ? 1 : 2) ||
+         std::ranges::any_of(held_slots_, writes_it);
 }
 
 std::optional<int64_t> PagePool::start(Lease& lease, std::span<const int32_t> reusable, int64_t length,
                                        int64_t spare) {
   identify(lease, reusable);
-  const int64_t places = cached_places(lease);
+  const int64_t places = cached_places(lease, groups_.has_states);
 
   // A page that others are using costs nothing, unless a window will leave it behind and need another.
   int64_t needed = groups_.most_pages(length, step_tokens_);
   for (const PrefixTree::Prefix* prefix : std::span(lease.prefixes).first(places)) {
-    for (int group = 0; group < groups_.full; ++group) needed -= pages_[prefix->pages[group]].users > 0;
+    for (int group = 0; group < groups_.full; ++group) needed -= pages_.is_used(prefix->pages[group]);
   }
   if (needed + spare > available_pages()) return std::nullopt;
 
@@ -33,10 +42,53 @@ std::optional<int64_t> PagePool::start(Lease& lease, std::span<const int32_t> re
   for (int64_t place = 0; place < places; ++place) {
     for (int group = 0; group < groups_.count(); ++group) {
       lease.pages.push_back(holds(lease, place, group) ? lease.prefixes[place]->pages[group] : 0);
-      if (holds(lease, place, group)) share(lease.pages.back());
+      if (holds(lease, place, group)) pages_.share(lease.pages.back());
     }
   }
+  if (groups_.has_states) start_state(lease, places, std::ssize(reusable));
   return places * kPageTokens;
+}
+
+// A template's last few tokens, which open the reply, are often gone from the next turn's prompt.
+void PagePool::start_state(Lease& lease, int64_t places, int64_t reusable) {
+  constexpr int64_t kOpeningTokens = 7;
+  if (places > 0) slots_.share(lease.resumed = lease.prefixes[places - 1]->snapshot);
+  lease.slot = slots_.take(tree_);
+  if (!caches_prefixes_) return;
+  const int64_t near_end = (reusable - kOpeningTokens) / kPageTokens;
+  const int64_t branch = cached_places(lease, false);
+  if (near_end > places) lease.landmarks.push_back(near_end * kPageTokens);
+  if (branch > places && branch < near_end) lease.landmarks.push_back(branch * kPageTokens);
+}
+
+int64_t PagePool::furthest_end(const Lease& lease) {
+  return lease.landmarks.size() > 1 ? lease.landmarks.front() - 1 : std::numeric_limits<int64_t>::max();
+}
+
+StateSlots PagePool::advance_state(Lease& lease, int64_t begin, int64_t end) {
+  constexpr int64_t kLongPiece = 256;
+  if (!groups_.has_states) return {};
+  StateSlots slots{.read = lease.slot, .write = lease.slot};
+  if (lease.resumed != kNoBlock)
+    held_slots_.push_back({slots.read = std::exchange(lease.resumed, kNoBlock), false});
+  lease.in_slot = end;
+  if (lease.landmarks.empty()) return slots;
+
+  const bool matters = lease.landmarks.back() <= end;
+  const int64_t position = matters ? lease.landmarks.back() : end / kPageTokens * kPageTokens;
+  if (matters) lease.landmarks.pop_back();
+  if ((!matters && position - begin < kLongPiece) || slots_.available() == 0) return slots;
+  PrefixTree::Prefix* const prefix = lease.prefixes[position / kPageTokens - 1];
+  if (prefix->snapshot != kNoBlock) return slots;
+  slots.snapshot = slots_.take(tree_);
+  slots.snapshot_position = static_cast<int32_t>(position);
+  slots_.publish(slots.snapshot, prefix, prefix->snapshot);
+  held_slots_.push_back({slots.snapshot, true, matters});
+  return slots;
+}
+
+void PagePool::end_step() {
+  for (const HeldSlot& held : std::exchange(held_slots_, {})) slots_.release(held.number, held.matters);
 }
 
 void PagePool::identify(Lease& lease, std::span<const int32_t> tokens) {
@@ -49,14 +101,15 @@ void PagePool::identify(Lease& lease, std::span<const int32_t> tokens) {
 }
 
 // A prefix can be resumed if the full groups have all of its pages, and the others those within the window.
-int64_t PagePool::cached_places(const Lease& lease) const {
+int64_t PagePool::cached_places(const Lease& lease, bool with_snapshot) const {
   int64_t longest = 0;
   int64_t after_last_gap = 0;
   for (int64_t places = 1; places <= std::ssize(lease.prefixes); ++places) {
     const std::vector<int32_t>& pages = lease.prefixes[places - 1]->pages;
-    const auto missing = std::ranges::find(pages, kNoPage);
+    const auto missing = std::ranges::find(pages, kNoBlock);
     if (missing < pages.begin() + groups_.full) break;
     if (missing != pages.end()) after_last_gap = places;
+    if (with_snapshot && lease.prefixes[places - 1]->snapshot == kNoBlock) continue;
     if (after_last_gap <= groups_.pages_behind(places * kPageTokens)) longest = places;
   }
   return longest;
@@ -65,7 +118,7 @@ int64_t PagePool::cached_places(const Lease& lease) const {
 bool PagePool::grow(Lease& lease, int64_t length) {
   const int64_t wanted = ceil_div(length, kPageTokens) * groups_.count();
   if (wanted - std::ssize(lease.pages) > available_pages()) return false;
-  while (std::ssize(lease.pages) < wanted) lease.pages.push_back(take());
+  while (std::ssize(lease.pages) < wanted) lease.pages.push_back(pages_.take(tree_));
   return true;
 }
 
@@ -75,19 +128,15 @@ void PagePool::publish(Lease& lease, std::span<const int32_t> tokens) {
   const int64_t places = std::min(std::ssize(lease.prefixes), std::ssize(tokens) / kPageTokens);
   for (; lease.published < places; ++lease.published) {
     PrefixTree::Prefix* const prefix = lease.prefixes[lease.published];
-    for (int group = 0; group < groups_.count(); ++group) {
-      if (prefix->pages[group] != kNoPage) continue;
-      prefix->pages[group] = lease.pages[lease.published * groups_.count() + group];
-      pages_[prefix->pages[group]].prefix = prefix;
-      PrefixTree::hold(prefix);
-    }
+    for (int group = 0; group < groups_.count(); ++group)
+      pages_.publish(lease.pages[lease.published * groups_.count() + group], prefix, prefix->pages[group]);
   }
 }
 
 void PagePool::slide(Lease& lease, int64_t position) {
   for (; groups_.windowed > 0 && lease.behind < groups_.pages_behind(position); ++lease.behind) {
     for (int group = groups_.full; group < groups_.count(); ++group) {
-      release(std::exchange(lease.pages[lease.behind * groups_.count() + group], 0));
+      pages_.release(std::exchange(lease.pages[lease.behind * groups_.count() + group], 0));
     }
   }
 }
@@ -95,40 +144,15 @@ void PagePool::slide(Lease& lease, int64_t position) {
 // From the last page back, so that a prefix loses its end before its start.
 void PagePool::end(Lease& lease) {
   for (int64_t index = std::ssize(lease.pages) - 1; index >= 0; --index) {
-    if (holds(lease, index / groups_.count(), index % groups_.count())) release(lease.pages[index]);
+    if (holds(lease, index / groups_.count(), index % groups_.count())) pages_.release(lease.pages[index]);
+  }
+  if (const int64_t places = lease.in_slot / kPageTokens; places > 0 && places <= std::ssize(lease.prefixes))
+    slots_.publish(lease.slot, lease.prefixes[places - 1], lease.prefixes[places - 1]->snapshot);
+  for (const int32_t slot : {lease.resumed, lease.slot}) {
+    if (slot != kNoBlock) slots_.release(slot);
   }
   for (PrefixTree::Prefix* const prefix : lease.prefixes) tree_.release(prefix);
   lease = {};
-}
-
-int32_t PagePool::take() {
-  if (free_.empty()) {
-    const int32_t evicted = cached_.front();
-    cached_.pop_front();
-    free_.push_back(evicted);
-    PrefixTree::Prefix* const prefix = std::exchange(pages_[evicted].prefix, nullptr);
-    std::ranges::replace(prefix->pages, evicted, kNoPage);
-    tree_.release(prefix);
-  }
-  const int32_t number = free_.back();
-  free_.pop_back();
-  pages_[number].users = 1;
-  return number;
-}
-
-void PagePool::share(int32_t number) {
-  Page& page = pages_[number];
-  if (page.users++ == 0) cached_.erase(page.in_cached);
-}
-
-void PagePool::release(int32_t number) {
-  Page& page = pages_[number];
-  if (--page.users > 0) return;
-  if (page.prefix != nullptr) {
-    page.in_cached = cached_.insert(cached_.end(), number);
-  } else {
-    free_.push_back(number);
-  }
 }
 
 }  // namespace tonic

@@ -17,7 +17,7 @@ PrefixTree::Prefix* PrefixTree::extend(Prefix* parent, std::span<const int32_t, 
   const auto [found, is_new] = prefixes_.try_emplace(key);
   Prefix* const prefix = &found->second;
   if (is_new) {
-    *prefix = {std::vector(groups_, kNoPage), &found->first};
+    *prefix = {std::vector(groups_, kNoBlock), &found->first};
     if (parent != nullptr) hold(parent);
   }
   hold(prefix);

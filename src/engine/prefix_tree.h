@@ -12,7 +12,7 @@
 
 namespace tonic {
 
-constexpr int32_t kNoPage = -1;
+constexpr int32_t kNoBlock = -1;
 
 // Gives one identity to equal runs of whole pages from a sequence's start. Tokens are compared, not hashed,
 // so two prompts can never be taken for each other.
@@ -29,9 +29,10 @@ class PrefixTree {
   };
 
   struct Prefix {
-    std::vector<int32_t> pages;  // For each group: the page with its last kPageTokens tokens, or kNoPage.
+    std::vector<int32_t> pages;  // For each group: the page with its last kPageTokens tokens, or kNoBlock.
     const Key* key = nullptr;
-    int64_t holders = 0;  // It lasts as long as it has any. Its children are among them.
+    int32_t snapshot = kNoBlock;  // Of the recurrent layers' state at its end.
+    int64_t holders = 0;          // It lasts as long as it has any. Its children are among them.
   };
 
   explicit PrefixTree(int groups) : groups_(groups) {}

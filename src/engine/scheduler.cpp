@@ -105,6 +105,7 @@ const Step& Scheduler::plan() {
     mask_clock_ += mask_allowance();
     plan_pieces();
   }
+  pages_.end_step();
   if (!step_.adjustments.empty()) step_.adjustments.resize(step_.controls.size());
   ++totals_.steps;
   return step_;
@@ -161,6 +162,7 @@ bool Scheduler::admit(RequestGroup* group, Place place, int64_t promised_pages) 
   Sequence& first = group->waiting.front();
   const std::span<const int32_t> reusable = std::span(first.tokens).first(first.unreported - 1);
   first.lease.salt = first.request.cache_salt;
+  if (pages_.must_wait(first.lease, reusable)) return false;
   const std::optional<int64_t> cached =
       pages_.start(first.lease, reusable, std::ssize(first.tokens), promised_pages + growing * groups);
   first.lacks_pages = !cached;
@@ -213,7 +215,8 @@ bool Scheduler::plan_piece(Sequence& sequence) {
   const bool is_last = &sequence == &running_.back();
   const auto portion = [&](int64_t rest) { return is_last ? rest : ceil_div(rest, 2); };
   const int64_t end =
-      std::min({length, begin + portion(step_budget_ - step_.rows), unplanned - 1 + portion(free_outputs)});
+      std::min({length, begin + portion(step_budget_ - step_.rows), unplanned - 1 + portion(free_outputs),
+                PagePool::furthest_end(sequence.lease)});
   if (!make_room(sequence, end)) return false;
   being_planned(sequence).first = static_cast<int32_t>(step_.controls.size());
   for (int64_t position = unplanned; position <= end && position < sequence.end; ++position) {
@@ -225,7 +228,8 @@ bool Scheduler::plan_piece(Sequence& sequence) {
   step_.pieces.push_back({.tokens = std::span(sequence.tokens).subspan(awaits_token ? 0 : begin, end - begin),
                           .first_position = static_cast<int32_t>(begin),
                           .pages = sequence.lease.pages,
-                          .chosen_in = awaits_token ? earlier.first + earlier.count - 1 : -1});
+                          .chosen_in = awaits_token ? earlier.first + earlier.count - 1 : -1,
+                          .states = pages_.advance_state(sequence.lease, begin, end)});
   step_.rows += end - begin;
   sequence.computed = end;
 

@@ -86,7 +86,10 @@ void share_steps(const Ranks& ranks, Runner& own, const std::function<void(Runne
   if (ranks.size() == 1) return use(own);
 
   // A page has the same number on every rank, so the smallest cache sets the limits.
-  const Limits limits = std::ranges::min(ranks.gather(own.limits()), {}, &Limits::pages);
+  const std::vector<Limits> all = ranks.gather(own.limits());
+  Limits limits = std::ranges::min(all, {}, &Limits::pages);
+  limits.state_slots = std::ranges::min(all, {}, &Limits::state_slots).state_slots;
+  limits.sequences = std::ranges::min(all, {}, &Limits::sequences).sequences;
   if (!ranks.leads()) return follow_steps(ranks, own);
   LeadingRunner leader(ranks, own, limits);
   try {

@@ -28,7 +28,7 @@ Tensor as_floats(Tensor words) {
 StepExchange::StepExchange(Backend& backend, Pool& pool, const Limits& limits)
     : backend_(backend),
       header_(output_words(limits.step_outputs, true) + input_words(limits.step_outputs)),
-      batch_(pool, limits.step_tokens, limits.sequences, limits.context, limits.groups.count(), header_) {
+      batch_(pool, limits.step_tokens, limits.sequences, limits.context, limits.groups, header_) {
   for (Mirror& mirror : mirrors_) mirror.memory = backend.allocate_pinned(batch_.words().bytes());
 }
 

@@ -22,6 +22,9 @@ namespace fs = std::filesystem;
 constexpr const char* kToolTemplate = "additional_chat_templates/tool_use.jinja";
 constexpr const char* kSmallFiles[] = {"config.json",
                                        "generation_config.json",
+                                       "preprocessor_config.json",
+                                       "processor_config.json",
+                                       "video_preprocessor_config.json",
                                        "tokenizer.json",
                                        "tokenizer_config.json",
                                        "special_tokens_map.json",

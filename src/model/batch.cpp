@@ -58,20 +58,48 @@ std::vector<Tile> tiles_of(std::span<const Piece> pieces, int64_t rows, int grou
   return tiles;
 }
 
+// The longest come first, since each is one long chain of work. Without a cache, padding is short sequences.
+std::vector<SequenceSpan> spans_of(std::span<const Piece> pieces, int64_t padded_rows) {
+  std::vector<SequenceSpan> spans;
+  int32_t row = 0;
+  int32_t staged = 0;
+  const auto add_span = [&](int64_t rows, int32_t first_position, const StateSlots& slots) {
+    if (rows == 0) return;
+    spans.push_back({row, static_cast<int32_t>(rows), first_position, staged, slots.read, slots.write,
+                     slots.snapshot, slots.snapshot_position});
+    row += spans.back().rows;
+    staged = spans.back().staged_row_of(spans.back().end());
+  };
+  for (const Piece& piece : pieces) add_span(std::ssize(piece.tokens), piece.first_position, piece.states);
+  while (row < padded_rows) add_span(std::min<int64_t>(Tile::kRows, padded_rows - row), 0, {});
+  std::ranges::stable_sort(spans, std::greater{}, &SequenceSpan::rows);
+  return spans;
+}
+
 }  // namespace
 
-Batch::Batch(Pool& pool, int64_t max_rows, bool learned_positions)
-    : max_rows_(max_rows),
-      learned_positions_(learned_positions),
-      words_(pool.add(DType::i32, layout(max_rows).end, 1)) {}
+Batch::Batch(Pool& pool, int64_t max_rows, Extras extras)
+    : max_rows_(max_rows), extras_(extras), words_(pool.add(DType::i32, layout(max_rows).end, 1)) {}
 
-Batch::Batch(Pool& pool, int64_t max_rows, int64_t max_sequences, int64_t context, int groups, int64_t header)
+Batch::Batch(Pool& pool, int64_t max_rows, int64_t max_sequences, int64_t context, const CacheGroups& groups,
+             int64_t header)
     : max_rows_(max_rows),
-      groups_(groups),
+      extras_{.spans = groups.has_states},
+      cache_groups_(groups),
+      groups_(groups.count()),
       max_sequences_(max_sequences),
       max_pages_(ceil_div(context, kPageTokens)),
       header_(header),
       words_(pool.add(DType::i32, layout(max_rows).end, 1)) {}
+
+int64_t Batch::most_spans(int64_t rows, int64_t sequences) const {
+  return !extras_.spans ? 0 : groups_ > 0 ? std::min(rows, sequences) : rows;
+}
+
+// A span may start and end within a chunk.
+int64_t Batch::most_chunks(int64_t rows, int64_t sequences) const {
+  return extras_.spans ? std::min(rows, 2 * most_spans(rows, sequences) + rows / SequenceSpan::kChunk) : 0;
+}
 
 Batch::Layout Batch::layout(int64_t rows) const {
   int64_t next = header_;
@@ -81,10 +109,13 @@ Batch::Layout Batch::layout(int64_t rows) const {
           .positions = take(rows),
           .token_sources = take(header_ > 0 ? rows : 0),
           .order = take(groups_ == 0 ? rows : 0),
-          .position_order = take(learned_positions_ ? rows : 0),
+          .position_order = take(extras_.position_order ? rows : 0),
           .slots = take(groups_ * rows),
           .tiles = take(rows * kWordsIn<Tile>),
           .tables = take(checked_product({groups_, max_sequences_, max_pages_})),
+          .span_counts = take(extras_.spans ? 2 : 0),
+          .chunks = take(most_chunks(rows, max_sequences_) * kWordsIn<Chunk>),
+          .spans = take(most_spans(rows, max_sequences_) * kWordsIn<SequenceSpan>),
           .end = next};
 }
 
@@ -99,13 +130,18 @@ BatchInputs Batch::inputs(int64_t rows, int64_t sequences) const {
                      .tiles = words_.view(at.tiles, most_tiles, kWordsIn<Tile>),
                      .tile_count = words_.view(at.tile_count, 1, 1),
                      .order = column(at.order, groups_ == 0),
-                     .position_order = column(at.position_order, learned_positions_),
+                     .position_order = column(at.position_order, extras_.position_order),
                      .words = words_,
                      .token_sources = column(at.token_sources, header_ > 0)};
   for (int group = 0; group < groups_; ++group) {
     inputs.pages.push_back(
         {column(at.slots + group * rows),
          words_.view(at.tables + group * max_sequences_ * max_pages_, sequences, max_pages_)});
+  }
+  if (extras_.spans) {
+    inputs.spans = words_.view(at.spans, most_spans(rows, sequences), kWordsIn<SequenceSpan>);
+    inputs.chunks = words_.view(at.chunks, most_chunks(rows, sequences), kWordsIn<Chunk>);
+    inputs.span_counts = words_.view(at.span_counts, 2, 1);
   }
   return inputs;
 }
@@ -131,7 +167,7 @@ std::vector<Batch::Range> Batch::stage(std::span<const Piece> pieces, int64_t ro
     row += std::ssize(piece.tokens);
   }
   if (groups_ == 0) sort_rows(tokens, mirror + at.order);
-  if (learned_positions_) sort_rows(positions, mirror + at.position_order);
+  if (extras_.position_order) sort_rows(positions, mirror + at.position_order);
 
   const std::vector<Tile> tiles = tiles_of(pieces, rows, groups_);
   mirror[at.tile_count] = static_cast<int32_t>(tiles.size());
@@ -144,7 +180,23 @@ std::vector<Batch::Range> Batch::stage(std::span<const Piece> pieces, int64_t ro
     ranges.back().end =
         table + stage_pages(pieces, group, {mirror + at.slots + group * rows, tokens.size()}, mirror + table);
   }
+  if (extras_.spans) ranges.push_back(stage_spans(pieces, rows, mirror));
   return ranges;
+}
+
+Batch::Range Batch::stage_spans(std::span<const Piece> pieces, int64_t rows, int32_t* mirror) const {
+  const Layout at = layout(rows);
+  const std::vector<SequenceSpan> spans = spans_of(pieces, groups_ == 0 ? rows : 0);
+  std::vector<Chunk> chunks;
+  for (int32_t index = 0; index < std::ssize(spans); ++index) {
+    for (int32_t first = spans[index].begin(); first < spans[index].end(); first += SequenceSpan::kChunk)
+      chunks.push_back({index, first});
+  }
+  mirror[at.span_counts] = static_cast<int32_t>(spans.size());
+  mirror[at.span_counts + 1] = static_cast<int32_t>(chunks.size());
+  std::ranges::copy(std::as_bytes(std::span(chunks)), reinterpret_cast<std::byte*>(mirror + at.chunks));
+  std::ranges::copy(std::as_bytes(std::span(spans)), reinterpret_cast<std::byte*>(mirror + at.spans));
+  return {at.span_counts, at.spans + std::ssize(spans) * kWordsIn<SequenceSpan>};
 }
 
 // Returns the length of the table.
@@ -156,7 +208,7 @@ int64_t Batch::stage_pages(std::span<const Piece> pieces, int group, std::span<i
     require(std::ssize(piece.pages) <= max_pages_ * groups_, "a sequence has more pages than its context");
     const int32_t* pages = table + listed;
     for (size_t index = group; index < piece.pages.size(); index += groups_)
-      table[listed++] = piece.pages[index];
+      table[listed++] = piece.pages[index] * cache_groups_.parts_of(group);
     for (int64_t i = 0, position = piece.first_position; i < std::ssize(piece.tokens); ++i, ++position) {
       slots[row++] = pages[position / kPageTokens] * kPageTokens + position % kPageTokens;
     }

@@ -3,9 +3,19 @@
 #include <span>
 #include <vector>
 
+#include "model/cache_groups.h"
 #include "ops/pool.h"
+#include "spec/model_spec.h"
 
 namespace tonic {
+
+// The slots of recurrent state that a piece uses, as in SequenceSpan.
+struct StateSlots {
+  int32_t read = -1;
+  int32_t write = -1;
+  int32_t snapshot = -1;
+  int32_t snapshot_position = -1;
+};
 
 // Consecutive tokens of one sequence. Ids are within the vocabulary, and positions within the context.
 struct Piece {
@@ -18,6 +28,8 @@ struct Piece {
 
   // Unless negative, its one token is still being chosen, and will be in this word of the batch's header.
   int32_t chosen_in = -1;
+
+  StateSlots states;
 };
 
 // Where one group of layers stores a step's keys and values, and finds its sequences' pages.
@@ -36,6 +48,11 @@ struct BatchInputs {
   Tensor position_order;          // And by position, if asked for.
   std::vector<PageInputs> pages;  // With a cache, for each of its groups.
 
+  // For recurrent layers.
+  Tensor spans;
+  Tensor chunks;
+  Tensor span_counts;
+
   // With a header: the batch's memory, and the word of it from which to fill in each token.
   Tensor words;
   Tensor token_sources;
@@ -51,11 +68,20 @@ class Batch {
     int64_t end;
   };
 
+  // The inputs that only some models read.
+  struct Extras {
+    bool position_order;
+    bool spans;
+
+    static Extras of(const ModelSpec& spec) { return {spec.learned_positions, spec.is_recurrent()}; }
+  };
+
   // Whole sequences that attend within the batch.
-  Batch(Pool& pool, int64_t max_rows, bool learned_positions = false);
+  Batch(Pool& pool, int64_t max_rows, Extras extras = {});
 
   // Pieces of sequences whose keys and values are in a KvCache. The first `header` words are the caller's.
-  Batch(Pool& pool, int64_t max_rows, int64_t max_sequences, int64_t context, int groups, int64_t header = 0);
+  Batch(Pool& pool, int64_t max_rows, int64_t max_sequences, int64_t context, const CacheGroups& groups,
+        int64_t header = 0);
 
   const Tensor& words() const { return words_; }
 
@@ -63,8 +89,8 @@ class Batch {
   BatchInputs inputs(int64_t rows, int64_t sequences = 0) const;
 
   // Lays the pieces out for such a program, in host memory that mirrors words(), and returns the ranges to
-  // copy: one from the end of the header on, and one for each further group's pages. Padding rows yield
-  // finite values without a cache, and anything with one; they never affect other rows.
+  // copy: one from the end of the header on, one for each further group's pages, and any spans'. Padding rows
+  // yield finite values without a cache, and anything with one; they never affect other rows.
   std::vector<Range> stage(std::span<const Piece> pieces, int64_t rows, int32_t* mirror) const;
 
   // Stages and copies them.
@@ -73,16 +99,21 @@ class Batch {
  private:
   // The word at which each input starts.
   struct Layout {
-    int64_t tile_count, tokens, positions, token_sources, order, position_order, slots, tiles, tables, end;
+    int64_t tile_count, tokens, positions, token_sources, order, position_order, slots, tiles, tables,
+        span_counts, chunks, spans, end;
   };
 
   Layout layout(int64_t rows) const;
+  int64_t most_spans(int64_t rows, int64_t sequences) const;
+  int64_t most_chunks(int64_t rows, int64_t sequences) const;
+  Range stage_spans(std::span<const Piece> pieces, int64_t rows, int32_t* mirror) const;
   int64_t stage_pages(std::span<const Piece> pieces, int group, std::span<int32_t> slots,
                       int32_t* table) const;
 
   int64_t max_rows_;
-  bool learned_positions_ = false;
-  int groups_ = 0;
+  Extras extras_;
+  CacheGroups cache_groups_;
+  int groups_ = 0;  // Zero without a cache.
   int64_t max_sequences_ = 0;
   int64_t max_pages_ = 0;  // Of one sequence in one group.
   int64_t header_ = 0;

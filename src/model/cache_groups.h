@@ -18,6 +18,13 @@ struct CacheGroups {
   int windowed = 0;
   int64_t window = 0;
 
+  // Where one kind of layer has smaller pages than the other, this many of them fill a page of the pool.
+  int full_parts = 1;
+  int windowed_parts = 1;
+
+  bool has_states = false;  // Some layers are recurrent, and keep a slot of state for each sequence instead.
+
+  int parts_of(int group) const { return group < full ? full_parts : windowed_parts; }
   int count() const { return full + windowed; }
 
   // How many of its first pages a windowed group has no more use for, from the query at `position` on.

@@ -2,43 +2,41 @@
 
 #include <cmath>
 
-#include "model/tensor_parallel.h"
+#include "model/mixers.h"
 
 namespace tonic {
 namespace {
 
 GluShape glu_of(const FeedForwardSpec& spec) {
-  const auto [slope, limit, shift] = spec.swiglu;
-  return {static_cast<float>(slope), static_cast<float>(limit), static_cast<float>(shift)};
+  const auto [slope, limit, shift, cubic] = spec.glu;
+  return {static_cast<float>(slope), static_cast<float>(limit), static_cast<float>(shift),
+          static_cast<float>(cubic)};
 }
 
-class DecoderEmitter {
+class DecoderEmitter : Emitter {
  public:
   DecoderEmitter(Program& program, const Model& model, const BatchInputs& batch, const KvCache* cache,
                  const Tensor* wanted)
-      : program_(program),
-        model_(model),
-        spec_(model.spec()),
-        batch_(batch),
-        cache_(cache),
-        wanted_(wanted) {}
+      : Emitter(program, model), mixers_(program, model, batch, cache), batch_(batch), wanted_(wanted) {}
 
   Tensor emit() {
-    residual_ = look_up(Role::embedding, batch_.tokens, batch_.order, spec_.padding_token.value_or(-1));
-    if (spec_.learned_positions)
-      add_to_residual(look_up(Role::positions, batch_.positions, batch_.position_order, -1));
+    embed();
     program_.end_segment();
     for (int layer = 0; layer < std::ssize(spec_.layers); ++layer) {
       if (drops_rows(layer) && wanted_->rows == 0) {
-        prepare_qkv(layer, block_input(layer, Role::attention_norm));
+        mixers_.emit_for_cache(layer, block_input(layer, Role::attention_norm));
         program_.end_segment();
         return {};
       }
-      block(layer, Role::attention_norm, &DecoderEmitter::attention);
-      block(layer, Role::feed_forward_norm, &DecoderEmitter::feed_forward);
+      block(layer, Role::attention_norm, Role::attention_post_norm, &DecoderEmitter::mixer);
+      block(layer, Role::feed_forward_norm, Role::feed_forward_post_norm, &DecoderEmitter::feed_forward);
+      if (layer_inputs_) add_layer_input(layer);
+      if (spec_.layers[layer].scales_result) residual_ = scaled(residual_, Role::result_scale, layer);
       program_.end_segment();
     }
-    Tensor hidden = normalised(residual_, Role::final_norm, kNoLayer);
+
+    // The head is linear, so the logits' scale can go on its far narrower input.
+    Tensor hidden = scaled(normalised(residual_, Role::final_norm, kNoLayer), spec_.logit_scale);
     program_.end_segment();
     return hidden;
   }
@@ -46,18 +44,44 @@ class DecoderEmitter {
  private:
   using Body = Tensor (DecoderEmitter::*)(int layer, const Tensor& x);
 
-  void block(int layer, Role norm, Body body) {
-    const Tensor output = summed((this->*body)(layer, block_input(layer, norm)));
-    add_to_residual(normalises_first(layer) ? output : normalised(output, norm, layer));
+  void embed() {
+    residual_ = scaled(look_up_tokens(Role::embedding, spec_.hidden), spec_.embedding_scale);
+    if (spec_.learned_positions) {
+      const Gather positions{model_.weight(Role::positions).values, batch_.positions, batch_.position_order,
+                             program_.temporary_like(residual_)};
+      residual_ = sum(residual_, program_.emit(positions).out);
+    }
+    if (const int64_t width = spec_.layer_input_width; width > 0) {
+      const Tensor projected =
+          scaled(project(residual_, Role::layer_projections, kNoLayer), 1 / std::sqrt(spec_.hidden));
+      const Tensor normed =
+          normalised(projected.view(0, projected.count() / width, width), Role::layer_inputs_norm, kNoLayer);
+      const Tensor looked_up =
+          scaled(look_up_tokens(Role::layer_embeddings, projected.cols), std::sqrt(width));
+      layer_inputs_ = scaled(sum(looked_up, normed.view(0, projected.rows, projected.cols)), std::sqrt(0.5));
+    }
+  }
+
+  Tensor look_up_tokens(Role table, int64_t width) {
+    const Gather gather{model_.weight(table).values, batch_.tokens, batch_.order,
+                        activations(batch_.rows(), width), spec_.padding_token.value_or(-1)};
+    return program_.emit(gather).out;
+  }
+
+  void block(int layer, Role norm, Role post_norm, Body body) {
+    const NormPlacement placement = spec_.layers[layer].norm_placement;
+    Tensor output = (this->*body)(layer, block_input(layer, norm));
+    if (placement != NormPlacement::pre)
+      output = normalised(output, placement == NormPlacement::post ? norm : post_norm, layer);
+    residual_ = sum(residual_, scaled(output, spec_.residual_scale));
   }
 
   Tensor block_input(int layer, Role norm) {
-    return normalises_first(layer) ? normalised(residual_, norm, layer) : residual_;
+    return spec_.layers[layer].norm_placement != NormPlacement::post ? normalised(residual_, norm, layer)
+                                                                     : residual_;
   }
 
-  bool normalises_first(int layer) const { return spec_.layers[layer].norm_placement == NormPlacement::pre; }
-
-  // Rows meet only in attention, so after the last layer's, those that nobody wants have done their part.
+  // Rows meet only in mixers, so after the last layer's, those that nobody wants have done their part.
   bool drops_rows(int layer) const { return wanted_ != nullptr && layer + 1 == std::ssize(spec_.layers); }
 
   Tensor wanted_rows(const Tensor& x) {
@@ -65,125 +89,74 @@ class DecoderEmitter {
         .out;
   }
 
-  // Under tensor parallelism, a block's body gives this rank's share of its output.
-  Tensor summed(const Tensor& share) {
-    return emit_rank_sum(program_, model_.format().tensor_parallel, share);
-  }
-
-  PageInputs pages(int layer) const {
-    return cache_ != nullptr ? batch_.pages[cache_->group_of(layer)] : PageInputs{};
-  }
-
-  QkvPrepare prepare_qkv(int layer, const Tensor& x) {
-    const AttentionSpec& spec = spec_.layers[layer].attention;
-    const Heads heads = heads_of(spec);
-    const Tensor cache = cache_ != nullptr ? cache_->layer(layer) : Tensor{};
-    const Tensor qkv = project(x, Role::qkv, layer);
-    QkvPrepare prepared{.qkv = qkv,
-                        .q_gain = model_.values(Role::q_norm, layer),
-                        .k_gain = model_.values(Role::k_norm, layer),
-                        .positions = batch_.positions,
-                        .rotary = model_.rotary_table(layer),
-                        .slots = pages(layer).slots,
-                        .cache = cache,
-                        .out = activations(x.rows, cache ? heads.q_width() : qkv.cols),
-                        .heads = heads,
-                        .eps = static_cast<float>(spec_.norm_eps),
-                        .clip = static_cast<float>(spec.clip)};
-    emit_shared_qk_norm(program_, model_.format().tensor_parallel, prepared);
-    return program_.emit(prepared);
-  }
-
-  Tensor attention(int layer, const Tensor& x) {
-    const AttentionSpec& spec = spec_.layers[layer].attention;
-    const Heads heads = heads_of(spec);
-    const QkvPrepare prepared = prepare_qkv(layer, x);
-    const Attention mixed =
-        program_.emit(Attention{.qkv = prepared.out,
-                                .tiles = batch_.tiles,
-                                .tile_count = batch_.tile_count,
-                                .cache = prepared.cache,
-                                .page_table = pages(layer).table,
-                                .out = activations(x.rows, heads.q_width()),
-                                .log_sums = has_gradient() ? wide(x.rows, heads.query) : Tensor{},
-                                .heads = heads,
-                                .scale = static_cast<float>(1 / std::sqrt(spec.head_dim)),
-                                .window = static_cast<int32_t>(spec.window),
-                                .sinks = model_.values(Role::sinks, layer)});
-    if (!drops_rows(layer)) return project(mixed.out, Role::attention_out, layer);
-    residual_ = wanted_rows(residual_);
-    return project(wanted_rows(mixed.out), Role::attention_out, layer);
+  Tensor mixer(int layer, const Tensor& x) {
+    auto [mixed, projection] = mixers_.emit(layer, x);
+    if (drops_rows(layer)) {
+      residual_ = wanted_rows(residual_);
+      if (layer_inputs_) layer_inputs_ = wanted_rows(layer_inputs_);
+      mixed = wanted_rows(mixed);
+    }
+    return summed_over_ranks(project(mixed, projection, layer));
   }
 
   Tensor feed_forward(int layer, const Tensor& x) {
-    const auto& router = spec_.layers[layer].feed_forward.router;
-    if (!router) return perceptron(layer, x, {});
+    const FeedForwardSpec& spec = spec_.layers[layer].feed_forward;
+    if (!spec.router) return summed_over_ranks(perceptron(layer, x, Role::gate_up, Role::down));
+    if (!spec.shared) return summed_over_ranks(experts(layer, x, x));
 
-    const Route route = program_.emit(Route{.logits = project(x, Role::router, layer),
-                                            .experts = integers(x.rows, router->active),
-                                            .weights = wide(x.rows, router->active),
-                                            .renormalise = router->renormalise});
+    const Tensor shared = perceptron(layer, x, Role::shared_gate_up, Role::shared_down);
+    if (spec.shared->join == SharedExpertSpec::Join::gated) {
+      const Tensor share = gated(shared, project(x, Role::shared_gate, layer));
+      return summed_over_ranks(sum(share, experts(layer, x, x)));
+    }
+    const Tensor dense = normalised(summed_over_ranks(shared), Role::shared_post_norm, layer);
+    const Tensor for_router =
+        scaled(normalised(residual_, Role::router_norm, layer), 1 / std::sqrt(spec_.hidden));
+    const Tensor sparse = experts(layer, for_router, normalised(residual_, Role::experts_norm, layer));
+    return sum(dense, normalised(summed_over_ranks(sparse), Role::experts_post_norm, layer));
+  }
+
+  Tensor experts(int layer, const Tensor& for_router, const Tensor& x) {
+    const RouterSpec& router = *spec_.layers[layer].feed_forward.router;
+    const Route route = program_.emit(Route{.logits = project(for_router, Role::router, layer),
+                                            .experts = integers(x.rows, router.active),
+                                            .weights = wide(x.rows, router.active),
+                                            .renormalise = router.renormalise});
     const SortRoutes sorted = program_.emit(
-        SortRoutes{route.experts, integers(x.rows, router->active), integers(router->experts + 1, 1)});
+        SortRoutes{route.experts, integers(x.rows, router.active), integers(router.experts + 1, 1)});
     const Tensor routes =
         program_.emit(Dispatch{x, sorted.places, activations(sorted.places.count(), x.cols)}).out;
-    const Tensor outputs = perceptron(layer, routes, sorted.offsets);
+    Tensor outputs = perceptron(layer, routes, Role::gate_up, Role::down, sorted.offsets);
+    if (model_.values(Role::expert_scales, layer))
+      outputs = scaled(outputs, Role::expert_scales, layer, sorted.offsets);
     return program_.emit(Combine{outputs, sorted.places, route.weights, activations(x.rows, x.cols)}).out;
   }
 
   // One dense feed-forward network, or with offsets one for each expert.
-  Tensor perceptron(int layer, const Tensor& x, const Tensor& offsets) {
+  Tensor perceptron(int layer, const Tensor& x, Role gate_up, Role down, const Tensor& offsets = {}) {
     const FeedForwardSpec& spec = spec_.layers[layer].feed_forward;
-    const Tensor widened = project(x, Role::gate_up, layer, offsets);
-    const Tensor activated = activations(x.rows, spec.intermediate);
-    if (spec.activation == Activation::swiglu) {
-      program_.emit(Glu{widened, activated, glu_of(spec)});
-    } else {
-      program_.emit(Gelu{widened, activated});
-    }
-    return project(activated, Role::down, layer, offsets);
+    const Tensor widened = project(x, gate_up, layer, offsets);
+    const Tensor activated =
+        spec.activation == Activation::glu
+            ? program_.emit(Glu{widened, activations(x.rows, widened.cols / 2), glu_of(spec)}).out
+            : program_.emit(Gelu{widened, program_.temporary_like(widened)}).out;
+    return project(activated, down, layer, offsets);
   }
 
-  Tensor project(const Tensor& x, Role role, int layer, const Tensor& offsets = {}) {
-    return emit_linear(program_, model_, x, role, layer, offsets);
+  void add_layer_input(int layer) {
+    const auto width = static_cast<int32_t>(spec_.layer_input_width);
+    const Tensor own = spliced(layer_inputs_, {.width = width, .from = layer * width});
+    const Glu glu{project(residual_, Role::layer_input_gate, layer), program_.temporary_like(own),
+                  glu_of(spec_.layers[layer].feed_forward), own};
+    const Tensor output = project(program_.emit(glu).out, Role::layer_input_out, layer);
+    residual_ = sum(residual_, normalised(output, Role::layer_input_post_norm, layer));
   }
 
-  bool has_gradient() const { return model_.format().trainable && cache_ == nullptr; }
-
-  Tensor look_up(Role table, const Tensor& indices, const Tensor& order, int32_t frozen_row) {
-    const Tensor out = activations(indices.rows, spec_.hidden);
-    return program_.emit(Gather{model_.weight(table).values, indices, order, out, frozen_row}).out;
-  }
-
-  Tensor normalised(const Tensor& x, Role role, int layer) {
-    const Norm norm{.x = x,
-                    .gain = model_.values(role, layer),
-                    .bias = model_.bias(role, layer),
-                    .out = program_.temporary_like(x),
-                    .eps = static_cast<float>(spec_.norm_eps),
-                    .centered = spec_.norm_kind != NormKind::rms};
-    return program_.emit(norm).out;
-  }
-
-  void add_to_residual(const Tensor& x) {
-    residual_ = program_.emit(Add{residual_, x, program_.temporary_like(x)}).out;
-  }
-
-  Tensor activations(int64_t rows, int64_t cols) {
-    return program_.temporary(model_.format().activations, rows, cols);
-  }
-  Tensor wide(int64_t rows, int64_t cols) {
-    return program_.temporary(wide_type(model_.format().activations), rows, cols);
-  }
-  Tensor integers(int64_t rows, int64_t cols) { return program_.temporary(DType::i32, rows, cols); }
-
-  Program& program_;
-  const Model& model_;
-  const ModelSpec& spec_;
+  MixerEmitter mixers_;
   const BatchInputs& batch_;
-  const KvCache* cache_;
   const Tensor* wanted_;  // Null for every row.
   Tensor residual_;
+  Tensor layer_inputs_;  // [tokens, layers x layer_input_width], if the model has them.
 };
 
 // What an adapter adds to its projection of x.
@@ -204,6 +177,14 @@ Tensor emit_decoder(Program& program, const Model& model, const BatchInputs& bat
 Tensor emit_decoder_rows(Program& program, const Model& model, const BatchInputs& batch, const KvCache& cache,
                          const Tensor& rows) {
   return DecoderEmitter(program, model, batch, &cache, &rows).emit();
+}
+
+Logits emit_logits(Program& program, const Model& model, const Tensor& hidden) {
+  const Tensor product = emit_linear(program, model, hidden, Role::head);
+  const auto cap = static_cast<float>(model.spec().logit_cap);
+  if (cap == kNoLimit) return {product};
+  const SoftCap capped = program.emit(SoftCap{product, program.temporary_like(product), cap});
+  return {capped.out, SoftCapGrad{capped.out, product, capped.out, cap}};
 }
 
 Tensor emit_linear(Program& program, const Model& model, const Tensor& x, Role role, int layer,

@@ -16,6 +16,16 @@ Tensor emit_decoder(Program& program, const Model& model, const BatchInputs& bat
 Tensor emit_decoder_rows(Program& program, const Model& model, const BatchInputs& batch, const KvCache& cache,
                          const Tensor& rows);
 
+struct Logits {
+  Tensor values;
+
+  // If they are capped: the op that takes their gradient, once it has replaced them, back through the cap.
+  std::optional<SoftCapGrad> cap_grad;
+};
+
+// The head, on some of the hidden states.
+Logits emit_logits(Program& program, const Model& model, const Tensor& hidden);
+
 // Emits a role's GEMM, bias and adapter, in the device's arithmetic for it. `offsets` is for experts.
 Tensor emit_linear(Program& program, const Model& model, const Tensor& x, Role role, int layer = kNoLayer,
                    const Tensor& offsets = {});

@@ -3,29 +3,68 @@
 #include <numeric>
 
 namespace tonic {
+namespace {
+
+// Layers that share their groups of pages.
+struct LayerKind {
+  std::vector<int> layers;
+  int parts = 1;  // How many of them fill a page.
+
+  int pages() const { return static_cast<int>(ceil_div(std::ssize(layers), parts)); }
+};
+
+int64_t history_elements(const DeltaHeads& heads) {
+  return int64_t{DeltaHeads::kHistoryRows} * heads.history_width();
+}
+
+}  // namespace
 
 CacheLayout::CacheLayout(const Model& model, bool fp8)
-    : dtype(fp8 ? DType::fp8 : model.format().activations) {
+    : dtype(fp8 ? DType::fp8 : model.format().activations),
+      activations(model.format().activations),
+      places(model.spec().layers.size()) {
   const std::vector<LayerSpec>& layers = model.spec().layers;
-  const auto elements_of = [](const LayerSpec& layer) { return heads_of(layer.attention).page_elements(); };
+  LayerKind full;
+  LayerKind windowed;
+  for (int layer = 0; layer < std::ssize(layers); ++layer) {
+    if (const auto* net = std::get_if<DeltaNetSpec>(&layers[layer].mixer)) recurrent[layer] = heads_of(*net);
+    if (!layers[layer].attends() || layers[layer].attention().kv_source) continue;
+    const AttentionSpec& attention = layers[layer].attention();
+    const bool slides = attention.window > 0 && attention.window < model.format().context;
+    places[layer].elements = heads_of(attention).page_elements();
+    (slides ? windowed : full).layers.push_back(layer);
+    if (slides) groups.window = std::max(groups.window, attention.window);
+  }
 
-  // Layers with pages of different sizes cannot share tensors, so they all stay in one group.
-  const bool alike =
-      std::ranges::count(layers, elements_of(layers.front()), elements_of) == std::ssize(layers);
-  const auto slides = [&](const LayerSpec& layer) {
-    return alike && layer.attention.window > 0 && layer.attention.window < model.format().context;
+  // The two kinds share tensors if the pages of each are alike, and those of one fill the other's exactly.
+  const int64_t largest = std::ranges::max(places, {}, &Place::elements).elements;
+  const auto fills_pages = [&](LayerKind& kind) {
+    if (!kind.layers.empty()) kind.parts = static_cast<int>(largest / places[kind.layers.front()].elements);
+    return std::ranges::all_of(kind.layers,
+                               [&](int layer) { return places[layer].elements * kind.parts == largest; });
   };
-  const auto sliding = static_cast<int>(std::ranges::count_if(layers, slides));
-  const auto others = static_cast<int>(layers.size()) - sliding;
-  const int group_size = std::gcd(others, sliding);
-  groups = {.full = others / group_size, .windowed = sliding / group_size};
+  if (!fills_pages(full) || !fills_pages(windowed)) {
+    full.layers.insert(full.layers.end(), windowed.layers.begin(), windowed.layers.end());
+    full.parts = 1;
+    windowed = {};
+  }
 
+  const int group_size = std::gcd(full.pages(), windowed.pages());
+  groups = {
+      full.pages() / group_size, windowed.pages() / group_size, groups.window, full.parts, windowed.parts,
+      !recurrent.empty()};
   page_elements.resize(group_size);
-  for (int next_full = 0, next_sliding = others; const LayerSpec& layer : layers) {
-    const int rank = slides(layer) ? next_sliding++ : next_full++;
-    places.push_back({.group = rank / group_size, .tensor = rank % group_size});
-    page_elements[rank % group_size] = elements_of(layer);
-    if (slides(layer)) groups.window = std::max(groups.window, layer.attention.window);
+  for (int first_page = 0; const LayerKind& kind : {full, windowed}) {
+    for (int index = 0; index < std::ssize(kind.layers); ++index) {
+      const int page = first_page + index / kind.parts;
+      Place& place = places[kind.layers[index]];
+      place = {page / group_size, page % group_size, index % kind.parts, place.elements};
+      page_elements[place.tensor] = place.elements * kind.parts;
+    }
+    first_page += kind.pages();
+  }
+  for (size_t layer = 0; layer < layers.size(); ++layer) {
+    if (layers[layer].attends()) places[layer] = places[layers[layer].attention().kv_source.value_or(layer)];
   }
 }
 
@@ -33,14 +72,39 @@ int64_t CacheLayout::page_bytes() const {
   return std::reduce(page_elements.begin(), page_elements.end()) * size_of(dtype);
 }
 
-KvCache::KvCache(Pool& pool, const CacheLayout& layout, int64_t pages) : places_(layout.places) {
+int64_t CacheLayout::slot_bytes() const {
+  int64_t bytes = 0;
+  for (const auto& [_, heads] : recurrent)
+    bytes += heads.state_elements() * size_of(wide_type(activations)) +
+             history_elements(heads) * size_of(activations);
+  return bytes;
+}
+
+KvCache::KvCache(Pool& pool, const CacheLayout& layout, int64_t pages, int64_t slots)
+    : places_(layout.places) {
   for (const int64_t elements : layout.page_elements)
     tensors_.push_back(pool.add(layout.dtype, pages, elements));
+  for (const auto& [layer, heads] : layout.recurrent) {
+    states_[layer] = {pool.add(wide_type(layout.activations), slots, heads.state_elements()),
+                      pool.add(layout.activations, slots, history_elements(heads))};
+  }
+}
+
+// The batch's page numbers count parts, so a layer sees its tensor from its own first part on.
+Tensor KvCache::pages(int layer) const {
+  const auto [group, tensor, part, elements] = places_[layer];
+  return tensors_[tensor].view(part * elements, tensors_[tensor].count() / elements - part, elements);
 }
 
 Heads heads_of(const AttentionSpec& attention) {
   return {static_cast<int32_t>(attention.heads), static_cast<int32_t>(attention.kv_heads),
           static_cast<int32_t>(attention.head_dim)};
+}
+
+DeltaHeads heads_of(const DeltaNetSpec& net) {
+  static_assert(DeltaNetSpec::kMaxTaps == DeltaHeads::kMaxTaps);
+  return {static_cast<int32_t>(net.key_heads), static_cast<int32_t>(net.value_heads),
+          static_cast<int32_t>(net.key_dim), static_cast<int32_t>(net.value_dim), net.interleaved};
 }
 
 }  // namespace tonic

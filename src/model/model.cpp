@@ -1,7 +1,6 @@
 #include "model/model.h"
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 #include <set>
 
@@ -16,38 +15,6 @@
 
 namespace tonic {
 namespace {
-
-// The first layer whose rotary table is the same as this one's.
-int first_rotating_like(const ModelSpec& spec, int layer) {
-  const AttentionSpec& attention = spec.layers[layer].attention;
-  const auto first = std::ranges::find_if(spec.layers, [&](const LayerSpec& other) {
-    return other.attention.rotary == attention.rotary && other.attention.head_dim == attention.head_dim;
-  });
-  return static_cast<int>(first - spec.layers.begin());
-}
-
-// Angles are taken in double: in float they are off by a thousandth of a radian from position 16,384 on.
-// With learned positions every angle is zero, so that attention needs no second form.
-void upload_rotary_table(Backend& backend, const Tensor& table, const RotarySpec& rotary, bool rotates) {
-  const int64_t half = table.cols / 2;
-  const std::vector<double> frequencies =
-      rotates ? rotary_frequencies(rotary, table.cols) : std::vector(half, 0.0);
-  const double amplitude = rotary_amplitude(rotary);
-
-  constexpr int64_t kWorthThreads = 1 << 18;
-  ThreadPool threads(table.count() > kWorthThreads ? usable_cores() : 1);
-  std::vector<double> scratch(threads.size() * table.cols);
-  std::vector<std::byte> stored(table.bytes());
-  threads.for_each(table.rows, [&](int64_t position, int worker) {
-    double* row = &scratch[worker * table.cols];
-    for (int64_t i = 0; i < half; ++i) {
-      row[i] = amplitude * std::cos(position * frequencies[i]);
-      row[half + i] = amplitude * std::sin(position * frequencies[i]);
-    }
-    convert(row, DType::f64, &stored[position * table.row_bytes()], table.dtype, table.cols);
-  });
-  backend.upload(table, stored.data());
-}
 
 // The encoding that holds the same values in groups that this rank's part of the parameter keeps whole, and
 // that the kernels take: a power of two from 16 to 128 columns wide. Plain if there is none.
@@ -132,7 +99,9 @@ Encodings encode_projections(const ModelSpec& spec, const std::function<Encoding
 
 bool is_encodable_table(const Parameter& parameter, const ModelSpec& spec) {
   return parameter.kind == ParameterKind::table &&
-         (parameter.role == Role::embedding || parameter.role == Role::head) && !spec.learned_positions;
+         (parameter.role == Role::embedding || parameter.role == Role::head ||
+          parameter.role == Role::layer_embeddings) &&
+         !spec.learned_positions;
 }
 
 std::string ModelFormat::dtype_name() const {
@@ -154,7 +123,7 @@ Model::Model(Backend& backend, const ModelSpec& spec, const ModelFormat& format)
       pool_(backend) {
   require(!format_.trainable || format_.lora || format_.encodings.empty(),
           "quantized weights cannot be trained");
-  if (format_.context == 0) format_.context = spec_.context;
+  if (format_.context == 0) format_.context = spec_.usual_context();
 
   if (format_.sharding.stage == Sharding::kLastStage) {
     require(format_.encodings.empty(),
@@ -166,13 +135,7 @@ Model::Model(Backend& backend, const ModelSpec& spec, const ModelFormat& format)
       weights_.push_back(declare(parameter, cuts_.back()));
     }
   }
-  for (int layer = 0; layer < std::ssize(spec_.layers); ++layer) {
-    const int first = first_rotating_like(spec_, layer);
-    const int64_t head_dim = spec_.layers[layer].attention.head_dim;
-    rotary_tables_.push_back(first < layer
-                                 ? rotary_tables_[first]
-                                 : pool_.add(wide_type(format_.activations), format_.context, head_dim));
-  }
+  position_tables_ = declare_position_tables(pool_, spec_, wide_type(format_.activations), format_.context);
 }
 
 Weight Model::declare(const Parameter& parameter, const Cut& cut) {
@@ -253,11 +216,7 @@ Tensor Model::owned_values(int trained) const {
 
 void Model::allocate() {
   pool_.allocate();
-  for (int layer = 0; layer < std::ssize(spec_.layers); ++layer) {
-    if (first_rotating_like(spec_, layer) < layer) continue;
-    upload_rotary_table(backend_, rotary_tables_[layer], spec_.layers[layer].attention.rotary,
-                        !spec_.learned_positions);
-  }
+  upload_position_tables(backend_, spec_, position_tables_);
   for (int index = 0; index < parameters_.size(); ++index)
     upload_adapter_constants(parameters_[index], weights_[index]);
 }

@@ -6,6 +6,7 @@
 
 #include "model/cut.h"
 #include "model/lora.h"
+#include "model/position_tables.h"
 #include "model/sharding.h"
 #include "ops/pool.h"
 #include "spec/model_spec.h"
@@ -31,7 +32,7 @@ struct ModelFormat {
   // Training rewrites the weights each step, so they stay row-major. Otherwise the back end packs them.
   bool trainable = false;
 
-  // The longest sequence that will be run; zero means the spec's context.
+  // The longest sequence that will be run; zero means the spec's usual_context().
   int64_t context = 0;
 
   // Trains adapters in place of the weights.
@@ -93,7 +94,7 @@ class Model {
     return weight(parameters_.index_of(role, layer));
   }
 
-  // A role's gain or sinks, and its bias. Absent if the model has none.
+  // A role's gain or coefficients, and its bias. Absent if the model has none.
   Tensor values(Role role, int layer = kNoLayer) const { return values_of(parameters_.find(role, layer)); }
   Tensor bias(Role role, int layer = kNoLayer) const {
     return values_of(parameters_.find(role, layer, true));
@@ -106,7 +107,7 @@ class Model {
   const RowShare& share(int trained) const { return shares_[trained]; }
   Tensor owned_values(int trained) const;
 
-  const Tensor& rotary_table(int layer) const { return rotary_tables_[layer]; }
+  const PositionTables& position_tables(int layer) const { return position_tables_[layer]; }
 
   // The weights start as zeros.
   void allocate();
@@ -140,8 +141,8 @@ class Model {
   std::vector<RowShare> shares_;
   Pool pool_;
   std::vector<Weight> weights_;
-  std::vector<Cut> cuts_;              // For each parameter.
-  std::vector<Tensor> rotary_tables_;  // For each layer. Layers that rotate alike share one.
+  std::vector<Cut> cuts_;  // For each parameter.
+  std::vector<PositionTables> position_tables_;
 };
 
 }  // namespace tonic

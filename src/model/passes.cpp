@@ -20,12 +20,13 @@ void emit_loss(Program& program, const Model& model, const Tensor& hidden, const
   for (int64_t first = 0; first < hidden.rows; first += chunk_rows) {
     const int64_t rows = std::min(chunk_rows, hidden.rows - first);
     const Tensor x = hidden.slice(first, rows);
-    const Tensor logits = emit_linear(program, model, x, Role::head);
+    const auto [logits, cap_grad] = emit_logits(program, model, x);
     program.emit(CrossEntropy{.logits = logits,
                               .targets = head.targets.slice(first, rows),
                               .gradient_scale = gradient_scale,
                               .logprobs = head.logprobs.slice(first, rows),
                               .z_loss = head.z_loss});
+    if (cap_grad && gradient_scale) program.emit(*cap_grad);
     after_chunk(first, x, logits);
   }
 }
@@ -113,7 +114,7 @@ Program gradient_program(const Model& model, const BatchInputs& batch, const Los
       const Tensor& table = model.weight(tensor.parameter).values;
       known[table.storage.get()] = stand_ins[i] =
           Tensor::unplaced(wide_type(table.dtype), table.rows, table.cols);
-    } else {
+    } else if (model.parameters()[tensor.parameter].role != Role::result_scale) {
       known[model.values(tensor).storage.get()] = gradients[i];
     }
   }

@@ -36,8 +36,8 @@ Program serving_program(const Model& model, const BatchInputs& batch, const KvCa
   if (outputs == 0) return all_gather_weights(model, std::move(program));
 
   const Tensor logits =
-      emit_whole_logits(program, model.format().tensor_parallel,
-                        emit_linear(program, model, hidden, Role::head), model.spec().vocabulary);
+      emit_whole_logits(program, model.format().tensor_parallel, emit_logits(program, model, hidden).values,
+                        model.spec().vocabulary);
   Tensor adjusted = logits;
   if (adjustments != nullptr) {
     adjusted = program.temporary(wide_type(logits.dtype), outputs, logits.cols);

@@ -12,7 +12,9 @@ namespace {
 
 // The rows that stay together, which repeat down the tensor. Small tensors are not worth dividing.
 std::vector<int64_t> pieces_of(const Parameter& parameter, const TrainedTensor& tensor, bool whole_matrices) {
-  if (tensor.kind != TrainedTensor::whole || parameter.kind == ParameterKind::bias) return {tensor.rows};
+  if (tensor.kind != TrainedTensor::whole || parameter.kind == ParameterKind::bias ||
+      parameter.kind == ParameterKind::coefficients)
+    return {tensor.rows};
   return whole_matrices && parameter.kind == ParameterKind::projection ? parameter.segments
                                                                        : std::vector<int64_t>{1};
 }

@@ -18,11 +18,44 @@ Cut::Run run_of(int64_t count, int64_t group, const Communicator& ranks) {
 }
 
 // Widths need not come out equal. They keep to whole tiles, and so to MXFP4's blocks, as far as they can.
-Cut::Run width_run(const FeedForwardSpec& spec, const Communicator& ranks) {
-  int64_t tile = std::gcd<int64_t>(spec.intermediate, 128);
-  const int64_t per_rank = spec.intermediate / ranks.size();
+Cut::Run width_run(int64_t width, const Communicator& ranks) {
+  int64_t tile = std::gcd<int64_t>(width, 128);
+  const int64_t per_rank = width / ranks.size();
   while (tile > per_rank || (tile > 32 && 8 * tile > per_rank && per_rank % tile != 0)) tile /= 2;
-  return run_of(spec.intermediate, tile, ranks);
+  return run_of(width, tile, ranks);
+}
+
+// Each kind of mixer is cut by its heads.
+
+void require_divisible(const AttentionSpec& attention, int ranks) {
+  require(
+      attention.heads % ranks == 0 && (attention.kv_heads % ranks == 0 || ranks % attention.kv_heads == 0),
+      "--tensor-parallel-size {} must divide the model's {} heads, and divide or be a multiple of its {} KV "
+      "heads",
+      ranks, attention.heads, attention.kv_heads);
+}
+
+void require_divisible(const DeltaNetSpec& net, int ranks) {
+  require(net.key_heads % ranks == 0, "--tensor-parallel-size {} must divide linear attention's {} key heads",
+          ranks, net.key_heads);
+}
+
+void keep_own_heads(AttentionSpec& attention, const Communicator& ranks) {
+  attention.heads = run_of(attention.heads, 1, ranks).count;
+  attention.kv_heads = run_of(attention.kv_heads, 1, ranks).count;
+}
+
+void keep_own_heads(DeltaNetSpec& net, const Communicator& ranks) {
+  net.key_heads /= ranks.size();
+  net.value_heads /= ranks.size();
+}
+
+// This rank's run of one of a parameter's segments, or of its columns.
+Cut::Run own_run(const LayerSpec& layer, Role role, int64_t width, const Communicator& ranks) {
+  if (role == Role::gate_up || role == Role::down || role == Role::shared_gate_up ||
+      role == Role::shared_down)
+    return width_run(width, ranks);
+  return run_of(width, role == Role::qkv ? layer.attention().head_dim : 1, ranks);
 }
 
 // Adds up a stack of equal matrices in place, the second half onto the first until one is left.
@@ -59,25 +92,23 @@ void emit_copy(Program& program, const ColumnBlocks& from, const ColumnBlocks& t
 }  // namespace
 
 void require_divisible(const ModelSpec& spec, int ranks) {
-  for (const auto& [placement, attention, feed_forward] : spec.layers) {
-    require(
-        attention.heads % ranks == 0 && (attention.kv_heads % ranks == 0 || ranks % attention.kv_heads == 0),
-        "--tensor-parallel-size {} must divide the model's {} heads, and divide or be a multiple of its {} "
-        "KV heads",
-        ranks, attention.heads, attention.kv_heads);
-    require(feed_forward.intermediate >= ranks,
-            "--tensor-parallel-size {} is past the intermediate size of {}", ranks,
-            feed_forward.intermediate);
+  for (const LayerSpec& layer : spec.layers) {
+    std::visit([&](const auto& mixer) { require_divisible(mixer, ranks); }, layer.mixer);
+    const FeedForwardSpec& network = layer.feed_forward;
+    const int64_t width =
+        std::min(network.intermediate, network.shared ? network.shared->intermediate : network.intermediate);
+    require(width >= ranks, "--tensor-parallel-size {} is past the intermediate size of {}", ranks, width);
   }
 }
 
 ModelSpec rank_spec(ModelSpec spec, const Communicator* ranks) {
   if (ranks == nullptr) return spec;
   require_divisible(spec, ranks->size());
-  for (auto& [placement, attention, feed_forward] : spec.layers) {
-    attention.heads = run_of(attention.heads, 1, *ranks).count;
-    attention.kv_heads = run_of(attention.kv_heads, 1, *ranks).count;
-    feed_forward.intermediate = width_run(feed_forward, *ranks).count;
+  for (LayerSpec& layer : spec.layers) {
+    std::visit([&](auto& mixer) { keep_own_heads(mixer, *ranks); }, layer.mixer);
+    FeedForwardSpec& network = layer.feed_forward;
+    network.intermediate = width_run(network.intermediate, *ranks).count;
+    if (network.shared) network.shared->intermediate = width_run(network.shared->intermediate, *ranks).count;
   }
   return spec;
 }
@@ -90,14 +121,10 @@ Cut rank_cut(const ModelSpec& spec, const Parameter& parameter, const Communicat
     cut.row_runs = {run_of(parameter.rows, 1, *ranks)};
   if (parameter.layer == kNoLayer) return cut;
 
-  const LayerSpec& layer = spec.layers[parameter.layer];
   const auto part_of = [&](int64_t width) {
-    return role == Role::gate_up || role == Role::down ? width_run(layer.feed_forward, *ranks)
-                                                       : run_of(width, layer.attention.head_dim, *ranks);
+    return own_run(spec.layers[parameter.layer], role, width, *ranks);
   };
-  if (role == Role::sinks) {
-    cut.cols = run_of(parameter.cols, 1, *ranks);
-  } else if (parameter.shard_axis == ShardAxis::cols) {
+  if (parameter.shard_axis == ShardAxis::cols) {
     cut.cols = part_of(parameter.cols);
   } else if (parameter.shard_axis == ShardAxis::rows) {
     cut.row_runs.clear();
@@ -147,8 +174,11 @@ void emit_shared_qk_norm(Program& program, Communicator* ranks, QkvPrepare& op) 
     const int64_t holders = ranks->size() / blocks;  // Of each block.
     const Tensor whole = program.temporary(op.qkv.dtype, op.qkv.rows, gain.cols);
     emit_copy(program, {stacked, first_col, holders * op.qkv.count()}, {whole, 0, width}, blocks, width);
-    const Norm norm =
-        program.emit(Norm{.x = whole, .gain = gain, .out = program.temporary_like(whole), .eps = op.eps});
+    const Norm norm = program.emit(Norm{.x = whole,
+                                        .gain = gain,
+                                        .out = program.temporary_like(whole),
+                                        .eps = op.eps,
+                                        .gain_offset = op.gain_offset});
     emit_copy(program, {norm.out, ranks->rank() / holders * width}, {op.qkv, first_col}, 1, width);
   };
   normalise(std::exchange(op.q_gain, {}), 0, op.heads.q_width());

@@ -37,6 +37,25 @@ class ShapeChecker {
     like("out", op.out, op.a);
   }
 
+  void operator()(const Scale& op) const {
+    activations("x", op.x);
+    like("out", op.out, op.x);
+    if (op.weights) column("weights", op.weights, op.x.dtype, experts_in(op.offsets));
+    if (op.gates) factors("gates", op.gates, op.x);
+  }
+
+  void operator()(const Splice& op) const {
+    activations("out", op.out);
+    const auto source = [&](Name name, const Tensor& x, const Splice::Columns& of) {
+      shape(name, x, op.out.dtype, op.out.rows, x.cols);
+      if (of.from + (of.runs - 1) * of.from_stride + of.width > x.cols ||
+          of.to + (of.runs - 1) * of.to_stride + of.width > op.out.cols)
+        reject(name, x, "as wide as its columns, as must `out`");
+    };
+    source("a", op.a, op.of_a);
+    if (op.b) source("b", op.b, op.of_b);
+  }
+
   void operator()(const Norm& op) const {
     activations("x", op.x);
     if (op.gain) shape("gain", op.gain, op.x.dtype, 1, op.x.cols);
@@ -91,12 +110,16 @@ class ShapeChecker {
     activations("out", op.out);
     shape("gate_up", op.gate_up, op.out.dtype, op.out.rows, (op.up ? 1 : 2) * op.out.cols);
     if (op.up) like("up", op.up, op.out);
+    require(op.shape.cubic == 0 || (op.shape.limit == kNoLimit && op.shape.shift == 0),
+            "{}: a gate with a cubic term has no limit or shift", op_name_);
   }
 
   void operator()(const Gelu& op) const {
     activations("x", op.x);
     like("out", op.out, op.x);
   }
+
+  void operator()(const SoftCap& op) const { (*this)(Gelu{op.x, op.out}); }
 
   void operator()(const CrossEntropy& op) const {
     activations("logits", op.logits);
@@ -128,6 +151,26 @@ class ShapeChecker {
     records<SamplingControls>("controls", op.controls, op.logits.rows);
     shape("tokens", op.tokens, DType::i32, op.logits.rows, SamplingControls::kMaxTopTokens);
     shape("logprobs", op.logprobs, wide, op.logits.rows, SamplingControls::kMaxTopTokens);
+  }
+
+  // ops/delta_net.h
+
+  void operator()(const DeltaNet& op) const {
+    delta_net(op, op.out);
+    if (!op.states) return;
+    shape("states", op.states, wide_type(op.out.dtype), op.states.rows, op.heads.state_elements());
+    shape("histories", op.histories, op.out.dtype, op.states.rows,
+          int64_t{DeltaHeads::kHistoryRows} * op.heads.history_width());
+  }
+
+  void operator()(const DeltaNetGrad& op) const {
+    delta_net(op.forward, op.d_out);
+    like("d_projected", op.d_projected, op.forward.projected);
+    like("d_gates", op.d_gates, op.forward.gates);
+    gradient("d_filter", op.d_filter, op.forward.filter);
+    gradient("d_log_rates", op.d_log_rates, op.forward.log_rates);
+    gradient("d_step_biases", op.d_step_biases, op.forward.step_biases);
+    gradient("d_gain", op.d_gain, op.forward.gain);
   }
 
   // ops/collective.h
@@ -253,7 +296,7 @@ class ShapeChecker {
     if (op.q_gain || op.clip != kNoLimit) like("qkv", op.qkv, op.d_out);
     if (op.q_gain) {
       gradient("d_q_gain", op.d_q_gain, op.q_gain);
-      gradient("d_k_gain", op.d_k_gain, op.k_gain);
+      if (op.k_gain) gradient("d_k_gain", op.d_k_gain, op.k_gain);
     }
   }
 
@@ -277,6 +320,14 @@ class ShapeChecker {
     (*this)(Gelu{op.x, op.d_out});
     like("d_x", op.d_x, op.x);
   }
+
+  void operator()(const ScaleGrad& op) const {
+    (*this)(Scale{.x = op.x, .out = op.d_out});
+    factors("d_factors", op.d_factors, op.x);
+    if (op.gates) like("gates", op.gates, op.d_factors);
+  }
+
+  void operator()(const SoftCapGrad& op) const { (*this)(GeluGrad{op.d_out, op.x, op.d_x}); }
 
   void operator()(const GluGrad& op) const {
     (*this)(Glu{op.gate_up, op.d_out, op.shape, op.up});
@@ -448,7 +499,7 @@ class ShapeChecker {
   }
 
   void fused(Name name, const Tensor& tensor, const Heads& heads, int64_t width) const {
-    groups(heads);
+    if (heads.kv != 0) groups(heads);
     require(heads.dim % 2 == 0, "{}: heads of dimension {} cannot be rotated", op_name_, heads.dim);
     activations(name, tensor);
     shape(name, tensor, tensor.dtype, tensor.rows, width);
@@ -490,20 +541,46 @@ class ShapeChecker {
   // What QkvPrepare shares with its gradient.
   void rotation(const auto& op, const Tensor& qkv) const {
     column("positions", op.positions, DType::i32, qkv.rows);
-    shape("rotary", op.rotary, wide_type(qkv.dtype), op.rotary.rows, op.heads.dim);
-    if (op.q_gain || op.k_gain) {
-      const bool per_head = op.q_gain.cols == op.heads.dim;
+    shape("rotary", op.rotary, wide_type(qkv.dtype), op.rotary.rows,
+          std::min<int64_t>(op.rotary.cols / 2 * 2, op.heads.dim));
+    if (op.query_scales) column("query_scales", op.query_scales, wide_type(qkv.dtype), op.rotary.rows);
+    if (op.q_gain || op.k_gain || op.normalises_values) {
+      const bool per_head = op.q_gain.cols == op.heads.dim || op.normalises_values;
       shape("q_gain", op.q_gain, qkv.dtype, 1, per_head ? op.heads.dim : op.heads.q_width());
-      shape("k_gain", op.k_gain, qkv.dtype, 1, per_head ? op.heads.dim : op.heads.kv_width());
+      if (op.heads.kv > 0)
+        shape("k_gain", op.k_gain, qkv.dtype, 1, per_head ? op.heads.dim : op.heads.kv_width());
     }
   }
 
   // What Attention shares with its gradient.
   void attention(const auto& op) const {
+    groups(op.heads);
     records<Tile>("tiles", op.tiles, op.tiles.rows);
     column("tile_count", op.tile_count, DType::i32, 1);
     shape("out", op.out, op.qkv.dtype, op.qkv.rows, op.heads.q_width());
     if (op.log_sums) shape("log_sums", op.log_sums, wide_type(op.qkv.dtype), op.qkv.rows, op.heads.query);
+  }
+
+  // What DeltaNet shares with its gradient.
+  void delta_net(const DeltaNet& op, const Tensor& out) const {
+    const DeltaHeads& heads = op.heads;
+    groups({heads.value, heads.key, heads.key_dim});
+    activations("out", out);
+    shape("out", out, out.dtype, out.rows, heads.value_width());
+    shape("projected", op.projected, out.dtype, out.rows, heads.width());
+    shape("gates", op.gates, out.dtype, out.rows, int64_t{2} * heads.value);
+    shape("filter", op.filter, out.dtype, heads.convolved_width(),
+          std::min<int64_t>(op.filter.cols, DeltaHeads::kMaxTaps));
+    shape("log_rates", op.log_rates, out.dtype, 1, heads.value);
+    like("step_biases", op.step_biases, op.log_rates);
+    shape("gain", op.gain, out.dtype, 1, heads.value_dim);
+    records<SequenceSpan>("spans", op.spans, op.spans.rows);
+    records<Chunk>("chunks", op.chunks, op.chunks.rows);
+    column("counts", op.counts, DType::i32, 2);
+  }
+
+  void factors(Name name, const Tensor& tensor, const Tensor& x) const {
+    shape(name, tensor, x.dtype, x.rows, tensor.cols == 1 ? 1 : x.cols);
   }
 
   void cache(const auto& op) const {

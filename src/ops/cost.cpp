@@ -31,6 +31,18 @@ struct CostRules {
 
   void operator()(const QkvPrepare& op) const { cost.bytes = 2 * bytes_of(op.qkv); }
 
+  void operator()(const Splice& op) const { cost.bytes = 2 * bytes_of(op.out); }
+
+  // The recurrence's three products. A step reads the state of each sequence, and seldom writes it.
+  void operator()(const DeltaNet& op) const {
+    cost.bytes = bytes_of(op.projected, op.out) + static_cast<double>(op.spans.rows) * op.states.row_bytes();
+    cost.flops = 3 * product_flops(op.out, op.heads.key_dim);
+  }
+
+  void operator()(const DeltaNetGrad& op) const {
+    cost.flops = 6 * product_flops(op.d_out, op.forward.heads.key_dim);
+  }
+
   void operator()(const ResidualNorm& op) const { cost.bytes -= bytes_of(op.before.out); }
 
   void operator()(const FusedLinear& op) const {

@@ -39,9 +39,55 @@ struct Add {
   auto operands() { return std::tie(a, b, out); }
 };
 
+// out[t, i] = x[t, i] * factor * weights[the row's expert] * sigmoid(gates[t, i])
+struct Scale {
+  static constexpr std::string_view kName = "scale";
+  Tensor x;
+  Tensor out;
+  float factor = 1;
+  Tensor weights;  // Optional [experts, 1]
+  Tensor offsets;  // Optional, as in Linear.
+  Tensor gates;    // Optional: like x, or a column.
+
+  auto operands() { return std::tie(x, out, weights, offsets, gates); }
+};
+
+// Copies columns from one or two tensors into `out`. It has the sum where both land, and zero where neither
+// does, which makes its gradient a Splice too.
+struct Splice {
+  static constexpr std::string_view kName = "splice";
+
+  // `runs` runs of `width` columns, evenly spaced on either side.
+  struct Columns {
+    int32_t width = 0;
+    int32_t from = 0;
+    int32_t to = 0;
+    int32_t runs = 1;
+    int32_t from_stride = width;
+    int32_t to_stride = width;
+
+    Columns reversed() const { return {width, to, from, runs, to_stride, from_stride}; }
+
+    // Negative if nothing lands there.
+    TONIC_PORTABLE int source_of(int column) const {
+      const int offset = column - to;
+      if (offset < 0 || offset >= runs * to_stride || offset % to_stride >= width) return -1;
+      return from + offset / to_stride * from_stride + offset % to_stride;
+    }
+  };
+
+  Tensor a;
+  Columns of_a;
+  Tensor b;  // Optional.
+  Columns of_b;
+  Tensor out;
+
+  auto operands() { return std::tie(a, b, out); }
+};
+
 // An RMS norm, or a layer norm if `centered`.
 //   y   = x, less its mean if `centered`
-//   out = y / sqrt(mean(y^2) + eps) * gain + bias
+//   out = y / sqrt(mean(y^2) + eps) * (gain + gain_offset) + bias
 struct Norm {
   static constexpr std::string_view kName = "norm";
   Tensor x;
@@ -50,6 +96,7 @@ struct Norm {
   Tensor out;
   float eps;
   bool centered = false;
+  float gain_offset = 0;
 
   auto operands() { return std::tie(x, gain, bias, out); }
 };
@@ -86,8 +133,9 @@ struct Linear {
   auto operands() { return std::tie(x, x.scales, weight, weight.scales, out, bias, offsets); }
 };
 
-// Normalises the queries and the keys if there are gains, clamps q, k and v to +-clip, and rotates q and k,
-// with no rounding in between. Each run of columns as wide as its gain has an RMS norm of its own.
+// Normalises the queries and the keys if there are gains, clamps q, k and v to +-clip, rotates q and k, and
+// scales q, with no rounding in between. Each run of columns as wide as its gain has an RMS norm of its own.
+// The rotation takes the first rotary.cols elements of a head. With no key heads, there are only queries.
 //
 // Without a cache, `out` is all of q, k and v. With one, `out` is the queries, and k and v go to the cache,
 // which has the activations' dtype, or is fp8 and holds them unscaled, saturating.
@@ -97,15 +145,20 @@ struct QkvPrepare {
   Tensor q_gain;     // Optional [1, q_width] or [1, head_dim]
   Tensor k_gain;     // [1, kv_width] or [1, head_dim], to match.
   Tensor positions;  // i32 [tokens, 1]
-  Tensor rotary;     // wide [context, head_dim]: a position's cosines, then its sines.
+  Tensor rotary;     // wide [context, up to head_dim]: a position's cosines, then its sines.
   Tensor slots;  // i32 [tokens, 1], with a cache: page x kPageTokens + place, or negative to store nothing.
   Tensor cache;  // Optional [pages, page_elements]. The order within a page is the back end's own.
   Tensor out;
   Heads heads;
   float eps;
   float clip = kNoLimit;
+  float gain_offset = 0;           // As in Norm.
+  bool normalises_values = false;  // Each head, with no gain. The queries' gain is then a head's too.
+  Tensor query_scales;             // Optional wide [context, 1]
 
-  auto operands() { return std::tie(qkv, q_gain, k_gain, positions, rotary, slots, cache, out); }
+  auto operands() {
+    return std::tie(qkv, q_gain, k_gain, positions, rotary, slots, cache, out, query_scales);
+  }
 };
 
 // Causal attention within each sequence. Without a cache, every sequence starts at position zero. Rows that
@@ -131,7 +184,7 @@ struct Attention {
   auto operands() { return std::tie(qkv, tiles, tile_count, cache, page_table, out, log_sums, sinks); }
 };
 
-// SwiGLU, where a row of gate_up is gate followed by up, unless up is given apart.
+// SwiGLU or its like, where a row of gate_up is gate followed by up, unless up is given apart.
 struct Glu {
   static constexpr std::string_view kName = "glu";
   Tensor gate_up;
@@ -149,6 +202,16 @@ struct Gelu {
   static constexpr double kCubic = 0.044715 * kLinear;
   Tensor x;
   Tensor out;
+
+  auto operands() { return std::tie(x, out); }
+};
+
+// out = cap * tanh(x / cap)
+struct SoftCap {
+  static constexpr std::string_view kName = "soft_cap";
+  Tensor x;
+  Tensor out;
+  float cap;
 
   auto operands() { return std::tie(x, out); }
 };

@@ -8,6 +8,7 @@
 #include <variant>
 
 #include "ops/collective.h"
+#include "ops/delta_net.h"
 #include "ops/forward.h"
 #include "ops/fp8_training.h"
 #include "ops/fused.h"
@@ -19,15 +20,18 @@ namespace tonic {
 
 using Op = std::variant<
     // ops/forward.h
-    Gather, Add, Norm, Quantize, Linear, QkvPrepare, Attention, Glu, Gelu, CrossEntropy, AdjustLogits, Sample,
-    TopTokens,
+    Gather, Add, Scale, Splice, Norm, Quantize, Linear, QkvPrepare, Attention, Glu, Gelu, SoftCap,
+    CrossEntropy, AdjustLogits, Sample, TopTokens,
+    // ops/delta_net.h
+    DeltaNet, DeltaNetGrad,
     // ops/collective.h
     Collective, Clear,
     // ops/routing.h
     Route, SortRoutes, Dispatch, Combine, CombineGrad, RouteGrad, CountRoutes, BalanceGrad,
     // ops/training.h
     GatherGrad, NormGrad, LinearInputGrad, LinearWeightGrad, BiasGrad, QkvPrepareGrad, AttentionGrad,
-    SinkGrad, GluGrad, GeluGrad, Convert, GradientNorm, AdamW, MuonDirection, Orthogonalise, MuonUpdate,
+    SinkGrad, GluGrad, GeluGrad, ScaleGrad, SoftCapGrad, Convert, GradientNorm, AdamW, MuonDirection,
+    Orthogonalise, MuonUpdate,
     // ops/fp8_training.h
     Cast, Fp8Gemm,
     // ops/library.h

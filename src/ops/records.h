@@ -33,6 +33,41 @@ struct Tile {
   int32_t first_page;      // Where the sequence's pages start in the page table.
 };
 
+// A recurrent layer's unit of work: all of one sequence's rows in a batch. ops/delta_net.h says what its
+// chunks are, and what a slot of state holds.
+struct SequenceSpan {
+  static constexpr int kChunk = kPageTokens;
+
+  int32_t first_row;  // In the batch.
+  int32_t rows;
+  int32_t first_position;
+  int32_t first_staged;  // How many positions, each from begin() to end(), the spans before this one have.
+
+  int32_t read_slot = -1;          // Holds the sequence up to first_position, unless that is zero.
+  int32_t write_slot = -1;         // Takes it up to end(), unless negative. It may be read_slot.
+  int32_t snapshot_slot = -1;      // Takes it up to snapshot_position, unless negative.
+  int32_t snapshot_position = -1;  // A chunk's end, past first_position.
+
+  TONIC_PORTABLE int begin() const { return first_position / kChunk * kChunk; }
+  TONIC_PORTABLE int end() const { return first_position + rows; }
+  TONIC_PORTABLE int last_boundary() const { return end() / kChunk * kChunk; }
+  TONIC_PORTABLE int row_of(int position) const { return first_row + position - first_position; }
+  TONIC_PORTABLE int staged_row_of(int position) const { return first_staged + position - begin(); }
+
+  // Calls store(slot) for each slot that takes the state at this start of a chunk.
+  template <class Store>
+  TONIC_PORTABLE void for_slots_at(int position, const Store& store) const {
+    if (position == snapshot_position) store(snapshot_slot);
+    if (position == last_boundary() && write_slot >= 0 && (position > begin() || write_slot != read_slot))
+      store(write_slot);
+  }
+};
+
+struct Chunk {
+  int32_t span;
+  int32_t first_position;
+};
+
 // How to choose one token.
 struct SamplingControls {
   static constexpr int kMaxTopTokens = 20;
@@ -73,11 +108,12 @@ struct AdamControls {
   uint32_t rounding_seed = 0;  // For state in bf16. Each step has its own.
 };
 
-// With g = min(gate, limit):  g * sigmoid(slope * g) * (clamp(up, -limit, limit) + shift)
+// With g = min(gate, limit):  g * sigmoid(slope * g + cubic * g^3) * (clamp(up, -limit, limit) + shift)
 struct GluShape {
   float slope = 1;
   float limit = kNoLimit;
   float shift = 0;
+  float cubic = 0;
 };
 
 // The columns of a fused projection: all query heads, then the key heads, then the value heads.

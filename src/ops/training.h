@@ -37,6 +37,7 @@ struct NormGrad {
   float eps;
   bool centered = false;
   Tensor d_bias;  // Optional.
+  float gain_offset = 0;
 
   auto operands() { return std::tie(d_out, x, gain, addend, d_x, d_gain, d_bias); }
 };
@@ -90,9 +91,12 @@ struct QkvPrepareGrad {
   Heads heads;
   float eps;
   float clip = kNoLimit;
+  float gain_offset = 0;
+  bool normalises_values = false;
+  Tensor query_scales;
 
   auto operands() {
-    return std::tie(d_out, qkv, q_gain, k_gain, positions, rotary, d_qkv, d_q_gain, d_k_gain);
+    return std::tie(d_out, qkv, q_gain, k_gain, positions, rotary, d_qkv, d_q_gain, d_k_gain, query_scales);
   }
 };
 
@@ -143,6 +147,29 @@ struct GeluGrad {
   Tensor d_out;
   Tensor x;
   Tensor d_x;
+
+  auto operands() { return std::tie(d_out, x, d_x); }
+};
+
+// The gradient of what multiplied x in a Scale: d_out * x, summed along each row if d_factors is a column,
+// and taken back through the sigmoid if there are gates.
+struct ScaleGrad {
+  static constexpr std::string_view kName = "scale_grad";
+  Tensor d_out;
+  Tensor x;
+  Tensor gates;  // Optional.
+  Tensor d_factors;
+
+  auto operands() { return std::tie(d_out, x, gates, d_factors); }
+};
+
+// d_x may be d_out.
+struct SoftCapGrad {
+  static constexpr std::string_view kName = "soft_cap_grad";
+  Tensor d_out;
+  Tensor x;
+  Tensor d_x;
+  float cap;
 
   auto operands() { return std::tie(d_out, x, d_x); }
 };

@@ -41,16 +41,41 @@ class BackwardRules {
     contribute(op.b, of(op.out));
   }
 
+  void operator()(const Scale& op) {
+    const Tensor d_out = of(op.out);
+    if (op.gates)
+      contribute(op.gates,
+                 out_.emit(ScaleGrad{d_out, op.x, op.gates, out_.temporary_like(op.gates)}).d_factors);
+    if (is_trained(op.weights)) {
+      const ScaleGrad by_row{
+          .d_out = d_out, .x = op.x, .d_factors = out_.temporary(op.x.dtype, op.x.rows, 1)};
+      out_.emit(BiasGrad{out_.emit(by_row).d_factors, of(op.weights), op.offsets});
+    }
+    contribute(
+        op.x,
+        out_.emit(Scale{d_out, out_.temporary_like(op.x), op.factor, op.weights, op.offsets, op.gates}).out);
+  }
+
+  void operator()(const Splice& op) {
+    for (const auto& [x, columns] : {std::pair(op.a, op.of_a), {op.b, op.of_b}}) {
+      if (!x) continue;
+      const Splice::Columns all{.width = static_cast<int32_t>(x.cols)};
+      contribute(x,
+                 out_.emit(Splice{of(op.out), columns.reversed(), take(x), all, out_.temporary_like(x)}).out);
+    }
+  }
+
   void operator()(const Norm& op) {
     const NormGrad grad = out_.emit(NormGrad{.d_out = of(op.out),
                                              .x = op.x,
                                              .gain = op.gain,
                                              .addend = take(op.x),
                                              .d_x = out_.temporary_like(op.x),
-                                             .d_gain = of_gain(op.gain),
+                                             .d_gain = in_passing(op.gain),
                                              .eps = op.eps,
                                              .centered = op.centered,
-                                             .d_bias = is_trained(op.bias) ? of(op.bias) : Tensor{}});
+                                             .d_bias = is_trained(op.bias) ? of(op.bias) : Tensor{},
+                                             .gain_offset = op.gain_offset});
     contribute(op.x, grad.d_x);
   }
 
@@ -73,11 +98,14 @@ class BackwardRules {
                                                          .positions = op.positions,
                                                          .rotary = op.rotary,
                                                          .d_qkv = out_.temporary_like(op.qkv),
-                                                         .d_q_gain = of_gain(op.q_gain),
-                                                         .d_k_gain = of_gain(op.k_gain),
+                                                         .d_q_gain = in_passing(op.q_gain),
+                                                         .d_k_gain = in_passing(op.k_gain),
                                                          .heads = op.heads,
                                                          .eps = op.eps,
-                                                         .clip = op.clip});
+                                                         .clip = op.clip,
+                                                         .gain_offset = op.gain_offset,
+                                                         .normalises_values = op.normalises_values,
+                                                         .query_scales = op.query_scales});
     contribute(op.qkv, grad.d_qkv);
   }
 
@@ -96,9 +124,25 @@ class BackwardRules {
     contribute(op.qkv, grad.d_qkv);
   }
 
+  void operator()(const DeltaNet& op) {
+    DeltaNetGrad grad{.d_out = of(op.out),
+                      .forward = op,
+                      .d_projected = out_.temporary_like(op.projected),
+                      .d_gates = out_.temporary_like(op.gates),
+                      .d_filter = in_passing(op.filter),
+                      .d_log_rates = in_passing(op.log_rates),
+                      .d_step_biases = in_passing(op.step_biases),
+                      .d_gain = in_passing(op.gain)};
+    grad.forward.out = {};
+    contribute(op.projected, out_.emit(grad).d_projected);
+    contribute(op.gates, grad.d_gates);
+  }
+
   void operator()(const Glu& op) {
-    const GluGrad grad{of(op.out), op.gate_up, out_.temporary_like(op.gate_up), op.shape};
+    const GluGrad grad{of(op.out), op.gate_up, out_.temporary_like(op.gate_up),
+                       op.shape,   op.up,      op.up ? out_.temporary_like(op.up) : Tensor{}};
     contribute(op.gate_up, out_.emit(grad).d_gate_up);
+    if (op.up) contribute(op.up, grad.d_up);
   }
 
   void operator()(const Gelu& op) {
@@ -158,6 +202,9 @@ class BackwardRules {
     if (const auto* norm = std::get_if<Norm>(&op)) return {norm->gain, norm->bias};
     if (const auto* rotation = std::get_if<QkvPrepare>(&op)) return {rotation->q_gain, rotation->k_gain};
     if (const auto* attention = std::get_if<Attention>(&op)) return {attention->sinks};
+    if (const auto* scale = std::get_if<Scale>(&op)) return {scale->weights};
+    if (const auto* net = std::get_if<DeltaNet>(&op))
+      return {net->filter, net->log_rates, net->step_biases, net->gain};
     const auto* product = std::get_if<Linear>(&op);
     if (product == nullptr) return {};
     return {product->bias,
@@ -168,20 +215,21 @@ class BackwardRules {
     if (!value) return {};
     const auto found = gradients_.find(value.storage.get());
     if (found == gradients_.end()) fail("no gradient reaches {}", value.describe());
-    return found->second;
+    return found->second.view(0, value.rows, value.cols);  // Another op may have seen it in another shape.
   }
 
   bool is_trained(const Tensor& parameter) const { return gradients_.contains(parameter.storage.get()); }
 
-  // Norms take their gain's gradient in passing, so a frozen gain's goes to a temporary that nothing reads.
-  Tensor of_gain(const Tensor& gain) {
-    return gain && !is_trained(gain) ? out_.temporary(wide_type(gain.dtype), gain.rows, gain.cols) : of(gain);
+  // For a small parameter, whose gradient its op always takes. A frozen one's goes where nothing reads it.
+  Tensor in_passing(const Tensor& parameter) {
+    if (!parameter || is_trained(parameter)) return of(parameter);
+    return out_.temporary(wide_type(parameter.dtype), parameter.rows, parameter.cols);
   }
 
   // Removes what has been contributed so far, if anything, for an op that can add it in passing.
   Tensor take(const Tensor& value) {
     auto entry = gradients_.extract(value.storage.get());
-    return entry ? std::move(entry.mapped()) : Tensor{};
+    return entry ? entry.mapped().view(0, value.rows, value.cols) : Tensor{};
   }
 
   void contribute(const Tensor& value, const Tensor& gradient) {
@@ -206,7 +254,7 @@ void replay(Program& program, std::vector<Op>& ops, const auto& is_written_here,
       if (!program.is_temporary(tensor) || !is_written_here(tensor)) return;
       Tensor& copy = copies[tensor.storage.get()];
       if (!copy) rules.substitute(tensor, copy = program.temporary_like(tensor));
-      tensor = copy;
+      tensor.storage = copy.storage;
     });
     program.emit(op);
   }

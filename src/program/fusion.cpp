@@ -103,6 +103,7 @@ class Fuser {
     GluCast fused{.cast = cast};
     if (const auto* glu = std::get_if<Glu>(&ops_.back())) fused.glu = *glu;
     if (const auto* gradient = std::get_if<GluGrad>(&ops_.back())) fused.glu_grad = *gradient;
+    if (fused.glu.up || fused.glu_grad.up) return false;
     return elide(fused.glu.out ? fused.glu.out : fused.glu_grad.d_gate_up, fused.cast.x) && replace(1, fused);
   }
 
@@ -112,7 +113,8 @@ class Fuser {
     while (at != ops_.begin() && !std::holds_alternative<LinearInputGrad>(*at)) --at;
     const auto* gemm = std::get_if<LinearInputGrad>(&*at);
     const auto* again = at + 1 != ops_.end() ? std::get_if<Glu>(&at[1]) : nullptr;
-    if (gemm == nullptr || again == nullptr || !feeds(again->gate_up, gradient.gate_up)) return false;
+    if (gemm == nullptr || again == nullptr || gradient.up || !feeds(again->gate_up, gradient.gate_up))
+      return false;
     GluInputGrad fused{*gemm, gradient, *again};
     return elide(fused.gemm.d_x, fused.glu_grad.d_out) && replace(at, 2, fused);
   }

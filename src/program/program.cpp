@@ -9,7 +9,8 @@ namespace {
 Tensor sole_result(const Op& op) {
   return std::visit(
       []<class Typed>(const Typed& typed) -> Tensor {
-        if constexpr (kIsOneOf<Typed, Gather, Add, Norm, Linear, Glu, Combine, Fp8Gemm>) return typed.out;
+        if constexpr (kIsOneOf<Typed, Gather, Add, Scale, Splice, Norm, Linear, Glu, Combine, Fp8Gemm>)
+          return typed.out;
         if constexpr (std::is_same_v<Typed, Cast>) return typed.scale;
         return {};
       },

@@ -41,10 +41,10 @@ int64_t batch_rows(std::span<const Excerpt> windows, const DeviceInfo& device) {
   return std::max(longest, std::min<int64_t>(device.is_host ? 2048 : 16384, tokens));
 }
 
-int64_t longest_window(const EvalOptions& options, int64_t context) {
-  require(options.seq_len <= context, "--seq-len {} is past the model's context of {}", options.seq_len,
-          context);
-  return options.seq_len > 0 ? options.seq_len : context;
+int64_t longest_window(const EvalOptions& options, const ModelSpec& spec) {
+  require(options.seq_len <= spec.context, "--seq-len {} is past the model's context of {}", options.seq_len,
+          spec.context);
+  return options.seq_len > 0 ? options.seq_len : spec.usual_context();
 }
 
 // Calls score(examples, windows) for each batch of documents. Returns all of an Evaluation but its nats.
@@ -127,7 +127,7 @@ class ModelPair {
 }  // namespace
 
 Evaluation evaluate(const ModelSource& source, const EvalOptions& options, const LogprobSink& sink) {
-  const int64_t max_window = longest_window(options, source.spec().context);
+  const int64_t max_window = longest_window(options, source.spec());
   std::optional<LoadedModel> loaded;  // Once there are documents, so that bad data is refused at once.
   std::optional<AllocatedScorer> scoring;
   double nats = 0;
@@ -153,7 +153,7 @@ Evaluation evaluate(const ModelSource& source, const EvalOptions& options, const
 ModelComparison compare(const ModelSource& source, const ModelSource& reference, const EvalOptions& options) {
   require_same_tokens(source, reference);
   const int64_t max_window =
-      longest_window(options, std::min(source.spec().context, reference.spec().context));
+      std::min(longest_window(options, source.spec()), longest_window(options, reference.spec()));
   ModelPair pair(source, reference, options.device, max_window);
   return pair.result(for_each_window(
       source, options, std::min(source.spec().vocabulary, reference.spec().vocabulary), max_window,

@@ -243,6 +243,9 @@ LoadedModel load_model(const ModelSource& source, const DeviceOptions& options, 
   require_memory(*loaded.backend, loaded.model->bytes() * loaded.sharers,
                  fmt::format("{} in {}", source.name(), describe(loaded.model->format())),
                  [&](int64_t free) { return what_would_fit(source, *loaded.model, free / loaded.sharers); });
+  if (const std::string note = text_only_note(source.config());
+      !note.empty() && ranks.leads() && options.announces)
+    fmt::print(stderr, "{}\n", note);
   ranks.gather(0);  // Ranks that share a device have all looked at it before any takes from it.
   loaded.model->allocate();
   source.load_into(*loaded.model);

@@ -30,7 +30,8 @@ bool is_model_file(const std::string& name) {
       "generation_config.json",  "merges.txt",          "model.safetensors.index.json",
       "special_tokens_map.json", "tokenizer.json",      "tokenizer.model",
       "tokenizer_config.json",   "vocab.json"};
-  return is_weights(name) || name == Tokenizer::kToolTemplateFile || std::ranges::count(kNames, name) > 0;
+  return is_weights(name) || name == Tokenizer::kToolTemplateFile || std::ranges::count(kNames, name) > 0 ||
+         std::ranges::count(kProcessorFiles, name) > 0;
 }
 
 // Whether a loader would take the repo's file for part of the new model. Weights under a name such as

@@ -1,5 +1,6 @@
 #include "spec/model_spec.h"
 
+#include <algorithm>
 #include <cmath>
 #include <string_view>
 
@@ -20,9 +21,20 @@ void require_positive(std::string_view name, double value) {
 void validate(const RotarySpec& rotary, int64_t head_dim) {
   require_positive("the rotary base", rotary.theta);
   require_positive("the rotary attention factor", rotary_amplitude(rotary));
-  for (const double frequency : rotary_frequencies(rotary, head_dim)) {
-    require(frequency > 0 && std::isfinite(frequency), "the rotary scaling gives a frequency of {}",
-            frequency);
+  for (const double share : {rotary.head_share, rotary.turning_share})
+    require(share >= 0 && share <= 1, "the partial rotary factor must be from 0 to 1, but is {}", share);
+  const int64_t width = rotary.width(head_dim);
+  require(width > 0 && width % 2 == 0, "rotary positions turn pairs, but would take {} elements of a head",
+          width);
+  if (const auto* by_pair = std::get_if<LongScaling>(&rotary.scaling)) {
+    require(std::ssize(by_pair->short_factors) == width / 2 && std::ssize(by_pair->long_factors) == width / 2,
+            "short_factor and long_factor must each have {} entries", width / 2);
+  }
+  for (const int64_t context : {int64_t{1}, ModelSpec::kMaxExtent}) {
+    for (const double frequency : rotary_frequencies(rotary, head_dim, context)) {
+      require((frequency > 0 || (frequency == 0 && rotary.turning_share < 1)) && std::isfinite(frequency),
+              "the rotary scaling gives a frequency of {}", frequency);
+    }
   }
 }
 
@@ -38,13 +50,38 @@ void validate(const AttentionSpec& attention) {
           attention.head_dim);
   require(attention.clip > 0, "the clip on q, k and v must be positive, but is {}", attention.clip);
   if (attention.window != 0) require_extent("the sliding window", attention.window);
+  if (attention.scale) require_positive("the scale of attention's scores", *attention.scale);
   validate(attention.rotary, attention.head_dim);
+}
+
+void validate(const DeltaNetSpec& net) {
+  require_extent("linear attention's key heads times their dimension", net.key_heads * net.key_dim);
+  require_extent("linear attention's value heads times their dimension", net.value_heads * net.value_dim);
+  require_extent("the size of linear attention's state", net.value_heads * net.value_dim * net.key_dim);
+  require(net.value_heads % net.key_heads == 0,
+          "linear attention's {} value heads cannot be shared evenly among {} key heads", net.value_heads,
+          net.key_heads);
+  require_extent("the length of linear attention's convolution", net.taps, DeltaNetSpec::kMaxTaps);
+}
+
+void validate_sharing(const ModelSpec& spec, const AttentionSpec& reader) {
+  const AttentionSpec& source = spec.layers.at(*reader.kv_source).attention();
+  require(reader.kv_heads == source.kv_heads && reader.head_dim == source.head_dim,
+          "a layer cannot share the keys and values of layer {}, whose heads differ", *reader.kv_source);
+}
+
+template <class Attention>
+std::vector<std::reference_wrapper<Attention>> attentions_in(auto& layers) {
+  std::vector<std::reference_wrapper<Attention>> found;
+  for (auto& layer : layers) {
+    if (layer.attends()) found.emplace_back(layer.attention());
+  }
+  return found;
 }
 
 void validate(const FeedForwardSpec& feed_forward) {
   require_extent("the intermediate size", feed_forward.intermediate);
-  require(feed_forward.swiglu.limit > 0, "the SwiGLU limit must be positive, but is {}",
-          feed_forward.swiglu.limit);
+  require(feed_forward.glu.limit > 0, "the SwiGLU limit must be positive, but is {}", feed_forward.glu.limit);
   if (const auto& router = feed_forward.router) {
     require_extent("the number of experts", router->experts, ModelSpec::kMaxExperts);
     require_extent("the number of experts for each token", router->active, router->experts);
@@ -54,6 +91,21 @@ void validate(const FeedForwardSpec& feed_forward) {
 
 }  // namespace
 
+bool ModelSpec::is_recurrent() const { return !std::ranges::all_of(layers, &LayerSpec::attends); }
+
+int64_t ModelSpec::usual_context() const {
+  const auto* by_pair = std::get_if<LongScaling>(&attentions_of(*this).front().get().rotary.scaling);
+  return by_pair != nullptr ? std::min(context, by_pair->original_context) : context;
+}
+
+std::vector<std::reference_wrapper<AttentionSpec>> attentions_of(ModelSpec& spec) {
+  return attentions_in<AttentionSpec>(spec.layers);
+}
+
+std::vector<std::reference_wrapper<const AttentionSpec>> attentions_of(const ModelSpec& spec) {
+  return attentions_in<const AttentionSpec>(spec.layers);
+}
+
 void validate(const ModelSpec& spec) {
   require_extent("the vocabulary size", spec.vocabulary);
   require_extent("the hidden size", spec.hidden);
@@ -61,9 +113,19 @@ void validate(const ModelSpec& spec) {
   require_extent("the number of layers", std::ssize(spec.layers), ModelSpec::kMaxLayers);
   require_positive("the norm's epsilon", spec.norm_eps);
   for (const LayerSpec& layer : spec.layers) {
-    validate(layer.attention);
+    std::visit([](const auto& mixer) { validate(mixer); }, layer.mixer);
     validate(layer.feed_forward);
   }
+  require(!attentions_of(spec).empty(), "at least one layer must have full or sliding attention");
+  for (const AttentionSpec& attention : attentions_of(spec)) {
+    if (attention.kv_source) validate_sharing(spec, attention);
+  }
+  require_positive("the embedding's multiplier", spec.embedding_scale);
+  require_positive("the residual multiplier", spec.residual_scale);
+  require_positive("the logits' scale", spec.logit_scale);
+  if (spec.logit_cap != kUnlimited) require_positive("the cap on logits", spec.logit_cap);
+  if (spec.layer_input_width != 0)
+    require_extent("layers times their inputs' width", std::ssize(spec.layers) * spec.layer_input_width);
   require(spec.balancing_weight >= 0, "the balancing loss's weight must not be negative, but is {}",
           spec.balancing_weight);
 }

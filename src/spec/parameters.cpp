@@ -25,8 +25,27 @@ Parameter table(Role role, int layer, int64_t rows, int64_t cols) {
           .decays = role == Role::head || role == Role::router};
 }
 
-Parameter row_vector(Role role, int layer, ParameterKind kind, int64_t width) {
-  return {.role = role, .layer = layer, .kind = kind, .rows = 1, .cols = width, .segments = {1}};
+Parameter gain(Role role, int layer, int64_t width, float offset) {
+  return {.role = role,
+          .layer = layer,
+          .kind = ParameterKind::gain,
+          .rows = 1,
+          .cols = width,
+          .segments = {1},
+          .init_mean = 1 - offset};
+}
+
+Parameter coefficients(Role role, int layer, const std::vector<int64_t>& segments, int64_t cols,
+                       ShardAxis shard_axis, float mean, float deviation = 0) {
+  return {.role = role,
+          .layer = layer,
+          .kind = ParameterKind::coefficients,
+          .rows = std::reduce(segments.begin(), segments.end()),
+          .cols = cols,
+          .segments = segments,
+          .shard_axis = shard_axis,
+          .init_deviation = deviation,
+          .init_mean = mean};
 }
 
 Parameter projection(Role role, int layer, const std::vector<int64_t>& outputs, int64_t inputs,
@@ -55,17 +74,59 @@ Parameter bias_of(Parameter parameter) {
   if (parameter.kind != ParameterKind::gain) parameter.cols = 1;
   if (parameter.shard_axis == ShardAxis::cols) parameter.shard_axis = ShardAxis::none;
   parameter.kind = ParameterKind::bias;
-  parameter.init_deviation = 0;
+  parameter.init_mean = parameter.init_deviation = 0;
   parameter.decays = false;
   return parameter;
+}
+
+// Blocks that write into the residual stream start smaller, so that its variance does not grow with depth.
+float output_deviation(const ModelSpec& spec, int layer) {
+  const bool is_normalised = spec.layers[layer].norm_placement != NormPlacement::pre;
+  return is_normalised ? kDeviation : kDeviation / std::sqrt(2.0F * spec.layers.size());
 }
 
 }  // namespace
 
 std::string Parameter::name() const {
-  constexpr const char* kNames[] = {
-      "embedding",     "positions",         "attention_norm", "qkv",     "q_norm", "k_norm",     "sinks",
-      "attention_out", "feed_forward_norm", "router",         "gate_up", "down",   "final_norm", "head"};
+  constexpr const char* kNames[] = {"embedding",
+                                    "positions",
+                                    "attention_norm",
+                                    "qkv",
+                                    "q_norm",
+                                    "k_norm",
+                                    "sinks",
+                                    "attention_out",
+                                    "feed_forward_norm",
+                                    "router",
+                                    "gate_up",
+                                    "down",
+                                    "final_norm",
+                                    "head",
+                                    "attention_post_norm",
+                                    "feed_forward_post_norm",
+                                    "delta_in",
+                                    "delta_gates",
+                                    "delta_filter",
+                                    "delta_log_rates",
+                                    "delta_step_biases",
+                                    "delta_norm",
+                                    "delta_out",
+                                    "shared_gate_up",
+                                    "shared_down",
+                                    "shared_gate",
+                                    "shared_post_norm",
+                                    "router_norm",
+                                    "experts_norm",
+                                    "expert_scales",
+                                    "experts_post_norm",
+                                    "layer_embeddings",
+                                    "layer_projections",
+                                    "layer_inputs_norm",
+                                    "layer_input_gate",
+                                    "layer_input_out",
+                                    "layer_input_post_norm",
+                                    "result_scale"};
+  static_assert(std::size(kNames) == static_cast<size_t>(Role::result_scale) + 1);
   return fmt::format("{}{}{}", layer == kNoLayer ? "" : fmt::format("layers.{}.", layer),
                      kNames[static_cast<int>(role)], kind == ParameterKind::bias ? ".bias" : "");
 }
@@ -74,6 +135,11 @@ ParameterTable::ParameterTable(const ModelSpec& spec) {
   validate(spec);
   add(table(Role::embedding, kNoLayer, spec.vocabulary, spec.hidden));
   if (spec.learned_positions) add(table(Role::positions, kNoLayer, spec.context, spec.hidden));
+  if (const int64_t width = std::ssize(spec.layers) * spec.layer_input_width; width > 0) {
+    add(table(Role::layer_embeddings, kNoLayer, spec.vocabulary, width));
+    add(projection(Role::layer_projections, kNoLayer, {width}, spec.hidden, ShardAxis::none, kDeviation));
+    add(gain(Role::layer_inputs_norm, kNoLayer, spec.layer_input_width, spec.gain_offset()));
+  }
   for (int layer = 0; layer < std::ssize(spec.layers); ++layer) add_layer(layer, spec);
   add_norm(Role::final_norm, kNoLayer, spec);
   if (spec.tied_head) {
@@ -84,42 +150,95 @@ ParameterTable::ParameterTable(const ModelSpec& spec) {
 }
 
 void ParameterTable::add_layer(int index, const ModelSpec& spec) {
-  const auto& [placement, attention, feed_forward] = spec.layers[index];
+  const LayerSpec& layer = spec.layers[index];
+  const bool has_post_norms = layer.norm_placement == NormPlacement::both;
+  add_norm(Role::attention_norm, index, spec);
+  std::visit([&](const auto& mixer) { add_mixer(index, spec, mixer); }, layer.mixer);
+  if (has_post_norms) add_norm(Role::attention_post_norm, index, spec);
+
+  add_norm(Role::feed_forward_norm, index, spec);
+  if (layer.feed_forward.shared) add_shared_expert(index, spec);
+  add_feed_forward(index, spec);
+  if (has_post_norms) add_norm(Role::feed_forward_post_norm, index, spec);
+
+  if (const int64_t width = spec.layer_input_width; width > 0) {
+    add(projection(Role::layer_input_gate, index, {width}, spec.hidden, ShardAxis::none, kDeviation));
+    add(projection(Role::layer_input_out, index, {spec.hidden}, width, ShardAxis::none, kDeviation));
+    add_norm(Role::layer_input_post_norm, index, spec);
+  }
+  if (layer.scales_result) add(coefficients(Role::result_scale, index, {1}, 1, ShardAxis::none, 1));
+}
+
+void ParameterTable::add_mixer(int index, const ModelSpec& spec, const AttentionSpec& attention) {
   const int64_t q_width = attention.heads * attention.head_dim;
   const int64_t kv_width = attention.kv_heads * attention.head_dim;
-
-  // Blocks that write into the residual stream start smaller, so that its variance does not grow with depth.
-  const float output_deviation =
-      placement == NormPlacement::pre ? kDeviation / std::sqrt(2.0F * spec.layers.size()) : kDeviation;
-
-  add_norm(Role::attention_norm, index, spec);
-  add(projection(Role::qkv, index, {q_width, kv_width, kv_width}, spec.hidden, ShardAxis::rows, kDeviation),
-      attention.qkv_bias);
+  std::vector outputs = {attention.output_gate ? 2 * q_width : q_width};
+  if (!attention.kv_source) outputs.insert(outputs.end(), attention.keys_are_values ? 1 : 2, kv_width);
+  add(projection(Role::qkv, index, outputs, spec.hidden, ShardAxis::rows, kDeviation), attention.qkv_bias);
   if (attention.qk_norm != QkNorm::none) {
     const bool per_head = attention.qk_norm == QkNorm::per_head;
-    add(row_vector(Role::q_norm, index, ParameterKind::gain, per_head ? attention.head_dim : q_width));
-    add(row_vector(Role::k_norm, index, ParameterKind::gain, per_head ? attention.head_dim : kv_width));
+    add(gain(Role::q_norm, index, per_head ? attention.head_dim : q_width, spec.gain_offset()));
+    if (!attention.kv_source)
+      add(gain(Role::k_norm, index, per_head ? attention.head_dim : kv_width, spec.gain_offset()));
   }
-  if (attention.sinks) add(row_vector(Role::sinks, index, ParameterKind::sinks, attention.heads));
-  add(projection(Role::attention_out, index, {spec.hidden}, q_width, ShardAxis::cols, output_deviation),
+  if (attention.sinks) add(coefficients(Role::sinks, index, {1}, attention.heads, ShardAxis::cols, 0));
+  add(projection(Role::attention_out, index, {spec.hidden}, q_width, ShardAxis::cols,
+                 output_deviation(spec, index)),
       attention.out_bias);
+}
 
+// As in Mamba, rates start between about 1 and 16 and steps between 0.001 and 0.1, evenly in their
+// logarithms. The heads then remember from a few tokens to a few hundred.
+void ParameterTable::add_mixer(int index, const ModelSpec& spec, const DeltaNetSpec& net) {
+  const int64_t keys = net.key_heads * net.key_dim;
+  const int64_t values = net.value_heads * net.value_dim;
+  const auto stacked = [&](Role role, const std::vector<int64_t>& outputs) {
+    const std::vector whole = {std::reduce(outputs.begin(), outputs.end())};
+    return projection(role, index, net.interleaved ? whole : outputs, spec.hidden, ShardAxis::rows,
+                      kDeviation);
+  };
+  add(stacked(Role::delta_in, {keys, keys, values, values}));
+  Parameter gates = stacked(Role::delta_gates, {net.value_heads, net.value_heads});
+  gates.kind = ParameterKind::table;
+  add(gates);
+  add(coefficients(Role::delta_filter, index, {keys, keys, values}, net.taps, ShardAxis::rows, 0, 0.3F));
+  add(coefficients(Role::delta_log_rates, index, {1}, net.value_heads, ShardAxis::cols, 1.4F, 0.8F));
+  add(coefficients(Role::delta_step_biases, index, {1}, net.value_heads, ShardAxis::cols, -4.6F, 1.3F));
+  add(gain(Role::delta_norm, index, net.value_dim, 0));
+  add(projection(Role::delta_out, index, {spec.hidden}, values, ShardAxis::cols,
+                 output_deviation(spec, index)));
+}
+
+void ParameterTable::add_feed_forward(int index, const ModelSpec& spec) {
+  const FeedForwardSpec& feed_forward = spec.layers[index].feed_forward;
   const auto& router = feed_forward.router;
-  const std::vector gate_up(feed_forward.activation == Activation::swiglu ? 2 : 1, feed_forward.intermediate);
-  add_norm(Role::feed_forward_norm, index, spec);
+  const std::vector gate_up(feed_forward.activation == Activation::glu ? 2 : 1, feed_forward.intermediate);
   if (router) add(table(Role::router, index, router->experts, spec.hidden), router->bias);
   add(for_each_expert(projection(Role::gate_up, index, gate_up, spec.hidden, ShardAxis::rows, kDeviation),
                       router),
       feed_forward.bias);
   add(for_each_expert(projection(Role::down, index, {spec.hidden}, feed_forward.intermediate, ShardAxis::cols,
-                                 output_deviation),
+                                 output_deviation(spec, index)),
                       router),
       feed_forward.bias);
 }
 
+void ParameterTable::add_shared_expert(int index, const ModelSpec& spec) {
+  const FeedForwardSpec& feed_forward = spec.layers[index].feed_forward;
+  const auto [width, join] = *feed_forward.shared;
+  add(projection(Role::shared_gate_up, index, {width, width}, spec.hidden, ShardAxis::rows, kDeviation));
+  add(projection(Role::shared_down, index, {spec.hidden}, width, ShardAxis::cols,
+                 output_deviation(spec, index)));
+  if (join == SharedExpertSpec::Join::gated) return add(table(Role::shared_gate, index, 1, spec.hidden));
+  for (const Role role :
+       {Role::shared_post_norm, Role::router_norm, Role::experts_norm, Role::experts_post_norm})
+    add_norm(role, index, spec);
+  add(coefficients(Role::expert_scales, index, {feed_forward.router->experts}, 1, ShardAxis::none, 1));
+}
+
 void ParameterTable::add_norm(Role role, int layer, const ModelSpec& spec) {
   if (spec.norm_kind == NormKind::bare_layer) return;
-  add(row_vector(role, layer, ParameterKind::gain, spec.hidden), spec.norm_kind == NormKind::layer);
+  add(gain(role, layer, spec.hidden, spec.gain_offset()), spec.norm_kind == NormKind::layer);
 }
 
 void ParameterTable::add(const Parameter& parameter, bool with_bias) {
@@ -135,13 +254,9 @@ std::optional<int> ParameterTable::find(Role role, int layer, bool bias) const {
 }
 
 void initial_row(const Parameter& parameter, uint64_t seed, int64_t row, float* values) {
-  if (parameter.kind == ParameterKind::gain) {
-    std::fill_n(values, parameter.cols, 1.0F);
-    return;
-  }
   const Random random = Random(seed).fork(static_cast<int>(parameter.role)).fork(parameter.layer).fork(row);
   for (int64_t col = 0; col < parameter.cols; ++col)
-    values[col] = parameter.init_deviation * random.bell(col);
+    values[col] = parameter.init_mean + parameter.init_deviation * random.bell(col);
 }
 
 }  // namespace tonic

@@ -13,6 +13,7 @@
 
 namespace tonic {
 
+// A role's number seeds its initial values, so new ones go at the end.
 enum class Role : uint8_t {
   embedding,
   positions,
@@ -28,14 +29,47 @@ enum class Role : uint8_t {
   down,
   final_norm,
   head,
+
+  // Where a block has a norm on both sides.
+  attention_post_norm,
+  feed_forward_post_norm,
+
+  // A DeltaNet's.
+  delta_in,     // Queries, keys, values and output gates.
+  delta_gates,  // The strength of each head's write, and its step.
+  delta_filter,
+  delta_log_rates,
+  delta_step_biases,
+  delta_norm,
+  delta_out,
+
+  // Beside experts. The first two are any shared expert's, and the rest depend on its Join.
+  shared_gate_up,
+  shared_down,
+  shared_gate,
+  shared_post_norm,
+  router_norm,
+  experts_norm,
+  expert_scales,
+  experts_post_norm,
+
+  // For layers' own inputs. The first three make them all.
+  layer_embeddings,
+  layer_projections,
+  layer_inputs_norm,
+  layer_input_gate,
+  layer_input_out,
+  layer_input_post_norm,
+
+  result_scale,
 };
 
 enum class ParameterKind : uint8_t {
-  table,       // A matrix that is never quantized: embeddings, the head, a router.
-  projection,  // [outputs, inputs]; FP8 in a quantized model.
-  gain,        // [1, width] of a norm; starts at one.
-  bias,        // Starts at zero. A norm's is [1, width], and a matrix's has a row for each of its rows.
-  sinks,       // [1, heads]; start at zero.
+  table,         // A matrix that FP8 leaves alone: embeddings, the head, a router, a few gates.
+  projection,    // [outputs, inputs]; FP8 in a quantized model.
+  gain,          // [1, width] of a norm.
+  bias,          // Starts at zero. A norm's is [1, width], and a matrix's has a row for each of its rows.
+  coefficients,  // Any other few numbers: sinks, a convolution's taps, rates and scales.
 };
 
 // The axis along which tensor parallelism may cut the parameter.
@@ -53,6 +87,7 @@ struct Parameter {
   ShardAxis shard_axis;
   float init_deviation;
   bool decays;
+  float init_mean = 0;
 
   // Experts are stacked, each with all of its segments.
   int64_t experts = 1;
@@ -74,7 +109,7 @@ class ParameterTable {
   auto begin() const { return parameters_.begin(); }
   auto end() const { return parameters_.end(); }
 
-  // A role's matrix, gain or sinks, or its bias, if the model has that.
+  // A role's matrix, gain or coefficients, or its bias, if the model has that.
   std::optional<int> find(Role role, int layer = kNoLayer, bool bias = false) const;
   int index_of(Role role, int layer = kNoLayer) const { return find(role, layer).value(); }
 
@@ -85,6 +120,10 @@ class ParameterTable {
   void add(const Parameter& parameter, bool with_bias = false);
   void add_norm(Role role, int layer, const ModelSpec& spec);
   void add_layer(int index, const ModelSpec& spec);
+  void add_mixer(int index, const ModelSpec& spec, const AttentionSpec& attention);
+  void add_mixer(int index, const ModelSpec& spec, const DeltaNetSpec& net);
+  void add_feed_forward(int index, const ModelSpec& spec);
+  void add_shared_expert(int index, const ModelSpec& spec);
 
   std::vector<Parameter> parameters_;
   std::map<std::tuple<Role, int, bool>, int> indices_;

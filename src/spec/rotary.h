@@ -6,7 +6,7 @@
 
 namespace tonic {
 
-// Three ways to stretch a model past the context that it was trained on, each by slowing its rotations.
+// Ways to stretch a model past the context that it was trained on, each by slowing its rotations.
 
 // Slows every rotation by `factor`.
 struct LinearScaling {
@@ -38,16 +38,35 @@ struct YarnScaling {
   bool operator==(const YarnScaling&) const = default;
 };
 
-// Rotates each head's element i with element i + head_dim / 2 by position x theta^(-2i / head_dim).
+// LongRoPE slows each pair by a factor of its own. A model that is opened for more than its original context
+// takes the long factors, at every position, so that a token's logits do not depend on what follows it.
+struct LongScaling {
+  std::vector<double> short_factors;
+  std::vector<double> long_factors;
+  int64_t original_context = 1;
+  double amplitude = 1;
+
+  bool operator==(const LongScaling&) const = default;
+};
+
+// Within the first `width` elements of a head, rotates element i with element i + width / 2 by
+// position x theta^(-2i / width).
 struct RotarySpec {
   double theta = 10000;
-  std::variant<std::monostate, LinearScaling, Llama3Scaling, YarnScaling> scaling;
+  std::variant<std::monostate, LinearScaling, Llama3Scaling, YarnScaling, LongScaling> scaling;
+  double head_share = 1;     // The width, as a share of the head.
+  double turning_share = 1;  // Of the pairs, from the first on. The others stand still.
+
+  int64_t width(int64_t head_dim) const { return static_cast<int64_t>(head_dim * head_share); }
 
   bool operator==(const RotarySpec&) const = default;
 };
 
-// Radians per position for each of a head's pairs, after any scaling.
-std::vector<double> rotary_frequencies(const RotarySpec& rotary, int64_t head_dim);
+// For attention that is told nothing of positions.
+inline RotarySpec no_rotation() { return {.turning_share = 0}; }
+
+// Radians per position for each pair, after any scaling, in a model that is opened for `context` tokens.
+std::vector<double> rotary_frequencies(const RotarySpec& rotary, int64_t head_dim, int64_t context = 0);
 
 double rotary_amplitude(const RotarySpec& rotary);
 

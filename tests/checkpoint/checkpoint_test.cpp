@@ -220,7 +220,7 @@ TEST_F(CheckpointTest, NonFiniteWeightsAreRefusedByName) {
 
 TEST_F(CheckpointTest, ReadsBothSpellingsOfTheRotaryBase) {
   const auto theta = [&](std::string_view patch) {
-    return read_with(patch).spec.layers[0].attention.rotary.theta;
+    return read_with(patch).spec.layers[0].attention().rotary.theta;
   };
   EXPECT_EQ(theta(R"({"rope_theta": 7})"), 7);
   EXPECT_EQ(theta(R"({"rope_theta": null, "rope_parameters": {"rope_type": "default", "rope_theta": 8}})"),

@@ -31,6 +31,32 @@ EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2, "router_aux_loss_co
 NARROW = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, **EXPERTS}
 GPT_OSS = {"rope_scaling": YARN | {"truncate": False}, **NARROW, **WINDOW}
 
+# Three of four layers are DeltaNets, and the longest document takes ten of their chunks.
+DELTA = {"num_hidden_layers": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 24}
+QWEN_HYBRID = {"head_dim": 32, **DELTA}
+SHARED_EXPERT = {
+    "moe_intermediate_size": 40,
+    "shared_expert_intermediate_size": 56,
+    "num_experts": 8,
+    **NARROW,
+}
+MROPE = {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
+GEMMA = {
+    "head_dim": 16,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_hidden_layers": 4,
+    **WINDOW,
+}
+GEMMA4 = {"global_head_dim": 32, "rope_theta": None, "final_logit_softcapping": 3.0, **GEMMA}
+ONLY_KEYS = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+LONG_ROPE = {
+    "type": "longrope",
+    "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4],
+    "long_factor": [2.0, 3.0, 4.0, 5.0, 6.0],
+}
+GROWING = {"rope_theta": 500.0, "llama_4_scaling_beta": 0.3, "mscale": 1.0, "mscale_all_dim": 1.0, **YARN}
+
 VARIANTS: dict[str, dict[str, Any]] = {
     "llama": {},
     "llama/tied": {"tie_word_embeddings": True},
@@ -52,6 +78,47 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "olmoe": {"clip_qkv": 1.0, **NARROW, **PADDING},
     "gpt_oss": {"head_dim": 16, **GPT_OSS},
     "gpt_oss/wide-heads": {"head_dim": 258, **GPT_OSS},
+    "smollm3": {"num_hidden_layers": 4, "use_sliding_window": True, "rope_scaling": YARN, **WINDOW},
+    "granite": {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.4}
+    | {"logits_scaling": 1.5, "mlp_bias": True},
+    "ministral3": {"head_dim": 16, "rope_parameters": GROWING},
+    "phi3": WINDOW,
+    "phi3/long-rope": {
+        "partial_rotary_factor": 0.5,
+        "rope_scaling": LONG_ROPE,
+        "original_max_position_embeddings": 160,
+    },
+    "gemma3_text": {
+        "query_pre_attn_scalar": 24,
+        "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+        **GEMMA,
+        **PADDING,
+    },
+    "gemma4_text": {
+        "hidden_size_per_layer_input": 8,
+        "vocab_size_per_layer_input": oracle.VOCABULARY,
+        **GEMMA4,
+    }
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, **PADDING},
+    "gemma4_text/experts": {"hidden_size_per_layer_input": 0, "enable_moe_block": True, "num_experts": 8}
+    | {"top_k_experts": 2, "moe_intermediate_size": 40, **GEMMA4, **ONLY_KEYS},
+    "gemma4_unified_text": GEMMA4 | ONLY_KEYS,
+    "qwen3_5_text": QWEN_HYBRID,
+    "qwen3_5_text/yarn": {
+        "rope_scaling": YARN | MROPE,
+        "attention_bias": True,
+        "tie_word_embeddings": True,
+        **QWEN_HYBRID,
+    },
+    "qwen3_5_moe_text": QWEN_HYBRID | SHARED_EXPERT,
+    "qwen3_next": {"mlp_only_layers": [1], "norm_topk_prob": False, **QWEN_HYBRID, **SHARED_EXPERT},
+    "olmo_hybrid": {},
+    "olmo_hybrid/no-rope": {
+        "rope_theta": None,
+        "linear_allow_neg_eigval": False,
+        "linear_conv_kernel_dim": 3,
+        **DELTA,
+    },
 }
 FAMILIES = [name for name in VARIANTS if "/" not in name]
 
@@ -110,7 +177,10 @@ def test_logits_gradients_and_export(name: str, tmp_path: Path) -> None:
 @pytest.mark.parametrize("family", [*FAMILIES, "tiny_llama_v2"])
 def test_training_from_a_preset(family: str, tmp_path: Path) -> None:
     config = tmp_path / "run.yaml"
-    config.write_text(json.dumps({"preset": "tiny", "model": {"hidden_size": 32, "num_hidden_layers": 2}}))
+    layers = 4 if "linear_num_key_heads" in VARIANTS.get(family, {}) else 2
+    config.write_text(
+        json.dumps({"preset": "tiny", "model": {"hidden_size": 32, "num_hidden_layers": layers}})
+    )
     data = oracle.write_ids(tmp_path / "ids.jsonl", DOCUMENTS)
     flags = ("--steps", 8, "--batch-size", 2, "--seq-len", 64, "--lr", 0.02)
     tonic(

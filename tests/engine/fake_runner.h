@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <deque>
+#include <map>
+#include <set>
 
 #include <gtest/gtest.h>
 
@@ -15,7 +17,8 @@ namespace tonic {
 // sequence's fails the test.
 class FakeRunner final : public Runner {
  public:
-  explicit FakeRunner(const Limits& limits) : limits_(limits), cache_(limits.pages * kPageTokens) {}
+  explicit FakeRunner(const Limits& limits)
+      : limits_(limits), cache_(limits.pages * kPageTokens), recurrent_(limits.state_slots) {}
 
   const Limits& limits() const override { return limits_; }
   int64_t rows_computed() const { return rows_computed_; }
@@ -37,6 +40,7 @@ class FakeRunner final : public Runner {
       for (int group = 0; group < limits_.groups.count(); ++group)
         expect_intact(piece, group, states[rows - 1]);
     }
+    if (limits_.groups.has_states) advance_states(step, states);
     std::vector<Token> tokens;
     tokens.reserve(step.controls.size());
     for (size_t i = 0; i < step.controls.size(); ++i) {
@@ -89,6 +93,32 @@ class FakeRunner final : public Runner {
     }
   }
 
+  // A slot knows the hashes at its last chunk's end and at its own. Pieces run side by side, so none may
+  // write a slot that another uses.
+  void advance_states(const Step& step, const std::vector<uint64_t>& hashes) {
+    std::multiset<int32_t> used;
+    for (const Piece& piece : step.pieces) {
+      used.insert({piece.states.write, piece.states.snapshot});
+      if (piece.states.read != piece.states.write) used.insert(piece.states.read);
+    }
+    for (int64_t row = 0; const Piece& piece : step.pieces) {
+      const auto [read, write, snapshot, snapshot_position] = piece.states;
+      const int64_t begin = piece.first_position;
+      const int64_t end = begin + std::ssize(piece.tokens);
+      std::map<int64_t, uint64_t> known =
+          begin > 0 ? recurrent_.at(read) : std::map<int64_t, uint64_t>{{0, 0}};
+      ASSERT_TRUE(known.contains(begin) && known[begin] == slot(piece, 0, begin).before) << "at " << begin;
+      for (int64_t position = begin; position < end; ++position) known[position + 1] = hashes[row++];
+      for (const auto& [target, last] :
+           {std::pair<int32_t, int64_t>{write, end}, {snapshot, snapshot_position}}) {
+        if (target < 0) continue;
+        ASSERT_TRUE(used.count(target) == 1 && last > begin);
+        const int64_t boundary = last / kPageTokens * kPageTokens;
+        recurrent_.at(target) = {{boundary, known.at(boundary)}, {last, known.at(last)}};
+      }
+    }
+  }
+
   void expect_intact(const Piece& piece, int group, uint64_t state) {
     const int64_t first_seen =
         group < limits_.groups.full ? 0 : piece.first_position + 1 - limits_.groups.window;
@@ -103,6 +133,7 @@ class FakeRunner final : public Runner {
 
   Limits limits_;
   std::vector<Slot> cache_;
+  std::vector<std::map<int64_t, uint64_t>> recurrent_;
   std::deque<std::vector<Token>> unfinished_;
   int64_t rows_computed_ = 0;
   int64_t steps_ahead_ = 0;

@@ -14,7 +14,7 @@ namespace tonic {
 namespace {
 
 ModelSpec small_spec() {
-  const LayerSpec layer{.attention = {.heads = 4, .kv_heads = 2, .head_dim = 8},
+  const LayerSpec layer{.mixer = AttentionSpec{.heads = 4, .kv_heads = 2, .head_dim = 8},
                         .feed_forward = {.intermediate = 48}};
   return {.vocabulary = 97, .hidden = 32, .context = 80, .layers = {layer, layer}};
 }
@@ -172,7 +172,7 @@ TEST(SlidingWindow, GivingPagesBackChangesNoBit) {
     ModelSpec spec = small_spec();
     spec.context = 700;
     spec.layers.resize(windows.size(), spec.layers.front());
-    for (size_t i = 0; i < windows.size(); ++i) spec.layers[i].attention.window = windows[i];
+    for (size_t i = 0; i < windows.size(); ++i) spec.layers[i].attention().window = windows[i];
     Model model(*backend, spec, {});
     model.allocate();
     model.randomize(1);

@@ -29,7 +29,7 @@ class RankWithAPeer final : public Communicator {
 };
 
 TEST(Recapture, ARankDropsItsProgramsWhenAnotherDoes) {
-  const LayerSpec layer{.attention = {.heads = 2, .kv_heads = 2, .head_dim = 8},
+  const LayerSpec layer{.mixer = AttentionSpec{.heads = 2, .kv_heads = 2, .head_dim = 8},
                         .feed_forward = {.intermediate = 32}};
   const std::unique_ptr<Backend> backend = open_backend("cpu", 1);
   RankWithAPeer rank;

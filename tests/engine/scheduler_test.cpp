@@ -94,7 +94,7 @@ Request request_of(int64_t length, int64_t max_tokens, int32_t token = 7) {
 }
 
 TEST(Scheduler, AnyLoadGivesEachRequestWhatItGetsAlone) {
-  for (uint64_t seed = 0; seed < 300 && !HasFailure(); ++seed) {
+  for (uint64_t seed = 0; seed < 450 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937_64 random(seed);
     const auto between = [&](int64_t low, int64_t high) -> int64_t {
@@ -109,6 +109,8 @@ TEST(Scheduler, AnyLoadGivesEachRequestWhatItGetsAlone) {
                   .overlaps_steps = seed % 4 != 0};
     if (slides)
       limits.groups = {static_cast<int>(between(0, 1)), static_cast<int>(between(1, 3)), between(2, 150)};
+    limits.groups.has_states = seed >= 300;
+    if (limits.groups.has_states) limits.state_slots = limits.sequences + between(1, 6);
     limits.step_outputs = limits.sequences + between(0, 6);
     limits.step_tokens = limits.step_outputs + between(0, 30);
     limits.pages =
@@ -155,6 +157,38 @@ TEST(Scheduler, AnyLoadGivesEachRequestWhatItGetsAlone) {
       EXPECT_EQ(harness.outcomes[id].tokens, start) << "request " << id;
     }
   }
+}
+
+TEST(Scheduler, RecurrentStateResumesWhereRequestsBranch) {
+  Harness harness({.vocabulary = 50,
+                   .context = 2048,
+                   .pages = 1024,
+                   .sequences = 4,
+                   .step_tokens = 512,
+                   .step_outputs = 4,
+                   .groups = {.has_states = true},
+                   .state_slots = 16});
+  RequestId next = 0;
+  const auto cached_tokens = [&](const std::vector<int32_t>& prompt, int copies = 1) {
+    const int64_t before = harness.scheduler.counters().cached_prompt_tokens;
+    const Request request{.prompt = prompt, .max_tokens = 40};
+    for (int copy = 0; copy < copies; ++copy) harness.scheduler.add(next++, request);
+    harness.drain();
+    harness.expect_as_alone(next - 1, request);
+    return harness.scheduler.counters().cached_prompt_tokens - before;
+  };
+  const auto question = [](int32_t token) {
+    std::vector<int32_t> prompt(700, 1);
+    prompt.resize(800, token);
+    return prompt;
+  };
+  EXPECT_EQ(cached_tokens(question(2), 3), 2 * 784) << "other choices, near the prompt's end";
+
+  std::vector<int32_t> next_turn = question(2);
+  for (const Token& token : harness.outcomes[0].tokens) next_turn.push_back(token.id);
+  EXPECT_EQ(cached_tokens(next_turn), 832) << "the next turn, at the reply's end";
+  EXPECT_EQ(cached_tokens(question(3)), 512) << "another question, along the long prompt";
+  EXPECT_EQ(cached_tokens(question(4)), 688) << "a third, where the first two branched";
 }
 
 TEST(Scheduler, ASmallCachePreemptsButEveryRequestEnds) {

@@ -16,11 +16,13 @@ struct Geometry {
 };
 
 LayerSpec pre_norm(int64_t heads, int64_t kv_heads, int64_t head_dim, int64_t intermediate) {
-  return {NormPlacement::pre, {heads, kv_heads, head_dim}, {intermediate}};
+  return {NormPlacement::pre, AttentionSpec{heads, kv_heads, head_dim}, {intermediate}};
 }
 
 LayerSpec post_norm(int64_t heads, int64_t kv_heads, int64_t head_dim, int64_t intermediate) {
-  return {NormPlacement::post, {heads, kv_heads, head_dim, QkNorm::whole_projection}, {intermediate}};
+  return {NormPlacement::post,
+          AttentionSpec{heads, kv_heads, head_dim, QkNorm::whole_projection},
+          {intermediate}};
 }
 
 // No two layers alike, and no size a multiple of anything.
@@ -35,7 +37,7 @@ ModelSpec odd_spec() {
 // Layer norms, learned positions, GELU and a bias on everything.
 ModelSpec classic_spec() {
   LayerSpec layer = pre_norm(2, 2, 16, 40);
-  layer.attention.qkv_bias = layer.attention.out_bias = layer.feed_forward.bias = true;
+  layer.attention().qkv_bias = layer.attention().out_bias = layer.feed_forward.bias = true;
   layer.feed_forward.activation = Activation::gelu_tanh;
   return {.vocabulary = 57,
           .hidden = 32,
@@ -51,13 +53,59 @@ ModelSpec routed_spec() {
   LayerSpec first = pre_norm(4, 2, 16, 96);
   first.feed_forward.router = {.experts = 8, .active = 2, .renormalise = false};
   LayerSpec second = first;
-  first.attention.qk_norm = QkNorm::per_head;
-  second.attention.window = 70;
-  second.attention.sinks = true;
-  second.attention.rotary.scaling = YarnScaling{.factor = 4, .original_context = 64, .amplitude = 1.1};
+  first.attention().qk_norm = QkNorm::per_head;
+  second.attention().window = 70;
+  second.attention().sinks = true;
+  second.attention().rotary.scaling = YarnScaling{.factor = 4, .original_context = 64, .amplitude = 1.1};
   second.feed_forward = {
-      .intermediate = 32, .swiglu = {1.702, 7, 1}, .bias = true, .router = {{8, 2, true, true}}};
+      .intermediate = 32, .glu = {1.702, 7, 1}, .bias = true, .router = {{8, 2, true, true}}};
   return {.vocabulary = 104, .hidden = 64, .context = 256, .layers = {first, second}};
+}
+
+// DeltaNets of two kinds about a gated attention, and a shared expert.
+ModelSpec hybrid_spec() {
+  LayerSpec first = pre_norm(2, 1, 32, 32);
+  LayerSpec second = first;
+  LayerSpec third = first;
+  first.mixer = DeltaNetSpec{.key_heads = 1, .value_heads = 2, .key_dim = 16, .value_dim = 32};
+  third.mixer = DeltaNetSpec{2, 2, 5, 6, 3, 2, 1e-5, true};
+  second.attention().qk_norm = QkNorm::per_head;
+  second.attention().rotary.head_share = 0.5;
+  second.attention().output_gate = true;
+  second.feed_forward.router = {.experts = 4, .active = 2};
+  second.feed_forward.shared = {.intermediate = 24};
+  return {.vocabulary = 72,
+          .hidden = 32,
+          .context = 256,
+          .layers = {first, second, third},
+          .norm_kind = NormKind::offset_rms};
+}
+
+// Pages of two sizes, shared keys and values, layers' own inputs, and every scale and cap.
+ModelSpec sandwich_spec() {
+  LayerSpec sliding = pre_norm(2, 2, 16, 32);
+  sliding.norm_placement = NormPlacement::both;
+  sliding.feed_forward.glu = kGeGlu;
+  sliding.attention().qk_norm = QkNorm::per_head;
+  sliding.attention().normalises_values = true;
+  LayerSpec full = sliding;
+  sliding.attention().window = 40;
+  full.attention().kv_heads = 1;
+  full.attention().keys_are_values = true;
+  full.attention().query_growth = {.rate = 0.2, .period = 30};
+  LayerSpec reader = sliding;
+  reader.attention().kv_source = 0;
+  reader.feed_forward.router = {.experts = 4, .active = 2};
+  reader.feed_forward.shared = {24, SharedExpertSpec::Join::normalised};
+  return {.vocabulary = 72,
+          .hidden = 32,
+          .context = 256,
+          .layers = {sliding, full, full, reader},
+          .embedding_scale = 3,
+          .residual_scale = 0.5,
+          .logit_scale = 2,
+          .logit_cap = 4,
+          .layer_input_width = 8};
 }
 
 std::vector<Geometry> geometries() {
@@ -70,7 +118,9 @@ std::vector<Geometry> geometries() {
           {"wide_heads", spec(false, pre_norm(2, 1, 128, 32))},
           {"odd", odd_spec()},
           {"classic", classic_spec()},
-          {"routed", routed_spec()}};
+          {"routed", routed_spec()},
+          {"hybrid", hybrid_spec()},
+          {"sandwich", sandwich_spec()}};
 }
 
 void expect_finite_differences_to_agree(const ModelSpec& spec) {
@@ -100,7 +150,7 @@ void expect_finite_differences_to_agree(const ModelSpec& spec) {
 }
 
 TEST(Backward, AgreesWithFiniteDifferences) {
-  for (const ModelSpec& spec : {odd_spec(), classic_spec(), routed_spec()})
+  for (const ModelSpec& spec : {odd_spec(), classic_spec(), routed_spec(), hybrid_spec(), sandwich_spec()})
     expect_finite_differences_to_agree(spec);
 }
 
@@ -142,7 +192,7 @@ TEST(Rotary, KeepsDistantPositionsApart) {
   Model model(*backend, spec, {});
   model.allocate();
   for (const int position : {4097, 4098}) {
-    const std::vector<double> row = values_of(*backend, model.rotary_table(0).slice(position, 1));
+    const std::vector<double> row = values_of(*backend, model.position_tables(0).rotary.slice(position, 1));
     EXPECT_NEAR(row[0], std::cos(position), 1e-7);
     EXPECT_NEAR(row[4], std::sin(position * std::pow(10000, -1.0 / 3)), 1e-7);
   }

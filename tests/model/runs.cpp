@@ -59,7 +59,7 @@ Scores score(const Model& model, const Documents& documents, const ScoringOption
   Backend& backend = model.backend();
   const DType wide = wide_type(model.format().activations);
   Pool pool(backend);
-  Batch batch(pool, rows, model.spec().learned_positions);
+  Batch batch(pool, rows, Batch::Extras::of(model.spec()));
   const LossHead head{pool.add(DType::i32, rows, 1), pool.add(wide, rows, 1), options.chunk_logits};
   const Tensor scale = pool.add(wide, 1, 1);
   std::vector<Tensor> gradients;
@@ -90,8 +90,8 @@ std::vector<double> serve(const Model& model, const Documents& documents, int lo
 
   Backend& backend = model.backend();
   Pool pool(backend);
-  Batch batch(pool, max_rows, sequences, model.spec().context, layout.groups.count());
-  const KvCache cache(pool, layout, sequences * pages_each);
+  Batch batch(pool, max_rows, sequences, model.spec().context, layout.groups);
+  const KvCache cache(pool, layout, sequences * pages_each, sequences);
   const SamplingHead all_outputs = SamplingHead::in(pool, model, max_rows);
   pool.allocate();
   std::vector<int32_t> pages(sequences * pages_each);
@@ -109,8 +109,11 @@ std::vector<double> serve(const Model& model, const Documents& documents, int lo
       const size_t done = logprobs[i].size();
       const size_t count = std::min(1 + Random(step).below(i, longest_chunk), documents[i].size() - 1 - done);
       if (count == 0) continue;
-      pieces.push_back({std::span(documents[i]).subspan(done, count), static_cast<int32_t>(done),
-                        std::span(pages).subspan(i * pages_each, pages_each)});
+      pieces.push_back({std::span(documents[i]).subspan(done, count),
+                        static_cast<int32_t>(done),
+                        std::span(pages).subspan(i * pages_each, pages_each),
+                        -1,
+                        {.read = static_cast<int32_t>(i), .write = static_cast<int32_t>(i)}});
       for (size_t next = done + 1; next <= done + count; ++next)
         controls.push_back({.forced_token = documents[i][next]});
       owners.insert(owners.end(), count, i);

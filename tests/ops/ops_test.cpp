@@ -45,6 +45,15 @@ TEST_P(Ops, AgreeWithTheReferenceAndRepeatExactly) {
 
 INSTANTIATE_TEST_SUITE_P(, Ops, on_every_device(testing::ValuesIn(reference_cases())), DeviceTestName());
 
+class DeltaNets : public DeviceTest<OpCase> {};
+
+TEST_P(DeltaNets, GiveTheSameBitsInAnyPieces) {
+  EXPECT_EQ(judge(backend(), dtype(), std::get<OpCase>(GetParam())).what, "");
+}
+
+INSTANTIATE_TEST_SUITE_P(, DeltaNets, on_every_device(testing::ValuesIn(delta_net_equalities())),
+                         DeviceTestName());
+
 INSTANTIATE_TEST_SUITE_P(
     Half, Ops,
     testing::Combine(testing::ValuesIn(device_names()), testing::Values(DType::f16),

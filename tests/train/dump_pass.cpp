@@ -46,7 +46,7 @@ Program logits_program(const Model& model, const BatchInputs& batch, const KvCac
                        const Tensor& logits) {
   Program program;
   const Tensor hidden = emit_decoder(program, model, batch, cache);
-  program.emit(Linear{.x = hidden, .weight = model.weight(Role::head).values, .out = logits});
+  program.emit(Scale{emit_logits(program, model, hidden).values, logits});
   return program;
 }
 
@@ -96,8 +96,8 @@ std::vector<float> paged_logits(const Job& job, int64_t chunk) {
   const CacheLayout layout(model);
   const int64_t pages_each = ceil_div(spec.context, kPageTokens) * layout.groups.count();
   Pool pool(job.backend);
-  Batch batch(pool, rows, sequences, spec.context, layout.groups.count());
-  const KvCache cache(pool, layout, sequences * pages_each);
+  Batch batch(pool, rows, sequences, spec.context, layout.groups);
+  const KvCache cache(pool, layout, sequences * pages_each, sequences);
   const Tensor logits = pool.add(DType::f32, rows, spec.vocabulary);
   model.allocate();
   pool.allocate();
@@ -114,7 +114,11 @@ std::vector<float> paged_logits(const Job& job, int64_t chunk) {
     for (int64_t i = 0, first = 0; i < sequences; first += std::ssize(job.excerpts[i++].tokens)) {
       const int64_t left = std::ssize(job.excerpts[i].tokens) - position;
       if (left <= 0) continue;
-      pieces.push_back({job.excerpts[i].tokens.subspan(position, std::min(left, chunk)), position, pages[i]});
+      pieces.push_back({job.excerpts[i].tokens.subspan(position, std::min(left, chunk)),
+                        position,
+                        pages[i],
+                        -1,
+                        {.read = static_cast<int32_t>(i), .write = static_cast<int32_t>(i)}});
       first_targets.push_back(first + position);
     }
     if (pieces.empty()) return values;

@@ -13,14 +13,14 @@ namespace {
 
 // Each way in which a projection meets its neighbours, and each kind of parameter.
 ModelSpec varied_spec() {
-  const LayerSpec plain{.attention = {.heads = 2, .kv_heads = 1, .head_dim = 16},
+  const LayerSpec plain{.mixer = AttentionSpec{.heads = 2, .kv_heads = 1, .head_dim = 16},
                         .feed_forward = {.intermediate = 48}};
   std::vector layers(4, plain);
   layers[1].norm_placement = NormPlacement::post;
-  layers[1].attention.qk_norm = QkNorm::whole_projection;
-  layers[1].attention.qkv_bias = layers[1].feed_forward.bias = true;
+  layers[1].attention().qk_norm = QkNorm::whole_projection;
+  layers[1].attention().qkv_bias = layers[1].feed_forward.bias = true;
   layers[2].feed_forward.activation = Activation::gelu_tanh;
-  layers[3].attention.sinks = true;
+  layers[3].attention().sinks = true;
   layers[3].feed_forward.router = RouterSpec{.experts = 2, .active = 2};
   return {.vocabulary = 64, .hidden = 32, .context = 64, .tied_head = true, .layers = layers};
 }

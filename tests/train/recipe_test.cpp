@@ -46,7 +46,7 @@ TEST(Recipe, YamlOverridesItsPreset) {
   const Recipe recipe = from_yaml(yaml);
   const ModelSpec& spec = recipe.model.spec;
   EXPECT_EQ(recipe.model.family->name(), "llama");
-  EXPECT_EQ(spec.layers[0].attention, (AttentionSpec{.heads = 8, .kv_heads = 8, .head_dim = 96}));
+  EXPECT_EQ(spec.layers[0].attention(), (AttentionSpec{.heads = 8, .kv_heads = 8, .head_dim = 96}));
   EXPECT_FALSE(spec.tied_head);
   EXPECT_EQ(spec.norm_eps, 1e-5);
   EXPECT_EQ(recipe.settings.lr, 2.5e-4);
@@ -65,7 +65,7 @@ TEST(Recipe, YamlTakesAFamilysOwnFields) {
   EXPECT_FALSE(spec.layers[0].feed_forward.router);
   EXPECT_EQ(spec.layers[1].feed_forward.router,
             (RouterSpec{.experts = 5, .active = 2, .renormalise = false}));
-  EXPECT_EQ(std::get<LinearScaling>(spec.layers[1].attention.rotary.scaling).factor, 2);
+  EXPECT_EQ(std::get<LinearScaling>(spec.layers[1].attention().rotary.scaling).factor, 2);
 }
 
 TEST(Recipe, BadYamlIsRefusedByName) {

@@ -19,7 +19,7 @@ ModelSpec small_spec() {
   return {.vocabulary = 61,
           .hidden = 24,
           .context = 512,
-          .layers = std::vector(6, LayerSpec{.attention = {.heads = 4, .kv_heads = 2, .head_dim = 6},
+          .layers = std::vector(6, LayerSpec{.mixer = AttentionSpec{.heads = 4, .kv_heads = 2, .head_dim = 6},
                                              .feed_forward = {.intermediate = 40}})};
 }
 

@@ -11,8 +11,10 @@ tonic_layer(backend_gpu
   SOURCES gpu_backend.cpp
           cuda/card.cpp cuda/cuda_backend.cpp
           cuda/attention/mma.cu cuda/attention/mma_decode.cu cuda/attention/mma_grad.cu
+          cuda/delta_net/keys_grad.cu cuda/delta_net/scan.cu
           cuda/gemm/cublaslt.cpp cuda/gemm/mma_family.cpp cuda/gemm/mma_tiled.cu cuda/gemm/quantize_input.cu
           cuda/gemm/streaming.cu cuda/gemm/streaming_integers.cu cuda/gemm/table.cpp cuda/gemm/trial.cu
+          delta_net/inputs.cu delta_net/outputs.cu delta_net/problem.cpp delta_net/recurrent.cu
           kernels/adjust_logits.cu kernels/attention_problem.cu kernels/cast.cu kernels/column_sums.cu
           kernels/cross_entropy.cu kernels/elementwise.cu kernels/gather.cu kernels/general_attention.cu
           kernels/general_gemm.cu kernels/norm.cu kernels/norm_grad.cu kernels/optimizer.cu kernels/orthogonalise.cu

@@ -62,13 +62,14 @@ inline void normalise(Values x, ConstValues gain, double eps) {
   }
 }
 
-// A Norm's gain, which is all ones if absent.
-inline Matrix gain_of(const auto& op) {
-  if (op.gain) return Matrix(op.gain);
-  Matrix ones(1, op.x.cols);
-  std::ranges::fill(ones.all(), 1);
-  return ones;
+// What a norm multiplies by, which is all ones without a gain.
+inline Matrix gain_of(const Tensor& gain, double offset, int64_t width) {
+  Matrix values = gain ? Matrix(gain) : Matrix(1, width);
+  for (double& value : values.all()) value += gain ? offset : 1;
+  return values;
 }
+
+inline Matrix gain_of(const auto& op) { return gain_of(op.gain, op.gain_offset, op.x.cols); }
 
 // A Glu's ups for one row of gate_up or of its gradient, beside the same for `up`.
 template <class AnyMatrix>
@@ -76,13 +77,21 @@ auto ups_of(AnyMatrix& gate_up, AnyMatrix& up, int64_t row) {
   return up.all().empty() ? gate_up[row].subspan(gate_up[row].size() / 2) : up[row];
 }
 
+// Calls visit(part, first column, width, gains) for those of queries (0), keys and values that have norms.
+void for_each_qkv_norm(const auto& op, const auto& visit) {
+  const Heads& heads = op.heads;
+  if (op.q_gain) visit(0, 0, heads.q_width(), gain_of(op.q_gain, op.gain_offset, 0));
+  if (op.k_gain) visit(1, heads.q_width(), heads.kv_width(), gain_of(op.k_gain, op.gain_offset, 0));
+  if (op.normalises_values)
+    visit(2, heads.q_width() + heads.kv_width(), heads.kv_width(), gain_of({}, 0, heads.dim));
+}
+
 // A QkvPrepare's input after its norms.
 inline Matrix normalised_qkv(const auto& op) {
   Matrix qkv(op.qkv);
-  for (int64_t t = 0; op.q_gain && t < op.qkv.rows; ++t) {
-    normalise(qkv[t].first(op.heads.q_width()), Matrix(op.q_gain)[0], op.eps);
-    normalise(qkv[t].subspan(op.heads.q_width(), op.heads.kv_width()), Matrix(op.k_gain)[0], op.eps);
-  }
+  for_each_qkv_norm(op, [&](int /*part*/, int64_t first, int64_t width, const Matrix& gains) {
+    for (int64_t t = 0; t < op.qkv.rows; ++t) normalise(qkv[t].subspan(first, width), gains[0], op.eps);
+  });
   return qkv;
 }
 
@@ -119,10 +128,10 @@ inline int64_t first_key(int64_t position, int64_t window) {
 
 inline double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 
-// Rotates every head in `heads` by the angles of one row of the rotary table, or back again.
-inline void rotate(Values heads, ConstValues angles, double direction) {
+// Rotates the start of every head in `heads` by the angles of one row of the rotary table, or back again.
+inline void rotate(Values heads, size_t dim, ConstValues angles, double direction) {
   const size_t half = angles.size() / 2;
-  for (size_t head = 0; head < heads.size(); head += angles.size()) {
+  for (size_t head = 0; head < heads.size(); head += dim) {
     for (size_t i = 0; i < half; ++i) {
       const double cos = angles[i];
       const double sin = direction * angles[half + i];
@@ -131,6 +140,18 @@ inline void rotate(Values heads, ConstValues angles, double direction) {
       heads[head + i] = low * cos - high * sin;
       heads[head + half + i] = high * cos + low * sin;
     }
+  }
+}
+
+// A QkvPrepare's last steps, or their gradient, on each row.
+inline void apply_positions(const auto& op, Matrix& qkv, double direction) {
+  const Heads& heads = op.heads;
+  const Matrix rotary(op.rotary);
+  const Matrix scales(op.query_scales);
+  for (int64_t t = 0; t < op.positions.rows; ++t) {
+    const int32_t position = op.positions.template data<int32_t>()[t];
+    rotate(qkv[t].first(heads.q_width() + heads.kv_width()), heads.dim, rotary[position], direction);
+    for (double& query : qkv[t].first(op.query_scales ? heads.q_width() : 0)) query *= scales[position][0];
   }
 }
 

@@ -65,6 +65,32 @@ inline void run(const Add& op) {
   sum.store(op.out);
 }
 
+inline void run(const Scale& op) {
+  Matrix x(op.x);
+  const Matrix weights(op.weights);
+  const Matrix gates(op.gates);
+  for (int64_t t = 0; t < op.x.rows; ++t) {
+    for (int64_t i = 0; i < op.x.cols; ++i) {
+      x[t][i] *= op.factor * (op.weights ? weights[expert_of(op.offsets, t)][0] : 1) *
+                 (op.gates ? sigmoid(gates[t][i % op.gates.cols]) : 1);
+    }
+  }
+  x.store(op.out);
+}
+
+inline void run(const Splice& op) {
+  Matrix out(op.out.rows, op.out.cols);
+  for (const auto& [tensor, of] : {std::pair(op.a, op.of_a), {op.b, op.of_b}}) {
+    const Matrix x(tensor);
+    for (int64_t t = 0; t < tensor.rows; ++t) {
+      for (int64_t run = 0; run < of.runs; ++run)
+        add_scaled(out[t].subspan(of.to + run * of.to_stride, of.width),
+                   x[t].subspan(of.from + run * of.from_stride));
+    }
+  }
+  out.store(op.out);
+}
+
 inline void run(const Collective& /*op*/) { fail("a collective is its communicator's to prepare"); }
 
 inline void run(const Clear& op) { std::fill_n(op.x.data(), op.x.bytes(), std::byte{}); }
@@ -106,14 +132,13 @@ inline void run(const Linear& op) {
 
 inline void run(const QkvPrepare& op) {
   const Heads& heads = op.heads;
-  const Matrix rotary(op.rotary);
   Matrix qkv = normalised_qkv(op);
   for (double& value : qkv.all()) value = std::clamp<double>(value, -op.clip, op.clip);
+  apply_positions(op, qkv, 1);
   const auto store = [](ConstValues values, const Tensor& row) {
     convert(values.data(), DType::f64, row.data(), row.dtype, row.cols);
   };
   for (int64_t t = 0; t < op.qkv.rows; ++t) {
-    rotate(qkv[t].first(heads.q_width() + heads.kv_width()), rotary[op.positions.data<int32_t>()[t]], 1);
     store(qkv[t], op.out.slice(t, 1));
     if (const int32_t slot = op.cache ? op.slots.data<int32_t>()[t] : -1; slot >= 0) {
       store(qkv[t].subspan(heads.q_width()), slots_of(op.cache, heads).slice(slot, 1));
@@ -163,7 +188,8 @@ inline void run(const Glu& op) {
     for (int64_t i = 0; i < op.out.cols; ++i) {
       const double gate = std::min<double>(gate_up[t][i], op.shape.limit);
       const double up = std::clamp<double>(ups_of(gate_up, ups, t)[i], -op.shape.limit, op.shape.limit);
-      out[t][i] = gate * sigmoid(op.shape.slope * gate) * (up + op.shape.shift);
+      out[t][i] =
+          gate * sigmoid(gate * (op.shape.slope + op.shape.cubic * gate * gate)) * (up + op.shape.shift);
     }
   }
   out.store(op.out);
@@ -172,6 +198,12 @@ inline void run(const Glu& op) {
 inline void run(const Gelu& op) {
   Matrix values(op.x);
   for (double& x : values.all()) x *= sigmoid(x * (Gelu::kLinear + Gelu::kCubic * x * x));
+  values.store(op.out);
+}
+
+inline void run(const SoftCap& op) {
+  Matrix values(op.x);
+  for (double& x : values.all()) x = op.cap * std::tanh(x / op.cap);
   values.store(op.out);
 }
 

@@ -1,5 +1,6 @@
 #include "backend/ref/reference.h"
 
+#include "backend/ref/delta_net.h"
 #include "backend/ref/forward.h"
 #include "backend/ref/fp8_training.h"
 #include "backend/ref/library.h"

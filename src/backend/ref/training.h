@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <optional>
 
 #include "backend/ref/definitions.h"
@@ -110,33 +111,24 @@ inline void run(const LinearWeightGrad& op) {
 }
 
 inline void run(const QkvPrepareGrad& op) {
-  const Heads& heads = op.heads;
-  const Matrix rotary(op.rotary);
   Matrix gradient(op.d_out);
-  for (int64_t t = 0; t < op.d_out.rows; ++t) {
-    rotate(gradient[t].first(heads.q_width() + heads.kv_width()), rotary[op.positions.data<int32_t>()[t]],
-           -1);
-  }
+  apply_positions(op, gradient, -1);
   const Matrix unclipped = normalised_qkv(op);
   for (int64_t i = 0; i < op.qkv.count(); ++i) {
     if (std::abs(unclipped.all()[i]) > op.clip) gradient.all()[i] = 0;
   }
-  if (op.q_gain) {
-    const Matrix qkv(op.qkv);
-    const auto through_norm = [&](int64_t begin, int64_t end, const Tensor& gain, const Tensor& d_gain) {
-      const Matrix gains(gain);
-      Matrix d_gains(d_gain);
-      for (int64_t t = 0; t < op.d_out.rows; ++t) {
-        for (int64_t first = begin; first < end; first += gain.cols) {
-          unnormalise(gradient[t].subspan(first, gain.cols), qkv[t].subspan(first, gain.cols), gains[0],
-                      d_gains[0], op.eps);
-        }
-      }
-      d_gains.store(d_gain);
-    };
-    through_norm(0, heads.q_width(), op.q_gain, op.d_q_gain);
-    through_norm(heads.q_width(), heads.q_width() + heads.kv_width(), op.k_gain, op.d_k_gain);
-  }
+  const Matrix qkv(op.qkv);
+  for_each_qkv_norm(op, [&](int part, int64_t begin, int64_t width, const Matrix& gains) {
+    const Tensor d_gain = std::array{op.d_q_gain, op.d_k_gain, Tensor{}}[part];
+    const int64_t span = std::ssize(gains[0]);
+    Matrix d_gains = d_gain ? Matrix(d_gain) : Matrix(1, span);
+    for (int64_t t = 0; t < op.d_out.rows; ++t) {
+      for (int64_t first = begin; first < begin + width; first += span)
+        unnormalise(gradient[t].subspan(first, span), qkv[t].subspan(first, span), gains[0], d_gains[0],
+                    op.eps);
+    }
+    d_gains.store(d_gain);
+  });
   gradient.store(op.d_qkv);
 }
 
@@ -206,18 +198,42 @@ inline void run(const GluGrad& op) {
   Matrix d_ups(op.d_up.rows, op.d_up.cols);
   for (int64_t t = 0; t < op.d_out.rows; ++t) {
     for (int64_t i = 0; i < op.d_out.cols; ++i) {
-      const auto [slope, limit, shift] = op.shape;
+      const auto [slope, limit, shift, cubic] = op.shape;
       const double raw_up = ups_of(gate_up, ups, t)[i];
       const double gate = std::min<double>(gate_up[t][i], limit);
       const double up = std::clamp<double>(raw_up, -limit, limit);
-      const double open = sigmoid(slope * gate);
+      const double open = sigmoid(gate * (slope + cubic * gate * gate));
       if (gate == gate_up[t][i])
-        d_gate_up[t][i] = d_out[t][i] * (up + shift) * open * (1 + slope * gate * (1 - open));
+        d_gate_up[t][i] =
+            d_out[t][i] * (up + shift) * open * (1 + gate * (slope + 3.0 * cubic * gate * gate) * (1 - open));
       if (up == raw_up) ups_of(d_gate_up, d_ups, t)[i] = d_out[t][i] * gate * open;
     }
   }
   d_gate_up.store(op.d_gate_up);
   d_ups.store(op.d_up);
+}
+
+inline void run(const ScaleGrad& op) {
+  const Matrix d_out(op.d_out);
+  const Matrix x(op.x);
+  const Matrix gates(op.gates);
+  Matrix d_factors(op.d_factors.rows, op.d_factors.cols);
+  for (int64_t t = 0; t < op.x.rows; ++t) {
+    for (int64_t i = 0; i < op.x.cols; ++i) {
+      const int64_t at = i % op.d_factors.cols;
+      d_factors[t][at] +=
+          d_out[t][i] * x[t][i] * (op.gates ? sigmoid(gates[t][at]) * sigmoid(-gates[t][at]) : 1);
+    }
+  }
+  d_factors.store(op.d_factors);
+}
+
+inline void run(const SoftCapGrad& op) {
+  Matrix gradient(op.d_out);
+  const Matrix x(op.x);
+  for (int64_t i = 0; i < op.x.count(); ++i)
+    gradient.all()[i] *= 1 - std::pow(std::tanh(x.all()[i] / op.cap), 2);
+  gradient.store(op.d_x);
 }
 
 inline void run(const Convert& op) { Matrix(op.x).store(op.out); }

@@ -1,23 +1,69 @@
 // Llama, and the dense families that keep its tensors.
 
+#include <nlohmann/json.hpp>
+
 #include "checkpoint/families/family.h"
-#include "checkpoint/families/rotary_fields.h"
 #include "checkpoint/families/shared_fields.h"
 #include "core/error.h"
 
 namespace tonic {
 namespace {
 
+void read_biases(ConfigReader& config, ModelSpec& spec) {
+  read_attention_bias(config, spec);
+  for (LayerSpec& layer : spec.layers) layer.feed_forward.bias = config.flag("mlp_bias", false);
+}
+
 struct Llama final : Family {
   Llama() : Family("llama", "LlamaForCausalLM") {}
 
   ModelSpec read_spec(ConfigReader& config) const override {
     ModelSpec spec = read_decoder(config, {});
-    const int64_t heads = spec.layers.front().attention.heads;
+    const int64_t heads = spec.layers.front().attention().heads;
     require(spec.hidden % heads == 0, "{}: hidden_size {} is not a multiple of num_attention_heads {}",
             config.origin(), spec.hidden, heads);
-    read_attention_bias(config, spec);
-    for (LayerSpec& layer : spec.layers) layer.feed_forward.bias = config.flag("mlp_bias", false);
+    read_biases(config, spec);
+    return spec;
+  }
+};
+
+struct SmolLm3 final : Family {
+  SmolLm3() : Family("smollm3", "SmolLM3ForCausalLM") {}
+
+  ModelSpec read_spec(ConfigReader& config) const override {
+    ModelSpec spec = read_decoder(config, {.context = 32768,
+                                           .rotary = {{.theta = 2e6}},
+                                           .padding_token = 128004,
+                                           .tied_head = true,
+                                           .kv_heads = 4});
+    read_biases(config, spec);
+
+    // Despite its name, the list has a one for each layer that rotates.
+    const int64_t interval = config.size("no_rope_layer_interval", ModelSpec::kMaxLayers, 4);
+    const std::vector<int64_t> flags = config.integers("no_rope_layers");
+    if (!flags.empty() && flags.size() < spec.layers.size())
+      config.reject("no_rope_layers", "a list with an entry for each layer");
+    const auto rotates = [&](int64_t i) { return flags.empty() ? (i + 1) % interval != 0 : flags[i] != 0; };
+    for (int64_t i = 0; i < std::ssize(spec.layers); ++i) {
+      if (!rotates(i)) spec.layers[i].attention().rotary = no_rotation();
+    }
+    const bool slides = config.flag("use_sliding_window", false);
+    read_layer_types(config, spec, read_window(config, 0), [&](int64_t i) { return slides && !rotates(i); });
+    return spec;
+  }
+};
+
+struct Granite final : Family {
+  Granite() : Family("granite", "GraniteForCausalLM") {}
+
+  ModelSpec read_spec(ConfigReader& config) const override {
+    ModelSpec spec = read_decoder(config, {});
+    read_biases(config, spec);
+    for (AttentionSpec& attention : attentions_of(spec))
+      attention.scale = config.number("attention_multiplier", 1);
+    spec.embedding_scale = config.number("embedding_multiplier", 1);
+    spec.residual_scale = config.number("residual_multiplier", 1);
+    spec.logit_scale = 1 / config.number("logits_scaling", 1);
     return spec;
   }
 };
@@ -28,6 +74,31 @@ struct Mistral final : Family {
   ModelSpec read_spec(ConfigReader& config) const override {
     ModelSpec spec = read_decoder(config, {.context = 131072});
     set_window(config, spec, read_window(config, 4096));
+    return spec;
+  }
+};
+
+struct Ministral3 final : Family {
+  Ministral3() : Family("ministral3", "Ministral3ForCausalLM") {}
+
+  ModelSpec read_spec(ConfigReader& config) const override {
+    constexpr const char* kRate = "llama_4_scaling_beta";
+    constexpr const char* kPeriod = "original_max_position_embeddings";
+    const RotaryDefaults rotary{
+        .theta = 1e6,
+        .scaling = R"({"rope_type": "yarn", "factor": 16, "original_max_position_embeddings": 16384,
+                       "mscale": 1, "mscale_all_dim": 1, "llama_4_scaling_beta": 0.1})",
+        .other_keys = {kRate, kPeriod, "max_position_embeddings"}};
+    ModelSpec spec = read_decoder(config, {.context = 262144,
+                                           .norm_eps = 1e-5,
+                                           .rotary = rotary,
+                                           .head_dim = 128,
+                                           .padding_token = 11,
+                                           .kv_heads = 8});
+    set_window(config, spec, read_window(config, 0));
+    ConfigReader rope(config.notes().at("rope_scaling"), config.origin() + ": rope_parameters");
+    const QueryGrowth growth{rope.number(kRate), rope.size(kPeriod, ModelSpec::kMaxExtent)};
+    for (AttentionSpec& attention : attentions_of(spec)) attention.query_growth = growth;
     return spec;
   }
 };
@@ -43,7 +114,7 @@ struct Qwen2 final : Family {
   ModelSpec read_spec(ConfigReader& config) const override {
     ModelSpec spec = read_decoder(config, {.context = 32768});
     read_qwen_windows(config, spec);
-    for (LayerSpec& layer : spec.layers) layer.attention.qkv_bias = true;
+    for (AttentionSpec& attention : attentions_of(spec)) attention.qkv_bias = true;
     return spec;
   }
 };
@@ -77,8 +148,8 @@ struct Olmo final : Family {
 struct PostNormOlmo : Family {
   using Family::Family;
 
-  static ModelSpec read_blocks(ConfigReader& config, bool with_rotary) {
-    ModelSpec spec = read_decoder(config, {.norm_eps = 1e-5, .padding_token = 1}, with_rotary);
+  static ModelSpec read_blocks(ConfigReader& config, const std::optional<RotaryDefaults>& rotary) {
+    ModelSpec spec = read_decoder(config, {.norm_eps = 1e-5, .rotary = rotary, .padding_token = 1});
     read_attention_bias(config, spec);
     set_qk_norm(spec, QkNorm::whole_projection);
     for (LayerSpec& layer : spec.layers) layer.norm_placement = NormPlacement::post;
@@ -95,19 +166,17 @@ struct PostNormOlmo : Family {
 struct Olmo2 final : PostNormOlmo {
   Olmo2() : PostNormOlmo("olmo2", "Olmo2ForCausalLM") {}
 
-  ModelSpec read_spec(ConfigReader& config) const override { return read_blocks(config, true); }
+  ModelSpec read_spec(ConfigReader& config) const override { return read_blocks(config, RotaryDefaults{}); }
 };
 
 struct Olmo3 final : PostNormOlmo {
   Olmo3() : PostNormOlmo("olmo3", "Olmo3ForCausalLM") {}
 
   ModelSpec read_spec(ConfigReader& config) const override {
-    ModelSpec spec = read_blocks(config, false);
+    ModelSpec spec = read_blocks(config, std::nullopt);
     read_layer_types(config, spec, read_window(config, 4096), [](int64_t i) { return i % 4 != 3; });
-    const RotaryByLayerType rotary = read_rotary_by_layer_type(config, 500000, spec.context);
-    for (LayerSpec& layer : spec.layers) {
-      layer.attention.rotary = layer.attention.window > 0 ? rotary.sliding : rotary.full;
-    }
+    const double theta = config.number("rope_theta", 500000);
+    set_rotary(spec, read_rotary_by_layer_type(config, {theta}, theta, spec.context));
     return spec;
   }
 };
@@ -115,7 +184,7 @@ struct Olmo3 final : PostNormOlmo {
 }  // namespace
 
 std::vector<const Family*> dense_families() {
-  return adapters<Llama, Mistral, Qwen2, Qwen3, Olmo, Olmo2, Olmo3>();
+  return adapters<Llama, SmolLm3, Granite, Mistral, Ministral3, Qwen2, Qwen3, Olmo, Olmo2, Olmo3>();
 }
 
 }  // namespace tonic

@@ -1,20 +1,32 @@
-// Families with names of their own, whose files keep q, k and v in one tensor.
-
-#include <map>
+// Families whose files keep q, k and v in one tensor.
 
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/families/family.h"
+#include "checkpoint/families/shared_fields.h"
 #include "core/error.h"
 
 namespace tonic {
 namespace {
 
-// `names` has {} where a layer's number goes.
-std::vector<std::string> module_named(const std::map<Role, std::string_view>& names,
-                                      const Parameter& parameter) {
-  return {fmt::format(fmt::runtime(names.at(parameter.role)), parameter.layer)};
-}
+struct Phi3 final : Family {
+  Phi3() : Family("phi3", "Phi3ForCausalLM") {}
+
+  ModelSpec read_spec(ConfigReader& config) const override {
+    ModelSpec spec = read_decoder(config, {.context = 4096,
+                                           .norm_eps = 1e-5,
+                                           .rotary = {{.head_share = 1, .has_long_rope = true}},
+                                           .padding_token = 32000});
+    set_window(config, spec, read_window(config, 0));
+    return spec;
+  }
+
+  std::vector<std::string> modules(const Parameter& parameter, int64_t expert) const override {
+    return listed_or_usual({{Role::qkv, "model.layers.{0}.self_attn.qkv_proj"},
+                            {Role::gate_up, "model.layers.{0}.mlp.gate_up_proj"}},
+                           parameter, expert);
+  }
+};
 
 struct Gpt2 final : Family {
   Gpt2() : Family("gpt2", "GPT2LMHeadModel") {}
@@ -34,11 +46,12 @@ struct Gpt2 final : Family {
     require(hidden % heads == 0, "{}: n_embd {} is not a multiple of n_head {}", config.origin(), hidden,
             heads);
     const LayerSpec layer{
-        .attention = {.heads = heads,
-                      .kv_heads = heads,
-                      .head_dim = hidden / heads,
-                      .qkv_bias = true,
-                      .out_bias = true},
+        .mixer = AttentionSpec{.heads = heads,
+                               .kv_heads = heads,
+                               .head_dim = hidden / heads,
+                               .rotary = no_rotation(),
+                               .qkv_bias = true,
+                               .out_bias = true},
         .feed_forward = {.intermediate = config.size("n_inner", ModelSpec::kMaxExtent, 4 * hidden),
                          .activation = Activation::gelu_tanh,
                          .bias = true}};
@@ -52,18 +65,18 @@ struct Gpt2 final : Family {
             .learned_positions = true};
   }
 
-  std::vector<std::string> modules(const Parameter& parameter, int64_t /*expert*/) const override {
-    return module_named({{Role::embedding, "transformer.wte"},
-                         {Role::positions, "transformer.wpe"},
-                         {Role::attention_norm, "transformer.h.{}.ln_1"},
-                         {Role::qkv, "transformer.h.{}.attn.c_attn"},
-                         {Role::attention_out, "transformer.h.{}.attn.c_proj"},
-                         {Role::feed_forward_norm, "transformer.h.{}.ln_2"},
-                         {Role::gate_up, "transformer.h.{}.mlp.c_fc"},
-                         {Role::down, "transformer.h.{}.mlp.c_proj"},
-                         {Role::final_norm, "transformer.ln_f"},
-                         {Role::head, "lm_head"}},
-                        parameter);
+  std::vector<std::string> modules(const Parameter& parameter, int64_t expert) const override {
+    return listed({{Role::embedding, "transformer.wte"},
+                   {Role::positions, "transformer.wpe"},
+                   {Role::attention_norm, "transformer.h.{0}.ln_1"},
+                   {Role::qkv, "transformer.h.{0}.attn.c_attn"},
+                   {Role::attention_out, "transformer.h.{0}.attn.c_proj"},
+                   {Role::feed_forward_norm, "transformer.h.{0}.ln_2"},
+                   {Role::gate_up, "transformer.h.{0}.mlp.c_fc"},
+                   {Role::down, "transformer.h.{0}.mlp.c_proj"},
+                   {Role::final_norm, "transformer.ln_f"},
+                   {Role::head, "lm_head"}},
+                  parameter, expert);
   }
 
   std::vector<StoredPart> parts(const Parameter& parameter, const ModelSpec& spec) const override {
@@ -103,24 +116,24 @@ struct TinyLlamaV2 final : Family {
     return spec;
   }
 
-  std::vector<std::string> modules(const Parameter& parameter, int64_t /*expert*/) const override {
-    return module_named({{Role::embedding, "token_embedding"},
-                         {Role::attention_norm, "blocks.{}.norm1"},
-                         {Role::qkv, "blocks.{}.attention.qkv_proj"},
-                         {Role::attention_out, "blocks.{}.attention.o_proj"},
-                         {Role::feed_forward_norm, "blocks.{}.norm2"},
-                         {Role::gate_up, "blocks.{}.feed_forward.gate_up_proj"},
-                         {Role::down, "blocks.{}.feed_forward.down_proj"},
-                         {Role::final_norm, "norm"},
-                         {Role::head, "output_proj"}},
-                        parameter);
+  std::vector<std::string> modules(const Parameter& parameter, int64_t expert) const override {
+    return listed({{Role::embedding, "token_embedding"},
+                   {Role::attention_norm, "blocks.{0}.norm1"},
+                   {Role::qkv, "blocks.{0}.attention.qkv_proj"},
+                   {Role::attention_out, "blocks.{0}.attention.o_proj"},
+                   {Role::feed_forward_norm, "blocks.{0}.norm2"},
+                   {Role::gate_up, "blocks.{0}.feed_forward.gate_up_proj"},
+                   {Role::down, "blocks.{0}.feed_forward.down_proj"},
+                   {Role::final_norm, "norm"},
+                   {Role::head, "output_proj"}},
+                  parameter, expert);
   }
 
   std::vector<StoredPart> parts(const Parameter& parameter, const ModelSpec& spec) const override {
     StoredPart part = Family::parts(parameter, spec).front();
     if (parameter.role == Role::qkv) {
       part.interleaved_rows = parameter.segments[0] + parameter.segments[1];
-      part.group_rows = spec.layers[parameter.layer].attention.head_dim;
+      part.group_rows = spec.layers[parameter.layer].attention().head_dim;
     }
     return {part};
   }
@@ -133,6 +146,6 @@ struct TinyLlamaV2 final : Family {
 
 }  // namespace
 
-std::vector<const Family*> fused_families() { return adapters<Gpt2, TinyLlamaV2>(); }
+std::vector<const Family*> fused_families() { return adapters<Phi3, Gpt2, TinyLlamaV2>(); }
 
 }  // namespace tonic

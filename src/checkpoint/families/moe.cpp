@@ -1,29 +1,18 @@
 // Mixtures of experts.
 
-#include <algorithm>
-
 #include <fmt/core.h>
-#include <nlohmann/json.hpp>
 
 #include "checkpoint/families/family.h"
-#include "checkpoint/families/rotary_fields.h"
 #include "checkpoint/families/shared_fields.h"
 
 namespace tonic {
 namespace {
 
-// Files give the number of experts under one of two names. `count_key` is the one that transformers 4 reads.
-RouterSpec read_router(ConfigReader& config, const std::string& count_key, int64_t active) {
-  config.alias(count_key, count_key == "num_experts" ? "num_local_experts" : "num_experts");
-  return {.experts = config.size(count_key, ModelSpec::kMaxExperts),
-          .active = config.size("num_experts_per_tok", ModelSpec::kMaxExperts, active)};
-}
-
 struct Mixtral final : Family {
   Mixtral() : Family("mixtral", "MixtralForCausalLM") {}
 
   ModelSpec read_spec(ConfigReader& config) const override {
-    ModelSpec spec = read_decoder(config, {.context = 131072, .norm_eps = 1e-5, .theta = 1e6});
+    ModelSpec spec = read_decoder(config, {.context = 131072, .norm_eps = 1e-5, .rotary = {{.theta = 1e6}}});
     set_window(config, spec, read_window(config, 0));
     const RouterSpec router = read_router(config, "num_local_experts", 2);
     for (LayerSpec& layer : spec.layers) layer.feed_forward.router = router;
@@ -54,11 +43,7 @@ struct Qwen3Moe final : Family {
     FeedForwardSpec sparse{.intermediate = config.size("moe_intermediate_size", ModelSpec::kMaxExtent),
                            .router = read_router(config, "num_experts", 8)};
     sparse.router->renormalise = config.flag("norm_topk_prob", false);
-    const int64_t period = config.size("decoder_sparse_step", ModelSpec::kMaxLayers, 1);
-    const std::vector<int64_t> dense = config.integers("mlp_only_layers");
-    for (int64_t i = period - 1; i < std::ssize(spec.layers); i += period) {
-      if (std::ranges::count(dense, i) == 0) spec.layers[i].feed_forward = sparse;
-    }
+    read_sparse_layers(config, spec, sparse);
     spec.balancing_weight = config.number("router_aux_loss_coef", 0.001);
     return spec;
   }
@@ -84,40 +69,27 @@ struct GptOss final : Family {
   GptOss() : Family("gpt_oss", "GptOssForCausalLM") {}
 
   ModelSpec read_spec(ConfigReader& config) const override {
+    const RotaryDefaults rotary{
+        .theta = 150000,
+        .scaling =
+            R"({"rope_type": "yarn", "factor": 32, "truncate": false, "original_max_position_embeddings": 4096})"};
     ModelSpec spec =
-        read_decoder(config, {.context = 131072, .norm_eps = 1e-5, .theta = 150000, .head_dim = 64});
+        read_decoder(config, {.context = 131072, .norm_eps = 1e-5, .rotary = rotary, .head_dim = 64});
     read_attention_bias(config, spec, true);
     read_layer_types(config, spec, read_window(config, 128), [](int64_t i) { return i % 2 == 0; });
-    if (!config.has("rope_scaling") && !config.has("rope_parameters")) apply_usual_scaling(config, spec);
-
-    // Unlike other families, this one takes a null for its usual scaling.
-    if (Json& scaling = config.notes()["rope_scaling"]; scaling.is_null())
-      scaling = {{"rope_type", "default"}};
 
     // transformers has the limit built in, except on its MXFP4 path.
     config.support_only("swiglu_limit", "7");
     RouterSpec router = read_router(config, "num_local_experts", 4);
     router.bias = true;
     for (LayerSpec& layer : spec.layers) {
-      layer.attention.sinks = true;
-      layer.feed_forward.swiglu = {.slope = 1.702, .limit = 7, .shift = 1};
+      layer.attention().sinks = true;
+      layer.feed_forward.glu = {.slope = 1.702, .limit = 7, .shift = 1};
       layer.feed_forward.bias = true;
       layer.feed_forward.router = router;
     }
     spec.balancing_weight = config.number("router_aux_loss_coef", 0.001);
     return spec;
-  }
-
-  static void apply_usual_scaling(ConfigReader& config, ModelSpec& spec) {
-    const Json fields = {{"rope_scaling",
-                          {{"rope_type", "yarn"},
-                           {"factor", 32},
-                           {"truncate", false},
-                           {"original_max_position_embeddings", 4096}}}};
-    ConfigReader usual(fields, config.origin());
-    const RotarySpec rotary = read_rotary(usual, spec.layers.front().attention.rotary.theta, spec.context);
-    for (LayerSpec& layer : spec.layers) layer.attention.rotary = rotary;
-    config.notes().update(usual.notes());
   }
 
   std::vector<std::string> modules(const Parameter& parameter, int64_t expert) const override {

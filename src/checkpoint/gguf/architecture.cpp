@@ -115,7 +115,7 @@ GgufArchitecture GgufArchitecture::named(const Json& metadata, const std::string
 }
 
 GgufArchitecture GgufArchitecture::of(const ModelConfig& config) {
-  const std::string_view family = config.family->saved_as().name();
+  const std::string_view family = config.family->text_model().saved_as().name();
   for (const Traits& traits : kArchitectures) {
     if (std::ranges::count(traits.families, family) > 0) return GgufArchitecture(traits);
   }
@@ -160,7 +160,7 @@ ModelConfig GgufArchitecture::read_config(const Json& metadata, const TensorFile
   const auto are_close = [](float a, float b) { return std::abs(a - b) <= 1e-4F * b; };
   require(std::ranges::equal(divisors, frequency_divisors(config.spec), are_close),
           "{}: tensor {} is not Llama 3's stretching, and no other is supported", origin, kFrequencyDivisors);
-  const int64_t head_dim = config.spec.layers.front().attention.head_dim;
+  const int64_t head_dim = config.spec.layers.front().attention().head_dim;
   for (const std::string_view name : std::span(kOtherKeys).first(2)) {
     const std::string key = fmt::format("{}.{}", traits_->name, name);
     require(metadata.value(key, Json(head_dim)) == head_dim,
@@ -170,7 +170,7 @@ ModelConfig GgufArchitecture::read_config(const Json& metadata, const TensorFile
 }
 
 std::vector<float> GgufArchitecture::frequency_divisors(const ModelSpec& spec) {
-  const AttentionSpec& attention = spec.layers.front().attention;
+  const AttentionSpec& attention = spec.layers.front().attention();
   if (!std::holds_alternative<Llama3Scaling>(attention.rotary.scaling)) return {};
   const std::vector<double> usual = rotary_frequencies({attention.rotary.theta}, attention.head_dim);
   const std::vector<double> stretched = rotary_frequencies(attention.rotary, attention.head_dim);
@@ -181,7 +181,7 @@ std::vector<float> GgufArchitecture::frequency_divisors(const ModelSpec& spec) {
 
 Json GgufArchitecture::metadata_of(const ModelConfig& config) const {
   const ModelSpec& spec = config.spec;
-  const AttentionSpec& attention = spec.layers.front().attention;
+  const AttentionSpec& attention = spec.layers.front().attention();
   Json fields = model_fields(config);
   fields.update({{"num_hidden_layers", spec.layers.size()},
                  {"max_position_embeddings", spec.context},
@@ -215,7 +215,7 @@ std::vector<StoredPart> GgufArchitecture::parts(const Family& family, const Para
   if (parameter.role != Role::qkv || !traits_->rotates_neighbours) return parts;
   for (StoredPart& part : std::span(parts).first(2)) {
     part.interleaved_rows = part.rows;
-    part.group_rows = spec.layers[parameter.layer].attention.head_dim;
+    part.group_rows = spec.layers[parameter.layer].attention().head_dim;
   }
   return parts;
 }
@@ -254,8 +254,9 @@ std::string GgufArchitecture::module_of(const Parameter& parameter, size_t segme
       return in_block(segment + 1 < parameter.segments.size() ? "ffn_gate" : "ffn_up");
     case Role::down:
       return in_block("ffn_down");
+    default:
+      fail("GGUF has no tensor for {}", parameter.name());
   }
-  fail("GGUF has no tensor for {}", parameter.name());
 }
 
 std::vector<GgufTensor> GgufArchitecture::tensors(const ModelConfig& config) const {

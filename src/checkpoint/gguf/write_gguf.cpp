@@ -84,8 +84,8 @@ ModelSpec as_in_gguf(ModelSpec spec) {
   spec.balancing_weight = 0;
   spec.norm_eps = static_cast<float>(spec.norm_eps);
   for (LayerSpec& layer : spec.layers) {
-    layer.attention.rotary.theta = static_cast<float>(layer.attention.rotary.theta);
-    if (layer.attention.window >= spec.context) layer.attention.window = 0;
+    layer.attention().rotary.theta = static_cast<float>(layer.attention().rotary.theta);
+    if (layer.attention().window >= spec.context) layer.attention().window = 0;
   }
   return spec;
 }
@@ -144,9 +144,9 @@ void GgufWriter::require_same_model(const Json& metadata, const GgufArchitecture
     require(std::ranges::equal(own.layers, read.layers, {}, part_of, part_of),
             "GGUF cannot hold this model's {}", what);
   };
-  require_same("sliding_window", [](const LayerSpec& layer) { return layer.attention.window; });
-  require_same("rope_scaling", [](const LayerSpec& layer) { return layer.attention.rotary; });
-  require_same("attention", &LayerSpec::attention);
+  require_same("sliding_window", [](const LayerSpec& layer) { return layer.attention().window; });
+  require_same("rope_scaling", [](const LayerSpec& layer) { return layer.attention().rotary; });
+  require_same("attention", &LayerSpec::mixer);
   require_same("feed-forward layers", &LayerSpec::feed_forward);
   require(own == read, "GGUF cannot hold this model's norms");
 }

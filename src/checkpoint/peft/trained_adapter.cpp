@@ -97,6 +97,10 @@ void for_each_token_table(const ModelConfig& config, const LoraSpec& lora, const
 Json options_of(const ModelConfig& config, const LoraSpec& lora) {
   std::vector<std::string> adapted;
   std::set<std::string> shared_names;
+  for (const std::string& module : carried_modules(config)) {
+    shared_names.insert(last_name(module));
+    shared_names.insert(last_name(module.substr(0, module.rfind('.'))));  // Which may only wrap it.
+  }
   bool transposed = false;
   for (const Parameter& parameter : ParameterTable(config.spec)) {
     if (parameter.kind != ParameterKind::projection) continue;
@@ -180,8 +184,8 @@ LoraSpec new_lora(const ModelConfig& config, int64_t rank, double alpha, std::st
   std::set<std::string> unmatched = names;
   std::set<std::string> offered;
   const auto block_of = [&](const Parameter& parameter, const StoredPart& part) -> LoraBlock {
-    if (has_experts && parameter.role != Role::qkv && parameter.role != Role::attention_out)
-      return {part.rows};
+    constexpr Role kMixers[] = {Role::qkv, Role::attention_out, Role::delta_in, Role::delta_out};
+    if (has_experts && std::ranges::count(kMixers, parameter.role) == 0) return {part.rows};
     const std::string module = part.module();
     const auto names_it = [&](const std::string& name) { return is_target(module, name); };
     offered.insert(last_name(module));

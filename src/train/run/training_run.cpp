@@ -157,7 +157,7 @@ class TrainingRun {
                           .held_out_targets = 16384,
                           .held_out_rows = 4 * (job_.base != nullptr ? 1 : settings_.batch_size)};
     if (settings_.seq_len == Settings::kAutomatic) {
-      options.seq_len = job_.model.spec.context;
+      options.seq_len = job_.model.spec.usual_context();
       options.choose_seq_len = std::bind_front(&TrainingRun::length_for, this);
     }
     stream_.emplace(job_.data, job_.tokenizer ? &*job_.tokenizer : nullptr, options);
@@ -227,6 +227,7 @@ class TrainingRun {
                         ? fmt::format(" on each of {} ranks, at ZeRO stage {}", replicas_.size(), plan.zero)
                         : ""));
     progress_->note("Report: " + (job_.folder / "report.html").string());
+    if (const std::string note = text_only_note(job_.model); !note.empty()) progress_->note(note);
     if (!job_.model.noise_fields.empty()) {
       progress_->note(
           fmt::format("Training without the model's {}", fmt::join(job_.model.noise_fields, ", ")));

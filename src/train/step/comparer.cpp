@@ -92,7 +92,7 @@ class Comparer::Side {
     Program program;
     const Tensor x = program.temporary(hidden_.dtype, kComparedRows, hidden_.cols);
     program.emit(Gather{.table = hidden_, .indices = chosen_rows_, .out = x});
-    const Tensor logits = emit_linear(program, model, x, Role::head);
+    const Tensor logits = emit_logits(program, model, x).values;
     program.emit(
         CrossEntropy{.logits = logits, .targets = targets_, .logprobs = logprobs_, .log_sums = log_sums_});
     logits_ = keep(program, logits);

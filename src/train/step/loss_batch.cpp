@@ -4,7 +4,7 @@ namespace tonic {
 
 LossBatch::LossBatch(Pool& pool, const Model& model, int64_t rows)
     : backend_(model.backend()),
-      batch_(pool, rows, model.spec().learned_positions),
+      batch_(pool, rows, Batch::Extras::of(model.spec())),
       head_{.targets = pool.add(DType::i32, rows, 1), .logprobs = pool.add(DType::f32, rows, 1)} {
   // A CPU's products are at full speed on far fewer rows than a GPU's, so its logits need less memory.
   if (backend_.info().is_host) head_.chunk_logits = int64_t{1} << 26;

@@ -20,7 +20,7 @@ int64_t scoring_rows(const StepPlan& plan) {
 
 // Samples may run on past the end of a short training sequence.
 int64_t context_of(const ModelSpec& spec, const StepPlan& plan) {
-  return std::min(spec.context, std::max<int64_t>(plan.seq_len, 2048));
+  return std::max(plan.seq_len, std::min<int64_t>(spec.usual_context(), 2048));
 }
 
 // Follows an update with what brings its results to wherever the forward pass reads them.

@@ -50,10 +50,17 @@ def randomise(model: Any, deviation: float = 0.08) -> Any:
     for name, weight in model.named_parameters():
         if name.endswith(("sinks", "gate_up_proj_bias")):
             weight.normal_(std=3)
-        elif weight.ndim == 1 and name.endswith("weight"):
+        elif name.endswith(("A_log", "dt_bias")):  # So that some heads remember a whole document.
+            weight.normal_(mean=-1.5, std=1.5)
+        elif "conv1d" in name:
+            weight.normal_(std=0.5)
+        elif weight.ndim == 1 and name.endswith(("weight", "scale")):
             weight.uniform_(0.5, 1.5)
         else:
             weight.normal_(std=deviation)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.copy_(torch.randint(4, 12, (1,)) / 8)
     return model.eval()
 
 

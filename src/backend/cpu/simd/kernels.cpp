@@ -6,6 +6,7 @@
 #include "backend/cpu/simd/activations.h"
 #include "backend/cpu/simd/attention.h"
 #include "backend/cpu/simd/attention_grad.h"
+#include "backend/cpu/simd/delta_net_grad.h"
 #include "backend/cpu/simd/muon.h"
 #include "backend/cpu/simd/norms.h"
 #include "backend/cpu/simd/optimizer.h"

@@ -13,9 +13,10 @@ namespace tonic::cpu::TONIC_ISA {
 template <class T>
 class RowNorm {
  public:
-  // A null `gain` is all ones.
-  TONIC_INLINE RowNorm(const T* x, int64_t width, const T* gain, float eps, bool centered)
-      : x_(x), width_(width), gain_(gain), centered_(centered) {
+  // A null `gain` is all ones, whatever the offset.
+  TONIC_INLINE RowNorm(const T* x, int64_t width, const T* gain, float gain_offset, float eps,
+                       bool centered = false)
+      : x_(x), width_(width), gain_(gain), gain_offset_(gain_offset), centered_(centered) {
     if (centered) mean_ = mean_of([&](int64_t i, int64_t count) { return load(x + i, count); });
     const float variance = mean_of([&](int64_t i, int64_t count) {
       const Floats deviation = first_lanes(load(x + i, count) - mean_, count);
@@ -63,12 +64,13 @@ class RowNorm {
   }
 
   TONIC_INLINE Floats with_gain(Floats value, int64_t i, int64_t count) const {
-    return gain_ != nullptr ? value * load(gain_ + i, count) : value;
+    return gain_ != nullptr ? value * (load(gain_ + i, count) + gain_offset_) : value;
   }
 
   const T* x_;
   int64_t width_;
   const T* gain_;
+  float gain_offset_;
   bool centered_;
   float mean_ = 0;
   float factor_;
@@ -81,7 +83,7 @@ TONIC_OUT_OF_LINE void run_norm(const Add* before, const Norm& op, const Add* af
   job.for_each_row(op.x.rows, width, [&](int64_t t, int) {
     T* out = row_of<T>(after != nullptr ? after->out : op.out, t);
     if (before != nullptr) add(row_of<T>(before->a, t), row_of<T>(before->b, t), width, row_of<T>(op.x, t));
-    RowNorm<T>(row_of<T>(op.x, t), width, op.gain.data<T>(), op.eps, op.centered)
+    RowNorm<T>(row_of<T>(op.x, t), width, op.gain.data<T>(), op.gain_offset, op.eps, op.centered)
         .apply(op.bias.data<T>(), out);
     if (after != nullptr) add(out, row_of<T>(after->a, t), width, out);
   });
@@ -102,7 +104,7 @@ void run(const NormGrad& op, Job& job) {
   const int64_t width = op.x.cols;
   const ColumnSums column_sums(job, op.x.rows, op.d_bias ? 2 * width : width);
   column_sums.for_each_row([&](int64_t t, float* sums, int) {
-    RowNorm<T>(row_of<T>(op.x, t), width, op.gain.data<T>(), op.eps, op.centered)
+    RowNorm<T>(row_of<T>(op.x, t), width, op.gain.data<T>(), op.gain_offset, op.eps, op.centered)
         .differentiate(row_of<T>(op.d_out, t), row_of<T>(op.addend, t), row_of<T>(op.d_x, t), sums);
     if (op.d_bias) add_to(sums + width, row_of<T>(op.d_out, t), width);
   });

@@ -17,7 +17,7 @@ struct Angles {
 
 TONIC_INLINE Angles angles_of(const auto& op, int64_t t, float direction) {
   const float* row = row_of<float>(op.rotary, op.positions.template data<int32_t>()[t]);
-  return {row, row + op.heads.dim / 2, op.heads.dim / 2, direction};
+  return {row, row + op.rotary.cols / 2, op.rotary.cols / 2, direction};
 }
 
 // Rotates the heads in `width` columns, pairing each element of a head's first half with one of its second.
@@ -37,7 +37,18 @@ void rotate(const In* x, int64_t width, Angles angles, Out* out) {
   }
 }
 
-// The same, pairing neighbours.
+// A QkvPrepare's rotation and the scale of its queries, or their gradient, in place.
+TONIC_INLINE void apply_position(const auto& op, int64_t t, float direction, float* row) {
+  const Angles angles = angles_of(op, t, direction);
+  for (int64_t head = 0; head < op.heads.query + op.heads.kv; ++head)
+    rotate(row + head * op.heads.dim, op.rotary.cols, angles, row + head * op.heads.dim);
+  if (!op.query_scales) return;
+  const float scale = *row_of<float>(op.query_scales, op.positions.template data<int32_t>()[t]);
+  for_each_vector(op.heads.q_width(),
+                  [=](int64_t i, int64_t count) { store(row + i, load(row + i, count) * scale, count); });
+}
+
+// As rotate(), pairing neighbours.
 template <class T>
 void rotate_interleaved(const T* x, int64_t width, Angles angles, T* out) {
   constexpr auto kTwice = [](int lane) { return lane / 2; };
@@ -89,25 +100,29 @@ void store_in_cache(const QkvPrepare& op, int32_t slot, const float* keys_and_va
   }
 }
 
-// Calls visit(norm, column, is_key) for each run of a row's columns that has a norm. Returns where those end.
+// Calls visit(norm, column, the width of the gains before its own) for each run of a row's columns that has a
+// norm. Returns where those end.
 template <class T, class Visit>
 int64_t for_each_norm(const auto& op, int64_t t, const Visit& visit) {
-  const int64_t end = op.q_gain ? op.heads.q_width() + op.heads.kv_width() : 0;
-  for (int64_t column = 0; column < end;) {
-    const bool is_key = column >= op.heads.q_width();
-    const Tensor& gain = is_key ? op.k_gain : op.q_gain;
-    visit(RowNorm<T>(row_of<T>(op.qkv, t) + column, gain.cols, gain.data<T>(), op.eps, false), column,
-          is_key);
-    column += gain.cols;
-  }
-  return end;
+  int64_t column = 0;
+  int64_t gains_before = 0;
+  const auto add_part = [&](int64_t width, const T* gain, int64_t span) {
+    for (const int64_t end = column + width; column < end; column += span)
+      visit(RowNorm<T>(row_of<T>(op.qkv, t) + column, span, gain, op.gain_offset, op.eps), column,
+            gains_before);
+    gains_before += span;
+  };
+  if (op.q_gain) add_part(op.heads.q_width(), op.q_gain.template data<T>(), op.q_gain.cols);
+  if (op.k_gain) add_part(op.heads.kv_width(), op.k_gain.template data<T>(), op.k_gain.cols);
+  if (op.normalises_values) add_part(op.heads.kv_width(), nullptr, op.heads.dim);
+  return column;
 }
 
 // A row of the op's input after its norms.
 template <class T>
 void normalise_qkv(const auto& op, int64_t t, float* out) {
   const int64_t rest = for_each_norm<T>(
-      op, t, [&](RowNorm<T> norm, int64_t column, bool) { norm.apply(nullptr, out + column); });
+      op, t, [&](RowNorm<T> norm, int64_t column, int64_t) { norm.apply(nullptr, out + column); });
   copy(row_of<T>(op.qkv, t) + rest, op.qkv.cols - rest, out + rest);
 }
 
@@ -125,7 +140,7 @@ void run(const QkvPrepare& op, Job& job) {
     if (op.clip != kNoLimit) {
       for (int64_t i = 0; i < width; i += kLanes) store(row + i, clamp(load(row + i), op.clip));
     }
-    rotate(row, q_width + kv_width, angles_of(op, t, 1), row);
+    apply_position(op, t, 1, row);
     copy(row, op.out.cols, row_of<T>(op.out, t));
     const int32_t slot = op.cache ? op.slots.data<int32_t>()[t] : -1;
     if (slot < 0) return;
@@ -138,15 +153,14 @@ void run(const QkvPrepare& op, Job& job) {
 template <class T>
 void run(const QkvPrepareGrad& op, Job& job) {
   const int64_t width = op.d_out.cols;
-  const int64_t rotated = op.heads.q_width() + op.heads.kv_width();
   const auto rows = job.per_worker<float>(2, width);
-  const ColumnSums d_gains(job, op.d_out.rows, op.q_gain.cols + op.k_gain.cols);
+  const ColumnSums d_gains(job, op.d_out.rows,
+                           op.q_gain.cols + op.k_gain.cols + (op.normalises_values ? op.heads.dim : 0));
 
   d_gains.for_each_row([&](int64_t t, float* sums, int worker) {
-    const T* d_out = row_of<T>(op.d_out, t);
     float* gradient = rows[worker][0];
-    rotate(d_out, rotated, angles_of(op, t, -1), gradient);
-    copy(d_out + rotated, width - rotated, gradient + rotated);
+    copy(row_of<T>(op.d_out, t), width, gradient);
+    apply_position(op, t, -1, gradient);
     if (op.clip != kNoLimit) {
       float* unclipped = rows[worker][1];
       normalise_qkv<T>(op, t, unclipped);
@@ -156,8 +170,8 @@ void run(const QkvPrepareGrad& op, Job& job) {
       }
     }
     T* d_qkv = row_of<T>(op.d_qkv, t);
-    const int64_t rest = for_each_norm<T>(op, t, [&](RowNorm<T> norm, int64_t column, bool is_key) {
-      norm.differentiate(gradient + column, nullptr, d_qkv + column, sums + (is_key ? op.q_gain.cols : 0));
+    const int64_t rest = for_each_norm<T>(op, t, [&](RowNorm<T> norm, int64_t column, int64_t gains_before) {
+      norm.differentiate(gradient + column, nullptr, d_qkv + column, sums + gains_before);
     });
     copy(gradient + rest, width - rest, d_qkv + rest);
   });

@@ -249,4 +249,10 @@ TONIC_INLINE Floats exp(Floats x) {
 
 TONIC_INLINE Floats sigmoid(Floats x) { return 1.0F / (1.0F + exp(-x)); }
 
+// From the side on which the sigmoid is small, and so exact.
+TONIC_INLINE Floats sigmoid_slope(Floats x) {
+  const Floats small = sigmoid(min(x, -x));
+  return small * (1.0F - small);
+}
+
 }  // namespace tonic::cpu::TONIC_ISA

@@ -116,6 +116,15 @@ class CudaBackend final : public GpuBackend {
     return of_family(family->name, steps.kernel());
   }
 
+  Kernel choose(const DeltaNet& op) { return choose_delta_rule(op, op); }
+  Kernel choose(const DeltaNetGrad& op) { return choose_delta_rule(op, op.forward); }
+
+  Kernel choose_delta_rule(const auto& op, const DeltaNet& forward) {
+    constexpr DeltaRule kChunked{"mma_delta_net", add_chunked_rule};
+    if (!suits_chunked_rule(forward) || !families_.allows(kChunked.name)) return gpu::prepare(device_, op);
+    return of_family(kChunked.name, gpu::prepare(device_, op, kChunked));
+  }
+
   Kernel choose(const Sample& op) { return choose_sampling(op, kernels_.sample_in_cluster); }
   Kernel choose(const TopTokens& op) { return choose_sampling(op, kernels_.list_in_cluster); }
 

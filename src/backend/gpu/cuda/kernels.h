@@ -1,8 +1,9 @@
 #pragma once
 
-// The kernels for attention and sampling. Whether an op goes to a family of them depends on dtypes and widths
-// alone, and the kernels of one family give the same bits.
+// The kernels for attention, DeltaNets and sampling. Whether an op goes to a family of them depends on dtypes
+// and widths alone, and the kernels of one family give the same bits.
 
+#include "backend/gpu/delta_net/problem.h"
 #include "backend/gpu/kernels/attention_problem.h"
 
 namespace tonic::gpu {
@@ -11,6 +12,11 @@ namespace tonic::gpu {
 Kernel prepare_mma_decoding(const Device& device, const Attention& op);
 void add_mma_attention(Steps& steps, const Device& device, const AttentionProblem& problem);
 void add_mma_attention_grad(Steps& steps, const Device& device, const AttentionProblem& problem);
+
+// A DeltaRule on any card's tensor cores.
+bool suits_chunked_rule(const DeltaNet& op);
+void add_chunked_rule(Steps& steps, const Device& device, const DeltaProblem& problem,
+                      const std::function<void()>& add_outputs);
 
 // The rest are only for a Hopper. These take head dimensions 64 and 128.
 Kernel prepare_wgmma_decoding(const Device& device, const Attention& op);

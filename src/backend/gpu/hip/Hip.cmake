@@ -1,7 +1,7 @@
 # The HIP back end: this folder's kernels and those that serve both vendors, for gfx942 or for its emulation.
 
-file(GLOB kernels CONFIGURE_DEPENDS kernels/*.cu hip/*.cu)
-file(GLOB host_sources CONFIGURE_DEPENDS *.cpp hip/*.cpp)
+file(GLOB kernels CONFIGURE_DEPENDS delta_net/*.cu kernels/*.cu hip/*.cu)
+file(GLOB host_sources CONFIGURE_DEPENDS *.cpp delta_net/*.cpp hip/*.cpp)
 if(TONIC_KERNELS_ONLY)
   list(FILTER host_sources EXCLUDE REGEX "/nccl\\.cpp$")  # It needs RCCL's header.
 endif()

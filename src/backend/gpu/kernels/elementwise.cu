@@ -1,8 +1,11 @@
-// Ops with no reduction. A thread takes one run of N columns.
+// Ops that go element by element. A thread takes one run of N columns.
+
+#include <numeric>
 
 #include "backend/gpu/floats.cuh"
 #include "backend/gpu/kernels/kernels.h"
 #include "backend/gpu/launch.cuh"
+#include "backend/gpu/reduce.cuh"
 #include "backend/gpu/swiglu.cuh"
 
 namespace tonic::gpu {
@@ -28,6 +31,81 @@ __global__ void add(Matrix<T> a, Matrix<T> b, Matrix<T> out) {
   begin_kernel();
   at_my_run<N>(out.cols, [&](int row, int column) {
     store(out[row] + column, load<N>(a[row] + column) + load<N>(b[row] + column));
+  });
+}
+
+template <class T, int N>
+__global__ void scale(Matrix<T> x, Matrix<T> out, float factor, Matrix<T> weights, const int32_t* offsets,
+                      Matrix<T> gates) {
+  begin_kernel();
+  at_my_run<N>(out.cols, [&](int row, int column) {
+    int expert = 0;
+    for (int stride = 1 << 15; offsets != nullptr && stride > 0; stride /= 2) {
+      if (expert + stride < weights.rows && offsets[expert + stride] <= row) expert += stride;
+    }
+    Floats<N> y =
+        load<N>(x[row] + column) * (weights ? factor * static_cast<float>(*weights[expert]) : factor);
+    if (gates)
+      y = gates.cols == 1 ? y * sigmoid(load<1>(gates[row]))[0] : y * sigmoid(load<N>(gates[row] + column));
+    store(out[row] + column, y);
+  });
+}
+
+template <class T, int N>
+__device__ __forceinline__ void store_through_gates(Matrix<T> d_factors, Matrix<T> gates, int row, int column,
+                                                    const Floats<N>& gradient) {
+  store(d_factors[row] + column, gates ? gradient * sigmoid_slope(load<N>(gates[row] + column)) : gradient);
+}
+
+template <class T, int N>
+__global__ void scale_grad(Matrix<T> d_out, Matrix<T> x, Matrix<T> gates, Matrix<T> d_factors) {
+  begin_kernel();
+  at_my_run<N>(x.cols, [&](int row, int column) {
+    store_through_gates(d_factors, gates, row, column,
+                        load<N>(d_out[row] + column) * load<N>(x[row] + column));
+  });
+}
+
+// Where a row has one factor, a block takes the row.
+template <class T, int N>
+__global__ void __launch_bounds__(kMaxThreads)
+    row_scale_grad(Matrix<T> d_out, Matrix<T> x, Matrix<T> gates, Matrix<T> d_factors) {
+  begin_kernel();
+  const int row = blockIdx.x;
+  float sum = 0;
+  for_my_columns<N>(x.cols, [&](int column) {
+    sum = add_dot(sum, load<N>(d_out[row] + column), load<N>(x[row] + column));
+  });
+  sum = block_reduce(sum, Sum{});
+  if (threadIdx.x == 0) store_through_gates(d_factors, gates, row, 0, Floats<1>{sum});
+}
+
+template <class T, int N>
+__global__ void splice(Matrix<T> a, Splice::Columns of_a, Matrix<T> b, Splice::Columns of_b, Matrix<T> out) {
+  begin_kernel();
+  at_my_run<N>(out.cols, [&](int row, int column) {
+    const auto from = [&](Matrix<T> x, const Splice::Columns& of) {
+      const int source = x ? of.source_of(column) : -1;
+      return source >= 0 ? load<N>(x[row] + source) : Floats<N>{};
+    };
+    store(out[row] + column, from(a, of_a) + from(b, of_b));
+  });
+}
+
+template <class T, int N>
+__global__ void soft_cap(Matrix<T> x, Matrix<T> out, float cap) {
+  begin_kernel();
+  at_my_run<N>(out.cols, [&](int row, int column) {
+    store(out[row] + column, sigmoid(load<N>(x[row] + column), 2 / cap) * (2 * cap) - cap);
+  });
+}
+
+template <class T, int N>
+__global__ void soft_cap_grad(Matrix<T> d_out, Matrix<T> x, Matrix<T> d_x, float cap) {
+  begin_kernel();
+  at_my_run<N>(x.cols, [&](int row, int column) {
+    store(d_x[row] + column,
+          load<N>(d_out[row] + column) * 4 * sigmoid_slope(load<N>(x[row] + column) * (2 / cap)));
   });
 }
 
@@ -106,6 +184,47 @@ __global__ void gelu_grad(Matrix<T> d_out, Matrix<T> inputs, Matrix<T> d_x) {
 Kernel prepare(const Device& device, const Add& op) {
   return for_packing(op.out.dtype, op.out.cols, [&]<class T, int N>(Packing<T, N>) {
     return bind_kernel("add", device, add<T, N>, grid_over<N>(op.out), op.a, op.b, op.out);
+  });
+}
+
+Kernel prepare(const Device& device, const Scale& op) {
+  return for_packing(op.x.dtype, op.x.cols, [&]<class T, int N>(Packing<T, N>) {
+    return bind_kernel("scale", device, scale<T, N>, grid_over<N>(op.x), op.x, op.out, op.factor, op.weights,
+                       op.offsets, op.gates);
+  });
+}
+
+Kernel prepare(const Device& device, const ScaleGrad& op) {
+  return for_packing(op.x.dtype, op.x.cols, [&]<class T, int N>(Packing<T, N>) {
+    const bool by_row = op.d_factors.cols == 1;
+    return bind_kernel("scale_grad", device, by_row ? row_scale_grad<T, N> : scale_grad<T, N>,
+                       by_row ? block_per_row<N>(op.x) : grid_over<N>(op.x), op.d_out, op.x, op.gates,
+                       op.d_factors);
+  });
+}
+
+Kernel prepare(const Device& device, const Splice& op) {
+  int64_t unit = std::gcd(op.out.cols, std::gcd(op.a.cols, op.b.cols));
+  for (const Splice::Columns& of : {op.of_a, op.of_b}) {
+    for (const int64_t count : {of.width, of.from, of.to, of.from_stride, of.to_stride})
+      unit = std::gcd(unit, count);
+  }
+  return for_packing(op.out.dtype, unit, [&]<class T, int N>(Packing<T, N>) {
+    return bind_kernel("splice", device, splice<T, N>, grid_over<N>(op.out), op.a, op.of_a, op.b, op.of_b,
+                       op.out);
+  });
+}
+
+Kernel prepare(const Device& device, const SoftCap& op) {
+  return for_packing(op.x.dtype, op.x.cols, [&]<class T, int N>(Packing<T, N>) {
+    return bind_kernel("soft_cap", device, soft_cap<T, N>, grid_over<N>(op.x), op.x, op.out, op.cap);
+  });
+}
+
+Kernel prepare(const Device& device, const SoftCapGrad& op) {
+  return for_packing(op.x.dtype, op.x.cols, [&]<class T, int N>(Packing<T, N>) {
+    return bind_kernel("soft_cap_grad", device, soft_cap_grad<T, N>, grid_over<N>(op.x), op.d_out, op.x,
+                       op.d_x, op.cap);
   });
 }
 

@@ -12,6 +12,11 @@ Kernel prepare(const Device& device, const Gather& op);
 Kernel prepare(const Device& device, const GatherGrad& op);
 Kernel prepare(const Device& device, const Add& op);
 Kernel prepare(const Device& device, const Clear& op);
+Kernel prepare(const Device& device, const Scale& op);
+Kernel prepare(const Device& device, const ScaleGrad& op);
+Kernel prepare(const Device& device, const Splice& op);
+Kernel prepare(const Device& device, const SoftCap& op);
+Kernel prepare(const Device& device, const SoftCapGrad& op);
 Kernel prepare(const Device& device, const Glu& op);
 Kernel prepare(const Device& device, const GluGrad& op);
 Kernel prepare(const Device& device, const Gelu& op);
@@ -57,5 +62,7 @@ Kernel prepare(const Device& device, const Linear& op);
 Kernel prepare(const Device& device, const LinearInputGrad& op);
 Kernel prepare(const Device& device, const LinearWeightGrad& op);
 Kernel prepare(const Device& device, const Orthogonalise& op);
+Kernel prepare(const Device& device, const DeltaNet& op);
+Kernel prepare(const Device& device, const DeltaNetGrad& op);
 
 }  // namespace tonic::gpu

@@ -13,7 +13,7 @@ constexpr int kHeldRuns = 4;
 template <class T, int N, int kRuns, bool kCentered>
 __global__ void __launch_bounds__(kMaxThreads)
     norm(Matrix<T> x, const T* gain, const T* bias, Matrix<T> residual, Matrix<T> sum, Matrix<T> out,
-         float eps, int64_t ahead) {
+         float gain_offset, float eps, int64_t ahead) {
   // The gain is read last, for want of registers. In a step of few rows, nothing else has cached it.
   if (kRuns > 0 && gain != nullptr && blockIdx.x == 0 && threadIdx.x == 0) prefetch(gain, x.cols * sizeof(T));
   begin_kernel();
@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 
     for_my_runs<N, kRuns>(width, [&](Run run) {
       Floats<N> result = centred(run) * factor;
-      if (gain != nullptr) result = result * load<N>(gain + run.column);
+      if (gain != nullptr) result = result * (load<N>(gain + run.column) + gain_offset);
       if (bias != nullptr) result = result + load<N>(bias + run.column);
       if (residual && !sum) result = rounded<T>(result) + load<N>(residual[row] + run.column);
       store(out[row] + run.column, result);
@@ -60,7 +60,8 @@ Kernel prepare(const Device& device, const ResidualNorm& fused) {
     return bind_kernel(op.centered ? "layer_norm" : "rms_norm", device,
                        op.centered ? norm<T, N, kRuns, true> : norm<T, N, kRuns, false>,
                        grid_of_rows(op.x, threads), fused.x(), op.gain, op.bias, fused.residual(),
-                       fused.before.out, fused.out(), op.eps, rows_ahead(op.x) / (fused.residual() ? 4 : 1));
+                       fused.before.out, fused.out(), op.gain_offset, op.eps,
+                       rows_ahead(op.x) / (fused.residual() ? 4 : 1));
   });
 }
 

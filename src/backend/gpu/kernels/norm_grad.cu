@@ -93,10 +93,10 @@ class RowTotals {
 };
 
 template <int N, class T>
-__device__ __forceinline__ Floats<N> gains_at(const T* gain, int column) {
+__device__ __forceinline__ Floats<N> gains_at(const T* gain, float offset, int column) {
   Stored<T, N> gains(Floats<N>{} + 1);
   if (gain != nullptr) gains = *reinterpret_cast<const Stored<T, N>*>(gain + column);
-  return gains.widened();
+  return gains.widened() + offset;
 }
 
 // A thread holds kGradRuns runs of a row and their column sums in registers. At 16 bits this is nearly bound
@@ -106,8 +106,8 @@ __device__ __forceinline__ Floats<N> gains_at(const T* gain, int column) {
 // means. The strips' blocks run side by side, so the L2 cache serves those reads.
 template <class T, int N, bool kCentered>
 __global__ void __launch_bounds__(kSummingThreads)
-    held_norm_grad(Matrix<T> d_out, Matrix<T> x, const T* gain, Matrix<T> addend, Matrix<T> d_x,
-                   float* partials, float eps, float one_over_width, int strip_width) {
+    held_norm_grad(Matrix<T> d_out, Matrix<T> x, const T* gain, float gain_offset, Matrix<T> addend,
+                   Matrix<T> d_x, float* partials, float eps, float one_over_width, int strip_width) {
   begin_kernel();
   const int width = x.cols;
   const int first = blockIdx.y * strip_width;
@@ -125,7 +125,8 @@ __global__ void __launch_bounds__(kSummingThreads)
     for_each_run([&](int i, int offset) { visit(i, offset, false); });
   };
   const auto my_gains = [&](int offset, bool is_usual) {
-    return is_usual ? load<N>(gain + mine + offset) : gains_at<N>(gain, mine + offset);
+    return is_usual ? load<N>(gain + mine + offset) + gain_offset
+                    : gains_at<N>(gain, gain_offset, mine + offset);
   };
   const auto stored_at = [](const T* address) { return *reinterpret_cast<const Stored<T, N>*>(address); };
 
@@ -158,7 +159,7 @@ __global__ void __launch_bounds__(kSummingThreads)
     for (int elsewhere = threadIdx.x * N; elsewhere < width - strip; elsewhere += blockDim.x * N) {
       const int column = elsewhere < first ? elsewhere : elsewhere + strip;
       totals.add(load<N>(x.data + start + column),
-                 load<N>(d_out.data + start + column) * gains_at<N>(gain, column));
+                 load<N>(d_out.data + start + column) * gains_at<N>(gain, gain_offset, column));
     }
     const RowTerms terms = totals.finish(one_over_width, eps);
     // Any earlier, and the cache would evict some of the next row unread. So it would with more strips.
@@ -191,13 +192,15 @@ __global__ void __launch_bounds__(kSummingThreads)
 // For any other width. It reads the row again on each pass, an element at a time, and sums in its partials.
 template <class T, bool kCentered>
 __global__ void __launch_bounds__(kSummingThreads)
-    streamed_norm_grad(Matrix<T> d_out, Matrix<T> x, const T* gain, Matrix<T> addend, Matrix<T> d_x,
-                       float* partials, float eps, float one_over_width, int width) {
+    streamed_norm_grad(Matrix<T> d_out, Matrix<T> x, const T* gain, float gain_offset, Matrix<T> addend,
+                       Matrix<T> d_x, float* partials, float eps, float one_over_width, int width) {
   begin_kernel();
   ColumnSums<1, 0> d_gain(partials, (kCentered ? 2 : 1) * width);
   ColumnSums<1, 0> d_bias(partials + width, 2 * width);
   for (int64_t row = blockIdx.x; row < x.rows; row += gridDim.x) {
-    const auto g = [&](int column) { return load<1>(d_out[row] + column) * gains_at<1>(gain, column); };
+    const auto g = [&](int column) {
+      return load<1>(d_out[row] + column) * gains_at<1>(gain, gain_offset, column);
+    };
     float sum = 0;
     if (kCentered) for_my_columns<1>(width, [&](int column) { sum += static_cast<float>(x[row][column]); });
     RowTotals<kCentered> totals(kCentered ? block_reduce(sum, Sum{}) / width : 0);
@@ -224,8 +227,9 @@ Kernel in_strips(const Device& device, const NormGrad& op, auto kernel, int64_t 
   const Partials partials{count, (op.centered ? 2 : 1) * width, 0, width};
 
   std::vector kernels = {bind_kernel(op.centered ? "layer_norm_grad" : "rms_norm_grad", device, kernel,
-                                     {blocks(count, strips), threads}, op.d_out, op.x, op.gain, op.addend,
-                                     op.d_x, Workspace{}, op.eps, 1.0F / width, strip_width)};
+                                     {blocks(count, strips), threads}, op.d_out, op.x, op.gain,
+                                     op.gain ? op.gain_offset : 0.0F, op.addend, op.d_x, Workspace{}, op.eps,
+                                     1.0F / width, strip_width)};
   const Tensor summed_bias = op.centered ? op.d_bias : Tensor{};
   if (op.d_gain || summed_bias) kernels.push_back(add_partials(device, partials, op.d_gain, summed_bias));
   if (op.d_bias && !summed_bias) kernels.push_back(prepare(device, BiasGrad{op.d_out, op.d_bias}));

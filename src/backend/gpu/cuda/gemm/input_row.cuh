@@ -30,6 +30,7 @@ struct InputRows {
   Matrix<Bf16> normalised;  // Absent without a norm.
   const Bf16* gain;
   const Bf16* bias;
+  float gain_offset;
   float eps;
   bool centered;
   int threads;  // Of the norm.
@@ -43,6 +44,7 @@ struct InputRows {
         normalised(op.pre_norm.out()),
         gain(op.pre_norm.norm.gain.data<Bf16>()),
         bias(op.pre_norm.norm.bias.data<Bf16>()),
+        gain_offset(op.pre_norm.norm.gain_offset),
         eps(op.pre_norm.norm.eps),
         centered(op.pre_norm.norm.centered),
         threads(norm_threads(x.cols)) {}
@@ -88,7 +90,7 @@ class InputRow {
 
     for_runs<kNormed>([&](int i, int column) {
       Values result = (runs_[i].widened() - centre) * factor;
-      if (rows_.gain != nullptr) result = result * gains_[i].widened();
+      if (rows_.gain != nullptr) result = result * (gains_[i].widened() + rows_.gain_offset);
       if (rows_.bias != nullptr) result = result + load<kRunLength>(rows_.bias + column);
       if (rows_.residual && !rows_.sum) result = rounded<Bf16>(result) + residual_[i].widened();
       runs_[i] = Run(result);

@@ -166,9 +166,10 @@ class EpilogueThread {
     if (!to_.gated) return copy();
     const auto gate = [&](const GluShape& glu) { kBackward ? differentiate_gates(glu) : apply_gates(glu); };
 
-    // The epilogue warps have little time to spare, and as constants the usual shape halves their work.
-    const bool is_usual = to_.glu.slope == 1 && to_.glu.limit == kNoLimit && to_.glu.shift == 0;
-    is_usual ? gate(GluShape{}) : gate(to_.glu);
+    // The epilogue warps have little time to spare, and constants halve their work.
+    const auto [slope, limit, shift, cubic] = to_.glu;
+    if (cubic != 0) return gate({.slope = slope, .cubic = cubic});
+    slope == 1 && limit == kNoLimit&& shift == 0 ? gate(GluShape{}) : gate({slope, limit, shift});
   }
 
  private:

@@ -22,7 +22,8 @@ inline int partner_distance(const FusedLinear& op) {
 
 // A norm on queries and keys would need whole heads.
 inline bool fits_slab_epilogue(const FusedLinear& op) {
-  const bool fits_rope = op.rope.cache && !op.rope.q_gain && op.rope.heads.dim % (2 * kSlabPairs) == 0;
+  const bool fits_rope = op.rope.cache && !op.rope.q_gain && op.rope.heads.dim % (2 * kSlabPairs) == 0 &&
+                         op.rope.rotary.cols == op.rope.heads.dim && !op.rope.query_scales;
   return !(op.has_epilogue() && op.linear.out) && (!op.rope.out || fits_rope);
 }
 
