@@ -14,6 +14,10 @@ void describe_capacity(const Model& model, const Limits& limits, int64_t cache_b
   fmt::print(stderr, "KV cache: {} tokens in {}, for up to {} sequences of {} tokens\n",
              limits.pages / limits.groups.count() * kPageTokens, format_bytes(cache_bytes), limits.sequences,
              limits.context);
+  if (limits.state_slots > 0) {
+    fmt::print(stderr, "Recurrent state: {} slots in {}\n", limits.state_slots,
+               format_bytes(limits.state_slots * CacheLayout(model).slot_bytes()));
+  }
   if (limits.context < model.format().context) {
     fmt::print(stderr, "The cache cannot hold the full context of {} tokens\n", model.format().context);
   }

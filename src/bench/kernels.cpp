@@ -47,6 +47,26 @@ Op decode_attention(Workload& work, const Shape& shape) {
                    .scale = 1 / std::sqrt(static_cast<float>(heads.dim))};
 }
 
+// Sequences, key heads, value heads, length, head dimension. All from the convolution to the gated norm.
+Op delta_net(Workload& work, const Shape& shape) {
+  const auto [value, key, dim] = heads_from(shape[2], shape[1], shape[4]);
+  const DeltaHeads heads{key, value, dim, dim};
+  const BatchInputs batch = work.sequences(shape[0], shape[3]);
+  return DeltaNet{.projected = work.random(batch.rows(), heads.width()),
+                  .gates = work.random(batch.rows(), 2 * shape[2]),
+                  .filter = work.parameter(heads.convolved_width(), DeltaHeads::kMaxTaps),
+                  .log_rates = work.parameter(1, value),
+                  .step_biases = work.parameter(1, value),
+                  .gain = work.parameter(1, dim),
+                  .spans = batch.spans,
+                  .chunks = batch.chunks,
+                  .counts = batch.span_counts,
+                  .out = work.result(batch.rows(), heads.value_width()),
+                  .heads = heads,
+                  .max_strength = 1,
+                  .eps = kEps};
+}
+
 // The rest take rows and a width.
 template <bool kCentered>
 Op norm(Workload& work, const Shape& shape) {
@@ -157,6 +177,7 @@ std::vector<Benchmark> benchmarks() {
        decode_attention,
        {{1, 32, 8, 512, 128}, {1, 32, 8, 32768, 128}, {64, 32, 8, 2048, 128}},
        {1, 32, 8, 512, 64}},
+      {"delta_net", delta_net, {{1, 16, 32, 8192, 128}, {4, 16, 32, 2048, 128}}, {1, 16, 16, 512, 128}},
       {"linear", linear, {{16384, 4608, 1536}, {32768, 8192, 1536, 8}}, {2048, 2048, 2048}},
       {"own_product", own_product<false>, medium_products, {2048, 2048, 2048}},
       {"own_product_fp8", own_product<true>, medium_products, {2048, 2048, 2048}},

@@ -43,7 +43,7 @@ BatchInputs Workload::sequences(int64_t count, int64_t length, bool decoding) {
                        std::span(pages_).subspan(i * pages_each, pages_each)});
   }
   const int64_t rows = count * std::ssize(tokens_);
-  batch_ = decoding ? Batch(pool_, rows, count, length, {}) : Batch(pool_, rows);
+  batch_ = decoding ? Batch(pool_, rows, count, length, {}) : Batch(pool_, rows, {.spans = true});
   context_ = length;
   return batch_->inputs(rows, count);
 }

@@ -1,6 +1,7 @@
 """The server's log-probabilities equal those of the trainer's forward pass, bit for bit."""
 
 import random
+import shutil
 import struct
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -8,8 +9,10 @@ from typing import Any
 
 import pytest
 
+import oracle
 from harness import attempt, parse_lines, tonic, write_jsonl
 from serving import serving
+from test_families import VARIANTS
 
 REQUESTS = 24
 
@@ -55,6 +58,35 @@ def test_serve_equals_eval(export: str, load: str, request: pytest.FixtureReques
         assert len(choice["token_ids"]) == body["max_tokens"]
         first = 0 if body["echo"] else len(body["prompt"])
         assert bits(choice["logprobs"]["token_logprobs"]) == bits(offline["logprobs"][first:])
+
+
+@pytest.mark.parametrize("variant", ["qwen3_5_moe_text", "olmo_hybrid", "gemma4_text"])
+def test_states_and_shared_pages_survive_hits_and_preemption(variant: str, bf16_export: Path, tmp_path: Path) -> None:
+    sizes = {"vocab_size": 1000, "vocab_size_per_layer_input": 1000, "max_position_embeddings": 512}
+    if variant == "olmo_hybrid":
+        sizes |= {"linear_key_head_dim": 24}
+    model = tmp_path / "model"
+    oracle.random_model(variant, **VARIANTS[variant] | sizes).save_pretrained(model)
+    shutil.copy(bf16_export / "tokenizer.json", model)
+
+    # Requests branch off a common start at many places, and then each has a second turn.
+    common = request_body(0)["prompt"] * 3
+    bodies = [request_body(seed) | {"echo": False, "max_tokens": 70} for seed in range(12)]
+    bodies = [body | {"prompt": common[: 40 + 5 * i] + body["prompt"][:60]} for i, body in enumerate(bodies)]
+    with serving(model, *LOADS["preempted"]) as server, ThreadPoolExecutor(REQUESTS) as clients:
+
+        def converse(body: dict[str, Any]) -> list[Any]:
+            first = server.complete(**body)
+            return [first, server.complete(**body | {"prompt": [*body["prompt"], *first["token_ids"], 7]})]
+
+        choices = [choice for turns in clients.map(converse, bodies) for choice in turns]
+        assert server.metric("vllm:num_preemptions_total") > 0
+        assert server.metric("vllm:prefix_cache_hits_total") > 0
+
+    documents = [{"input_ids": choice["prompt_token_ids"] + choice["token_ids"]} for choice in choices]
+    scored = parse_lines(tonic("eval", model, "--data", write_jsonl(tmp_path / "served.jsonl", documents), "--logprobs"))
+    for choice, offline in zip(choices, scored, strict=True):
+        assert bits(choice["logprobs"]["token_logprobs"]) == bits(offline["logprobs"][-70:])
 
 
 def test_a_preset_is_served_and_scored_only_on_request(tmp_path: Path) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import pytest
 import torch
 import torch.nn.functional as F
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -245,6 +246,41 @@ def test_a_missing_context_is_the_familys_own(family: str, tmp_path: Path) -> No
     (tmp_path / "model/config.json").write_text(json.dumps(config))
     exported = json.loads((export(tmp_path / "model", tmp_path / "bf16") / "config.json").read_text())
     assert exported["max_position_embeddings"] == AutoConfig.for_model(family).max_position_embeddings
+
+
+def test_long_rope_takes_its_long_factors_on_request(tmp_path: Path) -> None:
+    """transformers chooses by a document's length, and Tonic by the context that it is given."""
+    model = saved_variant("phi3/long-rope", tmp_path / "model")
+    documents = oracle.random_documents([200])
+    ours = oracle.our_logprobs(tmp_path / "model", documents, "--dtype", "f32", "--seq-len", 256)
+    assert oracle.relative_error(ours, oracle.logprobs(model, documents)) < 1e-5
+
+
+def test_yarn_extends_the_context_as_model_cards_advise(tmp_path: Path) -> None:
+    saved_variant("qwen3", tmp_path / "model")
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+    oracle.edit_config(tmp_path / "model", rope_parameters={"rope_theta": 500.0, **scaling})
+    oracle.assert_same_model(tmp_path / "model", oracle.load(tmp_path / "model"), oracle.random_documents([500]))
+
+
+def test_stacked_experts(tmp_path: Path) -> None:
+    """As Qwen3.5 is published, though transformers saves an expert at a time."""
+    model = saved_variant("qwen3_5_moe_text", tmp_path / "model")
+    assert model.state_dict()["model.layers.0.mlp.experts.gate_up_proj"].ndim == 3
+    save_file(model.state_dict(), tmp_path / "model/model.safetensors")
+    oracle.assert_same_model(tmp_path / "model", model)
+
+
+@pytest.mark.parametrize("variant", ["phi3", "gemma4_text", "qwen3_5_text", "qwen3_next", "olmo_hybrid"])
+def test_peft_loads_our_adapter(variant: str, tmp_path: Path) -> None:
+    base = saved_variant(variant, tmp_path / "base")
+    before = oracle.logprobs(base, DOCUMENTS)
+    data = oracle.write_ids(tmp_path / "ids.jsonl", DOCUMENTS)
+    flags = ("--lora", 4, "--steps", 3, "--lr", 0.01, "--seq-len", 64, "--batch-size", 2, "--dtype", "f32")
+    tonic("train", "--model", tmp_path / "base", "--data", data, "--output-dir", tmp_path / "run", *flags)
+    adapted = PeftModel.from_pretrained(base, tmp_path / "run/latest")
+    oracle.assert_same_model(tmp_path / "run", adapted)
+    assert oracle.logprobs(adapted, DOCUMENTS).mean() > before.mean() + 0.1
 
 
 def test_gpt_oss_defaults(tmp_path: Path) -> None:

@@ -123,6 +123,8 @@ METHODS = {
     "muon with sharded weights": ("llama/biases", 4, 3, ["--optimizer", "muon"]),
     "lora": ("llama", 2, 1, ["--lora", 4]),
     "lora with sharded weights": ("qwen3", 3, 3, ["--lora", 4]),
+    "recurrent layers": ("qwen3_next", 3, 3, ["--optimizer", "muon"]),
+    "layers' own inputs": ("gemma4_text", 2, 3, []),
     "an idle rank": ("gpt2", 3, 2, ["--batch-size", 2]),
 }
 
@@ -347,6 +349,9 @@ SERVED = {
     "gpt2": (3, {}),
     "olmoe": (2, {}),
     "gpt_oss": (4, {"intermediate_size": 160}),
+    "qwen3_5_moe_text": (2, {}),
+    "qwen3_next": (2, {}),
+    "gemma4_text/experts": (2, {}),
 }
 
 

@@ -73,7 +73,7 @@ struct Gemma3 final : Gemma {
     config.notes()["rope_local_base_freq"] = rotary.sliding.theta;
     set_rotary(spec, rotary);
     for (AttentionSpec& attention : attentions_of(spec))
-      attention.scale = 1 / std::sqrt(config.number("query_pre_attn_scalar", 256));
+      attention.scale = 1 / std::sqrt(config.size("query_pre_attn_scalar", ModelSpec::kMaxExtent, 256));
     return spec;
   }
 };

@@ -70,9 +70,9 @@ def random_model(family: str = "llama", **fields: Any) -> Any:
     return randomise(AutoModelForCausalLM.from_config(config, **EAGER))
 
 
-def load(folder: Path, dtype: Any = torch.float32, **options: Any) -> Any:
+def load(folder: Path, dtype: Any = torch.float32, loader: Any = AutoModelForCausalLM, **options: Any) -> Any:
     """Loads a folder, in which every tensor must find its place."""
-    model, report = AutoModelForCausalLM.from_pretrained(
+    model, report = loader.from_pretrained(
         folder, dtype=dtype, output_loading_info=True, **EAGER, **options
     )
     assert not any(report.values()), report
