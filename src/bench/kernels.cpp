@@ -20,9 +20,9 @@ Heads heads_from(int64_t query, int64_t kv, int64_t dim) {
   return {static_cast<int32_t>(query), static_cast<int32_t>(kv), static_cast<int32_t>(dim)};
 }
 
-// Sequences, heads, length, head dimension.
+// Sequences, heads, length, head dimension, and KV heads if they are fewer.
 Op attention(Workload& work, const Shape& shape) {
-  const Heads heads = heads_from(shape[1], shape[1], shape[3]);
+  const Heads heads = heads_from(shape[1], shape.size() > 4 ? shape[4] : shape[1], shape[3]);
   const BatchInputs batch = work.sequences(shape[0], shape[2]);
   return Attention{.qkv = work.random(batch.rows(), heads.qkv_width()),
                    .tiles = batch.tiles,
@@ -151,11 +151,26 @@ std::vector<Benchmark> benchmarks() {
   return {
       {"attention",
        attention,
-       {{32, 12, 1024, 64}, {8, 12, 2048, 128}, {2, 32, 8192, 128}},
+       {{32, 12, 1024, 64},
+        {8, 12, 2048, 128},
+        {2, 32, 8192, 128},
+        {8, 12, 2048, 96},
+        {2, 32, 8192, 96},
+        {8, 12, 2048, 256},
+        {2, 16, 8192, 256, 4},
+        {2, 16, 8192, 512, 2}},
        {2, 12, 512, 64}},
       {"decode_attention",
        decode_attention,
-       {{1, 32, 8, 512, 128}, {1, 32, 8, 32768, 128}, {64, 32, 8, 2048, 128}},
+       {{1, 32, 8, 512, 128},
+        {1, 32, 8, 32768, 128},
+        {64, 32, 8, 2048, 128},
+        {64, 32, 32, 2048, 96},
+        {1, 16, 4, 512, 256},
+        {1, 16, 4, 32768, 256},
+        {64, 16, 4, 2048, 256},
+        {1, 16, 2, 32768, 512},
+        {128, 16, 2, 2048, 512}},
        {1, 32, 8, 512, 64}},
       {"linear", linear, {{16384, 4608, 1536}, {32768, 8192, 1536, 8}}, {2048, 2048, 2048}},
       {"own_product", own_product<false>, medium_products, {2048, 2048, 2048}},

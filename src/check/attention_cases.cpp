@@ -175,6 +175,15 @@ void add_attention_cases(OpCases& cases) {
         cases.add("fp8_cache", windowed, paged_attention, heads, window, true);
     }
   }
+
+  // The other sizes that GPU kernels are built for, and two that they pad.
+  for (const Heads& heads : {Heads{1, 1, 96}, {2, 1, 256}, {2, 1, 512}, {4, 2, 176}, {1, 1, 320}}) {
+    for (const int window : {0, 100}) {
+      const std::string name = fmt::format("{}x{}x{}_window_{}", heads.query, heads.kv, heads.dim, window);
+      cases.add("attention", name, attention, heads, window, std::vector{1, 63, 65, 200});
+      cases.add(window == 0 ? "paged_attention" : "fp8_cache", name, paged_attention, heads, window, window != 0);
+    }
+  }
   cases.add("qkv_extras", "4x2x256", qkv_extras, Heads{4, 2, 256}, 64);
   cases.add("qkv_extras", "32x4x512", qkv_extras, Heads{32, 4, 512}, 512);
   cases.add("qkv_extras", "3x1x6", qkv_extras, Heads{3, 1, 6}, 4);

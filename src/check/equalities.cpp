@@ -211,7 +211,7 @@ void add_equality_cases(OpCases& cases) {
   const std::vector<double> offsets = {0, 1, 1, 600, 728, 1000};
   cases.add("experts_as_dense", "plain", emit_experts_and_dense, offsets, 520, 256, Encoding{}).standard =
       Standard::namesakes;
-  for (const Heads& heads : {Heads{4, 2, 128}, {3, 1, 64}, {2, 1, 80}}) {
+  for (const Heads& heads : {Heads{4, 2, 128}, {3, 1, 64}, {2, 1, 80}, {2, 1, 256}, {1, 1, 512}}) {
     for (const bool fp8_cache : {false, true}) {
       const std::string name = fmt::format("{}{}", heads.dim, fp8_cache ? "_fp8_cache" : "");
       cases

@@ -142,7 +142,7 @@ void add_library_cases(OpCases& cases) {
   for (const auto& [rows, width] : {std::pair{37, 64}, {3, 5120}, {2, 40000}})
     cases.add("softmax", fmt::format("{}x{}_even", rows, width), softmax, rows, width);
   cases.add("attend", "300_one_query", attend, AttendShape{{4, 2, 128}, 2, 2, 600}, true, 0, false);
-  for (const int32_t dim : {24, 64}) {
+  for (const int32_t dim : {24, 64, 96}) {
     cases.add("strided_attend", std::to_string(dim), attend, AttendShape{{4, 2, dim}, 2, 260, 300, {}, true},
               true, 0, false);
   }
@@ -151,6 +151,8 @@ void add_library_cases(OpCases& cases) {
                                    {{2, 1, 40}, 1, 300, 70},
                                    {{2, 1, 64}, 2, 140, 600},
                                    {{1, 1, 128}, 2, 540, 260},
+                                   {{2, 1, 256}, 2, 330, 200},
+                                   {{1, 1, 496}, 1, 70, 150},
                                    {{1, 1, 64}, 4, 400, 400, {0, 1, 1, 270, 400}}}) {
     for (const bool causal : {false, true}) {
       const std::string name = fmt::format("{}x{}{}", shape.queries, shape.keys, causal ? "_causal" : "");

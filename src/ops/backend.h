@@ -99,6 +99,9 @@ class Backend {
   // From now on prepare() passes over this family of kernels, or refuses the ops of this kernel.
   virtual void avoid(std::string_view /*family_or_kernel*/) {}
 
+  // The next time that prepare() has only a slow kernel for attention, it says so on standard error.
+  virtual void warn_of_slow_attention() {}
+
   // A function that repeats the given launches as cheaply as the device allows. It does not run them.
   virtual std::function<void()> capture(std::function<void()> launches) { return launches; }
 

@@ -20,7 +20,10 @@ RankDevice open_device(const DeviceOptions& options, const Ranks& ranks) {
                         opened.collectives);
     if (!info.is_host && opened.sharers > 1) line += fmt::format(" because {} share a GPU", opened.sharers);
   }
-  if (ranks.leads() && options.announces) fmt::print(stderr, "{}\n", line);
+  if (ranks.leads() && options.announces) {
+    fmt::print(stderr, "{}\n", line);
+    opened.backend->warn_of_slow_attention();
+  }
   return opened;
 }
 

@@ -58,9 +58,30 @@ INSTANTIATE_TEST_SUITE_P(
     Half, Ops,
     testing::Combine(testing::ValuesIn(device_names()), testing::Values(DType::f16),
                      testing::ValuesIn(op_cases_named({"softmax_37", "rope_3", "glu_apart_3", "norm_300",
-                                                       "attend_30", "attend_140", "attend_540",
+                                                       "attend_30", "attend_140", "attend_540", "attend_330", "attend_70",
                                                        "layer_norm_37", "cross_entropy_37"}))),
     DeviceTestName());
+
+class SlowAttention : public DeviceTest<> {};
+
+TEST_P(SlowAttention, IsAnnouncedOnce) {
+  const auto said_of = [&](std::string_view shape) {
+    testing::internal::CaptureStderr();
+    Rig rig(backend(), dtype());
+    op_cases_named({shape}).front().build(rig);
+    rig.run();
+    return testing::internal::GetCapturedStderr();
+  };
+  EXPECT_EQ(said_of("attention_3x1x6"), "");
+  backend().warn_of_slow_attention();
+  EXPECT_EQ(said_of("attention_4x2x16"), "");
+  EXPECT_EQ(said_of("attention_3x1x6"),
+            "Attention will be slow: this GPU has no tensor-core kernel for bf16 heads of 6\n");
+  EXPECT_EQ(said_of("attention_3x1x6"), "");
+}
+
+INSTANTIATE_TEST_SUITE_P(, SlowAttention, testing::Values(std::tuple<std::string, DType>(gpu_kind(), DType::bf16)),
+                         DeviceTestName());
 
 class Products : public DeviceTest<> {};
 

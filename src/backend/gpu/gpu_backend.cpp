@@ -217,6 +217,16 @@ Kernel GpuBackend::prepare(const Op& op) {
                   name_of(op), kernel.name));
 }
 
+Kernel GpuBackend::general_attention(Steps& steps, const AttentionProblem& problem) {
+  if (std::exchange(warns_of_slow_attention_, false)) {
+    fmt::print(stderr, "Attention will be slow: this GPU has no tensor-core kernel for {} heads of {}{}\n",
+               name_of(problem.out.dtype), problem.heads.dim,
+               problem.cache.dtype == DType::fp8 ? " with an FP8 cache" : "");
+  }
+  add_general_attention(steps, device_, problem);
+  return steps.kernel();
+}
+
 void GpuBackend::avoid(std::string_view family_or_kernel) {
   if (!families_.avoid(family_or_kernel)) return;
   const std::string without = fmt::format(", without {}", family_or_kernel);

@@ -5,6 +5,7 @@
 
 #include "backend/gpu/device.h"
 #include "backend/gpu/families.h"
+#include "backend/gpu/kernels/attention_problem.h"
 #include "backend/gpu/runtime.h"
 #include "ops/backend.h"
 
@@ -38,6 +39,7 @@ class GpuBackend : public Backend {
   bool can_fuse(const Op& fused) const override;
   Kernel prepare(const Op& op) final;
   void avoid(std::string_view family_or_kernel) override;
+  void warn_of_slow_attention() override { warns_of_slow_attention_ = true; }
 
   const Device& device() const { return device_; }
 
@@ -51,6 +53,9 @@ class GpuBackend : public Backend {
 
   virtual Kernel choose_kernel(const Op& op) = 0;
 
+  // Ends `steps` with the kernels that take any problem.
+  Kernel general_attention(Steps& steps, const AttentionProblem& problem);
+
   DeviceInfo info_;
   Stream stream_;
   Device device_;
@@ -60,6 +65,7 @@ class GpuBackend : public Backend {
  private:
   std::unique_ptr<StagedUpload> staged_upload_;  // From the first large upload on.
   bool uses_graphs_ = true;
+  bool warns_of_slow_attention_ = false;
 };
 
 // Has a new back end avoid the families that TONIC_AVOID_KERNELS lists.

@@ -63,7 +63,8 @@ def refusal(*args: object, stdin: str = "") -> str:
     result = attempt(*args, stdin=stdin)
     assert result.returncode in (1, 2), result.stderr
     assert result.stdout == ""
-    lines = [line for line in result.stderr.splitlines() if not line.startswith("Device: ")]
+    notices = ("Device: ", "Attention will be slow: ")
+    lines = [line for line in result.stderr.splitlines() if not line.startswith(notices)]
     assert len(lines) == 1, result.stderr
     assert lines[0].startswith("tonic: ")
     return lines[0]

@@ -20,14 +20,14 @@ constexpr int kFirstToOverlap = 90;
 // Attention kernels that give the same bits.
 struct AttentionFamily {
   std::string_view name;
-  int dim_multiple;  // Of the heads that it takes, up to 128.
+  int dim_multiple;  // Of the heads that it takes, up to kWidestHead.
   decltype(&prepare_mma_decoding) prepare_decoding;
   decltype(&add_mma_attention) add_forward;
   decltype(&add_mma_attention_grad) add_gradient;
 
   bool takes(const AttentionProblem& problem) const {
     const int dim = problem.heads.dim;
-    return size_of(problem.out.dtype) == 2 && dim % dim_multiple == 0 && dim <= 128 && problem.scale > 0 &&
+    return size_of(problem.out.dtype) == 2 && dim % dim_multiple == 0 && dim <= kWidestHead && problem.scale > 0 &&
            (problem.cache.dtype != DType::fp8 || dim % 16 == 0);
   }
 };
@@ -44,7 +44,7 @@ struct CardKernels {
 #ifdef TONIC_WITH_HOPPER
     if (card.capability != 90) return;
     gemms.insert(gemms.begin(), &wgmma_gemms());
-    attention.insert(attention.begin(), {"wgmma_attention", 64, prepare_wgmma_decoding, add_wgmma_attention,
+    attention.insert(attention.begin(), {"wgmma_attention", 16, prepare_wgmma_decoding, add_wgmma_attention,
                                          add_wgmma_attention_grad});
     sample_in_cluster = prepare_cluster_sample;
     list_in_cluster = prepare_cluster_sample;
@@ -101,10 +101,7 @@ class CudaBackend final : public GpuBackend {
     const auto family = std::ranges::find_if(kernels_.attention, [&](const auto& own) {
       return own.takes(problem) && families_.allows(own.name);
     });
-    if (family == kernels_.attention.end()) {
-      add_general_attention(steps, device_, problem);
-      return steps.kernel();
-    }
+    if (family == kernels_.attention.end()) return general_attention(steps, problem);
 
     // Where replies share a step with prompts, each kind has its kernel.
     if constexpr (std::is_same_v<TypedOp, Attention>) {

@@ -8,7 +8,10 @@
 
 namespace tonic::gpu {
 
-// On any card, for heads of up to 128 that are a multiple of 16 bytes, in f16 too. The scale is positive.
+// Of those that attention on tensor cores takes.
+constexpr int kWidestHead = 512;
+
+// On any card, for heads that are a multiple of 16 bytes, in f16 too. The scale is positive.
 Kernel prepare_mma_decoding(const Device& device, const Attention& op);
 void add_mma_attention(Steps& steps, const Device& device, const AttentionProblem& problem);
 void add_mma_attention_grad(Steps& steps, const Device& device, const AttentionProblem& problem);
@@ -18,7 +21,7 @@ bool suits_chunked_rule(const DeltaNet& op);
 void add_chunked_rule(Steps& steps, const Device& device, const DeltaProblem& problem,
                       const std::function<void()>& add_outputs);
 
-// The rest are only for a Hopper. These take head dimensions 64 and 128.
+// The rest are only for a Hopper. These take head dimensions that are multiples of 16.
 Kernel prepare_wgmma_decoding(const Device& device, const Attention& op);
 void add_wgmma_attention(Steps& steps, const Device& device, const AttentionProblem& problem);
 void add_wgmma_attention_grad(Steps& steps, const Device& device, const AttentionProblem& problem);

@@ -16,17 +16,6 @@ namespace tonic::gpu {
 constexpr int kBlockRows = 64;
 constexpr int kChunkElements = 8;
 
-template <class T, int kDim>
-struct PaddedHead {};
-
-template <class Build>
-void for_padded_head(const AttentionProblem& problem, const Build& build) {
-  const auto with = [&]<class T>(T) {
-    problem.heads.dim <= 64 ? build(PaddedHead<T, 64>{}) : build(PaddedHead<T, 128>{});
-  };
-  problem.out.dtype == DType::f16 ? with(F16{}) : with(Bf16{});
-}
-
 // The blocks that hold some positions. Where queries outnumber keys, the first have negative positions.
 __device__ __forceinline__ Span blocks_holding(Span positions) {
   if (positions.count() == 0) return {};

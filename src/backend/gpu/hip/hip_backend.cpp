@@ -105,10 +105,7 @@ class HipBackend final : public GpuBackend {
   Kernel choose(const TypedOp& op) {
     Steps steps;
     const AttentionProblem problem = problem_of(steps, device_, op);
-    if (!suits_mfma(problem) || !families_.allows(kMfmaAttention)) {
-      add_general_attention(steps, device_, problem);
-      return steps.kernel();
-    }
+    if (!suits_mfma(problem) || !families_.allows(kMfmaAttention)) return general_attention(steps, problem);
     (problem.is_gradient() ? add_mfma_attention_grad : add_mfma_attention)(steps, device_, problem);
     return of_family(kMfmaAttention, steps.kernel());
   }

@@ -193,7 +193,7 @@ Kernel bind_paged_attention(const Device& device, const AttentionProblem& proble
 }  // namespace
 
 void add_mfma_attention(Steps& steps, const Device& device, const AttentionProblem& problem) {
-  for_padded_head(problem, [&]<class T, int kDim>(PaddedHead<T, kDim>) {
+  for_head_type<64, 128>(problem, [&]<class T, int kDim>(HeadType<T, kDim>) {
     if (!problem.cache) return steps.add(bind_attention<T, kDim, 2, FromBatch, T>(device, problem));
     steps.add(problem.cache.dtype == DType::fp8 ? bind_paged_attention<kDim, Fp8>(device, problem)
                                                 : bind_paged_attention<kDim, Bf16>(device, problem));

@@ -184,7 +184,7 @@ void add_mfma_attention_grad(Steps& steps, const Device& device, const Attention
     return blocks(side.heads, tiles_in_grid(problem, side));
   };
   add_query_statistics(steps, device, problem);
-  for_padded_head(problem, [&]<class T, int kDim>(PaddedHead<T, kDim>) {
+  for_head_type<64, 128>(problem, [&]<class T, int kDim>(HeadType<T, kDim>) {
     steps.add(bind_kernel("mfma_query_grad", device, mfma_query_grad<T, kDim>,
                           {blocks_for(problem.q), kThreads, sizeof(KeyBlock<T, kDim>)}, problem));
     steps.add(bind_kernel("mfma_attention_grad", device, mfma_key_value_grad<T, kDim>,

@@ -9,6 +9,26 @@ namespace tonic::gpu {
 
 constexpr float kLog2E = 1.4426950408889634F;
 
+// Calls build(std::integral_constant) for the first of these sizes that holds a head. Kernels pad the rest.
+template <int kDim, int... kWider, class Build>
+auto for_padded_dim(const Heads& heads, const Build& build) {
+  if constexpr (sizeof...(kWider) > 0) {
+    if (heads.dim > kDim) return for_padded_dim<kWider...>(heads, build);
+  }
+  return build(std::integral_constant<int, kDim>{});
+}
+
+template <class T, int kDim>
+struct HeadType {};
+
+// Likewise, but calls build(HeadType<T, kDim>), where T is the problem's 16-bit type.
+template <int... kDims, class Build>
+void for_head_type(const AttentionProblem& problem, const Build& build) {
+  for_padded_dim<kDims...>(problem.heads, [&]<int kDim>(std::integral_constant<int, kDim>) {
+    problem.out.dtype == DType::f16 ? build(HeadType<F16, kDim>{}) : build(HeadType<Bf16, kDim>{});
+  });
+}
+
 // One head of some consecutive tokens in one sequence.
 template <class T>
 struct HeadRows {
@@ -90,6 +110,14 @@ __device__ __forceinline__ Tile mirrored(const Tile& tile) {
   const int first = (tile.end_position - 1) / Tile::kRows * Tile::kRows - tile.first_position;
   return {tile.first_row - tile.first_position + first, min(tile.end_position - first, Tile::kRows), first,
           tile.end_position};
+}
+
+// Up to `count` of a tile's rows, from a place on. Past the tile's end, `rows` is not positive.
+__device__ __forceinline__ Tile part_of(Tile tile, int place, int count) {
+  tile.first_row += place;
+  tile.first_position += place;
+  tile.rows = min(tile.rows - place, count);
+  return tile;
 }
 
 // The grid's height. Without a cache the list may be as long as the batch, but seldom is: allow for full

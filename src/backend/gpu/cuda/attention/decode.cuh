@@ -12,6 +12,8 @@
 //
 // Only the last stage is a chain, of one dependent product for each sixteen keys.
 
+#include <array>
+
 #include "backend/gpu/cuda/attention/online_softmax.cuh"
 #include "backend/gpu/cuda/ptx/mma.cuh"
 #include "backend/gpu/cuda/ptx/tma.cuh"
@@ -176,48 +178,63 @@ __device__ __forceinline__ void for_my_queries(const Operands<T>& op, unsigned t
 // see become zeros, as their slots may hold NaN.
 template <class T, int kDim, int kStride>
 class RowStream {
- public:
   using Rows = RunRows<T, kDim>;
+  static constexpr int kLanesInPage = kWave / kPagesInRun;
+  static constexpr int kLanesInRow = std::min(Rows::kChunks, kLanesInPage);
+  static constexpr int kStrip = kLanesInRow * Rows::kInChunk;  // Columns that a row's lanes take at a time.
+  using RowShare = std::array<uint4, kDim / kStrip>;
 
-  // `head` counts through the keys and then the values. Columns from `dim` on become zeros too.
-  __device__ RowStream(const Operands<T>& op, const Query& query, int head, int first_key, int dim = kDim)
+ public:
+  // `head` counts through the keys and then the values. Columns past its end become zeros too.
+  __device__ RowStream(const Operands<T>& op, const Query& query, int head, int first_key)
       : query_(query),
-        dim_(dim),
-        head_(cached_head(op.cache, dim, 0, head, 0) + my_column()),
+        dim_(op.heads.dim),
+        head_(cached_head(op.cache, dim_, 0, head, 0) + my_column()),
         page_elements_(op.cache.cols),
         key_(first_key + lane_index() / kLanesInPage * kPageTokens),
         page_(query.page_of(key_)) {}
 
   __device__ void start_copy(Rows& run) {
-    const int place = lane_index() % kLanesInPage / Rows::kChunks;
+    const int place = lane_index() % kLanesInPage / kLanesInRow;
+    const Place mine(lane_index() / kLanesInPage * kPageTokens + place, my_column());
+    const auto target = run.from();
     const T* source = row_in(page_, place);
+    const int stride = opaque(dim_);
     asm("" : "+l"(source));  // Or each row's address is worked out afresh.
 #pragma unroll
-    for (int row = 0; row < kPageTokens; row += kLanesInPage / Rows::kChunks) {
-      start_small_copy(&run.at(lane_index() / kLanesInPage * kPageTokens + place + row, my_column()),
-                       source + row * dim_, query_.sees(key_ + place + row) && has_column());
+    for (int row = 0; row < kPageTokens; row += kLanesInPage / kLanesInRow) {
+#pragma unroll
+      for (int done = 0; done < kDim; done += kStrip) {
+        start_small_copy(target.address(mine, Place(row, done)), source + int64_t{row} * stride + done,
+                         query_.sees(key_ + place + row) && has_column(done));
+      }
     }
     key_ += kStride;
     page_ = query_.page_of(key_);
   }
 
   // The query's own row may have been copied before it was stored. These reread it into a landed run.
-  __device__ uint4 load_newest() const {
-    if (!has_column()) return {};
-    return __ldcg(
-        reinterpret_cast<const uint4*>(row_in(query_.last_page, (query_.end_key - 1U) % kPageTokens)));
+  __device__ RowShare load_newest() const {
+    const T* source = row_in(query_.last_page, (query_.end_key - 1U) % kPageTokens);
+    RowShare share{};
+#pragma unroll
+    for (int done = 0; done < kDim; done += kStrip) {
+      if (has_column(done)) share[done / kStrip] = __ldcg(reinterpret_cast<const uint4*>(source + done));
+    }
+    return share;
   }
 
-  __device__ void put_newest(Rows& run, const uint4& chunk) const {
+  __device__ void put_newest(Rows& run, const RowShare& share) const {
     __syncwarp();
-    if (lane_index() < Rows::kChunks) run.at((query_.end_key - 1U) % kRunKeys, my_column()) = chunk;
+    if (lane_index() >= kLanesInRow) return;
+#pragma unroll
+    for (int done = 0; done < kDim; done += kStrip)
+      run.at((query_.end_key - 1U) % kRunKeys, my_column() + done) = share[done / kStrip];
   }
 
  private:
-  static constexpr int kLanesInPage = kWave / kPagesInRun;
-
-  __device__ static int my_column() { return lane_index() % Rows::kChunks * Rows::kInChunk; }
-  __device__ bool has_column() const { return my_column() < dim_; }
+  __device__ static int my_column() { return lane_index() % kLanesInRow * Rows::kInChunk; }
+  __device__ bool has_column(int done) const { return my_column() + done < dim_; }
   __device__ const T* row_in(int page, int place) const {
     return head_ + int64_t{page} * page_elements_ + place * dim_;
   }
@@ -230,41 +247,55 @@ class RowStream {
   int page_;
 };
 
+// A product has sixteen rows and the query heads fill eight, so the lower eight hold the second half of their
+// columns.
+template <int kDim>
+using FoldedQuery = Fragments<2 * kRows, kDim / 2>;
+
 // FP8 keys reach a lane as four neighbouring columns of each sixteen, so the query follows suit. On a Hopper
 // that changes no bit, as a product sums its sixteen terms at once. Earlier cards sum them by eights, so
 // mma.cu permutes its columns likewise.
 template <class T, int kDim>
-__device__ __forceinline__ Fragments<16, kDim> load_query(const Operands<T>& op, const Query& mine,
-                                                          int dim = kDim) {
+__device__ __forceinline__ FoldedQuery<kDim> load_query(const Operands<T>& op, const Query& mine) {
+  constexpr int kSteps = kDim / 2 / 16;
+  const int dim = op.heads.dim;
   const Bf16* row = op.queries[mine.token] + mine.head * dim;
-  Fragments<16, kDim> query{};
+  FoldedQuery<kDim> query{};
   const auto* pairs = reinterpret_cast<const uint32_t*>(row) + lane_index() % 4 * (kIsFp8<T> ? 2 : 1);
 #pragma unroll
   for (int k = 0; k < kDim / 16; ++k) {
-    if (16 * k < dim) query.words[0][k][0] = pairs[8 * k];
-    if (16 * k + 8 < dim) query.words[0][k][2] = pairs[8 * k + (kIsFp8<T> ? 1 : 4)];
+    uint32_t* words = query.words[0][k % kSteps] + k / kSteps;
+    if (16 * k < dim) words[0] = pairs[8 * k];
+    if (16 * k + 8 < dim) words[2] = pairs[8 * k + (kIsFp8<T> ? 1 : 4)];
   }
   return query;
 }
 
+// Leaves the scores in the upper rows. Half way along the head, the sums move to the rows that hold the rest of
+// the query, so each is still one chain in order.
 template <class T, int kDim>
-__device__ __forceinline__ WarpTile<16, kRunKeys> score_run(const Fragments<16, kDim>& query,
+__device__ __forceinline__ WarpTile<16, kRunKeys> score_run(const FoldedQuery<kDim>& query,
                                                             RunRows<T, kDim>& keys) {
-  if constexpr (kIsFp8<T>) {
-    WarpTile<16, kRunKeys> scores{};
+  WarpTile<16, kRunKeys> scores{};
 #pragma unroll
-    for (int k = 0; k < kDim / 16; ++k) {
-      uint32_t codes[4];
-      load_fragments(codes, shared_address(&keys.at(lane_index(), 16 * k)));
+  for (int half = 0; half < 2; ++half) {
+    if constexpr (kIsFp8<T>) {
+      const auto rows = keys.from(0, half * kDim / 2);
 #pragma unroll
-      for (int n = 0; n < 4; ++n)
-        add_half_block(scores, 0, n, query.words[0][k],
-                       {widen_fp8<0, 1>(codes[n]), widen_fp8<2, 3>(codes[n])});
+      for (int k = 0; k < kDim / 2 / 16; ++k) {
+        uint32_t codes[4];
+        load_fragments(codes, rows.address(Place(lane_index(), 0), Place(0, 16 * k)));
+#pragma unroll
+        for (int n = 0; n < 4; ++n)
+          add_half_block(scores, 0, n, query.words[0][k], {widen_fp8<0, 1>(codes[n]), widen_fp8<2, 3>(codes[n])});
+      }
+    } else {
+      add_products<Bf16, kDim / 2, false>(scores, left_in_registers(query), keys.from(0, half * kDim / 2));
     }
-    return scores;
-  } else {
-    return dot_rows<kRunKeys>(query, keys.from());
+#pragma unroll
+    for (int j = 0; j < scores.kMyCols; ++j) scores.values[1 - half][j] = scores.values[half][j];
   }
+  return scores;
 }
 
 // Masks the scores of the keys from `first_key` on, and gives each row's largest.
@@ -356,15 +387,16 @@ __device__ __forceinline__ void write_output(const Operands<T>& op, const Query&
   }
 }
 
-// Calls build(T, dimension) for an op's cache, and the smallest kernel that holds a head.
-template <class Build>
+// Calls build(T, dimension) for an op's cache, and the first of these sizes that holds a head.
+template <int... kDims, class Build>
 Kernel for_cache(const Attention& op, const Build& build) {
-  const auto with = [&](auto cached) {
-    return op.heads.dim <= 64 ? build(cached, std::integral_constant<int, 64>{})
-                              : build(cached, std::integral_constant<int, 128>{});
-  };
-  return op.cache.dtype == DType::fp8 ? with(Fp8{}) : with(Bf16{});
+  return for_padded_dim<kDims...>(op.heads, [&](auto dim) {
+    return op.cache.dtype == DType::fp8 ? build(Fp8{}, dim) : build(Bf16{}, dim);
+  });
 }
+
+// The thread blocks among which split.cu divides one team's keys. No cluster has more than 16.
+constexpr int cluster_for(int padded_dim) { return std::min(padded_dim / kSlab, 16); }
 
 Kernel prepare_split_attention(const Device& device, const Attention& op);
 

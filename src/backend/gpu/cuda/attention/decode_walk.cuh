@@ -33,7 +33,6 @@ template <class T, int kDim, int kBlock>
 __device__ __forceinline__ void score_and_weigh(WalkLayout<T, kDim, kBlock>& shared, const Operands<T>& op,
                                                 const Query& query) {
   constexpr unsigned kSpare = kSpareStages<T, kDim, kBlock>;
-  const int dim = kBlock == kKeyBlock ? kDim : op.heads.dim;  // Only the mma family pads its heads.
   const unsigned count = query.end_block(kBlock) - query.first_block(kBlock);
   const auto first_key_in = [&](int block) {
     return (query.first_block(kBlock) + block) * kBlock + wave_index() * kRunKeys;
@@ -44,8 +43,8 @@ __device__ __forceinline__ void score_and_weigh(WalkLayout<T, kDim, kBlock>& sha
   const auto values_of = [&](unsigned block) -> auto& {
     return shared.values[block % (kSpare + 2)][wave_index()];
   };
-  RowStream<T, kDim, kBlock> keys(op, query, query.kv_head, first_key_in(0), dim);
-  RowStream<T, kDim, kBlock> values(op, query, op.heads.kv + query.kv_head, first_key_in(0), dim);
+  RowStream<T, kDim, kBlock> keys(op, query, query.kv_head, first_key_in(0));
+  RowStream<T, kDim, kBlock> values(op, query, op.heads.kv + query.kv_head, first_key_in(0));
   const auto copy_keys = [&](unsigned block) {
     if (block < count) keys.start_copy(keys_of(block));
     commit_small_copies();
@@ -63,10 +62,10 @@ __device__ __forceinline__ void score_and_weigh(WalkLayout<T, kDim, kBlock>& sha
     copy_values(block);
   }
   wait_for_earlier_kernels();
-  const auto left = load_query<T, kDim>(op, query, dim);
+  const auto left = load_query<T, kDim>(op, query);
   if (count <= kSpare + 1 && query.ends_in_run(first_key_in(count - 1))) {
-    const uint4 key = keys.load_newest();
-    const uint4 value = values.load_newest();
+    const auto key = keys.load_newest();
+    const auto value = values.load_newest();
     await_small_copies<0>();
     keys.put_newest(keys_of(count - 1), key);
     values.put_newest(values_of(count - 1), value);
@@ -117,7 +116,7 @@ __device__ __forceinline__ void mix(WalkLayout<T, kDim, kBlock>& shared, const O
 template <class T, int kDim, int kBlock>
 __global__ void __launch_bounds__((kScorers<kBlock> + kMixers) * kWave, 2)
     decode_attention(const __grid_constant__ Operands<T> op) {
-  auto& shared = aligned_shared_memory<WalkLayout<T, kDim, kBlock>>();
+  auto& shared = shared_memory<WalkLayout<T, kDim, kBlock>>();
   admit_next_kernel(op);
   for_my_queries(op, blockIdx.x, [&](const Query& query) {
     wave_index() < kScorers<kBlock> ? score_and_weigh(shared, op, query) : mix(shared, op, query);
@@ -125,12 +124,12 @@ __global__ void __launch_bounds__((kScorers<kBlock> + kMixers) * kWave, 2)
   });
 }
 
-template <int kBlock>
+template <int kMostKeys, int... kDims>
 Kernel prepare_walk(const Device& device, const Attention& op) {
-  return for_cache(op, [&]<class T>(T, auto dim) {
+  return for_cache<kDims...>(op, [&]<class T>(T, auto dim) {
+    constexpr int kBlock = keys_in_block(kMostKeys, dim());
     const auto kernel = decode_attention<T, dim(), kBlock>;
-    const Grid grid{grid_of(op, 1), (kScorers<kBlock> + kMixers) * kWave,
-                    sizeof(WalkLayout<T, dim(), kBlock>) + kBoxAlignment};
+    const Grid grid{grid_of(op, 1), (kScorers<kBlock> + kMixers) * kWave, sizeof(WalkLayout<T, dim(), kBlock>)};
     leave_shared_for_others(kernel);
     return bind_kernel("decode_attention", device, kernel, grid, op);
   });

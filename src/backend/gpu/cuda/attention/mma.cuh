@@ -1,10 +1,11 @@
 #pragma once
 
 // The frame of the mma.sync attention kernels. A block of four warps keeps some rows in shared memory, and
-// streams the other side past them. Heads are padded with zeros to 64 or 128 columns.
+// streams the other side past them. Heads are padded with zeros to 64, 128, 256 or 512 columns.
 //
 // These kernels are bound by reading their operands from shared memory, so a warp takes as many rows as its
-// registers can hold the results of.
+// registers can hold the results of. Where they cannot hold those of 16, several warps take the same rows. Each
+// finds all their scores, and sums its own share of the columns.
 
 #include "backend/gpu/cuda/attention/online_softmax.cuh"
 #include "backend/gpu/cuda/ptx/mma.cuh"
@@ -13,6 +14,29 @@ namespace tonic::gpu::mma_attention {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWave;
+
+template <class Build>
+void for_mma_head(const AttentionProblem& problem, const Build& build) {
+  for_head_type<64, 128, 256, 512>(problem, build);
+}
+
+// How a block's warps divide the rows that it keeps, if each row has kSums results of kDim columns.
+template <int kDim, int kSums = 1>
+struct WarpShare {
+  static constexpr int kColumns = std::min(kDim, kMostColumns / kSums);
+  static constexpr int kRows = 2 * kSums * kColumns <= kMostColumns ? 32 : 16;
+  static constexpr unsigned kWarpsInRow = kDim / kColumns;
+  static constexpr int kBlockRows = kWarps / kWarpsInRow * kRows;
+
+  __device__ static int first_row() { return wave_index() / kWarpsInRow * kRows; }
+  __device__ static int first_column() { return wave_index() % kWarpsInRow * kColumns; }
+
+  // address(row) is where a row's first column goes.
+  template <class Address>
+  __device__ __forceinline__ static void store(const WarpTile<kRows, kColumns>& results, int count, int dim, Address address) {
+    store_rows(results, count, dim - first_column(), [&](int row) { return address(row) + first_column(); });
+  }
+};
 
 // A condition that is the same for all lanes, in a form that tells the compiler so. Otherwise every shuffle
 // after a branch on it gets a second path for lanes that have parted, which costs registers.
@@ -64,14 +88,5 @@ class Seen {
   Span any_;
   Span all_;
 };
-
-// Stores a warp's results by way of its own rows of a tile, which it has done with.
-template <int kRows, int kDim, class T, int kTileRows, class Address>
-__device__ __forceinline__ void store_through(SharedTile<T, kTileRows, kDim>& tile,
-                                              const WarpTile<kRows, kDim>& results, int count, int dim,
-                                              Address address) {
-  auto* staging = reinterpret_cast<SharedRow<kDim / 2, T>*>(tile.chunks[kRows * wave_index()]);
-  store_rows(results, staging, count, dim, address);
-}
 
 }  // namespace tonic::gpu::mma_attention

@@ -6,7 +6,7 @@
 namespace tonic::gpu {
 
 Kernel prepare_mma_decoding(const Device& device, const Attention& op) {
-  return decoding::prepare_walk<kMmaKeyBlock>(device, op);
+  return decoding::prepare_walk<kMostMmaKeys, 64, 128, 256, 512>(device, op);
 }
 
 }  // namespace tonic::gpu

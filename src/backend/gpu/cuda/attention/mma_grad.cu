@@ -1,4 +1,5 @@
-// The gradient of flash attention on mma.sync, as the two kernels that AttentionGradOperands describes.
+// The gradient of flash attention on mma.sync, as the two kernels that AttentionGradOperands describes. Each sum takes
+// the streamed blocks in order, and a key's sum takes each block for all of its query heads before the next.
 
 #include "backend/gpu/cuda/attention/grad.cuh"
 #include "backend/gpu/cuda/attention/mma.cuh"
@@ -49,53 +50,66 @@ struct Layout {
   Streamed stages[kStages];
 };
 
-// A warp's rows, and how many of the other side it takes at a time.
+// How the warps divide the kept rows, and how many of the other side they take at a time. Shared memory holds
+// no more of wide heads.
 template <int kDim>
-struct Tiling {
-  static constexpr int kWarpQueries = 32;
-  static constexpr int kStreamedKeys = kDim == 64 ? 64 : 32;
-  static constexpr int kWarpKeys = kDim == 64 ? 32 : 16;
-  static constexpr int kStreamedQueries = kDim == 64 ? 32 : 64;
-  static constexpr int kKeys = kWarps * kWarpKeys;
+struct QuerySide : WarpShare<kDim, kDim == 512 ? 2 : 1> {
+  static constexpr int kStreamed = std::max(4096 / kDim, 16);
 };
 
-template <class T, int kDim>
-using QueryLayout = Layout<QueryBlock<T, Tile::kRows, kDim>, KeyBlock<T, Tiling<kDim>::kStreamedKeys, kDim>>;
-template <class T, int kDim>
-using KeyLayout =
-    Layout<KeyBlock<T, Tiling<kDim>::kKeys, kDim>, QueryBlock<T, Tiling<kDim>::kStreamedQueries, kDim>>;
+template <int kDim>
+struct KeySide : WarpShare<kDim, 2> {
+  static constexpr int kStreamed = kDim == 64 ? 32 : 8192 / kDim;
+};
 
-// A warp has kRows queries.
-template <class T, int kRows>
+template <class T, int kDim, class Side = QuerySide<kDim>>
+using QueryLayout = Layout<QueryBlock<T, Side::kBlockRows, kDim>, KeyBlock<T, Side::kStreamed, kDim>>;
+template <class T, int kDim, class Side = KeySide<kDim>>
+using KeyLayout = Layout<KeyBlock<T, Side::kBlockRows, kDim>, QueryBlock<T, Side::kStreamed, kDim>>;
+
+// Along the grid's x axis lie one side's heads, once for each part of a tile.
+template <class Side>
+dim3 grid_for(const AttentionProblem& problem, const HeadTensor& side) {
+  return blocks(side.heads * Tile::kRows / Side::kBlockRows, tiles_in_grid(problem, side));
+}
+
+template <class Side>
+__device__ Tile my_part(const Tile& tile, int heads) {
+  return part_of(tile, blockIdx.x / heads * Side::kBlockRows, Side::kBlockRows);
+}
+
+template <class T, class Side>
 struct QueryPlan {
+  Tile tile;
+  int head;
   KeysAndValues<T> source;
   Seen seen;
   Span keys;  // That the block sees.
-  Tile tile;
 
-  __device__ QueryPlan(const AttentionGradOperands<T>& op, const Tile& tile)
-      : source(op.keys_and_values(tile, blockIdx.x / op.group)),
-        seen(op.keys_seen(tile, kRows * wave_index()), op.keys_seen(tile, kRows * (wave_index() + 1) - 1),
-             kRows * wave_index() < tile.rows, op.key_mask != nullptr),
-        keys(op.keys_seen(tile, 0, tile.rows)),
-        tile(tile) {}
+  __device__ QueryPlan(const AttentionGradOperands<T>& op, const Tile& listed)
+      : tile(my_part<Side>(listed, op.heads.query)),
+        head(blockIdx.x % op.heads.query),
+        source(op.keys_and_values(listed, head / op.group)),
+        seen(op.keys_seen(tile, Side::first_row()), op.keys_seen(tile, Side::first_row() + Side::kRows - 1),
+             Side::first_row() < tile.rows, op.key_mask != nullptr),
+        keys(op.keys_seen(tile, 0, tile.rows)) {}
 };
 
-// Along the grid's x axis lie the query heads.
 template <class T, int kDim>
 __global__ void __launch_bounds__(kThreads) query_grad(const __grid_constant__ AttentionGradOperands<T> op) {
-  constexpr int kRows = Tiling<kDim>::kWarpQueries;
-  constexpr int kKeys = Tiling<kDim>::kStreamedKeys;
+  using Side = QuerySide<kDim>;
+  constexpr int kRows = Side::kRows;
+  constexpr int kKeys = Side::kStreamed;
   begin_kernel();
   auto& [kept, stages] = shared_memory<QueryLayout<T, kDim>>();
-  const int head = blockIdx.x;
-  const int my_first = kRows * wave_index();
+  const int my_first = Side::first_row();
 
-  for_my_tiles<QueryPlan<T, kRows>>(op, op.tiles, [&](const QueryPlan<T, kRows>& plan) {
+  for_my_tiles<QueryPlan<T, Side>>(op, op.tiles, [&](const QueryPlan<T, Side>& plan) {
     const Tile& tile = plan.tile;
-    kept.start(op, op.q.from(tile.first_row, head), tile.first_row, head, 0, tile.rows);
+    if (uniformly(tile.rows <= 0)) return;
+    kept.start(op, op.q.from(tile.first_row, plan.head), tile.first_row, plan.head, 0, tile.rows);
 
-    WarpTile<kRows, kDim> d_queries{};
+    WarpTile<kRows, Side::kColumns> d_queries{};
     const auto load = [&](int block, int stage) {
       stages[stage].start(plan.source, block * kKeys, plan.keys.end, op.heads.dim);
     };
@@ -111,37 +125,31 @@ __global__ void __launch_bounds__(kThreads) query_grad(const __grid_constant__ A
         score = weight_of(score, op.scale, kept.statistics.shifts[query]) *
                 (d_weights.values[i][j] - kept.statistics.deltas[query]);
       });
-      mix_rows<T>(d_queries, scores, keys.from());
+      mix_rows<T>(d_queries, scores, keys.from(0, Side::first_column()));
     };
     pipeline<kStages>(blocks_of<kKeys>(plan.keys).first, blocks_of<kKeys>(plan.keys).end, load, consume);
 
     d_queries.for_each([&](float& value, int, int) { value *= op.scale; });
-    store_through(kept.queries, d_queries, tile.rows - my_first, op.heads.dim,
-                  [&](int row) { return op.d_q[tile.first_row + my_first + row] + head * op.heads.dim; });
+    Side::store(d_queries, tile.rows - my_first, op.heads.dim,
+                [&](int row) { return op.d_q[tile.first_row + my_first + row] + plan.head * op.heads.dim; });
   });
 }
 
-// Along the grid's x axis lie the KV heads, once for each part of a tile. A warp has kRows keys.
-template <class T, int kRows>
+template <class T, class Side>
 struct KeyPlan {
   Tile tile;
   int kv_head;
-  int first_place;  // The block's, in the tile.
-  int my_place;
   Span queries;  // That see the block.
   Seen seen;
   int first_row;           // Of those queries.
   HeadRows<T> first_head;  // Likewise.
 
   __device__ KeyPlan(const AttentionGradOperands<T>& op, const Tile& listed)
-      : tile(mirrored(listed)),
+      : tile(my_part<Side>(mirrored(listed), op.heads.kv)),
         kv_head(blockIdx.x % op.heads.kv),
-        first_place(blockIdx.x / op.heads.kv * kWarps * kRows),
-        my_place(first_place + kRows * wave_index()),
-        queries(op.queries_seeing(tile, first_place, min(kWarps * kRows, tile.rows - first_place))),
-        seen(op.queries_seeing(tile, my_place), op.queries_seeing(tile, my_place + kRows - 1),
-             my_place < tile.rows,
-             /*has_mask=*/false),
+        queries(op.queries_seeing(tile, 0, tile.rows)),
+        seen(op.queries_seeing(tile, Side::first_row()), op.queries_seeing(tile, Side::first_row() + Side::kRows - 1),
+             Side::first_row() < tile.rows, /*has_mask=*/false),
         first_row(op.query_origin(tile) + queries.first),
         first_head(op.q.from(first_row, kv_head * op.group)) {}
 };
@@ -149,24 +157,25 @@ struct KeyPlan {
 template <class T, int kDim>
 __global__ void __launch_bounds__(kThreads)
     key_value_grad(const __grid_constant__ AttentionGradOperands<T> op) {
-  constexpr int kRows = Tiling<kDim>::kWarpKeys;
-  constexpr int kQueries = Tiling<kDim>::kStreamedQueries;
+  using Side = KeySide<kDim>;
+  constexpr int kRows = Side::kRows;
+  constexpr int kQueries = Side::kStreamed;
   begin_kernel();
   auto& [kept, stages] = shared_memory<KeyLayout<T, kDim>>();
-  const int my_first = kRows * wave_index();
+  const int my_first = Side::first_row();
   const int dim = op.heads.dim;
 
-  for_my_tiles<KeyPlan<T, kRows>>(op, op.key_tiles, [&](const KeyPlan<T, kRows>& plan) {
+  for_my_tiles<KeyPlan<T, Side>>(op, op.key_tiles, [&](const KeyPlan<T, Side>& plan) {
     const Tile& tile = plan.tile;
-    if (uniformly(plan.first_place >= tile.rows)) return;
+    if (uniformly(tile.rows <= 0)) return;
     if (plan.queries.count() > 0) {
       kept.start({op.k.from(tile.first_row, plan.kv_head), op.v.from(tile.first_row, plan.kv_head)},
-                 plan.first_place, tile.rows, dim);
+                 0, tile.rows, dim);
     }
 
     // The steps go through a block of queries for each head in the group, and then on to the next block.
-    WarpTile<kRows, kDim> d_keys{};
-    WarpTile<kRows, kDim> d_values{};
+    WarpTile<kRows, Side::kColumns> d_keys{};
+    WarpTile<kRows, Side::kColumns> d_values{};
     const auto load = [&](int step, int stage) {
       const int block = op.per_group(step);
       const int head = step - block * op.group;
@@ -179,26 +188,26 @@ __global__ void __launch_bounds__(kThreads)
       if (!plan.seen.any_of(first, kQueries)) return;
       auto& other = stages[stage];
       auto scores = dot_rows<T, kRows, kQueries, kDim>(kept.keys.from(my_first), other.queries.from());
-      if (!plan.seen.all_of(first, kQueries)) mask_queries(scores, op, tile, plan.my_place, first);
+      if (!plan.seen.all_of(first, kQueries)) mask_queries(scores, op, tile, my_first, first);
       weigh_queries(scores, op.scale, other.statistics);
       const auto d_weights =
           dot_rows<T, kRows, kQueries, kDim>(kept.values.from(my_first), other.d_out.from());
-      mix_rows<T>(d_values, scores, other.d_out.from());
+      mix_rows<T>(d_values, scores, other.d_out.from(0, Side::first_column()));
       scores.for_each([&](float& weight, int i, int j) {
         weight *= d_weights.values[i][j] - other.statistics.deltas[scores.col(j)];
       });
-      mix_rows<T>(d_keys, scores, other.queries.from());
+      mix_rows<T>(d_keys, scores, other.queries.from(0, Side::first_column()));
     };
     pipeline<kStages>(0, ceil_div(plan.queries.count(), kQueries) * op.group, load, consume);
 
-    const auto store = [&](auto& gradient, float factor, auto& staging, const Matrix<T>& target) {
-      scale_key_rows(gradient, factor, op, tile, plan.my_place);
-      T* first = target[tile.first_row + plan.my_place] + plan.kv_head * dim;
-      store_through(staging, gradient, tile.rows - plan.my_place, dim,
+    const auto store = [&](auto& gradient, float factor, const Matrix<T>& target) {
+      scale_key_rows(gradient, factor, op, tile, my_first);
+      T* first = target[tile.first_row + my_first] + plan.kv_head * dim;
+      Side::store(gradient, tile.rows - my_first, dim,
                     [&](int row) { return first + row * target.cols; });
     };
-    store(d_keys, op.scale, kept.keys, op.d_k);
-    store(d_values, 1, kept.values, op.d_v);
+    store(d_keys, op.scale, op.d_k);
+    store(d_values, 1, op.d_v);
   });
 }
 
@@ -206,10 +215,9 @@ __global__ void __launch_bounds__(kThreads)
 
 void add_mma_attention_grad(Steps& steps, const Device& device, const AttentionProblem& problem) {
   add_query_statistics(steps, device, problem);
-  for_head_type(problem, [&]<class T, int kDim>(HeadType<T, kDim>) {
-    const dim3 of_queries = blocks(problem.q.heads, tiles_in_grid(problem, problem.q));
-    const dim3 of_keys =
-        blocks(problem.k.heads * Tile::kRows / Tiling<kDim>::kKeys, tiles_in_grid(problem, problem.k));
+  for_mma_head(problem, [&]<class T, int kDim>(HeadType<T, kDim>) {
+    const dim3 of_queries = grid_for<QuerySide<kDim>>(problem, problem.q);
+    const dim3 of_keys = grid_for<KeySide<kDim>>(problem, problem.k);
     steps.add(bind_kernel("query_grad", device, query_grad<T, kDim>,
                           {of_queries, kThreads, sizeof(QueryLayout<T, kDim>)}, problem));
     steps.add(bind_kernel("mma_attention_grad", device, key_value_grad<T, kDim>,

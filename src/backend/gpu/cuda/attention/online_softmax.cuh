@@ -16,27 +16,27 @@
 
 namespace tonic::gpu {
 
-// The size of a block decides the bits, so it belongs to a family of kernels. mma.sync needs more rows in a
-// warp than wgmma does to be fast, and so has the registers for fewer keys.
-constexpr int kKeyBlock = 128;
-constexpr int kMmaKeyBlock = 64;
+// The size of a block decides the bits, so it depends only on the family of kernels and the size to which
+// heads are padded. mma.sync needs more rows in a warp than wgmma does to be fast, and so has the registers
+// for fewer keys. A block of wide keys is limited by shared memory, to 32 KB.
+constexpr int kMostWgmmaKeys = 128;
+constexpr int kMostMmaKeys = 64;
 
-using Scores = WarpTile<16, kKeyBlock>;
+constexpr int keys_in_block(int most, int dim) { return std::min(most, (16 << 10) / dim); }
 
-template <class T, int kDim>
-struct HeadType {};
+template <int kDim>
+constexpr int kWgmmaKeyBlock = keys_in_block(kMostWgmmaKeys, kDim);
+template <int kDim>
+constexpr int kMmaKeyBlock = keys_in_block(kMostMmaKeys, kDim);
 
-// Calls build(HeadType<T, kDim>) for the smallest kernel that holds a head.
-template <class Build>
-void for_head_type(const AttentionProblem& problem, const Build& build) {
-  const auto with = [&]<class T>(T) {
-    problem.heads.dim <= 64 ? build(HeadType<T, 64>{}) : build(HeadType<T, 128>{});
-  };
-  problem.out.dtype == DType::f16 ? with(F16{}) : with(Bf16{});
-}
+// Of a head's columns, the most that a warp has the registers to sum for 16 rows.
+constexpr int kMostColumns = 256;
+
+// For where a lane's scores lie, which is the same in a tile of any width.
+using Scores = WarpTile<16, kMostWgmmaKeys>;
 
 // The blocks that hold some keys, and never none.
-template <int kBlock = kKeyBlock>
+template <int kBlock>
 __device__ __forceinline__ Span blocks_of(const Span& keys) {
   const int first = keys.first / kBlock;
   return {first, max((keys.end + kBlock - 1) / kBlock, first + 1)};
@@ -76,7 +76,7 @@ __device__ __forceinline__ void mask_keys(WarpTile<kRows, kCols>& scores, const 
   if (op.key_mask == nullptr) return;
   const uint8_t* shown = op.key_mask + op.key_origin(tile);
 #pragma unroll
-  for (int word = 0; word < kCols / kWave; ++word) {
+  for (int word = 0; word * kWave < kCols; ++word) {
     const int key = min(first_key + word * kWave + lane_index(), tile.end_position - 1);
     const unsigned hidden = __ballot_sync(~0U, shown[key] == 0) >> scores.col(0);
     scores.for_each([&](float& score, int, int j) {
@@ -87,7 +87,6 @@ __device__ __forceinline__ void mask_keys(WarpTile<kRows, kCols>& scores, const 
 
 // A block's weights are summed in runs of this many keys.
 constexpr int kRunKeys = 32;
-constexpr int kRunsInBlock = kKeyBlock / kRunKeys;
 
 constexpr float kLowestScore = -1e30F;  // Finite, for a row that sees nothing in its first block.
 
@@ -160,8 +159,12 @@ class OnlineSoftmax {
 
   __device__ float decay_of(int i) const { return decay_[i]; }
 
+  __device__ __forceinline__ void add_runs(int i, const Floats<1>& run) {
+    sums_[i] = fmaf(sums_[i], decay_[i], run[0]);
+  }
+
   __device__ __forceinline__ void add_runs(int i, const Floats<2>& runs) {
-    sums_[i] = fmaf(sums_[i], decay_[i], runs[0] + runs[1]);
+    add_runs(i, Floats<1>{runs[0] + runs[1]});
   }
 
   __device__ __forceinline__ void add_runs(int i, const Floats<4>& runs) {

@@ -15,7 +15,8 @@ inline BoxesOf page_boxes(const Tensor& cache, int dim) {
   return {cache.view(0, cache.count() / width, width), kPageTokens};
 }
 
-constexpr int kPagesInBlock = kKeyBlock / kPageTokens;
+template <int kDim>
+constexpr int kPagesInBlock = kWgmmaKeyBlock<kDim> / kPageTokens;
 
 // Of consecutive producer warps, the even ones bring keys and the odd ones values. One warp cannot widen FP8
 // as fast as the consumers use it, so there each has a partner.
@@ -28,40 +29,50 @@ __device__ __forceinline__ bool brings_values() { return wave_index() % 2 != 0; 
 template <int kDim, class Slot>
 __device__ void widen_pages(Slot slot, const AttentionOperands<Bf16>& op, const int32_t* pages, int keys,
                             int head) {
-  constexpr int kRuns = kPageTokens * kDim / sizeof(uint4) / kWave;  // Of a page, for each lane.
-  const auto row = [](int run) { return run % 2 * 8 + lane_index() / 4; };
-  const auto column = [](int run) { return run / 2 * 64 + lane_index() % 4 * 16; };
+  constexpr int kPages = kPagesInBlock<kDim>;
+  constexpr int kStrip = kDim == 64 ? 64 : 128;                        // Columns that a warp takes at a time.
+  constexpr int kRuns = kPageTokens * kStrip / sizeof(uint4) / kWave;  // Of a page's strip, for each lane.
+  const int dim = op.heads.dim;
+  const unsigned lane = opaque(lane_index());
+  const auto row = [&](int run) -> int { return run % 2 * 8 + lane / 4; };
+  const auto column = [&](int strip, int run) -> int { return strip + run / 2 * 64 + lane % 4 * 16; };
   const int first_page = wave_index() % kWideningWarps / 2;
-
-  const bool has_page = lane_index() * kPageTokens < min(keys, 2 * kKeyBlock);
-  const int my_page = has_page ? pages[lane_index()] : 0;
+  const auto for_my_strips = [&](auto visit) {
 #pragma unroll 1
-  for (int page = first_page; page < kPagesInBlock; page += 2) {
-    const Fp8* codes = cached_head(op.fp8_cache, kDim, shuffle(my_page, page), head, 0);
+    for (int page = first_page; page < kPages; page += 2) {
+#pragma unroll 1
+      for (int strip = 0; strip < kDim; strip += kStrip) visit(page, strip);
+    }
+  };
+
+  const bool has_page = lane_index() < 2 * kPages && lane_index() * kPageTokens < keys;
+  const int my_page = has_page ? pages[lane_index()] : 0;
+  for_my_strips([&](int page, int strip) {
+    const Fp8* codes = cached_head(op.fp8_cache, dim, shuffle(my_page, page), head, 0);
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const int key = page * kPageTokens + row(run);
-      start_small_copy(&slot.item.chunk(key, column(run)), codes + row(run) * kDim + column(run), key < keys);
+      start_small_copy(&slot.item.chunk(key, column(strip, run)), codes + row(run) * dim + column(strip, run),
+                       key < keys && column(strip, run) < dim);
     }
-  }
+  });
   commit_small_copies();
-  if (has_page && lane_index() >= kPagesInBlock && lane_index() % 2 == first_page)
-    prefetch(cached_head(op.fp8_cache, kDim, my_page, head, 0), kPageTokens * kDim);
+  if (has_page && lane_index() >= kPages && lane_index() % 2 == first_page)
+    prefetch(cached_head(op.fp8_cache, dim, my_page, head, 0), kPageTokens * dim);
   await_small_copies<0>();
 
-#pragma unroll 1
-  for (int page = first_page; page < kPagesInBlock; page += 2) {
+  for_my_strips([&](int page, int strip) {
     uint4 codes[kRuns];
 #pragma unroll
     for (int run = 0; run < kRuns; ++run)
-      codes[run] = slot.item.chunk(page * kPageTokens + row(run), column(run));
+      codes[run] = slot.item.chunk(page * kPageTokens + row(run), column(strip, run));
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const int key = page * kPageTokens + row(run);
-      slot.item.chunk(key, column(run)) = widen_eight_fp8(codes[run].x, codes[run].y);
-      slot.item.chunk(key, column(run) + 8) = widen_eight_fp8(codes[run].z, codes[run].w);
+      slot.item.chunk(key, column(strip, run)) = widen_eight_fp8(codes[run].x, codes[run].y);
+      slot.item.chunk(key, column(strip, run) + 8) = widen_eight_fp8(codes[run].z, codes[run].w);
     }
-  }
+  });
   publish_shared_writes();
   constexpr int kFirstBarrier = 3;  // Those before are the block's and the consumers'.
   synchronize_warps<2 * kWave>(kFirstBarrier + brings_values());
@@ -76,31 +87,36 @@ __device__ void widen_pages(Slot slot, const AttentionOperands<Bf16>& op, const 
 template <int kDim, class Slot>
 __device__ void copy_pages(Slot slot, const AttentionOperands<Bf16>& op, const TensorMap& cache,
                            const Tile& tile, int block, int head) {
-  const int32_t* pages = op.page_table + tile.first_page + block * kPagesInBlock;
-  const int keys_left = tile.first_position + tile.rows - block * kKeyBlock;
+  constexpr int kPages = kPagesInBlock<kDim>;
+  constexpr int kKeys = kWgmmaKeyBlock<kDim>;
+  const int32_t* pages = op.page_table + tile.first_page + block * kPages;
+  const int keys_left = tile.first_position + tile.rows - block * kKeys;
   if (op.fp8_cache) return widen_pages<kDim>(slot, op, pages, keys_left, head);
-  const int keys = min(keys_left, kKeyBlock);
+  const int keys = min(keys_left, kKeys);
   const int by_hand = head >= op.heads.kv && keys % kPageTokens != 0 ? keys / kPageTokens : -1;
 
-  const int page = lane_index() % kPagesInBlock;
-  const int box = lane_index() / kPagesInBlock;
+  const int page = lane_index() % kPages;
+  const int box = lane_index() / kPages;
   if (box < slot.item.kBoxes && page != by_hand) {
     const int row =
         page * kPageTokens < keys ? (pages[page] * 2 * op.heads.kv + head) * kPageTokens : -kPageTokens;
     copy_boxes(slot.item.boxes[box][page * kPageTokens], cache, row, box, slot.filled);
   }
   if (by_hand >= 0) {
-    const auto* source = reinterpret_cast<const uint4*>(cached_head(op.cache, kDim, pages[by_hand], head, 0));
+    const int dim = op.heads.dim;
+    const Bf16* rows = cached_head(op.cache, dim, pages[by_hand], head, 0);
 #pragma unroll 4
-    for (int i = lane_index(); i < kPageTokens * kDim / 8; i += kWave) {
-      const int key = by_hand * kPageTokens + i / (kDim / 8);
-      slot.item.chunk(key, i % (kDim / 8) * 8) = key < keys ? source[i] : uint4{};
+    for (unsigned i = opaque(lane_index()); i < kPageTokens * kDim / 8; i += kWave) {
+      const int row = i / (kDim / 8);
+      const int column = i % (kDim / 8) * 8;
+      slot.item.chunk(by_hand * kPageTokens + row, column) =
+          row < keys % kPageTokens && column < dim ? *reinterpret_cast<const uint4*>(rows + row * dim + column) : uint4{};
     }
     publish_shared_writes();
   }
   __syncwarp();
   if (lane_index() == 0)
-    slot.filled.arrive_expecting(sizeof slot.item / kPagesInBlock * (kPagesInBlock - (by_hand >= 0)));
+    slot.filled.arrive_expecting(sizeof slot.item / kPages * (kPages - (by_hand >= 0)));
 }
 
 }  // namespace tonic::gpu

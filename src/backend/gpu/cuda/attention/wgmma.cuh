@@ -2,33 +2,53 @@
 
 // The frame of the wgmma attention kernels. One block stays on each multiprocessor and works through (tile,
 // head) pairs. Its producer warps run ahead, across pairs too, and its two consumer warpgroups take 64 of
-// a tile's rows each.
+// a tile's rows each. Where a warpgroup's registers cannot hold the results of 64 rows, the two take the
+// same rows and divide the results, and each half of a tile makes a pair of its own.
+//
+// The kernels are built for heads of 64, 96, 128, 256 and 512. TMA pads the others with zeros.
 
 #include "backend/gpu/cuda/attention/online_softmax.cuh"
 #include "backend/gpu/cuda/ptx/wgmma.cuh"
 
 namespace tonic::gpu {
 
+template <class Build>
+void for_wgmma_head(const AttentionProblem& problem, const Build& build) {
+  for_head_type<64, 96, 128, 256, 512>(problem, build);
+}
+
 struct HeadBoxes {
   HeadTensor heads;
   int tokens;
+  int abreast;
 };
 
-// Describes 16-bit queries, keys or values to the copy engine, so that one copy brings one head of some
-// consecutive tokens as boxes abreast. Tokens past HeadLayout::length read as zero.
+// For filling a BoxTile of kDim columns.
+template <int kDim>
+HeadBoxes head_boxes(const HeadTensor& heads, int tokens) {
+  return {heads, tokens, BoxTile<kGroupRows, kDim>::kBoxes};
+}
+
+// Describes 16-bit queries, keys or values to the copy engine, which brings one head of some consecutive
+// tokens as boxes abreast. Tokens past HeadLayout::length and columns past the head's end read as zero. As in
+// a TensorMap, that is one copy if the boxes divide the head evenly.
 struct HeadMap {
   CUtensorMap map;
   unsigned length;
+  bool boxes_divide_head;
 
   explicit HeadMap(const HeadBoxes& boxes) : length(boxes.heads.layout.length) {
     const auto& [tensor, layout, rows, heads, dim] = boxes.heads;
     const int64_t element = size_of(tensor.dtype);
-    const int64_t abreast = dim * element / kBoxBytes;
-    map =
-        encode_map(tensor, {{.extent = layout.length, .stride = layout.token * element, .box = boxes.tokens},
-                            {.extent = abreast, .stride = kBoxBytes, .box = abreast},
-                            {.extent = heads, .stride = layout.head * element},
-                            {.extent = rows / layout.length, .stride = layout.sequence * element}});
+    boxes_divide_head = dim * element % kBoxBytes == 0;
+    const int64_t width = boxes_divide_head ? kBoxBytes : dim * element;
+    map = encode_map(
+        tensor,
+        {{.extent = layout.length, .stride = layout.token * element, .box = boxes.tokens},
+         {.extent = dim * element / width, .stride = width, .box = boxes_divide_head ? boxes.abreast : 1},
+         {.extent = heads, .stride = layout.head * element},
+         {.extent = rows / layout.length, .stride = layout.sequence * element}},
+        width);
   }
 };
 
@@ -37,8 +57,26 @@ constexpr int kConsumerThreads = kConsumerGroups * kWarpgroup;
 constexpr int kConsumerWarps = kConsumerThreads / kWave;
 constexpr int kBlockThreads = kConsumerThreads + kWarpgroup;
 
-template <class T>
-using Staging = SharedRow<64, T>[kConsumerWarps][16];
+// How the consumer warpgroups divide a pair, if each of its rows has kResults sums.
+template <int kResults>
+struct GroupShare {
+  static constexpr bool kSameRows = kResults > kMostColumns;
+  static constexpr int kColumns = std::min(kResults, kMostColumns);
+  static constexpr int kRowSets = kSameRows ? 1 : kConsumerGroups;
+  static constexpr int kPairRows = kRowSets * kGroupRows;
+
+  // For what is kept of each set of rows while the other side streams past. Each set has its own stages, so
+  // that one warpgroup's next rows arrive while the other is at work.
+  template <class Item, int kRounds>
+  using Kept = RingBuffer<Item, kRounds * kRowSets>;
+  static constexpr int kUsersOfKept = kConsumerThreads / kRowSets;
+
+  int group;
+
+  __device__ unsigned kept_index(unsigned round) const { return round * kRowSets + group % kRowSets; }
+  __device__ int first_column() const { return kSameRows ? group * kColumns : 0; }
+  __device__ int first_row_of_warp() const { return 16 * (kSameRows ? wave_index() % 4 : wave_index()); }
+};
 
 // One head's tokens from a row on, as the copy engine finds them.
 class HeadSource {
@@ -46,21 +84,35 @@ class HeadSource {
   __device__ HeadSource(const HeadMap& map, unsigned row)
       : map_(map), token_(row % map.length), sequence_(row / map.length) {}
 
-  // By one thread.
-  __device__ void start_copy(void* target, int token, int head, Barrier& landed) const {
-    asm volatile(
-        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {0, %2, 0, %3, %4}], [%5];" ::"r"(shared_address(target)),
-        "l"(&map_.map), "r"(token_ + token), "r"(head), "r"(sequence_), "r"(shared_address(&landed))
-        : "memory");
+  // These are by one thread.
+  template <int kRows, int kDim>
+  __device__ void start_copy(BoxTile<kRows, kDim>& target, int token, int head, Barrier& landed) const {
+    for_copies<kDim>([&](int box) {
+      asm volatile(
+          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+          " [%0], [%1, {%2, %3, 0, %4, %5}], [%6];" ::"r"(shared_address(target.boxes[box])),
+          "l"(&map_.map), "r"(box * kBoxBytes), "r"(token_ + token), "r"(head), "r"(sequence_),
+          "r"(shared_address(&landed))
+          : "memory");
+    });
   }
 
+  template <int kDim>
   __device__ void prefetch(int token, int head) const {
-    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {0, %1, 0, %2, %3}];" ::"l"(&map_.map),
-                 "r"(token_ + token), "r"(head), "r"(sequence_));
+    for_copies<kDim>([&](int box) {
+      asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, 0, %3, %4}];" ::"l"(&map_.map),
+                   "r"(box * kBoxBytes), "r"(token_ + token), "r"(head), "r"(sequence_));
+    });
   }
 
  private:
+  template <int kDim, class Copy>
+  __device__ __forceinline__ void for_copies(Copy copy) const {
+    copy(0);
+#pragma unroll 1
+    for (int box = 1; box < (map_.boxes_divide_head ? 1 : BoxTile<kGroupRows, kDim>::kBoxes); ++box) copy(box);
+  }
+
   const HeadMap& map_;
   int token_;
   int sequence_;
@@ -87,25 +139,30 @@ struct TileScheduler {
     Tensor counter;
     Heads heads;
     bool keys;
+    int column_parts = 1;  // Each counts as a head.
   };
 
   // A query head streams its share of a key and a value, and a key head all of its queries and their d_out.
   explicit TileScheduler(const Of& of)
       : taken(of.counter.data<unsigned>()),
-        heads(of.keys ? of.heads.kv : of.heads.query),
+        heads((of.keys ? of.heads.kv : of.heads.query) * of.column_parts),
         band_tokens(int64_t{kBandBytes} / (2 * sizeof(Bf16) * of.heads.dim) * heads /
                     (of.keys ? of.heads.query : of.heads.kv)),
         of_keys(of.keys) {}
 
+  // A pair has up to kRows of a tile, and so may have none.
+  template <int kRows>
   __device__ Pair pair(const TileList& tiles, unsigned index) const {
-    const unsigned count = tiles.count();
+    constexpr int kParts = Tile::kRows / kRows;
+    const unsigned count = tiles.count() * kParts;
     if (index >= count * heads) return {.head = -1};
     const unsigned band = min(max(band_tokens / tiles[0].end_position, 1), heads);
     const unsigned first_head = index / (count * band) * band;
     const unsigned width = min(band, heads - first_head);
     index -= first_head * count;
-    const Tile tile = tiles[index / width];
-    return {of_keys ? mirrored(tile) : tile, static_cast<int>(first_head + index % width)};
+    const Tile tile = tiles[index / width / kParts];
+    return {part_of(of_keys ? mirrored(tile) : tile, index / width % kParts * kRows, kRows),
+            static_cast<int>(first_head + index % width)};
   }
 };
 
@@ -115,17 +172,19 @@ class Schedule {
  public:
   __device__ void init(int producer_warps) { pairs_.init(kConsumerThreads + (producer_warps - 1) * kWave); }
 
-  template <class Visit>
+  template <int kRows, class Visit>
   __device__ __forceinline__ void lead(const TileScheduler& scheduler, const TileList& tiles, Visit visit) {
-    for (unsigned round = 0, index = blockIdx.x;; ++round) {
-      const Pair pair = scheduler.pair(tiles, index);
-      const auto slot = pairs_.reserve(round);
-      if (lane_index() == 0) {
-        slot.item = pair;
-        slot.filled.arrive();
+    for (unsigned round = 0, index = blockIdx.x;;) {
+      const Pair pair = scheduler.pair<kRows>(tiles, index);
+      if (!pair || pair.tile.rows > 0) {
+        const auto slot = pairs_.reserve(round);
+        if (lane_index() == 0) {
+          slot.item = pair;
+          slot.filled.arrive();
+        }
+        if (!pair) return;
+        visit(pair, round++);
       }
-      if (!pair) return;
-      visit(pair, round);
       if (lane_index() == 0) index = gridDim.x + atomicAdd(scheduler.taken, 1);
       index = shuffle(index, 0);
     }
@@ -163,6 +222,7 @@ Tensor add_counters(Steps& steps, const Device& device) {
 // What comes before is our own kernel, so the launch may always overlap it.
 template <class Layout, class Function, class... Arguments>
 Kernel bind_persistent(const char* name, Device device, Function kernel, const Arguments&... arguments) {
+  static_assert(sizeof(Layout) + kBoxAlignment <= 227 << 10);
   device.overlaps = true;
   const Grid grid{blocks(device.multiprocessors), kBlockThreads, sizeof(Layout) + kBoxAlignment};
   return bind_kernel(name, device, kernel, grid, arguments...);

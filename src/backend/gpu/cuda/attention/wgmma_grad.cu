@@ -1,7 +1,15 @@
 // The gradient of flash attention on wgmma, as the two kernels that AttentionGradOperands describes. In each,
 // a warpgroup keeps 64 rows of one head in shared memory, which the second producer warp brings, and the
-// first streams the other side past them. The queries' kernel also finds the statistics that the keys' kernel
-// needs.
+// first streams the other side past them. Each sum takes the streamed blocks in order, and a key's sum takes
+// each block for all of its query heads before the next. The queries' kernel also finds the statistics that
+// the keys' kernel needs.
+//
+// Wide heads have more results than one warpgroup can hold:
+//
+//   d_q at 512             Both warpgroups find the same scores, and each sums half of the columns.
+//   d_k and d_v at 256     One finds the weights and sums d_v. It hands the weights to the other, which finds
+//                          their gradient and sums d_k, so nothing is computed twice.
+//   d_k and d_v at 512     The same, once for each half of the columns.
 
 #include "backend/gpu/cuda/attention/grad.cuh"
 #include "backend/gpu/cuda/attention/wgmma.cuh"
@@ -28,8 +36,8 @@ struct OperandPair {
                                              int head) {
     if (lane_index() == 0) {
       filled.arrive_expecting(sizeof scored + sizeof mixed);
-      HeadSource(maps.scored, row).start_copy(&scored, 0, head, filled);
-      HeadSource(maps.mixed, row).start_copy(&mixed, 0, head, filled);
+      HeadSource(maps.scored, row).start_copy(scored, 0, head, filled);
+      HeadSource(maps.mixed, row).start_copy(mixed, 0, head, filled);
     }
     __syncwarp();
   }
@@ -40,39 +48,83 @@ struct QueryBlock : OperandPair<kCount, kDim> {
   QueryStatistics<kCount> statistics;
 };
 
-template <class T, int kDim, class Streamed, int kStages>
+template <class Share, int kDim, class Streamed, int kStages>
 struct Layout {
-  // Each warpgroup has its own, so that one's next rows arrive while the other is at work.
-  RingBuffer<OperandPair<kGroupRows, kDim>, kDim == 64 ? 2 : 1> kept[kConsumerGroups];
-  RingBuffer<Streamed, kStages> streamed;
-  Staging<T> staging;
+  typename Share::template Kept<OperandPair<kGroupRows, kDim>, kDim == 64 ? 2 : 1> kept;
+  [[no_unique_address]] RingBuffer<Streamed, kStages> streamed;  // The schedule fits in its padding.
   Schedule schedule;
 
   __device__ void init() {
-    for (auto& channel : kept) channel.init(kWarpgroup);
+    kept.init(Share::kUsersOfKept);
     streamed.init(kConsumerThreads);
   }
 
-  __device__ __forceinline__ void bring_kept(const OperandPairMaps& maps, const Pair& pair, unsigned round) {
-    if (lane_index() < 2 * kConsumerGroups) {
-      HeadSource(lane_index() % 2 == 0 ? maps.scored : maps.mixed, pair.tile.first_row)
-          .prefetch(lane_index() / 2 * kGroupRows, pair.head);
+  __device__ __forceinline__ void bring_kept(const OperandPairMaps& maps, const Tile& tile, int head, unsigned round) {
+    if (lane_index() < 2 * Share::kRowSets) {
+      HeadSource(lane_index() % 2 == 0 ? maps.scored : maps.mixed, tile.first_row)
+          .prefetch<kDim>(lane_index() / 2 * kGroupRows, head);
     }
-    for (int group = 0; group < kConsumerGroups; ++group) {
-      const auto slot = kept[group].reserve(round);
-      slot.item.start_copy(slot.filled, maps, pair.tile.first_row + group * kGroupRows, pair.head);
+    for (int group = 0; group < Share::kRowSets; ++group) {
+      const auto slot = kept.reserve(Share{group}.kept_index(round));
+      slot.item.start_copy(slot.filled, maps, tile.first_row + group * kGroupRows, head);
     }
   }
 };
 
-// As many queries at a time as the registers allow.
+// The streamed blocks are as large as the registers allow, or with wide heads as shared memory does.
 template <int kDim>
-constexpr int kQueryBlock = kDim == 64 ? 128 : 64;
+struct QuerySide {
+  static constexpr int kStreamed = kDim <= 128 ? 128 : kDim == 256 ? 48 : 16;
+  static constexpr int kStages = kDim == 64 ? 4 : kDim == 512 ? 3 : 2;
 
-template <class T, int kDim>
-using QueryLayout = Layout<T, kDim, OperandPair<kKeyBlock, kDim>, kDim == 64 ? 4 : 2>;
-template <class T, int kDim>
-using KeyLayout = Layout<T, kDim, QueryBlock<kQueryBlock<kDim>, kDim>, 4>;
+  using Share = GroupShare<kDim>;
+  using Shared = Layout<Share, kDim, OperandPair<kStreamed, kDim>, kStages>;
+};
+
+// One warp's weights, on their way to its counterpart in the other warpgroup. Each lane has its own.
+template <int kQueries>
+class HandedWeights {
+  using Weights = WarpTile<16, kQueries>;
+  using Quads = std::array<float4, sizeof(Weights) / sizeof(float4)>;
+
+ public:
+  __device__ __forceinline__ void put(const Weights& weights) {
+    const auto mine = std::bit_cast<Quads>(weights);
+#pragma unroll
+    for (int i = 0; i < mine.size(); ++i) quads_[i][lane_index()] = mine[i];
+  }
+
+  __device__ __forceinline__ Weights get() const {
+    Quads mine;
+#pragma unroll
+    for (int i = 0; i < mine.size(); ++i) mine[i] = quads_[i][lane_index()];
+    return std::bit_cast<Weights>(mine);
+  }
+
+ private:
+  float4 quads_[std::tuple_size_v<Quads>][kWave];
+};
+
+template <int kDim>
+struct KeySide {
+  static constexpr int kStreamed = kDim == 64 ? 128 : kDim == 512 ? 16 : 64;
+  static constexpr int kStages = kDim <= 128 ? 4 : 2;
+  static constexpr int kColumnParts = std::max(kDim / kMostColumns, 1);
+
+  using Share = GroupShare<2 * kDim>;
+  using Operands = Layout<Share, kDim, QueryBlock<kStreamed, kDim>, kStages>;
+
+  struct WithHandover : Operands {
+    RingBuffer<HandedWeights<kStreamed>, 1> weights[kWarpgroup / kWave];
+
+    __device__ void init() {
+      Operands::init();
+      for (auto& channel : weights) channel.init(kWave);
+    }
+  };
+
+  using Shared = std::conditional_t<Share::kSameRows, WithHandover, Operands>;
+};
 
 // Starts a block's scores behind the products that the block before left running, and the weights' gradient
 // once retire() has taken their registers back. Returns when the scores are ready.
@@ -80,11 +132,11 @@ template <class T, class Result, class Kept, class Streamed, class Retire>
 __device__ __forceinline__ void start_block(Result& scores, Result& d_weights, const Kept& kept,
                                             const Streamed& other, Retire retire) {
   begin_wgmma(scores);
-  start_dot_rows<T>(scores, kept.scored, 0, other.scored);
+  start_dot_rows<T>(scores, kept.scored, other.scored);
   commit_wgmma();
   retire();
   begin_wgmma(d_weights);
-  start_dot_rows<T>(d_weights, kept.mixed, 0, other.mixed);
+  start_dot_rows<T>(d_weights, kept.mixed, other.mixed);
   commit_wgmma();
   await_wgmma<1>(scores);
 }
@@ -99,12 +151,13 @@ __device__ __forceinline__ void await_after(Result& weights, Streamed& channel, 
   await_wgmma<0>(d_weights);
 }
 
-template <class T, int kDim>
-__device__ __forceinline__ void store_gradient(const WarpTile<16, kDim>& gradient, Staging<T>& staging,
-                                               const Matrix<T>& target, const Pair& pair) {
-  const int my_first = 16 * wave_index();
-  store_rows(gradient, staging[wave_index()], pair.tile.rows - my_first, kDim,
-             [&](int row) { return target[pair.tile.first_row + my_first + row] + pair.head * kDim; });
+// Stores a warp's rows of one head's gradient, which start at a place in their tile.
+template <class T, int kColumns>
+__device__ __forceinline__ void store_gradient(const WarpTile<16, kColumns>& gradient, const Matrix<T>& target,
+                                               const Tile& tile, int place, int head, int dim,
+                                               int first_column = 0) {
+  store_rows(gradient, tile.rows - place, dim - first_column,
+             [&](int row) { return target[tile.first_row + place + row] + head * dim + first_column; });
 }
 
 // A thread's quarter of the forward pass's results for one query.
@@ -121,8 +174,10 @@ struct ForwardResults {
     const int row = pair.tile.first_row + min(place, pair.tile.rows - 1);
     log_sum = op.log_sums[row][pair.head];
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run)
-      out[run] = *reinterpret_cast<const Stored<T, 8>*>(op.out[row] + pair.head * kDim + column(run));
+    for (int run = 0; run < kRuns; ++run) {
+      const T* source = op.out[row] + pair.head * op.heads.dim + column(run);
+      out[run] = column(run) < op.heads.dim ? *reinterpret_cast<const Stored<T, 8>*>(source) : Stored<T, 8>{};
+    }
   }
 
   __device__ __forceinline__ QueryStatistic statistic(const BoxTile<kGroupRows, kDim>& d_out, int row) const {
@@ -141,16 +196,20 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     query_grad(const __grid_constant__ AttentionGradOperands<T> op, TileScheduler scheduler,
                const __grid_constant__ OperandPairMaps queries,
                const __grid_constant__ OperandPairMaps keys) {
-  auto& shared = aligned_shared_memory<QueryLayout<T, kDim>>();
+  using Side = QuerySide<kDim>;
+  using Share = typename Side::Share;
+  constexpr int kKeys = Side::kStreamed;
+  auto& shared = aligned_shared_memory<typename Side::Shared>();
+  const int dim = op.heads.dim;
   unsigned index = 0;
 
   const auto stream = [&](const Pair& pair, unsigned) {
-    const Span blocks = blocks_of(op.keys_seen(pair.tile, 0, pair.tile.rows));
+    const Span blocks = blocks_of<kKeys>(op.keys_seen(pair.tile, 0, pair.tile.rows));
     const int origin = op.key_origin(pair.tile);
     const int kv_head = pair.head / op.heads.group();
     for (int block = blocks.first; block < blocks.end; ++block) {
       const auto slot = shared.streamed.reserve(index++);
-      slot.item.start_copy(slot.filled, keys, origin + block * kKeyBlock, kv_head);
+      slot.item.start_copy(slot.filled, keys, origin + block * kKeys, kv_head);
     }
   };
 
@@ -159,60 +218,158 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     for (int place = lane_index(); place < pair.tile.rows; place += kWave) {
       const int row = pair.tile.first_row + place;
       prefetch_line(op.log_sums[row] + pair.head);
-      for (int column = 0; column < kDim; column += kBoxBytes / sizeof(T))
-        prefetch_line(op.out[row] + pair.head * kDim + column);
+      for (int column = 0; column < dim; column += kBoxBytes / sizeof(T))
+        prefetch_line(op.out[row] + pair.head * dim + column);
     }
-    shared.bring_kept(queries, pair, round);
+    shared.bring_kept(queries, pair.tile, pair.head, round);
   };
 
   const auto consume = [&](int group) {
-    const int my_first = 16 * wave_index();
+    const Share share{group};
+    const int my_first = share.first_row_of_warp();
     shared.schedule.follow_all([&](const Pair& pair, unsigned round) {
       ForwardResults<T, kDim> results[2];
 #pragma unroll
       for (int i = 0; i < 2; ++i) results[i].load(op, pair, my_first + Scores::row(i));
-      const auto& kept = shared.kept[group].receive(round);
+      const auto& kept = shared.kept.receive(share.kept_index(round));
       const auto statistic_of = [&](int i) {
         const int place = my_first + Scores::row(i);
         const QueryStatistic statistic = results[i].statistic(kept.mixed, place % kGroupRows);
-        if (place < pair.tile.rows && Scores::col(0) == 0)
+        if (place < pair.tile.rows && Scores::col(0) == 0 && share.first_column() == 0)
           op.statistics[pair.head][pair.tile.first_row + place] = statistic;
         return statistic;
       };
       const QueryStatistic mine[] = {statistic_of(0), statistic_of(1)};
 
-      const Span blocks = blocks_of(op.keys_seen(pair.tile, 0, pair.tile.rows));
-      WarpTile<16, kDim> d_queries{};
-      Fragments<16, kKeyBlock, T> d_scores{};
+      const Span blocks = blocks_of<kKeys>(op.keys_seen(pair.tile, 0, pair.tile.rows));
+      WarpTile<16, Share::kColumns> d_queries{};
+      Fragments<16, kKeys, T> d_scores{};
       for (int block = blocks.first; block < blocks.end; ++block, ++index) {
         const auto& other = shared.streamed.receive(index);
-        Scores scores;
-        Scores d_weights;
+        WarpTile<16, kKeys> scores;
+        WarpTile<16, kKeys> d_weights;
         start_block<T>(scores, d_weights, kept, other, [&] {
           await_wgmma<1>(d_queries, d_scores);
           if (block > blocks.first) shared.streamed.release(index - 1);
         });
-        mask_keys(scores, op, pair.tile, block * kKeyBlock, [&](int row) { return my_first + row; });
+        mask_keys(scores, op, pair.tile, block * kKeys, [&](int row) { return my_first + row; });
         scores.for_each([&](float& score, int i, int) { score = weight_of(score, op.scale, mine[i].shift); });
         await_after(scores, shared.streamed, index, d_weights);
-        if (block + 1 == blocks.end) shared.kept[group].release(round);
+        if (block + 1 == blocks.end) shared.kept.release(share.kept_index(round));
 
         scores.for_each(
             [&](float& weight, int i, int j) { weight *= d_weights.values[i][j] - mine[i].delta; });
-        d_scores = Fragments<16, kKeyBlock, T>(scores);
+        d_scores = Fragments<16, kKeys, T>(scores);
         begin_wgmma(d_queries, d_scores);
-        start_mix_rows(d_queries, d_scores, other.scored);
+        start_mix_rows(d_queries, d_scores, other.scored, share.first_column());
         commit_wgmma();
       }
       await_wgmma<0>(d_queries, d_scores);
       shared.streamed.release(index - 1);
       d_queries.for_each([&](float& value, int, int) { value *= op.scale; });
-      store_gradient(d_queries, shared.staging, op.d_q, pair);
+      store_gradient(d_queries, op.d_q, pair.tile, my_first, pair.head, dim, share.first_column());
     });
   };
   specialise<40>(
-      shared, [&] { shared.schedule.lead(scheduler, op.tiles, stream); },
+      shared, [&] { shared.schedule.template lead<Share::kPairRows>(scheduler, op.tiles, stream); },
       [&] { shared.schedule.follow_all(keep); }, consume);
+}
+
+// By a warpgroup: both gradients of its own keys. `index` counts the streamed blocks.
+template <int kDim, class T>
+__device__ __forceinline__ void sum_both(typename KeySide<kDim>::Shared& shared, const AttentionGradOperands<T>& op,
+                                         const Pair& pair, unsigned round, unsigned& index, int group) {
+  constexpr int kQueries = KeySide<kDim>::kStreamed;
+  const typename KeySide<kDim>::Share share{group};
+  const int my_first = share.first_row_of_warp();
+  const Span seeing = op.queries_seeing(pair.tile, 0, pair.tile.rows);
+  const auto& kept = shared.kept.receive(share.kept_index(round));
+  WarpTile<16, kDim> d_keys{};
+  WarpTile<16, kDim> d_values{};
+  Fragments<16, kQueries, T> weights{};
+  Fragments<16, kQueries, T> d_scores{};
+  const unsigned first_index = index;
+  for (int first = seeing.first, head = 0; first < seeing.end; ++index) {
+    const auto& other = shared.streamed.receive(index);
+    WarpTile<16, kQueries> scores;
+    WarpTile<16, kQueries> d_weights;
+    start_block<T>(scores, d_weights, kept, other, [&] {
+      await_wgmma<1>(d_values, weights, d_keys, d_scores);
+      if (index != first_index) shared.streamed.release(index - 1);
+    });
+    mask_queries(scores, op, pair.tile, my_first, first);
+    weigh_queries(scores, op.scale, other.statistics);
+    await_after(scores, shared.streamed, index, d_weights);
+
+    d_weights.for_each([&](float& d_weight, int i, int j) {
+      d_weight = scores.values[i][j] * (d_weight - other.statistics.deltas[scores.col(j)]);
+    });
+    weights = Fragments<16, kQueries, T>(scores);
+    d_scores = Fragments<16, kQueries, T>(d_weights);
+    begin_wgmma(d_values, weights, d_keys, d_scores);
+    start_mix_rows(d_values, weights, other.mixed);
+    start_mix_rows(d_keys, d_scores, other.scored);
+    commit_wgmma();
+    if (++head == op.group) head = 0, first += kQueries;
+  }
+  shared.kept.release(share.kept_index(round));
+  await_wgmma<0>(d_values, weights, d_keys, d_scores);
+  if (index != first_index) shared.streamed.release(index - 1);
+  scale_key_rows(d_keys, op.scale, op, pair.tile, my_first);
+  store_gradient(d_keys, op.d_k, pair.tile, my_first, pair.head, op.heads.dim);
+  scale_key_rows(d_values, 1, op, pair.tile, my_first);
+  store_gradient(d_values, op.d_v, pair.tile, my_first, pair.head, op.heads.dim);
+}
+
+// By a warpgroup: one gradient of the keys that both share. Each waits for its own products, and the other's
+// keep the tensor cores busy meanwhile.
+template <int kDim, class T>
+__device__ __forceinline__ void sum_one(typename KeySide<kDim>::Shared& shared, const AttentionGradOperands<T>& op,
+                                        const Pair& pair, unsigned round, unsigned& index, int group) {
+  using Side = KeySide<kDim>;
+  constexpr int kQueries = Side::kStreamed;
+  const typename Side::Share share{group};
+  const bool of_values = group == 0;
+  const int my_first = share.first_row_of_warp();
+  const int first_column = pair.head % Side::kColumnParts * kMostColumns;
+  auto& handover = shared.weights[my_first / 16];
+  const Span seeing = op.queries_seeing(pair.tile, 0, pair.tile.rows);
+  const auto& keys = shared.kept.receive(share.kept_index(round));
+  WarpTile<16, kMostColumns> gradient{};
+  for (int first = seeing.first, head = 0; first < seeing.end; ++index) {
+    const auto& other = shared.streamed.receive(index);
+    WarpTile<16, kQueries> products;
+    begin_wgmma(products);
+    start_dot_rows<T>(products, *kept(of_values ? &keys.scored : &keys.mixed),
+                      of_values ? other.scored : other.mixed);
+    commit_wgmma();
+    await_wgmma<0>(products);
+    if (of_values) {
+      mask_queries(products, op, pair.tile, my_first, first);
+      weigh_queries(products, op.scale, other.statistics);
+      const auto slot = handover.reserve(index);
+      slot.item.put(products);
+      __syncwarp();
+      if (lane_index() == 0) slot.filled.arrive();
+    } else {
+      products.for_each([&](float& d_weight, int, int j) { d_weight -= other.statistics.deltas[products.col(j)]; });
+      const auto weights = handover.receive(index).get();
+      products.for_each([&](float& d_score, int i, int j) { d_score *= weights.values[i][j]; });
+      handover.release(index);
+    }
+    __syncwarp();
+    Fragments<16, kQueries, T> factors(products);
+    begin_wgmma(gradient, factors);
+    start_mix_rows(gradient, factors, of_values ? other.mixed : other.scored, first_column);
+    commit_wgmma();
+    await_wgmma<0>(gradient, factors);
+    shared.streamed.release(index);
+    if (++head == op.group) head = 0, first += kQueries;
+  }
+  shared.kept.release(share.kept_index(round));
+  scale_key_rows(gradient, of_values ? 1 : op.scale, op, pair.tile, my_first);
+  store_gradient(gradient, of_values ? op.d_v : op.d_k, pair.tile, my_first, pair.head / Side::kColumnParts,
+                 op.heads.dim, first_column);
 }
 
 template <class T, int kDim>
@@ -220,17 +377,19 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     key_value_grad(const __grid_constant__ AttentionGradOperands<T> op, TileScheduler scheduler,
                    const __grid_constant__ OperandPairMaps keys,
                    const __grid_constant__ OperandPairMaps queries) {
-  constexpr int kQueries = kQueryBlock<kDim>;
-  auto& shared = aligned_shared_memory<KeyLayout<T, kDim>>();
-  const int heads_in_group = op.heads.group();
+  using Side = KeySide<kDim>;
+  using Share = typename Side::Share;
+  constexpr int kQueries = Side::kStreamed;
+  auto& shared = aligned_shared_memory<typename Side::Shared>();
   unsigned index = 0;
 
   const auto stream = [&](const Pair& pair, unsigned) {
     const Span seeing = op.queries_seeing(pair.tile, 0, pair.tile.rows);
     const int end_row = op.query_origin(pair.tile) + seeing.end;
+    const int first_head = pair.head / Side::kColumnParts * op.group;
     for (int row = end_row - seeing.count(); row < end_row; row += kQueries) {
 #pragma unroll 1
-      for (int head = pair.head * heads_in_group; head < (pair.head + 1) * heads_in_group; ++head) {
+      for (int head = first_head; head < first_head + op.group; ++head) {
         const auto slot = shared.streamed.reserve(index++);
 #pragma unroll 1
         for (int query = lane_index(); query < kQueries; query += kWave)
@@ -242,52 +401,18 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     }
   };
 
-  const auto keep = [&](const Pair& pair, unsigned round) { shared.bring_kept(keys, pair, round); };
+  const auto keep = [&](const Pair& pair, unsigned round) {
+    shared.bring_kept(keys, pair.tile, pair.head / Side::kColumnParts, round);
+  };
 
   const auto consume = [&](int group) {
-    const int my_first = 16 * wave_index();
     shared.schedule.follow_all([&](const Pair& pair, unsigned round) {
-      const Span seeing = op.queries_seeing(pair.tile, 0, pair.tile.rows);
-      const auto& kept = shared.kept[group].receive(round);
-      WarpTile<16, kDim> d_keys{};
-      WarpTile<16, kDim> d_values{};
-      Fragments<16, kQueries, T> weights{};
-      Fragments<16, kQueries, T> d_scores{};
-      const unsigned first_index = index;
-      for (int first = seeing.first, head = 0; first < seeing.end; ++index) {
-        const auto& other = shared.streamed.receive(index);
-        WarpTile<16, kQueries> scores;
-        WarpTile<16, kQueries> d_weights;
-        start_block<T>(scores, d_weights, kept, other, [&] {
-          await_wgmma<1>(d_values, weights, d_keys, d_scores);
-          if (index != first_index) shared.streamed.release(index - 1);
-        });
-        mask_queries(scores, op, pair.tile, my_first, first);
-        weigh_queries(scores, op.scale, other.statistics);
-        await_after(scores, shared.streamed, index, d_weights);
-
-        d_weights.for_each([&](float& d_weight, int i, int j) {
-          d_weight = scores.values[i][j] * (d_weight - other.statistics.deltas[scores.col(j)]);
-        });
-        weights = Fragments<16, kQueries, T>(scores);
-        d_scores = Fragments<16, kQueries, T>(d_weights);
-        begin_wgmma(d_values, weights, d_keys, d_scores);
-        start_mix_rows(d_values, weights, other.mixed);
-        start_mix_rows(d_keys, d_scores, other.scored);
-        commit_wgmma();
-        if (++head == heads_in_group) head = 0, first += kQueries;
-      }
-      shared.kept[group].release(round);
-      await_wgmma<0>(d_values, weights, d_keys, d_scores);
-      if (index != first_index) shared.streamed.release(index - 1);
-      scale_key_rows(d_keys, op.scale, op, pair.tile, my_first);
-      store_gradient(d_keys, shared.staging, op.d_k, pair);
-      scale_key_rows(d_values, 1, op, pair.tile, my_first);
-      store_gradient(d_values, shared.staging, op.d_v, pair);
+      if constexpr (Share::kSameRows) sum_one<kDim>(shared, op, pair, round, index, group);
+      if constexpr (!Share::kSameRows) sum_both<kDim>(shared, op, pair, round, index, group);
     });
   };
   specialise<40>(
-      shared, [&] { shared.schedule.lead(scheduler, op.key_tiles, stream); },
+      shared, [&] { shared.schedule.template lead<Share::kPairRows>(scheduler, op.key_tiles, stream); },
       [&] { shared.schedule.follow_all(keep); }, consume);
 }
 
@@ -295,21 +420,21 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
 void add_wgmma_attention_grad(Steps& steps, const Device& device, const AttentionProblem& problem) {
   const Tensor counters = add_counters<2>(steps, device);
-  const auto scheduler = [&](bool keys) {
-    return TileScheduler::Of{counters.slice(keys, 1), problem.heads, keys};
-  };
-  const auto queries = [&](int tokens) {
-    return std::array{HeadBoxes{problem.q, tokens}, HeadBoxes{problem.d_out, tokens}};
-  };
-  const auto keys = [&](int tokens) {
-    return std::array{HeadBoxes{problem.k, tokens}, HeadBoxes{problem.v, tokens}};
-  };
-  for_head_type(problem, [&]<class T, int kDim>(HeadType<T, kDim>) {
-    steps.add(bind_persistent<QueryLayout<T, kDim>>("query_grad", device, query_grad<T, kDim>, problem,
-                                                    scheduler(false), queries(kGroupRows), keys(kKeyBlock)));
-    steps.add(bind_persistent<KeyLayout<T, kDim>>("wgmma_attention_grad", device, key_value_grad<T, kDim>,
-                                                  problem, scheduler(true), keys(kGroupRows),
-                                                  queries(kQueryBlock<kDim>)));
+  for_wgmma_head(problem, [&]<class T, int kDim>(HeadType<T, kDim>) {
+    using Queries = QuerySide<kDim>;
+    using Keys = KeySide<kDim>;
+    const auto queries = [&](int tokens) {
+      return std::array{head_boxes<kDim>(problem.q, tokens), head_boxes<kDim>(problem.d_out, tokens)};
+    };
+    const auto keys = [&](int tokens) {
+      return std::array{head_boxes<kDim>(problem.k, tokens), head_boxes<kDim>(problem.v, tokens)};
+    };
+    const TileScheduler::Of of_queries{counters.slice(0, 1), problem.heads, /*keys=*/false};
+    const TileScheduler::Of of_keys{counters.slice(1, 1), problem.heads, /*keys=*/true, Keys::kColumnParts};
+    steps.add(bind_persistent<typename Queries::Shared>("query_grad", device, query_grad<T, kDim>, problem, of_queries,
+                                               queries(kGroupRows), keys(Queries::kStreamed)));
+    steps.add(bind_persistent<typename Keys::Shared>("wgmma_attention_grad", device, key_value_grad<T, kDim>, problem,
+                                            of_keys, keys(kGroupRows), queries(Keys::kStreamed)));
   });
 }
 

@@ -2,6 +2,7 @@
 
 // cp.async, with which each thread copies 16 bytes into shared memory, and the tiles that it fills.
 
+#include <algorithm>
 #include <utility>
 
 #include "backend/gpu/platform.cuh"
@@ -74,13 +75,20 @@ struct alignas(128) SharedTile {
   // zero.
   template <int kWarps, class Next>
   __device__ __forceinline__ void start_copy(int count, int width, Next next) {
-    const Part part = from(my_first_row<kWarps>());
+    // A share of fewer than eight rows may start part of the way through the swizzle's period.
+    const unsigned lead = kRows / kWarps % 8 == 0 ? 0 : my_first_row<kWarps>() % 8;
+    const Part part = from(my_first_row<kWarps>() - lead);
     const Place mine = my_place();
-    const int left = mine.column < width ? count - mine.row : 0;
 #pragma unroll
-    for (int done = 0; done < kRows / kWarps; done += kRowsAtOnce)
-      start_small_copy(part.address(mine, {unsigned(done), 0}), next(mine.row + done) + mine.column,
-                       done < left);
+    for (unsigned done = 0; done < kRows / kWarps; done += kRowsAtOnce) {
+      const T* source = next(mine.row + done) + mine.column;
+#pragma unroll
+      for (unsigned column = 0; column < kCols; column += kLanesInRow * kInChunk) {
+        const int left = mine.column + column < width ? count - mine.row : 0;
+        start_small_copy(part.address({lead + mine.row, mine.column}, {done, column}), source + column,
+                         static_cast<int>(done) < left);
+      }
+    }
   }
 
   // The same from rows that are evenly spaced.
@@ -93,16 +101,17 @@ struct alignas(128) SharedTile {
 
   template <int kWarps>
   __device__ static int my_first_row() {
-    static_assert(kRows / kWarps % 8 == 0);
+    static_assert(kRows / kWarps % kRowsAtOnce == 0);
     return wave_index() * (kRows / kWarps);
   }
 
  private:
-  static constexpr int kRowsAtOnce = kWave / kChunks;
+  static constexpr int kLanesInRow = std::min(kChunks, kWave);
+  static constexpr int kRowsAtOnce = kWave / kLanesInRow;
 
   __device__ static Place my_place() {
     const unsigned thread = opaque(threadIdx.x);
-    return {thread % kWave / kChunks, thread % kChunks * kInChunk};
+    return {thread % kWave / kLanesInRow, thread % kLanesInRow * kInChunk};
   }
 
   __device__ static unsigned chunk_of(Place place) {

@@ -51,39 +51,42 @@ struct Fragments {
   }
 };
 
-// A row in shared memory. The 16 bytes of padding put eight consecutive rows in different banks.
-template <int kCols, class T = Bf16>
-struct alignas(16) SharedRow {
-  T values[kCols + 8];
-};
-
-// Writes the first `count` rows and `width` columns to address(row), by way of shared rows that are this
-// warp's own, so that each store is 16 bytes.
-template <int kRows, int kCols, int kStaged, class T, class Address>
-__device__ __forceinline__ void store_rows(const WarpTile<kRows, kCols>& tile, SharedRow<kStaged, T>* staging,
-                                           int count, int width, Address address) {
-  constexpr int kLanesInRow = kStaged / 8;
-  const unsigned lane = opaque(lane_index());
-  const int column = lane % kLanesInRow * 8;
+// Word j of a row's lane i changes places with word i of its lane j.
+__device__ __forceinline__ void transpose_in_row(uint32_t (&words)[4], unsigned lane) {
 #pragma unroll
-  for (int done = 0; done < kCols; done += kStaged) {
-    __syncwarp();
+  for (int bit = 1; bit <= 2; bit *= 2) {
 #pragma unroll
-    for (int i = 0; i < kRows / 8; ++i) {
-#pragma unroll
-      for (int j = 0; j < kStaged / 4; j += 2) {
-        const float* pair = &tile.values[i][done / 4 + j];
-        store(staging[tile.row(i)].values + tile.col(j), Floats<2>{pair[0], pair[1]});
-      }
+    for (int low = 0; low < 4; ++low) {
+      if ((low & bit) != 0) continue;
+      const bool is_upper = (lane & bit) != 0;
+      const uint32_t received = shuffle_xor(is_upper ? words[low] : words[low + bit], bit);
+      words[low] = is_upper ? received : words[low];
+      words[low + bit] = is_upper ? words[low + bit] : received;
     }
-    __syncwarp();
+  }
+}
+
+// Writes the first `count` rows and `width` columns to address(row). A row's lanes first trade their pairs,
+// so that each store is 16 bytes.
+template <int kRows, int kCols, class Address>
+__device__ __forceinline__ void store_rows(const WarpTile<kRows, kCols>& tile, int count, int width,
+                                           Address address) {
+  using T = std::remove_pointer_t<decltype(address(0))>;
+  const unsigned lane = opaque(lane_index());
+  const int column = lane % tile.kLanesInRow * 8;
 #pragma unroll
-    for (int first = 0; first < kRows; first += kWave / kLanesInRow) {
-      const int row = first + lane / kLanesInRow;
-      if (row < count && done + column < width) {
-        *reinterpret_cast<uint4*>(address(row) + done + column) =
-            *reinterpret_cast<uint4*>(staging[row].values + column);
-      }
+  for (int i = 0; i < tile.kMyRows; ++i) {
+    const int row = i * 8 + lane / tile.kLanesInRow;
+    T* target = address(row) + column;
+    const int left = row < count ? width - column : 0;
+#pragma unroll
+    for (int done = 0; done < kCols; done += 32) {
+      const float* mine = tile.values[i] + done / tile.kLanesInRow;
+      uint32_t words[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) words[j] = pack_pair<T>(mine[2 * j], mine[2 * j + 1]);
+      transpose_in_row(words, lane);
+      if (done < left) *reinterpret_cast<uint4*>(target + done) = {words[0], words[1], words[2], words[3]};
     }
   }
 }

@@ -102,9 +102,10 @@ class Descriptor {
 #define TONIC_NAMES_8 "%0,%1,%2,%3"
 #define TONIC_NAMES_16 TONIC_NAMES_8 ",%4,%5,%6,%7"
 #define TONIC_NAMES_32 TONIC_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define TONIC_NAMES_64 TONIC_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define TONIC_NAMES_128 TONIC_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-                                       ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define TONIC_NAMES_48 TONIC_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define TONIC_NAMES_64 TONIC_NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define TONIC_NAMES_96 TONIC_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define TONIC_NAMES_128 TONIC_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define TONIC_NAMES_256 TONIC_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
   ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103,%104" \
   ",%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125" \
@@ -113,7 +114,9 @@ class Descriptor {
                         "+f"(sums.values[1][j]), "+f"(sums.values[1][j + 1])
 #define TONIC_SUMS_16(j) TONIC_SUMS_8(j), TONIC_SUMS_8(j + 2)
 #define TONIC_SUMS_32(j) TONIC_SUMS_16(j), TONIC_SUMS_16(j + 4)
+#define TONIC_SUMS_48(j) TONIC_SUMS_32(j), TONIC_SUMS_16(j + 8)
 #define TONIC_SUMS_64(j) TONIC_SUMS_32(j), TONIC_SUMS_32(j + 8)
+#define TONIC_SUMS_96(j) TONIC_SUMS_64(j), TONIC_SUMS_32(j + 16)
 #define TONIC_SUMS_128(j) TONIC_SUMS_64(j), TONIC_SUMS_64(j + 16)
 #define TONIC_SUMS_256(j) TONIC_SUMS_128(j), TONIC_SUMS_128(j + 32)
 #define TONIC_WGMMA(cols, types, operands, ...)                                                      \
@@ -144,6 +147,7 @@ __device__ __forceinline__ void start_dot_step(WarpTile<16, kCols>& sums, Descri
   TONIC_DOT_STEP(8, "%4, %5, %6", "%7, %8")
   TONIC_DOT_STEP(16, "%8, %9, %10", "%11, %12")
   TONIC_DOT_STEP(32, "%16, %17, %18", "%19, %20")
+  TONIC_DOT_STEP(48, "%24, %25, %26", "%27, %28")
   TONIC_DOT_STEP(64, "%32, %33, %34", "%35, %36")
   TONIC_DOT_STEP(128, "%64, %65, %66", "%67, %68")
   TONIC_DOT_STEP(256, "%128, %129, %130", "%131, %132")
@@ -167,13 +171,15 @@ __device__ __forceinline__ void start_held_step(WarpTile<16, kCols>& sums, const
   TONIC_HELD_STEP(16, "{%8, %9, %10, %11}, %12", "%13")
   TONIC_HELD_STEP(32, "{%16, %17, %18, %19}, %20", "%21")
   TONIC_HELD_STEP(64, "{%32, %33, %34, %35}, %36", "%37")
+  TONIC_HELD_STEP(96, "{%48, %49, %50, %51}, %52", "%53")
   TONIC_HELD_STEP(128, "{%64, %65, %66, %67}, %68", "%69")
+  TONIC_HELD_STEP(256, "{%128, %129, %130, %131}, %132", "%133")
 }
 
-// A matrix of 16-bit elements in shared memory, as boxes side by side.
+// A matrix of 16-bit elements in shared memory, as boxes side by side. The last may be partly unused.
 template <int kRows, int kCols>
 struct alignas(kBoxAlignment) BoxTile {
-  static constexpr int kBoxes = kCols * sizeof(Bf16) / kBoxBytes;
+  static constexpr int kBoxes = (kCols * sizeof(Bf16) + kBoxBytes - 1) / kBoxBytes;
 
   std::byte boxes[kBoxes][kRows][kBoxBytes];
 
@@ -182,6 +188,11 @@ struct alignas(kBoxAlignment) BoxTile {
   // By one thread, from a map of boxes_of() and a column at which a box starts.
   __device__ void start_copy(const TensorMap& source, int row, unsigned column, Barrier& landed) {
     copy_boxes(boxes, source, row, column * sizeof(Bf16) / kBoxBytes, landed);
+  }
+
+  // In bytes, from the start of a row to a column that is a multiple of 16, as a Descriptor counts them.
+  __device__ static constexpr int offset_of(unsigned column) {
+    return column / 64 * sizeof boxes[0] + column % 64 * sizeof(Bf16);
   }
 
   // Eight elements from a column that is a multiple of eight, where the swizzle put them.
@@ -211,17 +222,16 @@ __device__ __forceinline__ void store_tile(BoxTile<kRows, kCols>& target, int fi
   }
 }
 
-// result[i][j] = a[first_row + i] . b[j]
-template <class T = Bf16, int kRows, int kCols, int kDim>
-__device__ __forceinline__ void start_dot_rows(WarpTile<16, kCols>& result, const BoxTile<kRows, kDim>& a,
-                                               int first_row, const BoxTile<kCols, kDim>& b) {
-  const Descriptor left(a.boxes[0][first_row]);
+// result[i][j] = a[i] . b[j]
+template <class T, int kCols, int kDim>
+__device__ __forceinline__ void start_dot_rows(WarpTile<16, kCols>& result, const BoxTile<kGroupRows, kDim>& a,
+                                               const BoxTile<kCols, kDim>& b) {
+  const Descriptor left(a.boxes);
   const Descriptor right(b.boxes);
-  start_dot_box<T, false>(result, left, right);
+  start_dot_step<T, false>(result, left, right);
 #pragma unroll
-  for (int box = 1; box < b.kBoxes; ++box) {
-    start_dot_box<T, true>(result, left + box * sizeof a.boxes[0], right + box * sizeof b.boxes[0]);
-  }
+  for (int column = 16; column < kDim; column += 16)
+    start_dot_step<T, true>(result, left + a.offset_of(column), right + b.offset_of(column));
 }
 
 // sums[i][j] += a[i] . (b[j] from `first_column` on), for as many of b's rows as the sums have columns.
@@ -238,12 +248,13 @@ __device__ __forceinline__ void start_held_dot_rows(WarpTile<16, kCols>& sums,
   }
 }
 
-// sums[i] += the sum over j of weights[i][j] * rows[first_row + j]
-template <int kCols, int kDim, class T, int kRows>
-__device__ __forceinline__ void start_mix_rows(WarpTile<16, kDim>& sums,
+// sums[i] += the sum over j of weights[i][j] * (rows[first_row + j] from `first_column` on, where a box starts)
+template <int kCols, int kWidth, class T, int kRows, int kDim>
+__device__ __forceinline__ void start_mix_rows(WarpTile<16, kWidth>& sums,
                                                const Fragments<16, kCols, T>& weights,
-                                               const BoxTile<kRows, kDim>& rows, int first_row = 0) {
-  const Descriptor right(rows.boxes, sizeof rows.boxes[0]);
+                                               const BoxTile<kRows, kDim>& rows, int first_column = 0,
+                                               int first_row = 0) {
+  const Descriptor right = Descriptor(rows.boxes, sizeof rows.boxes[0]) + rows.offset_of(first_column);
 #pragma unroll
   for (int k = 0; k < kCols / 16; ++k)
     start_held_step<T, /*kAcrossB=*/true>(sums, weights.words[0][k],
