@@ -14,19 +14,20 @@
 namespace tonic::gpu {
 namespace {
 
-template <int kDim>
+template <class T, int kDim>
 struct Layout {
   using Share = GroupShare<kDim>;
   using Queries = BoxTile<kGroupRows, kDim>;
   using Blocks = RingBuffer<BoxTile<kWgmmaKeyBlock<kDim>, kDim>, kDim == 64 ? 4 : 2>;
 
-  typename Share::template Kept<Queries, kDim <= 128 ? 2 : 1> queries;
+  KeptRows<Queries, Share, kIsNarrow<kDim> ? 2 : 1> queries;
   Blocks keys;
   Blocks values;
   Schedule schedule;
+  Staging<T, kDim> staging;
 
   __device__ void init() {
-    queries.init(Share::kUsersOfKept);
+    queries.init();
     keys.init(kConsumerThreads);
     values.init(kConsumerThreads);
   }
@@ -44,7 +45,7 @@ __device__ void fill(Slot slot, const HeadSource& source, int token, int head) {
 // By a producer warp: a pair's keys, or its values, which in a page come `first_in_page` heads later. Calls
 // after_first() once the first block is on its way.
 template <class T, int kDim, class AfterFirst>
-__device__ __forceinline__ void stream(typename Layout<kDim>::Blocks& channel, unsigned& index,
+__device__ __forceinline__ void stream(typename Layout<T, kDim>::Blocks& channel, unsigned& index,
                                        const AttentionOperands<T>& op, const Pair& pair, const HeadMap& batch,
                                        const TensorMap& cache, int first_in_page, AfterFirst after_first) {
   const int kv_head = pair.head / op.heads.group();
@@ -95,15 +96,15 @@ struct Ending {
   int head;
   float sink;
 
-  template <class T, int kColumns>
+  template <class T, int kColumns, int kDim>
   __device__ __forceinline__ void store(WarpTile<16, kColumns>& mixed, const AttentionOperands<T>& op,
-                                        int first_column) const {
+int first_column, Staging<T, kDim>& staging) const {
     softmax.finish(
         mixed, [&](int) { return sink; },
         [&](int row, float log_sum) {
           if (op.log_sums && row < rows && first_column == 0) op.log_sums[first_row + row][head] = log_sum;
         });
-    store_rows(mixed, rows, op.heads.dim - first_column,
+    staging.store(mixed, rows, op.heads.dim - first_column,
                [&](int row) { return op.out[first_row + row] + head * op.heads.dim + first_column; });
     mixed = {};
     __syncwarp();  // Or the compiler takes the caller's loop to diverge, and builds descriptors lane by lane.
@@ -111,17 +112,18 @@ struct Ending {
 };
 
 template <class T, int kDim>
-__device__ __forceinline__ void consume(Layout<kDim>& shared, const AttentionOperands<T>& op, int group) {
+__device__ __forceinline__ void consume(Layout<T, kDim>& shared, const AttentionOperands<T>& op, int group) {
   constexpr int kKeys = kWgmmaKeyBlock<kDim>;
   constexpr int kRuns = kKeys / kRunKeys;
-  constexpr bool kDecaysInTurn = kDim <= 128;  // Wider sums would keep the tensor cores waiting.
+  constexpr bool kDecaysInTurn = kIsNarrow<kDim>;  // Wider sums would keep the tensor cores waiting.
   const GroupShare<kDim> share{group};
   const int my_first = share.first_row_of_warp();
   unsigned round = 0;
   Pair pair = shared.schedule.follow(round);
   if (!pair) return;
 
-  const auto receive_queries = [&] { return kept(&shared.queries.receive(share.kept_index(round))); };
+  const auto receive_queries = [&] { auto* rows = &shared.queries.receive(round, share); return kIsNarrow<kDim> ? rows : kept(rows);  // Or the compiler would hold a descriptor for each step.
+};
   Span blocks = blocks_of<kKeys>(op.keys_seen(pair.tile, 0, pair.tile.rows));
   const auto* queries = receive_queries();
   const auto* keys = &shared.keys.receive(0);
@@ -143,14 +145,14 @@ __device__ __forceinline__ void consume(Layout<kDim>& shared, const AttentionOpe
   for (unsigned index = 0; pair; ++index) {
     shared.keys.release(index);
     const bool is_last = blocks.count() == 1;
-    if (is_last) shared.queries.release(share.kept_index(round++));
+    if (is_last) shared.queries.release(round++, share);
     mask_keys(scores, op, pair.tile, blocks.first++ * kKeys, [&](int row) { return my_first + row; });
     softmax.raise(scores);
     if (!is_last) keys = &shared.keys.receive(index + 1);
 
     await_wgmma<0>(mixed, weights);
     if (index > 0) shared.values.release(index - 1);
-    if (has_ended) ending.store(mixed, op, share.first_column());
+    if (has_ended) ending.store(mixed, op, share.first_column(), shared.staging);
     if (!kDecaysInTurn) softmax.decay(mixed), pin(mixed);
     if (is_last) {
       ending = {softmax, pair.tile.first_row + my_first, pair.tile.rows - my_first, pair.head,
@@ -186,7 +188,7 @@ __device__ __forceinline__ void consume(Layout<kDim>& shared, const AttentionOpe
     await_wgmma<1>(scores);
   }
   await_wgmma<0>(mixed, weights);
-  ending.store(mixed, op, share.first_column());
+  ending.store(mixed, op, share.first_column(), shared.staging);
 }
 
 template <class T, int kDim>
@@ -195,18 +197,19 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
             const __grid_constant__ HeadMap q, const __grid_constant__ HeadMap k,
             const __grid_constant__ HeadMap v, const __grid_constant__ TensorMap cache) {
   using Share = GroupShare<kDim>;
-  auto& shared = aligned_shared_memory<Layout<kDim>>();
+  auto& shared = aligned_shared_memory<Layout<T, kDim>>();
   unsigned index = 0;
 
-  // There may be no room for the queries until the last pair's are done with, which is later than for keys.
+  // Wide queries have no room until the last pair's are done with, so a block of keys goes ahead of them.
   const auto bring_queries_and_keys = [&](const Pair& pair, unsigned round) {
     const HeadSource queries(q, pair.tile.first_row);
-    if (lane_index() < Share::kRowSets)
-      queries.prefetch<kDim>(lane_index() * kGroupRows, pair.head);
-    stream<T, kDim>(shared.keys, index, op, pair, k, cache, 0, [&] {
+    const auto bring_queries = [&] {
       for (int group = 0; group < Share::kRowSets; ++group)
-        fill(shared.queries.reserve(Share{group}.kept_index(round)), queries, group * kGroupRows, pair.head);
-    });
+        fill(shared.queries.reserve(round, Share{group}), queries, group * kGroupRows, pair.head);
+    };
+    if (kIsNarrow<kDim>) bring_queries();
+    if (!kIsNarrow<kDim> && lane_index() < Share::kRowSets) queries.prefetch<kDim>(lane_index() * kGroupRows, pair.head);
+    stream<T, kDim>(shared.keys, index, op, pair, k, cache, 0, [&] { if (!kIsNarrow<kDim>) bring_queries(); });
   };
   const auto bring_values_or_help = [&](const Pair& pair, unsigned) {
     const bool values = brings_values();  // Otherwise it helps with the keys of an FP8 cache.
@@ -228,7 +231,7 @@ void add_wgmma_attention(Steps& steps, const Device& device, const AttentionProb
     const auto unless_paged = [&](const HeadTensor& heads) {
       return problem.cache ? queries : head_boxes<kDim>(heads, kWgmmaKeyBlock<kDim>);
     };
-    steps.add(bind_persistent<Layout<kDim>>(
+    steps.add(bind_persistent<Layout<T, kDim>>(
         "wgmma_attention", device, forward<T, kDim>, problem, scheduler, queries, unless_paged(problem.k),
         unless_paged(problem.v), page_boxes(problem.cache ? problem.cache : problem.out, problem.heads.dim)));
   });

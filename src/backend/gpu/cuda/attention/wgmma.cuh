@@ -17,6 +17,10 @@ void for_wgmma_head(const AttentionProblem& problem, const Build& build) {
   for_head_type<64, 96, 128, 256, 512>(problem, build);
 }
 
+// These heads leave shared memory to spare.
+template <int kDim>
+constexpr bool kIsNarrow = kDim <= 128;
+
 struct HeadBoxes {
   HeadTensor heads;
   int tokens;
@@ -65,17 +69,60 @@ struct GroupShare {
   static constexpr int kRowSets = kSameRows ? 1 : kConsumerGroups;
   static constexpr int kPairRows = kRowSets * kGroupRows;
 
-  // For what is kept of each set of rows while the other side streams past. Each set has its own stages, so
-  // that one warpgroup's next rows arrive while the other is at work.
-  template <class Item, int kRounds>
-  using Kept = RingBuffer<Item, kRounds * kRowSets>;
-  static constexpr int kUsersOfKept = kConsumerThreads / kRowSets;
-
   int group;
 
-  __device__ unsigned kept_index(unsigned round) const { return round * kRowSets + group % kRowSets; }
+  __device__ int row_set() const { return kSameRows ? 0 : group; }
   __device__ int first_column() const { return kSameRows ? group * kColumns : 0; }
   __device__ int first_row_of_warp() const { return 16 * (kSameRows ? wave_index() % 4 : wave_index()); }
+};
+
+// Like a RingBuffer of what the warpgroups keep of a pair while the other side streams past. Each set of rows
+// comes and goes alone, so that one warpgroup's next rows arrive while the other is at work.
+template <class Item, class Share, int kRounds>
+class KeptRows {
+ public:
+  __device__ void init() {
+    for (auto& pipeline : pipelines_) {
+      for (int stage = 0; stage < kRounds; ++stage) pipeline.init(stage, kConsumerThreads / Share::kRowSets);
+    }
+  }
+
+  __device__ Slot<Item> reserve(unsigned round, Share share) {
+    return {item(round, share), pipelines_[share.row_set()].acquire(PipelineState::after(round, kRounds))};
+  }
+
+  __device__ Item& receive(unsigned round, Share share) {
+    pipelines_[share.row_set()].wait(PipelineState::after(round, kRounds));
+    return item(round, share);
+  }
+
+  __device__ void release(unsigned round, Share share) { pipelines_[share.row_set()].release(round % kRounds); }
+
+ private:
+  __device__ Item& item(unsigned round, Share share) { return items_[share.row_set()][round % kRounds]; }
+
+  Item items_[Share::kRowSets][kRounds];
+  Pipeline<kRounds> pipelines_[Share::kRowSets];
+};
+
+// Stores the consumer warps' results by way of shared memory, which is a little faster, if there is room.
+template <class T, int kDim>
+struct Staging {
+  template <int kColumns, class Address>
+  __device__ __forceinline__ void store(const WarpTile<16, kColumns>& results, int count, int width, Address address) {
+    store_rows(results, count, width, address);
+  }
+};
+
+template <class T, int kDim>
+  requires kIsNarrow<kDim>
+struct Staging<T, kDim> {
+  SharedRow<kDim % 64 == 0 ? 64 : 32, T> rows[kConsumerWarps][16];
+
+  template <class Address>
+  __device__ __forceinline__ void store(const WarpTile<16, kDim>& results, int count, int width, Address address) {
+    store_rows(results, rows[wave_index()], count, width, address);
+  }
 };
 
 // One head's tokens from a row on, as the copy engine finds them.
@@ -157,8 +204,10 @@ struct TileScheduler {
     const unsigned count = tiles.count() * kParts;
     if (index >= count * heads) return {.head = -1};
     const unsigned band = min(max(band_tokens / tiles[0].end_position, 1), heads);
-    const unsigned first_head = index / (count * band) * band;
-    const unsigned width = min(band, heads - first_head);
+    const unsigned missing = (band - heads % band) % band;  // From the first: a narrow band would end unevenly.
+    const unsigned end_head = (index / count + missing) / band * band + band - missing;
+    const unsigned width = min(band, end_head);
+    const unsigned first_head = end_head - width;
     index -= first_head * count;
     const Tile tile = tiles[index / width / kParts];
     return {part_of(of_keys ? mirrored(tile) : tile, index / width % kParts * kRows, kRows),

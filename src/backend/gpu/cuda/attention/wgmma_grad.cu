@@ -48,14 +48,15 @@ struct QueryBlock : OperandPair<kCount, kDim> {
   QueryStatistics<kCount> statistics;
 };
 
-template <class Share, int kDim, class Streamed, int kStages>
+template <class T, int kDim, class Share, class Streamed, int kStages>
 struct Layout {
-  typename Share::template Kept<OperandPair<kGroupRows, kDim>, kDim == 64 ? 2 : 1> kept;
+  KeptRows<OperandPair<kGroupRows, kDim>, Share, kDim == 64 ? 2 : 1> kept;
   [[no_unique_address]] RingBuffer<Streamed, kStages> streamed;  // The schedule fits in its padding.
   Schedule schedule;
+  Staging<T, kDim> staging;
 
   __device__ void init() {
-    kept.init(Share::kUsersOfKept);
+    kept.init();
     streamed.init(kConsumerThreads);
   }
 
@@ -65,20 +66,20 @@ struct Layout {
           .prefetch<kDim>(lane_index() / 2 * kGroupRows, head);
     }
     for (int group = 0; group < Share::kRowSets; ++group) {
-      const auto slot = kept.reserve(Share{group}.kept_index(round));
+      const auto slot = kept.reserve(round, Share{group});
       slot.item.start_copy(slot.filled, maps, tile.first_row + group * kGroupRows, head);
     }
   }
 };
 
 // The streamed blocks are as large as the registers allow, or with wide heads as shared memory does.
-template <int kDim>
+template <class T, int kDim>
 struct QuerySide {
-  static constexpr int kStreamed = kDim <= 128 ? 128 : kDim == 256 ? 48 : 16;
+  static constexpr int kStreamed = kIsNarrow<kDim> ? 128 : kDim == 256 ? 48 : 16;
   static constexpr int kStages = kDim == 64 ? 4 : kDim == 512 ? 3 : 2;
 
   using Share = GroupShare<kDim>;
-  using Shared = Layout<Share, kDim, OperandPair<kStreamed, kDim>, kStages>;
+  using Shared = Layout<T, kDim, Share, OperandPair<kStreamed, kDim>, kStages>;
 };
 
 // One warp's weights, on their way to its counterpart in the other warpgroup. Each lane has its own.
@@ -105,14 +106,14 @@ class HandedWeights {
   float4 quads_[std::tuple_size_v<Quads>][kWave];
 };
 
-template <int kDim>
+template <class T, int kDim>
 struct KeySide {
   static constexpr int kStreamed = kDim == 64 ? 128 : kDim == 512 ? 16 : 64;
-  static constexpr int kStages = kDim <= 128 ? 4 : 2;
+  static constexpr int kStages = kIsNarrow<kDim> ? 4 : 2;
   static constexpr int kColumnParts = std::max(kDim / kMostColumns, 1);
 
   using Share = GroupShare<2 * kDim>;
-  using Operands = Layout<Share, kDim, QueryBlock<kStreamed, kDim>, kStages>;
+  using Operands = Layout<T, kDim, Share, QueryBlock<kStreamed, kDim>, kStages>;
 
   struct WithHandover : Operands {
     RingBuffer<HandedWeights<kStreamed>, 1> weights[kWarpgroup / kWave];
@@ -153,10 +154,10 @@ __device__ __forceinline__ void await_after(Result& weights, Streamed& channel, 
 
 // Stores a warp's rows of one head's gradient, which start at a place in their tile.
 template <class T, int kColumns>
-__device__ __forceinline__ void store_gradient(const WarpTile<16, kColumns>& gradient, const Matrix<T>& target,
+__device__ __forceinline__ void store_gradient(auto& staging, const WarpTile<16, kColumns>& gradient, const Matrix<T>& target,
                                                const Tile& tile, int place, int head, int dim,
                                                int first_column = 0) {
-  store_rows(gradient, tile.rows - place, dim - first_column,
+  staging.store(gradient, tile.rows - place, dim - first_column,
              [&](int row) { return target[tile.first_row + place + row] + head * dim + first_column; });
 }
 
@@ -196,7 +197,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     query_grad(const __grid_constant__ AttentionGradOperands<T> op, TileScheduler scheduler,
                const __grid_constant__ OperandPairMaps queries,
                const __grid_constant__ OperandPairMaps keys) {
-  using Side = QuerySide<kDim>;
+  using Side = QuerySide<T, kDim>;
   using Share = typename Side::Share;
   constexpr int kKeys = Side::kStreamed;
   auto& shared = aligned_shared_memory<typename Side::Shared>();
@@ -231,7 +232,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
       ForwardResults<T, kDim> results[2];
 #pragma unroll
       for (int i = 0; i < 2; ++i) results[i].load(op, pair, my_first + Scores::row(i));
-      const auto& kept = shared.kept.receive(share.kept_index(round));
+      const auto& kept = shared.kept.receive(round, share);
       const auto statistic_of = [&](int i) {
         const int place = my_first + Scores::row(i);
         const QueryStatistic statistic = results[i].statistic(kept.mixed, place % kGroupRows);
@@ -255,7 +256,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
         mask_keys(scores, op, pair.tile, block * kKeys, [&](int row) { return my_first + row; });
         scores.for_each([&](float& score, int i, int) { score = weight_of(score, op.scale, mine[i].shift); });
         await_after(scores, shared.streamed, index, d_weights);
-        if (block + 1 == blocks.end) shared.kept.release(share.kept_index(round));
+        if (block + 1 == blocks.end) shared.kept.release(round, share);
 
         scores.for_each(
             [&](float& weight, int i, int j) { weight *= d_weights.values[i][j] - mine[i].delta; });
@@ -267,7 +268,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
       await_wgmma<0>(d_queries, d_scores);
       shared.streamed.release(index - 1);
       d_queries.for_each([&](float& value, int, int) { value *= op.scale; });
-      store_gradient(d_queries, op.d_q, pair.tile, my_first, pair.head, dim, share.first_column());
+      store_gradient(shared.staging, d_queries, op.d_q, pair.tile, my_first, pair.head, dim, share.first_column());
     });
   };
   specialise<40>(
@@ -277,13 +278,13 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
 // By a warpgroup: both gradients of its own keys. `index` counts the streamed blocks.
 template <int kDim, class T>
-__device__ __forceinline__ void sum_both(typename KeySide<kDim>::Shared& shared, const AttentionGradOperands<T>& op,
+__device__ __forceinline__ void sum_both(typename KeySide<T, kDim>::Shared& shared, const AttentionGradOperands<T>& op,
                                          const Pair& pair, unsigned round, unsigned& index, int group) {
-  constexpr int kQueries = KeySide<kDim>::kStreamed;
-  const typename KeySide<kDim>::Share share{group};
+  constexpr int kQueries = KeySide<T, kDim>::kStreamed;
+  const typename KeySide<T, kDim>::Share share{group};
   const int my_first = share.first_row_of_warp();
   const Span seeing = op.queries_seeing(pair.tile, 0, pair.tile.rows);
-  const auto& kept = shared.kept.receive(share.kept_index(round));
+  const auto& kept = shared.kept.receive(round, share);
   WarpTile<16, kDim> d_keys{};
   WarpTile<16, kDim> d_values{};
   Fragments<16, kQueries, T> weights{};
@@ -312,21 +313,21 @@ __device__ __forceinline__ void sum_both(typename KeySide<kDim>::Shared& shared,
     commit_wgmma();
     if (++head == op.group) head = 0, first += kQueries;
   }
-  shared.kept.release(share.kept_index(round));
+  shared.kept.release(round, share);
   await_wgmma<0>(d_values, weights, d_keys, d_scores);
   if (index != first_index) shared.streamed.release(index - 1);
   scale_key_rows(d_keys, op.scale, op, pair.tile, my_first);
-  store_gradient(d_keys, op.d_k, pair.tile, my_first, pair.head, op.heads.dim);
+  store_gradient(shared.staging, d_keys, op.d_k, pair.tile, my_first, pair.head, op.heads.dim);
   scale_key_rows(d_values, 1, op, pair.tile, my_first);
-  store_gradient(d_values, op.d_v, pair.tile, my_first, pair.head, op.heads.dim);
+  store_gradient(shared.staging, d_values, op.d_v, pair.tile, my_first, pair.head, op.heads.dim);
 }
 
 // By a warpgroup: one gradient of the keys that both share. Each waits for its own products, and the other's
 // keep the tensor cores busy meanwhile.
 template <int kDim, class T>
-__device__ __forceinline__ void sum_one(typename KeySide<kDim>::Shared& shared, const AttentionGradOperands<T>& op,
+__device__ __forceinline__ void sum_one(typename KeySide<T, kDim>::Shared& shared, const AttentionGradOperands<T>& op,
                                         const Pair& pair, unsigned round, unsigned& index, int group) {
-  using Side = KeySide<kDim>;
+  using Side = KeySide<T, kDim>;
   constexpr int kQueries = Side::kStreamed;
   const typename Side::Share share{group};
   const bool of_values = group == 0;
@@ -334,7 +335,7 @@ __device__ __forceinline__ void sum_one(typename KeySide<kDim>::Shared& shared, 
   const int first_column = pair.head % Side::kColumnParts * kMostColumns;
   auto& handover = shared.weights[my_first / 16];
   const Span seeing = op.queries_seeing(pair.tile, 0, pair.tile.rows);
-  const auto& keys = shared.kept.receive(share.kept_index(round));
+  const auto& keys = shared.kept.receive(round, share);
   WarpTile<16, kMostColumns> gradient{};
   for (int first = seeing.first, head = 0; first < seeing.end; ++index) {
     const auto& other = shared.streamed.receive(index);
@@ -366,9 +367,9 @@ __device__ __forceinline__ void sum_one(typename KeySide<kDim>::Shared& shared, 
     shared.streamed.release(index);
     if (++head == op.group) head = 0, first += kQueries;
   }
-  shared.kept.release(share.kept_index(round));
+  shared.kept.release(round, share);
   scale_key_rows(gradient, of_values ? 1 : op.scale, op, pair.tile, my_first);
-  store_gradient(gradient, of_values ? op.d_v : op.d_k, pair.tile, my_first, pair.head / Side::kColumnParts,
+  store_gradient(shared.staging, gradient, of_values ? op.d_v : op.d_k, pair.tile, my_first, pair.head / Side::kColumnParts,
                  op.heads.dim, first_column);
 }
 
@@ -377,7 +378,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     key_value_grad(const __grid_constant__ AttentionGradOperands<T> op, TileScheduler scheduler,
                    const __grid_constant__ OperandPairMaps keys,
                    const __grid_constant__ OperandPairMaps queries) {
-  using Side = KeySide<kDim>;
+  using Side = KeySide<T, kDim>;
   using Share = typename Side::Share;
   constexpr int kQueries = Side::kStreamed;
   auto& shared = aligned_shared_memory<typename Side::Shared>();
@@ -421,8 +422,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 void add_wgmma_attention_grad(Steps& steps, const Device& device, const AttentionProblem& problem) {
   const Tensor counters = add_counters<2>(steps, device);
   for_wgmma_head(problem, [&]<class T, int kDim>(HeadType<T, kDim>) {
-    using Queries = QuerySide<kDim>;
-    using Keys = KeySide<kDim>;
+    using Queries = QuerySide<T, kDim>;
+    using Keys = KeySide<T, kDim>;
     const auto queries = [&](int tokens) {
       return std::array{head_boxes<kDim>(problem.q, tokens), head_boxes<kDim>(problem.d_out, tokens)};
     };

@@ -13,6 +13,10 @@ struct PipelineState {
   int stage = 0;
   int phase = 0;
 
+  __device__ static PipelineState after(unsigned items, int stages) {
+    return {static_cast<int>(items % stages), static_cast<int>(items / stages)};
+  }
+
   __device__ void advance(int stages) {
     if (++stage == stages) stage = 0, ++phase;
   }
@@ -54,25 +58,27 @@ class Pipeline {
   Barrier empty_[kMostStages];
 };
 
+// Where a producer puts an item, and the barrier at which it then arrives.
+template <class Item>
+struct Slot {
+  Item& item;
+  Barrier& filled;
+};
+
 // A pipeline with an item for each stage. The producer and each consumer count passing items from zero.
 template <class Item, int kStages>
 class RingBuffer {
  public:
-  struct Slot {
-    Item& item;
-    Barrier& filled;
-  };
-
   __device__ void init(int consumers) {
     for (int stage = 0; stage < kStages; ++stage) pipeline_.init(stage, consumers);
   }
 
-  __device__ Slot reserve(unsigned index) {
-    return {items_[index % kStages], pipeline_.acquire(state_of(index))};
+  __device__ Slot<Item> reserve(unsigned index) {
+    return {items_[index % kStages], pipeline_.acquire(PipelineState::after(index, kStages))};
   }
 
   __device__ Item& receive(unsigned index) {
-    pipeline_.wait(state_of(index));
+    pipeline_.wait(PipelineState::after(index, kStages));
     return items_[index % kStages];
   }
 
@@ -89,10 +95,6 @@ class RingBuffer {
   }
 
  private:
-  __device__ static PipelineState state_of(unsigned index) {
-    return {static_cast<int>(index % kStages), static_cast<int>(index / kStages)};
-  }
-
   Item items_[kStages];
   Pipeline<kStages> pipeline_;
 };

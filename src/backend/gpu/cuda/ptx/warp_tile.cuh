@@ -91,4 +91,40 @@ __device__ __forceinline__ void store_rows(const WarpTile<kRows, kCols>& tile, i
   }
 }
 
+// A row in shared memory. The 16 bytes of padding put eight consecutive rows in different banks.
+template <int kCols, class T = Bf16>
+struct alignas(16) SharedRow {
+  T values[kCols + 8];
+};
+
+// The same by way of shared rows that are this warp's own.
+template <int kRows, int kCols, int kStaged, class T, class Address>
+__device__ __forceinline__ void store_rows(const WarpTile<kRows, kCols>& tile, SharedRow<kStaged, T>* staging,
+                                           int count, int width, Address address) {
+  constexpr int kLanesInRow = kStaged / 8;
+  const unsigned lane = opaque(lane_index());
+  const int column = lane % kLanesInRow * 8;
+#pragma unroll
+  for (int done = 0; done < kCols; done += kStaged) {
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kRows / 8; ++i) {
+#pragma unroll
+      for (int j = 0; j < kStaged / 4; j += 2) {
+        const float* pair = &tile.values[i][done / 4 + j];
+        store(staging[tile.row(i)].values + tile.col(j), Floats<2>{pair[0], pair[1]});
+      }
+    }
+    __syncwarp();
+#pragma unroll
+    for (int first = 0; first < kRows; first += kWave / kLanesInRow) {
+      const int row = first + lane / kLanesInRow;
+      if (row < count && done + column < width) {
+        *reinterpret_cast<uint4*>(address(row) + done + column) =
+            *reinterpret_cast<uint4*>(staging[row].values + column);
+      }
+    }
+  }
+}
+
 }  // namespace tonic::gpu
