@@ -181,7 +181,8 @@ void add_attention_cases(OpCases& cases) {
     for (const int window : {0, 100}) {
       const std::string name = fmt::format("{}x{}x{}_window_{}", heads.query, heads.kv, heads.dim, window);
       cases.add("attention", name, attention, heads, window, std::vector{1, 63, 65, 200});
-      cases.add(window == 0 ? "paged_attention" : "fp8_cache", name, paged_attention, heads, window, window != 0);
+      cases.add(window == 0 ? "paged_attention" : "fp8_cache", name, paged_attention, heads, window,
+                window != 0);
     }
   }
   cases.add("qkv_extras", "4x2x256", qkv_extras, Heads{4, 2, 256}, 64);

@@ -11,9 +11,10 @@ namespace tonic {
 namespace {
 
 // Cases by a part of their names. The first are slow in the reference, and reach no kernel that others miss.
-constexpr std::string_view kSlowCases[] = {
-    "300x768", "2x20011", "2500x40",    "many_rows", "4x192x64", "600x144",     "4x72x2880", "8x4x32",
-    "20x1x8",  "2x1x258", "window_130", "3000x32",   "33x5x5",   "sample_5003", "x136x2064", "100x6000", "4x2x176", "1x1x320", "attend_330", "attend_70"};
+constexpr std::string_view kSlowCases[] = {"300x768",    "2x20011",   "2500x40", "many_rows",   "4x192x64",
+                                           "600x144",    "4x72x2880", "8x4x32",  "20x1x8",      "2x1x258",
+                                           "window_130", "3000x32",   "33x5x5",  "sample_5003", "x136x2064",
+                                           "100x6000",   "4x2x176",   "1x1x320", "attend_330",  "attend_70"};
 constexpr std::string_view kF32Cases[] = {"5x64",  "37x101",   "19x67x129", "37x21x19",
                                           "3x1x6", "3x3x7x10", "5x3x1x21"};
 

@@ -58,8 +58,8 @@ INSTANTIATE_TEST_SUITE_P(
     Half, Ops,
     testing::Combine(testing::ValuesIn(device_names()), testing::Values(DType::f16),
                      testing::ValuesIn(op_cases_named({"softmax_37", "rope_3", "glu_apart_3", "norm_300",
-                                                       "attend_30", "attend_140", "attend_540", "attend_330", "attend_70",
-                                                       "layer_norm_37", "cross_entropy_37"}))),
+                                                       "attend_30", "attend_140", "attend_540", "attend_330",
+                                                       "attend_70", "layer_norm_37", "cross_entropy_37"}))),
     DeviceTestName());
 
 class SlowAttention : public DeviceTest<> {};
@@ -80,7 +80,8 @@ TEST_P(SlowAttention, IsAnnouncedOnce) {
   EXPECT_EQ(said_of("attention_3x1x6"), "");
 }
 
-INSTANTIATE_TEST_SUITE_P(, SlowAttention, testing::Values(std::tuple<std::string, DType>(gpu_kind(), DType::bf16)),
+INSTANTIATE_TEST_SUITE_P(, SlowAttention,
+                         testing::Values(std::tuple<std::string, DType>(gpu_kind(), DType::bf16)),
                          DeviceTestName());
 
 class Products : public DeviceTest<> {};

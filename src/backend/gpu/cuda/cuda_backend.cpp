@@ -27,8 +27,8 @@ struct AttentionFamily {
 
   bool takes(const AttentionProblem& problem) const {
     const int dim = problem.heads.dim;
-    return size_of(problem.out.dtype) == 2 && dim % dim_multiple == 0 && dim <= kWidestHead && problem.scale > 0 &&
-           (problem.cache.dtype != DType::fp8 || dim % 16 == 0);
+    return size_of(problem.out.dtype) == 2 && dim % dim_multiple == 0 && dim <= kWidestHead &&
+           problem.scale > 0 && (problem.cache.dtype != DType::fp8 || dim % 16 == 0);
   }
 };
 

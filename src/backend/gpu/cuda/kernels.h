@@ -8,10 +8,8 @@
 
 namespace tonic::gpu {
 
-// Of those that attention on tensor cores takes.
-constexpr int kWidestHead = 512;
-
-// On any card, for heads that are a multiple of 16 bytes, in f16 too. The scale is positive.
+// On any card, for heads of up to kWidestHead that are a multiple of 16 bytes, in f16 too. The scale is
+// positive.
 Kernel prepare_mma_decoding(const Device& device, const Attention& op);
 void add_mma_attention(Steps& steps, const Device& device, const AttentionProblem& problem);
 void add_mma_attention_grad(Steps& steps, const Device& device, const AttentionProblem& problem);

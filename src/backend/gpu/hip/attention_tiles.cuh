@@ -5,7 +5,7 @@
 // instructions' a. Scores therefore come out with a kept line in each lane, which is the layout of b: they
 // go on to weigh the streamed rows without leaving their registers.
 //
-// Heads are padded to kDim, which is 64 or 128.
+// Heads are padded to 64 or 128 columns, and wider ones are cut into Strips of 128.
 
 #include "backend/gpu/floats.cuh"
 #include "backend/gpu/hip/panel.cuh"
@@ -15,6 +15,47 @@ namespace tonic::gpu {
 
 constexpr int kBlockRows = 64;
 constexpr int kChunkElements = 8;
+
+template <class Build>
+void for_mfma_head(const AttentionProblem& problem, const Build& build) {
+  for_head_type<64, 128, kWidestHead>(problem, build);
+}
+
+// Neither LDS nor the registers hold a wide head, so both sides pass through them a strip at a time, and the
+// scores add up over the strips in order. Along the grid's z axis, a thread block sums one strip of the
+// results. Each of these finds the scores anew.
+template <int kDim>
+struct Strips {
+  static constexpr int kWidth = std::min(kDim, 128);
+  static constexpr bool kAreSeveral = kDim > kWidth;
+
+  static dim3 spread(dim3 blocks, const AttentionProblem& problem) {
+    blocks.z = ceil_div(problem.heads.dim, kWidth);
+    return blocks;
+  }
+
+  // A strip goes by its first column.
+  __device__ static int mine() { return kAreSeveral ? blockIdx.z * kWidth : 0; }
+  __device__ static bool is_last(int strip) { return strip == (count() - 1) * kWidth; }
+
+  // A pipeline() through each strip of each step. keep(strip) loads the kept lines.
+  template <class Keep, class Fetch, class Put, class Use>
+  __device__ __forceinline__ static void stream(Span steps, Keep keep, Fetch fetch, Put put, Use use) {
+    int fetched = 0;
+    if (!kAreSeveral) keep(0);
+    pipeline(
+        steps.first * count(), steps.end * count(),
+        [&](int i) { fetch(i / count(), fetched = i % count() * kWidth); },
+        [&] {
+          if (kAreSeveral) keep(fetched);
+          put(fetched);
+        },
+        [&](int i) { use(i / count(), i % count() * kWidth); });
+  }
+
+ private:
+  __device__ static int count() { return kAreSeveral ? gridDim.z : 1; }
+};
 
 // The blocks that hold some positions. Where queries outnumber keys, the first have negative positions.
 __device__ __forceinline__ Span blocks_holding(Span positions) {
@@ -28,10 +69,10 @@ template <int kDim>
 struct KeptLine {
   Chunk parts[kDim / 32];
 
-  __device__ __forceinline__ void load(const void* row, int dim) {
+  __device__ __forceinline__ void load(const void* row, int dim, int strip) {
 #pragma unroll
     for (int part = 0; part < kDim / 32; ++part) {
-      const int chunk = part * kQuarters + my_quarter();
+      const int chunk = strip / kChunkElements + part * kQuarters + my_quarter();
       parts[part] =
           chunk * kChunkElements < dim ? load_chunk(static_cast<const Chunk*>(row) + chunk) : Chunk{};
     }
@@ -88,10 +129,10 @@ struct Mixture {
   }
 
   template <class T>
-  __device__ __forceinline__ void store(T* row, int dim) const {
+  __device__ __forceinline__ void store(T* row, int dim, int strip) const {
 #pragma unroll
     for (int i = 0; i < kDim / kMfmaLines; ++i) {
-      const int first = i * kMfmaLines + 4 * my_quarter();
+      const int first = strip + i * kMfmaLines + 4 * my_quarter();
       if (first < dim)
         store_unaligned(row + first, Stored<T, 4>(each<4>([&](int j) { return tiles[i][j]; })));
     }
@@ -125,10 +166,14 @@ class DottedRows {
       panels_[patch.chunk() / kStepChunks].at(line + i, patch.chunk() % kStepChunks) = patch.rows[i];
   }
 
-  // For kCount kept lines. Each sum runs along the head, in order.
+  // For kCount kept lines. Each sum runs along the head, in order, and goes on from the strips before.
   template <int kCount = 1>
-  __device__ __forceinline__ void dot(const KeptLine<kDim>* kept, BlockScores* scores) {
+  __device__ __forceinline__ void dot(const KeptLine<kDim>* kept, BlockScores* scores, int strip) {
     constexpr int kTiles = BlockScores::kTiles;
+#pragma unroll
+    for (int line = 0; line < kCount; ++line) {
+      if (strip == 0) scores[line] = {};
+    }
     for_fragments<kDim / 32 * kTiles>(
         [&](int i) {
           return panels_[i / kTiles / kStepHalves].fragment(0, i % kTiles, i / kTiles % kStepHalves);
@@ -182,9 +227,7 @@ class BlockPair {
   using Held = std::conditional_t<sizeof(Element) == 1, uint64_t, Chunk>;
 
  public:
-  __device__ BlockPair(Span wanted, int dim)
-      : wanted_(wanted),
-        column_(Widened::chunk() * kChunkElements < dim ? Widened::chunk() * kChunkElements : 0) {}
+  __device__ BlockPair(Span wanted, int dim) : wanted_(wanted), dim_(dim) {}
 
   // The block's other threads have no share.
   __device__ static bool is_mine() { return threadIdx.x < 2 * kDim; }
@@ -194,12 +237,16 @@ class BlockPair {
     return max(min(block * kBlockRows + Widened::first_row() + i, wanted_.end - 1), wanted_.first);
   }
 
-  // row(which, position) points into either tensor.
+  // Of the first tensor, or of both. row(which, position) points into either.
   template <class Row>
-  __device__ __forceinline__ void fetch(int block, Row row) {
+  __device__ __forceinline__ void fetch(int block, int strip, Row row, bool both = true) {
+    const int column = strip + Widened::chunk() * kChunkElements;
 #pragma unroll
-    for (int i = 0; i < 2 * Widened::kRows; ++i)
-      held_[i / 4][i % 4] = load_unaligned<Held>(row(i / 4, position(block, i % 4)) + column_);
+    for (int i = 0; i < 2 * Widened::kRows; ++i) {
+      if (i < Widened::kRows || both)
+        held_[i / 4][i % 4] =
+            load_unaligned<Held>(row(i / 4, position(block, i % 4)) + (column < dim_ ? column : 0));
+    }
   }
 
   __device__ __forceinline__ Widened operator[](int which) const {
@@ -218,7 +265,7 @@ class BlockPair {
   }
 
   Span wanted_;
-  int column_;
+  int dim_;
   Held held_[2][Widened::kRows];
 };
 

@@ -56,7 +56,7 @@ std::string platform_of(const hipDeviceProp_t& properties) {
 }
 
 bool suits_mfma(const AttentionProblem& problem) {
-  return problem.out.dtype != DType::f32 && problem.heads.dim % 8 == 0 && problem.heads.dim <= 128 &&
+  return problem.out.dtype != DType::f32 && problem.heads.dim % 8 == 0 && problem.heads.dim <= kWidestHead &&
          problem.scale > 0;
 }
 

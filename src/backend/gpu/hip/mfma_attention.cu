@@ -61,11 +61,12 @@ class RunningSoftmax {
   float sum_ = 0;           // Of this lane's weights only.
 };
 
-// The next two are where keys and values come from. They are asked for the blocks in order.
+// The next two are where keys and values come from. They are asked for the blocks in order, and
+// fetch only the strip of the values that this thread block mixes.
 template <class T, int kDim>
 class FromBatch {
  public:
-  BlockPair<T, kDim> pair;
+  BlockPair<T, Strips<kDim>::kWidth> pair;
 
   __device__ FromBatch(const AttentionOperands<T>& op, Matrix<T> /*cache*/, const PackedQueries<T>& queries,
                        Span keys)
@@ -73,8 +74,10 @@ class FromBatch {
         rows_{op.k.from(op.key_origin(queries.tile), queries.kv_head),
               op.v.from(op.key_origin(queries.tile), queries.kv_head)} {}
 
-  __device__ __forceinline__ void fetch(int block) {
-    pair.fetch(block, [&](int which, int position) { return rows_[which][position]; });
+  __device__ __forceinline__ void fetch(int block, int strip) {
+    pair.fetch(
+        block, strip, [&](int which, int position) { return rows_[which][position]; },
+        strip == Strips<kDim>::mine());
   }
 
  private:
@@ -85,7 +88,7 @@ class FromBatch {
 template <class Cached, int kDim>
 class FromPages {
  public:
-  BlockPair<Cached, kDim> pair;
+  BlockPair<Cached, Strips<kDim>::kWidth> pair;
 
   __device__ FromPages(const AttentionOperands<Bf16>& op, Matrix<Cached> cache,
                        const PackedQueries<Bf16>& queries, Span keys)
@@ -96,11 +99,12 @@ class FromPages {
         pages_(op.page_table + queries.tile.first_page),
         page_(page_of(blocks_holding(keys).first)) {}
 
-  __device__ __forceinline__ void fetch(int block) {
-    pair.fetch(block, [&](int which, unsigned position) {
+  __device__ __forceinline__ void fetch(int block, int strip) {
+    const auto row = [&](int which, unsigned position) {
       return cached_head(cache_, heads_.dim, page_, which * heads_.kv + kv_head_, position % kPageTokens);
-    });
-    page_ = page_of(block + 1);
+    };
+    pair.fetch(block, strip, row, strip == Strips<kDim>::mine());
+    if (Strips<kDim>::is_last(strip)) page_ = page_of(block + 1);
   }
 
  private:
@@ -115,14 +119,15 @@ class FromPages {
 
 template <class T, int kDim>
 struct KeysThenValues {
-  DottedRows<T, kDim> keys;
-  MixedRows<T, kDim> values;
+  DottedRows<T, Strips<kDim>::kWidth> keys;
+  MixedRows<T, Strips<kDim>::kWidth> values;
 };
 
 // A wave has kCount lines in each lane.
 template <class T, int kDim, int kCount, template <class, int> class Source, class Cached>
 __global__ void __launch_bounds__(kWaves* kWave, 2)
     mfma_attention(const AttentionOperands<T> op, Matrix<Cached> cache) {
+  using Head = Strips<kDim>;
   constexpr int kWaveRows = kCount * kMfmaLines;
   auto& shared = shared_memory<KeysThenValues<T, kDim>>();
   const float exponent_scale = op.scale * kLog2E;
@@ -135,26 +140,28 @@ __global__ void __launch_bounds__(kWaves* kWave, 2)
     const Span my_blocks = has_work ? blocks_holding(mine(0).keys_seen(kWaveRows)) : Span{};
     Source<Cached, kDim> source(op, cache, queries, keys);
 
-    KeptLine<kDim> kept[kCount];
+    KeptLine<Head::kWidth> kept[kCount];
+    BlockScores scores[kCount];
     RunningSoftmax softmax[kCount];
-    Mixture<kDim> mixtures[kCount];
+    Mixture<Head::kWidth> mixtures[kCount];
+    Head::stream(
+        blocks_holding(keys),
+        [&](int strip) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) kept[i].load(mine(i).query(my_line()), op.heads.dim);
-
-    pipeline(
-        blocks_holding(keys).first, blocks_holding(keys).end,
-        [&](int block) {
-          if (source.pair.is_mine()) source.fetch(block);
+          for (int i = 0; i < kCount; ++i) kept[i].load(mine(i).query(my_line()), op.heads.dim, strip);
         },
-        [&] {
+        [&](int block, int strip) {
+          if (source.pair.is_mine()) source.fetch(block, strip);
+        },
+        [&](int strip) {
           if (!source.pair.is_mine()) return;
           shared.keys.put(source.pair[0]);
-          shared.values.put(source.pair[1]);
+          if (strip == Head::mine()) shared.values.put(source.pair[1]);
         },
-        [&](int block) {
+        [&](int block, int strip) {
           if (block < my_blocks.first || block >= my_blocks.end) return;
-          BlockScores scores[kCount];
-          shared.keys.template dot<kCount>(kept, scores);
+          shared.keys.template dot<kCount>(kept, scores, strip);
+          if (!Head::is_last(strip)) return;
 #pragma unroll
           for (int i = 0; i < kCount; ++i) {
             mask_keys(scores[i], op, queries.tile, block, [&](int line) { return mine(i).place(line); });
@@ -168,8 +175,9 @@ __global__ void __launch_bounds__(kWaves* kWave, 2)
     for (int i = 0; i < kCount; ++i) {
       const auto [factor, log_sum] = softmax[i].finish(exponent_scale, op.sink(mine(i).head(my_line())));
       mixtures[i].scale(factor);
-      if (my_line() < mine(i).count()) mixtures[i].store(mine(i).output(my_line()), op.heads.dim);
-      if (my_quarter() == 0) mine(i).report(my_line(), log_sum);
+      if (my_line() < mine(i).count())
+        mixtures[i].store(mine(i).output(my_line()), op.heads.dim, Head::mine());
+      if (my_quarter() == 0 && Head::mine() == 0) mine(i).report(my_line(), log_sum);
     }
   });
 }
@@ -180,7 +188,8 @@ Kernel bind_attention(const Device& device, const AttentionProblem& problem) {
   const dim3 all = packed_blocks(problem, kDecoding ? 1 : Tile::kRows, kWaves * kCount * kMfmaLines);
   return bind_kernel(kDecoding ? "mfma_decode_attention" : "mfma_attention", device,
                      mfma_attention<T, kDim, kCount, Source, Cached>,
-                     {all, kWaves * kWave, sizeof(KeysThenValues<T, kDim>)}, problem, problem.cache);
+                     {Strips<kDim>::spread(all, problem), kWaves * kWave, sizeof(KeysThenValues<T, kDim>)},
+                     problem, problem.cache);
 }
 
 template <int kDim, class Cached>
@@ -193,7 +202,7 @@ Kernel bind_paged_attention(const Device& device, const AttentionProblem& proble
 }  // namespace
 
 void add_mfma_attention(Steps& steps, const Device& device, const AttentionProblem& problem) {
-  for_head_type<64, 128>(problem, [&]<class T, int kDim>(HeadType<T, kDim>) {
+  for_mfma_head(problem, [&]<class T, int kDim>(HeadType<T, kDim>) {
     if (!problem.cache) return steps.add(bind_attention<T, kDim, 2, FromBatch, T>(device, problem));
     steps.add(problem.cache.dtype == DType::fp8 ? bind_paged_attention<kDim, Fp8>(device, problem)
                                                 : bind_paged_attention<kDim, Bf16>(device, problem));

@@ -35,7 +35,8 @@ struct KeyBlock {
 
 template <class T, int kDim>
 __global__ void __launch_bounds__(kThreads) mfma_query_grad(const AttentionGradOperands<T> op) {
-  auto& shared = shared_memory<KeyBlock<T, kDim>>();
+  using Head = Strips<kDim>;
+  auto& shared = shared_memory<KeyBlock<T, Head::kWidth>>();
   const int head = blockIdx.x;
   const int dim = op.heads.dim;
 
@@ -47,34 +48,37 @@ __global__ void __launch_bounds__(kThreads) mfma_query_grad(const AttentionGradO
         mine.count() > 0 ? blocks_holding(op.keys_seen(tile, mine.first, mine.count())) : Span{};
     const HeadRows<T> sources[] = {op.k.from(op.key_origin(tile), head / op.heads.group()),
                                    op.v.from(op.key_origin(tile), head / op.heads.group())};
-    BlockPair<T, kDim> pair(keys, dim);
+    BlockPair<T, Head::kWidth> pair(keys, dim);
 
-    KeptLine<kDim> query;
-    KeptLine<kDim> d_out;
-    query.load(op.q.at(row, head), dim);
-    d_out.load(op.d_out[row] + head * dim, dim);
+    KeptLine<Head::kWidth> query;
+    KeptLine<Head::kWidth> d_out;
+    BlockScores scores;
+    BlockScores d_scores;
     const QueryStatistic statistic = op.statistics[head][row];
-    Mixture<kDim> d_query;
+    Mixture<Head::kWidth> d_query;
 
-    pipeline(
-        blocks_holding(keys).first, blocks_holding(keys).end,
-        [&](int block) {
-          if (pair.is_mine())
-            pair.fetch(block, [&](int which, int position) { return sources[which][position]; });
+    Head::stream(
+        blocks_holding(keys),
+        [&](int strip) {
+          query.load(op.q.at(row, head), dim, strip);
+          d_out.load(op.d_out[row] + head * dim, dim, strip);
         },
-        [&] {
+        [&](int block, int strip) {
+          if (pair.is_mine())
+            pair.fetch(block, strip, [&](int which, int position) { return sources[which][position]; });
+        },
+        [&](int strip) {
           if (!pair.is_mine()) return;
           shared.keys.put(pair[0]);
-          shared.mixed_keys.put(pair[0]);
           shared.values.put(pair[1]);
+          if (strip == Head::mine()) shared.mixed_keys.put(pair[0]);
         },
-        [&](int block) {
+        [&](int block, int strip) {
           if (block < my_blocks.first || block >= my_blocks.end) return;
-          BlockScores scores;
-          BlockScores d_scores;
-          shared.keys.dot(&query, &scores);
+          shared.keys.dot(&query, &scores, strip);
+          shared.values.dot(&d_out, &d_scores, strip);
+          if (!Head::is_last(strip)) return;
           mask_keys(scores, op, tile, block, [&](int line) { return mine.place(line); });
-          shared.values.dot(&d_out, &d_scores);
           scores.update([&](float score, int) { return weight_of(score, op.scale, statistic.shift); });
           d_scores.update([&](float d_weight, int) { return d_weight - statistic.delta; });
           d_scores.multiply(scores);
@@ -82,7 +86,7 @@ __global__ void __launch_bounds__(kThreads) mfma_query_grad(const AttentionGradO
         });
 
     d_query.scale(op.scale);
-    if (my_line() < mine.count()) d_query.store(op.d_q[row] + head * dim, dim);
+    if (my_line() < mine.count()) d_query.store(op.d_q[row] + head * dim, dim, Head::mine());
   });
 }
 
@@ -96,7 +100,8 @@ struct QueryBlock {
 
 template <class T, int kDim>
 __global__ void __launch_bounds__(kThreads) mfma_key_value_grad(const AttentionGradOperands<T> op) {
-  auto& shared = shared_memory<QueryBlock<T, kDim>>();
+  using Head = Strips<kDim>;
+  auto& shared = shared_memory<QueryBlock<T, Head::kWidth>>();
   const int kv_head = blockIdx.x;
   const int group = op.heads.group();
   const int dim = op.heads.dim;
@@ -111,14 +116,14 @@ __global__ void __launch_bounds__(kThreads) mfma_key_value_grad(const AttentionG
     const Span seeing_mine = op.is_hidden(row) ? Span{} : op.queries_seeing(tile, mine.place(my_line()));
     const Span seeing_all{op.queries_seeing(tile, mine.place(kMfmaLines - 1)).first,
                           op.queries_seeing(tile, mine.first).end};
-    BlockPair<T, kDim> pair(queries, dim);
+    BlockPair<T, Head::kWidth> pair(queries, dim);
 
-    KeptLine<kDim> key;
-    KeptLine<kDim> value;
-    key.load(op.k.at(row, kv_head), dim);
-    value.load(op.v.at(row, kv_head), dim);
-    Mixture<kDim> d_key;
-    Mixture<kDim> d_value;
+    KeptLine<Head::kWidth> key;
+    KeptLine<Head::kWidth> value;
+    BlockScores scores;
+    BlockScores d_scores;
+    Mixture<Head::kWidth> d_key;
+    Mixture<Head::kWidth> d_value;
 
     // Lane l has the statistic of the block's l-th query, for which LDS has no room.
     QueryStatistic fetched(0, 0);
@@ -129,32 +134,37 @@ __global__ void __launch_bounds__(kThreads) mfma_key_value_grad(const AttentionG
 
     // Step s is head s % group of the (s / group)-th block.
     const auto block_of = [&](int step) { return blocks_holding(queries).first + step / group; };
-    pipeline(
-        0, blocks_holding(queries).count() * group,
-        [&](int step) {
+    Head::stream(
+        {0, blocks_holding(queries).count() * group},
+        [&](int strip) {
+          key.load(op.k.at(row, kv_head), dim, strip);
+          value.load(op.v.at(row, kv_head), dim, strip);
+        },
+        [&](int step, int strip) {
           const int head = kv_head * group + step % group;
           const int position =
               max(min(block_of(step) * kBlockRows + lane_index(), queries.end - 1), queries.first);
           fetched = op.statistics[head][origin + position];
           if (!pair.is_mine()) return;
           const HeadRows<T> q = op.q.from(origin + queries.first, head);
-          pair.fetch(block_of(step), [&](int which, int position) {
+          pair.fetch(block_of(step), strip, [&](int which, int position) {
             return which == 0 ? q[position - queries.first] : op.d_out[origin + position] + head * dim;
           });
         },
-        [&] {
+        [&](int strip) {
           current = fetched;
           if (!pair.is_mine()) return;
           shared.queries.put(pair[0]);
-          shared.mixed_queries.put(pair[0]);
           shared.d_out.put(pair[1]);
+          if (strip != Head::mine()) return;
+          shared.mixed_queries.put(pair[0]);
           shared.mixed_d_out.put(pair[1]);
         },
-        [&](int step) {
+        [&](int step, int strip) {
           const int block = block_of(step);
           if (block < my_blocks.first || block >= my_blocks.end) return;
-          BlockScores scores;
-          shared.queries.dot(&key, &scores);
+          shared.queries.dot(&key, &scores, strip);
+          if (!Head::is_last(strip)) return shared.d_out.dot(&value, &d_scores, strip);
           if (op.key_mask != nullptr || !covers(seeing_all, block))
             scores.mask(block * kBlockRows, seeing_mine);
           scores.update([&](float score, int query) {
@@ -162,8 +172,7 @@ __global__ void __launch_bounds__(kThreads) mfma_key_value_grad(const AttentionG
           });
           shared.mixed_d_out.mix(&scores, &d_value);
 
-          BlockScores d_scores;
-          shared.d_out.dot(&value, &d_scores);
+          shared.d_out.dot(&value, &d_scores, strip);
           d_scores.update(
               [&](float d_weight, int query) { return d_weight - of_query(current.delta, query); });
           d_scores.multiply(scores);
@@ -172,23 +181,24 @@ __global__ void __launch_bounds__(kThreads) mfma_key_value_grad(const AttentionG
 
     if (my_line() >= mine.count()) return;
     d_key.scale(op.scale);
-    d_key.store(op.d_k[row] + kv_head * dim, dim);
-    d_value.store(op.d_v[row] + kv_head * dim, dim);
+    d_key.store(op.d_k[row] + kv_head * dim, dim, Head::mine());
+    d_value.store(op.d_v[row] + kv_head * dim, dim, Head::mine());
   });
 }
 
 }  // namespace
 
 void add_mfma_attention_grad(Steps& steps, const Device& device, const AttentionProblem& problem) {
-  const auto blocks_for = [&](const HeadTensor& side) {
-    return blocks(side.heads, tiles_in_grid(problem, side));
-  };
   add_query_statistics(steps, device, problem);
-  for_head_type<64, 128>(problem, [&]<class T, int kDim>(HeadType<T, kDim>) {
+  for_mfma_head(problem, [&]<class T, int kDim>(HeadType<T, kDim>) {
+    constexpr int kWidth = Strips<kDim>::kWidth;
+    const auto blocks_for = [&](const HeadTensor& side) {
+      return Strips<kDim>::spread(blocks(side.heads, tiles_in_grid(problem, side)), problem);
+    };
     steps.add(bind_kernel("mfma_query_grad", device, mfma_query_grad<T, kDim>,
-                          {blocks_for(problem.q), kThreads, sizeof(KeyBlock<T, kDim>)}, problem));
+                          {blocks_for(problem.q), kThreads, sizeof(KeyBlock<T, kWidth>)}, problem));
     steps.add(bind_kernel("mfma_attention_grad", device, mfma_key_value_grad<T, kDim>,
-                          {blocks_for(problem.k), kThreads, sizeof(QueryBlock<T, kDim>)}, problem));
+                          {blocks_for(problem.k), kThreads, sizeof(QueryBlock<T, kWidth>)}, problem));
   });
 }
 

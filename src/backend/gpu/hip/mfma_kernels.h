@@ -15,7 +15,7 @@ Kernel prepare_tiled_gemm(const Device& device, const GemmProblem& product);
 // For what a Linear in bf16 can be.
 Kernel prepare_skinny_gemm(const Device& device, const GemmProblem& product);
 
-// For bf16 or f16, a positive scale, and head dimensions that are a multiple of eight, up to 128.
+// For bf16 or f16, a positive scale, and head dimensions that are a multiple of eight, up to kWidestHead.
 void add_mfma_attention(Steps& steps, const Device& device, const AttentionProblem& problem);
 void add_mfma_attention_grad(Steps& steps, const Device& device, const AttentionProblem& problem);
 

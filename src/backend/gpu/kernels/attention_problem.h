@@ -7,6 +7,9 @@
 
 namespace tonic::gpu {
 
+// Wider heads than this have only the general kernels.
+constexpr int kWidestHead = 512;
+
 // Queries, keys or values. The layout is always given.
 struct HeadTensor {
   Tensor tensor;

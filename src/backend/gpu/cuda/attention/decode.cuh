@@ -271,8 +271,8 @@ __device__ __forceinline__ FoldedQuery<kDim> load_query(const Operands<T>& op, c
   return query;
 }
 
-// Leaves the scores in the upper rows. Half way along the head, the sums move to the rows that hold the rest of
-// the query, so each is still one chain in order.
+// Leaves the scores in the upper rows. Half way along the head, the sums move to the rows that hold the rest
+// of the query, so each is still one chain in order.
 template <class T, int kDim>
 __device__ __forceinline__ WarpTile<16, kRunKeys> score_run(const FoldedQuery<kDim>& query,
                                                             RunRows<T, kDim>& keys) {
@@ -287,7 +287,8 @@ __device__ __forceinline__ WarpTile<16, kRunKeys> score_run(const FoldedQuery<kD
         load_fragments(codes, rows.address(Place(lane_index(), 0), Place(0, 16 * k)));
 #pragma unroll
         for (int n = 0; n < 4; ++n)
-          add_half_block(scores, 0, n, query.words[0][k], {widen_fp8<0, 1>(codes[n]), widen_fp8<2, 3>(codes[n])});
+          add_half_block(scores, 0, n, query.words[0][k],
+                         {widen_fp8<0, 1>(codes[n]), widen_fp8<2, 3>(codes[n])});
       }
     } else {
       add_products<Bf16, kDim / 2, false>(scores, left_in_registers(query), keys.from(0, half * kDim / 2));

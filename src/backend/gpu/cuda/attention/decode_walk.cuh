@@ -129,7 +129,8 @@ Kernel prepare_walk(const Device& device, const Attention& op) {
   return for_cache<kDims...>(op, [&]<class T>(T, auto dim) {
     constexpr int kBlock = keys_in_block(kMostKeys, dim());
     const auto kernel = decode_attention<T, dim(), kBlock>;
-    const Grid grid{grid_of(op, 1), (kScorers<kBlock> + kMixers) * kWave, sizeof(WalkLayout<T, dim(), kBlock>)};
+    const Grid grid{grid_of(op, 1), (kScorers<kBlock> + kMixers) * kWave,
+                    sizeof(WalkLayout<T, dim(), kBlock>)};
     leave_shared_for_others(kernel);
     return bind_kernel("decode_attention", device, kernel, grid, op);
   });

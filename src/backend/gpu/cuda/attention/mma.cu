@@ -1,6 +1,6 @@
-// Flash attention on mma.sync, in the order of online_softmax.cuh. A block keeps 128 queries of one KV head, 32
-// for each warp. With heads of 256 it keeps 64 queries, and with heads of 512 it keeps 32. A block of values
-// arrives while the keys are scored, and the next keys while the values are mixed.
+// Flash attention on mma.sync, in the order of online_softmax.cuh. A block keeps 128 queries of one KV head,
+// 32 for each warp. With heads of 256 it keeps 64 queries, and with heads of 512 it keeps 32. A block of
+// values arrives while the keys are scored, and the next keys while the values are mixed.
 
 #include "backend/gpu/cuda/attention/mma.cuh"
 #include "backend/gpu/cuda/kernels.h"
@@ -41,8 +41,8 @@ __device__ __forceinline__ void put_run(Rows& tile, int row, int column, uint4 l
 
 // Like start_copy(), from an FP8 cache. Each run of codes lands where its first eight values belong.
 template <int kDim, class RowsFrom>
-__device__ __forceinline__ void start_copy_of_codes(SharedTile<Bf16, kMmaKeyBlock<kDim>, kDim>& tile, int first,
-                                                    int end, int dim, RowsFrom rows_from) {
+__device__ __forceinline__ void start_copy_of_codes(SharedTile<Bf16, kMmaKeyBlock<kDim>, kDim>& tile,
+                                                    int first, int end, int dim, RowsFrom rows_from) {
   const HeadRows<Fp8> page = rows_from(max(min(first + tile.template my_first_row<kWarps>(), end - 1), 0));
   for_my_runs(tile, [&](int row, int column) {
     start_small_copy(&tile.at(row, column), page[row % (kMmaKeyBlock<kDim> / kWarps)] + column,
@@ -162,7 +162,8 @@ __global__ void __launch_bounds__(kThreads) forward(const __grid_constant__ Atte
     const auto copied = [&] {
       return mine().from(shared.queries.template my_first_row<kWarps>() - Share::first_row());
     };
-    shared.queries.template start_copy<kWarps>(copied().count(), dim, [&](int row) { return copied().query(row); });
+    shared.queries.template start_copy<kWarps>(copied().count(), dim,
+                                               [&](int row) { return copied().query(row); });
     fetch(OfKeys{}, first_key);
     await_small_copies<0>();
     __syncwarp();
@@ -190,13 +191,16 @@ __global__ void __launch_bounds__(kThreads) forward(const __grid_constant__ Atte
       await(OfValues{});
       const bool is_last = uniformly(first + kKeyBlock >= plan.keys.end);
       if (!is_last) fetch(OfKeys{}, first + kKeyBlock);
-      add_products<T, kKeyBlock, true>(mixed, left_in_registers(weights), shared.values.from(0, Share::first_column()));
+      add_products<T, kKeyBlock, true>(mixed, left_in_registers(weights),
+                                       shared.values.from(0, Share::first_column()));
       if (is_last) break;
     }
 
     softmax.finish(
         mixed, [&](int row) { return op.sink(mine().head(row)); },
-        [&](int row, float log_sum) { if (Share::first_column() == 0) mine().report(row, log_sum); });
+        [&](int row, float log_sum) {
+          if (Share::first_column() == 0) mine().report(row, log_sum);
+        });
     Share::store(mixed, mine().count(), dim, [&](int row) { return mine().output(row); });
   });
 }
@@ -207,7 +211,8 @@ void add_mma_attention(Steps& steps, const Device& device, const AttentionProble
   for_mma_head(problem, [&]<class T, int kDim>(HeadType<T, kDim>) {
     auto kernel = forward<T, T, kDim>;
     if constexpr (std::is_same_v<T, Bf16>) kernel = if_fp8(problem.cache) ? forward<T, Fp8, kDim> : kernel;
-    const Grid grid{packed_blocks(problem, Tile::kRows, WarpShare<kDim>::kBlockRows), kThreads, sizeof(Layout<T, kDim>)};
+    const Grid grid{packed_blocks(problem, Tile::kRows, WarpShare<kDim>::kBlockRows), kThreads,
+                    sizeof(Layout<T, kDim>)};
     steps.add(bind_kernel("mma_attention", device, kernel, grid, problem));
   });
 }

@@ -4,8 +4,8 @@
 // streams the other side past them. Heads are padded with zeros to 64, 128, 256 or 512 columns.
 //
 // These kernels are bound by reading their operands from shared memory, so a warp takes as many rows as its
-// registers can hold the results of. Where they cannot hold those of 16, several warps take the same rows. Each
-// finds all their scores, and sums its own share of the columns.
+// registers can hold the results of. Where they cannot hold those of 16, several warps take the same rows.
+// Each finds all their scores, and sums its own share of the columns.
 
 #include "backend/gpu/cuda/attention/online_softmax.cuh"
 #include "backend/gpu/cuda/ptx/mma.cuh"
@@ -33,7 +33,8 @@ struct WarpShare {
 
   // address(row) is where a row's first column goes.
   template <class Address>
-  __device__ __forceinline__ static void store(const WarpTile<kRows, kColumns>& results, int count, int dim, Address address) {
+  __device__ __forceinline__ static void store(const WarpTile<kRows, kColumns>& results, int count, int dim,
+                                               Address address) {
     store_rows(results, count, dim - first_column(), [&](int row) { return address(row) + first_column(); });
   }
 };

@@ -1,5 +1,6 @@
-// The gradient of flash attention on mma.sync, as the two kernels that AttentionGradOperands describes. Each sum takes
-// the streamed blocks in order, and a key's sum takes each block for all of its query heads before the next.
+// The gradient of flash attention on mma.sync, as the two kernels that AttentionGradOperands describes. Each
+// sum takes the streamed blocks in order, and a key's sum takes each block for all of its query heads before
+// the next.
 
 #include "backend/gpu/cuda/attention/grad.cuh"
 #include "backend/gpu/cuda/attention/mma.cuh"
@@ -148,8 +149,9 @@ struct KeyPlan {
       : tile(my_part<Side>(mirrored(listed), op.heads.kv)),
         kv_head(blockIdx.x % op.heads.kv),
         queries(op.queries_seeing(tile, 0, tile.rows)),
-        seen(op.queries_seeing(tile, Side::first_row()), op.queries_seeing(tile, Side::first_row() + Side::kRows - 1),
-             Side::first_row() < tile.rows, /*has_mask=*/false),
+        seen(op.queries_seeing(tile, Side::first_row()),
+             op.queries_seeing(tile, Side::first_row() + Side::kRows - 1), Side::first_row() < tile.rows,
+             /*has_mask=*/false),
         first_row(op.query_origin(tile) + queries.first),
         first_head(op.q.from(first_row, kv_head * op.group)) {}
 };
@@ -169,8 +171,8 @@ __global__ void __launch_bounds__(kThreads)
     const Tile& tile = plan.tile;
     if (uniformly(tile.rows <= 0)) return;
     if (plan.queries.count() > 0) {
-      kept.start({op.k.from(tile.first_row, plan.kv_head), op.v.from(tile.first_row, plan.kv_head)},
-                 0, tile.rows, dim);
+      kept.start({op.k.from(tile.first_row, plan.kv_head), op.v.from(tile.first_row, plan.kv_head)}, 0,
+                 tile.rows, dim);
     }
 
     // The steps go through a block of queries for each head in the group, and then on to the next block.
@@ -203,8 +205,7 @@ __global__ void __launch_bounds__(kThreads)
     const auto store = [&](auto& gradient, float factor, const Matrix<T>& target) {
       scale_key_rows(gradient, factor, op, tile, my_first);
       T* first = target[tile.first_row + my_first] + plan.kv_head * dim;
-      Side::store(gradient, tile.rows - my_first, dim,
-                    [&](int row) { return first + row * target.cols; });
+      Side::store(gradient, tile.rows - my_first, dim, [&](int row) { return first + row * target.cols; });
     };
     store(d_keys, op.scale, op.d_k);
     store(d_values, 1, op.d_v);

@@ -110,13 +110,14 @@ __device__ void copy_pages(Slot slot, const AttentionOperands<Bf16>& op, const T
       const int row = i / (kDim / 8);
       const int column = i % (kDim / 8) * 8;
       slot.item.chunk(by_hand * kPageTokens + row, column) =
-          row < keys % kPageTokens && column < dim ? *reinterpret_cast<const uint4*>(rows + row * dim + column) : uint4{};
+          row < keys % kPageTokens && column < dim
+              ? *reinterpret_cast<const uint4*>(rows + row * dim + column)
+              : uint4{};
     }
     publish_shared_writes();
   }
   __syncwarp();
-  if (lane_index() == 0)
-    slot.filled.arrive_expecting(sizeof slot.item / kPages * (kPages - (by_hand >= 0)));
+  if (lane_index() == 0) slot.filled.arrive_expecting(sizeof slot.item / kPages * (kPages - (by_hand >= 0)));
 }
 
 }  // namespace tonic::gpu

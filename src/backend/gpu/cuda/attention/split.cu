@@ -222,8 +222,8 @@ __device__ __forceinline__ void score_and_weigh(Layout<T, kDim>& shared, const O
 // last page holds the query's own value and may hold NaN, so it comes by hand.
 template <class T, int kDim>
 __device__ __forceinline__ void fetch_strip(Layout<T, kDim>& shared, const Operands<T>& op,
-                                           const SliceMap& strips, const Query& query,
-                                           const Rounds<kDim>& rounds) {
+                                            const SliceMap& strips, const Query& query,
+                                            const Rounds<kDim>& rounds) {
   using Shared = Layout<T, kDim>;
   using Strip = typename Shared::Strip;
   constexpr unsigned kStages = Shared::kValueStages;
@@ -262,7 +262,8 @@ __device__ __forceinline__ void fetch_strip(Layout<T, kDim>& shared, const Opera
         const int column = lane_index() % kChunks * Strip::kInChunk;
         const bool exists = last_page_key + in_page < query.end_key && first_column + column < op.heads.dim;
         const auto* source = reinterpret_cast<const uint4*>(page + in_page * op.heads.dim + column);
-        if (in_page < kPageTokens) last.at(last_page_key % kRunKeys + in_page, column) = exists ? __ldcg(source) : uint4{};
+        if (in_page < kPageTokens)
+          last.at(last_page_key % kRunKeys + in_page, column) = exists ? __ldcg(source) : uint4{};
       }
       publish_shared_writes();
     }
@@ -338,7 +339,8 @@ Kernel prepare_split_attention(const Device& device, const Attention& op) {
     require_success(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
                     "allow clusters of 16");
     const Tensor rows = op.cache.view(0, op.cache.count() / op.heads.dim, op.heads.dim);
-    return bind_kernel("split_attention", device, kernel, grid, op, SlicesOf{rows, kPageTokens, Shared::kStrip});
+    return bind_kernel("split_attention", device, kernel, grid, op,
+                       SlicesOf{rows, kPageTokens, Shared::kStrip});
   });
 }
 

@@ -98,14 +98,14 @@ struct Ending {
 
   template <class T, int kColumns, int kDim>
   __device__ __forceinline__ void store(WarpTile<16, kColumns>& mixed, const AttentionOperands<T>& op,
-int first_column, Staging<T, kDim>& staging) const {
+                                        int first_column, Staging<T, kDim>& staging) const {
     softmax.finish(
         mixed, [&](int) { return sink; },
         [&](int row, float log_sum) {
           if (op.log_sums && row < rows && first_column == 0) op.log_sums[first_row + row][head] = log_sum;
         });
     staging.store(mixed, rows, op.heads.dim - first_column,
-               [&](int row) { return op.out[first_row + row] + head * op.heads.dim + first_column; });
+                  [&](int row) { return op.out[first_row + row] + head * op.heads.dim + first_column; });
     mixed = {};
     __syncwarp();  // Or the compiler takes the caller's loop to diverge, and builds descriptors lane by lane.
   }
@@ -122,8 +122,10 @@ __device__ __forceinline__ void consume(Layout<T, kDim>& shared, const Attention
   Pair pair = shared.schedule.follow(round);
   if (!pair) return;
 
-  const auto receive_queries = [&] { auto* rows = &shared.queries.receive(round, share); return kIsNarrow<kDim> ? rows : kept(rows);  // Or the compiler would hold a descriptor for each step.
-};
+  const auto receive_queries = [&] {
+    auto* rows = &shared.queries.receive(round, share);
+    return kIsNarrow<kDim> ? rows : kept(rows);  // Or the compiler would hold a descriptor for each step.
+  };
   Span blocks = blocks_of<kKeys>(op.keys_seen(pair.tile, 0, pair.tile.rows));
   const auto* queries = receive_queries();
   const auto* keys = &shared.keys.receive(0);
@@ -208,16 +210,20 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
         fill(shared.queries.reserve(round, Share{group}), queries, group * kGroupRows, pair.head);
     };
     if (kIsNarrow<kDim>) bring_queries();
-    if (!kIsNarrow<kDim> && lane_index() < Share::kRowSets) queries.prefetch<kDim>(lane_index() * kGroupRows, pair.head);
-    stream<T, kDim>(shared.keys, index, op, pair, k, cache, 0, [&] { if (!kIsNarrow<kDim>) bring_queries(); });
+    if (!kIsNarrow<kDim> && lane_index() < Share::kRowSets)
+      queries.prefetch<kDim>(lane_index() * kGroupRows, pair.head);
+    stream<T, kDim>(shared.keys, index, op, pair, k, cache, 0, [&] {
+      if (!kIsNarrow<kDim>) bring_queries();
+    });
   };
   const auto bring_values_or_help = [&](const Pair& pair, unsigned) {
     const bool values = brings_values();  // Otherwise it helps with the keys of an FP8 cache.
-    stream<T, kDim>(values ? shared.values : shared.keys, index, op, pair, v, cache,
-                    values ? op.heads.kv : 0, [] {});
+    stream<T, kDim>(values ? shared.values : shared.keys, index, op, pair, v, cache, values ? op.heads.kv : 0,
+                    [] {});
   };
   specialise<56>(
-      shared, [&] { shared.schedule.template lead<Share::kPairRows>(scheduler, op.tiles, bring_queries_and_keys); },
+      shared,
+      [&] { shared.schedule.template lead<Share::kPairRows>(scheduler, op.tiles, bring_queries_and_keys); },
       [&] { shared.schedule.follow_all(bring_values_or_help); },
       [&](int group) { consume(shared, op, group); }, op.fp8_cache ? kWideningWarps : 2);
 }

@@ -96,7 +96,9 @@ class KeptRows {
     return item(round, share);
   }
 
-  __device__ void release(unsigned round, Share share) { pipelines_[share.row_set()].release(round % kRounds); }
+  __device__ void release(unsigned round, Share share) {
+    pipelines_[share.row_set()].release(round % kRounds);
+  }
 
  private:
   __device__ Item& item(unsigned round, Share share) { return items_[share.row_set()][round % kRounds]; }
@@ -109,7 +111,8 @@ class KeptRows {
 template <class T, int kDim>
 struct Staging {
   template <int kColumns, class Address>
-  __device__ __forceinline__ void store(const WarpTile<16, kColumns>& results, int count, int width, Address address) {
+  __device__ __forceinline__ void store(const WarpTile<16, kColumns>& results, int count, int width,
+                                        Address address) {
     store_rows(results, count, width, address);
   }
 };
@@ -120,7 +123,8 @@ struct Staging<T, kDim> {
   SharedRow<kDim % 64 == 0 ? 64 : 32, T> rows[kConsumerWarps][16];
 
   template <class Address>
-  __device__ __forceinline__ void store(const WarpTile<16, kDim>& results, int count, int width, Address address) {
+  __device__ __forceinline__ void store(const WarpTile<16, kDim>& results, int count, int width,
+                                        Address address) {
     store_rows(results, rows[wave_index()], count, width, address);
   }
 };
@@ -157,7 +161,8 @@ class HeadSource {
   __device__ __forceinline__ void for_copies(Copy copy) const {
     copy(0);
 #pragma unroll 1
-    for (int box = 1; box < (map_.boxes_divide_head ? 1 : BoxTile<kGroupRows, kDim>::kBoxes); ++box) copy(box);
+    for (int box = 1; box < (map_.boxes_divide_head ? 1 : BoxTile<kGroupRows, kDim>::kBoxes); ++box)
+      copy(box);
   }
 
   const HeadMap& map_;
@@ -204,7 +209,8 @@ struct TileScheduler {
     const unsigned count = tiles.count() * kParts;
     if (index >= count * heads) return {.head = -1};
     const unsigned band = min(max(band_tokens / tiles[0].end_position, 1), heads);
-    const unsigned missing = (band - heads % band) % band;  // From the first: a narrow band would end unevenly.
+    const unsigned missing =
+        (band - heads % band) % band;  // From the first: a narrow band would end unevenly.
     const unsigned end_head = (index / count + missing) / band * band + band - missing;
     const unsigned width = min(band, end_head);
     const unsigned first_head = end_head - width;

@@ -60,7 +60,8 @@ struct Layout {
     streamed.init(kConsumerThreads);
   }
 
-  __device__ __forceinline__ void bring_kept(const OperandPairMaps& maps, const Tile& tile, int head, unsigned round) {
+  __device__ __forceinline__ void bring_kept(const OperandPairMaps& maps, const Tile& tile, int head,
+                                             unsigned round) {
     if (lane_index() < 2 * Share::kRowSets) {
       HeadSource(lane_index() % 2 == 0 ? maps.scored : maps.mixed, tile.first_row)
           .prefetch<kDim>(lane_index() / 2 * kGroupRows, head);
@@ -154,11 +155,11 @@ __device__ __forceinline__ void await_after(Result& weights, Streamed& channel, 
 
 // Stores a warp's rows of one head's gradient, which start at a place in their tile.
 template <class T, int kColumns>
-__device__ __forceinline__ void store_gradient(auto& staging, const WarpTile<16, kColumns>& gradient, const Matrix<T>& target,
-                                               const Tile& tile, int place, int head, int dim,
-                                               int first_column = 0) {
+__device__ __forceinline__ void store_gradient(auto& staging, const WarpTile<16, kColumns>& gradient,
+                                               const Matrix<T>& target, const Tile& tile, int place, int head,
+                                               int dim, int first_column = 0) {
   staging.store(gradient, tile.rows - place, dim - first_column,
-             [&](int row) { return target[tile.first_row + place + row] + head * dim + first_column; });
+                [&](int row) { return target[tile.first_row + place + row] + head * dim + first_column; });
 }
 
 // A thread's quarter of the forward pass's results for one query.
@@ -268,7 +269,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
       await_wgmma<0>(d_queries, d_scores);
       shared.streamed.release(index - 1);
       d_queries.for_each([&](float& value, int, int) { value *= op.scale; });
-      store_gradient(shared.staging, d_queries, op.d_q, pair.tile, my_first, pair.head, dim, share.first_column());
+      store_gradient(shared.staging, d_queries, op.d_q, pair.tile, my_first, pair.head, dim,
+                     share.first_column());
     });
   };
   specialise<40>(
@@ -278,8 +280,9 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
 // By a warpgroup: both gradients of its own keys. `index` counts the streamed blocks.
 template <int kDim, class T>
-__device__ __forceinline__ void sum_both(typename KeySide<T, kDim>::Shared& shared, const AttentionGradOperands<T>& op,
-                                         const Pair& pair, unsigned round, unsigned& index, int group) {
+__device__ __forceinline__ void sum_both(typename KeySide<T, kDim>::Shared& shared,
+                                         const AttentionGradOperands<T>& op, const Pair& pair, unsigned round,
+                                         unsigned& index, int group) {
   constexpr int kQueries = KeySide<T, kDim>::kStreamed;
   const typename KeySide<T, kDim>::Share share{group};
   const int my_first = share.first_row_of_warp();
@@ -325,8 +328,9 @@ __device__ __forceinline__ void sum_both(typename KeySide<T, kDim>::Shared& shar
 // By a warpgroup: one gradient of the keys that both share. Each waits for its own products, and the other's
 // keep the tensor cores busy meanwhile.
 template <int kDim, class T>
-__device__ __forceinline__ void sum_one(typename KeySide<T, kDim>::Shared& shared, const AttentionGradOperands<T>& op,
-                                        const Pair& pair, unsigned round, unsigned& index, int group) {
+__device__ __forceinline__ void sum_one(typename KeySide<T, kDim>::Shared& shared,
+                                        const AttentionGradOperands<T>& op, const Pair& pair, unsigned round,
+                                        unsigned& index, int group) {
   using Side = KeySide<T, kDim>;
   constexpr int kQueries = Side::kStreamed;
   const typename Side::Share share{group};
@@ -353,7 +357,8 @@ __device__ __forceinline__ void sum_one(typename KeySide<T, kDim>::Shared& share
       __syncwarp();
       if (lane_index() == 0) slot.filled.arrive();
     } else {
-      products.for_each([&](float& d_weight, int, int j) { d_weight -= other.statistics.deltas[products.col(j)]; });
+      products.for_each(
+          [&](float& d_weight, int, int j) { d_weight -= other.statistics.deltas[products.col(j)]; });
       const auto weights = handover.receive(index).get();
       products.for_each([&](float& d_score, int i, int j) { d_score *= weights.values[i][j]; });
       handover.release(index);
@@ -369,8 +374,8 @@ __device__ __forceinline__ void sum_one(typename KeySide<T, kDim>::Shared& share
   }
   shared.kept.release(round, share);
   scale_key_rows(gradient, of_values ? 1 : op.scale, op, pair.tile, my_first);
-  store_gradient(shared.staging, gradient, of_values ? op.d_v : op.d_k, pair.tile, my_first, pair.head / Side::kColumnParts,
-                 op.heads.dim, first_column);
+  store_gradient(shared.staging, gradient, of_values ? op.d_v : op.d_k, pair.tile, my_first,
+                 pair.head / Side::kColumnParts, op.heads.dim, first_column);
 }
 
 template <class T, int kDim>
@@ -432,10 +437,12 @@ void add_wgmma_attention_grad(Steps& steps, const Device& device, const Attentio
     };
     const TileScheduler::Of of_queries{counters.slice(0, 1), problem.heads, /*keys=*/false};
     const TileScheduler::Of of_keys{counters.slice(1, 1), problem.heads, /*keys=*/true, Keys::kColumnParts};
-    steps.add(bind_persistent<typename Queries::Shared>("query_grad", device, query_grad<T, kDim>, problem, of_queries,
-                                               queries(kGroupRows), keys(Queries::kStreamed)));
-    steps.add(bind_persistent<typename Keys::Shared>("wgmma_attention_grad", device, key_value_grad<T, kDim>, problem,
-                                            of_keys, keys(kGroupRows), queries(Keys::kStreamed)));
+    steps.add(bind_persistent<typename Queries::Shared>("query_grad", device, query_grad<T, kDim>, problem,
+                                                        of_queries, queries(kGroupRows),
+                                                        keys(Queries::kStreamed)));
+    steps.add(bind_persistent<typename Keys::Shared>("wgmma_attention_grad", device, key_value_grad<T, kDim>,
+                                                     problem, of_keys, keys(kGroupRows),
+                                                     queries(Keys::kStreamed)));
   });
 }
 

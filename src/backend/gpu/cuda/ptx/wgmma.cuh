@@ -224,7 +224,8 @@ __device__ __forceinline__ void store_tile(BoxTile<kRows, kCols>& target, int fi
 
 // result[i][j] = a[i] . b[j]
 template <class T, int kCols, int kDim>
-__device__ __forceinline__ void start_dot_rows(WarpTile<16, kCols>& result, const BoxTile<kGroupRows, kDim>& a,
+__device__ __forceinline__ void start_dot_rows(WarpTile<16, kCols>& result,
+                                               const BoxTile<kGroupRows, kDim>& a,
                                                const BoxTile<kCols, kDim>& b) {
   const Descriptor left(a.boxes);
   const Descriptor right(b.boxes);
@@ -248,7 +249,8 @@ __device__ __forceinline__ void start_held_dot_rows(WarpTile<16, kCols>& sums,
   }
 }
 
-// sums[i] += the sum over j of weights[i][j] * (rows[first_row + j] from `first_column` on, where a box starts)
+// sums[i] += the sum over j of weights[i][j] * (rows[first_row + j] from `first_column` on, where a box
+// starts)
 template <int kCols, int kWidth, class T, int kRows, int kDim>
 __device__ __forceinline__ void start_mix_rows(WarpTile<16, kWidth>& sums,
                                                const Fragments<16, kCols, T>& weights,
