@@ -15,8 +15,8 @@ TEST_P(Decoding, AttentionGivesTheBitsOfTheTrainingForward) {
   const int length = !backend().info().is_host && dtype() == DType::bf16 ? 4500 : 170;
   for (const Heads& heads :
        {Heads{4, 2, 128}, {11, 1, 64}, {3, 1, 80}, {8, 2, 256}, {2, 1, 208}, {9, 1, 512}}) {
-    // Elsewhere the same kernel trains and decodes, and one wide head shows as much.
-    if (heads.dim != 64 && heads.dim != 128 && heads.dim != 208 && !is_real_gpu(backend())) continue;
+    // Only CUDA has kernels of its own for decoding the other sizes.
+    if (heads.dim != 64 && heads.dim != 128 && !is_real_gpu(backend())) continue;
     for (const int window : {0, length * 3 / 10}) {
       for (const DType cache_dtype : {dtype(), DType::fp8}) {
         SCOPED_TRACE(

@@ -164,7 +164,8 @@ __global__ void __launch_bounds__(kThreads) mfma_key_value_grad(const AttentionG
           const int block = block_of(step);
           if (block < my_blocks.first || block >= my_blocks.end) return;
           shared.queries.dot(&key, &scores, strip);
-          if (!Head::is_last(strip)) return shared.d_out.dot(&value, &d_scores, strip);
+          if (Head::kAreSeveral) shared.d_out.dot(&value, &d_scores, strip);
+          if (!Head::is_last(strip)) return;
           if (op.key_mask != nullptr || !covers(seeing_all, block))
             scores.mask(block * kBlockRows, seeing_mine);
           scores.update([&](float score, int query) {
@@ -172,7 +173,7 @@ __global__ void __launch_bounds__(kThreads) mfma_key_value_grad(const AttentionG
           });
           shared.mixed_d_out.mix(&scores, &d_value);
 
-          shared.d_out.dot(&value, &d_scores, strip);
+          if (!Head::kAreSeveral) shared.d_out.dot(&value, &d_scores, strip);  // Late, to spare registers.
           d_scores.update(
               [&](float d_weight, int query) { return d_weight - of_query(current.delta, query); });
           d_scores.multiply(scores);

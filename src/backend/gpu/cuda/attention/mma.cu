@@ -201,7 +201,7 @@ __global__ void __launch_bounds__(kThreads) forward(const __grid_constant__ Atte
         [&](int row, float log_sum) {
           if (Share::first_column() == 0) mine().report(row, log_sum);
         });
-    Share::store(mixed, mine().count(), dim, [&](int row) { return mine().output(row); });
+    Share::store(mixed, shared.queries, mine().count(), dim, [&](int row) { return mine().output(row); });
   });
 }
 

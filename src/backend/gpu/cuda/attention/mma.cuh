@@ -31,11 +31,19 @@ struct WarpShare {
   __device__ static int first_row() { return wave_index() / kWarpsInRow * kRows; }
   __device__ static int first_column() { return wave_index() % kWarpsInRow * kColumns; }
 
-  // address(row) is where a row's first column goes.
-  template <class Address>
-  __device__ __forceinline__ static void store(const WarpTile<kRows, kColumns>& results, int count, int dim,
+  // address(row) is where a row's first column goes. A warp that has its rows of the kept tile to itself has
+  // done with them, and stores by way of them.
+  template <class T, class Address>
+  __device__ __forceinline__ static void store(const WarpTile<kRows, kColumns>& results,
+                                               SharedTile<T, kBlockRows, kDim>& kept, int count, int dim,
                                                Address address) {
-    store_rows(results, count, dim - first_column(), [&](int row) { return address(row) + first_column(); });
+    if constexpr (kWarpsInRow == 1) {
+      store_rows(results, reinterpret_cast<SharedRow<kDim / 2, T>*>(kept.chunks[first_row()]), count, dim,
+                 address);
+    } else {
+      store_rows(results, count, dim - first_column(),
+                 [&](int row) { return address(row) + first_column(); });
+    }
   }
 };
 

@@ -131,7 +131,7 @@ __global__ void __launch_bounds__(kThreads) query_grad(const __grid_constant__ A
     pipeline<kStages>(blocks_of<kKeys>(plan.keys).first, blocks_of<kKeys>(plan.keys).end, load, consume);
 
     d_queries.for_each([&](float& value, int, int) { value *= op.scale; });
-    Side::store(d_queries, tile.rows - my_first, op.heads.dim,
+    Side::store(d_queries, kept.queries, tile.rows - my_first, op.heads.dim,
                 [&](int row) { return op.d_q[tile.first_row + my_first + row] + plan.head * op.heads.dim; });
   });
 }
@@ -202,13 +202,14 @@ __global__ void __launch_bounds__(kThreads)
     };
     pipeline<kStages>(0, ceil_div(plan.queries.count(), kQueries) * op.group, load, consume);
 
-    const auto store = [&](auto& gradient, float factor, const Matrix<T>& target) {
+    const auto store = [&](auto& gradient, float factor, auto& staging, const Matrix<T>& target) {
       scale_key_rows(gradient, factor, op, tile, my_first);
       T* first = target[tile.first_row + my_first] + plan.kv_head * dim;
-      Side::store(gradient, tile.rows - my_first, dim, [&](int row) { return first + row * target.cols; });
+      Side::store(gradient, staging, tile.rows - my_first, dim,
+                  [&](int row) { return first + row * target.cols; });
     };
-    store(d_keys, op.scale, op.d_k);
-    store(d_values, 1, op.d_v);
+    store(d_keys, op.scale, kept.keys, op.d_k);
+    store(d_values, 1, kept.values, op.d_v);
   });
 }
 

@@ -26,20 +26,37 @@ struct OperandPairMaps {
   explicit OperandPairMaps(const std::array<HeadBoxes, 2>& boxes) : scored(boxes[0]), mixed(boxes[1]) {}
 };
 
+// Their tokens from a row on. Finding a row takes divisions, which a producer has no time to do for each
+// block.
+struct OperandPairSource {
+  HeadSource scored;
+  HeadSource mixed;
+
+  __device__ OperandPairSource(const OperandPairMaps& maps, int row)
+      : scored(maps.scored, row), mixed(maps.mixed, row) {}
+};
+
 template <int kCount, int kDim>
 struct OperandPair {
   BoxTile<kCount, kDim> scored;
   BoxTile<kCount, kDim> mixed;
 
-  // By a producer warp.
-  __device__ __forceinline__ void start_copy(Barrier& filled, const OperandPairMaps& maps, int row,
-                                             int head) {
+  // By a producer warp. The barrier stays open until meanwhile() has returned.
+  template <class Meanwhile>
+  __device__ __forceinline__ void fill(Barrier& filled, const OperandPairSource& source, int token, int head,
+                                       Meanwhile meanwhile) {
     if (lane_index() == 0) {
-      filled.arrive_expecting(sizeof scored + sizeof mixed);
-      HeadSource(maps.scored, row).start_copy(scored, 0, head, filled);
-      HeadSource(maps.mixed, row).start_copy(mixed, 0, head, filled);
+      source.scored.start_copy(scored, token, head, filled);
+      source.mixed.start_copy(mixed, token, head, filled);
     }
+    meanwhile();
     __syncwarp();
+    if (lane_index() == 0) filled.arrive_expecting(sizeof scored + sizeof mixed);
+  }
+
+  __device__ __forceinline__ void fill(Barrier& filled, const OperandPairSource& source, int token,
+                                       int head) {
+    fill(filled, source, token, head, [] {});
   }
 };
 
@@ -62,13 +79,14 @@ struct Layout {
 
   __device__ __forceinline__ void bring_kept(const OperandPairMaps& maps, const Tile& tile, int head,
                                              unsigned round) {
-    if (lane_index() < 2 * Share::kRowSets) {
-      HeadSource(lane_index() % 2 == 0 ? maps.scored : maps.mixed, tile.first_row)
-          .prefetch<kDim>(lane_index() / 2 * kGroupRows, head);
+    const OperandPairSource source(maps, tile.first_row);
+    if (lane_index() < Share::kRowSets) {
+      source.scored.prefetch<kDim>(lane_index() * kGroupRows, head);
+      source.mixed.prefetch<kDim>(lane_index() * kGroupRows, head);
     }
     for (int group = 0; group < Share::kRowSets; ++group) {
       const auto slot = kept.reserve(round, Share{group});
-      slot.item.start_copy(slot.filled, maps, tile.first_row + group * kGroupRows, head);
+      slot.item.fill(slot.filled, source, group * kGroupRows, head);
     }
   }
 };
@@ -83,28 +101,39 @@ struct QuerySide {
   using Shared = Layout<T, kDim, Share, OperandPair<kStreamed, kDim>, kStages>;
 };
 
-// One warp's weights, on their way to its counterpart in the other warpgroup. Each lane has its own.
+// Takes a warp's weights to its counterpart in the other warpgroup, lane to lane. Both count their blocks.
 template <int kQueries>
-class HandedWeights {
+class Handover {
   using Weights = WarpTile<16, kQueries>;
   using Quads = std::array<float4, sizeof(Weights) / sizeof(float4)>;
 
  public:
-  __device__ __forceinline__ void put(const Weights& weights) {
-    const auto mine = std::bit_cast<Quads>(weights);
-#pragma unroll
-    for (int i = 0; i < mine.size(); ++i) quads_[i][lane_index()] = mine[i];
+  __device__ void init() {
+    given_.init(kWave);
+    taken_.init(kWave);
   }
 
-  __device__ __forceinline__ Weights get() const {
+  __device__ __forceinline__ void give(unsigned index, const Weights& weights) {
+    const auto mine = std::bit_cast<Quads>(weights);
+    taken_.wait(index - 1);
+#pragma unroll
+    for (int i = 0; i < mine.size(); ++i) quads_[i][lane_index()] = mine[i];
+    given_.arrive();
+  }
+
+  __device__ __forceinline__ Weights take(unsigned index) {
     Quads mine;
+    given_.wait(index);
 #pragma unroll
     for (int i = 0; i < mine.size(); ++i) mine[i] = quads_[i][lane_index()];
+    taken_.arrive();
     return std::bit_cast<Weights>(mine);
   }
 
  private:
   float4 quads_[std::tuple_size_v<Quads>][kWave];
+  Barrier given_;
+  Barrier taken_;
 };
 
 template <class T, int kDim>
@@ -117,11 +146,11 @@ struct KeySide {
   using Operands = Layout<T, kDim, Share, QueryBlock<kStreamed, kDim>, kStages>;
 
   struct WithHandover : Operands {
-    RingBuffer<HandedWeights<kStreamed>, 1> weights[kWarpgroup / kWave];
+    Handover<kStreamed> handovers[kWarpgroup / kWave];
 
     __device__ void init() {
       Operands::init();
-      for (auto& channel : weights) channel.init(kWave);
+      for (auto& handover : handovers) handover.init();
     }
   };
 
@@ -207,11 +236,11 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
   const auto stream = [&](const Pair& pair, unsigned) {
     const Span blocks = blocks_of<kKeys>(op.keys_seen(pair.tile, 0, pair.tile.rows));
-    const int origin = op.key_origin(pair.tile);
+    const OperandPairSource source(keys, op.key_origin(pair.tile));
     const int kv_head = pair.head / op.heads.group();
     for (int block = blocks.first; block < blocks.end; ++block) {
       const auto slot = shared.streamed.reserve(index++);
-      slot.item.start_copy(slot.filled, keys, origin + block * kKeys, kv_head);
+      slot.item.fill(slot.filled, source, block * kKeys, kv_head);
     }
   };
 
@@ -337,7 +366,7 @@ __device__ __forceinline__ void sum_one(typename KeySide<T, kDim>::Shared& share
   const bool of_values = group == 0;
   const int my_first = share.first_row_of_warp();
   const int first_column = pair.head % Side::kColumnParts * kMostColumns;
-  auto& handover = shared.weights[my_first / 16];
+  auto& handover = shared.handovers[my_first / 16];
   const Span seeing = op.queries_seeing(pair.tile, 0, pair.tile.rows);
   const auto& keys = shared.kept.receive(round, share);
   WarpTile<16, kMostColumns> gradient{};
@@ -352,16 +381,12 @@ __device__ __forceinline__ void sum_one(typename KeySide<T, kDim>::Shared& share
     if (of_values) {
       mask_queries(products, op, pair.tile, my_first, first);
       weigh_queries(products, op.scale, other.statistics);
-      const auto slot = handover.reserve(index);
-      slot.item.put(products);
-      __syncwarp();
-      if (lane_index() == 0) slot.filled.arrive();
+      handover.give(index, products);
     } else {
       products.for_each(
           [&](float& d_weight, int, int j) { d_weight -= other.statistics.deltas[products.col(j)]; });
-      const auto weights = handover.receive(index).get();
+      const auto weights = handover.take(index);
       products.for_each([&](float& d_score, int i, int j) { d_score *= weights.values[i][j]; });
-      handover.release(index);
     }
     __syncwarp();
     Fragments<16, kQueries, T> factors(products);
@@ -391,18 +416,22 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
   const auto stream = [&](const Pair& pair, unsigned) {
     const Span seeing = op.queries_seeing(pair.tile, 0, pair.tile.rows);
-    const int end_row = op.query_origin(pair.tile) + seeing.end;
+    const int first_row = op.query_origin(pair.tile) + seeing.first;
     const int first_head = pair.head / Side::kColumnParts * op.group;
-    for (int row = end_row - seeing.count(); row < end_row; row += kQueries) {
+    const OperandPairSource source(queries, first_row);
+    for (int done = 0; done < seeing.count(); done += kQueries) {
 #pragma unroll 1
       for (int head = first_head; head < first_head + op.group; ++head) {
         const auto slot = shared.streamed.reserve(index++);
-#pragma unroll 1
-        for (int query = lane_index(); query < kQueries; query += kWave)
-          slot.item.statistics.start_copy(query, op.statistics[head] + row, end_row - row);
-        slot.filled.hold_for_small_copies();
-        __syncwarp();
-        slot.item.start_copy(slot.filled, queries, row, head);
+        slot.item.fill(slot.filled, source, done, head, [&] {
+#pragma unroll 2
+          for (int first = 0; first < kQueries; first += kWave) {
+            if (const int query = first + lane_index(); query < kQueries)
+              slot.item.statistics.start_copy(query, op.statistics[head] + first_row + done,
+                                              seeing.count() - done);
+          }
+          slot.filled.hold_for_small_copies();
+        });
       }
     }
   };
