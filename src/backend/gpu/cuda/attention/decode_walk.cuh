@@ -113,8 +113,11 @@ __device__ __forceinline__ void mix(WalkLayout<T, kDim, kBlock>& shared, const O
   write_output(op, query, softmax, mixed, sink, first_column);
 }
 
+// The smaller SMs have shared memory for only one thread block of wide heads, so it may use all their
+// registers.
 template <class T, int kDim, int kBlock>
-__global__ void __launch_bounds__((kScorers<kBlock> + kMixers) * kWave, 2)
+__global__ void __launch_bounds__((kScorers<kBlock> + kMixers) * kWave,
+                                  kDim > 128 ? kResidentLargestBlocks : 2)
     decode_attention(const __grid_constant__ Operands<T> op) {
   auto& shared = shared_memory<WalkLayout<T, kDim, kBlock>>();
   admit_next_kernel(op);
