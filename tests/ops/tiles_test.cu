@@ -66,7 +66,7 @@ __global__ void multiply(const __grid_constant__ TensorMap a, const __grid_const
     const Rows& rows = shared.streamed.receive(block);
     WarpTile<16, kBlock> dots;
     begin_wgmma(dots);
-    start_dot_rows(dots, kept, 0, rows);
+    start_dot_rows<Bf16>(dots, kept, rows);
     commit_wgmma();
     await_wgmma<0>(dots);
     Fragments weights(dots);
