@@ -1,6 +1,7 @@
 #include "flags.h"
 
 #include "bench/kernels.h"
+#include "bench/rl.h"
 #include "bench/train.h"
 #include "checkpoint/presets.h"
 #include "commands.h"
@@ -24,7 +25,8 @@ constexpr const char* kTrainExamples = R"(Running the same command again resumes
   tonic train --config tiny --data stories.txt --output-dir runs/tiny
   tonic train --config small --arch llama --data 'corpus/*.jsonl' --steps 2000 --output-dir runs/small
   tonic train --model runs/small --data notes/ --lr 1e-4 --output-dir runs/notes
-  tonic train --model HuggingFaceTB/SmolLM2-135M-Instruct --lora 16 --data chats.jsonl --output-dir runs/chat)";
+  tonic train --model HuggingFaceTB/SmolLM2-135M-Instruct --lora 16 --data chats.jsonl --output-dir runs/chat
+  tonic train --model runs/chat --objective grpo --reward number --data sums.jsonl --output-dir runs/sums)";
 
 template <class Count>
 CLI::Option* add_count(CLI::App& command, const char* flag, Count& value, const char* help,
@@ -49,7 +51,7 @@ void add_data_flags(CLI::App& command, DataSpec& data) {
 
 void add_train(CLI::App& app, int& status) {
   const auto [command, options] =
-      add_command<TrainOptions>(app, "train", "Train a model from scratch, or fine-tune one",
+      add_command<TrainOptions>(app, "train", "Train a model from scratch, fine-tune one, or post-train it",
                                 [&status](const TrainOptions& chosen) { status = run_train(chosen); });
   add_text(command, "--config", options.config, "PRESET|FILE",
            "A YAML file, or start from scratch with one of " + preset_names());
@@ -60,6 +62,13 @@ void add_train(CLI::App& app, int& status) {
   add_text(command, "--model", options.model, "MODEL",
            "Fine-tune this model: all its weights, or adapters with --lora")
       ->excludes(arch, tokenizer);
+  add_text(command, "--teacher", options.teacher, "MODEL",
+           "The model to learn from, with --objective distill");
+  add_list(command, "--reward", options.rewards.built_in, "NAME",
+           "With --objective grpo: exact, number, pattern=REGEX, json[=SCHEMA] or length[=TOKENS]. May be "
+           "repeated");
+  add_list(command, "--reward-command", options.rewards.commands, "COMMAND",
+           "A program that reads a JSON line for each reply and writes its reward. May be repeated");
   add_data_flags(command, options.data);
   command.get_option("--data")->required(false);  // The YAML file may name it.
   command
@@ -80,7 +89,7 @@ void add_train(CLI::App& app, int& status) {
         ->type_name(choice == nullptr         ? "N"
                     : choice->choices.empty() ? "TEXT"
                                               : std::string(choice->choices))
-        ->group("Settings");
+        ->group(setting.objectives.empty() ? "Settings" : "Post-training");
   }
   command.footer(kTrainExamples);
 }
@@ -249,6 +258,21 @@ void add_bench_train(CLI::App& bench) {
   command.footer("Example:\n  tonic bench train small --arch llama --batch 64 --seq 1024 --profile");
 }
 
+void add_bench_rl(CLI::App& bench) {
+  const auto [command, options] =
+      add_command<BenchRlOptions>(bench, "rl", "Time a step of GRPO, sampling included", run_bench_rl);
+  add_model_or_preset_argument(command, options.model, options.arch);
+  add_count(command, "--batch", options.batch, "Replies in a step [64]");
+  add_count(command, "--group-size", options.group_size, "Replies to each prompt [8]");
+  add_count(command, "--seq", options.seq, "Tokens in a prompt [64]");
+  add_count(command, "--max-tokens", options.max_tokens, "Tokens in every reply [64]");
+  add_count(command, "--steps", options.steps, "Steps to take the median of [3]");
+  command.add_flag("--json", options.json, "Print the result as JSON");
+  add_device_flags(command, options.device);
+  command.footer(
+      "Example:\n  tonic bench rl qwen3-0.6b --batch 256 --group-size 8 --seq 256 --max-tokens 512");
+}
+
 }  // namespace
 
 void add_device_flags(CLI::App& command, DeviceOptions& flags) {
@@ -357,6 +381,7 @@ int run_command_line(int argc, char** argv) {
   CLI::App& bench = *app.add_subcommand("bench", "Measure speed")->require_subcommand(1);
   add_bench_kernels(bench);
   add_bench_train(bench);
+  add_bench_rl(bench);
   add_inference_commands(app, bench);
   app.footer(kExamples);
 

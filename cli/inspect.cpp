@@ -137,7 +137,7 @@ std::string describe_training(const Model& whole, const Method& method, StepPlan
     const int64_t in_pass = sent_bytes(keeping.gradient_pass());
     text += fmt::format(kRow, plan.zero, format_bytes(keeping.bytes() - keeping.activation_bytes()),
                         format_bytes(keeping.bytes()), format_bytes(recomputing.bytes()),
-                        format_bytes(in_pass + sent_bytes(keeping.update())),
+                        format_bytes(in_pass + sent_bytes(keeping.update_pass())),
                         plan.zero < 2 ? "nothing" : format_bytes(in_pass));
   }
   return text;
@@ -187,7 +187,7 @@ void run_inspect(const InspectOptions& options) {
   OpTable ops;
   if (options.pass == "train") {
     ops.count(keeping.gradient_pass(), keeping.plan().seq_len);
-    ops.count(keeping.update(), keeping.plan().seq_len);
+    ops.count(keeping.update_pass(), keeping.plan().seq_len);
   } else {
     Pool pool(*backend);
     ops.count(serving_step(pool, model, options.batch, length, options.pass == "decode"), length);

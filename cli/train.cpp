@@ -47,6 +47,10 @@ class StopSignals final : public StopRequests {
 void print_outcome(const TrainingOutcome& outcome) {
   const RunState& state = outcome.state;
   print_line(fmt::format("Trained {} steps: {}", state.step, (outcome.folder / "latest").string()));
+  if (state.held_out_reward && state.initial_reward) {
+    print_line(fmt::format("Held-out reward {:.3f}, from {:.3f} before the first step",
+                           *state.held_out_reward, *state.initial_reward));
+  }
   if (state.held_out_loss && state.initial_loss) {
     print_line(fmt::format("Held-out loss {:.3f} nats, from {:.3f} before the first step",
                            *state.held_out_loss, *state.initial_loss));

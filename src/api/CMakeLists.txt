@@ -9,14 +9,6 @@ target_link_options(tonic_kernels PRIVATE LINKER:--version-script=${CMAKE_CURREN
 set_target_properties(tonic_kernels PROPERTIES
   EXPORT_NAME kernels SOVERSION 0 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
-# What is linked into the library.
-foreach(part core ops backend_cpu cpu_portable cpu_avx2 cpu_avx512 cpu_avx512_bf16 program)
-  if(TARGET tonic_${part})
-    set_target_properties(tonic_${part} PROPERTIES POSITION_INDEPENDENT_CODE ON)
-    target_compile_options(tonic_${part} PRIVATE -fno-semantic-interposition)
-  endif()
-endforeach()
-
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/Tonic)
 write_basic_package_version_file(TonicConfigVersion.cmake COMPATIBILITY SameMinorVersion)
 install(TARGETS tonic_kernels EXPORT Tonic COMPONENT kernels)

@@ -1,3 +1,3 @@
 tonic_layer(bench
-  SOURCES inference.cpp kernels.cpp masks.cpp model_work.cpp op_table.cpp serve.cpp train.cpp workload.cpp
+  SOURCES inference.cpp kernels.cpp masks.cpp model_work.cpp op_table.cpp rl.cpp serve.cpp train.cpp workload.cpp
   USES runtime)

@@ -128,7 +128,7 @@ void run_bench_train(const BenchTrainOptions& options) {
   if (!ceilings) return;
   OpTable table;
   table.profile(trainer->gradient_pass(), plan.seq_len, plan.passes());
-  table.profile(trainer->update(), plan.seq_len);
+  table.profile(trainer->update_pass(), plan.seq_len);
   fmt::print(options.json ? stderr : stdout, "Ceilings: {:.0f} GB/s and {:.3f} TFLOP/s\n{}",
              ceilings->bytes / 1e9, ceilings->flops / 1e12, table.timings(ceilings));
 }

@@ -140,6 +140,45 @@ void z_loss(Rig& rig, int64_t rows, int64_t vocabulary) {
                         .z_loss = 0.5});
 }
 
+// The first row has no target, and the others have weights of either sign.
+std::pair<Tensor, Tensor> targets_and_weights(Rig& rig, int64_t rows, int64_t vocabulary) {
+  std::vector<double> ids = rig.random_ids(rows, vocabulary);
+  ids.front() = -1;
+  return {rig.given(DType::i32, rows, ids), rig.floats(rig.wide(), rows, 1)};
+}
+
+void weighted_cross_entropy(Rig& rig, int64_t rows, int64_t vocabulary) {
+  const auto [targets, weights] = targets_and_weights(rig, rows, vocabulary);
+  rig.emit(CrossEntropy{.logits = rig.expect("d_logits", rig.activations(rows, vocabulary, 2), 1),
+                        .targets = targets,
+                        .gradient_scale = weights,
+                        .logprobs = rig.expect("logprobs", rig.poisoned(rig.wide(), rows, 1), 0),
+                        .temperature = 1.5});
+}
+
+void divergence(Rig& rig, int64_t rows, int64_t vocabulary, float beta) {
+  constexpr float kTemperature = 1.5;
+  const std::pair given = targets_and_weights(rig, rows, vocabulary);
+  const auto column = [&] { return rig.poisoned(rig.wide(), rows, 1); };
+  const auto log_sums = [&](const Tensor& logits) {
+    return rig.emit(CrossEntropy{logits, given.first, {}, column(), column(), 0, kTemperature}).log_sums;
+  };
+  const Tensor logits = rig.activations(rows, vocabulary, 2);
+  const Tensor teacher = rig.activations(rows, vocabulary + 3, 2);
+  Divergence op = rig.emit(Divergence{logits,
+                                      log_sums(logits),
+                                      teacher,
+                                      log_sums(teacher),
+                                      given.first,
+                                      {},
+                                      rig.expect("scores", column(), 0),
+                                      beta,
+                                      kTemperature});
+  op.gradient_scale = given.second;
+  op.scores = rig.expect("scores beside the gradient", column(), 0);
+  rig.expect("d_logits", rig.emit(op).logits, 1);
+}
+
 // Dropped tokens are infinite, so the result is seen through the log of each row's sum.
 void adjust_logits(Rig& rig, int32_t vocabulary) {
   const std::vector<LogitEdit> edits = {{0, 2}, {1, 0.5}, {2, 3, 4}, {vocabulary - 1, 1, 6}};
@@ -247,6 +286,12 @@ void add_row_cases(OpCases& cases) {
     cases.add("muon", fmt::format("{}x{}x{}", matrices, rows, cols), orthogonalise, matrices, rows, cols);
   }
   cases.add("z_loss", "37x101", z_loss, 37, 101);
+  for (const auto& [rows, width] : {std::pair{37, 101}, {3, 5120}}) {
+    cases.add("weighted_cross_entropy", fmt::format("{}x{}", rows, width), weighted_cross_entropy, rows,
+              width);
+    for (const auto& [name, beta] : {std::pair{"forward", 0.0F}, {"mixed", 0.25F}, {"reverse", 1.0F}})
+      cases.add("divergence", fmt::format("{}_{}x{}", name, rows, width), divergence, rows, width, beta);
+  }
   cases.add("norm", "2500x40", norm, 2500, 40);
   cases.add("residual_norm", "2500x40", residual_norm, 2500, 40);
   for (const auto& [rows, width] : {std::pair{3, 16392}, {2, 40000}}) {  // In strips, or streamed.

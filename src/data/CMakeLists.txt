@@ -3,14 +3,14 @@ find_package(simdjson REQUIRED GLOBAL)
 find_library(ZSTD_LIBRARY zstd REQUIRED)
 
 tonic_layer(data
-  SOURCES cursor.cpp excerpt.cpp in_order.cpp packing.cpp source_stream.cpp tally.cpp token_stream.cpp
-          train_tokenizer.cpp
+  SOURCES cursor.cpp example_set.cpp excerpt.cpp in_order.cpp packing.cpp source_stream.cpp tally.cpp
+          token_stream.cpp train_tokenizer.cpp
           files/byte_stream.cpp files/data_file.cpp files/fingerprint.cpp files/glob.cpp files/selection.cpp
           files/sources.cpp
           formats/json_splitter.cpp formats/python_literal.cpp formats/record_reader.cpp formats/splitter.cpp
           formats/table_splitter.cpp formats/text_splitter.cpp
-          records/chat_record.cpp records/examples.cpp records/record_layout.cpp records/shapes.cpp
-          records/spelled_tokens.cpp records/token_record.cpp
+          records/chat_record.cpp records/examples.cpp records/post_training.cpp records/record_layout.cpp
+          records/shapes.cpp records/spelled_tokens.cpp records/token_record.cpp
   USES chat hub
   PRIVATE ZLIB::ZLIB simdjson::simdjson ${ZSTD_LIBRARY} ${CMAKE_DL_LIBS})
 target_compile_definitions(tonic_data PRIVATE ZLIB_CONST TONIC_PARQUET_MODULE="../lib/tonic/parquet.so")

@@ -19,6 +19,13 @@ enum class DataUse : uint8_t {
   prompts,     // Likewise. A record needs no answer, and each line of a text file is a document.
 };
 
+// What each record must hold.
+enum class RecordForm : uint8_t {
+  document,
+  question,    // As for DataUse::prompts, and it keeps all its fields for a reward to read.
+  preference,  // A chosen answer and a rejected one.
+};
+
 // The data of a job, as the user names it.
 struct DataSpec {
   static constexpr int kVersion = 2;
@@ -48,11 +55,23 @@ struct DataSpec {
   // Where the job writes, if anywhere. Folders and globs leave it out.
   std::string output_folder;
   DataUse use = DataUse::training;
+  RecordForm form = RecordForm::document;
 
   // A run keeps these two from its start: see continue_from().
   // A position of version 1 counts rows of files and held-out documents that were chosen by simpler rules.
   int version = kVersion;
   std::string date;  // YYYY-MM-DD, for the chat templates that write one. Empty for today.
+
+  // The data that `eval_sources` names.
+  DataSpec for_evaluation() const {
+    DataSpec eval = *this;
+    eval.sources = eval_sources;
+    eval.flag_sizes = {};
+    eval.weights = {};
+    eval.use = DataUse::evaluation;
+    if (fields.size() > 1) eval.fields = {};
+    return eval;
+  }
 };
 
 }  // namespace tonic

@@ -136,13 +136,7 @@ struct TokenStream::Parts {
     sources = encoder.open_sources(data);
     trained_sources = std::ssize(sources);
     if (!data.eval_sources.empty()) {
-      DataSpec eval = data;
-      eval.sources = data.eval_sources;
-      eval.flag_sizes = {};
-      eval.weights = {};
-      eval.use = DataUse::evaluation;
-      if (eval.fields.size() > 1) eval.fields = {};
-      std::ranges::move(encoder.open_sources(eval), std::back_inserter(sources));
+      std::ranges::move(encoder.open_sources(data.for_evaluation()), std::back_inserter(sources));
       return;
     }
     for (int64_t index = 0; index < trained_sources && options.held_out_share > 0; ++index) {

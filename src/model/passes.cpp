@@ -10,6 +10,23 @@
 namespace tonic {
 namespace {
 
+// `loss` is the chunk's cross entropy, for which the divergence from the teacher stands in.
+void emit_divergence(Program& program, const CrossEntropy& loss, const TeacherHead& teacher,
+                     int64_t first_row) {
+  const auto log_sums = [&](const Tensor& logits) {
+    const CrossEntropy op{.logits = logits,
+                          .targets = loss.targets,
+                          .logprobs = program.temporary_like(loss.logprobs),
+                          .log_sums = program.temporary_like(loss.logprobs),
+                          .temperature = loss.temperature};
+    return program.emit(op).log_sums;
+  };
+  const Tensor teacher_logits =
+      emit_logits(program, *teacher.model, teacher.hidden.slice(first_row, loss.logits.rows)).values;
+  program.emit(Divergence{loss.logits, log_sums(loss.logits), teacher_logits, log_sums(teacher_logits),
+                          loss.targets, loss.gradient_scale, loss.logprobs, teacher.beta, loss.temperature});
+}
+
 // Emits the head and its loss a chunk at a time, calling after_chunk(first_row, x, logits) on each.
 template <class AfterChunk>
 void emit_loss(Program& program, const Model& model, const Tensor& hidden, const LossHead& head,
@@ -21,11 +38,21 @@ void emit_loss(Program& program, const Model& model, const Tensor& hidden, const
     const int64_t rows = std::min(chunk_rows, hidden.rows - first);
     const Tensor x = hidden.slice(first, rows);
     const auto [logits, cap_grad] = emit_logits(program, model, x);
-    program.emit(CrossEntropy{.logits = logits,
-                              .targets = head.targets.slice(first, rows),
-                              .gradient_scale = gradient_scale,
-                              .logprobs = head.logprobs.slice(first, rows),
-                              .z_loss = head.z_loss});
+    const CrossEntropy loss{
+        .logits = logits,
+        .targets = head.targets.slice(first, rows),
+        .gradient_scale = gradient_scale.rows > 1 ? gradient_scale.slice(first, rows) : gradient_scale,
+        .logprobs = head.logprobs.slice(first, rows),
+        .z_loss = head.z_loss,
+        .temperature = head.temperature};
+    if (head.own_logprobs)
+      program.emit(CrossEntropy{
+          .logits = logits, .targets = loss.targets, .logprobs = head.own_logprobs.slice(first, rows)});
+    if (head.teacher.model != nullptr) {
+      emit_divergence(program, loss, head.teacher, first);
+    } else {
+      program.emit(loss);
+    }
     if (cap_grad && gradient_scale) program.emit(*cap_grad);
     after_chunk(first, x, logits);
   }
@@ -81,6 +108,12 @@ Program scoring_program(const Model& model, const BatchInputs& batch, const Loss
   return all_gather_weights(model, std::move(program));
 }
 
+Program hidden_state_program(const Model& model, const BatchInputs& batch, const Tensor& hidden) {
+  Program program;
+  program.emit(Convert{emit_decoder(program, model, batch, nullptr), hidden});
+  return all_gather_weights(model, std::move(program));
+}
+
 bool balances_experts(const Model& model) {
   return model.spec().balancing_weight > 0 && !model.format().lora &&
          std::ranges::any_of(model.parameters(), &Parameter::routed);
@@ -131,7 +164,7 @@ Program gradient_program(const Model& model, const BatchInputs& batch, const Los
                       device.bf16_weight_gradients ? std::vector<Tensor>{} : std::vector{weight},
                       [&] { emit_loss(program, model, hidden, head, scale, differentiate_chunk); });
 
-  if (balances_experts(model)) seed_balancing(program, model, head, scale, known);
+  if (head.balances && balances_experts(model)) seed_balancing(program, model, head, scale, known);
   append_backward(program, std::move(known), recompute, device);
   for (const auto& [i, stand_in] : stand_ins)
     narrow_to_token_rows(program, *model.weight(model.trained()[i].parameter).tokens, stand_in, gradients[i]);

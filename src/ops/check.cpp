@@ -127,7 +127,7 @@ class ShapeChecker {
     column("targets", op.targets, DType::i32, op.logits.rows);
     column("logprobs", op.logprobs, wide, op.logits.rows);
     if (op.log_sums) like("log_sums", op.log_sums, op.logprobs);
-    if (op.gradient_scale) column("gradient_scale", op.gradient_scale, wide, 1);
+    gradient_scale(op.gradient_scale, op.logprobs);
   }
 
   void operator()(const AdjustLogits& op) const {
@@ -335,6 +335,17 @@ class ShapeChecker {
     if (op.d_up) like("d_up", op.d_up, op.d_out);
   }
 
+  void operator()(const Divergence& op) const {
+    activations("logits", op.logits);
+    shape("teacher_logits", op.teacher_logits, op.logits.dtype, op.logits.rows,
+          std::max(op.logits.cols, op.teacher_logits.cols));
+    column("targets", op.targets, DType::i32, op.logits.rows);
+    column("scores", op.scores, wide_type(op.logits.dtype), op.logits.rows);
+    like("log_sums", op.log_sums, op.scores);
+    like("teacher_log_sums", op.teacher_log_sums, op.scores);
+    gradient_scale(op.gradient_scale, op.scores);
+  }
+
   void operator()(const Convert& op) const {
     state("x", op.x);
     state("out", op.out);
@@ -451,6 +462,10 @@ class ShapeChecker {
   }
 
  private:
+  void gradient_scale(const Tensor& scale, const Tensor& losses) const {
+    if (scale) column("gradient_scale", scale, losses.dtype, scale.rows == 1 ? 1 : losses.rows);
+  }
+
   using Name = std::string_view;
 
   [[noreturn]] void reject(Name name, const Tensor& tensor, std::string_view wanted) const {

@@ -216,7 +216,8 @@ struct SoftCap {
   auto operands() { return std::tie(x, out); }
 };
 
-// log_sums[t] = ln sum exp(logits[t]);  logprobs[t] = logits[t, targets[t]] - log_sums[t]
+// With x = logits / temperature:
+// log_sums[t] = ln sum exp(x[t]);  logprobs[t] = x[t, targets[t]] - log_sums[t]
 //
 // With a gradient_scale, each row of logits is then replaced by the gradient of
 // (z_loss * log_sum^2 - logprob) * scale. A row whose target is negative gives zero for both. On a GPU, one
@@ -225,10 +226,11 @@ struct CrossEntropy {
   static constexpr std::string_view kName = "cross_entropy";
   Tensor logits;
   Tensor targets;         // i32 [tokens, 1]
-  Tensor gradient_scale;  // Optional wide [1, 1]
+  Tensor gradient_scale;  // Optional wide [1, 1], or [tokens, 1] for a scale for each row.
   Tensor logprobs;        // wide [tokens, 1]
   Tensor log_sums;        // Optional wide [tokens, 1]
   float z_loss = 0;
+  float temperature = 1;
 
   auto operands() { return std::tie(logits, targets, gradient_scale, logprobs, log_sums); }
 };

@@ -174,6 +174,29 @@ struct SoftCapGrad {
   auto operands() { return std::tie(d_out, x, d_x); }
 };
 
+// Distillation's loss. Each model's distribution is exp(logits / temperature - log_sums), with the log_sums
+// that CrossEntropy gives. scores[t] is minus the sum of divergence_term() over the student's columns, so
+// that it stands where a log-probability does.
+//
+// With a gradient_scale, each row of logits is then replaced by the gradient of -score * scale. A row whose
+// target is negative gives zero for both.
+struct Divergence {
+  static constexpr std::string_view kName = "divergence";
+  Tensor logits;
+  Tensor log_sums;
+  Tensor teacher_logits;  // It may have more columns.
+  Tensor teacher_log_sums;
+  Tensor targets;         // i32 [tokens, 1]
+  Tensor gradient_scale;  // As CrossEntropy's.
+  Tensor scores;          // wide [tokens, 1]
+  float beta = 1;
+  float temperature = 1;
+
+  auto operands() {
+    return std::tie(logits, log_sums, teacher_logits, teacher_log_sums, targets, gradient_scale, scores);
+  }
+};
+
 // out = x, rounded to nearest. Each of them is wide or bf16.
 struct Convert {
   static constexpr std::string_view kName = "convert";

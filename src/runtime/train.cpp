@@ -3,6 +3,7 @@
 #include "checkpoint/presets.h"
 #include "core/error.h"
 #include "core/sizes.h"
+#include "data/example_set.h"
 #include "runtime/model_source.h"
 #include "train/run/checksums.h"
 #include "train/run/recipe.h"
@@ -24,12 +25,12 @@ TrainingJob job_from_scratch(const TrainOptions& options) {
   return job;
 }
 
-TrainingJob fine_tuning_job(const TrainOptions& options, bool with_lora) {
+TrainingJob fine_tuning_job(const TrainOptions& options, bool with_lora, const std::string& objective) {
   require(options.arch.empty() && options.tokenizer.empty(),
           "a model to fine-tune has its own --arch and --tokenizer");
   const ModelSource source = ModelSource::open(options.model);
   verify_weights(source.folder());
-  const Recipe recipe = fine_tuning_recipe(source.config(), with_lora, options.config);
+  const Recipe recipe = fine_tuning_recipe(source.config(), with_lora, options.config, objective);
   return {.model = recipe.model,
           .settings = recipe.settings,
           .base = source.shared_checkpoint(),
@@ -38,12 +39,60 @@ TrainingJob fine_tuning_job(const TrainOptions& options, bool with_lora) {
           .tokenizer = source.tokenizer_if_any()};
 }
 
+// The two models must mean the same by every id that the student can write.
+void add_teacher(const std::string& name, const std::string& dtype, TrainingJob& job) {
+  const ModelSource teacher = ModelSource::open(name);
+  verify_weights(teacher.folder());
+  require(teacher.spec().vocabulary >= job.model.spec.vocabulary,
+          "the teacher {} has {} tokens, which are fewer than the student's {}", name,
+          teacher.spec().vocabulary, job.model.spec.vocabulary);
+  const std::optional<Tokenizer> theirs = teacher.tokenizer_if_any();
+  const int64_t shared =
+      theirs && job.tokenizer ? std::min(theirs->vocab_size(), job.tokenizer->vocab_size()) : 0;
+  for (int32_t id = 0; id < shared; ++id) {
+    require(theirs->token_bytes(id) == job.tokenizer->token_bytes(id),
+            "the teacher {} has another tokenizer than the student: they differ at token {}", name, id);
+  }
+  job.teacher_weights = teacher.shared_checkpoint();
+  job.teacher = {teacher.spec(), teacher.format(dtype == "f32" ? dtype : "auto").encodings,
+                 static_cast<float>(job.settings.beta)};
+}
+
+// Checks what the objective needs beside its settings, and settles those that follow from others.
+void settle_objective(const TrainOptions& options, TrainingJob& job) {
+  Settings& settings = job.settings;
+  const bool distills = settings.objective == "distill";
+  require(settings.objective == "sft" || job.base != nullptr,
+          "--objective {} starts from trained weights, so it needs --model", settings.objective);
+  require(distills != options.teacher.empty(), "--objective distill and --teacher go together");
+  require(settings.objective != "grpo" || job.rewards.size() > 0,
+          "--objective grpo needs --reward or --reward-command");
+  require(settings.samples_replies() || job.rewards.size() == 0,
+          "a reward needs replies, so it is for --objective grpo, or distill on replies");
+  require(settings.objective != "dpo" || settings.beta > 0, "--objective dpo needs a --beta above 0");
+  require(!distills || settings.beta <= 1, "--objective distill needs a --beta from 0 to 1");
+  require(!distills || settings.z_loss == 0, "--z-loss does not go with --objective distill");
+  if (settings.epsilon_high == Settings::kAutomatic)
+    settings.epsilon_high = settings.loss_type == "cispo" ? 5 : settings.epsilon;
+  if (distills) add_teacher(options.teacher, options.device.dtype, job);
+}
+
+// Only the leader reads data.
+void settle_distillation(TrainingJob& job, const Ranks& ranks) {
+  if (!job.teacher || job.settings.distill_on != "auto") return;
+  const bool on_data = ranks.leads() && job.rewards.size() == 0 && begins_with_document(job.data);
+  job.settings.distill_on = ranks.broadcast(Parcel::of(on_data)).next<bool>() ? "data" : "replies";
+}
+
 // Flags win.
 void fill_in(TrainOptions& options, JobFile file) {
   const auto fill = [](auto& flag, auto& from_file) {
     if (flag.empty()) flag = std::move(from_file);
   };
   fill(options.model, file.model);
+  fill(options.teacher, file.teacher);
+  fill(options.rewards.built_in, file.rewards);
+  fill(options.rewards.commands, file.reward_commands);
   fill(options.chat_template, file.chat_template);
   fill(options.output_dir, file.output_dir);
   if (options.data.sources.empty()) fill(options.data.weights, file.data.weights);
@@ -64,10 +113,14 @@ TrainingJob read_job(TrainOptions options) {
   const auto has_flag = [&](std::string_view name) { return options.settings.contains(name); };
   require(!has_flag("epochs") || !has_flag("steps"), "--epochs rules out --steps");
 
-  TrainingJob job = options.model.empty() ? job_from_scratch(options)
-                                          : fine_tuning_job(options, has_flag("lora") || file.has_lora);
+  const std::string objective = has_flag("objective") ? options.settings.at("objective") : file.objective;
+
+  TrainingJob job = options.model.empty()
+                        ? job_from_scratch(options)
+                        : fine_tuning_job(options, has_flag("lora") || file.has_lora, objective);
   if (has_flag("steps")) job.settings.epochs = 0;
   job.chat_template = options.chat_template;
+  job.rewards = options.rewards;
   job.data = options.data;
   job.data.output_folder = options.output_dir;
   job.folder = options.output_dir;
@@ -75,6 +128,7 @@ TrainingJob read_job(TrainOptions options) {
     const auto text = options.settings.find(setting.name);
     if (text != options.settings.end()) setting.assign(job.settings, text->second, setting.flag());
   }
+  settle_objective(options, job);
   return job;
 }
 
@@ -82,6 +136,7 @@ TrainingJob read_job(TrainOptions options) {
 
 std::optional<TrainingOutcome> train(const TrainOptions& options, const Ranks& ranks, StopRequests& stops) {
   TrainingJob job = leader_first(ranks, [&] { return read_job(options); });
+  settle_distillation(job, ranks);
   const RankDevice device = open_device(options.device, ranks);
   job.dtype =
       training_dtype(options.device.dtype, device.backend->info(), job.model.spec, job.base == nullptr);

@@ -14,6 +14,8 @@ struct TrainOptions {
   std::string arch;
   std::string tokenizer;
   std::string model;
+  std::string teacher;
+  RewardSpecs rewards;
   DataSpec data;
   std::string chat_template;  // A file.
   std::string output_dir;

@@ -89,7 +89,7 @@ TEST_P(Precision, ChangesFarBelowBf16StillAddUp) {
     const double before = length_of(values_of(backend(), weight));
     for (int step = 1; step <= kSteps; ++step) {
       trainer->optimizer().set_controls(adam_controls(settings, step, step));
-      trainer->update().run();
+      trainer->update_pass().run();
     }
     EXPECT_NEAR(1 - length_of(values_of(backend(), weight)) / before, kSteps * kDecay, kSteps * kDecay / 10);
   }

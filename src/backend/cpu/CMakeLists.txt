@@ -1,4 +1,4 @@
-tonic_layer(backend_cpu SOURCES copying.cpp cpu_backend.cpp packing.cpp routing.cpp sampling.cpp USES ops)
+tonic_layer(backend_cpu SOURCES copying.cpp cpu_backend.cpp divergence.cpp packing.cpp routing.cpp sampling.cpp USES ops)
 
 # Compiles the vector kernels into the namespace of one instruction set, with the flags that follow its name.
 function(tonic_cpu_kernels isa)

@@ -5,7 +5,8 @@
 
 namespace tonic::cpu {
 
-// The ops that mostly copy, count or choose. One build of them serves every instruction set.
+// The ops that mostly copy, count or choose, or that share scalar code with the GPUs. One build of them
+// serves every instruction set.
 namespace scalar {
 
 void run(const Gather& op, Job& job);
@@ -16,6 +17,7 @@ void run(const Quantize& op, Job& job);
 void run(const AdjustLogits& op, Job& job);
 void run(const Sample& op, Job& job);
 void run(const TopTokens& op, Job& job);
+void run(const Divergence& op, Job& job);
 void run(const Route& op, Job& job);
 void run(const RouteGrad& op, Job& job);
 void run(const BalanceGrad& op, Job& job);

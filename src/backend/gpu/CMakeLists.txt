@@ -16,7 +16,8 @@ tonic_layer(backend_gpu
           cuda/gemm/streaming.cu cuda/gemm/streaming_integers.cu cuda/gemm/table.cpp cuda/gemm/trial.cu
           delta_net/inputs.cu delta_net/outputs.cu delta_net/problem.cpp delta_net/recurrent.cu
           kernels/adjust_logits.cu kernels/attention_problem.cu kernels/cast.cu kernels/column_sums.cu
-          kernels/cross_entropy.cu kernels/elementwise.cu kernels/gather.cu kernels/general_attention.cu
+          kernels/cross_entropy.cu kernels/divergence.cu kernels/elementwise.cu kernels/gather.cu
+          kernels/general_attention.cu
           kernels/general_gemm.cu kernels/norm.cu kernels/norm_grad.cu kernels/optimizer.cu kernels/orthogonalise.cu
           kernels/qkv_prepare.cu kernels/quantize.cu kernels/relayout.cu kernels/rope.cu kernels/routing.cu
           kernels/sample.cu kernels/softmax.cu
@@ -43,9 +44,8 @@ if(TONIC_HOPPER)
   list(APPEND libraries tonic_hopper)
 endif()
 
-set_target_properties(${libraries} PROPERTIES
-  POSITION_INDEPENDENT_CODE ON  # For the kernel library.
-  UNITY_BUILD OFF)  # Kernels' files have private constants of the same names.
+# Kernels' files have private constants of the same names.
+set_target_properties(${libraries} PROPERTIES UNITY_BUILD OFF)
 
 # Only its header: nccl.cpp loads the library when it is first needed. `./dev` installs NVIDIA's wheel for it.
 if(NOT TONIC_KERNELS_ONLY)

@@ -62,6 +62,11 @@ inline void normalise(Values x, ConstValues gain, double eps) {
   }
 }
 
+// What a loss multiplies a row's gradient by, on its way back through the temperature.
+inline double logit_gradient_scale(const auto& op, int64_t row) {
+  return Matrix(op.gradient_scale.slice(op.gradient_scale.rows == 1 ? 0 : row, 1))[0][0] / op.temperature;
+}
+
 // What a norm multiplies by, which is all ones without a gain.
 inline Matrix gain_of(const Tensor& gain, double offset, int64_t width) {
   Matrix values = gain ? Matrix(gain) : Matrix(1, width);

@@ -211,18 +211,19 @@ inline void run(const CrossEntropy& op) {
   Matrix logits(op.logits);
   Matrix logprobs(op.logits.rows, 1);
   Matrix log_sums(op.logits.rows, 1);
+  for (double& logit : logits.all()) logit /= op.temperature;
   for (int64_t t = 0; t < op.logits.rows; ++t) {
     const int32_t target = op.targets.data<int32_t>()[t];
     const double log_sum = log_sums[t][0] = log_sum_exp(logits[t]);
     logprobs[t][0] = target < 0 ? 0 : logits[t][target] - log_sum;
     if (!op.gradient_scale) continue;
-    const double scale = target < 0 ? 0 : Matrix(op.gradient_scale)[0][0];
+    const double scale = target < 0 ? 0 : logit_gradient_scale(op, t);
     for (int64_t token = 0; token < op.logits.cols; ++token) {
       const double probability = std::exp(logits[t][token] - log_sum);
       logits[t][token] = (probability * (1 + 2 * op.z_loss * log_sum) - (token == target ? 1 : 0)) * scale;
     }
   }
-  logits.store(op.logits);
+  if (op.gradient_scale) logits.store(op.logits);
   logprobs.store(op.logprobs);
   log_sums.store(op.log_sums);
 }

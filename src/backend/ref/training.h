@@ -179,6 +179,36 @@ inline void run(const SinkGrad& op) {
   d_sinks.store(op.d_sinks);
 }
 
+inline void run(const Divergence& op) {
+  Matrix logits(op.logits);
+  const Matrix teacher_logits(op.teacher_logits);
+  const Matrix log_sums(op.log_sums);
+  const Matrix teacher_log_sums(op.teacher_log_sums);
+  Matrix scores(op.logits.rows, 1);
+  const double beta = op.beta;
+  for (int64_t t = 0; t < op.logits.rows; ++t) {
+    const bool counts = op.targets.data<int32_t>()[t] >= 0;
+    std::vector<double> p(op.logits.cols);
+    std::vector<double> d_p(op.logits.cols);
+    for (int64_t token = 0; counts && token < op.logits.cols; ++token) {
+      p[token] = std::exp(logits[t][token] / op.temperature - log_sums[t][0]);
+      const double q = std::exp(teacher_logits[t][token] / op.temperature - teacher_log_sums[t][0]);
+      const double m = beta * q + (1 - beta) * p[token];
+      const double teachers = beta == 0 ? 1 : beta;  // The weights of KL(q || m) and of KL(p || m).
+      const double students = beta == 1 ? 1 : 1 - beta;
+      scores[t][0] -= teachers * q * std::log(q / m) + students * p[token] * std::log(p[token] / m);
+      d_p[token] = beta == 0 ? -q / p[token] : students * std::log(p[token] / m);
+    }
+    if (!op.gradient_scale) continue;
+    const double mean = dot(p, d_p);
+    const double scale = logit_gradient_scale(op, t);
+    for (int64_t token = 0; token < op.logits.cols; ++token)
+      logits[t][token] = scale * p[token] * (d_p[token] - mean);
+  }
+  logits.store(op.logits);
+  scores.store(op.scores);
+}
+
 inline void run(const GeluGrad& op) {
   const Matrix inputs(op.x);
   Matrix gradient(op.d_out);

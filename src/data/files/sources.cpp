@@ -228,10 +228,12 @@ int64_t Source::bytes() const {
 std::vector<Source> list_sources(const DataSpec& data) {
   const std::vector<std::vector<std::string>> groups = group_names(data);
   check(data, groups.size());
+  const bool are_prompts = data.use == DataUse::prompts || data.form == RecordForm::question;
   FieldNames fields{.columns = parse_columns(data.columns),
                     .has_other_sources = groups.size() > 1,
-                    .needs_answer = data.use != DataUse::prompts,
-                    .prefers_text = data.version == 1};
+                    .needs_answer = !are_prompts,
+                    .prefers_text = data.version == 1,
+                    .form = data.form};
   std::vector<Source> sources;
   for (const std::vector<std::string>& names : groups) {
     const std::string field = data.fields.empty() ? "auto" : data.fields[sources.size() % data.fields.size()];
@@ -240,7 +242,7 @@ std::vector<Source> list_sources(const DataSpec& data) {
     Source& source = sources.emplace_back(Source{
         .name = is_one ? names.front() : fmt::format("{} and {} more", names.front(), names.size() - 1),
         .fields = fields,
-        .has_line_documents = data.use == DataUse::prompts,
+        .has_line_documents = are_prompts,
         .skip_bad_records = data.skip_bad_records});
     Listing listing = is_one ? list_files(names.front(), data) : list_expanded(names, data.output_folder);
     listing.is_named ? take_named_files(source, std::move(listing.files))

@@ -115,8 +115,7 @@ std::vector<Example> Encoder::encode(const Source& source, std::vector<Record> r
     if (record.kind != Record::broken) continue;
     if (model_lacks[index] != 0)
       fail("{}: {}", describe(source.files[record.id.file], record.place), record.text);
-    refuse_unless_skipped(source, record);
-    report_skipped(source, record);
+    skip(source, record);
   }
   return examples;
 }
@@ -222,8 +221,9 @@ std::vector<Example> Encoder::encode_chat(const ChatRecord& chat, int64_t seq_le
   return examples;
 }
 
-void Encoder::report_skipped(const Source& source, const Record& broken) {
+void Encoder::skip(const Source& source, const Record& broken) {
   constexpr size_t kMostReports = 20;
+  refuse_unless_skipped(source, broken);
   if (reported_.size() == kMostReports || !reported_.emplace(&source, broken.id).second) return;
   fmt::print(stderr, "Skipped {}: {}\n{}", describe(source.files[broken.id.file], broken.place), broken.text,
              reported_.size() == kMostReports ? "Further bad records are skipped without a word.\n" : "");

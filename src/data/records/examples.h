@@ -62,15 +62,19 @@ class Encoder {
   std::vector<Example> encode(const Source& source, std::vector<Record> records, int64_t seq_len,
                               const std::stop_token& stop = {});
 
- private:
+  // One record's, on the calling thread. Throws if it is broken.
   std::vector<Example> encode(const Record& record, int64_t seq_len) const;
+
+  // Throws for a broken record, unless its source skips them.
+  void skip(const Source& source, const Record& broken);
+
+ private:
   Example encode_text(const std::string& text) const;
   Example encode_completion(const ChatRecord::Completion& completion) const;
   std::vector<Example> encode_chat(const ChatRecord& chat, int64_t seq_len) const;
   std::vector<int32_t> ids_of(const std::string& text, Spelling spelling) const;
   bool is_marked_up(const Example& example) const;
   int32_t eos() const;
-  void report_skipped(const Source& source, const Record& broken);
 
   std::optional<Tokenizer> tokenizer_;
   int64_t vocabulary_;

@@ -27,6 +27,7 @@ struct Record {
   std::string text;  // For a chat, a JSON object of its fields by role. For a broken record, the cause.
   std::vector<int32_t> ids;
   std::vector<int32_t> targets;  // Where a mask or labels say what is trained of the ids: see Example.
+  std::string fields;            // For RecordForm::question: the JSON object that it was read from, if any.
   std::string_view shape;
   int64_t copies = 1;  // About how many times its examples will repeat its text.
   RecordId id;

@@ -221,6 +221,7 @@ RecordLayout::RecordLayout(std::span<const RecordField> fields, const FieldNames
     : named_(named_fields(fields, names)),
       needs_answer_(names.needs_answer),
       prefers_text_(names.prefers_text),
+      form_(names.form),
       rewrites_turns_(rewrites_turns) {
   for (const auto& [name, role] : named_) named_roles_.add(role);
   std::vector<std::string> candidates;
@@ -240,6 +241,10 @@ RecordLayout::RecordLayout(std::span<const RecordField> fields, const FieldNames
     }
     return;
   }
+  require(
+      form_ != RecordForm::preference,
+      R"(preferences need the fields "chosen" and "rejected", or --columns chosen=FIELD,rejected=FIELD; the fields are {})",
+      quoted_names(fields));
   require(named_.empty(),
           "--columns needs a role for the text, the messages, or both a question and its answer; the fields "
           "are {}",
@@ -264,7 +269,7 @@ RecordLayout::Column& RecordLayout::column(std::string_view name) {
 }
 
 const RecordShape* RecordLayout::shape_of(FieldRoles present) const {
-  for (const RecordShape& shape : all_shapes()) {
+  for (const RecordShape& shape : shapes_for(form_)) {
     const bool gives_way = prefers_text_ && !shape.answer.empty() && present.has(FieldRole::text);
     if (shape.fits(present, needs_answer_) && shape.reads.has_all(named_roles_) && !gives_way) return &shape;
   }
@@ -276,8 +281,8 @@ bool RecordLayout::select(const std::string& name) {
   const auto needs_it = [&](const RecordShape& shape) {
     return shape.fits(first_roles_, needs_answer_) && shape.reads.has(named.match->role);
   };
-  named.was_left_out = !named.match || std::ranges::none_of(all_shapes(), needs_it);
-  return !named.was_left_out;
+  named.was_left_out = !named.match || std::ranges::none_of(shapes_for(form_), needs_it);
+  return !named.was_left_out || form_ == RecordForm::question;
 }
 
 Record RecordLayout::read(const RecordShape& shape, Values& values) const {
@@ -338,6 +343,7 @@ Record RecordLayout::parse(std::string_view json) try {
   }
   Record record = read(*shape, values);
   record.shape = shape->name;
+  if (form_ == RecordForm::question && object.is_object()) record.fields = json;
   for (const Values::Value& value : values.by_role) {
     if (value.column != nullptr)
       (values.taken.has(value.column->match->role) ? value.column->was_read : value.column->was_left_out) =
@@ -382,8 +388,9 @@ bool has_known_shape(std::span<const RecordField> fields, const FieldNames& name
       return true;
     if (const auto match = role_named(folded)) present.add(match->role);
   }
-  return std::ranges::any_of(
-      all_shapes(), [&](const RecordShape& shape) { return shape.fits(present, names.needs_answer); });
+  return std::ranges::any_of(shapes_for(names.form), [&](const RecordShape& shape) {
+    return shape.fits(present, names.needs_answer);
+  });
 }
 
 }  // namespace tonic

@@ -65,6 +65,7 @@ class RecordLayout {
   FieldRoles named_roles_;
   bool needs_answer_;
   bool prefers_text_;
+  RecordForm form_;
   bool rewrites_turns_;
 
   std::vector<std::string> first_names_;  // Of the first records' fields.

@@ -25,6 +25,7 @@ constexpr std::array<std::string_view, 4> kNames[kFieldRoles] = {
     {"input", "context"},
     {"output", "response", "solution", "answer"},
     {"chosen"},
+    {"rejected"},
     {"reasoning", "reasoning_content", "thinking"},
     {"history"},
     {"system", "system_prompt", "system_message"},
@@ -53,6 +54,13 @@ constexpr RecordShape kShapes[] = {
     {"question/answer", {question, prompt, input}, {answer, completion}, kExchange},
 };
 
+constexpr RecordShape kPreferenceShapes[] = {
+    {"preferences",
+     {chosen},
+     {rejected},
+     FieldRoles{messages, prompt, instruction, question, input, history, chosen, rejected} | kChatSettings},
+};
+
 }  // namespace
 
 std::string_view name_of(FieldRole role) { return kNames[static_cast<int>(role)].front(); }
@@ -66,7 +74,10 @@ std::optional<RoleMatch> role_named(std::string_view name) {
   return std::nullopt;
 }
 
-std::span<const RecordShape> all_shapes() { return kShapes; }
+std::span<const RecordShape> shapes_for(RecordForm form) {
+  if (form == RecordForm::preference) return kPreferenceShapes;
+  return kShapes;
+}
 
 bool FieldNames::knows(const std::string& name) const {
   const std::string folded = lower_case(name);

@@ -10,6 +10,8 @@
 #include <string>
 #include <string_view>
 
+#include "data/data_spec.h"
+
 namespace tonic {
 
 // What a field is for.
@@ -27,6 +29,7 @@ enum class FieldRole : uint8_t {
   input,
   answer,
   chosen,
+  rejected,
   reasoning,
   history,
   system,
@@ -95,7 +98,7 @@ struct RecordShape {
 };
 
 // A record has the first that fits it.
-std::span<const RecordShape> all_shapes();
+std::span<const RecordShape> shapes_for(RecordForm form);
 
 // What the user has said about the fields.
 struct FieldNames {
@@ -104,6 +107,7 @@ struct FieldNames {
   bool has_other_sources = false;  // Which may be the ones that `columns` is meant for.
   bool needs_answer = true;
   bool prefers_text = false;  // A record's "text" counts before its pair of fields.
+  RecordForm form = RecordForm::document;
 
   // Whether a column of that name would be read.
   bool knows(const std::string& name) const;

@@ -32,8 +32,9 @@ Progress::~Progress() {
   if (bar_is_drawn_) show("\n");
 }
 
-void Progress::update(int64_t step, double loss, int64_t tokens, Seconds took) {
+void Progress::update(const StepRecord& record, int64_t tokens, Seconds took) {
   constexpr double kFade = 0.9;
+  const int64_t step = record.step;
   recent_steps_ = recent_steps_ * kFade + 1;
   recent_tokens_ = recent_tokens_ * kFade + static_cast<double>(tokens);
   recent_seconds_ = recent_seconds_ * kFade + took.count();
@@ -43,8 +44,10 @@ void Progress::update(int64_t step, double loss, int64_t tokens, Seconds took) {
   next_draw_ = now + (is_terminal_ ? 100ms : 10s);
 
   const double seconds_left = static_cast<double>(steps_ - step) * recent_seconds_ / recent_steps_;
+  const bool has_reward = record.measures.contains("reward");
   const std::string figures =
-      fmt::format("{}/{}  loss {:.3f}  {} tokens/s  {} left", step, steps_, loss,
+      fmt::format("{}/{}  {} {:.3f}  {} tokens/s  {} left", step, steps_, has_reward ? "reward" : "loss",
+                  has_reward ? record.measures.at("reward") : record.loss,
                   format_count(recent_tokens_ / recent_seconds_), format_duration(seconds_left));
   if (!is_terminal_) {
     show("step " + figures + "\n");

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <string_view>
 
+#include "train/report/step_record.h"
+
 namespace tonic {
 
 using Seconds = std::chrono::duration<double>;
@@ -15,7 +17,8 @@ class Progress {
   Progress(const Progress&) = delete;
   ~Progress();
 
-  void update(int64_t step, double loss, int64_t tokens, Seconds took);
+  // It shows the reward if there is one, and otherwise the loss.
+  void update(const StepRecord& record, int64_t tokens, Seconds took);
 
   // Prints a line that stays.
   void note(std::string_view line);

@@ -87,6 +87,10 @@ void Report::add(const StepRecord& record) {
   lr_.add(record.step, record.lr);
   grad_norm_.add(record.step, record.grad_norm);
   tokens_s_.add(record.step, record.tokens_s);
+  for (const auto& [key, value] : record.measures) measures_[key].training.add(record.step, value);
+  for (const auto& [key, value] : record.initial_measures) measures_[key].held_out.add(0, value);
+  for (const auto& [key, value] : record.held_out_measures) measures_[key].held_out.add(record.step, value);
+  if (record.held_out_reward()) held_out_reward_ = record.held_out_reward();
   if (!record.samples.empty()) {
     sampled_.push_front(record);
     if (sampled_.size() > kSampledSteps) sampled_.pop_back();
@@ -124,7 +128,13 @@ std::string Report::html(RunStatus status, std::string_view error) const {
 }
 
 std::string Report::figures() const {
-  std::string html = figure("Training loss", format_loss(latest_.loss));
+  std::string html;
+  if (latest_.measures.contains("reward"))
+    html += figure("Reward", format_loss(latest_.measures.at("reward")));
+  if (first_.initial_measures.contains("reward"))
+    html += figure("Held-out reward, before training", format_loss(first_.initial_measures.at("reward")));
+  if (held_out_reward_) html += figure("Held-out reward", format_loss(*held_out_reward_));
+  html += figure("Training loss", format_loss(latest_.loss));
   if (first_.initial_held_out_loss)
     html += figure("Held out, before training", format_loss(*first_.initial_held_out_loss));
   if (evaluated_.held_out_loss) html += figure("Held-out loss", format_loss(*evaluated_.held_out_loss));
@@ -141,8 +151,15 @@ std::string Report::charts() const {
   const auto single = [&](const char* title, const Curve& curve, bool from_zero) {
     return chart_html(title, {{{title, &curve}}}, outline_.steps, from_zero);
   };
-  std::string html =
-      chart_html("Loss", {{{"training", &loss_}, {"held out", &held_out_loss_}}}, outline_.steps);
+  std::string html;
+  for (const auto& [key, title] : kMeasures) {
+    const auto curves = measures_.find(key);
+    if (curves == measures_.end()) continue;
+    html +=
+        chart_html(title, {{{"training", &curves->second.training}, {"held out", &curves->second.held_out}}},
+                   outline_.steps);
+  }
+  html += chart_html("Loss", {{{"training", &loss_}, {"held out", &held_out_loss_}}}, outline_.steps);
   if (source_losses_.size() > 1) {
     std::vector<Series> series(source_losses_.size());
     for (size_t i = 0; i < series.size(); ++i) series[i] = {outline_.sources[i].name, &source_losses_[i]};
@@ -178,9 +195,9 @@ std::string Report::samples() const {
   std::string html;
   const auto add_card = [&](const std::string& title, const std::vector<TextSample>& samples) {
     html += fmt::format("<div class=\"card\"><b>{}</b>", title);
-    for (const auto& [prompt, text] : samples) {
-      html +=
-          fmt::format("<pre><span class=\"faint\">{}</span>{}</pre>", escape_html(prompt), escape_html(text));
+    for (const auto& [prompt, text, reward] : samples) {
+      html += fmt::format("<pre><span class=\"faint\">{}</span>{}{}</pre>", escape_html(prompt),
+                          escape_html(text), reward ? fmt::format("\n<b>Reward {:.3g}</b>", *reward) : "");
     }
     html += "</div>\n";
   };

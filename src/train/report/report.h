@@ -54,6 +54,13 @@ class Report {
   Curve grad_norm_;
   Curve tokens_s_;
 
+  struct MeasureCurves {
+    Curve training;
+    Curve held_out;
+  };
+  std::map<std::string, MeasureCurves, std::less<>> measures_;
+  std::optional<double> held_out_reward_;  // The latest.
+
   StepRecord first_;
   StepRecord latest_;
   StepRecord evaluated_;  // The latest with a held-out loss,

@@ -64,7 +64,8 @@ void RunLog::write_metrics() {
 }
 
 void RunLog::append(const StepRecord& record) {
-  const bool has_news = record.step == 1 || record.held_out_loss || !record.samples.empty();
+  const bool has_news =
+      record.step == 1 || record.held_out_loss || record.held_out_reward() || !record.samples.empty();
   const bool is_due = has_news || std::chrono::steady_clock::now() >= next_report_;
   report_.add(record);
   if (unwritten_metrics_.size() < kMostUnwrittenBytes) unwritten_metrics_ += record.line();
@@ -95,14 +96,16 @@ void RunLog::show_in_tensorboard(const StepRecord& record) {
   log.add_scalar("train/grad_norm", record.grad_norm);
   log.add_scalar("train/tokens_s", record.tokens_s);
   log.add_scalar("train/data_wait_s", record.data_wait_s);
+  for (const auto& [key, value] : record.measures) log.add_scalar("train/" + key, value);
+  for (const auto& [key, value] : record.held_out_measures) log.add_scalar("held_out/" + key, value);
   if (record.held_out_loss) log.add_scalar("held_out/loss", *record.held_out_loss);
   for (size_t i = 0; record.source_losses.size() > 1 && i < record.source_losses.size(); ++i) {
     if (std::isnan(record.source_losses[i])) continue;
     log.add_scalar(fmt::format("held_out/{}: {}", i + 1, report_.outline().sources[i].name),
                    record.source_losses[i]);
   }
-  for (int number = 1; const auto& [prompt, text] : record.samples) {
-    log.add_text(fmt::format("samples/{}", number++), prompt + text);
+  for (int number = 1; const TextSample& sample : record.samples) {
+    log.add_text(fmt::format("samples/{}", number++), sample.prompt + sample.text);
   }
   log.commit(record.step);
 }

@@ -13,6 +13,11 @@ namespace {
 constexpr std::pair<const char*, std::vector<TextSample> StepRecord::*> kSampleLists[] = {
     {"samples", &StepRecord::samples}, {"initial_samples", &StepRecord::initial_samples}};
 
+constexpr std::pair<std::string_view, Measures StepRecord::*> kMeasurePrefixes[] = {
+    {"", &StepRecord::measures},
+    {"held_out_", &StepRecord::held_out_measures},
+    {"initial_held_out_", &StepRecord::initial_measures}};
+
 double number(const Json& value) {
   return value.is_null() ? std::numeric_limits<double>::quiet_NaN() : value.get<double>();
 }
@@ -35,13 +40,26 @@ StepRecord record_of(const Json& json) {
   if (json.contains("initial_held_out_loss"))
     record.initial_held_out_loss = number(json.at("initial_held_out_loss"));
   for (const auto& [key, samples] : kSampleLists) {
-    for (const Json& sample : json.value(key, Json::array()))
+    for (const Json& sample : json.value(key, Json::array())) {
       (record.*samples).push_back({sample.at("prompt"), sample.at("text")});
+      if (sample.contains("reward")) (record.*samples).back().reward = number(sample.at("reward"));
+    }
+  }
+  for (const auto& [prefix, measures] : kMeasurePrefixes) {
+    for (const Measure& measure : kMeasures) {
+      const auto found = json.find(fmt::format("{}{}", prefix, measure.key));
+      if (found != json.end()) (record.*measures).emplace(measure.key, number(*found));
+    }
   }
   return record;
 }
 
 }  // namespace
+
+std::optional<double> StepRecord::held_out_reward() const {
+  const auto found = held_out_measures.find("reward");
+  return found != held_out_measures.end() ? std::optional(found->second) : std::nullopt;
+}
 
 std::string StepRecord::line() const {
   Json json = {{"step", step},
@@ -59,8 +77,14 @@ std::string StepRecord::line() const {
     json["source_losses"] = source_losses;
   }
   if (initial_held_out_loss) json["initial_held_out_loss"] = *initial_held_out_loss;
+  for (const auto& [prefix, list] : kMeasurePrefixes) {
+    for (const auto& [key, value] : this->*list) json[std::string(prefix) + key] = value;
+  }
   for (const auto& [key, list] : kSampleLists) {
-    for (const auto& [prompt, text] : this->*list) json[key].push_back({{"prompt", prompt}, {"text", text}});
+    for (const auto& [prompt, text, reward] : this->*list) {
+      json[key].push_back({{"prompt", prompt}, {"text", text}});
+      if (reward) json[key].back()["reward"] = *reward;
+    }
   }
   return json.dump() + '\n';
 }

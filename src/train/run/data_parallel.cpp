@@ -44,6 +44,21 @@ OwnedRows rows_of(Parcel parcel) {
   return owned;
 }
 
+void write_requests(std::span<const Request> requests, Parcel& parcel) {
+  parcel.write(requests.size());
+  for (const Request& request : requests)
+    [&](const auto&... fields) { (parcel.write(fields), ...); }(request.prompt, request.max_tokens,
+                                                                request.sampling, request.stop_tokens);
+}
+
+std::vector<Request> read_requests(Parcel& parcel) {
+  std::vector<Request> requests(parcel.next<size_t>());
+  for (Request& request : requests)
+    [&](auto&... fields) { (parcel.read(fields), ...); }(request.prompt, request.max_tokens, request.sampling,
+                                                         request.stop_tokens);
+  return requests;
+}
+
 // Ranks may have different room. This plan needs no more than any of theirs.
 StepPlan leanest(const std::vector<StepPlan>& plans) {
   StepPlan lean = plans.front();
@@ -51,11 +66,20 @@ StepPlan leanest(const std::vector<StepPlan>& plans) {
     lean.micro_batch = std::min(lean.micro_batch, plan.micro_batch);
     lean.recompute = std::max(lean.recompute, plan.recompute);
     lean.zero = std::max(lean.zero, plan.zero);
+    lean.cache_bytes = std::min(lean.cache_bytes, plan.cache_bytes);
   }
   return lean;
 }
 
 }  // namespace
+
+Score total_score(const PerTarget<TargetScore>& scores) {
+  Score total;
+  for (const std::vector<TargetScore>& excerpt : scores) {
+    for (const TargetScore& target : excerpt) total += {1, -target.score};
+  }
+  return total;
+}
 
 DataParallel::DataParallel(const RankContext& rank, TrainingJob& job)
     : backend_(rank.backend), ranks_(rank.ranks), job_(job), method_(job.method()) {
@@ -70,9 +94,11 @@ Settings DataParallel::own_share(int64_t batch_size, int64_t seq_len) const {
   return settings;
 }
 
-int64_t DataParallel::longest_sequence(int64_t batch_size, int64_t most, int64_t data_bytes) const {
-  return longest_fitting_sequence(backend_, job_.model.spec, method_, own_share(batch_size, most),
-                                  data_bytes);
+int64_t DataParallel::fitting_length(int64_t wanted, int64_t data_bytes) const {
+  const int64_t batch_size =
+      job_.settings.batch_size != Settings::kAutomatic ? job_.settings.batch_size : 2 * size();
+  return longest_fitting_sequence(backend_, job_.model.spec, method_,
+                                  own_share(batch_size, std::min(wanted, job_.context())), data_bytes);
 }
 
 void DataParallel::fit(int64_t batch_size, int64_t seq_len, int64_t micro_batch_hint, int64_t data_bytes) {
@@ -94,7 +120,8 @@ void DataParallel::start(const std::optional<Path>& checkpoint) {
   trainer_->allocate();
   load_training(checkpoint, job_, *trainer_);
   trainer_->share_weights();
-  job_.base.reset();  // Its files need no longer be mapped.
+  job_.base.reset();  // Their files need no longer be mapped.
+  job_.teacher_weights.reset();
 }
 
 // The leader gives a list of rows for each rank, and the others give none. Returns this rank's.
@@ -134,28 +161,109 @@ StepResult DataParallel::collect() {
   return result;
 }
 
-// In each round, every rank scores one batch.
-Score DataParallel::score(std::span<const Excerpt> excerpts) {
-  Score total;
-  while (!excerpts.empty()) {
-    std::vector<std::vector<Row>> shards;
-    for (int rank = 0; rank < size(); ++rank) {
-      const std::span<const Excerpt> batch = first_batch(excerpts, trainer_->scorer().batch_rows());
-      shards.push_back({Row(batch.begin(), batch.end())});
-      excerpts = excerpts.subspan(batch.size());
-    }
-    total += score_shard(std::move(shards));
-  }
-  return total;
+template <class Value>
+std::vector<Value> DataParallel::concatenated(const std::vector<Value>& own) const {
+  const std::vector<size_t> counts = ranks_.gather(own.size());
+  std::vector<Value> all(ranks_.leads() ? std::reduce(counts.begin(), counts.end()) : 0);
+  ranks_.concatenate(std::as_bytes(std::span(own)), all.data());
+  return all;
 }
 
-Score DataParallel::score_shard(std::vector<std::vector<Row>> shards) {
-  broadcast(Command::score);
+// In each round, every rank takes the next batch, which may be empty. Without weights, the passes only score.
+PerTarget<TargetScore> DataParallel::run_passes(std::span<const Excerpt> excerpts,
+                                                const PerTarget<float>* weights) {
+  const int64_t rows = weights != nullptr ? trainer_->plan().pass_tokens() : trainer_->scorer().batch_rows();
+  PerTarget<TargetScore> scores;
+  for (size_t dealt = 0; dealt < excerpts.size();) {
+    std::vector<std::vector<Row>> shards;
+    std::vector<Parcel> shard_weights;
+    for (int rank = 0; rank < size(); ++rank) {
+      const std::span<const Excerpt> batch = first_batch(excerpts.subspan(dealt), rows);
+      shards.push_back({Row(batch.begin(), batch.end())});
+      std::vector<float> joined;
+      for (size_t index = dealt; weights != nullptr && index < dealt + batch.size(); ++index)
+        std::ranges::copy((*weights)[index], std::back_inserter(joined));
+      shard_weights.push_back(Parcel::of(joined));
+      dealt += batch.size();
+    }
+    const Pass pass = weights == nullptr        ? Pass::scoring
+                      : dealt < excerpts.size() ? Pass::gradient
+                                                : Pass::last_gradient;
+    const std::vector<TargetScore> found = run_pass(pass, std::move(shards), std::move(shard_weights));
+    for (auto next = found.begin(); scores.size() < dealt; next += std::ssize(scores.back()))
+      scores.emplace_back(next, next + excerpts[scores.size()].trained());
+  }
+  return scores;
+}
+
+std::vector<TargetScore> DataParallel::run_pass(Pass pass, std::vector<std::vector<Row>> shards,
+                                                std::vector<Parcel> weights) {
+  broadcast(Command::pass, pass);
   OwnedRows received;
-  Score total;
-  const Score own = trainer_->scorer().score_batch(scatter_rows(std::move(shards), received).front());
-  for (const Score& score : ranks_.gather(own)) total += score;
-  return total;
+  const Row batch = scatter_rows(std::move(shards), received).front();
+  if (pass == Pass::scoring) return concatenated(trainer_->scorer().score_targets(batch));
+  const auto own_weights = ranks_.scatter(std::move(weights)).next<std::vector<float>>();
+  return concatenated(trainer_->accumulate(batch, own_weights, pass == Pass::last_gradient));
+}
+
+PerTarget<TargetScore> DataParallel::accumulate(std::span<const Excerpt> excerpts,
+                                                const PerTarget<float>& weights) {
+  return run_passes(excerpts, &weights);
+}
+
+float DataParallel::update(const AdamControls& controls) {
+  broadcast(Command::update, controls);
+  return trainer_->update(controls);
+}
+
+PerTarget<TargetScore> DataParallel::score_targets(std::span<const Excerpt> excerpts) {
+  return run_passes(excerpts, nullptr);
+}
+
+PerTarget<TargetScore> DataParallel::score_reference(std::span<const Excerpt> excerpts) {
+  swap_reference();
+  PerTarget<TargetScore> scores = score_targets(excerpts);
+  swap_reference();
+  return scores;
+}
+
+void DataParallel::swap_reference() {
+  broadcast(Command::swap);
+  trainer_->swap_reference();
+}
+
+// Each rank takes a run of the requests, unless the weights are divided: then all take every step together.
+std::vector<Rollout> DataParallel::sample(std::span<const Request> requests, const RolloutSink& on_end) {
+  if (ranks_.leads()) {
+    Parcel order = Parcel::of(Command::sample);
+    write_requests(requests, order);
+    ranks_.broadcast(std::move(order));
+  }
+  std::vector<Rollout> rollouts;
+  if (trainer_->plan().zero == Sharding::kLastStage) {
+    share_steps(ranks_, trainer_->engine(),
+                [&](Runner& runner) { rollouts = roll_out(runner, requests, on_end); });
+    return rollouts;
+  }
+  const size_t first = requests.size() * ranks_.rank() / size();
+  const size_t end = requests.size() * (ranks_.rank() + 1) / size();
+  rollouts = roll_out(trainer_->engine(), requests.subspan(first, end - first), on_end);
+
+  Parcel replies;
+  for (size_t index = 0; !ranks_.leads() && index < rollouts.size(); ++index) {
+    replies.write(rollouts[index].reply());
+    replies.write(rollouts[index].logprobs);
+    replies.write(rollouts[index].is_truncated);
+  }
+  replies.bytes() = concatenated(replies.bytes());
+  for (size_t index = end; ranks_.leads() && index < requests.size(); ++index) {
+    const auto [ids, logprobs, is_truncated] = replies.next<std::vector<int32_t>, std::vector<float>, bool>();
+    Rollout& rollout = rollouts.emplace_back(requests[index].prompt);
+    for (size_t at = 0; at < ids.size(); ++at) rollout.add(ids[at], logprobs[at]);
+    rollout.is_truncated = is_truncated;
+    if (on_end) on_end(static_cast<int64_t>(index), rollout);
+  }
+  return rollouts;
 }
 
 // The leader can do without the others unless it has to all-gather their weights.
@@ -216,8 +324,17 @@ void DataParallel::follow() {
       case Command::collect:
         collect();
         break;
-      case Command::score:
-        score_shard({});
+      case Command::pass:
+        run_pass(parcel.next<Pass>(), {}, {});
+        break;
+      case Command::update:
+        update(parcel.next<AdamControls>());
+        break;
+      case Command::swap:
+        swap_reference();
+        break;
+      case Command::sample:
+        sample(read_requests(parcel));
         break;
       case Command::generate:
         with_runner(parcel.next<EngineOptions>(), {});

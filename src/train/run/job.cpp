@@ -42,6 +42,7 @@ LoraSpec lora_going_on(const Checkpoint& model, const Settings& settings) {
 
 Method TrainingJob::method() const {
   Method method = method_for(dtype, settings);
+  method.teacher = teacher;
   if (settings.lora == 0) {
     require(settings.lora_alpha == Settings::kAutomatic, "--lora-alpha needs --lora");
     require(settings.lora_target_modules.empty(), "--lora-target-modules needs --lora");
@@ -118,6 +119,9 @@ Json TrainingJob::model_definition() const {
   definition["dtype"] = dtype_name();
   definition["initial_weights"] = base != nullptr ? base_fingerprint : "random";
   definition["tokenizer"] = base != nullptr || tokenizer ? "given" : "trained";
+  definition["objective"] = settings.objective;
+  if (teacher_weights) definition["teacher"] = teacher_weights->fingerprint();
+  if (settings.samples_replies()) definition["rewards"] = rewards.public_names();
   return definition;
 }
 

@@ -7,6 +7,7 @@
 #include "checkpoint/checkpoint.h"
 #include "data/data_spec.h"
 #include "text/tokenizer.h"
+#include "train/objective/reward.h"
 #include "train/run/settings.h"
 #include "train/step/trainer.h"
 
@@ -29,6 +30,12 @@ struct TrainingJob {
   std::optional<Tokenizer> tokenizer;
   Path chat_template;  // If not empty, it takes the place of the tokenizer's own.
 
+  // For distillation: the teacher's weights until they have been loaded, and how they are stored on the
+  // device.
+  std::shared_ptr<const Checkpoint> teacher_weights;
+  std::optional<Teacher> teacher;
+
+  RewardSpecs rewards;
   DataSpec data;
   Path folder;
 
@@ -40,6 +47,11 @@ struct TrainingJob {
 
   // As a run records it: "bf16", or with frozen weights "bf16 on int4 and int8".
   std::string dtype_name() const;
+
+  // The longest sequence that the model and any teacher can take.
+  int64_t context() const {
+    return std::min(model.spec.context, teacher ? teacher->spec.context : INT64_MAX);
+  }
 
   // Throws if the settings ask for what cannot be done together.
   Method method() const;

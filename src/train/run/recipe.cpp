@@ -169,7 +169,7 @@ struct YamlFile {
     top = entries_of({file, parse_yaml(file)}, file);
     refuse_unknown_keys(
         top, {"version", "preset", "arch", "model", "training", "data", "weights", "text_field", "columns",
-              "exclude", "eval_data", "chat_template", "output_dir"});
+              "exclude", "eval_data", "chat_template", "output_dir", "teacher", "reward", "reward_command"});
     if (top.contains("version")) {
       require(top.at("version").text() == "1", "{} must be 1 for this release", top.at("version").origin);
     }
@@ -213,10 +213,17 @@ Recipe read_recipe(const std::string& config, const std::string& arch) {
   return recipe;
 }
 
-Recipe fine_tuning_recipe(const ModelConfig& model, bool with_lora, const std::string& config) {
+Recipe fine_tuning_recipe(const ModelConfig& model, bool with_lora, const std::string& config,
+                          const std::string& objective) {
   Recipe recipe = recipe_of(model, kFineTuningDefaults);
   recipe.settings.fewest_steps = 40;
   recipe.settings.held_out = Settings::kAutomatic;
+  recipe.settings.objective = objective;
+  if (objective != "sft") {
+    recipe.settings.lr = 1e-6;
+    recipe.settings.weight_decay = 0;
+    recipe.settings.beta = objective == "dpo" ? 0.1 : objective == "distill" ? 1 : 0;
+  }
   if (with_lora) {
     recipe.settings.lr *= 10;
     recipe.settings.weight_decay = 0;
@@ -238,8 +245,13 @@ Recipe fine_tuning_recipe(const ModelConfig& model, bool with_lora, const std::s
 JobFile read_job_file(const std::string& config) {
   if (config.empty() || is_preset(config)) return {};
   const YamlFile yaml(config);
+  const Entries training = yaml.section("training");
   JobFile job{.model = yaml.names_model() ? yaml.text("model") : "",
-              .has_lora = yaml.section("training").contains("lora"),
+              .has_lora = training.contains("lora"),
+              .objective = training.contains("objective") ? training.at("objective").text() : "sft",
+              .teacher = yaml.text("teacher"),
+              .rewards = yaml.words("reward"),
+              .reward_commands = yaml.words("reward_command"),
               .data = {.sources = yaml.words("data"),
                        .fields = yaml.words("text_field"),
                        .columns = yaml.words("columns"),

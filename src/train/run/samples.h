@@ -1,28 +1,38 @@
 #pragma once
 
-// Text from a model in training, so that a person can judge it as it goes.
-
-#include <optional>
 #include <span>
 #include <vector>
 
-#include "data/excerpt.h"
-#include "text/tokenizer.h"
+#include "train/report/progress.h"
 #include "train/report/step_record.h"
 #include "train/run/data_parallel.h"
 
 namespace tonic {
 
-using Prompt = std::vector<int32_t>;
+// Text from a model in training, so that a person can judge it as it goes. The random draws are the same each
+// time, so samples differ only by what the model has learned.
+class Samples {
+ public:
+  static constexpr size_t kMost = 4;
 
-// The start of the first of the excerpts that has a suitable one: a few words of text, or a chat up to its
-// first answer.
-std::optional<Prompt> opening_of(std::span<const Excerpt> excerpts);
+  // Both outlive it, and the trainers have been planned. It starts with any prompt that the user has given.
+  Samples(const TrainingJob& job, DataParallel& replicas, bool has_chats);
 
-// Continues each prompt with the inference engine, on the model's own weights. The random draws are the same
-// on every call, so samples differ only by what the model has learned.
-std::vector<TextSample> draw_samples(DataParallel& replicas, const Tokenizer& tokenizer,
-                                     std::span<const Prompt> prompts, int64_t max_tokens,
-                                     const std::vector<int32_t>& stop_tokens);
+  bool has_prompts() const { return !prompts_.empty(); }
+
+  // Unless it has enough, takes a prompt from the first of the excerpts that has a suitable start: a few
+  // words of text, or a chat up to its first answer.
+  void offer(std::span<const Excerpt> excerpts);
+
+  // Continues each prompt with the inference engine, on the model's own weights.
+  void draw(StepRecord& record, Progress& progress);
+
+  static void note_first(const StepRecord& record, Progress& progress);
+
+ private:
+  const TrainingJob& job_;
+  DataParallel& replicas_;
+  std::vector<std::vector<int32_t>> prompts_;
+};
 
 }  // namespace tonic

@@ -28,12 +28,16 @@ constexpr int64_t kMaxBatch = 65536;
 constexpr int64_t kMaxSeed = std::numeric_limits<int64_t>::max();
 
 constexpr Setting kSettings[] = {
+    {"objective", defines_run, Choice{&Settings::objective, "sft|dpo|grpo|distill"},
+     "What to learn: each next token, or with --model preferences, rewards or a --teacher's distribution "
+     "[sft]"},
     {"steps", defines_run, Integer{&Settings::steps, 1, kMaxSteps},
      "Optimizer steps; a larger number extends a run [four passes over the data, within the preset's "
      "budget]"},
     {"epochs", may_change, Real{&Settings::epochs, 1e-6, 1e6}, "Passes over the data, in place of --steps"},
     {"batch_size", defines_run, Integer{&Settings::batch_size, 1, kMaxBatch},
-     "Sequences in a step [the preset's; with --model 8, or fewer for little data]"},
+     "Sequences, pairs or replies in a step [the preset's; with --model 8, or fewer for little data; 64 "
+     "replies]"},
     {"seq_len", defines_run, Integer{&Settings::seq_len, 1, ModelSpec::kMaxExtent},
      "Tokens in a sequence [the preset's; with --model, enough for the longest chat]"},
     {"lr", defines_run, Real{&Settings::lr, 0, 100}, "Peak learning rate [the preset's]"},
@@ -87,7 +91,47 @@ constexpr Setting kSettings[] = {
      "Steps between checkpoints [every ten minutes]"},
     {"keep", may_change, Integer{&Settings::keep, 1, kMaxSteps},
      "Newest checkpoints to keep, beside the best [2]"},
+    {"beta", defines_run, Real{&Settings::beta, 0, 1e6},
+     "The weight of the KL divergence from the starting model [0.1 in dpo, 0 in grpo]. In distill, 0 is the "
+     "forward KL, 1 the reverse, and the rest Jensen-Shannon [1]",
+     "dpo|grpo|distill"},
+    {"distill_on", defines_run, Choice{&Settings::distill_on, "auto|replies|data"},
+     "The student's own replies to prompts, or the data's text [auto: replies, if records have prompts]",
+     "distill"},
+    {"max_tokens", defines_run, Integer{&Settings::max_tokens, 1, ModelSpec::kMaxExtent},
+     "Tokens in a reply at most [512]", "grpo|distill"},
+    {"temperature", defines_run, Real{&Settings::temperature, 0.01, 100},
+     "Divides the logits, in sampling and in the loss [1]", "grpo|distill"},
+    {"top_p", defines_run, Real{&Settings::top_p, 0, 1},
+     "Sample from the likeliest tokens with this much probability [1]", "grpo|distill"},
+    {"top_k", defines_run, Integer{&Settings::top_k, 0, ModelSpec::kMaxExtent},
+     "Sample from this many tokens [0: all]", "grpo|distill"},
+    {"group_size", defines_run, Integer{&Settings::group_size, 2, kMaxBatch}, "Replies to each prompt [8]",
+     "grpo"},
+    {"reward_weights", defines_run, Choice{&Settings::reward_weights, ""},
+     "A weight for each --reward and then each --reward-command, with commas between [1 each]",
+     "grpo|distill"},
+    {"reward_timeout", may_change, Real{&Settings::reward_timeout, 1e-3, 1e6},
+     "Seconds to wait for a reward command's next answer [60]", "grpo|distill"},
+    {"scale_rewards", defines_run, Choice{&Settings::scale_rewards, "group|batch|none"},
+     "Whose standard deviation divides the advantages [group]", "grpo"},
+    {"loss_type", defines_run, Choice{&Settings::loss_type, "dapo|grpo|dr_grpo|cispo"},
+     "The variant of the policy loss [dapo]", "grpo"},
+    {"importance_sampling_level", defines_run, Choice{&Settings::importance_sampling_level, "token|sequence"},
+     "Whether each token has its own probability ratio, or shares its reply's as in GSPO [token]", "grpo"},
+    {"mask_truncated_completions", defines_run, Choice{&Settings::mask_truncated_completions, "false|true"},
+     "Leave replies that reach --max-tokens out of the loss [false]", "grpo"},
+    {"num_iterations", defines_run, Integer{&Settings::num_iterations, 1, 1024},
+     "Updates on each step's replies [1]", "grpo"},
+    {"epsilon", defines_run, Real{&Settings::epsilon, 0, 1}, "How far below 1 a ratio is clipped [0.2]",
+     "grpo"},
+    {"epsilon_high", defines_run, Real{&Settings::epsilon_high, 0, 1e6},
+     "How far above 1 a ratio is clipped [--epsilon], or in cispo the largest ratio [5]", "grpo"},
 };
+
+bool is_listed(std::string_view text, std::string_view choices) {
+  return fmt::format("|{}|", choices).find(fmt::format("|{}|", text)) != std::string::npos;
+}
 
 template <class T>
 T parse(const Setting::Number<T>& number, std::string_view text, std::string_view origin) {
@@ -102,10 +146,8 @@ T parse(const Setting::Number<T>& number, std::string_view text, std::string_vie
 std::string parse(const Choice& choice, std::string_view text, std::string_view origin) {
   require(find_invalid_utf8(text) == std::string_view::npos, "{} is not UTF-8", origin);
   if (choice.choices.empty()) return std::string(text);
-  const bool listed =
-      fmt::format("|{}|", choice.choices).find(fmt::format("|{}|", text)) != std::string::npos;
-  require(listed && text.find('|') == std::string_view::npos, "{}: \"{}\" is not supported, only {}", origin,
-          text, choice.choices);
+  require(is_listed(text, choice.choices) && text.find('|') == std::string_view::npos,
+          "{}: \"{}\" is not supported, only {}", origin, text, choice.choices);
   return std::string(text);
 }
 
@@ -117,7 +159,12 @@ std::string Setting::flag() const {
   return flag;
 }
 
+bool Setting::applies_to(const Settings& settings) const {
+  return objectives.empty() || is_listed(settings.objective, objectives);
+}
+
 void Setting::assign(Settings& settings, std::string_view text, std::string_view origin) const {
+  require(applies_to(settings), "{} is for --objective {}", origin, objectives);
   std::visit([&](const auto& typed) { settings.*typed.field = parse(typed, text, origin); }, value);
 }
 
@@ -126,7 +173,7 @@ std::span<const Setting> all_settings() { return kSettings; }
 Json defining_settings(const Settings& settings) {
   Json values = Json::object();
   for (const Setting& setting : kSettings) {
-    if (setting.scope != defines_run) continue;
+    if (setting.scope != defines_run || !setting.applies_to(settings)) continue;
     Json& value = values[std::string(setting.name)];
     std::visit([&](const auto& typed) { value = settings.*typed.field; }, setting.value);
     if (value == "") value = nullptr;

@@ -25,6 +25,7 @@ struct Extension {
 struct Settings {
   static constexpr int64_t kAutomatic = -1;
 
+  std::string objective = "sft";
   int64_t steps = kAutomatic;
   int64_t batch_size = 0;
   int64_t seq_len = 0;
@@ -48,6 +49,22 @@ struct Settings {
   std::string lora_target_modules;
   double held_out = 0.02;
 
+  double beta = 0;
+  std::string distill_on = "auto";
+  int64_t max_tokens = 512;
+  double temperature = 1;
+  double top_p = 1;
+  int64_t top_k = 0;
+  int64_t group_size = 8;
+  std::string reward_weights;
+  std::string scale_rewards = "group";
+  std::string loss_type = "dapo";
+  std::string importance_sampling_level = "token";
+  std::string mask_truncated_completions = "false";
+  int64_t num_iterations = 1;
+  double epsilon = 0.2;
+  double epsilon_high = kAutomatic;
+
   double epochs = 0;  // Unless zero, it sets `steps`.
   int64_t micro_batch = kAutomatic;
   std::string recompute = "auto";
@@ -58,6 +75,7 @@ struct Settings {
   std::string sample_prompt;
   int64_t save_every = kAutomatic;
   int64_t keep = 2;
+  double reward_timeout = 60;
 
   // The bounds of automatic `steps`.
   int64_t fewest_steps = 100;
@@ -67,6 +85,9 @@ struct Settings {
   std::vector<Extension> extensions;  // Oldest first.
 
   int64_t step_tokens() const { return batch_size * seq_len; }
+  bool samples_replies() const {
+    return objective == "grpo" || (objective == "distill" && distill_on != "data");
+  }
 };
 
 struct Setting {
@@ -89,10 +110,13 @@ struct Setting {
   Scope scope;
   std::variant<Number<int64_t>, Number<double>, Choice> value;
   std::string_view help;
+  std::string_view objectives{};  // Those that have it, as a Choice lists them. Empty for all.
 
+  bool applies_to(const Settings& settings) const;
   std::string flag() const;  // "--batch-size"
 
-  // Parses and checks `text`. `origin` names the flag, or the file and the line.
+  // Parses and checks `text`, for the objective that the settings have. `origin` names the flag, or the file
+  // and the line.
   void assign(Settings& settings, std::string_view text, std::string_view origin) const;
 };
 

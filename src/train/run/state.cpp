@@ -25,6 +25,8 @@ void write_state(const Path& file, const RunState& state) {
   if (state.skipped > 0) json["skipped"] = state.skipped;
   if (state.initial_loss) json["initial_loss"] = *state.initial_loss;
   if (state.held_out_loss) json["held_out_loss"] = *state.held_out_loss;
+  if (state.initial_reward) json["initial_reward"] = *state.initial_reward;
+  if (state.held_out_reward) json["held_out_reward"] = *state.held_out_reward;
   if (state.best_step > 0) json.update({{"best_step", state.best_step}, {"best_loss", state.best_loss}});
   write_json(file, json);
 }
@@ -47,6 +49,8 @@ RunState RunState::read(const Path& checkpoint) {
                  .best_loss = fields.number("best_loss", 0)};
   if (fields.has("initial_loss")) state.initial_loss = fields.number("initial_loss");
   if (fields.has("held_out_loss")) state.held_out_loss = fields.number("held_out_loss");
+  if (fields.has("initial_reward")) state.initial_reward = fields.number("initial_reward");
+  if (fields.has("held_out_reward")) state.held_out_reward = fields.number("held_out_reward");
   return state;
 }
 
@@ -94,6 +98,11 @@ void load_training(const std::optional<Path>& checkpoint, const TrainingJob& job
   Optimizer& optimizer = trainer.optimizer();
   const std::optional<LoraSpec>& lora = trainer.model().format().lora;
   if (lora) job.base->load_into(trainer.model());
+  if (job.teacher_weights) job.teacher_weights->load_into(*trainer.teacher());
+  if (job.method().keeps_reference) {
+    optimizer.load_weights(job.starting_weights(trainer.model()));
+    trainer.swap_reference();
+  }
   if (!checkpoint) {
     optimizer.load_weights(job.starting_weights(trainer.model()));
     return;

@@ -30,6 +30,8 @@ struct RunState {
   std::optional<double> held_out_loss;  // The last that was measured.
   int64_t best_step = 0;                // The one with the lowest, or zero.
   double best_loss = 0;
+  std::optional<double> initial_reward;  // Likewise.
+  std::optional<double> held_out_reward;
 
   static RunState read(const Path& checkpoint);
 };
@@ -45,6 +47,7 @@ int64_t checkpoint_bytes(const TrainingJob& job, const Trainer& trainer);
 void verify_training(const Path& checkpoint);
 
 // Gives an allocated trainer its weights and moments: a checkpoint's, or else those that the job starts from.
+// Any reference gets the latter.
 void load_training(const std::optional<Path>& checkpoint, const TrainingJob& job, Trainer& trainer);
 
 }  // namespace tonic

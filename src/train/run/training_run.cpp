@@ -1,7 +1,6 @@
 #include "train/run/training_run.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <ctime>
 #include <numeric>
@@ -13,9 +12,9 @@
 #include "core/error.h"
 #include "data/train_tokenizer.h"
 #include "text/utf8.h"
+#include "train/objective/next_token.h"
 #include "train/report/run_log.h"
 #include "train/run/folder.h"
-#include "train/run/monitor.h"
 #include "train/run/schedule.h"
 #include "train/step/fitting.h"
 
@@ -27,18 +26,7 @@ using Clock = std::chrono::steady_clock;
 constexpr int64_t kMaxSkipsInARow = 10;
 constexpr auto kAutomaticSaveInterval = std::chrono::minutes(10);
 
-// Fine-tuning takes rows of at least this many tokens, if they fit, and holds out this share of its data.
-constexpr int64_t kFineTuningRow = 1024;
 constexpr double kFineTuningHeldOut = 0.05;
-
-// A step's rows, and the stream as it stood after them. The stream itself runs a step ahead.
-struct StepData {
-  OwnedRows rows;
-  std::string position;
-  std::vector<int64_t> source_tokens;
-  int64_t tokens = 0;
-  Seconds wait{};
-};
 
 // A file's name need not be UTF-8.
 std::string as_utf8(std::string name) { return take_complete_utf8(name); }
@@ -66,32 +54,31 @@ class TrainingRun {
       settings_.held_out = folder_.stored().fields().value("held_out", kFineTuningHeldOut);
     // Automatic sizes await the data, but a model that cannot fit is refused before that is read.
     const int64_t first_size = std::max<int64_t>(settings_.batch_size, 1);
-    const int64_t first_length =
-        settings_.seq_len != Settings::kAutomatic ? settings_.seq_len : fitting_length(kFineTuningRow, 0);
+    const int64_t first_length = settings_.seq_len != Settings::kAutomatic
+                                     ? settings_.seq_len
+                                     : replicas_.fitting_length(kFineTuningRow, 0);
     fit(first_size, first_length, 0);
 
     open_data();
     // Before the settings, which other data would change too.
-    definition["data_fingerprint"] = stream_->fingerprint();
+    definition["data_fingerprint"] = data().fingerprint;
     folder_.require_same(definition);
-    settle_schedule(settings_, stream_->rows_per_epoch(), stream_->rows_in(settings_.epochs));
+    settle_schedule(settings_, data().rows_per_epoch, data().rows_in_epochs);
     folder_.stored().extend(settings_, state_.step);
     // A handful of chats would otherwise be mostly padding.
-    const int64_t row_tokens = std::min(settings_.seq_len, round_up(stream_->most_row_tokens(), Tile::kRows));
-    const int64_t data_bytes = stream_->first_windows().stream_bytes;
-    if (settings_.batch_size != first_size || row_tokens != first_length || !job_.chat_tokens.empty() ||
+    const int64_t row_tokens = std::min(settings_.seq_len, round_up(data().longest_sequence, Tile::kRows));
+    const int64_t sequences = settings_.batch_size * data().sequences_per_row;
+    if (sequences != first_size || row_tokens != first_length || !job_.chat_tokens.empty() ||
         settings_.max_memory > 0)
-      fit(settings_.batch_size, row_tokens, data_bytes);
+      fit(sequences, row_tokens, data().memory.stream_bytes);
     if (method_.lora) settings_.lora_alpha = method_.lora->alpha;
     definition.update(defining_settings(settings_));
     folder_.require_same(definition);
-    if (resumed_from_) stream_->seek(parse_json(state_.data_position, resumed_from_->string()));
-    monitor_.emplace(job_, *stream_, replicas_);
+    if (resumed_from_) objective_->seek(parse_json(state_.data_position, resumed_from_->string()));
+    objective_->prepare();
 
-    const auto holds_out = [](const SourceInfo& source) { return !source.held_out.empty(); };
-    folder_.require_room(
-        settings_, state_.step, checkpoint_bytes(job_, replicas_.trainer()),
-        std::ranges::any_of(stream_->sources(), holds_out) || !stream_->eval_sources().empty());
+    folder_.require_room(settings_, state_.step, checkpoint_bytes(job_, replicas_.trainer()),
+                         data().has_held_out);
     folder_.begin(definition, facts());
     folder_.tidy(settings_.keep, state_.best_step);
     progress_.emplace(settings_.steps);
@@ -115,7 +102,7 @@ class TrainingRun {
     }
     replicas_.dismiss();
     log_->write_report(stop_signal != 0 ? RunStatus::stopped : RunStatus::finished);
-    return {job_.folder, state_, stop_signal, stream_->unigram_entropy()};
+    return {job_.folder, state_, stop_signal, data().unigram_entropy};
   }
 
  private:
@@ -123,20 +110,7 @@ class TrainingRun {
     replicas_.fit(batch_size, seq_len, state_.ranks == replicas_.size() ? state_.micro_batch : 0, data_bytes);
   }
 
-  // As far as the context and the memory allow.
-  int64_t fitting_length(int64_t wanted, int64_t data_bytes) const {
-    const int64_t batch_size =
-        settings_.batch_size != Settings::kAutomatic ? settings_.batch_size : 2 * replicas_.size();
-    return replicas_.longest_sequence(batch_size, std::min(wanted, job_.model.spec.context), data_bytes);
-  }
-
-  // A sample of the data may have missed its longest chat, so there is room to spare.
-  int64_t length_for(const FirstWindows& data) const {
-    const int64_t longest = std::max(data.longest_prompted, kFineTuningRow);
-    return fitting_length(
-        data.are_whole ? round_up(longest, 256) : static_cast<int64_t>(std::bit_ceil<uint64_t>(longest)),
-        data.stream_bytes);
-  }
+  const DataOutline& data() const { return objective_->data(); }
 
   void open_data() {
     const int64_t vocabulary = job_.model.spec.vocabulary;
@@ -148,26 +122,9 @@ class TrainingRun {
     require(job_.tokenizer || job_.chat_template.empty(), "--chat-template needs a model with a tokenizer");
     if (job_.tokenizer) job_.tokenizer = with_chat_template(*job_.tokenizer, job_.chat_template);
 
-    // Enough is held out to read the loss to a few hundredths, and little beside the cost of training. In
-    // fine-tuning the batch size may follow from the data, so it has no say.
-    StreamOptions options{.vocabulary = vocabulary,
-                          .seq_len = settings_.seq_len,
-                          .seed = static_cast<uint64_t>(settings_.seed),
-                          .held_out_share = settings_.held_out,
-                          .held_out_targets = 16384,
-                          .held_out_rows = 4 * (job_.base != nullptr ? 1 : settings_.batch_size)};
-    if (settings_.seq_len == Settings::kAutomatic) {
-      options.seq_len = job_.model.spec.usual_context();
-      options.choose_seq_len = std::bind_front(&TrainingRun::length_for, this);
-    }
-    stream_.emplace(job_.data, job_.tokenizer ? &*job_.tokenizer : nullptr, options);
-    if (std::exchange(settings_.seq_len, stream_->seq_len()) == Settings::kAutomatic) {
-      // Longer rows make a step no larger.
-      settings_.largest_batch = std::clamp<int64_t>(
-          settings_.largest_batch * kFineTuningRow / settings_.seq_len, 1, settings_.largest_batch);
-    }
-    job_.adopt_stop_tokens(stream_->has_chats());
-    job_.prepare_adapter(resumed_from_, stream_->has_chats());
+    objective_ = Objective::open(job_, replicas_);
+    job_.adopt_stop_tokens(data().has_chats);
+    job_.prepare_adapter(resumed_from_, data().has_chats);
   }
 
   std::string describe_model() const {
@@ -185,23 +142,23 @@ class TrainingRun {
 
   std::vector<std::string> describe_data() const {
     std::vector<std::string> lines;
-    for (const SourceInfo& source : stream_->sources()) lines.push_back(as_utf8(source.summary));
-    for (const SourceInfo& source : stream_->eval_sources())
+    for (const SourceInfo& source : data().sources) lines.push_back(as_utf8(source.summary));
+    for (const SourceInfo& source : data().eval_sources)
       lines.push_back("for evaluation, " + as_utf8(source.summary));
     return lines;
   }
 
   // What run.json tells beside the definition. A model card is written from it.
   Json facts() const {
-    Json facts = {{"unigram_entropy", stream_->unigram_entropy()}, {"base", as_utf8(job_.base_name)}};
-    for (const SourceInfo& source : stream_->sources())
+    Json facts = {{"unigram_entropy", data().unigram_entropy}, {"base", as_utf8(job_.base_name)}};
+    for (const SourceInfo& source : data().sources)
       facts["sources"].push_back({{"name", as_utf8(source.name)}, {"weight", source.weight}});
     return facts;
   }
 
   RunOutline outline(const Json& definition) const {
     RunOutline outline{as_utf8(canonical(job_.folder).filename()), describe_model(), settings_.steps};
-    for (const SourceInfo& source : stream_->sources())
+    for (const SourceInfo& source : data().sources)
       outline.sources.push_back({as_utf8(source.name), source.weight});
     outline.data_summaries = describe_data();
     for (const auto& [name, value] : definition.items()) {
@@ -213,8 +170,7 @@ class TrainingRun {
 
   void announce() {
     const StepPlan& plan = replicas_.trainer().plan();
-    const double epochs =
-        static_cast<double>(settings_.steps * settings_.batch_size) / stream_->rows_per_epoch();
+    const double epochs = static_cast<double>(settings_.steps * settings_.batch_size) / data().rows_per_epoch;
     progress_->note("Model: " + describe_model());
     for (const std::string& line : describe_data()) progress_->note("Data: " + line);
     progress_->note(
@@ -222,7 +178,7 @@ class TrainingRun {
                     settings_.steps, settings_.batch_size, plan.seq_len, epochs, plan.micro_batch,
                     plan.recompute == Recompute::full ? " with recomputation" : "",
                     format_bytes(expected_peak_bytes(replicas_.trainer()) +
-                                 (backend_.info().is_host ? stream_->first_windows().bytes_to_come : 0)),
+                                 (backend_.info().is_host ? data().memory.bytes_to_come : 0)),
                     replicas_.size() > 1
                         ? fmt::format(" on each of {} ranks, at ZeRO stage {}", replicas_.size(), plan.zero)
                         : ""));
@@ -251,11 +207,20 @@ class TrainingRun {
     state_.ranks = replicas_.size();
     state_.device = backend_.info().kind;
     state_.micro_batch = replicas_.trainer().plan().micro_batch;
-    stage_next();
-    monitor_->offer_prompts(staged_.rows.rows);
-    if (state_.step == 0 && !job_.base_name.empty()) evaluate_base();
+    objective_->start();
+    saved_step_ = state_.step;
+    try {
+      if (state_.step == 0 && !job_.base_name.empty()) evaluate_base();
+      stops.start_listening();
+      return take_remaining_steps(stops);
+    } catch (const Setback& setback) {
+      if (state_.step == 0) throw;
+      if (saved_step_ < state_.step) save();
+      fail("{} (the run is saved after step {})", setback.what(), state_.step);
+    }
+  }
 
-    stops.start_listening();
+  int take_remaining_steps(const StopRequests& stops) {
     auto last_save = Clock::now();
     while (true) {
       take_step();
@@ -266,63 +231,46 @@ class TrainingRun {
                                    : state_.step % settings_.save_every == 0;
 
       // While steps are being skipped, a save would only push out the checkpoints from before the trouble.
-      const bool must_save = is_last || stop_signal != 0 || data_error_ || state_.best_step == state_.step;
+      const bool must_save = is_last || stop_signal != 0 || state_.best_step == state_.step;
       if (must_save || (save_is_due && skips_in_a_row_ == 0)) {
         save();
         last_save = Clock::now();
       }
       if (is_last) return 0;
       if (stop_signal != 0) return stop_signal;
-      if (data_error_) fail("{} (the run is saved after step {})", *data_error_, state_.step);
     }
-  }
-
-  void stage_next() {
-    const auto start = Clock::now();
-    staged_ = {stream_->next(settings_.batch_size)};
-    staged_.wait = Clock::now() - start;
-    staged_.position = stream_->position().dump();
-    for (const SourceInfo& source : stream_->sources()) staged_.source_tokens.push_back(source.tokens_served);
-    for (const Row& row : staged_.rows.rows) {
-      for (const Excerpt& excerpt : row) staged_.tokens += excerpt.size();
-    }
-    replicas_.stage(staged_.rows.rows);
   }
 
   void take_step() {
     const auto start = Clock::now();
-    const int64_t step = ++state_.step;
-    const AdamControls controls = adam_controls(settings_, step, step - state_.skipped);
-    replicas_.launch(controls);
-    const StepData data = std::move(staged_);
-    try {
-      if (step < settings_.steps) stage_next();
-    } catch (const Error& error) {
-      data_error_ = error.what();  // The step that is under way is still good.
-    }
-    const StepResult result = replicas_.collect();
-    const Seconds took = Clock::now() - start;
-
-    state_.data_position = data.position;
+    const int64_t step = state_.step + 1;
     StepRecord record{.step = step,
-                      .loss = result.loss,
-                      .lr = controls.learning_rate,
-                      .grad_norm = result.gradient_norm,
-                      .skipped = !std::isfinite(result.gradient_norm),
-                      .tokens = std::reduce(data.source_tokens.begin(), data.source_tokens.end()),
-                      .source_tokens = data.source_tokens,
-                      .tokens_s = rounded(data.tokens / took.count(), 1e2),
-                      .data_wait_s = rounded(data.wait.count(), 1e6),
-                      .time = std::time(nullptr),
+                      .lr = static_cast<float>(learning_rate(settings_, step)),
                       .initial_held_out_loss = std::exchange(initial_.held_out_loss, {}),
+                      .initial_measures = std::exchange(initial_.held_out_measures, {}),
                       .initial_samples = std::exchange(initial_.samples, {})};
+    const int64_t tokens = objective_->take_step(record, state_.step - state_.skipped);
+    const Seconds took = Clock::now() - start;
+    record.skipped = !std::isfinite(record.grad_norm);
+    record.tokens = std::reduce(record.source_tokens.begin(), record.source_tokens.end());
+    record.tokens_s = rounded(tokens / took.count(), 1e2);
+    record.data_wait_s = rounded(record.data_wait_s, 1e6);
+    record.time = std::time(nullptr);
+
+    state_.step = step;
+    state_.data_position = objective_->position();
     state_.skipped += record.skipped ? 1 : 0;
     skips_in_a_row_ = record.skipped ? skips_in_a_row_ + 1 : 0;
     if (record.skipped)
       progress_->note(fmt::format("step {}: skipped, because its gradient is not finite", step));
-    progress_->update(step, result.loss, data.tokens, took);
+    progress_->update(record, tokens, took);
 
-    if (step % settings_.eval_every == 0 || step == settings_.steps) evaluate(record);
+    try {
+      if (step % settings_.eval_every == 0 || step == settings_.steps) evaluate(record);
+    } catch (const Setback&) {
+      log_->append(record);  // The step itself is whole.
+      throw;
+    }
     log_->append(record);
     require(
         skips_in_a_row_ < std::min(kMaxSkipsInARow, settings_.steps),
@@ -332,12 +280,14 @@ class TrainingRun {
 
   // What the fine-tune is to improve on. The first step's record carries it.
   void evaluate_base() {
-    monitor_->evaluate(initial_, *progress_);
+    objective_->evaluate(initial_, *progress_);
+    state_.initial_reward = initial_.held_out_reward();
     if (std::isfinite(initial_.held_out_loss.value_or(NAN))) state_.initial_loss = initial_.held_out_loss;
   }
 
   void evaluate(StepRecord& record) {
-    monitor_->evaluate(record, *progress_);
+    objective_->evaluate(record, *progress_);
+    state_.held_out_reward = record.held_out_reward();
     state_.held_out_loss = record.held_out_loss;
     if (!record.held_out_loss || !std::isfinite(*record.held_out_loss)) return;
     if (state_.best_step > 0 && *record.held_out_loss >= state_.best_loss) return;
@@ -352,6 +302,7 @@ class TrainingRun {
                     state_);
     });
     folder_.tidy(settings_.keep, state_.best_step);
+    saved_step_ = state_.step;
   }
 
   Backend& backend_;
@@ -362,14 +313,12 @@ class TrainingRun {
   RunFolder folder_;
   std::optional<Path> resumed_from_;
   RunState state_;
-  std::optional<TokenStream> stream_;
-  std::optional<Monitor> monitor_;
+  std::unique_ptr<Objective> objective_;
   std::optional<Progress> progress_;
   std::optional<RunLog> log_;
 
   StepRecord initial_;
-  StepData staged_;
-  std::optional<std::string> data_error_;
+  int64_t saved_step_ = 0;
   int64_t skips_in_a_row_ = 0;
 };
 

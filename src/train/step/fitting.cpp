@@ -15,8 +15,11 @@ namespace {
 
 constexpr int64_t kShortestSequence = 64;
 
-// Past this, a larger micro-batch costs memory and gains no speed.
-int64_t most_pass_tokens(const Backend& backend) { return backend.info().is_host ? 4096 : 131072; }
+// Past this, a larger micro-batch costs memory and gains no speed. Sequences with weights are not packed into
+// full rows beforehand, so a step's last pass is partly padding, and smaller passes waste less.
+int64_t most_pass_tokens(const Backend& backend, const Method& method) {
+  return (backend.info().is_host ? 4096 : 131072) / (method.weighs_targets ? 8 : 1);
+}
 
 // The smallest micro-batch that takes no more passes than `limit` does.
 int64_t balanced(int64_t batch_size, int64_t limit) {
@@ -68,15 +71,18 @@ class Fitter {
   // The fastest trainer that fits, or else the smallest that the settings allow.
   std::unique_ptr<Trainer> best(const Method& method, const Settings& settings, int64_t hint = 0) const {
     const bool is_fixed = settings.micro_batch != Settings::kAutomatic;
-    int64_t largest = balanced(settings.batch_size, ceil_div(most_pass_tokens(backend_), settings.seq_len));
+    int64_t largest =
+        balanced(settings.batch_size, ceil_div(most_pass_tokens(backend_, method), settings.seq_len));
     if (is_fixed || hint > 0) largest = std::min(is_fixed ? settings.micro_batch : hint, settings.batch_size);
 
+    const int64_t cache_bytes = method.samples ? budget_ / 4 : 0;
     std::unique_ptr<Trainer> trainer;
     for (const Recompute recompute : {Recompute::none, Recompute::full}) {
       if (settings.recompute == (recompute == Recompute::none ? "full" : "none")) continue;
       for (const int zero : stages_of(method, settings)) {
-        trainer = largest_within(method, {settings.batch_size, settings.seq_len, largest, recompute, zero},
-                                 is_fixed ? largest : 1);
+        trainer = largest_within(
+            method, {settings.batch_size, settings.seq_len, largest, recompute, zero, cache_bytes},
+            is_fixed ? largest : 1);
         if (fits(*trainer)) return trainer;
       }
     }
@@ -109,7 +115,10 @@ class Fitter {
     }
     const int64_t state = state_bytes(backend_, spec_, method, settings);
     const bool may_lower_rank = !method.lora || method.lora->rank > kUsualRank;
-    method = {.dtype = method.activations(), .lora = LoraSpec{kUsualRank, 1}, .ranks = method.ranks};
+    method.dtype = method.activations();
+    method.lora = LoraSpec{kUsualRank, 1};
+    method.muon_momentum.reset();
+    method.state = DType::f32;
     const auto plan = may_lower_rank ? longest_plan(method, settings) : std::nullopt;
 
     const auto parameters = static_cast<double>(ParameterTable(spec_).count());
@@ -164,6 +173,11 @@ std::unique_ptr<Trainer> fit_trainer(Backend& backend, const ModelSpec& spec, co
                                      const Settings& settings, int64_t micro_batch_hint, int64_t data_bytes) {
   require(settings.seq_len <= spec.context, "a sequence length of {} is past the model's context of {}",
           settings.seq_len, spec.context);
+  if (method.teacher) {
+    require(settings.seq_len <= method.teacher->spec.context,
+            "a sequence length of {} is past the teacher's context of {}", settings.seq_len,
+            method.teacher->spec.context);
+  }
   require_step_size(settings.batch_size, settings.seq_len);
 
   const int64_t budget = budget_of(backend, spec, method, settings, data_bytes);

@@ -2,12 +2,20 @@
 
 namespace tonic {
 
-LossBatch::LossBatch(Pool& pool, const Model& model, int64_t rows)
-    : backend_(model.backend()),
-      batch_(pool, rows, Batch::Extras::of(model.spec())),
-      head_{.targets = pool.add(DType::i32, rows, 1), .logprobs = pool.add(DType::f32, rows, 1)} {
+LossBatch::LossBatch(Pool& pool, const Model& model, int64_t rows, const LossHead& head)
+    : backend_(model.backend()), batch_(pool, rows, Batch::Extras::of(model.spec())), head_(head) {
+  head_.targets = pool.add(DType::i32, rows, 1);
+  head_.logprobs = pool.add(DType::f32, rows, 1);
   // A CPU's products are at full speed on far fewer rows than a GPU's, so its logits need less memory.
   if (backend_.info().is_host) head_.chunk_logits = int64_t{1} << 26;
+
+  const Model* teacher = head.teacher.model;
+  if (head.temperature != 1 || teacher != nullptr) head_.own_logprobs = pool.add(DType::f32, rows, 1);
+  if (teacher == nullptr) return;
+  teacher_batch_ = std::make_unique<LossBatch>(pool, *teacher, rows);
+  head_.teacher.hidden = pool.add(teacher->format().activations, rows, teacher->spec().hidden);
+  teacher_pass_.emplace(backend_,
+                        hidden_state_program(*teacher, teacher_batch_->inputs(), head_.teacher.hidden));
 }
 
 void LossBatch::upload(std::span<const Excerpt> excerpts) {
@@ -20,6 +28,29 @@ void LossBatch::upload(std::span<const Excerpt> excerpts) {
   batch_.upload(backend_, pieces_, rows());
   targets_.resize(rows(), kNoTarget);
   backend_.upload(head_.targets, targets_.data());
+  if (!teacher_pass_) return;
+  teacher_batch_->upload(excerpts);
+  teacher_pass_->run();
+}
+
+void LossBatch::upload_weights(const Tensor& column, std::span<const float> weights) const {
+  std::vector<float> spread(rows());
+  for (int64_t row = 0, next = 0; row < rows(); ++row) {
+    if (targets_[row] != kNoTarget) spread[row] = weights[next++];
+  }
+  backend_.upload(column, spread.data());
+}
+
+std::vector<TargetScore> LossBatch::download_scores() const {
+  std::vector<float> scores(rows());
+  backend_.download(head_.logprobs, scores.data());
+  std::vector<float> logprobs = scores;
+  if (head_.own_logprobs) backend_.download(head_.own_logprobs, logprobs.data());
+  std::vector<TargetScore> trained;
+  for (int64_t row = 0; row < rows(); ++row) {
+    if (targets_[row] != kNoTarget) trained.push_back({scores[row], logprobs[row]});
+  }
+  return trained;
 }
 
 }  // namespace tonic

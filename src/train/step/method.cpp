@@ -20,9 +20,17 @@ bool gains_from_fp8(const ModelSpec& spec) {
 }  // namespace
 
 Method method_for(DType dtype, const Settings& settings) {
-  Method method{.dtype = dtype,
-                .z_loss = static_cast<float>(settings.z_loss),
-                .state = settings.optimizer_state == "bf16" ? DType::bf16 : DType::f32};
+  Method method{
+      .dtype = dtype,
+      .z_loss = static_cast<float>(settings.z_loss),
+      .state = settings.optimizer_state == "bf16" ? DType::bf16 : DType::f32,
+      .temperature = static_cast<float>(settings.temperature),
+      .weighs_targets = settings.samples_replies() || settings.objective == "dpo",
+      .keeps_reference = settings.objective == "dpo" || (settings.objective == "grpo" && settings.beta > 0),
+      .samples = settings.samples_replies()};
+  require(dtype != DType::fp8 || settings.objective == "sft",
+          "--objective {} compares log-probabilities exactly, so it trains in bf16 or f32, not fp8",
+          settings.objective);
   if (settings.optimizer == "muon") method.muon_momentum = static_cast<float>(settings.muon_momentum);
   require(dtype != DType::f32 || method.state == DType::f32,
           "--optimizer-state bf16 keeps the weights in bf16, so it does not go with --dtype f32");

@@ -8,6 +8,13 @@
 
 namespace tonic {
 
+// A frozen model to learn from.
+struct Teacher {
+  ModelSpec spec;
+  Encodings encodings;
+  float beta;  // As in divergence_term().
+};
+
 // What is trained, and how.
 struct Method {
   DType dtype = DType::bf16;  // fp8 is bf16 but for the projections' products.
@@ -16,6 +23,12 @@ struct Method {
   std::optional<float> muon_momentum;  // Without it, AdamW alone.
   float z_loss = 0;
   DType state = DType::f32;  // Of the gradients, the moments and the masters.
+
+  float temperature = 1;  // Divides the logits in the loss.
+  std::optional<Teacher> teacher;
+  bool weighs_targets = false;   // Steps are made of Trainer::accumulate() and update().
+  bool keeps_reference = false;  // A copy of the weights that training began with.
+  bool samples = false;          // An engine stays on the device.
 
   Communicator* ranks = nullptr;  // Of data parallelism.
   int sharers = 1;                // How many of them use this device's memory.
@@ -32,7 +45,7 @@ struct Method {
   }
 };
 
-// All but LoRA, which depends on the model.
+// All but LoRA and the teacher, which depend on the models.
 Method method_for(DType dtype, const Settings& settings);
 
 // What a value of --dtype means in training. Only pretraining takes FP8 unasked. Beside frozen weights in

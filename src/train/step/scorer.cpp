@@ -4,9 +4,9 @@
 
 namespace tonic {
 
-Scorer::Scorer(Pool& pool, const Model& model, int64_t rows)
+Scorer::Scorer(Pool& pool, const Model& model, int64_t rows, const LossHead& head)
     : backend_(model.backend()),
-      batch_(pool, model, rows),
+      batch_(pool, model, rows, head),
       executable_(backend_, scoring_program(model, batch_.inputs(), batch_.head())) {}
 
 Score Scorer::score(std::span<const Excerpt> excerpts, std::vector<float>* logprobs) {
@@ -17,6 +17,12 @@ Score Scorer::score(std::span<const Excerpt> excerpts, std::vector<float>* logpr
     excerpts = excerpts.subspan(batch.size());
   }
   return total;
+}
+
+std::vector<TargetScore> Scorer::score_targets(std::span<const Excerpt> batch) {
+  batch_.upload(batch);
+  executable_.run();
+  return batch_.download_scores();
 }
 
 Score Scorer::score_batch(std::span<const Excerpt> batch, std::vector<float>* logprobs) {

@@ -24,21 +24,24 @@ struct Score {
 class Scorer {
  public:
   // A batch has `rows` tokens.
-  Scorer(Pool& pool, const Model& model, int64_t rows);
+  Scorer(Pool& pool, const Model& model, int64_t rows, const LossHead& head = {});
 
   int64_t batch_rows() const { return batch_.rows(); }
 
-  // The caller gives it an arena.
+  // The caller gives them an arena.
   Executable& executable() { return executable_; }
+  Executable* teacher_pass() { return batch_.teacher_pass(); }
 
   // Counts the targets that are trained, and appends a log-probability for each of all to `logprobs`, if
   // given. No excerpt is longer than a batch.
   Score score(std::span<const Excerpt> excerpts, std::vector<float>* logprobs = nullptr);
 
   // One run of the program, even on no excerpts. They fit in a batch.
-  Score score_batch(std::span<const Excerpt> batch, std::vector<float>* logprobs = nullptr);
+  std::vector<TargetScore> score_targets(std::span<const Excerpt> batch);
 
  private:
+  Score score_batch(std::span<const Excerpt> batch, std::vector<float>* logprobs);
+
   Backend& backend_;
   LossBatch batch_;
   Executable executable_;

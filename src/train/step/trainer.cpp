@@ -28,6 +28,35 @@ Program distributing_weights(const Model& model, Program update) {
   return placing_token_rows(model, sharing_updates(model, std::move(update)));
 }
 
+std::unique_ptr<Model> teacher_for(const Model& student, const std::optional<Teacher>& teacher) {
+  if (!teacher) return nullptr;
+  const ModelFormat format{.activations = student.format().activations,
+                           .encodings = teacher->encodings,
+                           .context = std::min(student.format().context, teacher->spec.context)};
+  return std::make_unique<Model>(student.backend(), teacher->spec, format);
+}
+
+// A step's sequences all run at once if their cache fits. Otherwise some wait, which changes no reply.
+EngineOptions engine_for(const Model& model, const StepPlan& plan) {
+  const bool on_host = model.backend().info().is_host;
+  const int64_t sequences = std::min<int64_t>(plan.batch_size, on_host ? 128 : 512);
+  const int64_t length = round_up(plan.seq_len + 1, kPageTokens);
+  const int64_t fitting = plan.cache_bytes / std::max<int64_t>(CacheLayout(model).token_bytes(), 1);
+  return {.max_sequences = sequences,
+          .step_tokens = on_host ? 512 : 4096,
+          .cache_tokens = std::clamp(fitting, length, sequences * length)};
+}
+
+// An engine plans its own activations as it is built, so they are estimated here: a step's logits in f32, and
+// one layer's values, which come to fewer than 16 hidden states.
+int64_t engine_bytes(const Model& model, const EngineOptions& options) {
+  const ModelSpec& spec = model.spec();
+  return checked_sum(
+      {checked_product({options.cache_tokens, CacheLayout(model).token_bytes()}),
+       checked_product({std::max<int64_t>(options.max_sequences, 256), spec.vocabulary, 4}),
+       checked_product({options.step_tokens, 16 * spec.hidden, size_of(model.format().activations)})});
+}
+
 }  // namespace
 
 int64_t trained_targets(std::span<const Row> rows) {
@@ -41,13 +70,15 @@ int64_t trained_targets(std::span<const Row> rows) {
 Trainer::Trainer(Backend& backend, const ModelSpec& spec, const Method& method, const StepPlan& plan)
     : backend_(backend),
       plan_(plan),
+      weighs_targets_(method.weighs_targets),
       model_(backend, spec, method.format(context_of(spec, plan), plan.zero)),
+      teacher_(teacher_for(model_, method.teacher)),
       pool_(backend),
       optimizer_(pool_, model_, method.muon_momentum, method.state),
       fp8_(method.dtype == DType::fp8 ? std::make_unique<Fp8Training>(pool_, model_) : nullptr),
-      batch_(pool_, model_, round_up(plan.pass_tokens(), fp8_ ? kFp8Side : 1)),
-      head_(loss_head(method.z_loss)),
-      loss_scale_(pool_.add(DType::f32, 1, 1)),
+      batch_(pool_, model_, round_up(plan.pass_tokens(), fp8_ ? kFp8Side : 1), loss_settings(method)),
+      head_(loss_head()),
+      loss_scale_(pool_.add(DType::f32, weighs_targets_ ? batch_.rows() : 1, 1)),
       results_(pool_.add(DType::f32, batch_.rows() + 1, 1)),
       counting_pass_(backend, head_.route_counts
                                   ? route_counting_program(model_, batch_.inputs(), head_, fp8_.get())
@@ -58,24 +89,38 @@ Trainer::Trainer(Backend& backend, const ModelSpec& spec, const Method& method, 
       update_(backend,
               distributing_weights(model_, optimizer_.update_program(results_.slice(batch_.rows(), 1)))),
       weight_sharing_(backend, distributing_weights(model_, Program())),
-      scorer_(pool_, model_, scoring_rows(plan)) {
-  if (method.ranks != nullptr && plan.zero < 2 && plan.passes() > 1)
+      swap_(backend, method.keeps_reference ? swap_program() : Program()),
+      scorer_(pool_, model_, scoring_rows(plan), loss_settings(method)) {
+  if (method.samples) engine_options_ = engine_for(model_, plan);
+  if (method.ranks != nullptr && plan.zero < 2 && (plan.passes() > 1 || weighs_targets_))
     local_pass_.emplace(backend, gradient_pass_program(optimizer_.gradients()));
   for (const Executable* executable : executables())
     arena_bytes_ = std::max(arena_bytes_, executable->arena_bytes());
 }
 
 std::vector<Executable*> Trainer::executables() {
-  std::vector all = {&counting_pass_, &route_sum_,      &gradient_pass_,
-                     &update_,        &weight_sharing_, &scorer_.executable()};
+  std::vector all = {&counting_pass_,  &route_sum_, &gradient_pass_,      &update_,
+                     &weight_sharing_, &swap_,      &scorer_.executable()};
   if (local_pass_) all.push_back(&*local_pass_);
+  if (teacher_) all.insert(all.end(), {batch_.teacher_pass(), scorer_.teacher_pass()});
   return all;
 }
 
-LossHead Trainer::loss_head(float z_loss) {
+int64_t Trainer::bytes() const {
+  return checked_sum({model_.bytes(), pool_.bytes(), arena_bytes_, teacher_ ? teacher_->bytes() : 0,
+                      engine_options_ ? engine_bytes(model_, *engine_options_) : 0});
+}
+
+LossHead Trainer::loss_settings(const Method& method) const {
+  return {.z_loss = method.z_loss,
+          .temperature = method.temperature,
+          .teacher = {teacher_.get(), method.teacher ? method.teacher->beta : 0},
+          .balances = !method.weighs_targets};
+}
+
+LossHead Trainer::loss_head() {
   LossHead head = batch_.head();
-  head.z_loss = z_loss;
-  if (plan_.passes() > 1 && balances_experts(model_)) {
+  if (plan_.passes() > 1 && head.balances && balances_experts(model_)) {
     const Parameter& routed = *std::ranges::find_if(model_.parameters(), &Parameter::routed);
     head.route_counts = pool_.add(DType::i32, 1, routed.experts);
   }
@@ -88,9 +133,24 @@ Program Trainer::route_sum_program() const {
   return program;
 }
 
+// A rank keeps the reference's values of the rows that it owns.
+Program Trainer::swap_program() {
+  Program program;
+  for (int index = 0; index < std::ssize(model_.trained()); ++index) {
+    const Tensor own = model_.owned_values(index);
+    if (!own) continue;
+    const Tensor kept = pool_.add(own.dtype, own.rows, own.cols);
+    const Tensor spare = program.emit(Convert{own, program.temporary_like(own)}).out;
+    program.emit(Convert{kept, own});
+    program.emit(Convert{spare, kept});
+  }
+  return program;
+}
+
 Program Trainer::gradient_pass_program(std::span<const Tensor> gradients) const {
   Program program =
       gradient_program(model_, batch_.inputs(), head_, loss_scale_, gradients, plan_.recompute, fp8_.get());
+  if (weighs_targets_) return program;
   const Tensor sums = results_.slice(0, batch_.rows());
   program.emit(Add{sums, head_.logprobs, sums});
   const bool is_whole_step = plan_.passes() == 1 && model_.format().sharding.ranks == nullptr;
@@ -99,6 +159,7 @@ Program Trainer::gradient_pass_program(std::span<const Tensor> gradients) const 
 
 void Trainer::allocate() {
   model_.allocate();
+  if (teacher_) teacher_->allocate();
   pool_.allocate();
   arena_ = backend_.allocate(arena_bytes_);
   for (Executable* executable : executables()) executable->bind(arena_.get());
@@ -106,6 +167,7 @@ void Trainer::allocate() {
   if (local_pass_) local_pass_->capture();
   update_.capture();
   host_results_.resize(results_.rows);
+  if (engine_options_) engine_ = std::make_unique<ModelRunner>(model_, *engine_options_);
 }
 
 void Trainer::stage(std::vector<Row> rows, int64_t targets) {
@@ -154,6 +216,27 @@ StepResult Trainer::collect() {
   return {.targets = launched_targets_,
           .loss = -logprob / static_cast<double>(launched_targets_),
           .gradient_norm = host_results_.back()};
+}
+
+std::vector<TargetScore> Trainer::accumulate(std::span<const Excerpt> batch, std::span<const float> weights,
+                                             bool is_last) {
+  batch_.upload(batch);
+  batch_.upload_weights(loss_scale_, weights);
+  (local_pass_ && !is_last ? *local_pass_ : gradient_pass_).run();
+  return batch_.download_scores();
+}
+
+float Trainer::update(const AdamControls& controls) {
+  optimizer_.set_controls(controls);
+  update_.run();
+  float gradient_norm = 0;
+  backend_.download(results_.slice(batch_.rows(), 1), &gradient_norm);
+  return gradient_norm;
+}
+
+void Trainer::swap_reference() {
+  swap_.run();
+  weight_sharing_.run();
 }
 
 RowReader initial_weights(const Model& model, uint64_t seed) {

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "engine/model_runner.h"
 #include "train/step/method.h"
 #include "train/step/optimizer.h"
 #include "train/step/scorer.h"
@@ -16,7 +17,8 @@ struct StepPlan {
   int64_t seq_len;
   int64_t micro_batch;
   Recompute recompute = Recompute::none;
-  int zero = 0;  // ZeRO's stage.
+  int zero = 0;             // ZeRO's stage.
+  int64_t cache_bytes = 0;  // The most that an engine's KV cache takes, unless one sequence needs more.
 
   int64_t passes() const { return ceil_div(batch_size, micro_batch); }
   int64_t pass_tokens() const { return micro_batch * seq_len; }
@@ -43,13 +45,18 @@ class Trainer {
   Optimizer& optimizer() { return optimizer_; }
   const Optimizer& optimizer() const { return optimizer_; }
   Scorer& scorer() { return scorer_; }
+  Model* teacher() { return teacher_.get(); }  // Null if there is none.
+
+  // For a method that samples, once allocated. It runs on the weights that are being trained.
+  Runner& engine() { return *engine_; }
+
   const Executable& gradient_pass() const { return gradient_pass_; }
-  const Executable& update() const { return update_; }
+  const Executable& update_pass() const { return update_; }
 
   int64_t activation_bytes() const { return arena_bytes_; }
-  int64_t bytes() const { return checked_sum({model_.bytes(), pool_.bytes(), arena_bytes_}); }
+  int64_t bytes() const;
 
-  // The optimizer's load_weights() comes next, and with LoRA the model's own weights.
+  // The optimizer's load_weights() comes next, and with LoRA the model's own weights, and any teacher's.
   void allocate();
 
   // Hands round the weights that each rank's optimizer has loaded.
@@ -68,8 +75,25 @@ class Trainer {
   void launch(const AdamControls& controls);
   StepResult collect();
 
+  // For a method that weighs its targets, a step is any number of accumulate() and then update().
+  //
+  // This adds the gradient of the sum of -weight x score, with a weight for each trained target. The batch
+  // has at most pass_tokens() tokens. Several ranks each take as many passes, and say which is the step's
+  // last.
+  std::vector<TargetScore> accumulate(std::span<const Excerpt> batch, std::span<const float> weights,
+                                      bool is_last);
+
+  // Returns StepResult's gradient norm.
+  float update(const AdamControls& controls);
+
+  // Exchanges the trained weights with the reference's, so that every program runs the other model. Under
+  // LoRA only the adapters move. The optimizer must wait until they have been exchanged again.
+  void swap_reference();
+
  private:
-  LossHead loss_head(float z_loss);
+  LossHead loss_settings(const Method& method) const;
+  LossHead loss_head();
+  Program swap_program();
   Program route_sum_program() const;
   Program gradient_pass_program(std::span<const Tensor> gradients) const;
   std::vector<Executable*> executables();
@@ -78,13 +102,15 @@ class Trainer {
 
   Backend& backend_;
   StepPlan plan_;
+  bool weighs_targets_;
   Model model_;
+  std::unique_ptr<Model> teacher_;
   Pool pool_;
   Optimizer optimizer_;
   std::unique_ptr<Fp8Training> fp8_;
   LossBatch batch_;
   LossHead head_;
-  Tensor loss_scale_;
+  Tensor loss_scale_;  // One for all the rows, or a weight for each.
 
   // Each row's log-probability summed over micro-batches, then the gradient norm: all that a step downloads.
   Tensor results_;
@@ -98,9 +124,12 @@ class Trainer {
   std::optional<Executable> local_pass_;  // For all but the last micro-batch, if they need exchange nothing.
   Executable update_;
   Executable weight_sharing_;
+  Executable swap_;  // Empty without a reference.
   Scorer scorer_;
   int64_t arena_bytes_ = 0;
   DeviceMemory arena_;
+  std::optional<EngineOptions> engine_options_;
+  std::unique_ptr<ModelRunner> engine_;
 
   std::vector<Row> staged_;
   std::vector<Excerpt> excerpts_;

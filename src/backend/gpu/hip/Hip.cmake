@@ -33,4 +33,3 @@ else()
   target_link_options(tonic_backend_gpu INTERFACE LINKER:--allow-shlib-undefined)  # The runtime may bring its own libstdc++.
 endif()
 target_compile_definitions(tonic_backend_gpu PUBLIC TONIC_WITH_HIP)
-set_target_properties(tonic_backend_gpu PROPERTIES POSITION_INDEPENDENT_CODE ON)  # For the kernel library.

@@ -32,8 +32,8 @@ __device__ __forceinline__ void stream_row(const T* row, int width, Visit visit)
 
 template <class T, int N>
 __global__ void __launch_bounds__(kMaxThreads, kResidentLargestBlocks)
-    cross_entropy(Matrix<T> logits, const int32_t* targets, const float* gradient_scale, float* logprobs,
-                  float* log_sums, float z_loss) {
+    cross_entropy(Matrix<T> logits, const int32_t* targets, Matrix<float> gradient_scale, float* logprobs,
+                  float* log_sums, float z_loss, float sharpness) {
   begin_kernel();
   T* row = logits[blockIdx.x];
   const int target = targets[blockIdx.x];
@@ -45,24 +45,26 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentLargestBlocks)
   stream_row<N>(row, logits.cols, [&](int, const Floats<N>& x) {
     const float previous = largest;
     for (const float value : x.values) largest = fmaxf(largest, value);
-    sum *= exp_for<T>(previous - largest);
-    for (const float value : x.values) sum += exp_for<T>(value - largest);
+    sum *= exp_for<T>((previous - largest) * sharpness);
+    for (const float value : x.values) sum += exp_for<T>((value - largest) * sharpness);
   });
   const float row_largest = block_reduce(largest, Max{}, -FLT_MAX);
-  const float row_sum = block_reduce(sum * exp_for<T>(largest - row_largest), Sum{});
+  const float row_sum = block_reduce(sum * exp_for<T>((largest - row_largest) * sharpness), Sum{});
 
-  const float log_sum = row_largest + logf(row_sum);
+  const float log_sum = row_largest * sharpness + logf(row_sum);
   if (threadIdx.x == 0) {
-    logprobs[blockIdx.x] = target < 0 ? 0 : target_logit - log_sum;
+    logprobs[blockIdx.x] = target < 0 ? 0 : target_logit * sharpness - log_sum;
     if (log_sums != nullptr) log_sums[blockIdx.x] = log_sum;
   }
-  if (gradient_scale == nullptr) return;
+  if (!gradient_scale) return;
 
-  const float scale = is_class ? *gradient_scale : target < 0 ? 0 : NAN;
+  const float row_scale = *gradient_scale[gradient_scale.rows == 1 ? 0 : blockIdx.x];
+  const float scale = is_class ? row_scale * sharpness : target < 0 ? 0 : NAN;
   const float factor = scale * fmaf(2 * z_loss, log_sum, 1) / row_sum;
   stream_row<N>(row, logits.cols, [&](int column, const Floats<N>& x) {
     store(row + column, each<N>([&](int i) {
-            return fmaf(exp_for<T>(x[i] - row_largest), factor, column + i == target ? -scale : 0);
+            return fmaf(exp_for<T>((x[i] - row_largest) * sharpness), factor,
+                        column + i == target ? -scale : 0);
           }));
   });
 }
@@ -72,7 +74,8 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentLargestBlocks)
 Kernel prepare(const Device& device, const CrossEntropy& op) {
   return for_packing<Dtypes::library>(op.logits.dtype, op.logits.cols, [&]<class T, int N>(Packing<T, N>) {
     return bind_kernel("cross_entropy", device, cross_entropy<T, N>, {blocks(op.logits.rows), kMaxThreads},
-                       op.logits, op.targets, op.gradient_scale, op.logprobs, op.log_sums, op.z_loss);
+                       op.logits, op.targets, op.gradient_scale, op.logprobs, op.log_sums, op.z_loss,
+                       1 / op.temperature);
   });
 }
 

@@ -40,6 +40,7 @@ Kernel prepare(const Device& device, const NormGrad& op);
 Kernel prepare(const Device& device, const QkvPrepare& op);
 Kernel prepare(const Device& device, const QkvPrepareGrad& op);
 Kernel prepare(const Device& device, const CrossEntropy& op);
+Kernel prepare(const Device& device, const Divergence& op);
 Kernel prepare(const Device& device, const Relayout& op);
 Kernel prepare(const Device& device, const Softmax& op);
 Kernel prepare(const Device& device, const SoftmaxGrad& op);

@@ -1,0 +1,27 @@
+#pragma once
+
+// Learning from the model's own replies. Both functions take the step that the record names, and fill in its
+// loss, its gradient norm and their measures.
+
+#include <span>
+#include <vector>
+
+#include "train/report/step_record.h"
+#include "train/run/data_parallel.h"
+
+namespace tonic {
+
+// The mean, and the standard deviation over one fewer than their number. Equal values give exactly themselves
+// and zero.
+std::pair<double, double> mean_and_deviation(std::span<const double> values);
+
+// GRPO. The replies come in groups of settings.group_size, and each is made likelier as far as its reward is
+// above its group's mean.
+void reinforce(DataParallel& replicas, const Settings& settings, std::span<const Rollout> rollouts,
+               std::span<const double> rewards, int64_t earlier_updates, StepRecord& record);
+
+// Brings the model's distribution closer to its teacher's, at every token of the replies.
+void distill(DataParallel& replicas, const Settings& settings, std::span<const Rollout> rollouts,
+             int64_t earlier_updates, StepRecord& record);
+
+}  // namespace tonic
