@@ -76,8 +76,8 @@ void run_bench_rl(const BenchRlOptions& options) {
                 {"seq", options.seq},
                 {"max_tokens", options.max_tokens},
                 {"micro_batch", trainer.plan().micro_batch},
-                {"step_s", rounded(median(step_seconds))},
-                {"sampling_s", rounded(median(sampling_seconds))},
+                {"step_s", median(step_seconds)},
+                {"sampling_s", median(sampling_seconds)},
                 {"logprob_mismatch", mismatch},
                 {"peak_gib", rounded(trainer.bytes() / 0x1p30)}});
     return;

@@ -20,7 +20,7 @@ std::optional<Example> last_example(const Encoder& encoder, const Json& by_role,
 std::vector<int32_t> ids_before_answer(const Encoder& encoder, const Json& by_role) {
   std::optional<Example> example = last_example(encoder, by_role, INT32_MAX);
   require(example.has_value(), "the record has no prompt that an answer could follow");
-  const std::vector<int32_t>& targets = example->targets;
+  const std::span<const int32_t> targets = usable_part(*example, INT32_MAX).targets;
   example->ids.resize(std::find(targets.rbegin(), targets.rend(), kNoTarget).base() - targets.begin() + 1);
   return std::move(example->ids);
 }
