@@ -40,6 +40,7 @@ foreach(layer spec parallel backend/ref backend model check checkpoint text chat
   add_subdirectory(src/${layer})
 endforeach()
 add_subdirectory(cli)
+add_subdirectory(bindings/python)
 include(cmake/Packaging.cmake)
 
 if(TONIC_TESTS)

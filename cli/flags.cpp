@@ -82,7 +82,7 @@ void add_train(CLI::App& app, int& status) {
                  "Train on this many GPUs, or CPU processes [1, or as mpirun or srun started]");
   for (const Setting& setting : all_settings()) {
     const auto note = [&texts = options.settings, &setting](const std::string& text) {
-      texts[setting.name] = text;
+      texts[std::string(setting.name)] = text;
     };
     const auto* choice = std::get_if<Setting::Choice>(&setting.value);
     command.add_option_function<std::string>(setting.flag(), note, std::string(setting.help))

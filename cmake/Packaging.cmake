@@ -7,7 +7,7 @@ set(private_libraries lib/tonic)
 set_target_properties(tonic PROPERTIES INSTALL_RPATH $ORIGIN/../${private_libraries})
 set_target_properties(tonic_kernels PROPERTIES INSTALL_RPATH $ORIGIN/tonic)
 if(TONIC_HIP AND NOT TONIC_HIP_EMULATED)
-  set_property(TARGET tonic tonic_kernels APPEND PROPERTY INSTALL_RPATH ${TONIC_ROCM}/lib)
+  set_property(TARGET tonic tonic_kernels tonic_lm APPEND PROPERTY INSTALL_RPATH ${TONIC_ROCM}/lib)
 endif()
 # Otherwise CMake reserves room in the built files with empty entries, which stand for the current folder.
 set_target_properties(tonic tonic_kernels PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH_USE_LINK_PATH ON)

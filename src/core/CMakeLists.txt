@@ -4,7 +4,8 @@ find_package(Threads REQUIRED GLOBAL)
 
 tonic_layer(core
   SOURCES cgroups.cpp console.cpp dtype.cpp encoding.cpp files.cpp host.cpp json.cpp sizes.cpp thread_pool.cpp
-  PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
+  PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads
+  PRIVATE ${CMAKE_DL_LIBS})
 
 # The kernel library stores nothing, so it builds without xxHash.
 if(NOT TONIC_KERNELS_ONLY)

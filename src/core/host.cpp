@@ -4,6 +4,8 @@
 #include <limits>
 #include <set>
 
+#include <dlfcn.h>
+#include <link.h>
 #include <malloc.h>
 #include <sched.h>
 #include <sys/resource.h>
@@ -51,6 +53,14 @@ int64_t available_address_bytes() { return left_of_rlimit(RLIMIT_AS, "VmSize:");
 
 void conserve_address_space() {
   if (available_address_bytes() != kUnlimited) mallopt(M_ARENA_MAX, 1);
+}
+
+std::filesystem::path own_binary() {
+  Dl_info symbol;
+  link_map* object = nullptr;
+  dladdr1(reinterpret_cast<void*>(&own_binary), &symbol, reinterpret_cast<void**>(&object), RTLD_DL_LINKMAP);
+  const bool is_library = object != nullptr && object->l_name[0] != '\0';
+  return std::filesystem::canonical(is_library ? object->l_name : "/proc/self/exe");
 }
 
 }  // namespace tonic

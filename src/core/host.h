@@ -3,6 +3,7 @@
 // What this process may use of the machine, within its affinity mask, its cgroups' limits and its rlimits.
 
 #include <cstdint>
+#include <filesystem>
 
 namespace tonic {
 
@@ -17,5 +18,8 @@ int64_t available_address_bytes();
 // Under that limit, makes all threads share one heap, where each would otherwise reserve 64 MiB of it. Call
 // this before starting any.
 void conserve_address_space();
+
+// The program or the shared library that this code is part of.
+std::filesystem::path own_binary();
 
 }  // namespace tonic

@@ -17,6 +17,9 @@ target_compile_definitions(tonic_data PRIVATE ZLIB_CONST TONIC_PARQUET_MODULE=".
 
 # Debian has no Apache Arrow, but its own Python wheel carries the C++ libraries, which need no Python.
 file(GLOB wheels ${PROJECT_SOURCE_DIR}/.venv/lib/python3*/site-packages/pyarrow)
+if(SKBUILD)  # pip has installed it for the build.
+  execute_process(COMMAND ${Python_EXECUTABLE} -c "import pyarrow; print(*pyarrow.__path__, end='')" OUTPUT_VARIABLE wheels)
+endif()
 find_path(TONIC_PYARROW include/parquet/arrow/reader.h HINTS ${wheels} NO_DEFAULT_PATH
           DOC "The folder of the pyarrow package")
 if(NOT TONIC_PYARROW)

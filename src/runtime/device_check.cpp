@@ -5,6 +5,7 @@
 #include "checkpoint/staged_folder.h"
 #include "core/checksum.h"
 #include "core/environment.h"
+#include "core/host.h"
 #include "core/json.h"
 
 namespace tonic {
@@ -14,7 +15,7 @@ constexpr int kVerdictVersion = 1;
 
 // The program's size and date stand for its build, since reading it all would slow every start.
 Path verdict_file(const DeviceInfo& device) {
-  const Path program = "/proc/self/exe";
+  const Path program = own_binary();
   const std::string key = fmt::format("{}\n{}\n{}\n{}", kVerdictVersion, device.platform, file_size(program),
                                       last_write_time(program).time_since_epoch().count());
   return user_cache_folder() / "tonic" / "checks" / (checksum_of(key) + ".json");

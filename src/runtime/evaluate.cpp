@@ -12,24 +12,6 @@
 namespace tonic {
 namespace {
 
-// What it takes to score batches of `rows` tokens with a model that is on its device.
-struct AllocatedScorer {
-  AllocatedScorer(const Model& model, int64_t rows)
-      : rows(rows), pool(model.backend()), scorer(pool, model, rows) {
-    Executable& executable = scorer.executable();
-    require_memory(model.backend(), pool.bytes() + executable.arena_bytes(),
-                   fmt::format("scoring {} tokens at a time (see --seq-len)", rows));
-    pool.allocate();
-    arena = model.backend().allocate(executable.arena_bytes());
-    executable.bind(arena.get());
-  }
-
-  int64_t rows;
-  Pool pool;
-  Scorer scorer;
-  DeviceMemory arena;
-};
-
 // The longest window, or as many tokens as keep the device busy, if there are so many.
 int64_t batch_rows(std::span<const Excerpt> windows, const DeviceInfo& device) {
   int64_t longest = 1;
@@ -135,7 +117,7 @@ Evaluation evaluate(const ModelSource& source, const EvalOptions& options, const
     if (!loaded) loaded = load_model(source, options.device, max_window);
     // A batch of a whole context may take far more memory than the documents need, so it grows with them.
     const int64_t rows = batch_rows(windows, loaded->backend->info());
-    if (!scoring || scoring->rows < rows) scoring.emplace(*loaded->model, rows);
+    if (!scoring || scoring->scorer.batch_rows() < rows) scoring.emplace(*loaded->model, rows);
     std::vector<float> logprobs;
     nats += scoring->scorer.score(windows, &logprobs).nats;
     if (!sink) return;

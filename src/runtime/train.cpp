@@ -101,6 +101,21 @@ void fill_in(TrainOptions& options, JobFile file) {
     fill(options.data.*list, file.data.*list);
 }
 
+void assign_flags(const TrainOptions& options, Settings& settings) {
+  for (const auto& [name, _] : options.settings)
+    require(std::ranges::count(all_settings(), name, &Setting::name) > 0, "there is no setting named {}",
+            name);
+  for (const Setting& setting : all_settings()) {
+    const auto text = options.settings.find(setting.name);
+    if (text != options.settings.end()) setting.assign(settings, text->second, setting.flag());
+  }
+}
+
+void settle_precision(const DeviceOptions& options, const DeviceInfo& device, TrainingJob& job) {
+  job.dtype = training_dtype(options.dtype, device, job.model.spec, job.base == nullptr);
+  job.frozen = frozen_encodings(job.model, options.dtype, job.settings.lora > 0);
+}
+
 TrainingJob read_job(TrainOptions options) {
   require(!options.config.empty() || !options.model.empty(),
           "train needs --config to start from scratch, or --model to fine-tune");
@@ -124,23 +139,25 @@ TrainingJob read_job(TrainOptions options) {
   job.data = options.data;
   job.data.output_folder = options.output_dir;
   job.folder = options.output_dir;
-  for (const Setting& setting : all_settings()) {
-    const auto text = options.settings.find(setting.name);
-    if (text != options.settings.end()) setting.assign(job.settings, text->second, setting.flag());
-  }
+  assign_flags(options, job.settings);
   settle_objective(options, job);
   return job;
 }
 
 }  // namespace
 
+TrainingJob custom_job(const TrainOptions& options, const DeviceInfo& device) {
+  TrainingJob job = fine_tuning_job(options, options.settings.contains("lora"), "custom");
+  assign_flags(options, job.settings);
+  settle_precision(options.device, device, job);
+  return job;
+}
+
 std::optional<TrainingOutcome> train(const TrainOptions& options, const Ranks& ranks, StopRequests& stops) {
   TrainingJob job = leader_first(ranks, [&] { return read_job(options); });
   settle_distillation(job, ranks);
   const RankDevice device = open_device(options.device, ranks);
-  job.dtype =
-      training_dtype(options.device.dtype, device.backend->info(), job.model.spec, job.base == nullptr);
-  job.frozen = frozen_encodings(job.model, options.device.dtype, job.settings.lora > 0);
+  settle_precision(options.device, device.backend->info(), job);
   const RankContext rank{*device.backend, ranks, device.communicator.get(), device.sharers};
   if (ranks.leads()) return run_training(rank, std::move(job), stops);
   DataParallel(rank, job).follow();

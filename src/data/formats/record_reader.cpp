@@ -4,13 +4,14 @@
 
 #include <dlfcn.h>
 
+#include "core/host.h"
 #include "data/formats/parquet.h"
 
 namespace tonic {
 namespace {
 
 decltype(&tonic_open_parquet) load_parquet_module() {
-  const Path path = std::filesystem::canonical("/proc/self/exe").parent_path() / TONIC_PARQUET_MODULE;
+  const Path path = own_binary().parent_path() / TONIC_PARQUET_MODULE;
   require(std::filesystem::exists(path),
           "this build cannot read Parquet: it was made without Apache Arrow, or {} has been lost",
           path.lexically_normal().string());

@@ -47,7 +47,9 @@ std::string_view without_margins(std::string_view text) {
 // It may have commas between its thousands. The dash in "3-4" is no sign.
 std::optional<double> last_number(std::string_view text) {
   static const Pattern kNumeral(
-      R"((?:(?<![0-9A-Za-z)])-)?(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?)");
+      R"((?:(?<![0-9A-Za-z)])-)?)"                                       // Any sign,
+      R"((?:(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?)"  // then "1,200.5"
+      R"(|(?<![0-9A-Za-z.])\.[0-9]+))");                                 // or ".5".
   std::string last;
   kNumeral.scan(text, [&](std::string_view part, bool is_match) {
     if (is_match) last = part;

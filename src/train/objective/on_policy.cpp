@@ -102,22 +102,15 @@ class OnPolicy final : public Objective {
                         .top_k = static_cast<int32_t>(settings_.top_k)},
            .stop_tokens = job_.model.eos_ids});
     }
-    Replies replies{
-        asked, replicas_.sample(requests, [&](int64_t index, const Rollout& rollout) {
-          rewards_.submit(index, {*asked[index], rollout.reply(), text_of(*asked[index], rollout)});
-        })};
+    Replies replies{asked, replicas_.sample(requests, [&](int64_t index, const Rollout& rollout) {
+                      rewards_.submit(index, {*asked[index], rollout.reply(), rollout.text(tokenizer())});
+                    })};
     try {
       replies.rewards = rewards_.collect();
     } catch (const Error& error) {
       throw Setback(error.what());
     }
     return replies;
-  }
-
-  std::string text_of(const Question& question, const Rollout& rollout) const {
-    const std::span<const int32_t> ids = rollout.reply();
-    return tokenizer().decode(ids.first(ids.size() - (rollout.is_truncated ? 0 : 1)),
-                              {.skip_special = true, .continuation = !question.is_chat});
   }
 
   static Measures measures_of(const Replies& replies) {
@@ -140,8 +133,7 @@ class OnPolicy final : public Objective {
          ++index) {
       const Question& question = *replies.questions[index];
       if (index > 0 && &question == replies.questions[index - 1]) continue;
-      record.samples.push_back(
-          {tokenizer().decode(question.ids), text_of(question, replies.rollouts[index])});
+      record.samples.push_back({tokenizer().decode(question.ids), replies.rollouts[index].text(tokenizer())});
       if (!replies.rewards.empty()) record.samples.back().reward = replies.rewards[index];
     }
     Samples::note_first(record, progress);

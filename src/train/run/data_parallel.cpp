@@ -73,14 +73,6 @@ StepPlan leanest(const std::vector<StepPlan>& plans) {
 
 }  // namespace
 
-Score total_score(const PerTarget<TargetScore>& scores) {
-  Score total;
-  for (const std::vector<TargetScore>& excerpt : scores) {
-    for (const TargetScore& target : excerpt) total += {1, -target.score};
-  }
-  return total;
-}
-
 DataParallel::DataParallel(const RankContext& rank, TrainingJob& job)
     : backend_(rank.backend), ranks_(rank.ranks), job_(job), method_(job.method()) {
   method_.ranks = rank.communicator;
@@ -190,8 +182,7 @@ PerTarget<TargetScore> DataParallel::run_passes(std::span<const Excerpt> excerpt
                       : dealt < excerpts.size() ? Pass::gradient
                                                 : Pass::last_gradient;
     const std::vector<TargetScore> found = run_pass(pass, std::move(shards), std::move(shard_weights));
-    for (auto next = found.begin(); scores.size() < dealt; next += std::ssize(scores.back()))
-      scores.emplace_back(next, next + excerpts[scores.size()].trained());
+    append_by_excerpt(found, excerpts.first(dealt).subspan(scores.size()), scores);
   }
   return scores;
 }

@@ -19,12 +19,6 @@ struct RankContext {
   int sharers = 1;  // The ranks that use this device's memory.
 };
 
-// For each of some excerpts, a value for each of its trained targets.
-template <class Value>
-using PerTarget = std::vector<std::vector<Value>>;
-
-Score total_score(const PerTarget<TargetScore>& scores);
-
 // A Trainer on every rank, driven as one. The leading rank calls these functions. Each sends the others, who
 // are in follow(), the command to make the same call.
 class DataParallel {

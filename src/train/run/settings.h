@@ -25,7 +25,7 @@ struct Extension {
 struct Settings {
   static constexpr int64_t kAutomatic = -1;
 
-  std::string objective = "sft";
+  std::string objective = "sft";  // A library's caller who weighs each token has "custom".
   int64_t steps = kAutomatic;
   int64_t batch_size = 0;
   int64_t seq_len = 0;
@@ -86,7 +86,7 @@ struct Settings {
 
   int64_t step_tokens() const { return batch_size * seq_len; }
   bool samples_replies() const {
-    return objective == "grpo" || (objective == "distill" && distill_on != "data");
+    return objective == "grpo" || objective == "custom" || (objective == "distill" && distill_on != "data");
   }
 };
 

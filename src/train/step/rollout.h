@@ -6,6 +6,7 @@
 
 #include "data/excerpt.h"
 #include "engine/runner.h"
+#include "text/tokenizer.h"
 
 namespace tonic {
 
@@ -18,6 +19,9 @@ struct Rollout {
 
   std::span<const int32_t> prompt() const { return std::span(tokens).first(tokens.size() - logprobs.size()); }
   std::span<const int32_t> reply() const { return std::span(tokens).last(logprobs.size()); }
+
+  // The reply, without its stop token or any special one.
+  std::string text(const Tokenizer& tokenizer) const;
 
   // The reply's tokens are its trained targets.
   Excerpt excerpt() const { return {std::span(tokens).first(targets.size()), targets}; }

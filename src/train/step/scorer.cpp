@@ -2,7 +2,25 @@
 
 #include <numeric>
 
+#include <fmt/core.h>
+
 namespace tonic {
+
+void append_by_excerpt(std::span<const TargetScore> found, std::span<const Excerpt> excerpts,
+                       PerTarget<TargetScore>& scores) {
+  for (const Excerpt& excerpt : excerpts) {
+    scores.emplace_back(found.begin(), found.begin() + excerpt.trained());
+    found = found.subspan(scores.back().size());
+  }
+}
+
+Score total_score(const PerTarget<TargetScore>& scores) {
+  Score total;
+  for (const std::vector<TargetScore>& excerpt : scores) {
+    for (const TargetScore& target : excerpt) total += {1, -target.score};
+  }
+  return total;
+}
 
 Scorer::Scorer(Pool& pool, const Model& model, int64_t rows, const LossHead& head)
     : backend_(model.backend()),
@@ -41,6 +59,16 @@ Score Scorer::score_batch(std::span<const Excerpt> batch, std::vector<float>* lo
   score.nats = -std::accumulate(values.begin(), values.end(), 0.0);
   if (logprobs != nullptr) logprobs->insert(logprobs->end(), values.begin(), values.end());
   return score;
+}
+
+AllocatedScorer::AllocatedScorer(const Model& model, int64_t rows)
+    : pool(model.backend()), scorer(pool, model, rows) {
+  Executable& executable = scorer.executable();
+  require_memory(model.backend(), pool.bytes() + executable.arena_bytes(),
+                 fmt::format("scoring {} tokens at a time (see --seq-len)", rows));
+  pool.allocate();
+  arena = model.backend().allocate(executable.arena_bytes());
+  executable.bind(arena.get());
 }
 
 }  // namespace tonic

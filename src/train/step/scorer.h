@@ -20,6 +20,16 @@ struct Score {
   }
 };
 
+// For each of some excerpts, a value for each of its trained targets.
+template <class Value>
+using PerTarget = std::vector<std::vector<Value>>;
+
+// Shares a pass's scores out among its excerpts.
+void append_by_excerpt(std::span<const TargetScore> found, std::span<const Excerpt> excerpts,
+                       PerTarget<TargetScore>& scores);
+
+Score total_score(const PerTarget<TargetScore>& scores);
+
 // Log-probabilities of excerpts, from the trainer's forward pass.
 class Scorer {
  public:
@@ -45,6 +55,15 @@ class Scorer {
   Backend& backend_;
   LossBatch batch_;
   Executable executable_;
+};
+
+// A scorer with memory of its own, for a model that is on its device.
+struct AllocatedScorer {
+  AllocatedScorer(const Model& model, int64_t rows);
+
+  Pool pool;
+  Scorer scorer;
+  DeviceMemory arena;
 };
 
 }  // namespace tonic

@@ -15,7 +15,15 @@ from trl import DistillationConfig, DistillationTrainer, DPOConfig, DPOTrainer, 
 
 from harness import metrics, tonic, write_jsonl
 from oracle import load, logits, relative_error
-from tiny_policy import MAX_TOKENS, PROMPTS, RECORDS, REWARD_PROGRAM, logged_replies, python_command, reward_of
+from tiny_policy import (
+    MAX_TOKENS,
+    PROMPTS,
+    RECORDS,
+    REWARD_PROGRAM,
+    logged_replies,
+    python_command,
+    reward_of,
+)
 
 STEPS = 2
 GROUP = 4
@@ -105,7 +113,9 @@ VARIANTS = {
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_grpo(policy, prompts, tmp_path, variant):
     settings, log, batch = VARIANTS[variant], tmp_path / "replies", GROUP * len(PROMPTS)
-    flags = [word for key, value in settings.items() for word in ("--" + key.replace("_", "-"), str(value).lower())]
+    flags = [
+        word for key, value in settings.items() for word in ("--" + key.replace("_", "-"), str(value).lower())
+    ]
     run = train(
         policy, prompts, tmp_path / "run", "--objective", "grpo", "--group-size", GROUP, "--batch-size", batch,
         "--max-tokens", MAX_TOKENS, "--reward-command", python_command(REWARD_PROGRAM, log), *flags,
@@ -153,7 +163,9 @@ PAIRS = {
 def dpo_trainer(model, policy, records, folder):
     config = DPOConfig(**trl_options(folder, len(records)))
     tokenizer = AutoTokenizer.from_pretrained(policy)
-    return DPOTrainer(model, args=config, train_dataset=Dataset.from_list(records), processing_class=tokenizer)
+    return DPOTrainer(
+        model, args=config, train_dataset=Dataset.from_list(records), processing_class=tokenizer
+    )
 
 
 def pairs_in(form):
@@ -191,7 +203,9 @@ def test_distillation_on_replies(policy, teacher, prompts, tmp_path, beta, tempe
         "--reward-command", python_command(REWARD_PROGRAM, log),
     )  # fmt: skip
     options = trl_options(tmp_path, len(PROMPTS))
-    config = DistillationConfig(beta=beta, temperature=temperature, max_completion_length=MAX_TOKENS, **options)
+    config = DistillationConfig(
+        beta=beta, temperature=temperature, max_completion_length=MAX_TOKENS, **options
+    )
     trainer = DistillationTrainer(load(policy), load(teacher), config, Dataset.from_list(RECORDS))
     replay(trainer, log, lambda replies: replies)
     assert_same_training(trainer, run)
@@ -212,4 +226,6 @@ def test_distillation_on_documents(policy, teacher, tmp_path):
     assert metrics(run)[0]["loss"] == pytest.approx(loss.item(), rel=TOLERANCE)
     trained = weights_of(load(run / "latest"))
     for name, weight in student.named_parameters():
-        assert relative_error(weight - trained[name], LR * weight.grad / (weight.grad.abs() + 1)) < TOLERANCE, name
+        assert (
+            relative_error(weight - trained[name], LR * weight.grad / (weight.grad.abs() + 1)) < TOLERANCE
+        ), name

@@ -36,7 +36,20 @@ def objectives(teacher):
 
 
 def training(model, data, run, *flags):
-    return ("train", "--model", model, "--data", data, "--output-dir", run, "--steps", STEPS, "--lr", 1e-3, *flags)
+    return (
+        "train",
+        "--model",
+        model,
+        "--data",
+        data,
+        "--output-dir",
+        run,
+        "--steps",
+        STEPS,
+        "--lr",
+        1e-3,
+        *flags,
+    )
 
 
 def results(run):
@@ -77,10 +90,20 @@ sys.stdin = lines()
 @pytest.mark.parametrize(("lora", "stop"), [((), signal.SIGKILL), (("--lora", 4), signal.SIGINT)])
 def test_a_run_stopped_during_sampling_resumes_to_the_same_bits(policy, records, tmp_path, lora, stop):
     def arguments(run, program):
-        flags = ("--beta", 0.1, "--save-every", 1, "--reward-command", "exec " + python_command(program), *lora)
+        flags = (
+            "--beta",
+            0.1,
+            "--save-every",
+            1,
+            "--reward-command",
+            "exec " + python_command(program),
+            *lora,
+        )
         return training(policy, records, tmp_path / run, *GRPO, *flags)
 
-    stopped = subprocess.run(command(*arguments("run", KILLER.format(stop.name) + REWARD_PROGRAM)), timeout=600)
+    stopped = subprocess.run(
+        command(*arguments("run", KILLER.format(stop.name) + REWARD_PROGRAM)), timeout=600
+    )
     assert stopped.returncode == (-stop if stop == signal.SIGKILL else 128 + stop)
     assert len(metrics(tmp_path / "run")) == (2 if stop == signal.SIGKILL else 3)
     for run in ("run", "unbroken"):
@@ -90,7 +113,9 @@ def test_a_run_stopped_during_sampling_resumes_to_the_same_bits(policy, records,
 
 
 @pytest.mark.parametrize("objective", ["dpo", "distill"])
-def test_resuming_gives_the_same_bits_and_a_lower_held_out_loss(policy, records, objectives, tmp_path, objective):
+def test_resuming_gives_the_same_bits_and_a_lower_held_out_loss(
+    policy, records, objectives, tmp_path, objective
+):
     run, unbroken = tmp_path / "run", tmp_path / "unbroken"
     flags = (*objectives[objective], "--save-every", 2)
     tonic(*training(policy, records, unbroken, *flags))
@@ -124,12 +149,19 @@ def test_two_ranks_train_as_one_does(policy, records, objectives, tmp_path, monk
 
 
 def test_a_yaml_file_holds_the_whole_job(policy, records, tmp_path):
-    job = {"model": str(policy), "data": str(records), "output_dir": str(tmp_path / "run"), "reward": ["length"]}
+    job = {
+        "model": str(policy),
+        "data": str(records),
+        "output_dir": str(tmp_path / "run"),
+        "reward": ["length"],
+    }
     settings = {"group_size": 2, "objective": "grpo", "max_tokens": 4, "steps": 1}
     (tmp_path / "job.yaml").write_text(json.dumps(job | {"training": settings}))
     tonic("train", "--config", tmp_path / "job.yaml")
     definition = json.loads((tmp_path / "run/run.json").read_text())["definition"]
-    assert (settings | {"lr": 1e-6, "beta": 0, "batch_size": 64, "loss_type": "dapo"}).items() <= definition.items()
+    assert (
+        settings | {"lr": 1e-6, "beta": 0, "batch_size": 64, "loss_type": "dapo"}
+    ).items() <= definition.items()
     step = metrics(tmp_path / "run")[0]
     assert step["reward"] == pytest.approx(-step["reply_tokens"] / 4)
 
@@ -162,7 +194,9 @@ def test_a_teacher_must_share_the_tokenizer(policy, prompts, teacher, tmp_path):
     ids = tokenizer["model"]["vocab"]
     ids["a"], ids["b"] = ids["b"], ids["a"]
     (other / "tokenizer.json").write_text(json.dumps(tokenizer))
-    message = refusal(*training(policy, prompts, tmp_path / "run", "--objective", "distill", "--teacher", other))
+    message = refusal(
+        *training(policy, prompts, tmp_path / "run", "--objective", "distill", "--teacher", other)
+    )
     assert f"they differ at token {ids['b']}" in message
 
 

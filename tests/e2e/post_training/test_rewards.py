@@ -16,11 +16,23 @@ from tiny_policy import MAX_TOKENS, RECORDS, REWARD_PROGRAM, STOPS, logged_repli
 
 def grpo(policy, data, run, *flags, steps=1):
     sizes = ("--group-size", 4, "--batch-size", 8, "--max-tokens", MAX_TOKENS, "--steps", steps)
-    return ("train", "--model", policy, "--data", data, "--output-dir", run, "--objective", "grpo", *sizes, *flags)
+    return (
+        "train",
+        "--model",
+        policy,
+        "--data",
+        data,
+        "--output-dir",
+        run,
+        "--objective",
+        "grpo",
+        *sizes,
+        *flags,
+    )
 
 
 def test_a_command_reads_the_record_and_the_reply(policy, tmp_path):
-    question = [{"role": "user", "content": "$(touch ran) \"; `touch ran`\n\u2028<|end|>"}]
+    question = [{"role": "user", "content": '$(touch ran) "; `touch ran`\n\u2028<|end|>'}]
     records = [
         {"prompt": "plain", "number": 1, "extra": {"list": [1, None]}},
         {"prompt": question, "number": 2, "answer": "4"},
@@ -36,7 +48,9 @@ def test_a_command_reads_the_record_and_the_reply(policy, tmp_path):
         ids, completion = reply.pop("completion_ids"), reply.pop("completion")
         assert reply in records
         text = tokenizer.decode(ids[:-1] if ids[-1] in STOPS else ids, skip_special_tokens=True)
-        assert completion == (text if reply["prompt"] == "plain" else [{"role": "assistant", "content": text}])
+        assert completion == (
+            text if reply["prompt"] == "plain" else [{"role": "assistant", "content": text}]
+        )
         rewards.append(-0.5 * abs(len(ids) - 3) / MAX_TOKENS + 2 * reward_of(ids, reply["number"]))
     assert len(rewards) == 8
     assert metrics(tmp_path / "run")[0]["reward"] == pytest.approx(sum(rewards) / 8)
@@ -66,7 +80,18 @@ def test_a_chat_is_prompted_as_the_server_would(policy, tmp_path):
 def test_a_rewarded_pattern_becomes_common_and_the_report_shows_it(policy, tmp_path):
     records = [{"prompt": f"<b>{number}</b>"} for number in range(80)]
     data, run = write_jsonl(tmp_path / "data.jsonl", records), tmp_path / "run"
-    flags = ("--objective", "grpo", "--reward", "pattern=^[a-z]", "--max-tokens", 2, "--lr", 3e-3, "--steps", 20)
+    flags = (
+        "--objective",
+        "grpo",
+        "--reward",
+        "pattern=^[a-z]",
+        "--max-tokens",
+        2,
+        "--lr",
+        3e-3,
+        "--steps",
+        20,
+    )
     output = tonic("train", "--model", policy, "--data", data, "--output-dir", run, *flags)
     first, *_, last = metrics(run)
     assert first["reward"] < 0.3
