@@ -81,7 +81,7 @@ void settle_objective(const TrainOptions& options, TrainingJob& job) {
 void settle_distillation(TrainingJob& job, const Ranks& ranks) {
   if (!job.teacher || job.settings.distill_on != "auto") return;
   const bool on_data = ranks.leads() && job.rewards.size() == 0 && begins_with_document(job.data);
-  job.settings.distill_on = ranks.broadcast(Parcel::of(on_data)).next<bool>() ? "data" : "replies";
+  job.settings.distill_on = ranks.gather(int{on_data}).front() != 0 ? "data" : "replies";
 }
 
 // Flags win.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 def main() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which the program would inherit.
-    program = Path(__file__).parent / "bin/tonic"
+    program = str(Path(__file__).parent / "bin/tonic")
     os.execv(program, [program, *sys.argv[1:]])
 
 

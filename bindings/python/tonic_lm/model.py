@@ -30,15 +30,15 @@ class Reply:
         return self.prompt_ids + self.ids
 
     def weights(self, weight: float) -> list[float]:
-        """For `Trainer.accumulate` on `sequence`: this weight for the reply's tokens, and none for the prompt's."""
+        """For `Trainer.accumulate` on `sequence`: this weight for the reply's tokens, and 0 for the rest."""
         return [0.0] * (len(self.prompt_ids) - 1) + [weight] * len(self.ids)
 
 
 class Model:
     """Frozen weights: a Hugging Face folder, an adapter, a GGUF file, a Hub id or a training run.
 
-    `seq_len` is the most tokens in a sequence, by default the model's context up to 2,048. Threads may share a
-    model, and their calls take turns.
+    `seq_len` is the most tokens in a sequence, by default the model's context up to 2,048. Threads may share
+    a model, and their calls take turns.
     """
 
     def __init__(
@@ -104,7 +104,7 @@ class Model:
         seed: int | None = None,
         stop_ids: Sequence[int] | None = None,
     ) -> list[Reply]:
-        """`n` replies to the first prompt, then `n` to the second, and so on. Each is a text, messages or ids."""
+        """`n` replies to each prompt in turn. A prompt is a text, a list of messages or a list of ids."""
         if isinstance(prompts, str):
             raise TypeError("prompts must be a list: pass [prompt] for one")
         encoded = [ids for ids in map(self._ids_of, prompts) for _ in range(n)]

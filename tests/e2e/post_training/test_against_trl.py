@@ -117,8 +117,9 @@ def test_grpo(policy, prompts, tmp_path, variant):
         word for key, value in settings.items() for word in ("--" + key.replace("_", "-"), str(value).lower())
     ]
     run = train(
-        policy, prompts, tmp_path / "run", "--objective", "grpo", "--group-size", GROUP, "--batch-size", batch,
-        "--max-tokens", MAX_TOKENS, "--reward-command", python_command(REWARD_PROGRAM, log), *flags,
+        policy, prompts, tmp_path / "run", "--objective", "grpo", "--group-size", GROUP, *flags,
+        "--batch-size", batch, "--max-tokens", MAX_TOKENS,
+        "--reward-command", python_command(REWARD_PROGRAM, log),
     )  # fmt: skip
 
     def reward(completion_ids, number, **_):

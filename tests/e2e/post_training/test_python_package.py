@@ -173,7 +173,7 @@ def test_a_run_saves_before_an_exception_or_an_interrupt_ends_it(lm, policy, pro
 
 
 def test_other_threads_run_during_a_call(lm, policy, tmp_path):
-    """The run cannot go on until this thread has answered its reward command, which a held GIL would prevent."""
+    """The reward command waits for a Python thread, which a held GIL would keep from answering."""
     asked, answered = tmp_path / "asked", tmp_path / "answered"
     for fifo in (asked, answered):
         os.mkfifo(fifo)
