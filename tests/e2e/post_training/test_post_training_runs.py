@@ -148,6 +148,34 @@ def test_two_ranks_train_as_one_does(policy, records, objectives, tmp_path, monk
     assert relative_error(two - start, one - start) < 1e-3
 
 
+def test_the_usual_shapes_of_preferences_train_alike(policy, tmp_path):
+    asked, better, worse = (
+        [{"role": role, "content": text}]
+        for role, text in [("user", "Q"), ("assistant", "A"), ("assistant", "B")]
+    )
+    shapes = {
+        "lists": {"prompt": asked, "chosen": better, "rejected": worse},
+        "repeated": {
+            "prompt": "Q",
+            "chosen": asked + better,
+            "rejected": asked + worse,
+            "messages": asked + better,
+        },
+        "question": {"question": "Q", "chosen": "A", "rejected": "B"},
+        "sharegpt": {
+            "conversations": [{"from": "human", "value": "Q"}],
+            "chosen": better[0],
+            "rejected": worse[0],
+        },
+        "renamed": {"question": "Q", "good": "A", "bad": "B"},
+    }
+    for name, record in shapes.items():
+        columns = ("--columns", "chosen=good,rejected=bad") if name == "renamed" else ()
+        data = write_jsonl(tmp_path / f"{name}.jsonl", [record])
+        tonic(*training(policy, data, tmp_path / name, "--objective", "dpo", *columns))
+        assert results(tmp_path / name) == results(tmp_path / "lists"), name
+
+
 def test_a_yaml_file_holds_the_whole_job(policy, records, tmp_path):
     job = {
         "model": str(policy),
