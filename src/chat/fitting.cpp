@@ -21,6 +21,16 @@ std::string tools_as_text(const Json& tools, const CallFormat& format) {
                     format.spell("FUNCTION", R"({"ARGUMENT": VALUE})"));
 }
 
+// Between two calls, the format's `next` takes the place of its `last` and its `first`.
+void append_call(std::string& calls, const CallFormat& format, const Json& function) {
+  const std::string call = format.spell(function["name"].get<std::string>(), function["arguments"].dump());
+  if (calls.empty() || format.next.empty()) {
+    calls += call;
+  } else {
+    calls.replace(calls.size() - format.last.size(), format.last.size(), format.next + call.substr(format.first.size()));
+  }
+}
+
 // The same for the same id.
 void shorten_id(Json& id) {
   constexpr size_t kLength = 9;
@@ -123,18 +133,20 @@ class Fitter {
 
   // Calls that the template would drop go into the content, as the model is meant to write them.
   void fit_calls(Json& message) const {
+    std::string spelled;
     for (Json& call : message["tool_calls"]) {
       Json& arguments = call["function"]["arguments"];
       if (!traits_.writes_calls) {
-        content_of(message) +=
-            traits_.markup.calls.spell(call["function"]["name"].get<std::string>(), arguments.dump());
+        append_call(spelled, traits_.markup.calls, call["function"]);
       } else {
         if (!arguments.is_object() && !traits_.takes.cut_arguments) arguments = Json::object();
         if (traits_.wants_arguments_as_text && !arguments.is_string()) arguments = arguments.dump();
       }
       if (!traits_.takes.any_call_id) shorten_id(call["id"]);
     }
-    if (!traits_.writes_calls) message.erase("tool_calls");
+    if (traits_.writes_calls) return;
+    content_of(message) += spelled;
+    message.erase("tool_calls");
   }
 
   const TemplateTraits& traits_;

@@ -32,6 +32,10 @@ CallFormat hermes_calls() {
           .arguments_key = "arguments"};
 }
 
+CallFormat granite_calls() {
+  return {.marker = "<|tool_call|>", .first = "<|tool_call|>[", .next = ", ", .last = "]", .arguments_key = "arguments"};
+}
+
 CallFormat llama_calls() { return {}; }
 CallFormat harmony_calls() { return {.syntax = CallFormat::Syntax::harmony}; }
 CallFormat plain_calls() { return {.marker = R"({"name")"}; }

@@ -60,6 +60,7 @@ struct CallFormat {
 };
 
 CallFormat hermes_calls();
+CallFormat granite_calls();
 CallFormat llama_calls();
 CallFormat harmony_calls();
 

@@ -139,6 +139,8 @@ class Prober {
       traits_.takes.cut_arguments = format->has_json_arguments() && !turn(cut, &tools_).empty();
     } else if (traits_.shows_tools && shows(listing, hermes_calls().marker)) {
       traits_.markup.calls = hermes_calls();
+    } else if (traits_.shows_tools && shows(listing, granite_calls().marker)) {
+      traits_.markup.calls = granite_calls();
     } else {
       traits_.shows_tools = false;
     }

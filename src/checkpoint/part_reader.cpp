@@ -8,11 +8,30 @@
 #include "core/sizes.h"
 
 namespace tonic {
+namespace {
+
+// Whether columns that have been moved still have their groups to themselves.
+bool keeps_groups(std::span<const int32_t> col_places, int64_t group_cols) {
+  for (int64_t col = 0; col < std::ssize(col_places); ++col) {
+    if (col_places[col] / group_cols != col_places[col - col % group_cols] / group_cols) return false;
+  }
+  return true;
+}
+
+LevelRow with_columns_restored(const LevelRow& stored, std::span<const int32_t> col_places) {
+  LevelRow row = stored;
+  for (size_t col = 0; col < row.levels.size(); ++col) row.levels[col] = stored.levels[col_places[col]];
+  for (size_t group = 0; group < row.groups.size(); ++group)
+    row.groups[group] = stored.groups[col_places[group * row.group_cols] / row.group_cols];
+  return row;
+}
+
+}  // namespace
 
 PartReader::PartReader(const TensorFiles& files, StoredPart part, const QuantizationSchemes& schemes)
     : part_(std::move(part)), levels_(find_levels(files, part_, schemes)) {
   if (levels_) {
-    encoding_ = levels_->encoding;
+    if (keeps_groups(part_.col_places, levels_->encoding.group_cols)) encoding_ = levels_->encoding;
     return;
   }
   if (part_.shape.size() == 3 && files.tensors().contains(part_.name + "_blocks")) {
@@ -110,6 +129,17 @@ void PartReader::for_each_level_row(int64_t first_row, int64_t rows, ThreadPool&
 }
 
 void PartReader::read(int64_t first_row, int64_t rows, float* values, ThreadPool& threads) const {
+  read_stored(first_row, rows, values, threads);
+  const std::span all(values, rows * part_.cols);
+  part_.restore_rows(all);
+  if (part_.form == StoredPart::Form::minus_exp) {
+    require(std::ranges::all_of(all, [](float value) { return std::isfinite(value); }),
+            "{} has a value that is not a negative number", tensors().front()->origin);
+  }
+}
+
+// With the columns and the values as the file has them.
+void PartReader::read_stored(int64_t first_row, int64_t rows, float* values, ThreadPool& threads) const {
   if (levels_) {
     return for_each_level_row(first_row, rows, threads, [&](int64_t index, const LevelRow& row) {
       row.widen(values + index * part_.cols);
@@ -150,7 +180,10 @@ void PartReader::load_levels(Model& model, int parameter, ThreadPool& threads) c
   for (int64_t first = 0; first < part_.rows; first += kBlockRows) {
     const int64_t rows = std::min(kBlockRows, part_.rows - first);
     for_each_level_row(first, rows, threads, [&](int64_t index, const LevelRow& row) {
-      return target.pack(row, &codes[index * code_bytes], &scales[index * scale_bytes]);
+      const auto pack = [&](const LevelRow& own) {
+        return target.pack(own, &codes[index * code_bytes], &scales[index * scale_bytes]);
+      };
+      return part_.col_places.empty() ? pack(row) : pack(with_columns_restored(row, part_.col_places));
     });
     model.load_encoded_rows(parameter, part_.first_row + first, rows, codes.data(), scales.data());
   }

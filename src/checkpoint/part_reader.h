@@ -32,6 +32,7 @@ class PartReader {
   void refuse_unreadable_codes(int64_t stored_row, int64_t rows) const;
   const char* codes_of(int64_t stored_row) const;
   void read_scales(int64_t stored_row, const Encoding& target, void* scales) const;
+  void read_stored(int64_t first_row, int64_t rows, float* values, ThreadPool& threads) const;
   void read_transposed(int64_t first_row, int64_t rows, float* values) const;
   void for_each_level_row(int64_t first_row, int64_t rows, ThreadPool& threads,
                           const std::function<bool(int64_t index, const LevelRow&)>& is_finite) const;

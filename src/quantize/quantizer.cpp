@@ -9,6 +9,18 @@
 #include "quantize/scale_search.h"
 
 namespace tonic {
+namespace {
+
+std::vector<float> with_inputs_moved(const float* hessian, std::span<const int32_t> places) {
+  const int64_t cols = std::ssize(places);
+  std::vector<float> moved(cols * cols);
+  for (int64_t i = 0; i < cols; ++i) {
+    for (int64_t j = 0; j < cols; ++j) moved[places[i] * cols + places[j]] = hessian[i * cols + j];
+  }
+  return moved;
+}
+
+}  // namespace
 
 Quantizer::Quantizer(const ModelSpec& spec, RowReader read_rows, Hessians* hessians, int threads)
     : table_(spec),
@@ -16,7 +28,7 @@ Quantizer::Quantizer(const ModelSpec& spec, RowReader read_rows, Hessians* hessi
       hessians_(hessians),
       threads_(threads > 0 ? threads : usable_cores()) {}
 
-void Quantizer::prepare(int parameter) {
+void Quantizer::prepare(int parameter, std::span<const int32_t> col_places) {
   const Parameter& matrix = table_[parameter];
   const int64_t cols = matrix.cols;
   feedbacks_.clear();
@@ -31,13 +43,16 @@ void Quantizer::prepare(int parameter) {
   const double tokens = static_cast<double>(hessians_->tokens() * matrix.active_experts) / matrix.experts;
   const auto damping = static_cast<float>(std::max(0.01, kDampingAtOneTokenAColumn * cols / tokens));
   const std::span<const float> hessians = hessians_->take(parameter);
-  for (int64_t expert = 0; expert < matrix.experts; ++expert)
-    feedbacks_.emplace_back(hessians_->backend(), threads_, &hessians[expert * cols * cols], cols, damping);
+  for (int64_t expert = 0; expert < matrix.experts; ++expert) {
+    const float* hessian = &hessians[expert * cols * cols];
+    const std::vector<float> moved = with_inputs_moved(hessian, col_places);
+    feedbacks_.emplace_back(hessians_->backend(), threads_, moved.empty() ? hessian : moved.data(), cols, damping);
+  }
 }
 
 GridMatrix Quantizer::round(int parameter, const StoredPart& part, const Grid& grid) {
   constexpr int64_t kRowsAtOnce = 4096;
-  if (parameter != prepared_) prepare(parameter);
+  if (parameter != prepared_) prepare(parameter, part.col_places);
   const ErrorFeedback& feedback =
       feedbacks_[part.first_row / (table_[parameter].rows / table_[parameter].experts)];
   const int64_t cols = part.cols;
@@ -47,6 +62,7 @@ GridMatrix Quantizer::round(int parameter, const StoredPart& part, const Grid& g
     const int64_t rows = std::min(kRowsAtOnce, part.rows - first);
     values_.resize(rows * cols);
     read_rows_(parameter, part.first_row + first, rows, values_.data());
+    part.alter_rows(values_);
     threads_.for_each(rows, [&](int64_t row, int /*worker*/) {
       const float* values = &values_[row * cols];
       const int64_t start = (first + row) * cols;

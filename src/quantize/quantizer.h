@@ -13,10 +13,11 @@ class Quantizer {
   // for each core.
   Quantizer(const ModelSpec& spec, RowReader read_rows, Hessians* hessians, int threads);
 
+  // The result has its columns in the file's order.
   GridMatrix round(int parameter, const StoredPart& part, const Grid& grid);
 
  private:
-  void prepare(int parameter);
+  void prepare(int parameter, std::span<const int32_t> col_places);
 
   ParameterTable table_;
   RowReader read_rows_;

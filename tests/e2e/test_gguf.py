@@ -12,7 +12,7 @@ import gguf
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
 import llama_cpp
 import oracle
@@ -25,6 +25,18 @@ SHAPE = {"vocab_size": 1000, "hidden_size": 256, "intermediate_size": 192, "num_
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 32}
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LONG_ROPE = {"type": "longrope", "short_factor": [1.1] * 24, "long_factor": [1.3**i for i in range(24)]}
+GROWING = {"rope_theta": 500.0, "llama_4_scaling_beta": 0.3, "mscale": 1.0, "mscale_all_dim": 1.0}
+
+# Three value heads share each key head, and a block of 256 spans heads that are not neighbours in Tonic.
+QWEN_HYBRID = {"head_dim": 64, "layer_types": ["linear_attention", "full_attention"]}
+QWEN_HYBRID |= {"linear_num_key_heads": 4, "linear_num_value_heads": 12}
+QWEN_HYBRID |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+SHARED_EXPERT = {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 96}
+SHARED_EXPERT |= {"num_experts": 4, "num_experts_per_tok": 2}
+GEMMA = {"head_dim": 32, "sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA4 = GEMMA | {"global_head_dim": 64, "rope_theta": None}
+ONLY_KEYS = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "llama": {},
@@ -50,6 +62,26 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "olmoe": {"num_key_value_heads": 4, **EXPERTS},
     "gpt2": {"n_inner": 192},
     "gpt_oss": {"head_dim": 64, "sliding_window": 20, "rope_scaling": {"rope_type": "default"}, **EXPERTS},
+    "smollm3": {"num_hidden_layers": 4},
+    "granite": {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.4}
+    | {"logits_scaling": 1.5},
+    "ministral3": {"head_dim": 32, "rope_parameters": YARN | GROWING},
+    "phi3": {"sliding_window": 200},
+    "phi3/long-rope": {"partial_rotary_factor": 0.75, "rope_scaling": LONG_ROPE}
+    | {"original_max_position_embeddings": 256, "max_position_embeddings": 1024},
+    "gemma3_text": GEMMA | {"query_pre_attn_scalar": 32, "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+    "gemma4_text": GEMMA4
+    | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    | {"hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": 1000, "final_logit_softcapping": 3.0}
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    "gemma4_text/experts": GEMMA4
+    | ONLY_KEYS
+    | {"hidden_size_per_layer_input": 0, "enable_moe_block": True}
+    | {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64},
+    "gemma4_unified_text": GEMMA4 | ONLY_KEYS,
+    "qwen3_5_text": QWEN_HYBRID,
+    "qwen3_5_moe_text": QWEN_HYBRID | SHARED_EXPERT,
+    "qwen3_next": QWEN_HYBRID | SHARED_EXPERT,
 }
 
 
@@ -99,11 +131,15 @@ def test_an_export_is_the_same_model(name: str, bf16_export: Path, text: str, tm
 
 
 @pytest.mark.parametrize(
-    "kind",
-    ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4_MOE"],
+    ("name", "kind"),
+    [
+        *(("llama", kind) for kind in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q5_K_M", "Q6_K", "IQ4_NL", "IQ4_XS")),
+        *((name, "Q4_K_M") for name in ("mixtral", "qwen3_5_text", "qwen3_next", "gemma4_text")),
+        ("mixtral", "MXFP4_MOE"),
+    ],
 )
-def test_llama_cpps_files_give_their_exact_values(kind: str, bf16_export: Path, tmp_path: Path) -> None:
-    saved_model("mixtral" if kind in ("Q4_K_M", "MXFP4_MOE") else "llama", tmp_path / "model", bf16_export)
+def test_llama_cpps_files_give_their_exact_values(name: str, kind: str, bf16_export: Path, tmp_path: Path) -> None:
+    saved_model(name, tmp_path / "model", bf16_export)
     file = llama_cpp.quantize(
         export_gguf(tmp_path / "model", tmp_path / "gguf"), tmp_path / "small.gguf", kind
     )
@@ -136,6 +172,43 @@ def test_a_recipe_has_llama_cpps_types_and_runs_there(
     data = oracle.write_ids(tmp_path / "ids.jsonl", DOCUMENTS)
     flags = ("--against", llama_file, "--data", data, "--dtype", "f32", "--json")
     assert json.loads(tonic("eval", ours, *flags))["kl"] < json.loads(tonic("eval", theirs, *flags))["kl"]
+
+
+def test_rounding_follows_the_files_order_of_value_heads(bf16_export: Path, english: Path, tmp_path: Path) -> None:
+    saved_model("qwen3_5_text", tmp_path / "model", bf16_export)
+    whole = export_gguf(tmp_path / "model", tmp_path / "gguf")
+    ours = export_gguf(tmp_path / "model", tmp_path / "ours", "--quantize", "q4_k_m", "--calibration", str(english))
+    theirs = llama_cpp.quantize(whole, tmp_path / "theirs.gguf", "Q4_K_M")
+    data = oracle.write_ids(tmp_path / "ids.jsonl", DOCUMENTS)
+    flags = ("--against", whole, "--data", data, "--dtype", "f32", "--json")
+    assert json.loads(tonic("eval", ours, *flags))["kl"] < json.loads(tonic("eval", theirs, *flags))["kl"]
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "spare"),
+    [
+        ("qwen3_5_text", {"block_count": 3, "nextn_predict_layers": 1}, ["2.attn_q", "2.nextn.eh_proj"]),
+        ("gemma4_text", {}, ["2.attn_k", "2.attn_k_norm", "3.attn_v"]),
+    ],
+)
+def test_the_converters_spare_tensors_are_passed_over(
+    name: str, keys: dict[str, int], spare: list[str], bf16_export: Path, tmp_path: Path
+) -> None:
+    model = saved_model(name, tmp_path / "model", bf16_export)
+    file = export_gguf(tmp_path / "model", tmp_path / "gguf")
+    tensors = [f"blk.{module}.weight" for module in spare]
+    oracle.assert_same_model(llama_cpp.with_more(file, tmp_path / "more.gguf", keys, tensors), model)
+    stray = llama_cpp.with_more(file, tmp_path / "stray.gguf", keys, ["blk.4.attn_k.weight"])
+    assert "blk.4.attn_k.weight has no place" in refusal("inspect", stray)
+
+
+def test_a_multimodal_model_exports_its_text_model(tmp_path: Path) -> None:
+    text = oracle.random_model("qwen3_5_text", **SHAPE | QWEN_HYBRID).config.to_dict()
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 256}
+    config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
+    model = oracle.randomise(AutoModelForImageTextToText.from_config(config), 0.04)
+    model.bfloat16().save_pretrained(tmp_path / "model")
+    oracle.assert_same_model(export_gguf(tmp_path / "model", tmp_path / "gguf"), model.float())
 
 
 def test_a_trained_model_chats_from_its_file_as_from_its_folder(
@@ -185,14 +258,17 @@ def test_a_type_chooses_a_file_on_the_hub(
     assert tonic("generate", "owner/name:BF16", *flags) == expected
 
 
-def test_pefts_adapter_fits_the_files_order_of_rows(llama: Path, llama_file: Path, tmp_path: Path) -> None:
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_text"])
+def test_pefts_adapter_fits_the_files_order_of_rows(name: str, bf16_export: Path, tmp_path: Path) -> None:
+    model = saved_model(name, tmp_path / "model", bf16_export)
+    file = export_gguf(tmp_path / "model", tmp_path / "gguf")
     config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
-    adapted = get_peft_model(oracle.load(llama / "model"), config)
-    adapted.peft_config["default"].base_model_name_or_path = str(llama_file)
+    adapted = get_peft_model(model, config)
+    adapted.peft_config["default"].base_model_name_or_path = str(file)
     adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
     oracle.assert_same_model(tmp_path / "adapter", adapted)
     assert parse_lines(tonic("tokenize", tmp_path / "adapter", stdin="Hi")) == parse_lines(
-        tonic("tokenize", llama / "model", stdin="Hi")
+        tonic("tokenize", tmp_path / "model", stdin="Hi")
     )
 
 
@@ -202,6 +278,9 @@ def test_pefts_adapter_fits_the_files_order_of_rows(llama: Path, llama_file: Pat
         ("mistral", {"sliding_window": 20}, "sliding_window"),
         ("llama", {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 32}}, "rope_freqs"),
         ("qwen3_moe", {"norm_topk_prob": False}, "feed-forward"),
+        ("gemma3_text", {"query_pre_attn_scalar": 24}, "scale of attention"),
+        ("smollm3", {"no_rope_layer_interval": 2}, "layers that rotate"),
+        ("qwen3_5_text", {"linear_value_head_dim": 32}, "linear_value_head_dim"),
     ],
 )
 def test_what_the_keys_cannot_say_is_not_exported(

@@ -26,6 +26,12 @@ std::string sampling_in(const Json& metadata) {
   return settings.dump(2);
 }
 
+// llama.cpp keeps or drops an extent of one as it pleases.
+Shape without_ones(Shape shape) {
+  std::erase(shape, 1);
+  return shape;
+}
+
 std::shared_ptr<const Json> open_metadata(const Path& path, TensorFiles& files) {
   const auto metadata = std::make_shared<Json>();
   files = open_gguf(path, *metadata);
@@ -48,16 +54,19 @@ GgufModel::GgufModel(const Path& path, TensorFiles& files)
   config_.generation_config = sampling_in(*metadata_);
 
   TensorFiles::Tensors unused = files.tensors();
-  unused.erase(GgufArchitecture::kFrequencyDivisors);
+  std::erase_if(unused, [&](const auto& named) { return architecture_.is_spare(named.first, *metadata_, config_.spec); });
   TensorFiles::Tensors parts;
-  for (const GgufTensor& wanted : architecture_.tensors(config_)) {
+  for (const GgufTensor& wanted : architecture_.tensors(config_, files.tensors())) {
     const auto found = unused.extract(wanted.name);
     require(!found.empty(), "{} has no tensor {}", path.string(), wanted.name);
     const StoredTensor& stored = found.mapped();
-    require(stored.shape == wanted.shape(), "{} has the shape [{}], but the file's keys need [{}]",
-            stored.origin, fmt::join(stored.shape, ", "), fmt::join(wanted.shape(), ", "));
-    const size_t bytes = stored.bytes.size() / wanted.parts.size();
+    require(without_ones(stored.shape) == without_ones(wanted.shape), "{} has the shape [{}], but the file's keys need [{}]",
+            stored.origin, fmt::join(stored.shape, ", "), fmt::join(wanted.shape, ", "));
+    require(stored.blocks == nullptr || stored.shape.back() == wanted.parts.front().cols,
+            "{} is quantized, but is not a matrix", stored.origin);
+    const size_t row_bytes = stored.bytes.size() / wanted.rows();
     for (size_t first = 0; const StoredPart& part : wanted.parts) {
+      const size_t bytes = part.rows * row_bytes;
       parts[part.name] = {stored.origin, stored.type, part.shape, stored.bytes.substr(first, bytes),
                           stored.blocks};
       first += bytes;

@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include <boost/algorithm/string/predicate.hpp>
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
@@ -25,12 +26,12 @@ const std::vector<WordSplitting>& word_splittings() {
   const std::string gpt2 = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
   const std::string endings = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
   const std::string lead = R"([^\r\n\p{L}\p{N}]?)";
-  const auto ending_with = [](const std::string& words, std::string_view digits, std::string_view breaks) {
-    return fmt::format(R"({}|\p{{N}}{}| ?[^\s\p{{L}}\p{{N}}]+[{}]*|\s*[\r\n]+|\s+(?!\S)|\s+)", words, digits,
-                       breaks);
+  const auto ending_with = [](const std::string& words, std::string_view digits, std::string_view breaks, std::string_view letters = R"(\p{L})") {
+    return fmt::format(R"({}|\p{{N}}{}| ?[^\s{}\p{{N}}]+[{}]*|\s*[\r\n]+|\s+(?!\S)|\s+)", words, digits,
+                       letters, breaks);
   };
-  const auto by_letters = [&](std::string_view digits) {
-    return ending_with(endings + "|" + lead + R"(\p{L}+)", digits, R"(\r\n)");
+  const auto by_letters = [&](std::string_view digits, std::string_view letters = R"(\p{L})") {
+    return ending_with(fmt::format("{}|{}[{}]+", endings, lead, letters), digits, R"(\r\n)", letters);
   };
   const auto by_case = [&](const std::string& suffix, std::string_view digits) {
     const std::string_view upper = R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}])";
@@ -45,11 +46,22 @@ const std::vector<WordSplitting>& word_splittings() {
       {{"llama-bpe", "llama3", "llama-v3", "falcon3"}, {by_letters("{1,3}")}, false, true},
       {{"dbrx", "smaug-bpe"}, {by_letters("{1,3}")}},
       {{"qwen2", "deepseek-r1-qwen"}, {by_letters("")}, true},
+      {{"qwen35"}, {by_letters("", R"(\p{L}\p{M})")}, true},
       {{"stablelm2"}, {by_letters("")}},
       {{"gpt-4o", "llama4"}, {by_case(endings + "?", "{1,3}")}, false, true},
       {{"tekken"}, {by_case("", "")}, false, true}};
   return kAll;
 }
+
+Json isolating(const std::string& pattern) {
+  return {{"type", "Split"}, {"pattern", {{"Regex", pattern}}}, {"behavior", "Isolated"}, {"invert", false}};
+}
+
+// Phi-3's added tokens swallow the white space after them, but for these. Only the model's name says so.
+constexpr const char* kNameKey = "general.name";
+constexpr std::string_view kPhi3PlainTokens[] = {"<unk>", "<s>", "<|endoftext|>"};
+
+bool is_phi3_name(const std::string& name) { return boost::icontains(name, "phi-3") || boost::icontains(name, "phi3"); }
 
 // The keys under "tokenizer.ggml.".
 class Vocabulary {
@@ -67,8 +79,9 @@ class Vocabulary {
 
   Tokenizer::Files files() {
     const std::string kind = keys_.text("tokenizer.ggml.model");
-    keys_.support_only("tokenizer.ggml.model", R"("gpt2", "llama")");
-    Json root = kind == "gpt2" ? byte_level() : sentence_piece();
+    keys_.support_only("tokenizer.ggml.model", R"("gpt2", "llama", "gemma4")");
+    Json root = kind == "gpt2" ? byte_level() : sentence_piece(/*has_merges=*/kind == "gemma4");
+    const bool is_phi3 = is_phi3_name(keys_.text(kNameKey, ""));
     root["version"] = "1.0";
     root["added_tokens"] = Json::array();
     Json::object_t vocabulary;
@@ -81,12 +94,12 @@ class Vocabulary {
                                       {"content", text(id)},
                                       {"single_word", false},
                                       {"lstrip", false},
-                                      {"rstrip", false},
+                                      {"rstrip", is_phi3 && std::ranges::count(kPhi3PlainTokens, text(id)) == 0},
                                       {"normalized", false},
                                       {"special", kinds_[id] != TokenKind::user_defined}});
     }
     root["model"]["vocab"] = std::move(vocabulary);
-    root["post_processor"] = framing(/*adds_bos=*/kind == "llama" || usually_adds_bos_);
+    root["post_processor"] = framing(/*adds_bos=*/kind != "gpt2" || usually_adds_bos_);
 
     Json settings = {{"tokenizer_class", "PreTrainedTokenizerFast"}, {"clean_up_tokenization_spaces", false}};
     for (const auto& [name, key] :
@@ -132,11 +145,7 @@ class Vocabulary {
     const Json bytes = {
         {"type", "ByteLevel"}, {"add_prefix_space", false}, {"trim_offsets", false}, {"use_regex", false}};
     Json steps = Json::array();
-    for (const std::string& pattern : found->patterns)
-      steps.push_back({{"type", "Split"},
-                       {"pattern", {{"Regex", pattern}}},
-                       {"behavior", "Isolated"},
-                       {"invert", false}});
+    for (const std::string& pattern : found->patterns) steps.push_back(isolating(pattern));
     steps.push_back(bytes);
     return {{"normalizer", found->composes ? Json{{"type", "NFC"}} : Json()},
             {"pre_tokenizer", {{"type", "Sequence"}, {"pretokenizers", steps}}},
@@ -156,7 +165,8 @@ class Vocabulary {
     std::unordered_map<std::string_view, size_t> ids;
     std::vector<size_t> ranked;
     for (size_t id = 0; id < tokens_.size(); ++id) {
-      if (kinds_[id] != TokenKind::normal || text(id).size() > kLongestPiece ||
+      const bool is_text = kinds_[id] == TokenKind::normal || kinds_[id] == TokenKind::user_defined;
+      if (!is_text || text(id).size() > kLongestPiece ||
           std::isnan(scores[id].get<double>()))
         continue;
       ids.emplace(text(id), id);
@@ -174,27 +184,28 @@ class Vocabulary {
     return merges;
   }
 
-  Json sentence_piece() {
+  // Gemma 4's has merges in place of scores, and they join no line break to anything else.
+  Json sentence_piece(bool has_merges) {
     const auto replacing = [](const char* from, const char* to) {
       return Json{{"type", "Replace"}, {"pattern", {{"String", from}}}, {"content", to}};
     };
     Json normalizers = Json::array({replacing(" ", "\u2581")});
     Json decoders =
         Json::array({replacing("\u2581", " "), Json{{"type", "ByteFallback"}}, Json{{"type", "Fuse"}}});
-    if (keys_.flag("tokenizer.ggml.add_space_prefix", true)) {
+    if (keys_.flag("tokenizer.ggml.add_space_prefix", !has_merges)) {
       normalizers.insert(normalizers.begin(), Json{{"type", "Prepend"}, {"prepend", "\u2581"}});
       decoders.push_back({{"type", "Strip"}, {"content", " "}, {"start", 1}, {"stop", 0}});
     }
     const auto unknown = std::ranges::find(kinds_, TokenKind::unknown);
     return {{"normalizer", {{"type", "Sequence"}, {"normalizers", normalizers}}},
-            {"pre_tokenizer", nullptr},
+            {"pre_tokenizer", has_merges ? isolating("\n+") : Json()},
             {"decoder", {{"type", "Sequence"}, {"decoders", decoders}}},
             {"model",
              {{"type", "BPE"},
               {"byte_fallback", true},
               {"fuse_unk", true},
               {"unk_token", unknown != kinds_.end() ? tokens_[unknown - kinds_.begin()] : Json()},
-              {"merges", merges_by_score()}}}};
+              {"merges", has_merges ? list("merges", metadata_, &Json::is_string) : merges_by_score()}}}};
   }
 
   Json framing(bool adds_bos) {
@@ -234,9 +245,12 @@ Json token_keys(const Json& root, const Tokenizer& tokenizer, int64_t count, boo
   for (const auto& [token, id] : root["model"]["vocab"].items())
     put(token, id,
         has_bytes && token.size() == 6 && token.starts_with("<0x") ? TokenKind::byte : TokenKind::normal);
-  for (const Json& added : root.value("added_tokens", Json::array()))
+  for (const Json& added : root.value("added_tokens", Json::array())) {
+    // llama.cpp would print the marks in Gemma's runs of spaces as they are. Merges make those runs too.
+    if (has_bytes && added["content"].get<std::string>().starts_with("\u2581")) continue;
     put(added["content"], added["id"],
         tokenizer.is_special(added["id"]) ? TokenKind::control : TokenKind::user_defined);
+  }
   for (int32_t id = 0; id < count; ++id) {
     if (kinds[id] != TokenKind::unused) continue;
     const std::string declared(tokenizer.token_bytes(id));  // In tokenizer_config.json alone.
@@ -268,7 +282,7 @@ std::string probe_text() {
   std::string text =
       "Hello, World! I'M sure they've 1234567 camelCase HTTPServer e\u0301 \u00e9 /path/to//x (the) -and "
       "\"it's\" "
-      "3.14 2024 100 in 10 x=1; \u4f60\u597d \u043c\u0438\u0440 \U0001F642 end. ";
+      "3.14 2024 100 in 10 x=1; \u4f60\u597d \u043c\u0438\u0440 \u0939\u093f\u0928\u094d\u0926\u0940 \u0e17\u0e35\u0e48 \U0001F642 end. ";
   for (int run = 0; run < 10000; ++run) {
     for (const char digit : fmt::format("{:04}", run)) text += kKinds[digit - '0'];
   }
@@ -296,12 +310,15 @@ void read_gguf_token_ids(const Json& metadata, ModelConfig& config) {
 
   // A file has room for few such ids, so like llama.cpp this also knows them by their text.
   constexpr std::string_view kEndings[] = {"<|eot_id|>",    "<|eom_id|>", "<|end_of_text|>", "<|im_end|>",
-                                           "<|endoftext|>", "<|return|>", "<|call|>"};
+                                           "<|endoftext|>", "<|return|>", "<|call|>", "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"};
   const auto tokens = metadata.find("tokenizer.ggml.tokens");
   if (tokens == metadata.end() || !tokens->is_array()) return;
+  const bool is_harmony = std::find(tokens->begin(), tokens->end(), Json("<|return|>")) != tokens->end();
+  const auto is_ending = [&](const std::string& token) {
+    return token == "<|end|>" ? !is_harmony : std::ranges::count(kEndings, token) > 0;
+  };
   for (int32_t id = 0; const Json& token : *tokens) {
-    if (token.is_string() && std::ranges::count(kEndings, token.get_ref<const std::string&>()) > 0)
-      add_eos_id(config, id);
+    if (token.is_string() && is_ending(token.get_ref<const std::string&>())) add_eos_id(config, id);
     ++id;
   }
 }
@@ -314,7 +331,12 @@ Json gguf_tokenizer_keys(const Tokenizer& tokenizer, const ModelConfig& config) 
   const auto put = [&](std::string_view name, Json value) {
     keys[fmt::format("tokenizer.ggml.{}", name)] = std::move(value);
   };
-  put("model", is_sentence_piece ? "llama" : "gpt2");
+  const bool is_gemma4 = is_sentence_piece && config.family->text_model().name().starts_with("gemma4");
+  put("model", is_gemma4 ? "gemma4" : is_sentence_piece ? "llama" : "gpt2");
+  const auto is_in_vocabulary = [&](std::string_view token) { return tokenizer.find_token(token).has_value(); };
+  if (std::ranges::all_of(kPhi3PlainTokens, is_in_vocabulary) && is_in_vocabulary("<|end|>") &&
+      tokenizer.encode("<|end|>\n") == tokenizer.encode("<|end|>"))
+    keys[kNameKey] = "Phi-3";
 
   const std::vector<int32_t> framed = tokenizer.encode("a");
   const std::optional<int32_t> bos = tokenizer.bos_id() ? tokenizer.bos_id() : config.bos_id;
@@ -335,11 +357,10 @@ Json gguf_tokenizer_keys(const Tokenizer& tokenizer, const ModelConfig& config) 
       scores[*id] = std::max(scores[*id], -static_cast<double>(lines.size()));
     lines.push_back(fmt::format("{} {}", left, right));
   }
+  is_sentence_piece && !is_gemma4 ? put("scores", scores) : put("merges", lines);
   if (is_sentence_piece) {
-    put("scores", scores);
     candidates = {{"add_space_prefix", true}, {"add_space_prefix", false}};
   } else {
-    put("merges", lines);
     for (const WordSplitting& splitting : word_splittings())
       candidates.emplace_back("pre", splitting.names.front());
   }

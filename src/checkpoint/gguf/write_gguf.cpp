@@ -83,11 +83,19 @@ ModelSpec as_in_gguf(ModelSpec spec) {
   spec.padding_token.reset();
   spec.balancing_weight = 0;
   spec.norm_eps = static_cast<float>(spec.norm_eps);
-  for (LayerSpec& layer : spec.layers) {
-    layer.attention().rotary.theta = static_cast<float>(layer.attention().rotary.theta);
-    if (layer.attention().window >= spec.context) layer.attention().window = 0;
+  for (AttentionSpec& attention : attentions_of(spec)) {
+    attention.rotary.theta = static_cast<float>(attention.rotary.theta);
+    if (attention.window >= spec.context) attention.window = 0;
+    if (auto* by_pair = std::get_if<LongScaling>(&attention.rotary.scaling)) {
+      for (double& factor : by_pair->short_factors) factor = static_cast<float>(factor);
+      for (double& factor : by_pair->long_factors) factor = static_cast<float>(factor);
+    }
   }
   return spec;
+}
+
+std::string_view bytes_of(const std::vector<float>& values) {
+  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)};
 }
 
 }  // namespace
@@ -97,20 +105,18 @@ int64_t GgufWriter::Planned::row_bytes() const {
   return type != nullptr ? type->blocks().row_bytes(cols) : cols * size_of(memory_type(floats));
 }
 
-int64_t GgufWriter::Planned::bytes() const {
-  return std::ssize(tensor.parts) * tensor.parts.front().rows * row_bytes();
-}
+int64_t GgufWriter::Planned::bytes() const { return tensor.rows() * row_bytes(); }
 
 GgufWriter::GgufWriter(const ModelConfig& config, const GgufRecipe* recipe,
                        const std::optional<Tokenizer>& tokenizer,
                        const std::map<std::string, std::string>& templates)
-    : spec_(config.spec), table_(spec_), frequency_divisors_(GgufArchitecture::frequency_divisors(spec_)) {
+    : spec_(config.spec), table_(spec_), rotary_tensors_(gguf_rotary_tensors(spec_)) {
   constexpr uint32_t kMostlyBf16 = 32;
   const GgufArchitecture architecture = GgufArchitecture::of(config);
   for (const GgufTensor& tensor : architecture.tensors(config)) {
     const Parameter& parameter = table_[tensor.parameter];
     const bool is_large = parameter.kind == ParameterKind::projection || parameter.role == Role::embedding ||
-                          parameter.role == Role::head;
+                          parameter.role == Role::head || parameter.role == Role::layer_embeddings;
     tensors_.push_back({tensor, recipe != nullptr ? recipe->type_of(tensor, parameter, spec_) : nullptr,
                         is_large ? StoredType::bf16 : StoredType::f32});
   }
@@ -130,13 +136,9 @@ GgufWriter::GgufWriter(const ModelConfig& config, const GgufRecipe* recipe,
 // Whatever has no key is lost, so this reads the keys back.
 void GgufWriter::require_same_model(const Json& metadata, const GgufArchitecture& architecture) const {
   TensorFiles::Tensors listed;
-  for (const Planned& planned : tensors_) listed[planned.tensor.name].shape = planned.tensor.shape();
-  if (!frequency_divisors_.empty()) {
-    const std::string_view bytes(reinterpret_cast<const char*>(frequency_divisors_.data()),
-                                 frequency_divisors_.size() * sizeof(float));
-    listed[GgufArchitecture::kFrequencyDivisors] = {
-        "", StoredType::f32, {std::ssize(frequency_divisors_)}, bytes};
-  }
+  for (const Planned& planned : tensors_) listed[planned.tensor.name].shape = planned.tensor.shape;
+  for (const auto& [name, values] : rotary_tensors_)
+    listed[name] = {"", StoredType::f32, {std::ssize(values)}, bytes_of(values)};
   const ModelSpec own = as_in_gguf(spec_);
   const ModelSpec read =
       as_in_gguf(architecture.read_config(metadata, listed, "GGUF cannot hold this model").spec);
@@ -144,8 +146,15 @@ void GgufWriter::require_same_model(const Json& metadata, const GgufArchitecture
     require(std::ranges::equal(own.layers, read.layers, {}, part_of, part_of),
             "GGUF cannot hold this model's {}", what);
   };
-  require_same("sliding_window", [](const LayerSpec& layer) { return layer.attention().window; });
-  require_same("rope_scaling", [](const LayerSpec& layer) { return layer.attention().rotary; });
+  const auto in_attention = [](auto member) {
+    return [member](const LayerSpec& layer) {
+      return layer.attends() ? std::optional(layer.attention().*member) : std::nullopt;
+    };
+  };
+  require_same("layer_types", &LayerSpec::attends);
+  require_same("sliding_window", in_attention(&AttentionSpec::window));
+  require_same("rope_scaling, or its choice of layers that rotate", in_attention(&AttentionSpec::rotary));
+  require_same("scale of attention's scores", in_attention(&AttentionSpec::scale));
   require_same("attention", &LayerSpec::mixer);
   require_same("feed-forward layers", &LayerSpec::feed_forward);
   require(own == read, "GGUF cannot hold this model's norms");
@@ -155,17 +164,16 @@ std::string GgufWriter::header_with(const Json& metadata) const {
   constexpr uint32_t kVersion = 3;
   HeaderBytes header;
   header.number(kVersion);
-  header.number<uint64_t>(tensors_.size() + (frequency_divisors_.empty() ? 0 : 1));
+  header.number<uint64_t>(tensors_.size() + rotary_tensors_.size());
   header.number<uint64_t>(metadata.size());
   for (const auto& [key, value] : metadata.items()) {
     header.text(key);
     header.typed_value(value);
   }
-  if (const int64_t count = std::ssize(frequency_divisors_); count > 0)
-    header.tensor(GgufArchitecture::kFrequencyDivisors, {count}, id_of(StoredType::f32),
-                  count * size_of(DType::f32));
+  for (const auto& [name, values] : rotary_tensors_)
+    header.tensor(name, {std::ssize(values)}, id_of(StoredType::f32), std::ssize(bytes_of(values)));
   for (const Planned& planned : tensors_)
-    header.tensor(planned.tensor.name, planned.tensor.shape(),
+    header.tensor(planned.tensor.name, planned.tensor.shape,
                   planned.type != nullptr ? planned.type->id : id_of(planned.floats), planned.bytes());
   return std::move(header).finish();
 }
@@ -186,9 +194,11 @@ double GgufWriter::quantized_share() const {
 void GgufWriter::write(const Path& path, const RowReader& read_rows, const Rounder& round) const {
   OutputFile file(path);
   file.write(header_.data(), std::ssize(header_));
-  const int64_t divisor_bytes = std::ssize(frequency_divisors_) * size_of(DType::f32);
-  file.write(frequency_divisors_.data(), divisor_bytes);
-  write_padding(file, divisor_bytes);
+  for (const auto& [name, values] : rotary_tensors_) {
+    const int64_t bytes = std::ssize(bytes_of(values));
+    file.write(values.data(), bytes);
+    write_padding(file, bytes);
+  }
 
   for (const Planned& planned : tensors_) {
     const int parameter = planned.tensor.parameter;
@@ -202,6 +212,7 @@ void GgufWriter::write(const Path& path, const RowReader& read_rows, const Round
       } else {
         for_each_row_block(part.rows, part.cols, [&](int64_t first, int64_t rows, float* values) {
           read_rows(parameter, part.first_row + first, rows, values);
+          part.alter_rows(std::span(values, rows * part.cols));
           require_finite(std::span(values, rows * part.cols), part.name, first * part.cols);
           for (int64_t row = 0; row < rows; ++row)
             convert(values + row * part.cols, DType::f32, place_of(first + row), memory_type(planned.floats),

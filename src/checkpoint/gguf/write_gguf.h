@@ -35,7 +35,7 @@ class GgufWriter {
 
   ModelSpec spec_;
   ParameterTable table_;
-  std::vector<float> frequency_divisors_;  // If there are any, they are the first tensor.
+  RotaryTensors rotary_tensors_;  // They come first.
   std::vector<Planned> tensors_;
   std::string header_;
 };

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jsonschema
@@ -97,6 +98,8 @@ def published_reply(template: str) -> tuple[str, list[tuple[str, Any]]]:
                 return reply, calls
     if "<tool_call>" in template:  # It describes Hermes's format, and leaves the writing to the client.
         ours = "".join(f"<tool_call>{json.dumps({'name': n, 'arguments': a})}</tool_call>" for n, a in CALLS)
+    elif "<|tool_call|> followed by a JSON list" in template:  # As Granite 3's does its own.
+        ours = "<|tool_call|>" + json.dumps([{"name": n, "arguments": a} for n, a in CALLS])
     else:
         ours = "".join(json.dumps({"name": n, "parameters": a}) for n, a in CALLS)
     return "</think>" * bool(re.search(r"add_generation_prompt.*<think>\\n'}}", template)) + ours, CALLS
@@ -222,3 +225,34 @@ def test_odd_requests_are_served(model: Model) -> None:
     assert [
         reply for reply in (model.server.call("/tokenize", body) for body in requests) if reply[0] != 200
     ] == []
+
+
+def test_gemmas_thoughts_and_calls_in_special_tokens(published_templates: dict[str, str], tmp_path: Path) -> None:
+    script = ["<|channel>", "thought\n", "Ask.", "\n", "<channel|>", "<|tool_call>", "call:book{nights:3}", "<tool_call|>"]
+    folder = make_parrot(tmp_path / "model", published_templates["gemma4"], [*script, "<|tool_response>"])
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    for token in tokenizer["added_tokens"]:
+        token["special"] = True
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "tokenizer_config.json").write_text('{"bos_token": "<|tool_response>"}')
+    with serving(folder) as server:
+        model = Model("gemma4", server, [])
+        (message,) = model.ask(temperature=0, reasoning_effort="high", tools=TOOLS[:1])
+        assert (message["reasoning"], message["content"]) == ("Ask.", None)
+        assert calls_in(message) == [("book", {"nights": 3})]
+        result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "Booked"}
+        assert "".join(script) in model.prompt([QUESTION, message, result])
+
+
+def test_a_template_that_only_describes_granites_calls(tmp_path: Path) -> None:
+    template = (
+        "{% if tools %}To use these, write <|tool_call|> and a list: {{ tools | tojson }}{% endif %}"
+        "{% for message in messages %}{{ message.role }}: {{ message.content }}<|over|>{% endfor %}"
+    )
+    calls = [("book", {"nights": 3}), ("ping", {})]
+    listed = '[{"name": "book", "arguments": {"nights":3}}, {"name": "ping", "arguments": {}}]'
+    with serving(make_parrot(tmp_path / "model", template, ["<|tool_call|>", listed, "<|over|>"])) as server:
+        model = Model("granite", server, calls)
+        (message,) = model.ask(temperature=0)
+        assert (message["content"], calls_in(message)) == (None, calls)
+        assert f"assistant: <|tool_call|>{listed}<|over|>" in model.prompt([QUESTION, message, QUESTION])

@@ -1,10 +1,12 @@
 """llama.cpp's programs, as the definition of what a GGUF file means. LLAMA_CPP_BIN names their folder."""
 
+import json
 import os
 import subprocess
 from pathlib import Path
 from typing import Any
 
+import gguf
 import numpy as np
 import torch
 
@@ -14,11 +16,39 @@ PROGRAMS = Path(os.environ.get("LLAMA_CPP_BIN", ROOT / ".cache/llama.cpp/bin"))
 CONTEXT = 128
 
 
-def run(program: str, *args: object) -> None:
+def run(program: str, *args: object) -> str:
     if not (PROGRAMS / program).exists():
         skip_unless_ci(f"needs llama.cpp's {program}: install micromamba, or set LLAMA_CPP_BIN")
     result = subprocess.run([PROGRAMS / program, *map(str, args)], capture_output=True, timeout=300)
     assert result.returncode == 0, result.stderr.decode(errors="replace")
+    return result.stdout.decode(errors="replace")
+
+
+def tokenize(model: Path, text: str) -> list[int]:
+    prompt = model.with_suffix(".txt")
+    prompt.write_text(text)
+    return list(json.loads(run("llama-tokenize", "-m", model, "-f", prompt, "--ids", "--no-escape", "--log-disable")))
+
+
+def with_more(source: Path, target: Path, keys: dict[str, int], tensors: list[str]) -> Path:
+    """A copy with these keys of its architecture's, and with a small tensor under each name."""
+    reader = gguf.GGUFReader(source)
+    architecture = reader.fields["general.architecture"].contents()
+    writer = gguf.GGUFWriter(target, architecture)
+    for name, field in reader.fields.items():
+        if name.startswith(f"{architecture}.") and name.removeprefix(f"{architecture}.") not in keys:
+            writer.add_key_value(name, field.contents(), *field.types)
+    for key, value in keys.items():
+        writer.add_uint32(f"{architecture}.{key}", value)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    for name in tensors:
+        writer.add_tensor(name, np.ones((2, 32), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return target
 
 
 def quantize(source: Path, target: Path, kind: str) -> Path:
