@@ -34,8 +34,8 @@ QWEN_HYBRID |= {"linear_num_key_heads": 4, "linear_num_value_heads": 12}
 QWEN_HYBRID |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
 SHARED_EXPERT = {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 96}
 SHARED_EXPERT |= {"num_experts": 4, "num_experts_per_tok": 2}
-GEMMA = {"head_dim": 32, "sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
-GEMMA4 = GEMMA | {"global_head_dim": 64, "rope_theta": None}
+GEMMA = {"head_dim": 16, "sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA4 = GEMMA | {"global_head_dim": 32, "rope_theta": None}
 ONLY_KEYS = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -69,7 +69,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "phi3": {"sliding_window": 200},
     "phi3/long-rope": {"partial_rotary_factor": 0.75, "rope_scaling": LONG_ROPE}
     | {"original_max_position_embeddings": 256, "max_position_embeddings": 1024},
-    "gemma3_text": GEMMA | {"query_pre_attn_scalar": 32, "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+    "gemma3_text": GEMMA | {"query_pre_attn_scalar": 16, "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
     "gemma4_text": GEMMA4
     | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
     | {"hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": 1000, "final_logit_softcapping": 3.0}
@@ -208,7 +208,7 @@ def test_a_multimodal_model_exports_its_text_model(tmp_path: Path) -> None:
     config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
     model = oracle.randomise(AutoModelForImageTextToText.from_config(config), 0.04)
     model.bfloat16().save_pretrained(tmp_path / "model")
-    oracle.assert_same_model(export_gguf(tmp_path / "model", tmp_path / "gguf"), model.float())
+    oracle.assert_same_model(export_gguf(tmp_path / "model", tmp_path / "gguf"), oracle.load(tmp_path / "model"))
 
 
 def test_a_trained_model_chats_from_its_file_as_from_its_folder(

@@ -36,9 +36,10 @@ def sentence_piece(passages: list[str], special: list[str], *first_steps: Any) -
     learner.pre_tokenizer = pre_tokenizers.Metaspace()
     reserved = special + [f"<0x{byte:02X}>" for byte in range(256)]
     learner.train_from_iterator([" ".join(p.split()) for p in passages], BpeTrainer(vocab_size=600, special_tokens=reserved))
-    model = json.loads(learner.to_str())["model"]
-    vocabulary = model["vocab"] | {SPACE * 2: len(model["vocab"])}
-    merges = [*map(tuple, model["merges"]), (SPACE, SPACE)]
+    vocabulary = learner.get_vocab() | {SPACE * 2: learner.get_vocab_size()}
+    # As in a tokenizer that transformers has converted, any two pieces that spell a third are merged.
+    cuts = [(piece[:at], piece[at:]) for piece in sorted(vocabulary, key=vocabulary.__getitem__) for at in range(len(piece))]
+    merges = [pair for pair in cuts if all(half in vocabulary for half in pair)]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=special[0], byte_fallback=True))
     tokenizer.normalizer = normalizers.Sequence([*first_steps, normalizers.Replace(" ", SPACE)])
     tokenizer.decoder = decoders.Sequence([decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()])
@@ -80,6 +81,8 @@ def test_an_export_gives_the_same_ids(
     tokenizer = learn(passages[:100])
     oracle.random_model(family, vocab_size=640, **fields).save_pretrained(tmp_path / "model")
     tokenizer.save(str(tmp_path / "model/tokenizer.json"))
+    bos = tokenizer.encode("").tokens
+    (tmp_path / "model/tokenizer_config.json").write_text(json.dumps({"bos_token": bos[0] if bos else None}))
     (file,) = export(tmp_path / "model", tmp_path / "gguf", "--format", "gguf").glob("*.gguf")
     assert gguf.GGUFReader(file).fields[f"tokenizer.ggml.{key}"].contents() == value
 

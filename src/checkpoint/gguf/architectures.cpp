@@ -21,15 +21,17 @@ int64_t period_of(const ModelSpec& spec, bool (*test)(const LayerSpec&)) {
   return std::ranges::find_if(spec.layers, test) - spec.layers.begin() + 1;
 }
 
-// From a key that has a flag for each layer, if it does.
+// The key, if it is there, has a flag for each layer of that type, or else the period of the full layers.
 void read_layer_flags(KeyReading& file, const char* key, const char* type) {
+  if (!file.keys.has(key)) return;
   file.keys.keep(key);
-  const Json flags = file.keys.notes().value(key, Json());
-  if (flags.is_null()) return;
-  if (!flags.is_array()) file.keys.reject(key, "a list with an entry for each layer");
-  const size_t layers = file.fields["num_hidden_layers"];
-  for (size_t i = 0; i < std::min(flags.size(), layers); ++i)
-    file.fields["layer_types"].push_back(flags[i] == true ? type : "full_attention");
+  const Json flags = file.keys.notes()[key];
+  const int64_t layers = file.fields["num_hidden_layers"];
+  if (flags.is_array() && std::ssize(flags) < layers) file.keys.reject(key, "a list with an entry for each layer");
+  for (int64_t i = 0; i < layers; ++i) {
+    const bool is_of_type = flags.is_array() ? flags[i] == true : (i + 1) % file.size(key) != 0;
+    file.fields["layer_types"].push_back(is_of_type ? type : "full_attention");
+  }
 }
 
 void read_sliding_layers(KeyReading& file) { read_layer_flags(file, kPatternKey, "sliding_attention"); }
@@ -142,7 +144,7 @@ void read_gemma3(KeyReading& file) {
                                              ? file.size("embedding_length") / file.size("attention.head_count")
                                              : file.size("attention.key_length");
   file.fields.emplace("sliding_window", nullptr);
-  file.fields["sliding_window_pattern"] = file.size(kPatternKey, 6);
+  read_sliding_layers(file);
   read_logit_cap(file, 0);
 }
 

@@ -357,7 +357,8 @@ Json gguf_tokenizer_keys(const Tokenizer& tokenizer, const ModelConfig& config) 
       scores[*id] = std::max(scores[*id], -static_cast<double>(lines.size()));
     lines.push_back(fmt::format("{} {}", left, right));
   }
-  is_sentence_piece && !is_gemma4 ? put("scores", scores) : put("merges", lines);
+  if (is_sentence_piece) put("scores", scores);
+  if (!is_sentence_piece || is_gemma4) put("merges", lines);
   if (is_sentence_piece) {
     candidates = {{"add_space_prefix", true}, {"add_space_prefix", false}};
   } else {
