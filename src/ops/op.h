@@ -30,8 +30,8 @@ using Op = std::variant<
     Route, SortRoutes, Dispatch, Combine, CombineGrad, RouteGrad, CountRoutes, BalanceGrad,
     // ops/training.h
     GatherGrad, NormGrad, LinearInputGrad, LinearWeightGrad, BiasGrad, QkvPrepareGrad, AttentionGrad,
-    SinkGrad, GluGrad, GeluGrad, ScaleGrad, SoftCapGrad, Divergence, Convert, GradientNorm, AdamW, MuonDirection,
-    Orthogonalise, MuonUpdate,
+    SinkGrad, GluGrad, GeluGrad, ScaleGrad, SoftCapGrad, Divergence, Convert, GradientNorm, AdamW,
+    MuonDirection, Orthogonalise, MuonUpdate,
     // ops/fp8_training.h
     Cast, Fp8Gemm,
     // ops/library.h
