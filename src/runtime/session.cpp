@@ -25,7 +25,7 @@ EngineOptions modest_engine(const Model& model) {
 Session::Session(const ModelSource& source, int64_t seq_len)
     : text_(text_side_of(source)),
       vocabulary_(source.spec().vocabulary),
-      seq_len_(seq_len != 0 ? seq_len : std::min<int64_t>(source.spec().context, 2048)) {
+      seq_len_(seq_len != 0 ? seq_len : std::min<int64_t>(source.spec().usual_context(), 2048)) {
   require(seq_len_ > 1 && seq_len_ <= source.spec().context,
           "seq_len must be from 2 to the model's context of {}, but is {}", source.spec().context, seq_len_);
 }

@@ -93,7 +93,7 @@ class NextToken final : public Objective {
     options.held_out_targets = 16384;
     options.held_out_rows = 4 * (job_.base != nullptr ? 1 : settings_.batch_size);
     if (settings_.seq_len == Settings::kAutomatic) {
-      options.seq_len = job_.context();
+      options.seq_len = job_.usual_context();
       options.choose_seq_len = std::bind_front(&NextToken::length_for, this);
     }
     return options;

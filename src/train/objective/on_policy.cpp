@@ -14,9 +14,9 @@ class OnPolicy final : public Objective {
   OnPolicy(TrainingJob& job, DataParallel& replicas)
       : Objective(job, replicas),
         group_size_(is_grpo() ? settings_.group_size : 1),
-        questions_(
-            job.data, tokenizer(),
-            stream_options(settings_.seq_len == Settings::kAutomatic ? job.context() : settings_.seq_len)),
+        questions_(job.data, tokenizer(),
+                   stream_options(settings_.seq_len == Settings::kAutomatic ? job.usual_context()
+                                                                            : settings_.seq_len)),
         rewards_(job.rewards, settings_) {
     constexpr int64_t kUsualReplies = 64;
     if (settings_.batch_size == Settings::kAutomatic)
@@ -27,7 +27,7 @@ class OnPolicy final : public Objective {
     data_ = outline_of(questions_, settings_, group_size_);
     data_.longest_sequence = questions_.longest() + settings_.max_tokens;
     if (settings_.seq_len == Settings::kAutomatic)
-      settings_.seq_len = std::min(job.context(), round_up(data_.longest_sequence, Tile::kRows));
+      settings_.seq_len = std::min(job.usual_context(), round_up(data_.longest_sequence, Tile::kRows));
     for (const auto questions : {questions_.trained(), questions_.held_out()})
       rewards_.require_answers(questions);
   }

@@ -90,7 +90,7 @@ int64_t DataParallel::fitting_length(int64_t wanted, int64_t data_bytes) const {
   const int64_t batch_size =
       job_.settings.batch_size != Settings::kAutomatic ? job_.settings.batch_size : 2 * size();
   return longest_fitting_sequence(backend_, job_.model.spec, method_,
-                                  own_share(batch_size, std::min(wanted, job_.context())), data_bytes);
+                                  own_share(batch_size, std::min(wanted, job_.usual_context())), data_bytes);
 }
 
 void DataParallel::fit(int64_t batch_size, int64_t seq_len, int64_t micro_batch_hint, int64_t data_bytes) {

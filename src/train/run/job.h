@@ -48,9 +48,9 @@ struct TrainingJob {
   // As a run records it: "bf16", or with frozen weights "bf16 on int4 and int8".
   std::string dtype_name() const;
 
-  // The longest sequence that the model and any teacher can take.
-  int64_t context() const {
-    return std::min(model.spec.context, teacher ? teacher->spec.context : INT64_MAX);
+  // The longest that a sequence is made unless the user asks, which suits any teacher too.
+  int64_t usual_context() const {
+    return std::min(model.spec.usual_context(), teacher ? teacher->spec.usual_context() : INT64_MAX);
   }
 
   // Throws if the settings ask for what cannot be done together.

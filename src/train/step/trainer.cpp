@@ -28,31 +28,42 @@ Program distributing_weights(const Model& model, Program update) {
   return placing_token_rows(model, sharing_updates(model, std::move(update)));
 }
 
-std::unique_ptr<Model> teacher_for(const Model& student, const std::optional<Teacher>& teacher) {
+std::unique_ptr<Model> teacher_for(const Model& student, const std::optional<Teacher>& teacher,
+                                   const StepPlan& plan) {
   if (!teacher) return nullptr;
   const ModelFormat format{.activations = student.format().activations,
                            .encodings = teacher->encodings,
-                           .context = std::min(student.format().context, teacher->spec.context)};
+                           .context = context_of(teacher->spec, plan)};
   return std::make_unique<Model>(student.backend(), teacher->spec, format);
 }
+
+// Of a sequence's recurrent layers, if it has any: their state, and a snapshot from which others can start.
+int64_t recurrent_bytes(const CacheLayout& layout) { return 2 * layout.slot_bytes(); }
 
 // A step's sequences all run at once if their cache fits. Otherwise some wait, which changes no reply.
 EngineOptions engine_for(const Model& model, const StepPlan& plan) {
   const bool on_host = model.backend().info().is_host;
-  const int64_t sequences = std::min<int64_t>(plan.batch_size, on_host ? 128 : 512);
+  const CacheLayout layout(model);
+  const auto fitting = [](int64_t room, int64_t each) { return room / std::max<int64_t>(each, 1); };
+  const int64_t sequences = std::clamp<int64_t>(fitting(plan.cache_bytes / 2, recurrent_bytes(layout)), 1,
+                                                std::min<int64_t>(plan.batch_size, on_host ? 128 : 512));
   const int64_t length = round_up(plan.seq_len + 1, kPageTokens);
-  const int64_t fitting = plan.cache_bytes / std::max<int64_t>(CacheLayout(model).token_bytes(), 1);
+  const int64_t tokens =
+      fitting(plan.cache_bytes - sequences * recurrent_bytes(layout), layout.token_bytes());
   return {.max_sequences = sequences,
           .step_tokens = on_host ? 512 : 4096,
-          .cache_tokens = std::clamp(fitting, length, sequences * length)};
+          .cache_tokens = std::clamp(tokens, length, sequences * length),
+          .gpu_memory_utilization = 1};  // The plan has a margin of its own.
 }
 
 // An engine plans its own activations as it is built, so they are estimated here: a step's logits in f32, and
-// one layer's values, which come to fewer than 16 hidden states.
+// one layer's values, which come to about 16 hidden states.
 int64_t engine_bytes(const Model& model, const EngineOptions& options) {
   const ModelSpec& spec = model.spec();
+  const CacheLayout layout(model);
   return checked_sum(
-      {checked_product({options.cache_tokens, CacheLayout(model).token_bytes()}),
+      {checked_product({options.cache_tokens, layout.token_bytes()}),
+       checked_product({options.max_sequences, recurrent_bytes(layout)}),
        checked_product({std::max<int64_t>(options.max_sequences, 256), spec.vocabulary, 4}),
        checked_product({options.step_tokens, 16 * spec.hidden, size_of(model.format().activations)})});
 }
@@ -72,7 +83,7 @@ Trainer::Trainer(Backend& backend, const ModelSpec& spec, const Method& method, 
       plan_(plan),
       weighs_targets_(method.weighs_targets),
       model_(backend, spec, method.format(context_of(spec, plan), plan.zero)),
-      teacher_(teacher_for(model_, method.teacher)),
+      teacher_(teacher_for(model_, method.teacher, plan)),
       pool_(backend),
       optimizer_(pool_, model_, method.muon_momentum, method.state),
       fp8_(method.dtype == DType::fp8 ? std::make_unique<Fp8Training>(pool_, model_) : nullptr),

@@ -15,6 +15,7 @@ from trl import DistillationConfig, DistillationTrainer, DPOConfig, DPOTrainer, 
 
 from harness import metrics, tonic, write_jsonl
 from oracle import load, logits, relative_error
+from test_families import VARIANTS
 from tiny_policy import (
     MAX_TOKENS,
     PROMPTS,
@@ -23,6 +24,7 @@ from tiny_policy import (
     logged_replies,
     python_command,
     reward_of,
+    save_policy,
 )
 
 STEPS = 2
@@ -100,7 +102,7 @@ def assert_same_training(trainer, run, load_ours=load, iterations=1):
     return log
 
 
-VARIANTS = {
+GRPO_VARIANTS = {
     "default": {},
     "grpo_with_kl": {"loss_type": "grpo", "beta": 0.5, "temperature": 0.7, "num_iterations": 2},
     "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none", "num_iterations": 2, "epsilon": 0.05},
@@ -110,9 +112,9 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", GRPO_VARIANTS)
 def test_grpo(policy, prompts, tmp_path, variant):
-    settings, log, batch = VARIANTS[variant], tmp_path / "replies", GROUP * len(PROMPTS)
+    settings, log, batch = GRPO_VARIANTS[variant], tmp_path / "replies", GROUP * len(PROMPTS)
     flags = [
         word for key, value in settings.items() for word in ("--" + key.replace("_", "-"), str(value).lower())
     ]
@@ -213,12 +215,18 @@ def test_distillation_on_replies(policy, teacher, prompts, tmp_path, beta, tempe
     assert [step["logprob_mismatch"] for step in metrics(run)] == [0] * STEPS
 
 
-def test_distillation_on_documents(policy, teacher, tmp_path):
-    """TRL has no such trainer, so this is PyTorch's KL divergence."""
+def test_distillation_on_documents(tmp_path):
+    """TRL has no such trainer, so this is PyTorch's KL divergence. Both models cap their logits."""
+    family = "gemma4_unified_text"
+    policy, teacher = (
+        save_policy(tmp_path / name, family, **VARIANTS[family] | {"final_logit_softcapping": cap})
+        for name, cap in [("policy", 1.0), ("teacher", 5.0)]
+    )
     documents = torch.randint(256, (3, 17), generator=torch.Generator().manual_seed(0)).tolist()
     data = write_jsonl(tmp_path / "ids.jsonl", ({"input_ids": ids} for ids in documents))
     flags = ("--objective", "distill", "--teacher", teacher, "--beta", 0, "--batch-size", 3, "--seq-len", 16)
-    run = train(policy, data, tmp_path / "run", *flags, steps=1)
+    lr = 10  # At less, a gain's change would be lost in the rounding of the gain itself.
+    run = train(policy, data, tmp_path / "run", *flags, steps=1, lr=lr)
 
     student = load(policy)
     ours, theirs = (logits(model, documents).log_softmax(-1) for model in (student, load(teacher)))
@@ -228,5 +236,5 @@ def test_distillation_on_documents(policy, teacher, tmp_path):
     trained = weights_of(load(run / "latest"))
     for name, weight in student.named_parameters():
         assert (
-            relative_error(weight - trained[name], LR * weight.grad / (weight.grad.abs() + 1)) < TOLERANCE
+            relative_error(weight - trained[name], lr * weight.grad / (weight.grad.abs() + 1)) < TOLERANCE
         ), name

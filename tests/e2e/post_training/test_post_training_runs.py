@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from harness import LOCAL_MPI, command, contents, metrics, refusal, skip_unless_ci, tonic, write_jsonl
 from oracle import relative_error
+from test_families import VARIANTS
 from tiny_policy import MAX_TOKENS, REWARD_PROGRAM, python_command, save_policy
 
 STEPS = 4
@@ -64,10 +65,11 @@ def results(run):
         ("llama", ("--lora", 4, "--temperature", 0.8, "--top-p", 0.9)),
         ("llama", ("--lora", 4, "--dtype", "int4", "--recompute", "full")),
         ("mixtral", ("--optimizer-state", "bf16")),
+        ("qwen3_5_text", ("--lora", 4)),
     ],
 )
 def test_the_sampler_has_the_trainers_bits(records, tmp_path, family, flags):
-    model = save_policy(tmp_path / "model", family)
+    model = save_policy(tmp_path / "model", family, **VARIANTS.get(family, {}))
     tonic(*training(model, records, tmp_path / "run", *GRPO, *REWARD, "--beta", 0.1, *flags))
     steps = metrics(tmp_path / "run")
     assert [step["logprob_mismatch"] for step in steps] == [0] * STEPS
