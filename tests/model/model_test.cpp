@@ -62,13 +62,14 @@ ModelSpec routed_spec() {
   return {.vocabulary = 104, .hidden = 64, .context = 256, .layers = {first, second}};
 }
 
-// DeltaNets of two kinds about a gated attention, and a shared expert.
+// DeltaNets of two kinds about a gated attention, and a shared expert. Their epsilon is large, or the norm
+// would magnify every rounding wherever a query all but misses the few keys that such small heads recall.
 ModelSpec hybrid_spec() {
   LayerSpec first = pre_norm(2, 1, 32, 32);
   LayerSpec second = first;
   LayerSpec third = first;
-  first.mixer = DeltaNetSpec{.key_heads = 1, .value_heads = 2, .key_dim = 16, .value_dim = 32};
-  third.mixer = DeltaNetSpec{2, 2, 5, 6, 3, 2, 1e-5, true};
+  first.mixer = DeltaNetSpec{.key_heads = 1, .value_heads = 2, .key_dim = 16, .value_dim = 32, .norm_eps = 0.01};
+  third.mixer = DeltaNetSpec{2, 2, 5, 6, 3, 2, 0.01, true};
   second.attention().qk_norm = QkNorm::per_head;
   second.attention().rotary.head_share = 0.5;
   second.attention().output_gate = true;
@@ -81,31 +82,33 @@ ModelSpec hybrid_spec() {
           .norm_kind = NormKind::offset_rms};
 }
 
-// Pages of two sizes, shared keys and values, layers' own inputs, and every scale and cap.
+LayerSpec sandwich_layer(int64_t kv_heads, int64_t window) {
+  LayerSpec layer = pre_norm(2, kv_heads, 16, 32);
+  layer.norm_placement = NormPlacement::both;
+  layer.feed_forward.glu = kGeGlu;
+  layer.attention().qk_norm = QkNorm::per_head;
+  layer.attention().normalises_values = true;
+  layer.attention().window = window;
+  return layer;
+}
+
+// Two full layers that share a page the size of one sliding layer's, and every scale and cap.
 ModelSpec sandwich_spec() {
-  LayerSpec sliding = pre_norm(2, 2, 16, 32);
-  sliding.norm_placement = NormPlacement::both;
-  sliding.feed_forward.glu = kGeGlu;
-  sliding.attention().qk_norm = QkNorm::per_head;
-  sliding.attention().normalises_values = true;
-  LayerSpec full = sliding;
-  sliding.attention().window = 40;
-  full.attention().kv_heads = 1;
+  LayerSpec full = sandwich_layer(1, 0);
   full.attention().keys_are_values = true;
   full.attention().query_growth = {.rate = 0.2, .period = 30};
-  LayerSpec reader = sliding;
+  return {.vocabulary = 72, .hidden = 32, .context = 256, .layers = {sandwich_layer(2, 40), full, full},
+          .embedding_scale = 5, .residual_scale = 0.5, .logit_scale = 0.5, .logit_cap = 2};
+}
+
+// Shared keys and values, layers' own inputs, and experts beside a dense network.
+ModelSpec sharing_spec() {
+  LayerSpec reader = sandwich_layer(2, 40);
   reader.attention().kv_source = 0;
   reader.feed_forward.router = {.experts = 4, .active = 2};
   reader.feed_forward.shared = {24, SharedExpertSpec::Join::normalised};
-  return {.vocabulary = 72,
-          .hidden = 32,
-          .context = 256,
-          .layers = {sliding, full, full, reader},
-          .embedding_scale = 3,
-          .residual_scale = 0.5,
-          .logit_scale = 2,
-          .logit_cap = 4,
-          .layer_input_width = 8};
+  return {.vocabulary = 72, .hidden = 32, .context = 256, .layers = {sandwich_layer(2, 40), reader},
+          .embedding_scale = 5, .layer_input_width = 16};
 }
 
 std::vector<Geometry> geometries() {
@@ -120,7 +123,7 @@ std::vector<Geometry> geometries() {
           {"classic", classic_spec()},
           {"routed", routed_spec()},
           {"hybrid", hybrid_spec()},
-          {"sandwich", sandwich_spec()}};
+          {"sandwich", sandwich_spec()}, {"sharing", sharing_spec()}};
 }
 
 void expect_finite_differences_to_agree(const ModelSpec& spec) {
@@ -150,7 +153,7 @@ void expect_finite_differences_to_agree(const ModelSpec& spec) {
 }
 
 TEST(Backward, AgreesWithFiniteDifferences) {
-  for (const ModelSpec& spec : {odd_spec(), classic_spec(), routed_spec(), hybrid_spec(), sandwich_spec()})
+  for (const ModelSpec& spec : {odd_spec(), classic_spec(), routed_spec(), hybrid_spec(), sandwich_spec(), sharing_spec()})
     expect_finite_differences_to_agree(spec);
 }
 

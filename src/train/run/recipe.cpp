@@ -34,6 +34,11 @@ constexpr std::pair<std::string_view, Defaults> kPresetDefaults[] = {
     {"qwen3-8b", {150'000, 256, 4096, 3e-4}},
     {"qwen3-30b-a3b", {150'000, 256, 4096, 3e-4}},
     {"gpt-oss-20b", {150'000, 256, 4096, 3e-4}},
+    {"qwen3.5-0.8b", {30'000, 128, 4096, 1e-3}},
+    {"qwen3.5-9b", {170'000, 256, 4096, 3e-4}},
+    {"qwen3.5-35b-a3b", {150'000, 256, 4096, 3e-4}},
+    {"gemma3-1b", {75'000, 128, 2048, 4e-4}},
+    {"gemma4-31b", {600'000, 256, 4096, 2e-4}},
 };
 
 const Defaults& defaults_of(std::string_view preset) {
