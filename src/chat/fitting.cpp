@@ -27,7 +27,8 @@ void append_call(std::string& calls, const CallFormat& format, const Json& funct
   if (calls.empty() || format.next.empty()) {
     calls += call;
   } else {
-    calls.replace(calls.size() - format.last.size(), format.last.size(), format.next + call.substr(format.first.size()));
+    calls.replace(calls.size() - format.last.size(), format.last.size(),
+                  format.next + call.substr(format.first.size()));
   }
 }
 

@@ -33,7 +33,11 @@ CallFormat hermes_calls() {
 }
 
 CallFormat granite_calls() {
-  return {.marker = "<|tool_call|>", .first = "<|tool_call|>[", .next = ", ", .last = "]", .arguments_key = "arguments"};
+  return {.marker = "<|tool_call|>",
+          .first = "<|tool_call|>[",
+          .next = ", ",
+          .last = "]",
+          .arguments_key = "arguments"};
 }
 
 CallFormat llama_calls() { return {}; }

@@ -47,6 +47,15 @@ bool is_for_text_model(const Adapter& adapter) {
   });
 }
 
+// The rows of a matrix that a GGUF file has as a part of their own.
+StoredPart slice_of(StoredPart whole, const StoredPart& piece) {
+  whole.first_row = piece.first_row;
+  whole.rows = piece.rows;
+  whole.row_places.resize(piece.rows);
+  std::iota(whole.row_places.begin(), whole.row_places.end(), piece.first_row);
+  return whole;
+}
+
 std::string hex(uint64_t hash) { return fmt::format("{:016x}", hash); }
 
 }  // namespace
@@ -88,9 +97,12 @@ std::vector<Checkpoint::Part> Checkpoint::base_parts(const Parameter& parameter)
   const std::vector<StoredPart> stored = gguf_ ? gguf_->parts(parameter) : usual;
   std::vector<Part> parts;
   parts.reserve(stored.size());
-  for (size_t i = 0; i < stored.size(); ++i)
-    parts.push_back({usual.size() == stored.size() ? usual[i] : stored[i],
-                     PartReader(files_, stored[i], config_.schemes)});
+  for (size_t i = 0; i < stored.size(); ++i) {
+    const StoredPart place = usual.size() == stored.size() ? usual[i]
+                             : parameter.routed            ? stored[i]
+                                                           : slice_of(usual.front(), stored[i]);
+    parts.push_back({place, PartReader(files_, stored[i], config_.schemes)});
+  }
   return parts;
 }
 
@@ -125,8 +137,11 @@ void Checkpoint::attach_adapter() {
     } else if (parameter.role == Role::head) {
       parts_.push_back({adapted(table_part(config_, Role::head), stored_head, tables.head)});
     } else {
-      for (Part& part : parts_.emplace_back(base_parts(parameter)))
-        part = adapted(part.place, part.reader.part(), adapter_->change_of(part.place));
+      const std::vector<StoredPart> usual = config_.family->parts(parameter, spec);
+      for (Part& part : parts_.emplace_back(base_parts(parameter))) {
+        const StoredPart& whole = usual.size() == 1 ? usual.front() : part.place;
+        part = adapted(part.place, part.reader.part(), adapter_->change_of(whole));
+      }
     }
   }
   refuse_unused_changes(tables.head);

@@ -18,7 +18,9 @@ void StoredPart::alter_rows(std::span<float> values) const {
   for (; !values.empty(); values = values.subspan(cols)) {
     std::ranges::copy(values.first(cols), row.begin());
     for (int64_t col = 0; const float value : row) {
-      values[stored_col(*this, col++)] = form == Form::plus_one ? value + 1 : form == Form::minus_exp ? -std::exp(value) : value;
+      values[stored_col(*this, col++)] = form == Form::plus_one    ? value + 1
+                                         : form == Form::minus_exp ? -std::exp(value)
+                                                                   : value;
     }
   }
 }

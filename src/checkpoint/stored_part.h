@@ -36,7 +36,9 @@ struct StoredPart {
   std::string module() const { return name.substr(0, name.rfind('.')); }
   int64_t matrix_rows() const { return rows / matrices; }
   bool alters_rows() const { return !col_places.empty() || form != Form::same; }
-  bool is_plain() const { return !transposed && interleaved_rows == 0 && row_places.empty() && !alters_rows(); }
+  bool is_plain() const {
+    return !transposed && interleaved_rows == 0 && row_places.empty() && !alters_rows();
+  }
 
   // The place in the file of one of the part's rows, before any transposition.
   int64_t stored_row(int64_t row) const {

@@ -46,7 +46,8 @@ void Quantizer::prepare(int parameter, std::span<const int32_t> col_places) {
   for (int64_t expert = 0; expert < matrix.experts; ++expert) {
     const float* hessian = &hessians[expert * cols * cols];
     const std::vector<float> moved = with_inputs_moved(hessian, col_places);
-    feedbacks_.emplace_back(hessians_->backend(), threads_, moved.empty() ? hessian : moved.data(), cols, damping);
+    feedbacks_.emplace_back(hessians_->backend(), threads_, moved.empty() ? hessian : moved.data(), cols,
+                            damping);
   }
 }
 

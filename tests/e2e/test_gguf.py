@@ -69,7 +69,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "phi3": {"sliding_window": 200},
     "phi3/long-rope": {"partial_rotary_factor": 0.75, "rope_scaling": LONG_ROPE}
     | {"original_max_position_embeddings": 256, "max_position_embeddings": 1024},
-    "gemma3_text": GEMMA | {"query_pre_attn_scalar": 16, "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+    "gemma3_text": GEMMA
+    | {"query_pre_attn_scalar": 16, "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
     "gemma4_text": GEMMA4
     | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
     | {"hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": 1000, "final_logit_softcapping": 3.0}
@@ -133,12 +134,17 @@ def test_an_export_is_the_same_model(name: str, bf16_export: Path, text: str, tm
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
-        *(("llama", kind) for kind in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q5_K_M", "Q6_K", "IQ4_NL", "IQ4_XS")),
+        *(
+            ("llama", kind)
+            for kind in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q5_K_M", "Q6_K", "IQ4_NL", "IQ4_XS")
+        ),
         *((name, "Q4_K_M") for name in ("mixtral", "qwen3_5_text", "qwen3_next", "gemma4_text")),
         ("mixtral", "MXFP4_MOE"),
     ],
 )
-def test_llama_cpps_files_give_their_exact_values(name: str, kind: str, bf16_export: Path, tmp_path: Path) -> None:
+def test_llama_cpps_files_give_their_exact_values(
+    name: str, kind: str, bf16_export: Path, tmp_path: Path
+) -> None:
     saved_model(name, tmp_path / "model", bf16_export)
     file = llama_cpp.quantize(
         export_gguf(tmp_path / "model", tmp_path / "gguf"), tmp_path / "small.gguf", kind
@@ -174,10 +180,14 @@ def test_a_recipe_has_llama_cpps_types_and_runs_there(
     assert json.loads(tonic("eval", ours, *flags))["kl"] < json.loads(tonic("eval", theirs, *flags))["kl"]
 
 
-def test_rounding_follows_the_files_order_of_value_heads(bf16_export: Path, english: Path, tmp_path: Path) -> None:
+def test_rounding_follows_the_files_order_of_value_heads(
+    bf16_export: Path, english: Path, tmp_path: Path
+) -> None:
     saved_model("qwen3_5_text", tmp_path / "model", bf16_export)
     whole = export_gguf(tmp_path / "model", tmp_path / "gguf")
-    ours = export_gguf(tmp_path / "model", tmp_path / "ours", "--quantize", "q4_k_m", "--calibration", str(english))
+    ours = export_gguf(
+        tmp_path / "model", tmp_path / "ours", "--quantize", "q4_k_m", "--calibration", str(english)
+    )
     theirs = llama_cpp.quantize(whole, tmp_path / "theirs.gguf", "Q4_K_M")
     data = oracle.write_ids(tmp_path / "ids.jsonl", DOCUMENTS)
     flags = ("--against", whole, "--data", data, "--dtype", "f32", "--json")
@@ -208,7 +218,9 @@ def test_a_multimodal_model_exports_its_text_model(tmp_path: Path) -> None:
     config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
     model = oracle.randomise(AutoModelForImageTextToText.from_config(config), 0.04)
     model.bfloat16().save_pretrained(tmp_path / "model")
-    oracle.assert_same_model(export_gguf(tmp_path / "model", tmp_path / "gguf"), oracle.load(tmp_path / "model"))
+    oracle.assert_same_model(
+        export_gguf(tmp_path / "model", tmp_path / "gguf"), oracle.load(tmp_path / "model")
+    )
 
 
 def test_a_trained_model_chats_from_its_file_as_from_its_folder(
@@ -258,11 +270,12 @@ def test_a_type_chooses_a_file_on_the_hub(
     assert tonic("generate", "owner/name:BF16", *flags) == expected
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3_5_text"])
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_text", "qwen3_next"])
 def test_pefts_adapter_fits_the_files_order_of_rows(name: str, bf16_export: Path, tmp_path: Path) -> None:
     model = saved_model(name, tmp_path / "model", bf16_export)
     file = export_gguf(tmp_path / "model", tmp_path / "gguf")
-    config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    modules = ["in_proj_qkvz", "out_proj"] if name == "qwen3_next" else "all-linear"
+    config = LoraConfig(r=4, target_modules=modules, init_lora_weights=False)
     adapted = get_peft_model(model, config)
     adapted.peft_config["default"].base_model_name_or_path = str(file)
     adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)

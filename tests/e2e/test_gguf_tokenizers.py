@@ -22,7 +22,9 @@ def qwen(passages: list[str]) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE())
     tokenizer.normalizer = normalizers.NFC()
     words = pre_tokenizers.Split(Regex(PRETOKENIZE_REGEX), "isolated")
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [words, pre_tokenizers.ByteLevel(False, use_regex=False)]
+    )
     tokenizer.decoder = decoders.ByteLevel()
     trainer = BpeTrainer(vocab_size=600, initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
     tokenizer.train_from_iterator(passages + [MARKED] * 200, trainer)
@@ -35,14 +37,22 @@ def sentence_piece(passages: list[str], special: list[str], *first_steps: Any) -
     learner = Tokenizer(models.BPE())
     learner.pre_tokenizer = pre_tokenizers.Metaspace()
     reserved = special + [f"<0x{byte:02X}>" for byte in range(256)]
-    learner.train_from_iterator([" ".join(p.split()) for p in passages], BpeTrainer(vocab_size=600, special_tokens=reserved))
+    learner.train_from_iterator(
+        [" ".join(p.split()) for p in passages], BpeTrainer(vocab_size=600, special_tokens=reserved)
+    )
     vocabulary = learner.get_vocab() | {SPACE * 2: learner.get_vocab_size()}
     # As in a tokenizer that transformers has converted, any two pieces that spell a third are merged.
-    cuts = [(piece[:at], piece[at:]) for piece in sorted(vocabulary, key=vocabulary.__getitem__) for at in range(len(piece))]
+    cuts = [
+        (piece[:at], piece[at:])
+        for piece in sorted(vocabulary, key=vocabulary.__getitem__)
+        for at in range(len(piece))
+    ]
     merges = [pair for pair in cuts if all(half in vocabulary for half in pair)]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=special[0], byte_fallback=True))
     tokenizer.normalizer = normalizers.Sequence([*first_steps, normalizers.Replace(" ", SPACE)])
-    tokenizer.decoder = decoders.Sequence([decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
     bos = special[1]
     tokenizer.post_processor = processors.TemplateProcessing(f"{bos} $A", special_tokens=[(bos, 1)])
     tokenizer.add_special_tokens(special)
@@ -57,7 +67,9 @@ def gemma(passages: list[str]) -> Tokenizer:
 
 def phi3(passages: list[str]) -> Tokenizer:
     tokenizer = sentence_piece(passages, ["<unk>", "<s>", "<|endoftext|>"], normalizers.Prepend(SPACE))
-    tokenizer.add_special_tokens([AddedToken(name, rstrip=True, normalized=False) for name in ("</s>", "<|end|>")])
+    tokenizer.add_special_tokens(
+        [AddedToken(name, rstrip=True, normalized=False) for name in ("</s>", "<|end|>")]
+    )
     return tokenizer
 
 
@@ -76,7 +88,14 @@ GEMMA4 = GEMMA | {"global_head_dim": 32, "rope_theta": None, "hidden_size_per_la
     ids=["qwen35", "gemma3", "gemma4", "phi3"],
 )
 def test_an_export_gives_the_same_ids(
-    family: str, fields: dict[str, Any], learn: Any, ending: str, key: str, value: str, passages: list[str], tmp_path: Path
+    family: str,
+    fields: dict[str, Any],
+    learn: Any,
+    ending: str,
+    key: str,
+    value: str,
+    passages: list[str],
+    tmp_path: Path,
 ) -> None:
     tokenizer = learn(passages[:100])
     oracle.random_model(family, vocab_size=640, **fields).save_pretrained(tmp_path / "model")

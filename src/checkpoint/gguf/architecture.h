@@ -1,7 +1,7 @@
 #pragma once
 
-// How llama.cpp's keys and tensors stand for a family's fields and parameters, in both directions. keys.cpp and
-// tensors.cpp have what all architectures share, and architectures.cpp has what sets each apart.
+// How llama.cpp's keys and tensors stand for a family's fields and parameters, in both directions. keys.cpp
+// and tensors.cpp have what all architectures share, and architectures.cpp has what sets each apart.
 
 #include "checkpoint/model_config.h"
 #include "checkpoint/safetensors.h"

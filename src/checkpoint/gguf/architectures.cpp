@@ -27,7 +27,8 @@ void read_layer_flags(KeyReading& file, const char* key, const char* type) {
   file.keys.keep(key);
   const Json flags = file.keys.notes()[key];
   const int64_t layers = file.fields["num_hidden_layers"];
-  if (flags.is_array() && std::ssize(flags) < layers) file.keys.reject(key, "a list with an entry for each layer");
+  if (flags.is_array() && std::ssize(flags) < layers)
+    file.keys.reject(key, "a list with an entry for each layer");
   for (int64_t i = 0; i < layers; ++i) {
     const bool is_of_type = flags.is_array() ? flags[i] == true : (i + 1) % file.size(key) != 0;
     file.fields["layer_types"].push_back(is_of_type ? type : "full_attention");
@@ -39,7 +40,8 @@ void read_sliding_layers(KeyReading& file) { read_layer_flags(file, kPatternKey,
 void read_head_share(KeyReading& file) {
   const int64_t head_dim =
       file.size("attention.key_length", file.size("embedding_length") / file.size("attention.head_count"));
-  file.fields["partial_rotary_factor"] = static_cast<double>(file.size("rope.dimension_count", head_dim)) / head_dim;
+  file.fields["partial_rotary_factor"] =
+      static_cast<double>(file.size("rope.dimension_count", head_dim)) / head_dim;
 }
 
 int64_t write_rotary_width(KeyWriting& model) {
@@ -140,9 +142,10 @@ void write_logit_cap(KeyWriting& model) {
 // No key has the scale of the scores. llama.cpp knows by its depth the one model that has another.
 void read_gemma3(KeyReading& file) {
   constexpr int64_t kLayersOf27B = 62;
-  file.fields["query_pre_attn_scalar"] = file.size("block_count") == kLayersOf27B
-                                             ? file.size("embedding_length") / file.size("attention.head_count")
-                                             : file.size("attention.key_length");
+  file.fields["query_pre_attn_scalar"] =
+      file.size("block_count") == kLayersOf27B
+          ? file.size("embedding_length") / file.size("attention.head_count")
+          : file.size("attention.key_length");
   file.fields.emplace("sliding_window", nullptr);
   read_sliding_layers(file);
   read_logit_cap(file, 0);
@@ -176,7 +179,8 @@ void read_gemma4(KeyReading& file) {
   fields["vocab_size_per_layer_input"] = fields["vocab_size"].get<int64_t>();
 
   const Json& types = fields["layer_types"];
-  const auto first_full = std::distance(types.begin(), std::find(types.begin(), types.end(), "full_attention"));
+  const auto first_full =
+      std::distance(types.begin(), std::find(types.begin(), types.end(), "full_attention"));
   fields["attention_k_eq_v"] = !file.tensors.contains(fmt::format("blk.{}.attn_v.weight", first_full));
 
   fields["num_experts"] = file.keys.integer("expert_count", 0);
@@ -201,7 +205,8 @@ void write_gemma4(KeyWriting& model) {
     const FeedForwardSpec& network = layer.feed_forward;
     keys[kPatternKey].push_back(slides(layer));
     keys["attention.head_count_kv"].push_back(attention.kv_heads);
-    keys["feed_forward_length"].push_back(network.shared ? network.shared->intermediate : network.intermediate);
+    keys["feed_forward_length"].push_back(network.shared ? network.shared->intermediate
+                                                         : network.intermediate);
     const std::string suffix = slides(layer) ? "_swa" : "";
     for (const char* key : {"attention.key_length", "attention.value_length", "rope.dimension_count"})
       keys[key + suffix] = attention.head_dim;
@@ -210,11 +215,13 @@ void write_gemma4(KeyWriting& model) {
   }
   for (const LayerSpec& layer : std::span(spec.layers).last(shared)) {
     require(layer.attention().kv_source == std::ssize(spec.layers) - shared - (slides(layer) ? 2 : 1),
-            "GGUF cannot hold this model's num_kv_shared_layers, since llama.cpp needs a sliding layer and then a "
+            "GGUF cannot hold this model's num_kv_shared_layers, since llama.cpp needs a sliding layer and "
+            "then a "
             "full one just before them");
   }
   keys["embedding_length_per_layer_input"] = spec.layer_input_width;
-  if (const auto& router = spec.layers.front().feed_forward.router) keys["expert_used_count"] = router->active;
+  if (const auto& router = spec.layers.front().feed_forward.router)
+    keys["expert_used_count"] = router->active;
   write_logit_cap(model);
 }
 
@@ -229,9 +236,12 @@ void read_qwen_hybrid(KeyReading& file) {
 void write_qwen_hybrid(KeyWriting& model) {
   const Json& fields = model.fields;
   require(fields["linear_key_head_dim"] == fields["linear_value_head_dim"],
-          "GGUF cannot hold this model's linear_value_head_dim, since llama.cpp needs it to be linear_key_head_dim");
-  model.keys["ssm.inner_size"] = fields["linear_value_head_dim"].get<int64_t>() * fields["linear_num_value_heads"].get<int64_t>();
-  model.keys["full_attention_interval"] = period_of(model.spec, [](const LayerSpec& layer) { return layer.attends(); });
+          "GGUF cannot hold this model's linear_value_head_dim, since llama.cpp needs it to be "
+          "linear_key_head_dim");
+  model.keys["ssm.inner_size"] =
+      fields["linear_value_head_dim"].get<int64_t>() * fields["linear_num_value_heads"].get<int64_t>();
+  model.keys["full_attention_interval"] =
+      period_of(model.spec, [](const LayerSpec& layer) { return layer.attends(); });
 
   // The pairs go to three axes in turn, and llama.cpp would leave still any that their sections lack.
   const int64_t pairs = write_rotary_width(model) / 2;
@@ -257,7 +267,10 @@ GgufArchitecture::Traits qwen_hybrid(std::string_view name, std::string_view fam
 const std::vector<GgufArchitecture::Traits>& known_architectures() {
   static const std::vector<RoleModule> kFused = {{Role::qkv, "attn_qkv"}, {Role::gate_up, "ffn_up"}};
   static const std::vector<GgufArchitecture::Traits> kAll = {
-      {.name = "llama", .families = {"llama", "mistral", "mixtral"}, .read = read_llama, .rotates_neighbours = true},
+      {.name = "llama",
+       .families = {"llama", "mistral", "mixtral"},
+       .read = read_llama,
+       .rotates_neighbours = true},
       {.name = "mistral3",
        .families = {"ministral3"},
        .read = read_mistral3,
@@ -285,17 +298,28 @@ const std::vector<GgufArchitecture::Traits>& known_architectures() {
                    {Role::delta_gates, "ssm_ba"}}),
       qwen_hybrid("qwen35", "qwen3_5_text"),
       qwen_hybrid("qwen35moe", "qwen3_5_moe_text"),
-      {.name = "gemma3", .families = {"gemma3_text"}, .read = read_gemma3, .write = write_gemma3, .has_window = true},
+      {.name = "gemma3",
+       .families = {"gemma3_text"},
+       .read = read_gemma3,
+       .write = write_gemma3,
+       .has_window = true},
       {.name = "gemma4",
        .families = {"gemma4_text", "gemma4_unified_text"},
        .key_fields = {{"attention.shared_kv_layers", "num_kv_shared_layers"},
                       {"embedding_length_per_layer_input", "hidden_size_per_layer_input"}},
-       .modules = {{Role::shared_gate_up, "ffn_gate"}, {Role::shared_gate_up, "ffn_up"}, {Role::shared_down, "ffn_down"}},
+       .modules = {{Role::shared_gate_up, "ffn_gate"},
+                   {Role::shared_gate_up, "ffn_up"},
+                   {Role::shared_down, "ffn_down"}},
        .read = read_gemma4,
        .write = write_gemma4,
        .has_window = true,
        .joins_experts = true},
-      {.name = "phi3", .families = {"phi3"}, .modules = kFused, .read = read_phi3, .write = write_phi3, .has_window = true},
+      {.name = "phi3",
+       .families = {"phi3"},
+       .modules = kFused,
+       .read = read_phi3,
+       .write = write_phi3,
+       .has_window = true},
       {.name = "olmo",
        .families = {"olmo"},
        .write = [](KeyWriting& model) { model.fields["layer_norm_epsilon"] = model.spec.norm_eps; },
@@ -310,9 +334,15 @@ const std::vector<GgufArchitecture::Traits>& known_architectures() {
        .families = {"gpt_oss"},
        .modules = {{Role::feed_forward_norm, "post_attention_norm"}},
        .read = read_gpt_oss,
-       .write = [](KeyWriting& model) { model.keys["expert_feed_forward_length"] = model.fields["intermediate_size"]; },
+       .write =
+           [](KeyWriting& model) {
+             model.keys["expert_feed_forward_length"] = model.fields["intermediate_size"];
+           },
        .has_window = true},
-      {.name = "gpt2", .families = {"gpt2"}, .key_fields = {{"feed_forward_length", "n_inner"}}, .modules = kFused}};
+      {.name = "gpt2",
+       .families = {"gpt2"},
+       .key_fields = {{"feed_forward_length", "n_inner"}},
+       .modules = kFused}};
   return kAll;
 }
 

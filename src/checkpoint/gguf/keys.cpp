@@ -37,14 +37,18 @@ constexpr KeyField kKeyFields[] = {
 };
 
 // These say nothing that the other keys and the tensors do not.
-constexpr std::string_view kRedundantKeys[] = {"attention.value_length", "attention.value_length_swa",
-                                               "rope.dimension_count",   "rope.dimension_count_swa",
-                                               "vocab_size",             "rope.scaling.finetuned"};
+constexpr std::string_view kRedundantKeys[] = {"attention.value_length",
+                                               "attention.value_length_swa",
+                                               "rope.dimension_count",
+                                               "rope.dimension_count_swa",
+                                               "vocab_size",
+                                               "rope.scaling.finetuned"};
 
 // Calls visit(key, place), with the place of the key's field.
 void for_each_key_field(const GgufArchitecture::Traits& traits, const auto& visit) {
   for (const auto table : {std::span<const KeyField>(kKeyFields), std::span(traits.key_fields)}) {
-    for (const auto& [key, field] : table) visit(std::string(key), Json::json_pointer(fmt::format("/{}", field)));
+    for (const auto& [key, field] : table)
+      visit(std::string(key), Json::json_pointer(fmt::format("/{}", field)));
   }
 }
 
@@ -95,7 +99,8 @@ void require_head_sizes(const Json& keys, const ModelSpec& spec, const std::stri
   for (const AttentionSpec& attention : attentions_of(spec)) {
     const auto require_size = [&](std::string key, int64_t size) {
       if (attention.window > 0 && keys.contains(key + "_swa")) key += "_swa";
-      require(keys.value(key, Json(size)) == size, "{}{} is not {}, which is not supported", origin_of_keys, key, size);
+      require(keys.value(key, Json(size)) == size, "{}{} is not {}, which is not supported", origin_of_keys,
+              key, size);
     };
     require_size("attention.value_length", attention.head_dim);
     require_size("rope.dimension_count", attention.rotary.width(attention.head_dim));
@@ -108,7 +113,8 @@ std::vector<float> KeyReading::vector(const std::string& name) const {
   const auto found = tensors.find(name);
   if (found == tensors.end()) return {};
   const StoredTensor& tensor = found->second;
-  require(tensor.shape.size() == 1 && tensor.type == StoredType::f32, "{} is not a vector of F32", tensor.origin);
+  require(tensor.shape.size() == 1 && tensor.type == StoredType::f32, "{} is not a vector of F32",
+          tensor.origin);
   std::vector<float> values(tensor.shape[0]);
   tensor.read(0, std::ssize(values), values.data());
   return values;
@@ -179,7 +185,8 @@ Json GgufArchitecture::metadata_of(const ModelConfig& config) const {
     if (fields.contains(place) && !fields[place].is_null()) model.keys.emplace(key, Json(fields[place]));
   });
   Json metadata = {{"general.architecture", traits_->name}};
-  for (const auto& [key, value] : model.keys.items()) metadata[fmt::format("{}.{}", traits_->name, key)] = value;
+  for (const auto& [key, value] : model.keys.items())
+    metadata[fmt::format("{}.{}", traits_->name, key)] = value;
   return metadata;
 }
 

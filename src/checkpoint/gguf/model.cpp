@@ -54,14 +54,17 @@ GgufModel::GgufModel(const Path& path, TensorFiles& files)
   config_.generation_config = sampling_in(*metadata_);
 
   TensorFiles::Tensors unused = files.tensors();
-  std::erase_if(unused, [&](const auto& named) { return architecture_.is_spare(named.first, *metadata_, config_.spec); });
+  std::erase_if(unused, [&](const auto& named) {
+    return architecture_.is_spare(named.first, *metadata_, config_.spec);
+  });
   TensorFiles::Tensors parts;
   for (const GgufTensor& wanted : architecture_.tensors(config_, files.tensors())) {
     const auto found = unused.extract(wanted.name);
     require(!found.empty(), "{} has no tensor {}", path.string(), wanted.name);
     const StoredTensor& stored = found.mapped();
-    require(without_ones(stored.shape) == without_ones(wanted.shape), "{} has the shape [{}], but the file's keys need [{}]",
-            stored.origin, fmt::join(stored.shape, ", "), fmt::join(wanted.shape, ", "));
+    require(without_ones(stored.shape) == without_ones(wanted.shape),
+            "{} has the shape [{}], but the file's keys need [{}]", stored.origin,
+            fmt::join(stored.shape, ", "), fmt::join(wanted.shape, ", "));
     require(stored.blocks == nullptr || stored.shape.back() == wanted.parts.front().cols,
             "{} is quantized, but is not a matrix", stored.origin);
     const size_t row_bytes = stored.bytes.size() / wanted.rows();

@@ -59,9 +59,11 @@ constexpr RoleModule kUsualModules[] = {{Role::embedding, "token_embd"},
                                         {Role::result_scale, "layer_output_scale.weight"}};
 
 std::string tensor_name(const Parameter& parameter, std::string_view module) {
-  const bool is_whole = parameter.kind == ParameterKind::coefficients || module.find('.') != std::string_view::npos;
+  const bool is_whole =
+      parameter.kind == ParameterKind::coefficients || module.find('.') != std::string_view::npos;
   const char* suffix = is_whole ? "" : parameter.kind == ParameterKind::bias ? ".bias" : ".weight";
-  const std::string block = parameter.layer == kNoLayer ? "" : fmt::format("{}{}.", kBlockPrefix, parameter.layer);
+  const std::string block =
+      parameter.layer == kNoLayer ? "" : fmt::format("{}{}.", kBlockPrefix, parameter.layer);
   return fmt::format("{}{}{}{}", block, module, parameter.routed ? "_exps" : "", suffix);
 }
 
@@ -76,8 +78,8 @@ std::vector<std::string> tensor_names(const GgufArchitecture::Traits& traits, co
   fail("GGUF has no tensor for {}", parameter.name());
 }
 
-// In Tonic consecutive value heads share a key head, while in llama.cpp they take the key heads in turn. These
-// are the places there of `count` things, of which the last are the value heads', `width` to each.
+// In Tonic consecutive value heads share a key head, while in llama.cpp they take the key heads in turn.
+// These are the places there of `count` things, of which the last are the value heads', `width` to each.
 std::vector<int32_t> tiled_places(const DeltaNetSpec& net, int64_t count, int64_t width) {
   const int64_t group = net.value_heads / net.key_heads;
   const int64_t first = count - net.value_heads * width;
@@ -91,9 +93,11 @@ std::vector<int32_t> tiled_places(const DeltaNetSpec& net, int64_t count, int64_
 }
 
 void tile_value_heads(const DeltaNetSpec& net, Role role, StoredPart& part) {
-  if (role == Role::delta_in || role == Role::delta_filter) part.row_places = tiled_places(net, part.rows, net.value_dim);
+  if (role == Role::delta_in || role == Role::delta_filter)
+    part.row_places = tiled_places(net, part.rows, net.value_dim);
   if (role == Role::delta_gates) part.row_places = tiled_places(net, part.rows, 1);
-  if (role == Role::delta_log_rates || role == Role::delta_step_biases) part.col_places = tiled_places(net, part.cols, 1);
+  if (role == Role::delta_log_rates || role == Role::delta_step_biases)
+    part.col_places = tiled_places(net, part.cols, 1);
   if (role == Role::delta_out) part.col_places = tiled_places(net, part.cols, net.value_dim);
 }
 
@@ -125,14 +129,16 @@ Shape shape_of(const GgufTensor& tensor, const Parameter& parameter) {
 }  // namespace
 
 int64_t GgufTensor::rows() const {
-  return std::transform_reduce(parts.begin(), parts.end(), int64_t{0}, std::plus{}, std::mem_fn(&StoredPart::rows));
+  return std::transform_reduce(parts.begin(), parts.end(), int64_t{0}, std::plus{},
+                               std::mem_fn(&StoredPart::rows));
 }
 
 std::vector<StoredPart> GgufArchitecture::parts(const Family& family, const Parameter& parameter,
                                                 const ModelSpec& spec) const {
   std::vector<StoredPart> parts = family.text_model().saved_as().Family::parts(parameter, spec);
   const Role role = parameter.role;
-  if (parameter.kind == ParameterKind::gain && spec.norm_kind == NormKind::offset_rms && role != Role::delta_norm)
+  if (parameter.kind == ParameterKind::gain && spec.norm_kind == NormKind::offset_rms &&
+      role != Role::delta_norm)
     parts.front().form = StoredPart::Form::plus_one;
   if (role == Role::delta_log_rates) parts.front().form = StoredPart::Form::minus_exp;
   if (role == Role::qkv && traits_->rotates_neighbours) {
@@ -141,7 +147,8 @@ std::vector<StoredPart> GgufArchitecture::parts(const Family& family, const Para
       part.group_rows = spec.layers[parameter.layer].attention().head_dim;
     }
   }
-  const auto* net = parameter.layer == kNoLayer ? nullptr : std::get_if<DeltaNetSpec>(&spec.layers[parameter.layer].mixer);
+  const auto* net =
+      parameter.layer == kNoLayer ? nullptr : std::get_if<DeltaNetSpec>(&spec.layers[parameter.layer].mixer);
   if (net == nullptr) return parts;
   if (net->interleaved) return role == Role::delta_in ? cut_by_key_head(*net, parts.front()) : parts;
   if (net->value_heads > net->key_heads) {
@@ -151,7 +158,8 @@ std::vector<StoredPart> GgufArchitecture::parts(const Family& family, const Para
 }
 
 // The parts take the names in turn, and neighbours of one name are one tensor.
-std::vector<GgufTensor> GgufArchitecture::tensors(const ModelConfig& config, const TensorFiles::Tensors& stored) const {
+std::vector<GgufTensor> GgufArchitecture::tensors(const ModelConfig& config,
+                                                  const TensorFiles::Tensors& stored) const {
   const ParameterTable table(config.spec);
   std::vector<GgufTensor> tensors;
   for (int index = 0; index < table.size(); ++index) {
@@ -164,24 +172,28 @@ std::vector<GgufTensor> GgufArchitecture::tensors(const ModelConfig& config, con
     }
     for (size_t turn = 0; turn < std::min(names.size(), all.size()); ++turn) {
       if (turn == 0 || names[turn] != names[turn - 1]) tensors.push_back({names[turn], index});
-      for (size_t part = turn; part < all.size(); part += names.size()) tensors.back().parts.push_back(all[part]);
+      for (size_t part = turn; part < all.size(); part += names.size())
+        tensors.back().parts.push_back(all[part]);
       tensors.back().shape = shape_of(tensors.back(), parameter);
     }
   }
   return tensors;
 }
 
-// Beside the rotation's, there may be blocks that guess at further tokens, and the keys and values of a layer that
-// reads another's.
-bool GgufArchitecture::is_spare(const std::string& tensor, const Json& metadata, const ModelSpec& spec) const {
+// Beside the rotation's, there may be blocks that guess at further tokens, and the keys and values of a layer
+// that reads another's.
+bool GgufArchitecture::is_spare(const std::string& tensor, const Json& metadata,
+                                const ModelSpec& spec) const {
   if (!tensor.starts_with(kBlockPrefix)) return gguf_rotary_tensors(spec).contains(tensor);
   size_t block = 0;
-  const auto [end, error] = std::from_chars(&tensor[kBlockPrefix.size()], std::to_address(tensor.end()), block);
+  const auto [end, error] =
+      std::from_chars(&tensor[kBlockPrefix.size()], std::to_address(tensor.end()), block);
   if (error != std::errc{}) return false;
   if (block >= spec.layers.size()) return block < metadata.at(fmt::format("{}.block_count", traits_->name));
   const LayerSpec& layer = spec.layers[block];
   const std::string_view module(end, std::to_address(tensor.end()));
-  return layer.attends() && layer.attention().kv_source && (module.starts_with(".attn_k") || module.starts_with(".attn_v"));
+  return layer.attends() && layer.attention().kv_source &&
+         (module.starts_with(".attn_k") || module.starts_with(".attn_v"));
 }
 
 }  // namespace tonic

@@ -26,7 +26,8 @@ const std::vector<WordSplitting>& word_splittings() {
   const std::string gpt2 = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
   const std::string endings = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
   const std::string lead = R"([^\r\n\p{L}\p{N}]?)";
-  const auto ending_with = [](const std::string& words, std::string_view digits, std::string_view breaks, std::string_view letters = R"(\p{L})") {
+  const auto ending_with = [](const std::string& words, std::string_view digits, std::string_view breaks,
+                              std::string_view letters = R"(\p{L})") {
     return fmt::format(R"({}|\p{{N}}{}| ?[^\s{}\p{{N}}]+[{}]*|\s*[\r\n]+|\s+(?!\S)|\s+)", words, digits,
                        letters, breaks);
   };
@@ -61,7 +62,9 @@ Json isolating(const std::string& pattern) {
 constexpr const char* kNameKey = "general.name";
 constexpr std::string_view kPhi3PlainTokens[] = {"<unk>", "<s>", "<|endoftext|>"};
 
-bool is_phi3_name(const std::string& name) { return boost::icontains(name, "phi-3") || boost::icontains(name, "phi3"); }
+bool is_phi3_name(const std::string& name) {
+  return boost::icontains(name, "phi-3") || boost::icontains(name, "phi3");
+}
 
 // The keys under "tokenizer.ggml.".
 class Vocabulary {
@@ -90,13 +93,14 @@ class Vocabulary {
       if (kinds_[id] == TokenKind::unused) continue;
       vocabulary.emplace_back(text(id), id);
       if (kinds_[id] == TokenKind::normal || kinds_[id] == TokenKind::byte) continue;
-      root["added_tokens"].push_back({{"id", id},
-                                      {"content", text(id)},
-                                      {"single_word", false},
-                                      {"lstrip", false},
-                                      {"rstrip", is_phi3 && std::ranges::count(kPhi3PlainTokens, text(id)) == 0},
-                                      {"normalized", false},
-                                      {"special", kinds_[id] != TokenKind::user_defined}});
+      root["added_tokens"].push_back(
+          {{"id", id},
+           {"content", text(id)},
+           {"single_word", false},
+           {"lstrip", false},
+           {"rstrip", is_phi3 && std::ranges::count(kPhi3PlainTokens, text(id)) == 0},
+           {"normalized", false},
+           {"special", kinds_[id] != TokenKind::user_defined}});
     }
     root["model"]["vocab"] = std::move(vocabulary);
     root["post_processor"] = framing(/*adds_bos=*/kind != "gpt2" || usually_adds_bos_);
@@ -166,9 +170,7 @@ class Vocabulary {
     std::vector<size_t> ranked;
     for (size_t id = 0; id < tokens_.size(); ++id) {
       const bool is_text = kinds_[id] == TokenKind::normal || kinds_[id] == TokenKind::user_defined;
-      if (!is_text || text(id).size() > kLongestPiece ||
-          std::isnan(scores[id].get<double>()))
-        continue;
+      if (!is_text || text(id).size() > kLongestPiece || std::isnan(scores[id].get<double>())) continue;
       ids.emplace(text(id), id);
       ranked.push_back(id);
     }
@@ -282,7 +284,8 @@ std::string probe_text() {
   std::string text =
       "Hello, World! I'M sure they've 1234567 camelCase HTTPServer e\u0301 \u00e9 /path/to//x (the) -and "
       "\"it's\" "
-      "3.14 2024 100 in 10 x=1; \u4f60\u597d \u043c\u0438\u0440 \u0939\u093f\u0928\u094d\u0926\u0940 \u0e17\u0e35\u0e48 \U0001F642 end. ";
+      "3.14 2024 100 in 10 x=1; \u4f60\u597d \u043c\u0438\u0440 \u0939\u093f\u0928\u094d\u0926\u0940 "
+      "\u0e17\u0e35\u0e48 \U0001F642 end. ";
   for (int run = 0; run < 10000; ++run) {
     for (const char digit : fmt::format("{:04}", run)) text += kKinds[digit - '0'];
   }
@@ -310,7 +313,8 @@ void read_gguf_token_ids(const Json& metadata, ModelConfig& config) {
 
   // A file has room for few such ids, so like llama.cpp this also knows them by their text.
   constexpr std::string_view kEndings[] = {"<|eot_id|>",    "<|eom_id|>", "<|end_of_text|>", "<|im_end|>",
-                                           "<|endoftext|>", "<|return|>", "<|call|>", "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"};
+                                           "<|endoftext|>", "<|return|>", "<|call|>",        "<eos>",
+                                           "<end_of_turn>", "<turn|>",    "<|tool_response>"};
   const auto tokens = metadata.find("tokenizer.ggml.tokens");
   if (tokens == metadata.end() || !tokens->is_array()) return;
   const bool is_harmony = std::find(tokens->begin(), tokens->end(), Json("<|return|>")) != tokens->end();
@@ -333,7 +337,9 @@ Json gguf_tokenizer_keys(const Tokenizer& tokenizer, const ModelConfig& config) 
   };
   const bool is_gemma4 = is_sentence_piece && config.family->text_model().name().starts_with("gemma4");
   put("model", is_gemma4 ? "gemma4" : is_sentence_piece ? "llama" : "gpt2");
-  const auto is_in_vocabulary = [&](std::string_view token) { return tokenizer.find_token(token).has_value(); };
+  const auto is_in_vocabulary = [&](std::string_view token) {
+    return tokenizer.find_token(token).has_value();
+  };
   if (std::ranges::all_of(kPhi3PlainTokens, is_in_vocabulary) && is_in_vocabulary("<|end|>") &&
       tokenizer.encode("<|end|>\n") == tokenizer.encode("<|end|>"))
     keys[kNameKey] = "Phi-3";

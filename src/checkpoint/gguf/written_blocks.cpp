@@ -102,9 +102,11 @@ const WrittenType* GgufRecipe::type_of(const GgufTensor& tensor, const Parameter
   const WrittenType* type = nullptr;
   if (parameter.kind == ParameterKind::projection) {
     const bool is_sensitive = parameter.role == Role::down || parameter.role == Role::shared_down ||
-                              tensor.name.ends_with("attn_v.weight") || tensor.name.ends_with("attn_qkv.weight");
+                              tensor.name.ends_with("attn_v.weight") ||
+                              tensor.name.ends_with("attn_qkv.weight");
     type = is_sensitive && is_sensitive_layer(parameter.layer, std::ssize(spec.layers)) ? sensitive : usual;
-  } else if (parameter.role == Role::head || parameter.role == Role::embedding || parameter.role == Role::layer_embeddings) {
+  } else if (parameter.role == Role::head || parameter.role == Role::embedding ||
+             parameter.role == Role::layer_embeddings) {
     type = parameter.role == Role::head || spec.tied_head ? head : usual;
   }
   while (type != nullptr && parameter.cols % type->grid.block_cols != 0) type = type->fallback;

@@ -151,7 +151,20 @@ def test_language(snippet: str, folder: Path) -> None:
 
 
 @pytest.mark.parametrize(
-    "family", ["llama3", "tinyllama", "qwen2", "qwen3", "mistral", "smollm", "olmo", "gptoss", "gemma3", "gemma4", "phi"]
+    "family",
+    [
+        "llama3",
+        "tinyllama",
+        "qwen2",
+        "qwen3",
+        "mistral",
+        "smollm",
+        "olmo",
+        "gptoss",
+        "gemma3",
+        "gemma4",
+        "phi",
+    ],
 )
 def test_published_templates(family: str, published_templates: dict[str, str], folder: Path) -> None:
     names = [name for name in published_templates if name.startswith(family)]

@@ -227,8 +227,18 @@ def test_odd_requests_are_served(model: Model) -> None:
     ] == []
 
 
-def test_gemmas_thoughts_and_calls_in_special_tokens(published_templates: dict[str, str], tmp_path: Path) -> None:
-    script = ["<|channel>", "thought\n", "Ask.\n", "<channel|>", "<|tool_call>", "call:book{nights:3}", "<tool_call|>"]
+def test_gemmas_thoughts_and_calls_in_special_tokens(
+    published_templates: dict[str, str], tmp_path: Path
+) -> None:
+    script = [
+        "<|channel>",
+        "thought\n",
+        "Ask.\n",
+        "<channel|>",
+        "<|tool_call>",
+        "call:book{nights:3}",
+        "<tool_call|>",
+    ]
     folder = make_parrot(tmp_path / "model", published_templates["gemma4"], [*script, "<|tool_response>"])
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     for token in tokenizer["added_tokens"]:

@@ -27,7 +27,9 @@ def run(program: str, *args: object) -> str:
 def tokenize(model: Path, text: str) -> list[int]:
     prompt = model.with_suffix(".txt")
     prompt.write_text(text)
-    return list(json.loads(run("llama-tokenize", "-m", model, "-f", prompt, "--ids", "--no-escape", "--log-disable")))
+    return list(
+        json.loads(run("llama-tokenize", "-m", model, "-f", prompt, "--ids", "--no-escape", "--log-disable"))
+    )
 
 
 def with_more(source: Path, target: Path, keys: dict[str, int], tensors: list[str]) -> Path:
