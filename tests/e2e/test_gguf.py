@@ -88,7 +88,11 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 def saved_model(name: str, folder: Path, tokenizer: Path, **fields: Any) -> Any:
     model = oracle.random_model(name.split("/")[0], **SHAPE | VARIANTS[name] | fields)
-    oracle.randomise(model, 0.04).bfloat16().save_pretrained(folder)
+    oracle.randomise(model, 0.04)
+    for tensor, weight in model.named_parameters():
+        if name.startswith("gemma4") and "q_norm" in tensor:  # Its scores have no other scale.
+            weight.data /= len(weight) ** 0.5
+    model.bfloat16().save_pretrained(folder)
     for file in [*tokenizer.glob("tokenizer*"), *tokenizer.glob("*.jinja")]:
         shutil.copy(file, folder)
     return oracle.load(folder)
