@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Times a Gated DeltaNet layer beside flash-linear-attention's, on a GPU. Needs `pip install fla-core`.
 
-Tonic's op is the whole layer between its projections: the convolution, the rule and the gated norm. The peer is
-timed on the same, and on the rule alone. Prints one JSON object for each shape, in microseconds.
+Tonic's op is the whole layer between its projections: the convolution, the rule and the gated norm. The peer
+is timed on the same, and on the rule alone. Prints one JSON object for each shape, in microseconds.
 """
 
 import argparse
@@ -23,11 +23,15 @@ def time_passes(forward: Callable[[], torch.Tensor], inputs: list[torch.Tensor])
         forward_ms = do_bench(forward, return_mode="median")
     out = forward()
     d_out = torch.randn_like(out)
-    backward_ms = do_bench(lambda: torch.autograd.grad(out, inputs, d_out, retain_graph=True), return_mode="median")
+    backward_ms = do_bench(
+        lambda: torch.autograd.grad(out, inputs, d_out, retain_graph=True), return_mode="median"
+    )
     return [round(1000 * forward_ms, 1), round(1000 * backward_ms, 1)]
 
 
-def time_peer(sequences: int, key_heads: int, value_heads: int, length: int, dim: int) -> dict[str, list[float]]:
+def time_peer(
+    sequences: int, key_heads: int, value_heads: int, length: int, dim: int
+) -> dict[str, list[float]]:
     def random(*shape: int) -> torch.Tensor:
         return torch.randn(*shape, device="cuda", dtype=torch.bfloat16, requires_grad=True)
 
@@ -39,12 +43,16 @@ def time_peer(sequences: int, key_heads: int, value_heads: int, length: int, dim
     strengths = random(sequences, length, value_heads).sigmoid().detach().requires_grad_()
 
     def rule(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        out: torch.Tensor = chunk_gated_delta_rule(q, k, v, g=log_decays, beta=strengths, use_qk_l2norm_in_kernel=True)[0]
+        out: torch.Tensor = chunk_gated_delta_rule(
+            q, k, v, g=log_decays, beta=strengths, use_qk_l2norm_in_kernel=True
+        )[0]
         return out
 
     def layer() -> torch.Tensor:
         pairs = zip(qkv, filters, strict=True)
-        mixed = rule(*(causal_conv1d(x.flatten(2), taps, activation="silu")[0].view_as(x) for x, taps in pairs))
+        mixed = rule(
+            *(causal_conv1d(x.flatten(2), taps, activation="silu")[0].view_as(x) for x, taps in pairs)
+        )
         out: torch.Tensor = rms_norm_gated(mixed, gates, gain, None)
         return out
 
@@ -58,7 +66,16 @@ def time_peer(sequences: int, key_heads: int, value_heads: int, length: int, dim
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tonic", default="build/bin/tonic")
-    command = [parser.parse_args().tonic, "bench", "kernels", "--only", "delta_net", "--device", "cuda", "--json"]
+    command = [
+        parser.parse_args().tonic,
+        "bench",
+        "kernels",
+        "--only",
+        "delta_net",
+        "--device",
+        "cuda",
+        "--json",
+    ]
     for ours in map(json.loads, subprocess.check_output(command, text=True).splitlines()):
         row = {"shape": ours["shape"], "tonic_layer_us": [ours["fwd_us"], ours["bwd_us"]]}
         print(json.dumps(row | time_peer(*ours["shape"])), flush=True)

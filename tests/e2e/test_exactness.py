@@ -61,7 +61,9 @@ def test_serve_equals_eval(export: str, load: str, request: pytest.FixtureReques
 
 
 @pytest.mark.parametrize("variant", ["qwen3_5_moe_text", "olmo_hybrid", "gemma4_text"])
-def test_states_and_shared_pages_survive_hits_and_preemption(variant: str, bf16_export: Path, tmp_path: Path) -> None:
+def test_states_and_shared_pages_survive_hits_and_preemption(
+    variant: str, bf16_export: Path, tmp_path: Path
+) -> None:
     sizes = {"vocab_size": 1000, "vocab_size_per_layer_input": 1000, "max_position_embeddings": 512}
     if variant == "olmo_hybrid":
         sizes |= {"linear_key_head_dim": 24}
@@ -84,7 +86,9 @@ def test_states_and_shared_pages_survive_hits_and_preemption(variant: str, bf16_
         assert server.metric("vllm:prefix_cache_hits_total") > 0
 
     documents = [{"input_ids": choice["prompt_token_ids"] + choice["token_ids"]} for choice in choices]
-    scored = parse_lines(tonic("eval", model, "--data", write_jsonl(tmp_path / "served.jsonl", documents), "--logprobs"))
+    scored = parse_lines(
+        tonic("eval", model, "--data", write_jsonl(tmp_path / "served.jsonl", documents), "--logprobs")
+    )
     for choice, offline in zip(choices, scored, strict=True):
         assert bits(choice["logprobs"]["token_logprobs"]) == bits(offline["logprobs"][-70:])
 

@@ -260,7 +260,9 @@ def test_yarn_extends_the_context_as_model_cards_advise(tmp_path: Path) -> None:
     saved_variant("qwen3", tmp_path / "model")
     scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
     oracle.edit_config(tmp_path / "model", rope_parameters={"rope_theta": 500.0, **scaling})
-    oracle.assert_same_model(tmp_path / "model", oracle.load(tmp_path / "model"), oracle.random_documents([500]))
+    oracle.assert_same_model(
+        tmp_path / "model", oracle.load(tmp_path / "model"), oracle.random_documents([500])
+    )
 
 
 def test_stacked_experts(tmp_path: Path) -> None:

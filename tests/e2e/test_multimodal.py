@@ -23,7 +23,10 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3_5": ("qwen3_5_text/yarn", QWEN_TOWER),
     "qwen3_5_moe": ("qwen3_5_moe_text", QWEN_TOWER),
     "gemma3": ("gemma3_text", TOWER),
-    "gemma4": ("gemma4_text", TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16}),
+    "gemma4": (
+        "gemma4_text",
+        TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16},
+    ),
     "mistral3": ("ministral3", TOWER | {"model_type": "pixtral"}),
 }
 
@@ -32,7 +35,9 @@ def saved_family(family: str, folder: Path) -> Any:
     variant, tower = FAMILIES[family]
     text = oracle.SHAPE | VARIANTS[variant] | {"model_type": variant.split("/")[0]}
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **json.loads(json.dumps({"text_config": text, "vision_config": tower})))
+    config = AutoConfig.for_model(
+        family, **json.loads(json.dumps({"text_config": text, "vision_config": tower}))
+    )
     model = oracle.randomise(AutoModelForImageTextToText.from_config(config, **oracle.EAGER))
     for weight in model.parameters():
         weight.data = weight.data.bfloat16().float()
@@ -47,7 +52,11 @@ def load_whole(folder: Path, dtype: Any = torch.float32) -> Any:
 
 def other_tensors(folder: Path) -> dict[str, Any]:
     tensors = load_file(folder / "model.safetensors")
-    return {name: tensor for name, tensor in tensors.items() if "language_model" not in name and "lm_head" not in name}
+    return {
+        name: tensor
+        for name, tensor in tensors.items()
+        if "language_model" not in name and "lm_head" not in name
+    }
 
 
 def assert_same_others(folder: Path, original: Path) -> None:
@@ -62,7 +71,9 @@ def assert_same_others(folder: Path, original: Path) -> None:
 def test_it_runs_and_exports_whole(family: str, tmp_path: Path) -> None:
     model = saved_family(family, tmp_path / "model")
     oracle.assert_same_model(tmp_path / "model", model)
-    assert "text model alone" in attempt("eval", tmp_path / "model", "--data", tmp_path / "scored.jsonl").stderr
+    assert (
+        "text model alone" in attempt("eval", tmp_path / "model", "--data", tmp_path / "scored.jsonl").stderr
+    )
 
     exported = export(tmp_path / "model", tmp_path / "bf16")
     assert_same_others(exported, tmp_path / "model")
@@ -78,7 +89,9 @@ def test_a_fine_tune_keeps_the_rest(family: str, method: tuple[object, ...], tmp
     flags = ("--steps", 2, "--lr", 0.01, "--seq-len", 64, "--batch-size", 2, "--dtype", "f32", *method)
     tonic("train", "--model", tmp_path / "model", "--data", data, "--output-dir", tmp_path / "run", *flags)
     latest = tmp_path / "run/latest"
-    oracle.assert_same_model(tmp_path / "run", PeftModel.from_pretrained(base, latest) if method else load_whole(latest))
+    oracle.assert_same_model(
+        tmp_path / "run", PeftModel.from_pretrained(base, latest) if method else load_whole(latest)
+    )
     assert_same_others(export(tmp_path / "run", tmp_path / "bf16"), tmp_path / "model")
 
 

@@ -68,7 +68,8 @@ ModelSpec hybrid_spec() {
   LayerSpec first = pre_norm(2, 1, 32, 32);
   LayerSpec second = first;
   LayerSpec third = first;
-  first.mixer = DeltaNetSpec{.key_heads = 1, .value_heads = 2, .key_dim = 16, .value_dim = 32, .norm_eps = 0.01};
+  first.mixer =
+      DeltaNetSpec{.key_heads = 1, .value_heads = 2, .key_dim = 16, .value_dim = 32, .norm_eps = 0.01};
   third.mixer = DeltaNetSpec{2, 2, 5, 6, 3, 2, 0.01, true};
   second.attention().qk_norm = QkNorm::per_head;
   second.attention().rotary.head_share = 0.5;
@@ -97,8 +98,14 @@ ModelSpec sandwich_spec() {
   LayerSpec full = sandwich_layer(1, 0);
   full.attention().keys_are_values = true;
   full.attention().query_growth = {.rate = 0.2, .period = 30};
-  return {.vocabulary = 72, .hidden = 32, .context = 256, .layers = {sandwich_layer(2, 40), full, full},
-          .embedding_scale = 5, .residual_scale = 0.5, .logit_scale = 0.5, .logit_cap = 2};
+  return {.vocabulary = 72,
+          .hidden = 32,
+          .context = 256,
+          .layers = {sandwich_layer(2, 40), full, full},
+          .embedding_scale = 5,
+          .residual_scale = 0.5,
+          .logit_scale = 0.5,
+          .logit_cap = 2};
 }
 
 // Shared keys and values, layers' own inputs, and experts beside a dense network.
@@ -107,8 +114,12 @@ ModelSpec sharing_spec() {
   reader.attention().kv_source = 0;
   reader.feed_forward.router = {.experts = 4, .active = 2};
   reader.feed_forward.shared = {24, SharedExpertSpec::Join::normalised};
-  return {.vocabulary = 72, .hidden = 32, .context = 256, .layers = {sandwich_layer(2, 40), reader},
-          .embedding_scale = 5, .layer_input_width = 16};
+  return {.vocabulary = 72,
+          .hidden = 32,
+          .context = 256,
+          .layers = {sandwich_layer(2, 40), reader},
+          .embedding_scale = 5,
+          .layer_input_width = 16};
 }
 
 std::vector<Geometry> geometries() {
@@ -123,7 +134,8 @@ std::vector<Geometry> geometries() {
           {"classic", classic_spec()},
           {"routed", routed_spec()},
           {"hybrid", hybrid_spec()},
-          {"sandwich", sandwich_spec()}, {"sharing", sharing_spec()}};
+          {"sandwich", sandwich_spec()},
+          {"sharing", sharing_spec()}};
 }
 
 void expect_finite_differences_to_agree(const ModelSpec& spec) {
@@ -153,7 +165,8 @@ void expect_finite_differences_to_agree(const ModelSpec& spec) {
 }
 
 TEST(Backward, AgreesWithFiniteDifferences) {
-  for (const ModelSpec& spec : {odd_spec(), classic_spec(), routed_spec(), hybrid_spec(), sandwich_spec(), sharing_spec()})
+  for (const ModelSpec& spec :
+       {odd_spec(), classic_spec(), routed_spec(), hybrid_spec(), sandwich_spec(), sharing_spec()})
     expect_finite_differences_to_agree(spec);
 }
 

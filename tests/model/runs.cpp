@@ -38,7 +38,7 @@ void fill_randomly(Model& model) {
     std::vector<Bf16> values(parameter.count());
     for (int64_t i = 0; i < parameter.count(); ++i) {
       const bool is_gain = parameter.kind == ParameterKind::gain;
-      values[i] = Bf16(is_gain ? 1 + random.bell(i) / 4
+      values[i] = Bf16(is_gain ? parameter.init_mean + random.bell(i) / 4
                                : random.bell(i) / std::sqrt(std::max<float>(parameter.cols, 16)));
     }
     model.load_rows(index, 0, parameter.rows, values.data(), DType::bf16);

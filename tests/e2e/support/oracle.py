@@ -72,9 +72,7 @@ def random_model(family: str = "llama", **fields: Any) -> Any:
 
 def load(folder: Path, dtype: Any = torch.float32, loader: Any = AutoModelForCausalLM, **options: Any) -> Any:
     """Loads a folder, in which every tensor must find its place."""
-    model, report = loader.from_pretrained(
-        folder, dtype=dtype, output_loading_info=True, **EAGER, **options
-    )
+    model, report = loader.from_pretrained(folder, dtype=dtype, output_loading_info=True, **EAGER, **options)
     assert not any(report.values()), report
     return model
 

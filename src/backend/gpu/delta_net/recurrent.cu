@@ -89,7 +89,7 @@ struct Token {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) recur(const DeltaOperands<T> op) {
+__global__ void __launch_bounds__(kThreads, 1) recur(const DeltaOperands<T> op) {
   begin_kernel();
   Column<kMaxKeyDim> state(op.heads.key_dim, op.heads.value_dim);
   const int column = state.head * op.heads.value_dim + state.index;
@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kThreads) recur(const DeltaOperands<T> op) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) recur_values_grad(const DeltaOperands<T> op) {
+__global__ void __launch_bounds__(kThreads, 1) recur_values_grad(const DeltaOperands<T> op) {
   begin_kernel();
   Column<kMaxKeyDim> d_state(op.heads.key_dim, op.heads.value_dim);
   const int column = d_state.head * op.heads.value_dim + d_state.index;
@@ -144,7 +144,7 @@ struct KeyTerms {
 
 // `anchors` has a row for every kAnchor of the batch's.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     recur_keys_grad(const DeltaOperands<T> op, KeyTerms* all_terms, Matrix<float> anchors) {
   begin_kernel();
   const DeltaHeads& heads = op.heads;

@@ -94,16 +94,17 @@ class KeysGrad {
   __device__ __forceinline__ void fetch_slice(int first, Stage& stage) const {
     const int column = head() * op_.heads.value_dim + first;
     const int width = op_.heads.value_dim - first;
+    const unsigned thread = opaque(threadIdx.x);
     const Bf16* source = line() == kQueries  ? op_.d_mixed.data
                          : line() == kRecall ? op_.d_values.data
                                              : op_.updates.data;
     start_rows_copy<kAnchor, 2 * kSlice, kWarpsInLine * kWave>(
         stage.slice.values[line()], source + row_ * op_.updates.cols + column, op_.updates.cols, count_,
-        2 * width, threadIdx.x % (kWarpsInLine * kWave));
+        2 * width, thread % (kWarpsInLine * kWave));
     const auto fetch_state = [&](int which, const Bf16* all, int row, bool exists) {
       start_rows_copy<kSlice, 2 * kMaxKeyDim, kThreads>(
           stage.slice.states[which], all + Anchors::offset(op_.heads, row, column), kMaxKeyDim,
-          exists ? width : 0, 2 * kMaxKeyDim, threadIdx.x);
+          exists ? width : 0, 2 * kMaxKeyDim, thread);
     };
     fetch_state(0, anchors_.states, row_, has_state_);
     fetch_state(1, anchors_.gradients, row_ + kAnchor, count_ > kAnchor);
@@ -113,9 +114,9 @@ class KeysGrad {
     const DeltaHeads& heads = op_.heads;
     const Bf16* q = op_.qkv[row_] + heads.queries_of(head() / heads.group());
     start_rows_copy<kAnchor, 2 * kMaxKeyDim, kThreads>(stage.keys.q, q, op_.qkv.cols, count_,
-                                                       2 * heads.key_dim, threadIdx.x);
+                                                       2 * heads.key_dim, opaque(threadIdx.x));
     start_rows_copy<kAnchor, 2 * kMaxKeyDim, kThreads>(stage.keys.k, q + heads.key_width(), op_.qkv.cols,
-                                                       count_, 2 * heads.key_dim, threadIdx.x);
+                                                       count_, 2 * heads.key_dim, opaque(threadIdx.x));
   }
 
   __device__ __forceinline__ void sum_decays() const {
