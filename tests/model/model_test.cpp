@@ -62,15 +62,13 @@ ModelSpec routed_spec() {
   return {.vocabulary = 104, .hidden = 64, .context = 256, .layers = {first, second}};
 }
 
-// DeltaNets of two kinds about a gated attention, and a shared expert. Their epsilon is large, or the norm
-// would magnify every rounding wherever a query all but misses the few keys that such small heads recall.
-ModelSpec hybrid_spec() {
+// A DeltaNet under a gated attention, and a shared expert. The DeltaNet's epsilon is large, or its norm would
+// magnify every rounding wherever a query all but misses the few keys that such small heads recall.
+ModelSpec hybrid_spec(DeltaNetSpec delta_net) {
   LayerSpec first = pre_norm(2, 1, 32, 32);
   LayerSpec second = first;
-  LayerSpec third = first;
-  first.mixer =
-      DeltaNetSpec{.key_heads = 1, .value_heads = 2, .key_dim = 16, .value_dim = 32, .norm_eps = 0.01};
-  third.mixer = DeltaNetSpec{2, 2, 5, 6, 3, 2, 0.01, true};
+  delta_net.norm_eps = 0.01;
+  first.mixer = delta_net;
   second.attention().qk_norm = QkNorm::per_head;
   second.attention().rotary.head_share = 0.5;
   second.attention().output_gate = true;
@@ -79,7 +77,7 @@ ModelSpec hybrid_spec() {
   return {.vocabulary = 72,
           .hidden = 32,
           .context = 256,
-          .layers = {first, second, third},
+          .layers = {first, second},
           .norm_kind = NormKind::offset_rms};
 }
 
@@ -112,7 +110,7 @@ ModelSpec sandwich_spec() {
 ModelSpec sharing_spec() {
   LayerSpec reader = sandwich_layer(2, 40);
   reader.attention().kv_source = 0;
-  reader.feed_forward.router = {.experts = 4, .active = 2};
+  reader.feed_forward.router = {.experts = 8, .active = 2};
   reader.feed_forward.shared = {24, SharedExpertSpec::Join::normalised};
   return {.vocabulary = 72,
           .hidden = 32,
@@ -133,7 +131,8 @@ std::vector<Geometry> geometries() {
           {"odd", odd_spec()},
           {"classic", classic_spec()},
           {"routed", routed_spec()},
-          {"hybrid", hybrid_spec()},
+          {"hybrid", hybrid_spec({.key_heads = 2, .value_heads = 4, .key_dim = 16, .value_dim = 32})},
+          {"odd_hybrid", hybrid_spec({5, 5, 5, 6, 3, 2, 0, true})},
           {"sandwich", sandwich_spec()},
           {"sharing", sharing_spec()}};
 }
@@ -165,8 +164,8 @@ void expect_finite_differences_to_agree(const ModelSpec& spec) {
 }
 
 TEST(Backward, AgreesWithFiniteDifferences) {
-  for (const ModelSpec& spec :
-       {odd_spec(), classic_spec(), routed_spec(), hybrid_spec(), sandwich_spec(), sharing_spec()})
+  for (const ModelSpec& spec : {odd_spec(), classic_spec(), routed_spec(), hybrid_spec({2, 4, 16, 32}),
+                                sandwich_spec(), sharing_spec()})
     expect_finite_differences_to_agree(spec);
 }
 

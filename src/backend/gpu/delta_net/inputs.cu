@@ -19,21 +19,22 @@ TONIC_PORTABLE int channel_waves(const DeltaHeads& heads) {
   return 2 * heads.key + heads.value * parts_of_value(heads);
 }
 
-__device__ __forceinline__ int my_wave() { return blockIdx.x * kStageWaves + wave_index(); }
+__device__ __forceinline__ int my_wave() { return blockIdx.x * kStageWaves + uniform_wave_index(); }
 
 template <class T, bool kAligned>
 class LaneChannels {
  public:
   __device__ __forceinline__ LaneChannels(const DeltaOperands<T>& op, Matrix<T> filter) : op_(op) {
     const DeltaHeads& heads = op.heads;
-    const int value_wave = my_wave() - 2 * heads.key;
+    const int wave = my_wave();
+    const int value_wave = wave - 2 * heads.key;
     has_norm = value_wave < 0;
-    is_query = my_wave() < heads.key;
-    head = has_norm ? my_wave() % heads.key : value_wave / parts_of_value(heads);
+    is_query = wave < heads.key;
+    head = has_norm ? wave % heads.key : value_wave / parts_of_value(heads);
     within = lane_index() * kQuad + (has_norm ? 0 : value_wave % parts_of_value(heads) * kWaveElements);
     count = (has_norm ? heads.key_dim : heads.value_dim) - within;
     if (count <= 0) within = 0;
-    channel = (has_norm ? my_wave() * heads.key_dim : heads.values_of(head)) + within;
+    channel = (has_norm ? wave * heads.key_dim : heads.values_of(head)) + within;
     column = heads.column_of(channel);
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) {

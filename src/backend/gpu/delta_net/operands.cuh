@@ -11,6 +11,9 @@ namespace tonic::gpu {
 constexpr int kChunk = SequenceSpan::kChunk;
 constexpr int kTaps = DeltaHeads::kMaxTaps;
 
+// The compiler can see that all lanes have this, and so need not expect them to part at a branch on it.
+__device__ __forceinline__ int uniform_wave_index() { return shuffle(wave_index(), 0); }
+
 struct HeadGates {
   float log_decay;
   float strength;

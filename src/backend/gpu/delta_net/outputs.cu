@@ -48,7 +48,8 @@ template <class T, class Visit>
 __device__ __forceinline__ void for_my_heads(const DeltaOperands<T>& op, Visit visit) {
   const unsigned items = op.mixed.rows * op.heads.value;
 #pragma unroll 1
-  for (unsigned item = blockIdx.x * kStageWaves + wave_index(); item < items; item += gridDim.x * kStageWaves)
+  for (unsigned item = blockIdx.x * kStageWaves + uniform_wave_index(); item < items;
+       item += gridDim.x * kStageWaves)
     visit(item);
 }
 

@@ -78,17 +78,18 @@ class KeysGrad {
         },
         [&](int step, int stage) {
           if (step < slices) add_slice(shared_.stages[stage], scores);
-          if (step == slices - 1) apply_decays(scores);
         },
         [&] { sum_decays(); });
+    apply_decays(scores);
+    __syncthreads();
     add_triangles(shared_.stages[slices % 2]);
     finish(shared_.stages[1 - slices % 2]);
   }
 
  private:
-  __device__ static int line() { return wave_index() / kWarpsInLine; }
-  __device__ static int first_token() { return wave_index() % kWarpsInLine * 16; }
-  __device__ static int token(int i) { return first_token() + Sums::row(i); }
+  __device__ int line() const { return warp_ / kWarpsInLine; }
+  __device__ int first_token() const { return warp_ % kWarpsInLine * 16; }
+  __device__ int token(int i) const { return first_token() + Sums::row(i); }
   __device__ static int head() { return blockIdx.x; }
 
   __device__ __forceinline__ void fetch_slice(int first, Stage& stage) const {
@@ -120,7 +121,7 @@ class KeysGrad {
   }
 
   __device__ __forceinline__ void sum_decays() const {
-    if (wave_index() > 0) return;
+    if (warp_ > 0) return;
     const auto own = [&](int t) {
       return t < count_ ? op_.gates[op_.index_of(row_ + t, head())].log_decay : 0;
     };
@@ -134,14 +135,14 @@ class KeysGrad {
     add_products<Bf16, kSlice, true>(sums_, mine, PaddedRows(states[line() == kWrite]));
     if (line() != kWrite) return add_products<Bf16, kSlice, false>(scores, mine, PaddedRows(values[kWrite]));
 
-    // These warps have time to spare for the sum over the elements of S times D.
+    // These warps have no scores, and so have time and a register for the sum over the elements of S times D.
     const int thread = threadIdx.x % (kWarpsInLine * kWave);
 #pragma unroll
     for (int column = 0; column < kMaxKeyDim; column += 32) {
       const auto at = [&](int which) {
         return load<8>(stage.slice.states[which][thread % kSlice].values + column + thread / kSlice * 8);
       };
-      through_state_ = add_dot(through_state_, at(0), at(1));
+      scores.values[0][0] = add_dot(scores.values[0][0], at(0), at(1));
     }
   }
 
@@ -153,7 +154,7 @@ class KeysGrad {
     };
     const float factors[] = {factor(0), factor(1)};
     sums_.for_each([&](float& sum, int i, int) { sum *= factors[i]; });
-    through_state_ *= exp_for<Bf16>(logs[kAnchor - 1]);
+    through_state_ = line() == kWrite ? scores.values[0][0] * exp_for<Bf16>(logs[kAnchor - 1]) : 0;
     if (line() == kWrite) return;
 
     scores.for_each([&](float& score, int i, int j) {
@@ -231,6 +232,7 @@ class KeysGrad {
   const ChunkOperands& op_;
   const Anchors& anchors_;
   Shared& shared_ = shared_memory<Shared>();
+  int warp_ = uniform_wave_index();
   int row_;
   int count_;  // Of the sequence's tokens from there on.
   bool has_state_;

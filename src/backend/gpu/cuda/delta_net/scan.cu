@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kTriangleWarps* kWave)
   __shared__ float couplings[kTriangleWarps][kChunk][kChunk + 4];
   begin_kernel();
   const DeltaHeads& heads = op.heads;
-  const int head = blockIdx.x * kTriangleWarps + wave_index();
+  const int head = blockIdx.x * kTriangleWarps + uniform_wave_index();
   const int mine = lane_index() % kChunk;
   if (head >= heads.value) return;
   op.for_my_chunks([&](const SequenceSpan& span, int first) {
@@ -134,12 +134,10 @@ class Slabs {
     first_ = blockIdx.x % blocks_in_head * kSlabs * kSlab;
   }
 
-  __device__ bool is_mine() const {
-    return wave_index() < kSlabs && first_ + wave_index() * kSlab < op_.heads.value_dim;
-  }
+  __device__ bool is_mine() const { return warp_ < kSlabs && first_ + warp_ * kSlab < op_.heads.value_dim; }
 
   // This warp's first, in a row of all the heads' values.
-  __device__ int column() const { return head_ * op_.heads.value_dim + first_ + wave_index() * kSlab; }
+  __device__ int column() const { return head_ * op_.heads.value_dim + first_ + warp_ * kSlab; }
 
   // Calls consume(first position, stage) on the warps with a slab, for each of a span's chunks. `values`
   // starts at the first staged row's first value.
@@ -154,7 +152,7 @@ class Slabs {
     };
     const Bf16* queries = op_.qkv.data + heads.queries_of(head_ / heads.group());
     const auto fetch = [&](int step, int index) {
-      if (wave_index() < kSlabs) return;
+      if (warp_ < kSlabs) return;
       Stage& stage = stages[index];
       const int row = span.staged_row_of(first_of(step));
       const int count = span.end() - first_of(step);
@@ -216,6 +214,7 @@ class Slabs {
  private:
   const ChunkOperands& op_;
   const TokenTerms* terms_;
+  int warp_ = uniform_wave_index();
   int head_;
   int first_;  // Among the head's values.
 };
