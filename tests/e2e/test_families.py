@@ -178,9 +178,10 @@ def test_logits_gradients_and_export(name: str, tmp_path: Path) -> None:
 @pytest.mark.parametrize("family", [*FAMILIES, "tiny_llama_v2"])
 def test_training_from_a_preset(family: str, tmp_path: Path) -> None:
     config = tmp_path / "run.yaml"
-    layers = 4 if "linear_num_key_heads" in VARIANTS.get(family, {}) else 2
+    # Qwen's hybrids attend in every fourth layer, and turn a quarter of each head.
+    hidden, layers = (64, 4) if "linear_num_key_heads" in VARIANTS.get(family, {}) else (32, 2)
     config.write_text(
-        json.dumps({"preset": "tiny", "model": {"hidden_size": 32, "num_hidden_layers": layers}})
+        json.dumps({"preset": "tiny", "model": {"hidden_size": hidden, "num_hidden_layers": layers}})
     )
     data = oracle.write_ids(tmp_path / "ids.jsonl", DOCUMENTS)
     flags = ("--steps", 8, "--batch-size", 2, "--seq-len", 64, "--lr", 0.02)

@@ -148,7 +148,9 @@ def fine_tuning(folder: Path, run: str, *flags: object) -> tuple[object, ...]:
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_shards(method: str, tmp_path: Path) -> None:
     variant, ranks, zero, flags = METHODS[method]
-    saved_model(variant, tmp_path / "base")
+    # These norm small vectors, so that at random weights each step would magnify the last one's roundings.
+    damping = {"rms_norm_eps": 0.1} if variant in ("qwen3_next", "gemma4_text") else {}
+    saved_model(variant, tmp_path / "base", **damping)
     tonic(*fine_tuning(tmp_path, "alone", *flags))
     tonic(*fine_tuning(tmp_path, "run", *flags, "--devices", ranks, "--zero", zero))
     assert_same_run(tmp_path / "run", tmp_path / "alone")
