@@ -202,7 +202,8 @@ void GpuBackend::borrow_stream(void* stream) {
 
 bool GpuBackend::can_fuse(const Op& fused) const {
   if (const auto* routing = std::get_if<RouteAndDispatch>(&fused)) return suits(*routing);
-  if (const auto* cast = std::get_if<GluCast>(&fused)) return cast->cast.x.dtype == DType::bf16;
+  if (const auto* cast = std::get_if<GluCast>(&fused))  // Its kernel has no registers left for GeGLU.
+    return cast->cast.x.dtype == DType::bf16 && cast->glu.shape.cubic == 0 && cast->glu_grad.shape.cubic == 0;
   return std::holds_alternative<ResidualNorm>(fused);
 }
 

@@ -89,10 +89,10 @@ struct DeltaOperands {
   }
 
   // An input by its place in a row of history, and its column in `batch`, which has it from the span's first
-  // position on.
+  // position on. If both sums ended alike, clang would put the two indices in memory to choose between them.
   __device__ const T* input(const SequenceSpan& span, int position, int place, Matrix<T> batch,
                             int column) const {
-    return position >= span.first_position ? batch[span.row_of(position)] + column
+    return position >= span.first_position ? batch.data + column + span.row_of(position) * batch.cols
                                            : history(span.read_slot, position) + place;
   }
 

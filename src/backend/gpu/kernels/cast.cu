@@ -56,7 +56,9 @@ struct Gating {
   __device__ Inputs read(int row, int column, int part_width) const {
     return {run_at(gate_up[row] + column), run_at(gate_up[row] + part_width + column)};
   }
-  __device__ Gated<kRun> gated(const Inputs& in) const { return {in.gate.widened(), in.up.widened(), shape}; }
+  __device__ Gated<kRun> gated(const Inputs& in) const {
+    return {in.gate.widened(), in.up.widened(), {shape.slope, shape.limit, shape.shift}};
+  }
   __device__ void give(const Inputs& in, Run (&y)[kParts]) const { y[0] = Run(gated(in).value()); }
 };
 
