@@ -215,7 +215,7 @@ def test_transformers_loads_the_fp8_export(family: str, tmp_path: Path) -> None:
     widened = oracle.load(export(folder, tmp_path / "widened"))
     theirs = loaded.state_dict()
     for name, weight in widened.state_dict().items():
-        assert theirs[name].dtype == torch.bfloat16
+        assert theirs[name].dtype == torch.bfloat16 or name.endswith("A_log")  # Their OLMo keeps that in f32.
         assert oracle.relative_error(theirs[name].float(), weight) < 2**-7, name  # They round the scales too.
     oracle.assert_same_model(tmp_path / "widened", widened)
 
