@@ -23,8 +23,7 @@ class DeltaLayer {
             .eps = kEps} {
     if (slots == 0) return;
     op_.states = rig.poisoned(rig.wide(), slots, heads.state_elements());
-    op_.histories =
-        rig.poisoned(rig.dtype(), slots, int64_t{DeltaHeads::kHistoryRows} * heads.history_width());
+    op_.histories = rig.poisoned(rig.dtype(), slots, heads.history_elements());
   }
 
   Tensor projected(int64_t rows) const { return rig_.activations(rows, op_.heads.width()); }

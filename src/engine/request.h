@@ -103,8 +103,7 @@ struct Limits {
   int64_t prompt_tokens_beside_replies = 0;
 
   CacheGroups groups;
-  int64_t state_slots =
-      0;  // With recurrent layers: one for each running sequence, and the rest for snapshots.
+  int64_t state_slots = 0;  // With recurrent layers: one for each running sequence, and snapshots.
   bool caches_prefixes = true;
   bool overlaps_steps = false;  // The device runs a step while the host prepares the next.
 };

@@ -13,10 +13,6 @@ struct LayerKind {
   int pages() const { return static_cast<int>(ceil_div(std::ssize(layers), parts)); }
 };
 
-int64_t history_elements(const DeltaHeads& heads) {
-  return int64_t{DeltaHeads::kHistoryRows} * heads.history_width();
-}
-
 }  // namespace
 
 CacheLayout::CacheLayout(const Model& model, bool fp8)
@@ -76,7 +72,7 @@ int64_t CacheLayout::slot_bytes() const {
   int64_t bytes = 0;
   for (const auto& [_, heads] : recurrent)
     bytes += heads.state_elements() * size_of(wide_type(activations)) +
-             history_elements(heads) * size_of(activations);
+             heads.history_elements() * size_of(activations);
   return bytes;
 }
 
@@ -86,7 +82,7 @@ KvCache::KvCache(Pool& pool, const CacheLayout& layout, int64_t pages, int64_t s
     tensors_.push_back(pool.add(layout.dtype, pages, elements));
   for (const auto& [layer, heads] : layout.recurrent) {
     states_[layer] = {pool.add(wide_type(layout.activations), slots, heads.state_elements()),
-                      pool.add(layout.activations, slots, history_elements(heads))};
+                      pool.add(layout.activations, slots, heads.history_elements())};
   }
 }
 

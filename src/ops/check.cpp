@@ -159,8 +159,7 @@ class ShapeChecker {
     delta_net(op, op.out);
     if (!op.states) return;
     shape("states", op.states, wide_type(op.out.dtype), op.states.rows, op.heads.state_elements());
-    shape("histories", op.histories, op.out.dtype, op.states.rows,
-          int64_t{DeltaHeads::kHistoryRows} * op.heads.history_width());
+    shape("histories", op.histories, op.out.dtype, op.states.rows, op.heads.history_elements());
   }
 
   void operator()(const DeltaNetGrad& op) const {

@@ -57,6 +57,7 @@ struct DeltaHeads {
 
   // A row of history has the convolved channels and then the gates' columns, padded to 16 bytes.
   TONIC_PORTABLE int history_width() const { return (convolved_width() + 2 * value + 7) / 8 * 8; }
+  int64_t history_elements() const { return int64_t{kHistoryRows} * history_width(); }
   TONIC_PORTABLE int state_elements() const { return value * key_dim * value_dim; }
 };
 

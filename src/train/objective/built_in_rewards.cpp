@@ -5,6 +5,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "chat/markup.h"
 #include "core/checksum.h"
 #include "grammar/schema.h"
 #include "text/pattern.h"
@@ -38,12 +39,6 @@ class BuiltInReward final : public Reward {
   std::vector<double> values_;
 };
 
-std::string_view without_margins(std::string_view text) {
-  constexpr std::string_view kSpace = " \t\r\n";
-  text.remove_prefix(std::min(text.find_first_not_of(kSpace), text.size()));
-  return text.substr(0, text.find_last_not_of(kSpace) + 1);
-}
-
 // It may have commas between its thousands. The dash in "3-4" is no sign.
 std::optional<double> last_number(std::string_view text) {
   static const Pattern kNumeral(
@@ -59,7 +54,7 @@ std::optional<double> last_number(std::string_view text) {
 }
 
 bool is_exact_answer(const Submission& reply) {
-  return without_margins(reply.text) == without_margins(*reply.question.answer);
+  return without_layout(reply.text) == without_layout(*reply.question.answer);
 }
 
 bool ends_with_right_number(const Submission& reply) {
@@ -112,7 +107,7 @@ std::string public_reward_name(const std::string& spec) {
 }
 
 std::optional<double> parse_finite(std::string_view text) {
-  text = without_margins(text);
+  text = without_layout(text);
   double value = 0;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
   if (error != std::errc() || end != text.end() || !std::isfinite(value)) return std::nullopt;

@@ -3,10 +3,12 @@
 // With those known nothing is left to do in order, so a block takes one head's tokens from one anchor to the
 // next. Let S be the state at its start, D the state's gradient at its end, and d() as in chunks.cuh:
 //
-//   d_q[t]    =  d(t) S d_mixed[t] + the sum over j <= t of A[t, j] k[j]     A[t, j] =  d(t, j) d_mixed[t] .
-//   update[j] recall[t] = -d(t) S d_v[t]     + the sum over j < t  of B[t, j] k[j]     B[t, j] = -d(t, j)
-//   d_v[t] . update[j] write[j]  = d(63, j) D update[j] + the sum over t of A[t, j] q[t] + B[t, j] k[t] d_k
-//   = recall + write
+//   d_q[t]    =  d(t) S d_mixed[t]    + the sum over j <= t of A[t, j] k[j]
+//   recall[t] = -d(t) S d_v[t]        + the sum over j < t  of B[t, j] k[j]
+//   write[j]  =  d(63, j) D update[j] + the sum over t of A[t, j] q[t] + B[t, j] k[t]
+//   d_k       =  recall + write
+//
+// where A[t, j] = d(t, j) d_mixed[t] . update[j], and B[t, j] = -d(t, j) d_v[t] . update[j].
 //
 // Four warps take each of the first three lines, 16 tokens to a warp. They go through the values in slices,
 // in order, and then take the queries and keys as one more step of the same pipeline.
