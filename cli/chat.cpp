@@ -133,7 +133,7 @@ void run_chat(const ChatCommandOptions& options) {
   const ServedModel model(source.name(), tokenizer, source.eos_ids(tokenizer));
   require(model.chat_template.has_value(), "{} has no chat template: use 'tonic generate'", options.model);
   const Sampling defaults = source.sampling_defaults(options.generation_config);
-  Generator::run(source, {options.device, options.context, {.max_sequences = 1}}, Ranks(),
+  Generator::run(source, {options.device, options.context, {.max_sequences = 1}, options.draft}, Ranks(),
                  [&](Generator& generator) { converse(options, model, defaults, generator); });
 }
 

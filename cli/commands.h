@@ -44,6 +44,7 @@ void run_serve(const ServeOptions& options);
 struct GenerateOptions : PromptOptions {
   std::string model;
   DeviceOptions device;
+  DraftOptions draft;
   std::string chat_template;  // A file.
 };
 
@@ -61,6 +62,7 @@ PrintedReply print_reply(Generator& generator, const Completion& completion, con
 struct ChatCommandOptions {
   std::string model;
   DeviceOptions device;
+  DraftOptions draft;
   std::string system;
   bool allow_special_tokens = false;
   int64_t max_tokens = 1024;

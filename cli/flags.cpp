@@ -275,13 +275,17 @@ void add_bench_rl(CLI::App& bench) {
 
 }  // namespace
 
+std::vector<std::string> dtype_names() {
+  std::vector<std::string> dtypes = {"auto", "f32", "bf16"};
+  for (const Encoding& encoding : kNamedEncodings) dtypes.emplace_back(encoding.name());
+  return dtypes;
+}
+
 void add_device_flags(CLI::App& command, DeviceOptions& flags) {
   add_choice(command, "--device", flags.device, {"auto", "cpu", "cuda", "hip", "reference"},
              "Where to run; auto takes a GPU if there is one");
-  std::vector<std::string> dtypes = {"auto", "f32", "bf16"};
-  for (const Encoding& encoding : kNamedEncodings) dtypes.emplace_back(encoding.name());
   add_choice(
-      command, "--dtype", flags.dtype, dtypes,
+      command, "--dtype", flags.dtype, dtype_names(),
       "Precision; auto is as the model is stored, with bf16 for floats, and FP8 to pretrain a wide one");
   add_count(command, "--threads", flags.threads, "Threads of the CPU back end [one a core]", 1024);
   command.add_flag("--enforce-eager", flags.enforce_eager,

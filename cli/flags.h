@@ -43,6 +43,7 @@ inline void add_choice(CLI::App& command, const char* flag, std::string& value,
 }
 
 // --device, --dtype and --threads.
+std::vector<std::string> dtype_names();
 void add_device_flags(CLI::App& command, DeviceOptions& flags);
 
 // The flag that counts the ranks, and --collectives.

@@ -34,7 +34,8 @@ int generate_as_rank(const GenerateOptions& options, const Ranks& ranks) {
   const int64_t context = longest < spec.usual_context() ? spec.usual_context() : spec.context;
   const GeneratorOptions sized{.device = options.device,
                                .context = std::min(context, longest + options.max_tokens),
-                               .engine = {.max_sequences = count <= kFewPrompts ? count : 0}};
+                               .engine = {.max_sequences = count <= kFewPrompts ? count : 0},
+                               .draft = options.draft};
   Generator::run(source, sized, ranks, [&](Generator& generator) {
     if (!options.prompts.sources.empty()) {
       return generator.complete(prompts.completions, tokenizer, [&](int64_t index, const Delta& reply) {

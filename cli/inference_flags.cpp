@@ -156,6 +156,17 @@ void add_engine_flags(CLI::App& command, EngineOptions& engine) {
                    "Reuse what earlier prompts had in common with a new one [on]");
 }
 
+void add_draft_flags(CLI::App& command, DraftOptions& draft, bool is_benchmark = false) {
+  draft = {.drafter = is_benchmark ? "none" : "auto", .allows_preset = is_benchmark};
+  add_text(command, "--draft", draft.drafter, "NAME",
+           is_benchmark ? "Speculate with block, a random DSpark drafter, or as `serve` does [none]"
+                        : "Speculate with auto, none, ngram or a model. No reply changes [auto]");
+  add_number(command, "--draft-tokens", draft.tokens, "Drafts in every round [as many as pay]", 1,
+             kMostDrafts);
+  add_text(command, "--draft-dtype", draft.dtype, "NAME", "The drafter's --dtype [the same]")
+      ->check(CLI::IsMember(dtype_names()).description(""));
+}
+
 void add_serve(CLI::App& app) {
   const auto [command, options] =
       add_command<ServeOptions>(app, "serve", "Serve a model over the OpenAI API", run_serve);
@@ -168,6 +179,7 @@ void add_serve(CLI::App& app) {
   add_chat_format_flags(command, options);
   add_context_flag(command, options.context);
   add_engine_flags(command, options.engine);
+  add_draft_flags(command, options.draft);
   add_operation_flags(command, options);
   add_device_flags(command, options.device);
   add_tensor_parallel_flags(command, options.device);
@@ -194,6 +206,7 @@ void add_generate(CLI::App& app) {
            "Write JSON that is valid under this schema");
   add_sampling_flags(command, options->sampling);
   add_generation_config_flag(command, options->generation_config);
+  add_draft_flags(command, options->draft);
   add_device_flags(command, options->device);
   add_tensor_parallel_flags(command, options->device);
   command.footer(
@@ -215,6 +228,7 @@ void add_chat(CLI::App& app) {
   add_context_flag(command, options.context);
   add_sampling_flags(command, options.sampling);
   add_generation_config_flag(command, options.generation_config);
+  add_draft_flags(command, options.draft);
   add_device_flags(command, options.device);
   command.footer("Example:\n  tonic chat tiny-fp8 --system 'Answer in one line.'");
 }
@@ -252,6 +266,7 @@ void add_decode_bench(CLI::App& bench) {
   add_bench_flags(command, options);
   add_number(command, "--context", options.length, "Tokens already in each sequence [512]");
   add_sampling_flags(command, options.sampling, "0");
+  add_draft_flags(command, options.draft, /*is_benchmark=*/true);
   command.footer("Example:\n  tonic bench decode llama-8b --dtype fp8 --batch 64 --profile");
 }
 
@@ -273,6 +288,7 @@ void add_serve_bench(CLI::App& bench) {
   command.add_flag("--json", options.json, "Print the result as JSON");
   const size_t load_flags = command.get_options().size();
   add_engine_flags(command, options.engine);
+  add_draft_flags(command, options.draft, /*is_benchmark=*/true);
   add_device_flags(command, options.device);
   for (CLI::Option* server_flag : command.get_options() | std::views::drop(load_flags))
     server_flag->excludes(url);

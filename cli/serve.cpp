@@ -59,6 +59,8 @@ void serve_as_rank(const ServeOptions& options, const Ranks& ranks) {
   mallopt(M_MXFAST, 0);
   Generator::run(source, options, ranks, [&](Generator& generator) {
     describe_capacity(generator.model(), generator.runner().limits(), generator.cache_bytes());
+    if (const std::string drafters = generator.drafter().describe(); !drafters.empty())
+      fmt::print(stderr, "Drafting with {}\n", drafters);
     Api api(server, generator.runner(), served, api_options);
     std::signal(SIGPIPE, SIG_IGN);
     server.stop_on_signals();

@@ -100,67 +100,114 @@ void run_prefill_bench(const InferenceBenchOptions& options) {
   if (options.profile) print_profile(runner, options.length, options.json);
 }
 
-// A round prefills to just short of the stated context and decodes to just past it.
-void run_decode_bench(const InferenceBenchOptions& options) {
-  constexpr int64_t kReplyTokens = 48;
+namespace {
+
+constexpr int64_t kReplyTokens = 48;
+
+// A full step has every sequence, with all of its drafts. Its time includes that of any drafter's step.
+struct FullSteps {
+  std::vector<double> seconds;
+  std::vector<double> contexts;  // The mean for a sequence.
+  double tokens = 0;
+};
+
+// Runs the requests until the first ends, and returns how long that took.
+double time_replies(ModelRunner& runner, Scheduler scheduler, int64_t batch, int64_t drafts,
+                    FullSteps& full) {
   constexpr int64_t kWarmUpSteps = 4;
+  struct Started {
+    bool is_drafter;
+    double context;  // Zero unless it is full.
+  };
+  std::queue<Started> started;
+  const auto start_steps = [&] {
+    while (scheduler.can_plan()) {
+      const Step& step = scheduler.plan();
+      const bool is_full =
+          step.drafts == 0 && step.kind != StepKind::prefill && step.rows == batch * (1 + drafts);
+      if (!is_full && !started.empty() && started.back().context > 0)
+        return;  // Leaves a full one to profile.
+      started.push({step.drafts > 0, 0});
+      for (const Piece& piece : step.pieces)
+        started.back().context += is_full ? static_cast<double>(piece.first_position + 1) / batch : 0;
+      runner.start(step);
+    }
+  };
+
+  double spent = 0;
+  double in_round = 0;
+  for (int64_t full_steps = 0, running = batch; running == batch; started.pop()) {
+    std::vector<Update> updates;
+    in_round += seconds_for([&] {
+      start_steps();
+      updates = scheduler.advance(runner.finish());
+    });
+    if (started.front().is_drafter) continue;
+    running -= std::ranges::count(updates, Finish::length, &Update::finish);
+    if (started.front().context > 0 && ++full_steps > kWarmUpSteps) {
+      full.seconds.push_back(in_round);
+      full.contexts.push_back(started.front().context);
+      full.tokens += static_cast<double>(updates.size());
+    }
+    spent += std::exchange(in_round, 0);
+  }
+  return spent;
+}
+
+}  // namespace
+
+// Each request is prefilled to just short of the stated context, and decoded to just past it.
+void run_decode_bench(const InferenceBenchOptions& options) {
   constexpr int64_t kPrefillSteps = 8;  // Few, since the first sequences decode meanwhile and get ahead.
   const ModelSource source = open_source(options, "--context");
+  DrafterSource drafter(source, options.draft, options.device.dtype);
+  const bool drafts_any = options.draft.drafter != "none";
+  const int64_t room = kReplyTokens + (drafts_any ? kMostQueries : 0);
   const int64_t prompt =
-      std::max<int64_t>(std::min(options.length - kReplyTokens / 2, source.spec().context - kReplyTokens), 1);
-  const int64_t context = std::min(prompt + kReplyTokens, source.spec().context);
+      std::max<int64_t>(std::min(options.length - kReplyTokens / 2, source.spec().context - room), 1);
+  const int64_t context = std::min(prompt + room, source.spec().context);
   const LoadedModel loaded = load_model(source, options.device, context);
-  ModelRunner runner(*loaded.model, {.max_sequences = options.batch,
-                                     .step_tokens = options.batch * (ceil_div(prompt, kPrefillSteps) + 1),
-                                     .cache_tokens = cache_tokens(options.batch, context)});
+  const std::unique_ptr<Model> drafter_model = drafter.load(loaded);
+  require(!drafts_any || drafter_model,
+          "lookup has nothing to find in random tokens: use --draft block or a model");
+  ModelRunner runner(*loaded.model,
+                     {.max_sequences = options.batch,
+                      .step_tokens = options.batch * std::max<int64_t>(ceil_div(prompt, kPrefillSteps) + 1,
+                                                                       drafts_any ? kMostQueries : 0),
+                      .cache_tokens = cache_tokens(options.batch, context),
+                      .fixed_drafts = options.draft.tokens},
+                     drafter_model.get());
+  Limits limits = runner.limits();
+  const int64_t drafts = limits.drafts.fixed =
+      std::min(limits.drafts.fixed > 0 ? limits.drafts.fixed : kMostDrafts, limits.drafts.by_model);
+  require(!drafts_any || (options.batch <= limits.drafts.sequences &&
+                          options.batch * (1 + drafts) <= limits.step_outputs),
+          "a step cannot verify {} drafts for each of {} sequences", drafts, options.batch);
 
-  std::vector<double> times;
-  std::vector<double> cached;
+  FullSteps full;
   for (double spent = 0; spent < kLeastSeconds;) {
-    Scheduler scheduler = with_random_prompts(runner.limits(), options, prompt, kReplyTokens);
-    // For each unfinished step: how many it reads, or zero unless it is a full decode.
-    std::queue<int64_t> keys;
-    for (int64_t full_steps = 0, running = options.batch; running == options.batch; keys.pop()) {
-      std::vector<Update> updates;
-      const double seconds = seconds_for([&] {
-        while (scheduler.can_plan()) {
-          const Step& step = scheduler.plan();
-          const bool is_full = step.rows == options.batch && std::ssize(step.pieces) == options.batch;
-          if (!is_full && !keys.empty() && keys.back() > 0)
-            break;  // Leaves a full step as the one to profile.
-          keys.push(0);
-          if (is_full) {
-            for (const Piece& piece : step.pieces) keys.back() += piece.first_position + 1;
-          }
-          runner.start(step);
-        }
-        updates = scheduler.advance(runner.finish());
-      });
-      spent += seconds;
-      running -= std::ranges::count(updates, Finish::length, &Update::finish);
-      if (keys.front() == 0 || ++full_steps <= kWarmUpSteps) continue;
-      times.push_back(seconds);
-      cached.push_back(keys.front());
-    }
-    require(!times.empty(), "the context of {} is too short to time decoding", source.name());
+    spent += time_replies(runner, with_random_prompts(limits, options, prompt, kReplyTokens), options.batch,
+                          drafts, full);
+    require(!full.seconds.empty(), "the context of {} is too short to time decoding", source.name());
   }
 
-  const double seconds = median(times);
-  const double tokens_s = options.batch / seconds;
-  const double gb_s =
-      decode_bytes(*loaded.model, options.batch, median(cached) / options.batch) / seconds / 1e9;
-  const auto measured_context = std::llround(median(cached) / options.batch);
+  const double seconds = median(full.seconds);
+  const double tokens_s = full.tokens / static_cast<double>(full.seconds.size()) / seconds;
+  const double gb_s = decode_bytes(*loaded.model, options.batch, median(full.contexts)) / seconds / 1e9;
+  const auto measured_context = std::llround(median(full.contexts));
   if (options.json) {
     Json result = describe("decode", source, *loaded.model, options.batch);
     result.update({{"context", options.length},
                    {"measured_context", measured_context},
                    {"ms", rounded(seconds * 1e3)},
-                   {"tokens_s", rounded(tokens_s)},
-                   {"gb_s", rounded(gb_s)}});
+                   {"tokens_s", rounded(tokens_s)}});
+    result.update(drafts_any ? Json{{"draft_tokens", drafts}} : Json{{"gb_s", rounded(gb_s)}});
     print_json(result);
   } else {
-    print_line(fmt::format("decode {}, batch {}, context {}: {:.3f} ms a step, {:.1f} tokens/s, {:.1f} GB/s",
-                           source.name(), options.batch, measured_context, seconds * 1e3, tokens_s, gb_s));
+    print_line(fmt::format("decode {}, batch {}, context {}: {:.3f} ms {}", source.name(), options.batch,
+                           measured_context, seconds * 1e3,
+                           drafts_any ? fmt::format("a round of {} drafts", drafts)
+                                      : fmt::format("a step, {:.1f} tokens/s, {:.1f} GB/s", tokens_s, gb_s)));
   }
   if (options.profile) print_profile(runner, measured_context, options.json);
 }

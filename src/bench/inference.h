@@ -16,6 +16,7 @@ struct InferenceBenchOptions {
   int64_t length = 512;     // Of each prompt, or of the context that each decode reads.
   int64_t step_tokens = 0;  // For prefill, as in EngineOptions.
   SamplingOverrides sampling{.seed = 0};
+  DraftOptions draft;
   bool json = false;
   bool profile = false;
 };

@@ -44,7 +44,8 @@ Op decode_attention(Workload& work, const Shape& shape) {
                    .page_table = batch.pages.front().table,
                    .out = work.output(batch.rows(), heads.q_width()),
                    .heads = heads,
-                   .scale = 1 / std::sqrt(static_cast<float>(heads.dim))};
+                   .scale = 1 / std::sqrt(static_cast<float>(heads.dim)),
+                   .kind = StepKind::decode};
 }
 
 // Sequences, key heads, value heads, length, head dimension. All from the convolution to the gated norm.

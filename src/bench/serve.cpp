@@ -201,8 +201,9 @@ void run_serve_bench(const ServeBenchOptions& options) {
   allow_many_files();
   if (!options.url.empty()) return measure(options, options.url, kLeastVocabulary, {{"url", options.url}});
   const ModelSource source = ModelSource::open_or_preset(options.model, options.arch);
-  Generator::run(source, {options.device, options.prompt_tokens + options.reply_tokens, options.engine},
-                 Ranks(), [&](Generator& generator) { serve_and_measure(options, source, generator); });
+  Generator::run(
+      source, {options.device, options.prompt_tokens + options.reply_tokens, options.engine, options.draft},
+      Ranks(), [&](Generator& generator) { serve_and_measure(options, source, generator); });
 }
 
 }  // namespace tonic

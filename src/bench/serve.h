@@ -15,6 +15,7 @@ struct ServeBenchOptions {
   std::string arch;
   DeviceOptions device;
   EngineOptions engine;
+  DraftOptions draft;
 
   // or a server that is running.
   std::string url;

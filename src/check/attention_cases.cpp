@@ -114,7 +114,8 @@ void sink_grad(Rig& rig, Heads heads, int64_t rows) {
 void paged_attention(Rig& rig, Heads heads, int window, bool fp8_cache) {
   constexpr int kSequences = 3;
   constexpr int kPagesEach = 21;
-  const std::vector<std::array<int, kSequences>> steps = {{5, 63, 190}, {1, 1, 1}, {1, 70, 131}, {1, 1, 1}};
+  const std::vector<std::array<int, kSequences>> steps = {
+      {5, 63, 190}, {1, 1, 1}, {1, 70, 121}, {16, 1, 7}, {1, 1, 1}};
   const Tensor cache =
       rig.poisoned(fp8_cache ? DType::fp8 : rig.dtype(), kSequences * kPagesEach, heads.page_elements());
   const Tensor rotary = rig.floats(rig.wide(), kPagesEach * kPageTokens, heads.dim, 0.7);
@@ -147,7 +148,9 @@ void paged_attention(Rig& rig, Heads heads, int window, bool fp8_cache) {
                        .heads = heads,
                        .scale = scale_for(heads),
                        .window = window,
-                       .sinks = sinks_for(rig, heads, window)});
+                       .sinks = sinks_for(rig, heads, window),
+                       .kind = batch.kind,
+                       .queries = batch.queries});
   }
 }
 

@@ -60,6 +60,8 @@ class CachedSequence {
     op.tiles = batch.tiles;
     op.tile_count = batch.tile_count;
     op.page_table = batch.pages.front().table;
+    op.kind = batch.kind;
+    op.queries = batch.queries;
     const std::string name = fmt::format("a step of {} sequences", pieces.size());
     rig_.emit(
         Gather{.table = op_.out, .indices = rows, .out = rig_.output(name, batch.rows(), queries_.cols)});
@@ -149,8 +151,12 @@ void emit_attention_steps(Rig& rig, const Heads& heads, int window, bool fp8_cac
   sequence.add_step({{1, 33}, {129, length}, {1, length - 1}, {20, 27}});
   sequence.add_step({{1, length}});
   sequence.add_step({{1, 1}, {1, 16}, {1, 17}, {1, 128}, {1, 129}, {1, length / 4}, {1, length / 2}});
+  sequence.add_step({{2, length}});
+  sequence.add_step({{8, 131}, {1, length / 2}, {kMostQueries, length}});
   std::vector<std::pair<int, int>> many;
   for (const double end : rig.random_ids(80, length)) many.emplace_back(1, static_cast<int>(end) + 1);
+  sequence.add_step(many);
+  for (auto& [count, end] : many) count = std::min(end, 1 + end % 5);
   sequence.add_step(many);
 }
 

@@ -135,16 +135,19 @@ std::vector<double> Rig::random_ids(int64_t count, int64_t bound) {
 BatchInputs Rig::batch(const std::vector<Piece>& pieces) {
   int64_t rows = 0;
   int64_t pages = 0;
+  int64_t longest = 0;
   for (const Piece& piece : pieces) {
     rows += std::ssize(piece.tokens);
     pages = std::max(pages, std::ssize(piece.pages));
+    longest = std::max(longest, std::ssize(piece.tokens));
   }
   Pool& pool = pools_.emplace_back(backend_);
   Batch batch = pages == 0 ? Batch(pool, rows, {.spans = true})
                            : Batch(pool, rows, std::ssize(pieces), pages * kPageTokens, {.has_states = true});
   pool.allocate();
   batch.upload(backend_, pieces, rows);
-  return batch.inputs(rows, std::ssize(pieces));
+  if (pages == 0 || longest > kMostQueries) return batch.inputs(rows, std::ssize(pieces));
+  return batch.inputs(rows, std::ssize(pieces), longest == 1 ? StepKind::decode : StepKind::verify, longest);
 }
 
 Tensor Rig::expect(const std::string& name, const Tensor& tensor, int roundings, DType rounded_to) {

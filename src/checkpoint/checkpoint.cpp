@@ -7,6 +7,7 @@
 #include <boost/algorithm/string/erase.hpp>
 
 #include "checkpoint/centered_tables.h"
+#include "checkpoint/families/drafters.h"
 #include "checkpoint/nan_check.h"
 #include "checkpoint/regrouping.h"
 #include "core/error.h"
@@ -67,6 +68,27 @@ Checkpoint::Checkpoint(Path path, std::shared_ptr<const Adapter> adapter)
   } else {
     open_folder();
   }
+  find_parts();
+}
+
+Checkpoint::Checkpoint(Path path, ModelConfig config, TensorFiles files)
+    : path_(std::move(path)), config_(std::move(config)), files_(std::move(files)) {
+  regroup_tensors(files_, config_);
+  find_parts();
+}
+
+std::optional<Checkpoint> Checkpoint::mtp_head() const {
+  TensorFiles::Tensors tensors = config_.carried.tensors();
+  if (!tensors.contains("mtp.fc.weight")) return std::nullopt;
+  std::erase_if(tensors, [](const auto& named) { return !named.first.starts_with("mtp."); });
+  TensorFiles files = config_.carried;
+  files.replace_tensors(std::move(tensors));
+  return Checkpoint(path_,
+                    {.family = &mtp_family(), .spec = mtp_spec(config_.spec), .schemes = config_.schemes},
+                    std::move(files));
+}
+
+void Checkpoint::find_parts() {
   for (const Parameter& parameter : ParameterTable(config_.spec)) parts_.push_back(base_parts(parameter));
   set_aside_other_tensors();
   if (adapter_) attach_adapter();
@@ -78,6 +100,7 @@ void Checkpoint::open_folder() {
   files_ = TensorFiles::of_model(path_);
   files_.rename([&](const std::string& stored) { return config_.family->usual_name(stored); });
   if (config_.family->is_multimodal() && adapter_ && is_for_text_model(*adapter_)) keep_text_model();
+  if (config_.spec.drafter) settle_drafter_tables(config_.spec, files_);
   regroup_tensors(files_, config_);
   if (config_.spec.tied_head) settle_tied_head();
 }

@@ -18,6 +18,9 @@ class Checkpoint {
   // With an adapter, the weights are read as if it had been merged into them.
   explicit Checkpoint(Path path, std::shared_ptr<const Adapter> adapter = {});
 
+  // The drafter among the tensors that it carries, if there is one.
+  std::optional<Checkpoint> mtp_head() const;
+
   const Path& path() const { return path_; }
   const std::optional<GgufModel>& gguf() const { return gguf_; }
   int64_t file_bytes() const { return files_.file_bytes(); }
@@ -53,7 +56,10 @@ class Checkpoint {
     void read(int64_t first_row, int64_t rows, float* values, ThreadPool& threads) const;
   };
 
+  Checkpoint(Path path, ModelConfig config, TensorFiles files);
+
   void open_folder();
+  void find_parts();
   void keep_text_model();
   std::vector<Part> base_parts(const Parameter& parameter) const;
   void settle_tied_head();

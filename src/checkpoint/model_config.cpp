@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "checkpoint/families/drafters.h"
 #include "core/error.h"
 
 namespace tonic {
@@ -89,7 +90,7 @@ ModelConfig read_multimodal_config(const Family& named, const Json& json, Config
 
 ModelConfig read_model_fields(const Family& family, ConfigReader& fields) {
   ModelConfig config{.family = &family, .spec = family.read_spec(fields)};
-  fields.support_only("is_causal", "true");
+  if (!config.spec.drafter) fields.support_only("is_causal", "true");
   for (const char* key : {"sliding_window", "attention_chunk_size", "clip_qkv"}) {
     if (!fields.was_read(key)) fields.support_only(key, "null");
   }
@@ -129,7 +130,9 @@ ModelConfig read_model_config(const Path& folder) {
   const Path path = folder / "config.json";
   const Json json = read_json(path);
   ConfigReader fields(json, path.string());
-  const Family& family = find_family(fields.text("model_type"), path.string() + ": model_type");
+  const Family* const drafter = find_drafter_family(fields);
+  const Family& family =
+      drafter != nullptr ? *drafter : find_family(fields.text("model_type"), path.string() + ": model_type");
   fields.notes().clear();
   ModelConfig config = family.is_multimodal() ? read_multimodal_config(family, json, fields, folder)
                                               : read_model_fields(family, fields);

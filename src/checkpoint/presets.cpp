@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
+#include "checkpoint/families/drafters.h"
 #include "core/error.h"
 #include "core/sizes.h"
 
@@ -126,6 +127,38 @@ ModelConfig preset_config(std::string_view name, const Family& family, const Jso
     const bool fits = parameter.routed && parameter.cols % kMxfp4.group_cols == 0;
     return fits && find_preset(name).mxfp4_experts ? kMxfp4 : Encoding{};
   });
+  return config;
+}
+
+// The taps are spread evenly from the first layer's output to the last's. The mask token is one that is least
+// likely to have a meaning already.
+ModelConfig block_drafter_config(const ModelSpec& target, const BlockDrafterSize& size) {
+  constexpr int64_t kTaps = 5;
+  const AttentionSpec& attention = attentions_of(target).front();
+  const FeedForwardSpec& feed_forward = target.layers.back().feed_forward;
+  const int64_t layers = std::ssize(target.layers);
+  const int64_t taps = std::min(kTaps, layers);
+  std::vector<int64_t> tapped;
+  for (int64_t tap = 1; tap <= taps; ++tap) tapped.push_back(tap * layers / taps - 1);
+  const Json json = {
+      {"vocab_size", target.vocabulary},
+      {"hidden_size", target.hidden},
+      {"intermediate_size", feed_forward.router ? 3 * target.hidden : feed_forward.intermediate},
+      {"num_hidden_layers", size.layers},
+      {"num_attention_heads", attention.heads},
+      {"num_key_value_heads", attention.kv_heads},
+      {"head_dim", attention.head_dim},
+      {"max_position_embeddings", target.context},
+      {"rope_theta", 1e6},
+      {"block_size", size.block},
+      {"target_layer_ids", tapped},
+      {"mask_token_id", target.vocabulary - 1},
+      {"markov_rank", size.markov_rank}};
+  ConfigReader fields(json, "the drafter");
+  ModelConfig config = read_model_fields(dspark_family(), fields);
+  config.spec.drafter->has_embedding = config.spec.drafter->has_head = true;
+  config.other_fields = std::make_shared<const Json>(Json{
+      {"num_target_layers", layers}, {"markov_head_type", "vanilla"}, {"enable_confidence_head", false}});
   return config;
 }
 

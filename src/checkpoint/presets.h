@@ -22,4 +22,14 @@ const Family& preset_family(std::string_view name);
 ModelConfig preset_config(std::string_view name, const Family& family, const Json* overrides = nullptr,
                           const std::string& origin = "the preset");
 
+// The sizes of a DSpark drafter, as published. Its layers have its target's widths.
+struct BlockDrafterSize {
+  int64_t layers = 5;
+  int64_t block = 7;
+  int64_t markov_rank = 256;
+};
+
+// It has an embedding and a head, as the published ones do.
+ModelConfig block_drafter_config(const ModelSpec& target, const BlockDrafterSize& size);
+
 }  // namespace tonic

@@ -1,5 +1,7 @@
 #include "core/sizes.h"
 
+#include <algorithm>
+#include <bit>
 #include <span>
 
 #include "core/error.h"
@@ -14,6 +16,11 @@ std::string with_unit(double value, double base, std::span<const char* const> un
 }
 
 }  // namespace
+
+int64_t round_up_to_bits(int64_t value, int bits) {
+  const int width = static_cast<int>(std::bit_width(static_cast<uint64_t>(value)));
+  return round_up(value, int64_t{1} << std::max(width - bits, 0));
+}
 
 int64_t checked_sum(std::initializer_list<int64_t> terms) {
   int64_t sum = 0;

@@ -16,6 +16,9 @@ TONIC_PORTABLE constexpr int64_t round_up(int64_t value, int64_t multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+// To a number of at most `bits` significant bits.
+int64_t round_up_to_bits(int64_t value, int bits);
+
 // Arithmetic on sizes that come from users or files. Throws on overflow.
 int64_t checked_sum(std::initializer_list<int64_t> terms);
 int64_t checked_product(std::initializer_list<int64_t> factors);

@@ -18,6 +18,9 @@ struct EngineCounters {
   int64_t prompt_tokens = 0;         // Of the requests that have begun to run.
   int64_t cached_prompt_tokens = 0;  // Those of them that the prefix cache held.
   int64_t generated_tokens = 0;
+  int64_t draft_rounds = 0;  // Times that a sequence has had drafts verified.
+  int64_t drafted_tokens = 0;
+  int64_t accepted_tokens = 0;
 };
 
 }  // namespace tonic

@@ -23,6 +23,7 @@ void generate(Runner& runner, Scheduler& scheduler, int64_t count,
     while (scheduler.can_plan()) runner.start(scheduler.plan());
     for (const Update& update : scheduler.advance(runner.finish())) {
       if (update.failure) std::rethrow_exception(update.failure);
+      if (!unfinished.contains(update.request)) continue;
       const bool goes_on = on_update(update);
       if (!goes_on) scheduler.cancel(update.request);
       if (!goes_on || update.finish != Finish::none) unfinished.erase(update.request);

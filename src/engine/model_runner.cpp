@@ -9,11 +9,7 @@
 namespace tonic {
 namespace {
 
-// Rounds up to a number of at most `bits` significant bits.
-int64_t bucket(int64_t count, int bits) {
-  const int width = static_cast<int>(std::bit_width(static_cast<uint64_t>(count)));
-  return round_up(count, int64_t{1} << std::max(width - bits, 0));
-}
+constexpr int kRowBits = 4;
 
 // All but the pages. A CPU is at full speed on a few hundred tokens, but those take long enough to stall a
 // stream, so it takes fewer while there are any.
@@ -34,7 +30,10 @@ Limits step_limits(const Model& model, const CacheLayout& layout, const EngineOp
           .prompt_tokens_beside_replies = on_host && options.step_tokens == 0 ? kHostTokensBesideReplies : 0,
           .groups = layout.groups,
           .caches_prefixes = options.prefix_cache,
-          .overlaps_steps = !on_host};
+          .overlaps_steps = !on_host,
+          .drafts = {.on_host = options.drafts_on_host,
+                     .fixed = static_cast<int32_t>(options.fixed_drafts),
+                     .cheap_rows = on_host ? 12 : 128}};
 }
 
 // What the engine may take of a GPU, beside the weights.
@@ -54,7 +53,8 @@ int64_t cache_budget(const Model& model, const EngineOptions& options, int64_t w
 // that is too little, fewer sequences run at once.
 void fit_state_slots(const EngineOptions& options, int64_t slot_bytes, int64_t budget, Limits& limits) {
   constexpr int64_t kFewestSnapshots = 4;
-  const int64_t snapshots = limits.caches_prefixes ? std::max(limits.sequences, kFewestSnapshots) : 0;
+  const bool needs_spares = limits.caches_prefixes || limits.drafts.any();
+  const int64_t snapshots = needs_spares ? std::max(limits.sequences, kFewestSnapshots) : 0;
   const int64_t fitting = budget / (options.cache_tokens > 0 ? 1 : 2) / slot_bytes;
   limits.state_slots =
       std::clamp<int64_t>(fitting, std::min<int64_t>(snapshots + 1, 2), limits.sequences + snapshots);
@@ -99,23 +99,32 @@ int64_t longest_that_fits(const Limits& limits) {
 
 }  // namespace
 
-ModelRunner::ModelRunner(const Model& model, const EngineOptions& options)
+ModelRunner::ModelRunner(const Model& model, const EngineOptions& options, const Model* drafter)
     : model_(model),
       backend_(model.backend()),
       layout_(model, options.fp8_cache),
       limits_(step_limits(model, layout_, options)),
       pool_(backend_),
-      exchange_(backend_, pool_, limits_) {
+      drafter_(drafter != nullptr ? std::make_unique<Drafter>(*drafter, model, layout_, pool_, limits_)
+                                  : nullptr),
+      exchange_(backend_, pool_, limits_, drafter_ ? drafter_->needs_of_target_batch() : Batch::Extras{}) {
   arena_bytes_ = largest_arena();
   if (options.step_tokens == 0) shrink_steps(gpu_share(model, options));
   const int64_t working_bytes = pool_.bytes() + arena_bytes_;
   if (limits_.groups.has_states)
-    fit_state_slots(options, layout_.slot_bytes(), cache_budget(model, options, working_bytes), limits_);
-  limits_.pages = cache_pages(model, options, limits_, layout_.page_bytes(), working_bytes + state_bytes());
+    fit_state_slots(options, slot_bytes(), cache_budget(model, options, working_bytes), limits_);
+  limits_.pages = cache_pages(model, options, limits_, page_bytes(), working_bytes + state_bytes());
   limits_.context = longest_that_fits(limits_);
-  cache_.emplace(pool_, layout_, limits_.pages, limits_.state_slots);
+  caches_ = declare_caches(pool_, limits_.pages, limits_.state_slots);
   pool_.allocate();
+  if (drafter_) drafter_->upload_constants();
   arena_ = backend_.allocate(arena_bytes_);
+}
+
+ModelRunner::Caches ModelRunner::declare_caches(Pool& pool, int64_t pages, int64_t slots) const {
+  Caches caches{KvCache(pool, layout_, pages, slots)};
+  if (drafter_) caches.drafter.emplace(pool, drafter_->layout(), pages, slots);
+  return caches;
 }
 
 // On a small card, the KV cache makes better use of memory than the activations of a long step do.
@@ -130,50 +139,89 @@ void ModelRunner::shrink_steps(int64_t bytes) {
 }
 
 void ModelRunner::start(const Step& step) {
-  latest_ = shape_for(step.rows, std::ssize(step.pieces), std::ssize(step.controls));
+  latest_ = shape_of(step);
   latest_.adjusts = !step.adjustments.empty();
   if (latest_.adjusts) upload_adjustments(step, latest_.outputs);
   const Executable& program = program_for(latest_);
-  exchange_.send(step, latest_.rows, latest_.outputs);
+  if (step.drafts > 0) {
+    exchange_.expect_drafts(std::ssize(step.pieces) * step.drafts);
+    drafter_->send(step, drafter_->shape_of(step));
+  } else {
+    exchange_.send(step, latest_.rows, latest_.outputs);
+  }
   program.run();
   exchange_.request_tokens();
 }
 
-// Rows cost a whole pass, so they are padded by an eighth at most. The other two cost little, and round to a
-// power of two. Kernels take as many sequences as rows to mean one token of each, so no other step has that.
-ModelRunner::Shape ModelRunner::shape_for(int64_t rows, int64_t sequences, int64_t outputs) const {
-  constexpr int kRowBits = 4;
-  if (rows == sequences) {
-    const int64_t padded = std::min(bucket(rows, kRowBits), limits_.sequences);
-    return {padded, padded, padded};
-  }
-  const int64_t padded = std::min(bucket(rows, kRowBits), limits_.step_tokens);
-  return {.rows = padded,
-          .sequences = std::min({bucket(sequences, 1), limits_.sequences, padded - 1}),
-          .outputs = std::min({bucket(outputs, 1), limits_.step_outputs, padded})};
+StepOutputs ModelRunner::finish() {
+  StepOutputs outputs{exchange_.receive()};
+  const auto now = std::chrono::steady_clock::now();
+  const std::chrono::duration<double> elapsed = now - std::exchange(finished_at_, now);
+  if (untimed_steps_ == 0) outputs.seconds = elapsed.count();
+  untimed_steps_ = std::max(untimed_steps_ - 1, 0);
+  return outputs;
 }
 
-Executable ModelRunner::build(const Shape& shape, const KvCache& cache) const {
-  return {backend_, serving_program(model_, exchange_.batch().inputs(shape.rows, shape.sequences), cache,
-                                    exchange_.head(shape.outputs), shape.adjusts ? &adjustments_ : nullptr)};
+// Rows cost a whole pass, so they are padded by an eighth at most. The other sizes cost little, and round to
+// a power of two. So do a GPU's first few rows, which take less time than building a graph for each count
+// would.
+ModelRunner::Shape ModelRunner::shape_of(const Step& step) const {
+  const int64_t sequences = std::ssize(step.pieces);
+  if (step.drafts > 0) return drafter_shape(drafter_->shape_of(step));
+  if (step.kind == StepKind::prefill) return prefill_shape(step.rows, sequences, std::ssize(step.controls));
+  if (step.kind == StepKind::decode) {
+    const int64_t padded = std::min(round_up_to_bits(step.rows, kRowBits), limits_.sequences);
+    return {padded, padded, padded, StepKind::decode};
+  }
+  const bool rows_are_cheap = !backend_.info().is_host && step.rows <= 2 * kMostQueries;
+  const int64_t rows =
+      std::min(round_up_to_bits(step.rows, rows_are_cheap ? 1 : kRowBits), limits_.step_tokens);
+  int64_t longest = 0;
+  for (const Piece& piece : step.pieces) longest = std::max(longest, std::ssize(piece.tokens));
+  return {rows, std::min(round_up_to_bits(sequences, 1), limits_.sequences),
+          std::min(rows, limits_.step_outputs), StepKind::verify, round_up_to_bits(longest, 1)};
+}
+
+ModelRunner::Shape ModelRunner::drafter_shape(const Drafter::Shape& own) {
+  return {own.rows, own.sequences, own.sequences * own.drafts, StepKind::verify, 1, false, own.drafts};
+}
+
+ModelRunner::Shape ModelRunner::prefill_shape(int64_t rows, int64_t sequences, int64_t outputs) const {
+  const int64_t padded = std::min(round_up_to_bits(rows, kRowBits), limits_.step_tokens);
+  return {.rows = padded,
+          .sequences = std::min({round_up_to_bits(sequences, 1), limits_.sequences, padded}),
+          .outputs = std::min({round_up_to_bits(outputs, 1), limits_.step_outputs, padded})};
+}
+
+Executable ModelRunner::build(const Shape& shape, const Caches& caches) const {
+  if (shape.drafts > 0) {
+    const Drafter::Shape own{shape.sequences, shape.rows, shape.drafts};
+    return {backend_, drafter_->program(own, *caches.drafter, exchange_.drafts(shape.outputs))};
+  }
+  const auto drafter = drafter_ ? std::optional(drafter_->state(*caches.drafter)) : std::nullopt;
+  const BatchInputs batch = exchange_.batch().inputs(shape.rows, shape.sequences, shape.kind, shape.queries);
+  return {backend_, serving_program(model_, batch, caches.own, exchange_.head(shape.outputs),
+                                    shape.adjusts ? &adjustments_ : nullptr, drafter ? &*drafter : nullptr)};
 }
 
 int64_t ModelRunner::largest_arena() const {
   Pool never_allocated(backend_);
-  const KvCache cache(never_allocated, layout_, 1, 1);
-  const auto arena_for = [&](int64_t rows, int64_t sequences) {
-    return build(shape_for(rows, sequences, limits_.step_outputs), cache).arena_bytes();
-  };
-  const int64_t most_beside_a_prompt = std::clamp<int64_t>(limits_.step_tokens - 1, 1, limits_.sequences);
-  return std::max(arena_for(limits_.step_tokens, most_beside_a_prompt),
-                  arena_for(limits_.sequences, limits_.sequences));
+  const Caches caches = declare_caches(never_allocated, 1, 1);
+  const int64_t sequences = limits_.sequences;
+  std::vector<Shape> shapes = {prefill_shape(limits_.step_tokens, sequences, limits_.step_outputs),
+                               {sequences, sequences, sequences, StepKind::decode}};
+  if (drafter_) shapes.push_back(drafter_shape(drafter_->largest_shape()));
+  int64_t largest = 0;
+  for (const Shape& shape : shapes) largest = std::max(largest, build(shape, caches).arena_bytes());
+  return largest;
 }
 
 const Executable& ModelRunner::program_for(const Shape& shape) {
   constexpr size_t kMaxPrograms = 256;
   auto found = programs_.find(shape);
   if (found == programs_.end()) {
-    Executable executable = build(shape, *cache_);
+    Executable executable = build(shape, *caches_);
+    untimed_steps_ = 2;
 
     // A smaller shape can need more than the largest, where its kernels use a workspace to fill the device.
     if (executable.any_rank_recaptures(executable.arena_bytes() > arena_bytes_)) {
@@ -189,7 +237,7 @@ const Executable& ModelRunner::program_for(const Shape& shape) {
     }
 
     executable.bind(arena_.get());
-    if (shape.decodes()) executable.capture();
+    if (shape.kind != StepKind::prefill) executable.capture();
     found = programs_.emplace(shape, CachedProgram{std::move(executable)}).first;
   }
   found->second.last_step = ++steps_;

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <chrono>
 #include <compare>
 #include <map>
 #include <memory>
 #include <optional>
 #include <vector>
 
+#include "engine/drafter.h"
 #include "engine/runner.h"
 #include "engine/step_exchange.h"
 #include "model/serving.h"
@@ -25,21 +27,24 @@ struct EngineOptions {
   bool prefix_cache = true;
   bool fp8_cache = false;
   int sharers = 1;  // Processes that divide the device's free memory.
+
+  bool drafts_on_host = false;  // These two as in DraftLimits.
+  int64_t fixed_drafts = 0;
 };
 
 // Runs steps on a model's device. Programs are static, so each step is padded to one of a few shapes, whose
 // programs are built on first use and share one arena.
 class ModelRunner final : public Runner {
  public:
-  // The model is allocated, and outlives the runner. Throws if there is no room beside it for a KV cache.
-  ModelRunner(const Model& model, const EngineOptions& options);
+  // The models are allocated, and outlive the runner. Throws if there is no room beside them for a KV cache.
+  ModelRunner(const Model& model, const EngineOptions& options, const Model* drafter = nullptr);
 
   const Limits& limits() const override { return limits_; }
   void start(const Step& step) override;
-  std::vector<Token> finish() override { return exchange_.receive(); }
+  StepOutputs finish() override;
 
-  int64_t cache_bytes() const { return limits_.pages * layout_.page_bytes(); }
-  int64_t state_bytes() const { return limits_.state_slots * layout_.slot_bytes(); }
+  int64_t cache_bytes() const { return limits_.pages * page_bytes(); }
+  int64_t state_bytes() const { return limits_.state_slots * slot_bytes(); }
 
   // The latest step's program. Running it again repeats that step, if the one before had as many outputs.
   const Executable& latest_program() const { return programs_.at(latest_).executable; }
@@ -49,9 +54,11 @@ class ModelRunner final : public Runner {
     int64_t rows;
     int64_t sequences;
     int64_t outputs;
+    StepKind kind = StepKind::prefill;
+    int64_t queries = 1;
     bool adjusts = false;
+    int64_t drafts = 0;  // Unless zero, it is the drafter's.
 
-    bool decodes() const { return rows == sequences; }
     auto operator<=>(const Shape&) const = default;
   };
 
@@ -60,8 +67,23 @@ class ModelRunner final : public Runner {
     int64_t last_step = 0;
   };
 
-  Shape shape_for(int64_t rows, int64_t sequences, int64_t outputs) const;
-  Executable build(const Shape& shape, const KvCache& cache) const;
+  struct Caches {
+    KvCache own;
+    std::optional<KvCache> drafter;
+  };
+
+  int64_t page_bytes() const {
+    return layout_.page_bytes() + (drafter_ ? drafter_->layout().page_bytes() : 0);
+  }
+  int64_t slot_bytes() const {
+    return layout_.slot_bytes() + (drafter_ ? drafter_->layout().slot_bytes() : 0);
+  }
+  Caches declare_caches(Pool& pool, int64_t pages, int64_t slots) const;
+
+  Shape shape_of(const Step& step) const;
+  static Shape drafter_shape(const Drafter::Shape& own);
+  Shape prefill_shape(int64_t rows, int64_t sequences, int64_t outputs) const;
+  Executable build(const Shape& shape, const Caches& caches) const;
   int64_t largest_arena() const;
   void shrink_steps(int64_t bytes);
   const Executable& program_for(const Shape& shape);
@@ -75,8 +97,9 @@ class ModelRunner final : public Runner {
   Limits limits_;
 
   Pool pool_;
+  std::unique_ptr<Drafter> drafter_;
   StepExchange exchange_;
-  std::optional<KvCache> cache_;
+  std::optional<Caches> caches_;
 
   // Made on first use and grown as needed, since the most that penalties could take is far more than they do.
   std::unique_ptr<Pool> adjustment_pool_;
@@ -87,6 +110,9 @@ class ModelRunner final : public Runner {
   std::map<Shape, CachedProgram> programs_;
   Shape latest_{};
   int64_t steps_ = 0;
+
+  std::chrono::steady_clock::time_point finished_at_;
+  int untimed_steps_ = 0;  // Whose times will include building a program.
 };
 
 }  // namespace tonic

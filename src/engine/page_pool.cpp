@@ -68,6 +68,7 @@ int64_t PagePool::furthest_end(const Lease& lease) {
 StateSlots PagePool::advance_state(Lease& lease, int64_t begin, int64_t end) {
   constexpr int64_t kLongPiece = 256;
   if (!groups_.has_states) return {};
+  if (lease.spare != kNoBlock) return draft_states(lease);
   StateSlots slots{.read = lease.slot, .write = lease.slot};
   if (lease.resumed != kNoBlock)
     held_slots_.push_back({slots.read = std::exchange(lease.resumed, kNoBlock), false});
@@ -122,6 +123,39 @@ bool PagePool::grow(Lease& lease, int64_t length) {
   return true;
 }
 
+// Within a chunk, a slot only notes each position's inputs, and later ones can replace those of a draft.
+int64_t PagePool::grow_for_drafts(Lease& lease, int64_t length) {
+  const int64_t places = (std::ssize(lease.pages) + available_pages()) / groups_.count();
+  length = std::min(length, places * kPageTokens);
+  if (const int64_t chunk_end = round_up(lease.in_slot + 1, SequenceSpan::kChunk);
+      groups_.has_states && length >= chunk_end) {
+    if (slots_.available() > 0) {
+      lease.spare = slots_.take(tree_);
+    } else {
+      length = chunk_end - 1;
+    }
+  }
+  grow(lease, length);
+  return length;
+}
+
+StateSlots PagePool::draft_states(const Lease& lease) {
+  return {.read = lease.slot, .write = lease.spare != kNoBlock ? lease.spare : lease.slot};
+}
+
+int64_t PagePool::keep(Lease& lease, int64_t kept, int64_t computed) {
+  for (; std::ssize(lease.pages) > ceil_div(kept + 1, kPageTokens) * groups_.count(); lease.pages.pop_back())
+    pages_.release(lease.pages.back());
+  if (!groups_.has_states) return kept;
+  if (lease.spare == kNoBlock) return lease.in_slot = kept;
+  if (computed > lease.in_slot && kept / SequenceSpan::kChunk == computed / SequenceSpan::kChunk) {
+    std::swap(lease.slot, lease.spare);
+    lease.in_slot = kept;
+  }
+  slots_.release(std::exchange(lease.spare, kNoBlock));
+  return lease.in_slot;
+}
+
 // Where another sequence has already offered the same tokens, this one's page stays its own.
 void PagePool::publish(Lease& lease, std::span<const int32_t> tokens) {
   identify(lease, tokens);
@@ -148,7 +182,7 @@ void PagePool::end(Lease& lease) {
   }
   if (const int64_t places = lease.in_slot / kPageTokens; places > 0 && places <= std::ssize(lease.prefixes))
     slots_.publish(lease.slot, lease.prefixes[places - 1], lease.prefixes[places - 1]->snapshot);
-  for (const int32_t slot : {lease.resumed, lease.slot}) {
+  for (const int32_t slot : {lease.resumed, lease.spare, lease.slot}) {
     if (slot != kNoBlock) slots_.release(slot);
   }
   for (PrefixTree::Prefix* const prefix : lease.prefixes) tree_.release(prefix);

@@ -23,6 +23,7 @@ struct Lease {
 
   // With recurrent layers.
   int32_t slot = kNoBlock;
+  int32_t spare = kNoBlock;        // Takes the state while drafts are verified, if they may end a chunk.
   int32_t resumed = kNoBlock;      // The snapshot that its first piece is to read.
   int64_t in_slot = 0;             // How many of its tokens the slot has taken in.
   std::vector<int64_t> landmarks;  // The positions to come at which a snapshot is wanted, the last first.
@@ -56,6 +57,17 @@ class PagePool {
 
   // Extends the lease to `length` tokens, if enough pages are available.
   bool grow(Lease& lease, int64_t length);
+
+  // Makes room for drafts, up to `length` tokens or as near to that as it can, and returns the length.
+  int64_t grow_for_drafts(Lease& lease, int64_t length);
+
+  // The slots for a piece that the model has yet to verify.
+  static StateSlots draft_states(const Lease& lease);
+
+  // Of the `computed` tokens only the first `kept` were verified. Gives back the pages of the rest, and
+  // returns how many tokens the lease now holds. That is fewer than `kept` if a rejected draft ended a chunk
+  // of recurrent state: the piece then did no lasting work, and the next must repeat its accepted tokens.
+  int64_t keep(Lease& lease, int64_t kept, int64_t computed);
 
   // A piece takes at most one snapshot, so it must end by this position.
   static int64_t furthest_end(const Lease& lease);

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/drafts.h"
 #include "model/cache_groups.h"
 
 namespace tonic {
@@ -81,13 +82,15 @@ enum class Finish : uint8_t {
   error,   // It cannot go on. Other requests are unaffected.
 };
 
-// What one step gave a request. Each token is reported once, in order.
+// What a step gave a request. Each token is reported once, in order. An update has at most one token of the
+// reply, which comes last, so a step that accepts drafts gives several.
 struct Update {
   RequestId request;
   std::vector<Token> tokens;
   Finish finish = Finish::none;
   int64_t cached_tokens = 0;   // How many of the prompt's tokens came from the prefix cache.
   std::exception_ptr failure;  // With Finish::error.
+  bool was_drafted = false;
 };
 
 // The sizes that an engine is built for, with sequences <= step_outputs <= step_tokens.
@@ -106,6 +109,7 @@ struct Limits {
   int64_t state_slots = 0;  // With recurrent layers: one for each running sequence, and snapshots.
   bool caches_prefixes = true;
   bool overlaps_steps = false;  // The device runs a step while the host prepares the next.
+  DraftLimits drafts;
 };
 
 // Whether any of its settings takes AdjustLogits.

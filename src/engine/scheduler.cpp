@@ -15,20 +15,15 @@ namespace {
 constexpr int64_t kShares = 16;               // Of the slots. See FairQueue.
 constexpr int64_t kMaskWorkInAStep = 50'000;  // For one group, in the Matcher's steps: a few milliseconds.
 
-// A logit processor is the one part of a request whose memory its client chooses.
-void end_if_out_of_memory(Sequence& sequence, const auto& process) {
-  try {
-    process();
-  } catch (const std::bad_alloc&) {
-    sequence.logit_processor.reset();
-    sequence.failure = std::current_exception();
-  }
-}
-
 }  // namespace
 
 Scheduler::Scheduler(const Limits& limits)
-    : limits_(limits), pages_(limits), queue_(std::max<int64_t>(limits.sequences / kShares, 1)) {}
+    : limits_(limits),
+      pages_(limits),
+      queue_(std::max<int64_t>(limits.sequences / kShares, 1)),
+      proposer_(limits) {
+  joined_tokens_.reserve(limits.step_tokens);  // Pieces point into it.
+}
 
 void Scheduler::add(RequestId id, Request request, std::optional<GroupId> group) {
   check(request, limits_);
@@ -76,10 +71,12 @@ EngineCounters Scheduler::counters() const {
   return counters;
 }
 
-// A logit processor needs each token on the host before the next. A step that preempts might be empty.
+// A logit processor needs each token on the host before the next, and how far a sequence with drafts has come
+// is known only once they are verified. A step that preempts might be empty.
 bool Scheduler::can_plan() const {
   if (unfinished_steps() == 0) return !idle();
   if (unfinished_steps() > 1 || !limits_.overlaps_steps) return false;
+  if (latest().ends_round || expects_drafts_) return false;
   bool any_goes_on = false;
   int64_t new_pages = 0;
   for (const Sequence& sequence : running_) {
@@ -92,14 +89,91 @@ bool Scheduler::can_plan() const {
 }
 
 int64_t Scheduler::pages_to_compute(const Sequence& sequence, int64_t tokens) const {
-  return ceil_div(sequence.computed + tokens, kPageTokens) * limits_.groups.count() -
-         std::ssize(sequence.lease.pages);
+  const int64_t pages = ceil_div(sequence.computed + tokens, kPageTokens) * limits_.groups.count();
+  return std::max<int64_t>(pages - std::ssize(sequence.lease.pages), 0);
 }
 
 const Step& Scheduler::plan() {
   step_.clear();
   step_.is_ahead = unfinished_steps() > 0;
+  if (!step_.is_ahead && latest().drafts_each == 0) propose();
+  if (step_.drafts == 0) plan_model_step();
+
+  Planned& planned = planned_[totals_.steps % 2] = {step_.kind, std::ssize(step_.pieces), 0, step_.drafts};
+  for (Sequence& sequence : running_) {
+    if (being_planned(sequence).count > 0) planned.drafts += sequence.drafts.count;
+    planned.ends_round |= sequence.is_speculating && step_.drafts == 0;
+  }
+  ++totals_.steps;
+  return step_;
+}
+
+// A prompt would share the step, and its rows leave nothing to gain.
+std::vector<Drafts> Scheduler::find_drafts() {
+  if (!limits_.drafts.any() || !std::ranges::all_of(running_, &Sequence::is_replying)) return {};
+  const RequestGroup* const next = queue_.next();
+  if (next != nullptr && std::ssize(running_) < limits_.sequences && !next->waiting.front().lacks_pages)
+    return {};
+  for (Sequence& sequence : running_) {
+    if (!prepare_logit_processor(sequence)) sequence.last_output = -1;
+  }
+  return proposer_.propose(running_);
+}
+
+// Drafts take only pages and slots that are spare, so they preempt nobody.
+void Scheduler::propose() {
+  expects_drafts_ = false;
+  const std::vector<Drafts> proposed = find_drafts();
+  const auto grows = [&](Sequence& sequence) {
+    return pages_.grow(sequence.lease, std::ssize(sequence.tokens));
+  };
+  if (proposed.empty() || !std::ranges::all_of(running_, grows)) return;
+  for (size_t index = 0; index < proposed.size(); ++index) {
+    Sequence& sequence = running_[index];
+    Drafts drafts = proposed[index];
+    if (drafts.count == 0) continue;
+    const bool by_model = drafts.source == DraftSource::model;
+    const int64_t length = std::ssize(sequence.tokens);
+    const int64_t wanted = length + std::max(drafts.count, by_model ? limits_.drafts.reach - 1 : 0);
+    const int64_t granted = pages_.grow_for_drafts(sequence.lease, wanted);
+    if (granted < wanted)
+      drafts.count = by_model ? 0 : static_cast<int>(std::max<int64_t>(granted - length, 0));
+    sequence.drafts = drafts;
+    sequence.is_speculating = true;
+    if (by_model) step_.drafts = std::max(step_.drafts, drafts.count);
+  }
+  if (step_.drafts > 0) plan_drafter_step();
+}
+
+void Scheduler::plan_drafter_step() {
+  step_.kind = StepKind::verify;
+  for (Sequence& sequence : running_) {
+    Drafts& drafts = sequence.drafts;
+    if (drafts.count == 0 || drafts.source != DraftSource::model) continue;
+    drafts.chosen_in = static_cast<int32_t>(step_.pieces.size()) * step_.drafts;
+    step_.pieces.push_back({.tokens = std::span(sequence.tokens).subspan(sequence.computed),
+                            .first_position = static_cast<int32_t>(sequence.computed),
+                            .pages = sequence.lease.pages,
+                            .states = PagePool::draft_states(sequence.lease)});
+    step_.rows += sequence.uncomputed();
+    step_.output_rows.push_back(sequence.last_output);
+    step_.controls.push_back(controls_for(sequence, std::ssize(sequence.tokens)));
+  }
+}
+
+void Scheduler::take_drafts(std::span<const Token> outputs) {
+  for (Sequence& sequence : running_) {
+    Drafts& drafts = sequence.drafts;
+    if (drafts.chosen_in < 0) continue;
+    const std::span<const Token> own = outputs.subspan(std::exchange(drafts.chosen_in, -1), drafts.count);
+    std::ranges::transform(own, drafts.tokens.begin(), &Token::id);
+  }
+}
+
+void Scheduler::plan_model_step() {
   step_budget_ = limits_.step_tokens;
+  step_.kind = StepKind::verify;
+  joined_tokens_.clear();
   overtake();
   while (step_.pieces.empty()) {  // Every group may be sitting out.
     mask_clock_ += mask_allowance();
@@ -107,8 +181,7 @@ const Step& Scheduler::plan() {
   }
   pages_.end_step();
   if (!step_.adjustments.empty()) step_.adjustments.resize(step_.controls.size());
-  ++totals_.steps;
-  return step_;
+  if (step_.rows == std::ssize(step_.pieces)) step_.kind = StepKind::decode;
 }
 
 // A group that is alone holds up only whoever may arrive meanwhile.
@@ -138,8 +211,7 @@ void Scheduler::make_way() {
 
 // A prompt that has lost its pages once is not overtaken, or newcomers could take them again and again.
 void Scheduler::overtake() {
-  const auto prompt =
-      std::ranges::find_if(running_, [](const Sequence& one) { return one.uncomputed() > 1; });
+  const auto prompt = std::ranges::find_if(running_, &Sequence::is_prefilling);
   if (prompt == running_.end() || prompt->has_lost_pages) return;
   RequestGroup* const newcomer = queue_.newcomer_with_shortest_prompt();
   if (newcomer == nullptr || 2 * std::ssize(newcomer->waiting.front().tokens) > prompt->uncomputed()) return;
@@ -173,11 +245,12 @@ bool Scheduler::admit(RequestGroup* group, Place place, int64_t promised_pages) 
     first.cached_tokens = cached;
     totals_.prompt_tokens += first.prompt_length;
     totals_.cached_prompt_tokens += *cached;
-    if (needs_logit_processor(first.request)) {
-      end_if_out_of_memory(first, [&] {
+    try {
+      if (needs_logit_processor(first.request))
         first.logit_processor =
             std::make_unique<LogitProcessor>(first.request, first.tokens, limits_.vocabulary);
-      });
+    } catch (const std::bad_alloc&) {
+      first.fail_for_memory();
     }
   }
   running_.insert(place, queue_.take(*group));
@@ -188,6 +261,10 @@ bool Scheduler::admit(RequestGroup* group, Place place, int64_t promised_pages) 
 void Scheduler::preempt(Place place) {
   pages_.end(place->lease);
   place->awaited = {};
+  place->drafts = {};
+  place->is_speculating = false;
+  place->replayed = 0;
+  place->last_output = -1;
   queue_.put_back(std::move(*place));
   running_.erase(place);
   ++totals_.preemptions;
@@ -199,7 +276,7 @@ bool Scheduler::prepare_logit_processor(Sequence& sequence) {
   int64_t& paid_at = sequence.group->masks_paid_at;
   paid_at = std::max(paid_at, mask_clock_ - mask_allowance());
   if (paid_at >= mask_clock_) return false;
-  end_if_out_of_memory(sequence, [&] { paid_at += sequence.logit_processor->prepare(); });
+  sequence.with_logit_processor([&](LogitProcessor& processor) { paid_at += processor.prepare(); });
   return true;
 }
 
@@ -207,42 +284,84 @@ bool Scheduler::prepare_logit_processor(Sequence& sequence) {
 bool Scheduler::plan_piece(Sequence& sequence) {
   const int64_t free_outputs = limits_.step_outputs - std::ssize(step_.controls);
   const bool awaits_token = sequence.awaits_token();
+  const bool is_replying = sequence.is_replying();
   const int64_t length = std::ssize(sequence.tokens) + awaits_token;
-  const int64_t unplanned = sequence.unplanned();
+  Drafts& drafts = sequence.drafts;
 
-  // The row at position p predicts the token at p + 1.
   const int64_t begin = sequence.computed;
   const bool is_last = &sequence == &running_.back();
-  const auto portion = [&](int64_t rest) { return is_last ? rest : ceil_div(rest, 2); };
-  const int64_t end =
-      std::min({length, begin + portion(step_budget_ - step_.rows), unplanned - 1 + portion(free_outputs),
-                PagePool::furthest_end(sequence.lease)});
+  const auto portion = [&](int64_t rest) { return is_last || is_replying ? rest : ceil_div(rest, 2); };
+  int64_t end =
+      std::min({length + drafts.count, begin + portion(step_budget_ - step_.rows),
+                sequence.unplanned() - 1 + portion(free_outputs), PagePool::furthest_end(sequence.lease)});
+  if (is_replying && end < length) return false;
   if (!make_room(sequence, end)) return false;
-  being_planned(sequence).first = static_cast<int32_t>(step_.controls.size());
-  for (int64_t position = unplanned; position <= end && position < sequence.end; ++position) {
-    plan_output(sequence, position, step_.rows + position - 1 - begin);
-  }
+  end = plan_outputs(sequence, end);
+  drafts.count = static_cast<int>(std::max<int64_t>(end - length, 0));
 
-  // Any token can stand in for an awaited one, which is the sequence's last output of the step before.
-  const Outputs& earlier = sequence.awaited[finished_steps_ % 2];
-  step_.pieces.push_back({.tokens = std::span(sequence.tokens).subspan(awaits_token ? 0 : begin, end - begin),
-                          .first_position = static_cast<int32_t>(begin),
-                          .pages = sequence.lease.pages,
-                          .chosen_in = awaits_token ? earlier.first + earlier.count - 1 : -1,
-                          .states = pages_.advance_state(sequence.lease, begin, end)});
+  Piece& piece = step_.pieces.emplace_back(Piece{.tokens = tokens_of_piece(sequence, end),
+                                                 .first_position = static_cast<int32_t>(begin),
+                                                 .pages = sequence.lease.pages,
+                                                 .states = pages_.advance_state(sequence.lease, begin, end)});
+  if (end < std::ssize(sequence.tokens)) piece.next_token = sequence.tokens[end];
+  if (const Outputs& earlier = sequence.awaited[finished_steps_ % 2]; awaits_token)
+    std::tie(piece.awaited, piece.chosen_in) = std::pair(1, earlier.first + earlier.count - 1);
+  if (drafts.chosen_in >= 0)
+    std::tie(piece.awaited, piece.chosen_in) = std::pair(drafts.count, drafts.chosen_in);
   step_.rows += end - begin;
   sequence.computed = end;
+  sequence.replayed = 0;
 
   // Each layer stores the whole step's keys before it attends, so a later piece of this step can read these.
   // Not so a single token's: in a step of those alone, attention reads all but its own key early.
-  if (end - begin > 1) publish(sequence);
+  if (!is_replying) step_.kind = StepKind::prefill;
+  if (!is_replying && end - begin > 1) publish(sequence);
 
-  const bool is_replying = length > sequence.prompt_length && begin == length - 1;
   if ((is_replying || (end == length && !is_last)) && limits_.prompt_tokens_beside_replies > 0) {
     step_budget_ = std::min(limits_.step_tokens, step_.rows + limits_.prompt_tokens_beside_replies);
   }
-  return (end == length || !is_last) && step_.rows < step_budget_ &&
+  return (end >= length || !is_last) && step_.rows < step_budget_ &&
          being_planned(sequence).count < free_outputs;
+}
+
+// Adds the outputs of a piece that ends at `end`. Returns that, or less if a grammar rules out a draft.
+int64_t Scheduler::plan_outputs(Sequence& sequence, int64_t end) {
+  const int64_t length = std::ssize(sequence.tokens) + sequence.awaits_token();
+  const int64_t first = sequence.unplanned();
+  Outputs& outputs = being_planned(sequence);
+  outputs.first = static_cast<int32_t>(step_.controls.size());
+
+  // The row at position p predicts the token at p + 1.
+  for (int64_t position = first; position <= end && position < sequence.end; ++position) {
+    if (position > length && sequence.logit_processor) {
+      bool goes_on = false;
+      sequence.with_logit_processor([&](LogitProcessor& processor) {
+        goes_on = processor.suppose(sequence.drafts.tokens[position - length - 1]);
+      });
+      if (!goes_on) {
+        end = position - 1;
+        break;
+      }
+    }
+    step_.output_rows.push_back(static_cast<int32_t>(step_.rows + position - 1 - sequence.computed));
+    step_.controls.push_back(controls_for(sequence, position));
+    if (sequence.logit_processor && position >= sequence.prompt_length)
+      sequence.logit_processor->add_to(step_);
+    ++outputs.count;
+  }
+  if (sequence.logit_processor) sequence.logit_processor->retract();
+  return end;
+}
+
+// Any token can stand in for one that is awaited.
+std::span<const int32_t> Scheduler::tokens_of_piece(const Sequence& sequence, int64_t end) {
+  const std::span<const int32_t> tokens = sequence.tokens;
+  const int64_t rows = end - sequence.computed;
+  if (sequence.computed == std::ssize(tokens)) return tokens.first(rows);
+  if (sequence.drafts.count == 0) return tokens.subspan(sequence.computed, rows);
+  for (const std::span<const int32_t> part : {tokens.subspan(sequence.computed), sequence.drafts.list()})
+    joined_tokens_.insert(joined_tokens_.end(), part.begin(), part.end());
+  return std::span(joined_tokens_).last(rows);
 }
 
 void Scheduler::publish(Sequence& sequence) {
@@ -262,49 +381,86 @@ bool Scheduler::make_room(Sequence& sequence, int64_t length) {
   return true;
 }
 
-void Scheduler::plan_output(Sequence& sequence, int64_t position, int64_t row) {
+SamplingControls Scheduler::controls_for(const Sequence& sequence, int64_t position) const {
   constexpr float kLowestTemperature = 1e-5F;  // Keeps logit / temperature finite.
   const Sampling& sampling = sequence.request.sampling;
   const bool greedy = sampling.temperature < kLowestTemperature || sampling.top_p == 0;
-  const bool in_prompt = position < sequence.prompt_length;
-  step_.output_rows.push_back(static_cast<int32_t>(row));
-  step_.controls.push_back({.seed = sampling.seed,
-                            .position = static_cast<int32_t>(position),
-                            .forced_token = in_prompt ? sequence.tokens[position] : -1,
-                            .temperature = greedy ? 0 : sampling.temperature,
-                            .top_p = greedy ? 1 : sampling.top_p,
-                            .top_k = sampling.top_k < limits_.vocabulary ? sampling.top_k : 0,
-                            .top_tokens = static_cast<int32_t>(
-                                std::min<int64_t>(sequence.request.alternatives, limits_.vocabulary))});
-  if (sequence.logit_processor && !in_prompt) sequence.logit_processor->add_to(step_);
-  ++being_planned(sequence).count;
+  return {.seed = sampling.seed,
+          .position = static_cast<int32_t>(position),
+          .forced_token = position < sequence.prompt_length ? sequence.tokens[position] : -1,
+          .temperature = greedy ? 0 : sampling.temperature,
+          .top_p = greedy ? 1 : sampling.top_p,
+          .top_k = sampling.top_k < limits_.vocabulary ? sampling.top_k : 0,
+          .top_tokens =
+              static_cast<int32_t>(std::min<int64_t>(sequence.request.alternatives, limits_.vocabulary))};
 }
 
-std::vector<Update> Scheduler::advance(std::vector<Token> outputs) {
-  std::vector<Update> updates;
+std::vector<Update> Scheduler::advance(StepOutputs outputs) {
   const int64_t step = finished_steps_++;
+  const Planned& planned = planned_[step % 2];
+  if (planned.drafts_each > 0) {
+    if (outputs.seconds > 0)
+      proposer_.record_drafter_step(planned.sequences, planned.drafts_each, outputs.seconds);
+    take_drafts(outputs.tokens);
+    return {};
+  }
+  if (planned.kind != StepKind::prefill && outputs.seconds > 0)
+    proposer_.record_step(planned.sequences, planned.drafts, outputs.seconds);
+
+  std::vector<Update> updates;
   for (Sequence& sequence : running_) {
-    Update update{.request = sequence.id, .cached_tokens = *sequence.cached_tokens};
     const auto [first, count] = std::exchange(sequence.awaited[step % 2], {});
-    for (Token& output : std::span(outputs).subspan(first, count)) {
-      if (!sequence.failure) update.finish = accept(sequence, std::move(output), update.tokens);
-    }
+    const int64_t unreported = sequence.unreported;
+    const Finish finish = commit(sequence, std::span(outputs.tokens).subspan(first, count), updates);
+    const auto taken = static_cast<int32_t>(sequence.unreported - unreported);
+    sequence.last_output = taken > 0 ? first + taken - 1 : -1;
+    if (std::exchange(sequence.is_speculating, false)) roll_back(sequence, taken - 1);
     publish(sequence);
-    update.failure = sequence.failure;
-    if (update.failure) update.finish = Finish::error;
-    if (update.finish == Finish::none && sequence.unreported == sequence.end) update.finish = Finish::length;
-    if (update.finish == Finish::none) {
+    if (finish == Finish::none) {
       pages_.slide(sequence.lease, sequence.computed);
     } else {
       pages_.end(sequence.lease);
       queue_.retire(sequence);
       sequence.group = nullptr;
     }
-    if (update.finish != Finish::none || !update.tokens.empty()) updates.push_back(std::move(update));
   }
   std::erase_if(running_, [](const Sequence& sequence) { return sequence.group == nullptr; });
   make_way();
+  expects_drafts_ = unfinished_steps() > 0 && !find_drafts().empty();
   return updates;
+}
+
+// An output after a draft counts only if that draft is the token before it.
+Finish Scheduler::commit(Sequence& sequence, std::span<Token> outputs, std::vector<Update>& updates) {
+  const Update blank{.request = sequence.id, .cached_tokens = *sequence.cached_tokens};
+  const std::span<const int32_t> drafts = sequence.drafts.list();
+  Update update = blank;
+  for (size_t index = 0; index < outputs.size() && !sequence.failure; ++index) {
+    update.was_drafted = index < drafts.size() && outputs[index].id == drafts[index];
+    update.finish = accept(sequence, std::move(outputs[index]), update.tokens);
+    if (update.finish != Finish::none || (!drafts.empty() && !update.was_drafted)) break;
+    if (update.was_drafted) updates.push_back(std::exchange(update, blank));
+  }
+  update.failure = sequence.failure;
+  if (update.failure) update.finish = Finish::error;
+  if (update.finish == Finish::none && sequence.unreported == sequence.end) update.finish = Finish::length;
+  const Finish finish = update.finish;
+  if (finish != Finish::none || !update.tokens.empty()) updates.push_back(std::move(update));
+  return finish;
+}
+
+// `accepted` is negative if the step gave the sequence nothing.
+void Scheduler::roll_back(Sequence& sequence, int64_t accepted) {
+  const Drafts drafts = std::exchange(sequence.drafts, {});
+  if (accepted >= 0 && drafts.count > 0) {
+    proposer_.record_outcome(drafts, static_cast<int>(accepted));
+    ++totals_.draft_rounds;
+    totals_.drafted_tokens += drafts.count;
+    totals_.accepted_tokens += accepted;
+  }
+  const int64_t verified = std::ssize(sequence.tokens) - 1;
+  sequence.computed = pages_.keep(sequence.lease, std::min(verified, sequence.computed), sequence.computed);
+  sequence.replayed = static_cast<int32_t>(verified - sequence.computed);
 }
 
 Finish Scheduler::accept(Sequence& sequence, Token token, std::vector<Token>& reported) {
@@ -317,8 +473,8 @@ Finish Scheduler::accept(Sequence& sequence, Token token, std::vector<Token>& re
   const int32_t id = token.id;
   const bool in_prompt = sequence.unreported++ < sequence.prompt_length;
   bool is_allowed = true;
-  if (!in_prompt && sequence.logit_processor)
-    end_if_out_of_memory(sequence, [&] { is_allowed = sequence.logit_processor->accept(id); });
+  if (!in_prompt)
+    sequence.with_logit_processor([&](LogitProcessor& processor) { is_allowed = processor.accept(id); });
   if (!is_allowed) return Finish::length;
   reported.push_back(std::move(token));
   if (in_prompt) return Finish::none;

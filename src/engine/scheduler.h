@@ -4,6 +4,7 @@
 
 #include "engine/counters.h"
 #include "engine/fair_queue.h"
+#include "engine/proposer.h"
 #include "engine/runner.h"
 
 namespace tonic {
@@ -27,6 +28,13 @@ namespace tonic {
 // Where the limits allow, it plans one step ahead of the outputs that it has, so that the device never waits
 // for the host. A token that is still being chosen is then fed back on the device. If it turns out to end its
 // reply, a row has been computed in vain.
+//
+// While all the running sequences are replying, it may speculate (see drafts.h). A round then has three
+// parts:
+// - Propose. The Proposer chooses the drafts. Those of the runner's drafter take a step of their own.
+// - Verify. Each piece has its sequence's drafts after the newest token, and an output for every row.
+// - Commit. Outputs are taken for as long as they equal the drafts, and all else is rolled back. Only then
+//   are pages offered to the prefix cache.
 //
 // It remembers what the pages hold, so no other scheduler may use its runner meanwhile. That also keeps the
 // prefix cache to one set of weights.
@@ -53,12 +61,22 @@ class Scheduler {
   const Step& plan();
 
   // Takes the outputs of the older unfinished step.
-  std::vector<Update> advance(std::vector<Token> outputs);
+  std::vector<Update> advance(StepOutputs outputs);
 
  private:
   using Outputs = Sequence::Outputs;
   using Place = std::vector<Sequence>::iterator;
 
+  // What is remembered of a step until it has finished.
+  struct Planned {
+    StepKind kind = StepKind::prefill;
+    int64_t sequences = 0;
+    int64_t drafts = 0;       // That it verifies.
+    int32_t drafts_each = 0;  // That it makes, if it is the drafter's.
+    bool ends_round = false;
+  };
+
+  const Planned& latest() const { return planned_[(totals_.steps + 1) % 2]; }
   int64_t unfinished_steps() const { return totals_.steps - finished_steps_; }
   Outputs& being_planned(Sequence& sequence) const { return sequence.awaited[totals_.steps % 2]; }
 
@@ -68,14 +86,25 @@ class Scheduler {
   void make_way();
   void overtake();
 
+  std::vector<Drafts> find_drafts();
+  void propose();
+  void plan_drafter_step();
+  void take_drafts(std::span<const Token> outputs);
+
   int64_t mask_allowance() const;
+  void plan_model_step();
   void plan_pieces();
   bool prepare_logit_processor(Sequence& sequence);
   bool plan_piece(Sequence& sequence);
   void publish(Sequence& sequence);
   bool make_room(Sequence& sequence, int64_t length);
-  void plan_output(Sequence& sequence, int64_t position, int64_t row);
+  int64_t plan_outputs(Sequence& sequence, int64_t end);
+  std::span<const int32_t> tokens_of_piece(const Sequence& sequence, int64_t end);
+  SamplingControls controls_for(const Sequence& sequence, int64_t position) const;
+
+  Finish commit(Sequence& sequence, std::span<Token> outputs, std::vector<Update>& updates);
   Finish accept(Sequence& sequence, Token token, std::vector<Token>& reported);
+  void roll_back(Sequence& sequence, int64_t accepted);
 
   Limits limits_;
   PagePool pages_;
@@ -85,8 +114,13 @@ class Scheduler {
   int64_t finished_steps_ = 0;
   int64_t mask_clock_ = 0;  // The mask work that one group could have earned by now.
 
+  Proposer proposer_;
+  bool expects_drafts_ = false;  // So the next step is not planned ahead, since they need the newest tokens.
+
   Step step_;
-  int64_t step_budget_ = 0;  // In rows.
+  int64_t step_budget_ = 0;             // In rows.
+  std::vector<int32_t> joined_tokens_;  // Of the step's pieces that have drafts.
+  std::array<Planned, 2> planned_;      // Even and odd steps.
 };
 
 }  // namespace tonic

@@ -3,10 +3,12 @@
 #include <array>
 #include <exception>
 #include <memory>
+#include <new>
 #include <optional>
 #include <vector>
 
 #include "engine/logit_processor.h"
+#include "engine/lookup.h"
 #include "engine/page_pool.h"
 
 namespace tonic {
@@ -40,9 +42,30 @@ struct Sequence {
   std::array<Outputs, 2> awaited{};  // From unfinished steps, even and odd.
   std::exception_ptr failure;        // Ends it with its next step.
 
+  Drafts drafts;                // From when they are proposed until they have been verified.
+  bool is_speculating = false;  // It has room for drafts, even if they have all been dropped since.
+  std::optional<Lookup> lookup;
+  int32_t last_output = -1;  // Of the model's last step: the one that gave its newest token, if any did.
+  int32_t replayed = 0;      // Accepted drafts that must be computed again. See PagePool::keep().
+
+  std::span<const int32_t> prompt() const { return std::span(tokens).first(prompt_length); }
   int64_t unplanned() const { return unreported + awaited[0].count + awaited[1].count; }
   bool awaits_token() const { return unplanned() > std::ssize(tokens); }
   int64_t uncomputed() const { return std::ssize(tokens) + awaits_token() - computed; }
+  bool is_prefilling() const { return uncomputed() > 1 + replayed; }
+  bool is_replying() const { return std::ssize(tokens) + awaits_token() > prompt_length && !is_prefilling(); }
+
+  // A logit processor is the one part of a request whose memory its client chooses.
+  void with_logit_processor(const auto& use) try {
+    if (logit_processor) use(*logit_processor);
+  } catch (const std::bad_alloc&) {
+    fail_for_memory();
+  }
+
+  void fail_for_memory() {
+    logit_processor.reset();
+    failure = std::current_exception();
+  }
 };
 
 }  // namespace tonic

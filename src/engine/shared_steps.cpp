@@ -11,8 +11,9 @@ enum class StepOrder : uint8_t { start, finish, dismiss };
 
 // Calls visit() on each of a step's fields but the pieces, which point elsewhere.
 void for_each_field(auto& step, const auto& visit) {
-  [&](auto&... fields) { (visit(fields), ...); }(step.rows, step.is_ahead, step.output_rows, step.controls,
-                                                 step.adjustments, step.edits, step.masks);
+  [&](auto&... fields) { (visit(fields), ...); }(step.rows, step.kind, step.is_ahead, step.drafts,
+                                                 step.output_rows, step.controls, step.adjustments,
+                                                 step.edits, step.masks);
 }
 
 Parcel parcel_of(const Step& step) {
@@ -54,7 +55,7 @@ class LeadingRunner final : public Runner {
     is_in_step_ = false;
   }
 
-  std::vector<Token> finish() override {
+  StepOutputs finish() override {
     ranks_.broadcast(Parcel::of(StepOrder::finish));
     return own_.finish();
   }

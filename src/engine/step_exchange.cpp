@@ -25,10 +25,10 @@ Tensor as_floats(Tensor words) {
 
 }  // namespace
 
-StepExchange::StepExchange(Backend& backend, Pool& pool, const Limits& limits)
+StepExchange::StepExchange(Backend& backend, Pool& pool, const Limits& limits, Batch::Extras extras)
     : backend_(backend),
       header_(output_words(limits.step_outputs, true) + input_words(limits.step_outputs)),
-      batch_(pool, limits.step_tokens, limits.sequences, limits.context, limits.groups, header_) {
+      batch_(pool, limits.step_tokens, limits.sequences, limits.context, limits.groups, header_, extras) {
   for (Mirror& mirror : mirrors_) mirror.memory = backend.allocate_pinned(batch_.words().bytes());
 }
 
@@ -44,12 +44,19 @@ SamplingHead StepExchange::head(int64_t outputs) const {
           .top_logprobs = as_floats(words.view((2 + kTop) * outputs, outputs, kTop))};
 }
 
-void StepExchange::send(const Step& step, int64_t rows, int64_t outputs) {
-  constexpr SamplingControls kPadding{.forced_token = 0};
-  while (!step.is_ahead && received_ < sent_) receive();
+StepExchange::Mirror& StepExchange::next_mirror(bool is_ahead, int64_t outputs) {
+  while (!is_ahead && received_ < sent_) receive();
   Mirror& mirror = mirrors_[sent_ % 2];
   mirror.outputs = outputs;
   mirror.alternatives.clear();
+  return mirror;
+}
+
+void StepExchange::expect_drafts(int64_t count) { next_mirror(false, count).alternatives.resize(count); }
+
+void StepExchange::send(const Step& step, int64_t rows, int64_t outputs) {
+  constexpr SamplingControls kPadding{.forced_token = 0};
+  Mirror& mirror = next_mirror(step.is_ahead, outputs);
 
   int32_t* const controls = mirror.words() + first_control(outputs);
   for (int64_t output = 0; output < outputs; ++output) {
@@ -60,11 +67,16 @@ void StepExchange::send(const Step& step, int64_t rows, int64_t outputs) {
     if (wanted) mirror.alternatives.push_back(step.controls[output].top_tokens);
   }
 
-  std::vector<Batch::Range> ranges = batch_.stage(step.pieces, rows, mirror.words());
+  std::vector<Batch::Range> ranges = batch_.stage(step.pieces, rows, mirror.words(), step.output_rows);
   ranges.front().begin = first_control(outputs);
+  enqueue_ranges(backend_, batch_, mirror.memory, ranges);
+}
+
+void enqueue_ranges(Backend& backend, const Batch& batch, const DeviceMemory& mirror,
+                    std::span<const Batch::Range> ranges) {
   for (const auto [begin, end] : ranges) {
-    backend_.enqueue_copy(batch_.words().data() + begin * kWordBytes,
-                          mirror.memory.get() + begin * kWordBytes, (end - begin) * kWordBytes);
+    backend.enqueue_copy(batch.words().data() + begin * kWordBytes, mirror.get() + begin * kWordBytes,
+                         (end - begin) * kWordBytes);
   }
 }
 

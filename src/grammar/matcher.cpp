@@ -1,6 +1,7 @@
 #include "grammar/matcher.h"
 
 #include <algorithm>
+#include <bit>
 #include <set>
 #include <utility>
 
@@ -44,13 +45,11 @@ void Matcher::start_afresh() {
 }
 
 Matcher::State Matcher::state_of(Rule rule) {
-  const auto [found, is_new] = state_numbers_.try_emplace(rule, static_cast<State>(states_.size()));
-  if (is_new) {
-    rules_.spend(kEntriesInAState);
-    states_.push_back({rule});
-    transitions_.resize(transitions_.size() + classes_.size(), kUnknown);
-  }
-  return found->second;
+  if (const auto found = state_numbers_.find(rule); found != state_numbers_.end()) return found->second;
+  rules_.spend(kEntriesInAState);
+  states_.push_back({rule});
+  transitions_.resize(transitions_.size() + classes_.size(), kUnknown);
+  return state_numbers_[rule] = static_cast<State>(states_.size() - 1);
 }
 
 Matcher::State Matcher::next(State state, uint8_t byte) {
@@ -77,13 +76,60 @@ Rule Matcher::after(int32_t token) {
   return rules_.choice({spelled, rules_.derive(rule_, kFirstToken + token)});
 }
 
-bool Matcher::accept(int32_t token) {
-  if ((allowed()[token / 32] >> token % 32 & 1) == 0) return false;
-  if (is_complete() && std::ranges::count(stop_tokens_, token) > 0) return true;
+bool Matcher::ends_reply(int32_t token) const {
+  return is_complete() && std::ranges::count(stop_tokens_, token) > 0;
+}
+
+void Matcher::move_past(int32_t token) {
   rules_.allow_steps(std::numeric_limits<int64_t>::max());  // allowed() has done the like.
   rule_ = after(token);
+}
+
+bool Matcher::accept(int32_t token) {
+  if (!is_allowed(token)) return false;
+  if (ends_reply(token)) return true;
+  move_past(token);
   if (rules_.own_size() + kEntriesInAState * std::ssize(states_) > size_limit_) start_afresh();
   return true;
+}
+
+// What is worked out for a draft is remembered, and makes later masks cheaper. So that this cannot decide
+// whether a reply reaches the limit, one that has drawn on its savings does not look ahead.
+bool Matcher::suppose(int32_t token, int64_t& work) {
+  constexpr int64_t kStepsForDrafts = 10'000;
+  const bool is_costly = !before_drafts_ && saved_steps_ < kMostSavedSteps - kStepsForAToken;
+  if (is_costly || work >= kStepsForDrafts || !is_allowed(token) || ends_reply(token)) return false;
+  if (!before_drafts_) before_drafts_ = {rule_, saved_steps_, mask_};
+  move_past(token);
+  saved_steps_ = kStepsForDrafts - kStepsForAToken;
+  work += prepare();
+  return rule_ != Rule::none;
+}
+
+void Matcher::retract() {
+  if (!before_drafts_) return;
+  mask_rule_ = rule_ = before_drafts_->rule;
+  saved_steps_ = before_drafts_->saved_steps;
+  mask_ = std::move(before_drafts_->mask);
+  before_drafts_.reset();
+}
+
+std::optional<int32_t> Matcher::forced_token() {
+  constexpr size_t kMostChoices = 64;
+  std::vector<int32_t> choices;
+  for (int32_t first = 0; uint32_t word : allowed()) {
+    for (; word != 0; word &= word - 1) choices.push_back(first + std::countr_zero(word));
+    if (choices.size() > kMostChoices) return std::nullopt;
+    first += 32;
+  }
+  const auto bytes_of = [&](int32_t token) -> const std::string& { return vocabulary_->bytes_of(token); };
+  std::ranges::sort(choices, std::greater(), [&](int32_t token) { return bytes_of(token).size(); });
+  const auto forced = std::ranges::find_if(choices, [&](int32_t token) {
+    return std::ranges::all_of(choices, [&](int32_t other) {
+      return bytes_of(other).starts_with(bytes_of(token)) || bytes_of(token).starts_with(bytes_of(other));
+    });
+  });
+  return forced == choices.end() ? std::nullopt : std::optional(*forced);
 }
 
 const TokenMask& Matcher::allowed() {

@@ -29,6 +29,16 @@ class Matcher {
   // Moves on by a token if it is allowed, and says whether it was.
   bool accept(int32_t token);
 
+  // Moves on by a token and finds the next mask, for the time being, and adds the steps taken to `work`. It
+  // declines if the token is not allowed or ends the reply, or if masks are costly.
+  bool suppose(int32_t token, int64_t& work);
+
+  // Goes back to where it was before the first of those.
+  void retract();
+
+  // Where all the allowed tokens start alike: the longest one that spells no more than what they share.
+  std::optional<int32_t> forced_token();
+
   bool is_complete() const { return rules_.is_complete(rule_); }
 
  private:
@@ -45,6 +55,16 @@ class Matcher {
     State after_plain = kUnknown;  // Where every plain character leads, or kSeveral.
   };
 
+  // What suppose() sets aside.
+  struct Position {
+    Rule rule;
+    int64_t saved_steps;
+    TokenMask mask;
+  };
+
+  bool is_allowed(int32_t token) { return (allowed()[token / 32] >> token % 32 & 1) != 0; }
+  bool ends_reply(int32_t token) const;
+  void move_past(int32_t token);
   void start_afresh();
   State state_of(Rule rule);
   State next(State state, uint8_t byte);
@@ -76,6 +96,7 @@ class Matcher {
 
   TokenMask mask_;
   std::optional<Rule> mask_rule_;  // What mask_ is for.
+  std::optional<Position> before_drafts_;
 };
 
 }  // namespace tonic

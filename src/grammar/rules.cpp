@@ -29,6 +29,13 @@ Rules::Rules(const Rules* base) : base_(base), base_size_(static_cast<int32_t>(b
 
 Rules Rules::on_top_of(const Rules& base) { return Rules(&base); }
 
+// The last task may have run out of steps in the middle of a derivative.
+void Rules::allow_steps(int64_t steps) {
+  steps_left_ = steps;
+  depth_ = 0;
+  glancing_ = false;
+}
+
 void Rules::spend(int64_t steps) {
   interruption_point();
   steps_left_ -= steps;

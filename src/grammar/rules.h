@@ -86,7 +86,7 @@ class Rules {
   const std::set<Symbol>& boundaries() const { return base_ != nullptr ? base_->boundaries_ : boundaries_; }
 
   // Building and deriving cost steps, and throw an Error once they run out.
-  void allow_steps(int64_t steps) { steps_left_ = steps; }
+  void allow_steps(int64_t steps);
   void spend(int64_t steps);
   int64_t steps_left() const { return steps_left_; }
 

@@ -58,6 +58,16 @@ std::vector<Tile> tiles_of(std::span<const Piece> pieces, int64_t rows, int grou
   return tiles;
 }
 
+// Returns how many there are.
+int32_t write_block_tiles(std::span<const Tile> tiles, Tile* written) {
+  int32_t count = 0;
+  for (const Tile& tile : tiles) {
+    for (int32_t row = tile.first_row; row < tile.first_row + tile.rows; ++row)
+      written[count++] = {row, 1, tile.end_position - 1, tile.end_position, tile.first_page};
+  }
+  return count;
+}
+
 // The longest come first, since each is one long chain of work. Without a cache, padding is short sequences.
 std::vector<SequenceSpan> spans_of(std::span<const Piece> pieces, int64_t padded_rows) {
   std::vector<SequenceSpan> spans;
@@ -82,9 +92,10 @@ Batch::Batch(Pool& pool, int64_t max_rows, Extras extras)
     : max_rows_(max_rows), extras_(extras), words_(pool.add(DType::i32, layout(max_rows).end, 1)) {}
 
 Batch::Batch(Pool& pool, int64_t max_rows, int64_t max_sequences, int64_t context, const CacheGroups& groups,
-             int64_t header)
+             int64_t header, Extras extras)
     : max_rows_(max_rows),
-      extras_{.spans = groups.has_states},
+      extras_{
+          .spans = groups.has_states, .block_tiles = extras.block_tiles, .next_tokens = extras.next_tokens},
       cache_groups_(groups),
       groups_(groups.count()),
       max_sequences_(max_sequences),
@@ -108,9 +119,13 @@ Batch::Layout Batch::layout(int64_t rows) const {
           .tokens = take(rows),
           .positions = take(rows),
           .token_sources = take(header_ > 0 ? rows : 0),
+          .next_tokens = take(extras_.next_tokens ? rows : 0),
+          .next_sources = take(extras_.next_tokens ? rows : 0),
           .order = take(groups_ == 0 ? rows : 0),
           .position_order = take(extras_.position_order ? rows : 0),
           .slots = take(groups_ * rows),
+          .block_tile_count = take(extras_.block_tiles ? 1 : 0),
+          .block_tiles = take(extras_.block_tiles ? rows * kWordsIn<Tile> : 0),
           .tiles = take(rows * kWordsIn<Tile>),
           .tables = take(checked_product({groups_, max_sequences_, max_pages_})),
           .span_counts = take(extras_.spans ? 2 : 0),
@@ -119,7 +134,7 @@ Batch::Layout Batch::layout(int64_t rows) const {
           .end = next};
 }
 
-BatchInputs Batch::inputs(int64_t rows, int64_t sequences) const {
+BatchInputs Batch::inputs(int64_t rows, int64_t sequences, StepKind kind, int64_t queries) const {
   const Layout at = layout(rows);
   const auto column = [&](int64_t first, bool present = true) {
     return present ? words_.view(first, rows, 1) : Tensor{};
@@ -129,14 +144,21 @@ BatchInputs Batch::inputs(int64_t rows, int64_t sequences) const {
                      .positions = column(at.positions),
                      .tiles = words_.view(at.tiles, most_tiles, kWordsIn<Tile>),
                      .tile_count = words_.view(at.tile_count, 1, 1),
+                     .kind = kind,
+                     .queries = static_cast<int32_t>(queries),
                      .order = column(at.order, groups_ == 0),
                      .position_order = column(at.position_order, extras_.position_order),
                      .words = words_,
-                     .token_sources = column(at.token_sources, header_ > 0)};
+                     .token_sources = column(at.token_sources, header_ > 0),
+                     .next_sources = column(at.next_sources, extras_.next_tokens)};
   for (int group = 0; group < groups_; ++group) {
     inputs.pages.push_back(
         {column(at.slots + group * rows),
          words_.view(at.tables + group * max_sequences_ * max_pages_, sequences, max_pages_)});
+  }
+  if (extras_.block_tiles) {
+    inputs.block_tiles = words_.view(at.block_tiles, rows, kWordsIn<Tile>);
+    inputs.block_tile_count = words_.view(at.block_tile_count, 1, 1);
   }
   if (extras_.spans) {
     inputs.spans = words_.view(at.spans, most_spans(rows, sequences), kWordsIn<SequenceSpan>);
@@ -146,7 +168,8 @@ BatchInputs Batch::inputs(int64_t rows, int64_t sequences) const {
   return inputs;
 }
 
-std::vector<Batch::Range> Batch::stage(std::span<const Piece> pieces, int64_t rows, int32_t* mirror) const {
+std::vector<Batch::Range> Batch::stage(std::span<const Piece> pieces, int64_t rows, int32_t* mirror,
+                                       std::span<const int32_t> output_rows) const {
   int64_t length = 0;
   for (const Piece& piece : pieces) length += std::ssize(piece.tokens);
   require(length <= rows && rows <= max_rows_, "a batch of {} rows cannot take {} tokens",
@@ -163,25 +186,43 @@ std::vector<Batch::Range> Batch::stage(std::span<const Piece> pieces, int64_t ro
   for (int64_t row = 0; const Piece& piece : pieces) {
     std::ranges::copy(piece.tokens, &tokens[row]);
     std::iota(&positions[row], &positions[row] + piece.tokens.size(), piece.first_position);
-    if (piece.chosen_in >= 0) mirror[at.token_sources + row] = piece.chosen_in;
     row += std::ssize(piece.tokens);
+    int32_t* const sources_end = mirror + at.token_sources + row;
+    if (piece.awaited > 0) std::iota(sources_end - piece.awaited, sources_end, piece.chosen_in);
   }
+  if (extras_.next_tokens) stage_next_tokens(pieces, rows, mirror, output_rows);
   if (groups_ == 0) sort_rows(tokens, mirror + at.order);
   if (extras_.position_order) sort_rows(positions, mirror + at.position_order);
 
   const std::vector<Tile> tiles = tiles_of(pieces, rows, groups_);
   mirror[at.tile_count] = static_cast<int32_t>(tiles.size());
   std::ranges::copy(std::as_bytes(std::span(tiles)), reinterpret_cast<std::byte*>(mirror + at.tiles));
+  if (extras_.block_tiles)
+    mirror[at.block_tile_count] = write_block_tiles(tiles, reinterpret_cast<Tile*>(mirror + at.block_tiles));
 
   std::vector<Range> ranges = {{header_, at.tiles + std::ssize(tiles) * kWordsIn<Tile>}};
   for (int group = 0; group < groups_; ++group) {
     const int64_t table = at.tables + group * max_sequences_ * max_pages_;
-    if (group > 0) ranges.push_back({table});
-    ranges.back().end =
-        table + stage_pages(pieces, group, {mirror + at.slots + group * rows, tokens.size()}, mirror + table);
+    const int64_t listed =
+        stage_pages(pieces, group, {mirror + at.slots + group * rows, tokens.size()}, mirror + table);
+    if (group == 0) ranges.back().end = table + listed;
+    if (group > 0 && listed > 0) ranges.push_back({table, table + listed});
   }
   if (extras_.spans) ranges.push_back(stage_spans(pieces, rows, mirror));
   return ranges;
+}
+
+void Batch::stage_next_tokens(std::span<const Piece> pieces, int64_t rows, int32_t* mirror,
+                              std::span<const int32_t> output_rows) const {
+  const Layout at = layout(rows);
+  int32_t* next = mirror + at.next_tokens;
+  std::fill_n(next, rows, 0);
+  for (const Piece& piece : pieces) {
+    next = std::ranges::copy(piece.tokens.subspan(1), next).out;
+    *next++ = piece.next_token;
+  }
+  std::iota(mirror + at.next_sources, mirror + at.next_sources + rows, at.next_tokens);
+  for (int32_t word = 0; const int32_t row : output_rows) mirror[at.next_sources + row] = word++;
 }
 
 Batch::Range Batch::stage_spans(std::span<const Piece> pieces, int64_t rows, int32_t* mirror) const {
@@ -205,13 +246,15 @@ int64_t Batch::stage_pages(std::span<const Piece> pieces, int group, std::span<i
   std::ranges::fill(slots, -1);
   int64_t listed = 0;
   for (int64_t row = 0; const Piece& piece : pieces) {
+    const auto page_at = [&](int64_t place) {
+      return piece.pages[place * groups_ + group] * cache_groups_.parts_of(group);
+    };
+    for (int64_t i = 0, position = piece.first_position; i < std::ssize(piece.tokens); ++i, ++position)
+      slots[row++] = page_at(position / kPageTokens) * kPageTokens + position % kPageTokens;
+    if (max_pages_ == 0) continue;
     require(std::ssize(piece.pages) <= max_pages_ * groups_, "a sequence has more pages than its context");
-    const int32_t* pages = table + listed;
-    for (size_t index = group; index < piece.pages.size(); index += groups_)
-      table[listed++] = piece.pages[index] * cache_groups_.parts_of(group);
-    for (int64_t i = 0, position = piece.first_position; i < std::ssize(piece.tokens); ++i, ++position) {
-      slots[row++] = pages[position / kPageTokens] * kPageTokens + position % kPageTokens;
-    }
+    for (int64_t place = 0; place < std::ssize(piece.pages) / groups_; ++place)
+      table[listed++] = page_at(place);
   }
   return listed;
 }

@@ -26,10 +26,12 @@ struct Piece {
   int32_t first_position = 0;
   std::span<const int32_t> pages;
 
-  // Unless negative, its one token is still being chosen, and will be in this word of the batch's header.
-  int32_t chosen_in = -1;
+  // Its last `awaited` tokens are still being chosen, and will be in the batch's header from this word on.
+  int32_t awaited = 0;
+  int32_t chosen_in = 0;
 
   StateSlots states;
+  int32_t next_token = 0;  // After its last, if that is known. Some drafters read it.
 };
 
 // Where one group of layers stores a step's keys and values, and finds its sequences' pages.
@@ -44,6 +46,8 @@ struct BatchInputs {
   Tensor positions;
   Tensor tiles;
   Tensor tile_count;
+  StepKind kind = StepKind::prefill;  // These two as in Attention.
+  int32_t queries = 1;
   Tensor order;                   // Without a cache: the rows, sorted by token.
   Tensor position_order;          // And by position, if asked for.
   std::vector<PageInputs> pages;  // With a cache, for each of its groups.
@@ -56,6 +60,11 @@ struct BatchInputs {
   // With a header: the batch's memory, and the word of it from which to fill in each token.
   Tensor words;
   Tensor token_sources;
+
+  // For drafters. A block tile is one row, placed at the end of its piece so that it sees all of that.
+  Tensor block_tiles;
+  Tensor block_tile_count;
+  Tensor next_sources;  // The word that has the token after each row's, once the step's outputs are chosen.
 
   int64_t rows() const { return tokens.rows; }
 };
@@ -72,6 +81,8 @@ class Batch {
   struct Extras {
     bool position_order;
     bool spans;
+    bool block_tiles;
+    bool next_tokens;
 
     static Extras of(const ModelSpec& spec) { return {spec.learned_positions, spec.is_recurrent()}; }
   };
@@ -80,18 +91,23 @@ class Batch {
   Batch(Pool& pool, int64_t max_rows, Extras extras = {});
 
   // Pieces of sequences whose keys and values are in a KvCache. The first `header` words are the caller's.
+  // With a context of zero there is no page table, and the caller borrows that of a batch with the same
+  // pages.
   Batch(Pool& pool, int64_t max_rows, int64_t max_sequences, int64_t context, const CacheGroups& groups,
-        int64_t header = 0);
+        int64_t header = 0, Extras extras = {});
 
   const Tensor& words() const { return words_; }
 
   // What a program of `rows` rows reads, for steps of at most `sequences` pieces where there is a cache.
-  BatchInputs inputs(int64_t rows, int64_t sequences = 0) const;
+  BatchInputs inputs(int64_t rows, int64_t sequences = 0, StepKind kind = StepKind::prefill,
+                     int64_t queries = 1) const;
 
   // Lays the pieces out for such a program, in host memory that mirrors words(), and returns the ranges to
   // copy: one from the end of the header on, one for each further group's pages, and any spans'. Padding rows
-  // yield finite values without a cache, and anything with one; they never affect other rows.
-  std::vector<Range> stage(std::span<const Piece> pieces, int64_t rows, int32_t* mirror) const;
+  // yield finite values without a cache, and anything with one; they never affect other rows. Word i of the
+  // header is to take the token after output_rows[i].
+  std::vector<Range> stage(std::span<const Piece> pieces, int64_t rows, int32_t* mirror,
+                           std::span<const int32_t> output_rows = {}) const;
 
   // Stages and copies them.
   void upload(Backend& backend, std::span<const Piece> pieces, int64_t rows);
@@ -99,13 +115,15 @@ class Batch {
  private:
   // The word at which each input starts.
   struct Layout {
-    int64_t tile_count, tokens, positions, token_sources, order, position_order, slots, tiles, tables,
-        span_counts, chunks, spans, end;
+    int64_t tile_count, tokens, positions, token_sources, next_tokens, next_sources, order, position_order,
+        slots, block_tile_count, block_tiles, tiles, tables, span_counts, chunks, spans, end;
   };
 
   Layout layout(int64_t rows) const;
   int64_t most_spans(int64_t rows, int64_t sequences) const;
   int64_t most_chunks(int64_t rows, int64_t sequences) const;
+  void stage_next_tokens(std::span<const Piece> pieces, int64_t rows, int32_t* mirror,
+                         std::span<const int32_t> output_rows) const;
   Range stage_spans(std::span<const Piece> pieces, int64_t rows, int32_t* mirror) const;
   int64_t stage_pages(std::span<const Piece> pieces, int group, std::span<int32_t> slots,
                       int32_t* table) const;

@@ -2,27 +2,27 @@
 
 #include <cmath>
 
+#include "model/feed_forward.h"
 #include "model/mixers.h"
 
 namespace tonic {
 namespace {
 
-GluShape glu_of(const FeedForwardSpec& spec) {
-  const auto [slope, limit, shift, cubic] = spec.glu;
-  return {static_cast<float>(slope), static_cast<float>(limit), static_cast<float>(shift),
-          static_cast<float>(cubic)};
-}
-
 class DecoderEmitter : Emitter {
  public:
   DecoderEmitter(Program& program, const Model& model, const BatchInputs& batch, const KvCache* cache,
-                 const Tensor* wanted)
-      : Emitter(program, model), mixers_(program, model, batch, cache), batch_(batch), wanted_(wanted) {}
+                 const Tensor* wanted, Taps* taps = nullptr)
+      : Emitter(program, model),
+        mixers_(program, model, batch, cache),
+        batch_(batch),
+        wanted_(wanted),
+        taps_(taps) {}
 
   Tensor emit() {
     embed();
     program_.end_segment();
     for (int layer = 0; layer < std::ssize(spec_.layers); ++layer) {
+      tap(layer, residual_);
       if (drops_rows(layer) && wanted_->rows == 0) {
         mixers_.emit_for_cache(layer, block_input(layer, Role::attention_norm));
         program_.end_segment();
@@ -35,17 +35,22 @@ class DecoderEmitter : Emitter {
       program_.end_segment();
     }
 
+    tap(static_cast<int>(spec_.layers.size()), residual_);
+
     // The head is linear, so the logits' scale can go on its far narrower input.
     Tensor hidden = scaled(normalised(residual_, Role::final_norm, kNoLayer), spec_.logit_scale);
+    tap(DrafterSpec::kFinalState, hidden);
     program_.end_segment();
-    return hidden;
+    return wanted_ != nullptr && taps_end() && wanted_->rows > 0 ? wanted_rows(hidden) : hidden;
   }
+
+  Tensor embedding() { return scaled(look_up_tokens(Role::embedding, spec_.hidden), spec_.embedding_scale); }
 
  private:
   using Body = Tensor (DecoderEmitter::*)(int layer, const Tensor& x);
 
   void embed() {
-    residual_ = scaled(look_up_tokens(Role::embedding, spec_.hidden), spec_.embedding_scale);
+    residual_ = embedding();
     if (spec_.learned_positions) {
       const Gather positions{model_.weight(Role::positions).values, batch_.positions, batch_.position_order,
                              program_.temporary_like(residual_)};
@@ -81,8 +86,22 @@ class DecoderEmitter : Emitter {
                                                                      : residual_;
   }
 
+  void tap(int layer, const Tensor& state) {
+    for (size_t i = 0; taps_ != nullptr && i < taps_->layers.size(); ++i) {
+      if (taps_->layers[i] == layer) taps_->states[i] = state;
+    }
+  }
+
+  bool taps_end() const {
+    return taps_ != nullptr && std::ranges::any_of(taps_->layers, [&](int layer) {
+             return layer == DrafterSpec::kFinalState || layer == std::ssize(spec_.layers);
+           });
+  }
+
   // Rows meet only in mixers, so after the last layer's, those that nobody wants have done their part.
-  bool drops_rows(int layer) const { return wanted_ != nullptr && layer + 1 == std::ssize(spec_.layers); }
+  bool drops_rows(int layer) const {
+    return wanted_ != nullptr && layer + 1 == std::ssize(spec_.layers) && !taps_end();
+  }
 
   Tensor wanted_rows(const Tensor& x) {
     return program_.emit(Gather{.table = x, .indices = *wanted_, .out = activations(wanted_->rows, x.cols)})
@@ -100,47 +119,7 @@ class DecoderEmitter : Emitter {
   }
 
   Tensor feed_forward(int layer, const Tensor& x) {
-    const FeedForwardSpec& spec = spec_.layers[layer].feed_forward;
-    if (!spec.router) return summed_over_ranks(perceptron(layer, x, Role::gate_up, Role::down));
-    if (!spec.shared) return summed_over_ranks(experts(layer, x, x));
-
-    const Tensor shared = perceptron(layer, x, Role::shared_gate_up, Role::shared_down);
-    if (spec.shared->join == SharedExpertSpec::Join::gated) {
-      const Tensor share = gated(shared, project(x, Role::shared_gate, layer));
-      return summed_over_ranks(sum(share, experts(layer, x, x)));
-    }
-    const Tensor dense = normalised(summed_over_ranks(shared), Role::shared_post_norm, layer);
-    const Tensor for_router =
-        scaled(normalised(residual_, Role::router_norm, layer), 1 / std::sqrt(spec_.hidden));
-    const Tensor sparse = experts(layer, for_router, normalised(residual_, Role::experts_norm, layer));
-    return sum(dense, normalised(summed_over_ranks(sparse), Role::experts_post_norm, layer));
-  }
-
-  Tensor experts(int layer, const Tensor& for_router, const Tensor& x) {
-    const RouterSpec& router = *spec_.layers[layer].feed_forward.router;
-    const Route route = program_.emit(Route{.logits = project(for_router, Role::router, layer),
-                                            .experts = integers(x.rows, router.active),
-                                            .weights = wide(x.rows, router.active),
-                                            .renormalise = router.renormalise});
-    const SortRoutes sorted = program_.emit(
-        SortRoutes{route.experts, integers(x.rows, router.active), integers(router.experts + 1, 1)});
-    const Tensor routes =
-        program_.emit(Dispatch{x, sorted.places, activations(sorted.places.count(), x.cols)}).out;
-    Tensor outputs = perceptron(layer, routes, Role::gate_up, Role::down, sorted.offsets);
-    if (model_.values(Role::expert_scales, layer))
-      outputs = scaled(outputs, Role::expert_scales, layer, sorted.offsets);
-    return program_.emit(Combine{outputs, sorted.places, route.weights, activations(x.rows, x.cols)}).out;
-  }
-
-  // One dense feed-forward network, or with offsets one for each expert.
-  Tensor perceptron(int layer, const Tensor& x, Role gate_up, Role down, const Tensor& offsets = {}) {
-    const FeedForwardSpec& spec = spec_.layers[layer].feed_forward;
-    const Tensor widened = project(x, gate_up, layer, offsets);
-    const Tensor activated =
-        spec.activation == Activation::glu
-            ? program_.emit(Glu{widened, activations(x.rows, widened.cols / 2), glu_of(spec)}).out
-            : program_.emit(Gelu{widened, program_.temporary_like(widened)}).out;
-    return project(activated, down, layer, offsets);
+    return FeedForwardEmitter(program_, model_).emit(layer, x, residual_);
   }
 
   void add_layer_input(int layer) {
@@ -155,6 +134,7 @@ class DecoderEmitter : Emitter {
   MixerEmitter mixers_;
   const BatchInputs& batch_;
   const Tensor* wanted_;  // Null for every row.
+  Taps* taps_;
   Tensor residual_;
   Tensor layer_inputs_;  // [tokens, layers x layer_input_width], if the model has them.
 };
@@ -170,13 +150,18 @@ Tensor emit_lora(Program& program, const LoraWeights& lora, Tensor x) {
 
 }  // namespace
 
-Tensor emit_decoder(Program& program, const Model& model, const BatchInputs& batch, const KvCache* cache) {
-  return DecoderEmitter(program, model, batch, cache, nullptr).emit();
+Tensor emit_decoder(Program& program, const Model& model, const BatchInputs& batch, const KvCache* cache,
+                    Taps* taps) {
+  return DecoderEmitter(program, model, batch, cache, nullptr, taps).emit();
 }
 
 Tensor emit_decoder_rows(Program& program, const Model& model, const BatchInputs& batch, const KvCache& cache,
-                         const Tensor& rows) {
-  return DecoderEmitter(program, model, batch, &cache, &rows).emit();
+                         const Tensor& rows, Taps* taps) {
+  return DecoderEmitter(program, model, batch, &cache, &rows, taps).emit();
+}
+
+Tensor emit_embedding(Program& program, const Model& model, const BatchInputs& batch) {
+  return DecoderEmitter(program, model, batch, nullptr, nullptr).embedding();
 }
 
 Logits emit_logits(Program& program, const Model& model, const Tensor& hidden) {

@@ -7,14 +7,26 @@
 
 namespace tonic {
 
+// Hidden states that a drafter reads, at every row of a batch. The decoder fills them in.
+struct Taps {
+  explicit Taps(std::vector<int> wanted) : layers(std::move(wanted)), states(layers.size()) {}
+
+  std::vector<int> layers;  // As in DrafterSpec.
+  std::vector<Tensor> states;
+};
+
 // The one decoder, for training, scoring, prefill and decode on every device. Emits the ops from token ids to
 // the final norm, a segment for each layer, and returns the hidden states. Attention reads `cache` if there
 // is one, and otherwise the batch.
-Tensor emit_decoder(Program& program, const Model& model, const BatchInputs& batch, const KvCache* cache);
+Tensor emit_decoder(Program& program, const Model& model, const BatchInputs& batch, const KvCache* cache,
+                    Taps* taps = nullptr);
 
 // The same, but it returns only the listed rows, if any. Of the others it computes what the cache needs.
 Tensor emit_decoder_rows(Program& program, const Model& model, const BatchInputs& batch, const KvCache& cache,
-                         const Tensor& rows);
+                         const Tensor& rows, Taps* taps = nullptr);
+
+// The decoder's first step alone.
+Tensor emit_embedding(Program& program, const Model& model, const BatchInputs& batch);
 
 struct Logits {
   Tensor values;

@@ -13,18 +13,34 @@ struct LayerKind {
   int pages() const { return static_cast<int>(ceil_div(std::ssize(layers), parts)); }
 };
 
+std::map<int, DeltaHeads> recurrent_layers(const ModelSpec& spec) {
+  std::map<int, DeltaHeads> found;
+  for (int layer = 0; layer < std::ssize(spec.layers); ++layer) {
+    if (const auto* net = std::get_if<DeltaNetSpec>(&spec.layers[layer].mixer)) found[layer] = heads_of(*net);
+  }
+  return found;
+}
+
+bool has_pages(const LayerSpec& layer) { return layer.attends() && !layer.attention().kv_source; }
+
+void share_places(const std::vector<LayerSpec>& layers, std::vector<CacheLayout::Place>& places) {
+  for (size_t layer = 0; layer < layers.size(); ++layer) {
+    if (layers[layer].attends()) places[layer] = places[layers[layer].attention().kv_source.value_or(layer)];
+  }
+}
+
 }  // namespace
 
 CacheLayout::CacheLayout(const Model& model, bool fp8)
     : dtype(fp8 ? DType::fp8 : model.format().activations),
       activations(model.format().activations),
-      places(model.spec().layers.size()) {
+      places(model.spec().layers.size()),
+      recurrent(recurrent_layers(model.spec())) {
   const std::vector<LayerSpec>& layers = model.spec().layers;
   LayerKind full;
   LayerKind windowed;
   for (int layer = 0; layer < std::ssize(layers); ++layer) {
-    if (const auto* net = std::get_if<DeltaNetSpec>(&layers[layer].mixer)) recurrent[layer] = heads_of(*net);
-    if (!layers[layer].attends() || layers[layer].attention().kv_source) continue;
+    if (!has_pages(layers[layer])) continue;
     const AttentionSpec& attention = layers[layer].attention();
     const bool slides = attention.window > 0 && attention.window < model.format().context;
     places[layer].elements = heads_of(attention).page_elements();
@@ -59,9 +75,33 @@ CacheLayout::CacheLayout(const Model& model, bool fp8)
     }
     first_page += kind.pages();
   }
+  share_places(layers, places);
+}
+
+// Layers of one size fill a tensor's parts and groups in turn. They take the groups that see furthest.
+CacheLayout::CacheLayout(const Model& drafter, const CacheLayout& target)
+    : dtype(target.dtype),
+      activations(target.activations),
+      groups(target.groups),
+      places(drafter.spec().layers.size()),
+      recurrent(recurrent_layers(drafter.spec())) {
+  const std::vector<LayerSpec>& layers = drafter.spec().layers;
+  const int parts = groups.parts_of(0);
+  const int in_tensor = parts * (groups.full > 0 ? groups.full : groups.windowed);
+  std::map<int64_t, std::pair<int, int>> filling;  // By size: a tensor, and how many layers have that size.
   for (size_t layer = 0; layer < layers.size(); ++layer) {
-    if (layers[layer].attends()) places[layer] = places[layers[layer].attention().kv_source.value_or(layer)];
+    if (!has_pages(layers[layer])) continue;
+    const int64_t elements = heads_of(layers[layer].attention()).page_elements();
+    auto& [tensor, count] = filling[elements];
+    const int index = count++ % in_tensor;
+    if (index == 0) {
+      tensor = static_cast<int>(page_elements.size());
+      page_elements.push_back(parts * elements);
+    }
+    places[layer] = {index / parts, tensor, index % parts, elements};
   }
+  share_places(layers, places);
+  groups.has_states |= !recurrent.empty();
 }
 
 int64_t CacheLayout::page_bytes() const {
@@ -77,7 +117,7 @@ int64_t CacheLayout::slot_bytes() const {
 }
 
 KvCache::KvCache(Pool& pool, const CacheLayout& layout, int64_t pages, int64_t slots)
-    : places_(layout.places) {
+    : groups_(layout.groups), places_(layout.places) {
   for (const int64_t elements : layout.page_elements)
     tensors_.push_back(pool.add(layout.dtype, pages, elements));
   for (const auto& [layer, heads] : layout.recurrent) {
@@ -90,6 +130,11 @@ KvCache::KvCache(Pool& pool, const CacheLayout& layout, int64_t pages, int64_t s
 Tensor KvCache::pages(int layer) const {
   const auto [group, tensor, part, elements] = places_[layer];
   return tensors_[tensor].view(part * elements, tensors_[tensor].count() / elements - part, elements);
+}
+
+int64_t KvCache::window_of(int layer, int64_t wanted) const {
+  const bool fits = group_of(layer) < groups_.full || (wanted > 0 && wanted <= groups_.window);
+  return fits ? wanted : groups_.window;
 }
 
 Heads heads_of(const AttentionSpec& attention) {

@@ -20,6 +20,9 @@ struct CacheLayout {
   // FP8 halves the size of the pages, and rounds the keys and values.
   explicit CacheLayout(const Model& model, bool fp8 = false);
 
+  // For a drafter, which goes by the numbers of its target's pages and has tensors of its own for them.
+  CacheLayout(const Model& drafter, const CacheLayout& target);
+
   int64_t page_bytes() const;
   int64_t token_bytes() const { return page_bytes() * groups.count() / kPageTokens; }
   int64_t slot_bytes() const;
@@ -44,9 +47,14 @@ class KvCache {
 
   Tensor pages(int layer) const;
   int group_of(int layer) const { return places_[layer].group; }
+
+  // What a layer whose own window is `wanted` can see. A drafter has no more pages than its target keeps.
+  int64_t window_of(int layer, int64_t wanted) const;
+
   const State& state(int layer) const { return states_.at(layer); }
 
  private:
+  CacheGroups groups_;
   std::vector<CacheLayout::Place> places_;
   std::vector<Tensor> tensors_;
   std::map<int, State> states_;

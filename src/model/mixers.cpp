@@ -67,18 +67,21 @@ MixerEmitter::Mixed MixerEmitter::mix(const AttentionSpec& spec, int layer, cons
   const Heads heads = heads_of(spec);
   const bool has_gradient = model_.format().trainable && cache_ == nullptr;
   const Tensor projected = project(x, Role::qkv, layer);
+  const int64_t window = cache_ != nullptr ? cache_->window_of(layer, spec.window) : spec.window;
   const Attention op =
       program_.emit(Attention{.qkv = prepare_qkv(layer, projected),
-                              .tiles = batch_.tiles,
-                              .tile_count = batch_.tile_count,
+                              .tiles = spec.sees_block ? batch_.block_tiles : batch_.tiles,
+                              .tile_count = spec.sees_block ? batch_.block_tile_count : batch_.tile_count,
                               .cache = cache_ != nullptr ? cache_->pages(layer) : Tensor{},
                               .page_table = page_inputs(layer).table,
                               .out = activations(x.rows, heads.q_width()),
                               .log_sums = has_gradient ? wide(x.rows, heads.query) : Tensor{},
                               .heads = heads,
                               .scale = static_cast<float>(spec.scale.value_or(1 / std::sqrt(spec.head_dim))),
-                              .window = static_cast<int32_t>(spec.window),
-                              .sinks = model_.values(Role::sinks, layer)});
+                              .window = static_cast<int32_t>(window),
+                              .sinks = model_.values(Role::sinks, layer),
+                              .kind = batch_.kind,
+                              .queries = spec.sees_block ? 1 : batch_.queries});
   return {spec.output_gate ? gated(op.out, spliced(projected, alternate_heads(heads, 1))) : op.out,
           Role::attention_out};
 }

@@ -1,6 +1,6 @@
 #include "model/serving.h"
 
-#include "model/decoder.h"
+#include "model/drafter_emitter.h"
 #include "model/tensor_parallel.h"
 
 namespace tonic {
@@ -26,15 +26,11 @@ LogitAdjustments LogitAdjustments::in(Pool& pool, int64_t vocabulary, int64_t ou
           .masks = pool.add(DType::i32, outputs, ceil_div(vocabulary, 32))};
 }
 
-Program serving_program(const Model& model, const BatchInputs& batch, const KvCache& cache,
-                        const SamplingHead& head, const LogitAdjustments* adjustments) {
-  Program program;
-  if (batch.token_sources)
-    program.emit(Gather{.table = batch.words, .indices = batch.token_sources, .out = batch.tokens});
-  const Tensor hidden = emit_decoder_rows(program, model, batch, cache, head.rows);
-  const int64_t outputs = head.rows.rows;
-  if (outputs == 0) return all_gather_weights(model, std::move(program));
+namespace {
 
+void emit_sampling(Program& program, const Model& model, const Tensor& hidden, const SamplingHead& head,
+                   const LogitAdjustments* adjustments) {
+  const int64_t outputs = head.rows.rows;
   const Tensor logits =
       emit_whole_logits(program, model.format().tensor_parallel, emit_logits(program, model, hidden).values,
                         model.spec().vocabulary);
@@ -50,6 +46,20 @@ Program serving_program(const Model& model, const BatchInputs& batch, const KvCa
                                                         .logprobs = head.logprobs,
                                                         .log_sums = program.temporary_like(head.logprobs)});
   program.emit(TopTokens{logits, scored.log_sums, head.controls, head.top_tokens, head.top_logprobs});
+}
+
+}  // namespace
+
+Program serving_program(const Model& model, const BatchInputs& batch, const KvCache& cache,
+                        const SamplingHead& head, const LogitAdjustments* adjustments,
+                        const DrafterState* drafter) {
+  Program program;
+  if (batch.token_sources)
+    program.emit(Gather{.table = batch.words, .indices = batch.token_sources, .out = batch.tokens});
+  Taps taps = drafter != nullptr ? taps_for(drafter->model.spec(), model.spec()) : Taps({});
+  const Tensor hidden = emit_decoder_rows(program, model, batch, cache, head.rows, &taps);
+  if (head.rows.rows > 0) emit_sampling(program, model, hidden, head, adjustments);
+  if (drafter != nullptr) emit_following(program, *drafter, model, batch, taps, head.rows);
   return all_gather_weights(model, std::move(program));
 }
 

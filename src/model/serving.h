@@ -4,6 +4,7 @@
 // heads of passes.h, which is why the server's equal the trainer's.
 
 #include "model/batch.h"
+#include "model/drafting.h"
 #include "model/kv_cache.h"
 #include "model/model.h"
 #include "program/program.h"
@@ -37,6 +38,7 @@ struct LogitAdjustments {
 // Extends the cache by the batch. A head with no rows, for the middle of a long prompt, yields nothing else.
 // Adjustments affect which tokens are chosen, and never the log-probabilities.
 Program serving_program(const Model& model, const BatchInputs& batch, const KvCache& cache,
-                        const SamplingHead& head, const LogitAdjustments* adjustments = nullptr);
+                        const SamplingHead& head, const LogitAdjustments* adjustments = nullptr,
+                        const DrafterState* drafter = nullptr);
 
 }  // namespace tonic

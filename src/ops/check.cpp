@@ -31,6 +31,12 @@ class ShapeChecker {
     if (!is_whole) column("indices", op.indices, DType::i32, op.out.rows);
   }
 
+  void operator()(const GatherColumns& op) const {
+    activations("x", op.x);
+    column("columns", op.columns, DType::i32, op.out.cols);
+    shape("out", op.out, op.x.dtype, op.x.rows, op.out.cols);
+  }
+
   void operator()(const Add& op) const {
     activations("a", op.a);
     like("b", op.b, op.a);

@@ -29,6 +29,16 @@ struct Gather {
   auto operands() { return std::tie(table, table.scales, indices, order, out); }
 };
 
+// out[t, i] = x[t, columns[i]], or minus infinity where that is negative.
+struct GatherColumns {
+  static constexpr std::string_view kName = "gather_columns";
+  Tensor x;
+  Tensor columns;  // i32 [out's width, 1]
+  Tensor out;
+
+  auto operands() { return std::tie(x, columns, out); }
+};
+
 // out = a + b, where out may be a.
 struct Add {
   static constexpr std::string_view kName = "add";
@@ -177,9 +187,11 @@ struct Attention {
   int32_t window = 0;  // Unless zero, a query sees only this many keys, its own included.
   Tensor sinks;  // Optional [1, query heads]: a further logit in the denominator, which `scale` leaves alone.
 
-  // There is room for a sequence in every row, so most tiles, if not all, are one token. Such a tile's
-  // earlier keys are then from earlier steps: kernels may read them early, like the tiles and the page table.
-  bool is_decoding() const { return cache && page_table.rows >= out.rows; }
+  // With a cache. In decoding, kernels may read the earlier keys early, like the tiles and the page table.
+  StepKind kind = StepKind::prefill;
+  int32_t queries = 1;  // In verifying, the most rows that a tile has.
+
+  bool is_decoding() const { return kind == StepKind::decode; }
 
   auto operands() { return std::tie(qkv, tiles, tile_count, cache, page_table, out, log_sums, sinks); }
 };

@@ -20,8 +20,8 @@ namespace tonic {
 
 using Op = std::variant<
     // ops/forward.h
-    Gather, Add, Scale, Splice, Norm, Quantize, Linear, QkvPrepare, Attention, Glu, Gelu, SoftCap,
-    CrossEntropy, AdjustLogits, Sample, TopTokens,
+    Gather, GatherColumns, Add, Scale, Splice, Norm, Quantize, Linear, QkvPrepare, Attention, Glu, Gelu,
+    SoftCap, CrossEntropy, AdjustLogits, Sample, TopTokens,
     // ops/delta_net.h
     DeltaNet, DeltaNetGrad,
     // ops/collective.h

@@ -18,6 +18,15 @@ constexpr float kNoLimit = std::numeric_limits<float>::infinity();
 // Tokens in one page of the KV cache.
 constexpr int kPageTokens = 16;
 
+// What a step with a KV cache has of each sequence.
+enum class StepKind : uint8_t {
+  prefill,  // Any number of tokens.
+  decode,   // One token, whose earlier keys were stored by earlier steps.
+  verify,   // Up to kMostQueries tokens.
+};
+
+constexpr int kMostQueries = 16;
+
 // Attention's unit of work: consecutive tokens of one sequence. A sequence's rows in the batch are cut into
 // tiles of kRows from its first row on, so only its last tile is short.
 //

@@ -55,18 +55,6 @@ Evaluation for_each_window(const ModelSource& source, const EvalOptions& options
   return result;
 }
 
-// One may have tokens that the other lacks, such as a fine-tune's new marks of turns.
-void require_same_tokens(const ModelSource& one, const ModelSource& other) {
-  const std::optional<Tokenizer> first = one.tokenizer_if_any();
-  const std::optional<Tokenizer> second = other.tokenizer_if_any();
-  for (int32_t id = 0; first && second && id < std::min(first->vocab_size(), second->vocab_size()); ++id) {
-    require(first->token_bytes(id) == second->token_bytes(id) ||
-                (first->is_special(id) && second->is_special(id)),
-            "--against needs two models with the same tokenizer, but {} and {} differ at token {}",
-            one.name(), other.name(), id);
-  }
-}
-
 // Two models, which are loaded once there is something to compare them on.
 class ModelPair {
  public:
@@ -133,7 +121,7 @@ Evaluation evaluate(const ModelSource& source, const EvalOptions& options, const
 }
 
 ModelComparison compare(const ModelSource& source, const ModelSource& reference, const EvalOptions& options) {
-  require_same_tokens(source, reference);
+  require_same_tokens(source, reference, "--against");
   const int64_t max_window =
       std::min(longest_window(options, source.spec()), longest_window(options, reference.spec()));
   ModelPair pair(source, reference, options.device, max_window);

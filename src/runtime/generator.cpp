@@ -18,12 +18,15 @@ Sampling SamplingOverrides::over(const Sampling& defaults) const {
 
 void Generator::run(const ModelSource& source, const GeneratorOptions& options, const Ranks& ranks,
                     const std::function<void(Generator&)>& use) {
+  DrafterSource drafter =
+      leader_first(ranks, [&] { return DrafterSource(source, options.draft, options.device.dtype); });
   const LoadedModel loaded = load_model(source, options.device, options.context, ranks);
-  EngineOptions engine = options.engine;
+  const std::unique_ptr<Model> drafter_model = drafter.load(loaded);
+  EngineOptions engine = drafter.amend(options.engine);
   engine.sharers = loaded.sharers;
-  ModelRunner own(*loaded.model, engine);
+  ModelRunner own(*loaded.model, engine, drafter_model.get());
   share_steps(ranks, own, [&](Runner& runner) {
-    Generator generator(*loaded.model, runner, own.cache_bytes());
+    Generator generator(*loaded.model, drafter, runner, own.cache_bytes());
     use(generator);
   });
 }

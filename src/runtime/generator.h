@@ -8,7 +8,7 @@
 
 #include "engine/model_runner.h"
 #include "engine/scheduler.h"
-#include "runtime/model_source.h"
+#include "runtime/drafter_source.h"
 #include "server/reply/choice.h"
 
 namespace tonic {
@@ -29,6 +29,7 @@ struct GeneratorOptions {
   DeviceOptions device;
   int64_t context = 0;  // The longest prompt and reply together. Zero means the model's context.
   EngineOptions engine;
+  DraftOptions draft;
 };
 
 // For one thread at a time. Its prefix cache lasts from one call to the next.
@@ -41,6 +42,7 @@ class Generator {
 
   const Model& model() const { return model_; }
   int64_t cache_bytes() const { return cache_bytes_; }
+  const DrafterSource& drafter() const { return drafter_; }
 
   // For a caller that schedules requests itself, as the server does.
   Runner& runner() const { return runner_; }
@@ -54,12 +56,13 @@ class Generator {
                 const std::function<void(int64_t index, const Delta&)>& on_reply);
 
  private:
-  Generator(const Model& model, Runner& runner, int64_t cache_bytes)
-      : model_(model), runner_(runner), cache_bytes_(cache_bytes) {}
+  Generator(const Model& model, const DrafterSource& drafter, Runner& runner, int64_t cache_bytes)
+      : model_(model), drafter_(drafter), runner_(runner), cache_bytes_(cache_bytes) {}
 
   Scheduler& scheduler() { return scheduler_ ? *scheduler_ : scheduler_.emplace(runner_.limits()); }
 
   const Model& model_;
+  const DrafterSource& drafter_;
   Runner& runner_;
   int64_t cache_bytes_;
   std::optional<Scheduler> scheduler_;

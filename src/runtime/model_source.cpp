@@ -101,6 +101,13 @@ Tokenizer load_tokenizer(const std::string& model) {
 }
 
 ModelSource ModelSource::open(const std::string& model) {
+  ModelSource source = open_any(model);
+  require(!source.spec().drafter,
+          "{} is a drafter, which only guesses another model's tokens: give it to --draft", model);
+  return source;
+}
+
+ModelSource ModelSource::open_any(const std::string& model) {
   const Path folder = model_folder(model, Needs::everything);
   const auto adapter = Adapter::is_in(folder) ? std::make_shared<const Adapter>(folder) : nullptr;
   const std::string& base = adapter ? adapter->base().name : model;
@@ -127,11 +134,23 @@ ModelSource ModelSource::open_or_preset(const std::string& model, const std::str
     require(arch.empty(), "--arch goes with a preset: {} has a family of its own", model);
     return open(model);
   }
+  if (is_recipe) return of_preset(model, read_recipe(model, arch).model);
+  return of_preset(model,
+                   preset_config(model, arch.empty() ? preset_family(model) : find_family(arch, "--arch")));
+}
+
+ModelSource ModelSource::of_preset(std::string name, ModelConfig config) {
   ModelSource source;
-  source.name_ = model;
-  source.config_ =
-      is_recipe ? read_recipe(model, arch).model
-                : preset_config(model, arch.empty() ? preset_family(model) : find_family(arch, "--arch"));
+  source.name_ = std::move(name);
+  source.config_ = std::move(config);
+  return source;
+}
+
+std::optional<ModelSource> ModelSource::mtp_head() const {
+  std::optional<Checkpoint> head = checkpoint_ != nullptr ? checkpoint_->mtp_head() : std::nullopt;
+  if (!head) return std::nullopt;
+  ModelSource source = of_preset(fmt::format("{}'s MTP head", name_), head->config());
+  source.checkpoint_ = std::make_shared<const Checkpoint>(std::move(*head));
   return source;
 }
 
@@ -157,6 +176,17 @@ std::vector<int32_t> ModelSource::eos_ids(const Tokenizer& tokenizer) const {
 
 Sampling ModelSource::sampling_defaults(const std::string& generation_config) const {
   return default_sampling(generation_config == "auto" ? config_.generation_config : "");
+}
+
+void require_same_tokens(const ModelSource& one, const ModelSource& other, std::string_view flag) {
+  const std::optional<Tokenizer> first = one.tokenizer_if_any();
+  const std::optional<Tokenizer> second = other.tokenizer_if_any();
+  for (int32_t id = 0; first && second && id < std::min(first->vocab_size(), second->vocab_size()); ++id) {
+    require(first->token_bytes(id) == second->token_bytes(id) ||
+                (first->is_special(id) && second->is_special(id)),
+            "{} needs two models with the same tokenizer, but {} and {} differ at token {}", flag, one.name(),
+            other.name(), id);
+  }
 }
 
 namespace {

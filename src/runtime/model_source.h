@@ -33,6 +33,15 @@ class ModelSource {
  public:
   static ModelSource open(const std::string& model);
 
+  // The same, but it may also be a drafter, which is of no use alone.
+  static ModelSource open_any(const std::string& model);
+
+  // With random weights.
+  static ModelSource of_preset(std::string name, ModelConfig config);
+
+  // The drafter within its checkpoint, if there is one.
+  std::optional<ModelSource> mtp_head() const;
+
   // A YAML configuration counts as a preset. An empty `arch` means the preset's own family.
   static ModelSource open_or_preset(const std::string& model, const std::string& arch);
 
@@ -76,6 +85,10 @@ class ModelSource {
   Path folder_;
   std::shared_ptr<const Checkpoint> checkpoint_;
 };
+
+// For a flag that needs two models to mean the same by their ids. One may have tokens that the other lacks,
+// such as a fine-tune's new marks of turns.
+void require_same_tokens(const ModelSource& one, const ModelSource& other, std::string_view flag);
 
 // What --dtype means in training, for the weights that LoRA leaves frozen. It lists only those in integers or
 // MXFP4.

@@ -89,6 +89,19 @@ void validate(const FeedForwardSpec& feed_forward) {
   }
 }
 
+void validate(const DrafterSpec& drafter, const ModelSpec& spec) {
+  require_extent("the width of the target's states together", drafter.state_width * drafter.tap_count());
+  require_extent("the draft vocabulary's size", drafter.head_rows, spec.vocabulary);
+  const BlockDrafting* block = drafter.block();
+  require(block != nullptr || spec.layers.size() == 1, "this kind of drafter has one layer, not {}",
+          spec.layers.size());
+  if (block == nullptr) return;
+  require(block->drafts() > 0, "a block of {} has no room for a draft", block->block);
+  require(block->mask_token >= 0 && block->mask_token < spec.vocabulary,
+          "the mask token {} is outside the vocabulary", block->mask_token);
+  if (block->markov_rank != 0) require_extent("the Markov head's rank", block->markov_rank);
+}
+
 }  // namespace
 
 bool ModelSpec::is_recurrent() const { return !std::ranges::all_of(layers, &LayerSpec::attends); }
@@ -128,6 +141,7 @@ void validate(const ModelSpec& spec) {
     require_extent("layers times their inputs' width", std::ssize(spec.layers) * spec.layer_input_width);
   require(spec.balancing_weight >= 0, "the balancing loss's weight must not be negative, but is {}",
           spec.balancing_weight);
+  if (spec.drafter) validate(*spec.drafter, spec);
 }
 
 }  // namespace tonic

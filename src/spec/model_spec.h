@@ -9,6 +9,7 @@
 #include <variant>
 #include <vector>
 
+#include "spec/drafter_spec.h"
 #include "spec/rotary.h"
 
 namespace tonic {
@@ -60,6 +61,7 @@ struct AttentionSpec {
   bool normalises_values = false;  // By an RMS norm on each head, with no gain.
   bool keys_are_values = false;    // One projection gives both, before any norm.
   std::optional<int> kv_source;    // An earlier layer whose keys and values it reads, having none of its own.
+  bool sees_block = false;         // In a block drafter: the rows of a block see the later ones too.
 
   bool operator==(const AttentionSpec&) const = default;
 };
@@ -183,6 +185,8 @@ struct ModelSpec {
   // Unless zero, a token has a further embedding of this width for each layer. It is a row of a second table
   // plus a projection of the first embedding, and it gates a third block at the layer's end.
   int64_t layer_input_width = 0;
+
+  std::optional<DrafterSpec> drafter;
 
   bool is_centered() const { return norm_kind == NormKind::layer || norm_kind == NormKind::bare_layer; }
   float gain_offset() const { return norm_kind == NormKind::offset_rms ? 1 : 0; }

@@ -125,14 +125,24 @@ std::string Parameter::name() const {
                                     "layer_input_gate",
                                     "layer_input_out",
                                     "layer_input_post_norm",
-                                    "result_scale"};
-  static_assert(std::size(kNames) == static_cast<size_t>(Role::result_scale) + 1);
+                                    "result_scale",
+                                    "state_norm",
+                                    "feature_projection",
+                                    "feature_norm",
+                                    "token_norm",
+                                    "markov_embedding",
+                                    "markov_head"};
+  static_assert(std::size(kNames) == static_cast<size_t>(Role::markov_head) + 1);
   return fmt::format("{}{}{}", layer == kNoLayer ? "" : fmt::format("layers.{}.", layer),
                      kNames[static_cast<int>(role)], kind == ParameterKind::bias ? ".bias" : "");
 }
 
 ParameterTable::ParameterTable(const ModelSpec& spec) {
   validate(spec);
+  if (spec.drafter) {
+    add_drafter(spec);
+    return;
+  }
   add(table(Role::embedding, kNoLayer, spec.vocabulary, spec.hidden));
   if (spec.learned_positions) add(table(Role::positions, kNoLayer, spec.context, spec.hidden));
   if (const int64_t width = std::ssize(spec.layers) * spec.layer_input_width; width > 0) {
@@ -146,6 +156,32 @@ ParameterTable::ParameterTable(const ModelSpec& spec) {
     indices_[{Role::head, kNoLayer, false}] = index_of(Role::embedding);
   } else {
     add(table(Role::head, kNoLayer, spec.vocabulary, spec.hidden));
+  }
+}
+
+// Its heads count as projections, since their rounding can cost a draft but never change a reply.
+void ParameterTable::add_drafter(const ModelSpec& spec) {
+  const DrafterSpec& drafter = *spec.drafter;
+  const auto add_projection = [&](Role role, int64_t outputs, int64_t inputs) {
+    add(projection(role, kNoLayer, {outputs}, inputs, ShardAxis::none, kDeviation));
+  };
+  const int64_t states = drafter.tap_count() * drafter.state_width;
+  const bool is_mtp = std::holds_alternative<MtpDrafting>(drafter.kind);
+  if (drafter.has_embedding) add(table(Role::embedding, kNoLayer, spec.vocabulary, spec.hidden));
+  if (const EagleDrafting* eagle = drafter.eagle()) {
+    for (int tap = 0; eagle->norms_each_state && tap < drafter.tap_count(); ++tap)
+      add(gain(Role::state_norm, tap, drafter.state_width, spec.gain_offset()));
+    if (eagle->norms_joined_states) add(gain(Role::state_norm, kNoLayer, states, spec.gain_offset()));
+  }
+  if (is_mtp) add_norm(Role::token_norm, kNoLayer, spec);
+  add_projection(Role::feature_projection, spec.hidden, is_mtp ? 2 * spec.hidden : states);
+  add_norm(Role::feature_norm, kNoLayer, spec);
+  for (int layer = 0; layer < std::ssize(spec.layers); ++layer) add_layer(layer, spec);
+  add_norm(Role::final_norm, kNoLayer, spec);
+  if (drafter.has_head) add_projection(Role::head, drafter.head_rows, spec.hidden);
+  if (const BlockDrafting* block = drafter.block(); block != nullptr && block->markov_rank > 0) {
+    add(table(Role::markov_embedding, kNoLayer, spec.vocabulary, block->markov_rank));
+    add_projection(Role::markov_head, drafter.head_rows, block->markov_rank);
   }
 }
 
@@ -174,7 +210,8 @@ void ParameterTable::add_mixer(int index, const ModelSpec& spec, const Attention
   const int64_t kv_width = attention.kv_heads * attention.head_dim;
   std::vector outputs = {attention.output_gate ? 2 * q_width : q_width};
   if (!attention.kv_source) outputs.insert(outputs.end(), attention.keys_are_values ? 1 : 2, kv_width);
-  add(projection(Role::qkv, index, outputs, spec.hidden, ShardAxis::rows, kDeviation), attention.qkv_bias);
+  const int64_t inputs = (spec.drafter && spec.drafter->eagle() != nullptr ? 2 : 1) * spec.hidden;
+  add(projection(Role::qkv, index, outputs, inputs, ShardAxis::rows, kDeviation), attention.qkv_bias);
   if (attention.qk_norm != QkNorm::none) {
     const bool per_head = attention.qk_norm == QkNorm::per_head;
     add(gain(Role::q_norm, index, per_head ? attention.head_dim : q_width, spec.gain_offset()));

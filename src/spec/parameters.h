@@ -62,6 +62,14 @@ enum class Role : uint8_t {
   layer_input_post_norm,
 
   result_scale,
+
+  // A drafter's.
+  state_norm,          // Of the target's states: of all of them, or with a layer's number of that one.
+  feature_projection,  // Takes the states to features, or in MTP an embedding and the features to the layer.
+  feature_norm,
+  token_norm,
+  markov_embedding,
+  markov_head,
 };
 
 enum class ParameterKind : uint8_t {
@@ -119,6 +127,7 @@ class ParameterTable {
  private:
   void add(const Parameter& parameter, bool with_bias = false);
   void add_norm(Role role, int layer, const ModelSpec& spec);
+  void add_drafter(const ModelSpec& spec);
   void add_layer(int index, const ModelSpec& spec);
   void add_mixer(int index, const ModelSpec& spec, const AttentionSpec& attention);
   void add_mixer(int index, const ModelSpec& spec, const DeltaNetSpec& net);

@@ -27,6 +27,7 @@ class FakeRunner final : public Runner {
   void start(const Step& step) override {
     EXPECT_EQ(unfinished_.size(), step.is_ahead ? 1 : 0);
     steps_ahead_ += step.is_ahead;
+    if (step.drafts > 0) return draft(step);
     EXPECT_GT(step.rows, 0);
     EXPECT_LE(step.rows, limits_.step_tokens);
     EXPECT_LE(std::ssize(step.pieces), limits_.sequences);
@@ -46,14 +47,21 @@ class FakeRunner final : public Runner {
     for (size_t i = 0; i < step.controls.size(); ++i) {
       tokens.push_back(choose(states.at(step.output_rows[i]), step.controls[i]));
     }
-    unfinished_.push_back(std::move(tokens));
+    last_outputs_ = tokens;
+    unfinished_.push_back({std::move(tokens), 1 + seconds_a_row * static_cast<double>(step.rows)});
   }
 
-  std::vector<Token> finish() override {
-    std::vector<Token> tokens = std::move(unfinished_.front());
+  StepOutputs finish() override {
+    StepOutputs outputs = std::move(unfinished_.front());
     unfinished_.pop_front();
-    return tokens;
+    seconds += outputs.seconds;
+    return outputs;
   }
+
+  // A step takes a second, and more for each row. The drafter's takes a tenth.
+  double seconds_a_row = 0;
+  double seconds = 0;
+  double drafter_accuracy = 0.7;
 
   static uint64_t absorb(uint64_t state, int32_t token) { return Random(state).bits(token); }
 
@@ -64,6 +72,29 @@ class FakeRunner final : public Runner {
   }
 
  private:
+  // It writes every slot within its reach, as a real one may.
+  void draft(const Step& step) {
+    EXPECT_LE(std::ssize(step.pieces), limits_.drafts.sequences);
+    EXPECT_LE(step.drafts, limits_.drafts.by_model);
+    std::vector<Token> drafts;
+    for (size_t index = 0; index < step.pieces.size(); ++index) {
+      const Piece& piece = step.pieces[index];
+      EXPECT_EQ(last_outputs_.at(step.output_rows[index]).id, piece.tokens.back());
+      uint64_t state = slot(piece, 0, piece.first_position - 1).after;
+      for (const int32_t token : piece.tokens) state = absorb(state, token);
+      SamplingControls controls = step.controls[index];
+      ASSERT_LE(controls.position - 1 + limits_.drafts.reach, limits_.context);
+      for (int ahead = 0; ahead < limits_.drafts.reach; ++ahead)
+        slot(piece, 0, controls.position - 1 + ahead) = {};
+      for (int count = 0; count < step.drafts; ++count, ++controls.position) {
+        Token& token = drafts.emplace_back(choose(state, controls));
+        if (Random(state).uniform(controls.position) > drafter_accuracy) token.id = token.id == 0 ? 1 : 0;
+        state = absorb(state, token.id);
+      }
+    }
+    unfinished_.push_back({std::move(drafts), 0.1});
+  }
+
   struct Slot {
     int group = -1;
     uint64_t before = 0;
@@ -71,7 +102,8 @@ class FakeRunner final : public Runner {
   };
 
   Slot& slot(const Piece& piece, int group, int64_t position) {
-    const int32_t page = piece.pages[position / kPageTokens * limits_.groups.count() + group];
+    const int64_t index = position / kPageTokens * limits_.groups.count() + group;
+    const int32_t page = index < std::ssize(piece.pages) ? piece.pages[index] : -1;
     return cache_.at(page * kPageTokens + position % kPageTokens);
   }
 
@@ -84,7 +116,9 @@ class FakeRunner final : public Runner {
 
     for (uint64_t state = position > 0 ? slot(piece, 0, position - 1).after : 0;
          const int32_t token : piece.tokens) {
-      states.push_back(absorb(state, piece.chosen_in < 0 ? token : unfinished_.at(0).at(piece.chosen_in).id));
+      const int64_t awaited = position - (end - piece.awaited);
+      states.push_back(
+          absorb(state, awaited < 0 ? token : unfinished_.at(0).tokens.at(piece.chosen_in + awaited).id));
       for (int group = 0; group < limits_.groups.count(); ++group) {
         slot(piece, group, position) = {group, state, states.back()};
       }
@@ -93,7 +127,7 @@ class FakeRunner final : public Runner {
     }
   }
 
-  // A slot knows the hashes at its last chunk's end and at its own. Pieces run side by side, so none may
+  // A slot knows the hashes from its last chunk's end up to its own. Pieces run side by side, so none may
   // write a slot that another uses.
   void advance_states(const Step& step, const std::vector<uint64_t>& hashes) {
     std::multiset<int32_t> used;
@@ -114,7 +148,7 @@ class FakeRunner final : public Runner {
         if (target < 0) continue;
         ASSERT_TRUE(used.count(target) == 1 && last > begin);
         const int64_t boundary = last / kPageTokens * kPageTokens;
-        recurrent_.at(target) = {{boundary, known.at(boundary)}, {last, known.at(last)}};
+        recurrent_.at(target) = {known.find(boundary), known.upper_bound(last)};
       }
     }
   }
@@ -134,7 +168,8 @@ class FakeRunner final : public Runner {
   Limits limits_;
   std::vector<Slot> cache_;
   std::vector<std::map<int64_t, uint64_t>> recurrent_;
-  std::deque<std::vector<Token>> unfinished_;
+  std::deque<StepOutputs> unfinished_;
+  std::vector<Token> last_outputs_;
   int64_t rows_computed_ = 0;
   int64_t steps_ahead_ = 0;
 };

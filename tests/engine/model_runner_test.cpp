@@ -126,23 +126,72 @@ TEST_F(ModelRunnerTest, TheGreedyTokenHeadsItsAlternatives) {
   }
 }
 
-// A step whose page table has a row for each token is taken by the kernels to hold no prompt.
-TEST_F(ModelRunnerTest, PaddingNeverDisguisesAPromptAsDecodes) {
-  ModelRunner runner(model_, {});
-  Scheduler scheduler(runner.limits());
-  for (RequestId id = 0; id < 3; ++id)
-    scheduler.add(id, {.prompt = std::vector(id == 0 ? 2 : 1, 5), .max_tokens = 2});
-  const auto table_rows_of_next_step = [&] {
-    runner.start(scheduler.plan());
-    scheduler.advance(runner.finish());
-    for (const Executable::Step& step : runner.latest_program().steps()) {
-      if (const auto* op = std::get_if<Attention>(&step.op))
-        return std::pair(op->page_table.rows, op->out.rows);
-    }
-    fail("no attention");
+ModelSpec drafter_spec(const decltype(DrafterSpec::kind)& kind, std::vector<int> taps) {
+  ModelSpec spec = small_spec();
+  spec.drafter = {
+      .kind = kind, .taps = std::move(taps), .state_width = spec.hidden, .head_rows = spec.vocabulary};
+  if (spec.drafter->block() == nullptr) spec.layers.pop_back();
+  spec.layers.front().attention().sees_block = spec.drafter->block() != nullptr;
+  return spec;
+}
+
+ModelSpec hybrid_spec() {
+  ModelSpec spec = small_spec();
+  spec.layers.front().mixer = DeltaNetSpec{.key_heads = 2, .value_heads = 2, .key_dim = 16, .value_dim = 16};
+  return spec;
+}
+
+// A drafter with its target's own weights is always right, unless a request steers its tokens.
+TEST(Speculation, NoDrafterChangesABit) {
+  constexpr RequestId kRequests = 24;
+  const std::unique_ptr<Backend> backend = open_backend("cpu");
+  const auto random_model = [&](const ModelSpec& spec) {
+    auto model = std::make_unique<Model>(*backend, spec, ModelFormat{});
+    model->allocate();
+    model->randomize(1);
+    return model;
   };
-  EXPECT_THAT(table_rows_of_next_step(), ::testing::Pair(3, 4));
-  EXPECT_THAT(table_rows_of_next_step(), ::testing::Pair(3, 3));
+  const auto replies = [](ModelRunner& runner, bool overlaps, EngineCounters& counters) {
+    Limits limits = runner.limits();
+    limits.overlaps_steps = overlaps;
+    Scheduler scheduler(limits);
+    for (RequestId id = 0; id < kRequests; ++id) {
+      Request request = varied_request(id);
+      request.stop_tokens = {3, kEnd};
+      request.min_tokens = id % 6 == 2 ? 4 : 0;
+      if (id % 8 == 3) request.grammar = grammar_of(R"(\{"name": "[a-c]+", "age": \d\})");
+      scheduler.add(id, request, id / 6);
+    }
+    auto all = drain(runner, scheduler);
+    counters = scheduler.counters();
+    return all;
+  };
+
+  for (const ModelSpec& spec : {small_spec(), hybrid_spec()}) {
+    const std::unique_ptr<Model> target = random_model(spec);
+    EngineCounters counters;
+    ModelRunner plain(*target, {});
+    const auto expected = replies(plain, false, counters);
+    for (const std::optional<ModelSpec>& own :
+         {std::optional<ModelSpec>(),
+          {small_spec()},
+          {hybrid_spec()},
+          {drafter_spec(BlockDrafting{.block = 5}, {1, 2})},
+          {drafter_spec(BlockDrafting{.block = 3, .anchor_drafts = true, .markov_rank = 8}, {0, 1})},
+          {drafter_spec(EagleDrafting{}, {0, 1, 1})},
+          {drafter_spec(MtpDrafting{}, {DrafterSpec::kFinalState})}}) {
+      const std::unique_ptr<Model> drafter = own ? random_model(*own) : nullptr;
+      for (const int64_t sequences : {1, 5}) {
+        ModelRunner runner(
+            *target,
+            {.max_sequences = sequences, .cache_tokens = 160, .drafts_on_host = true, .fixed_drafts = 6},
+            drafter.get());
+        EXPECT_EQ(replies(runner, sequences > 1, counters), expected);
+        EXPECT_GT(counters.accepted_tokens, own == spec ? counters.generated_tokens / 3 : 0);
+        EXPECT_GT(counters.drafted_tokens, counters.accepted_tokens);
+      }
+    }
+  }
 }
 
 TEST_F(ModelRunnerTest, TheCacheBoundsTheContextAndTheLoadBoundsTheCache) {

@@ -94,14 +94,17 @@ Request request_of(int64_t length, int64_t max_tokens, int32_t token = 7) {
 }
 
 TEST(Scheduler, AnyLoadGivesEachRequestWhatItGetsAlone) {
-  for (uint64_t seed = 0; seed < 450 && !HasFailure(); ++seed) {
+  int64_t accepted = 0;
+  int64_t rejected = 0;
+  for (uint64_t seed = 0; seed < 1350 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937_64 random(seed);
     const auto between = [&](int64_t low, int64_t high) -> int64_t {
       return low + random() % (high - low + 1);
     };
     const bool slides = seed % 3 == 0;
-    Limits limits{.vocabulary = 40,
+    const bool drafts = seed >= 450;
+    Limits limits{.vocabulary = drafts ? between(2, 6) : 40,
                   .context = slides ? between(200, 500) : between(2, 90),
                   .sequences = between(1, 8),
                   .prompt_tokens_beside_replies = between(0, 1) * between(1, 20),
@@ -109,12 +112,22 @@ TEST(Scheduler, AnyLoadGivesEachRequestWhatItGetsAlone) {
                   .overlaps_steps = seed % 4 != 0};
     if (slides)
       limits.groups = {static_cast<int>(between(0, 1)), static_cast<int>(between(1, 3)), between(2, 150)};
-    limits.groups.has_states = seed >= 300;
+    limits.groups.has_states = seed % 450 >= 250;
     if (limits.groups.has_states) limits.state_slots = limits.sequences + between(1, 6);
-    limits.step_outputs = limits.sequences + between(0, 6);
+    limits.step_outputs = limits.sequences + between(0, drafts ? 40 : 6);
     limits.step_tokens = limits.step_outputs + between(0, 30);
     limits.pages =
         limits.groups.most_pages(limits.context, limits.step_tokens) + between(0, 8) * between(0, 8);
+    if (drafts) {
+      const auto count = [&](int64_t low, int64_t high) { return static_cast<int32_t>(between(low, high)); };
+      const int32_t by_model = count(0, 1) * count(1, kMostDrafts);
+      limits.drafts = {.on_host = by_model == 0 || count(0, 1) == 0,
+                       .by_model = by_model,
+                       .sequences = count(1, 8),
+                       .reach = by_model + count(0, 1),
+                       .fixed = count(0, 1) * count(1, kMostDrafts),
+                       .cheap_rows = 100};
+    }
 
     Harness harness(limits);
     std::vector<Request> requests;
@@ -146,6 +159,8 @@ TEST(Scheduler, AnyLoadGivesEachRequestWhatItGetsAlone) {
     }
     for (GroupId id = 0; id < requests.size(); ++id) harness.scheduler.pause(id, false);
     harness.drain();
+    accepted += harness.scheduler.counters().accepted_tokens;
+    rejected += harness.scheduler.counters().drafted_tokens - harness.scheduler.counters().accepted_tokens;
 
     for (RequestId id = 0; id < requests.size(); ++id) {
       if (!tokens_when_cancelled.contains(id)) {
@@ -157,6 +172,61 @@ TEST(Scheduler, AnyLoadGivesEachRequestWhatItGetsAlone) {
       EXPECT_EQ(harness.outcomes[id].tokens, start) << "request " << id;
     }
   }
+  EXPECT_GT(std::min(accepted, rejected), 10'000);
+}
+
+// How much sooner drafts make some replies end.
+double speed_up(int64_t sequences, double seconds_a_row, double accuracy, const DraftLimits& drafts) {
+  const auto seconds_with = [&](const DraftLimits& own) {
+    Harness harness({.vocabulary = 5000,
+                     .context = 1024,
+                     .pages = 4096,
+                     .sequences = 64,
+                     .step_tokens = 512,
+                     .step_outputs = 256,
+                     .overlaps_steps = true,
+                     .drafts = own});
+    harness.runner.seconds_a_row = seconds_a_row;
+    harness.runner.drafter_accuracy = accuracy;
+    for (int32_t id = 0; id < sequences; ++id) harness.scheduler.add(id, request_of(1, 600, id));
+    harness.drain();
+    return harness.runner.seconds;
+  };
+  return seconds_with({}) / seconds_with(drafts);
+}
+
+TEST(Speculation, DraftsAsMuchAsPays) {
+  constexpr DraftLimits kMeasured{
+      .on_host = true, .by_model = 7, .sequences = 64, .reach = 7, .cheap_rows = 128};
+  for (const auto& [sequences, seconds_a_row, accuracy] : {std::tuple(1, 0.005, 0.8),
+                                                           {1, 0.2, 0.8},
+                                                           {8, 0.02, 0.6},
+                                                           {1, 0.1, 0.0},
+                                                           {32, 0.01, 0.1},
+                                                           {32, 1.0, 0.8}}) {
+    double best = 1;
+    DraftLimits fixed = kMeasured;
+    for (fixed.fixed = 1; fixed.fixed <= 7; ++fixed.fixed)
+      best = std::max(best, speed_up(sequences, seconds_a_row, accuracy, fixed));
+    EXPECT_GT(speed_up(sequences, seconds_a_row, accuracy, kMeasured), (best > 1.05 ? 0.93 : 0.97) * best)
+        << sequences << " sequences, " << seconds_a_row << " s a row, accuracy " << accuracy;
+  }
+}
+
+TEST(Speculation, LookupFindsThePromptTheReplyAndOtherChoices) {
+  const auto guess_after = [](Lookup& lookup, const std::vector<int32_t>& tokens) {
+    for (const int32_t token : tokens) lookup.append(token);
+    std::vector<int32_t> drafts(5);
+    drafts.resize(lookup.guess(drafts));
+    return drafts;
+  };
+  const auto index = std::make_shared<TextIndex>(std::vector{1, 2, 3, 4, 9, 2, 3, 5, 6});
+  Lookup first(index);
+  EXPECT_THAT(guess_after(first, {7, 1}), ElementsAre());
+  EXPECT_THAT(guess_after(first, {2, 3}), ElementsAre(4, 9, 2, 3, 5)) << "the longer match, not the later";
+  EXPECT_THAT(guess_after(first, {20, 21, 20, 21}), ElementsAre(20, 21, 20, 21, 20));
+  Lookup second(index);
+  EXPECT_THAT(guess_after(second, {7}), ElementsAre(1, 2, 3, 20, 21));
 }
 
 TEST(Scheduler, RecurrentStateResumesWhereRequestsBranch) {
@@ -305,9 +375,9 @@ TEST(Scheduler, ANanEndsItsRequestAlone) {
   Harness harness(kRoomy);
   for (RequestId id = 0; id < 2; ++id) harness.scheduler.add(id, request_of(2, 5));
   harness.runner.start(harness.scheduler.plan());
-  std::vector<Token> tokens = harness.runner.finish();
-  tokens[0].logprob = NAN;
-  const std::vector<Update> updates = harness.scheduler.advance(tokens);
+  StepOutputs outputs = harness.runner.finish();
+  outputs.tokens[0].logprob = NAN;
+  const std::vector<Update> updates = harness.scheduler.advance(outputs);
   ASSERT_EQ(updates[0].finish, Finish::error);
   EXPECT_TRUE(updates[0].tokens.empty());
   EXPECT_ERROR(std::rethrow_exception(updates[0].failure), "NaN");
@@ -346,7 +416,7 @@ TEST(Scheduler, CancellingFreesThePagesAtOnce) {
   Harness harness(kRoomy);
   for (RequestId id = 0; id < 5; ++id) harness.scheduler.add(id, request_of(2, 60));
   harness.step();
-  EXPECT_THAT(harness.scheduler.counters(), ::testing::FieldsAre(4, 1, 4, 0, 64, 1, 0, 8, 0, 4));
+  EXPECT_THAT(harness.scheduler.counters(), ::testing::FieldsAre(4, 1, 4, 0, 64, 1, 0, 8, 0, 4, 0, 0, 0));
   for (RequestId id = 0; id < 5; ++id) harness.scheduler.cancel(id);
   EXPECT_TRUE(harness.scheduler.idle());
   EXPECT_EQ(harness.scheduler.counters().used_pages, 0);

@@ -14,6 +14,7 @@ void run(const Clear& op, Job& job);
 void run(const Dispatch& op, Job& job);
 void run(const Relayout& op, Job& job);
 void run(const Quantize& op, Job& job);
+void run(const GatherColumns& op, Job& job);
 void run(const AdjustLogits& op, Job& job);
 void run(const Sample& op, Job& job);
 void run(const TopTokens& op, Job& job);

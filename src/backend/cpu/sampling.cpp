@@ -112,6 +112,16 @@ void for_each_distribution(const Tensor& logits, const Tensor& controls, Job& jo
 
 }  // namespace
 
+void run(const GatherColumns& op, Job& job) {
+  job.for_each_row(op.out.rows, op.out.cols, [&](int64_t row, int) {
+    visit_row(op.x, row, [&]<class T>(std::span<const T> x) {
+      std::ranges::transform(std::span(op.columns.data<int32_t>(), op.out.cols),
+                             op.out.data<T>() + row * op.out.cols,
+                             [&](int32_t source) { return source < 0 ? T(-kInfinity) : x[source]; });
+    });
+  });
+}
+
 void run(const AdjustLogits& op, Job& job) {
   job.for_each_row(op.logits.rows, op.logits.cols, [&](int64_t row, int) {
     const LogitControls controls = op.controls.data<LogitControls>()[row];

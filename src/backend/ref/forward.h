@@ -78,6 +78,18 @@ inline void run(const Scale& op) {
   x.store(op.out);
 }
 
+inline void run(const GatherColumns& op) {
+  const Matrix x(op.x);
+  Matrix out(op.out.rows, op.out.cols);
+  for (int64_t t = 0; t < op.out.rows; ++t) {
+    for (int64_t i = 0; i < op.out.cols; ++i) {
+      const int32_t source = op.columns.data<int32_t>()[i];
+      out[t][i] = source < 0 ? -kNoLimit : x[t][source];
+    }
+  }
+  out.store(op.out);
+}
+
 inline void run(const Splice& op) {
   Matrix out(op.out.rows, op.out.cols);
   for (const auto& [tensor, of] : {std::pair(op.a, op.of_a), {op.b, op.of_b}}) {

@@ -65,6 +65,7 @@ void Job::accept(int64_t index, Update update) {
   if (first && is_first_choice) usage_.cached_tokens += update.cached_tokens;
   const int64_t tokens = std::ssize(update.tokens);
   usage_.completion_tokens += tokens;
+  usage_.drafted_tokens += update.was_drafted ? tokens : 0;
   if (tokens > 0) time_token(progress);
 
   Choice& choice = choices_[index];

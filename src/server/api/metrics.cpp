@@ -84,6 +84,11 @@ HttpResponse metrics_response(const Metrics& metrics, const EngineCounters& engi
   out.counter("vllm:prefix_cache_queries_total", engine.prompt_tokens, "Tokens sought in the prefix cache.");
   out.counter("vllm:prefix_cache_hits_total", engine.cached_prompt_tokens,
               "Tokens found in the prefix cache.");
+  out.counter("vllm:spec_decode_num_drafts_total", engine.draft_rounds,
+              "Times that a choice had drafts verified.");
+  out.counter("vllm:spec_decode_num_draft_tokens_total", engine.drafted_tokens, "Tokens drafted.");
+  out.counter("vllm:spec_decode_num_accepted_tokens_total", engine.accepted_tokens,
+              "Drafted tokens that were accepted.");
 
   out.begin("counter", "vllm:request_success_total", "Choices that have ended.");
   out.sample(metrics.stopped_choices, R"(,finished_reason="stop")");

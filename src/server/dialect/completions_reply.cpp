@@ -91,6 +91,8 @@ std::string CompletionWriter::last_events(const Usage& usage) {
   if (!completion_.stream_usage) return as_event("[DONE]");
   Json chunk = envelope(Json::array());
   chunk["usage"] = describe(usage);
+  if (completion_.draft_usage)
+    chunk["usage"]["completion_tokens_details"]["accepted_prediction_tokens"] = usage.drafted_tokens;
   return as_event(chunk.dump()) + as_event("[DONE]");
 }
 

@@ -19,6 +19,7 @@ struct Usage {
   int64_t prompt_tokens = 0;  // Each prompt counts once, however many choices it has.
   int64_t cached_tokens = 0;
   int64_t completion_tokens = 0;
+  int64_t drafted_tokens = 0;  // Of those. It depends on the load, so it is reported only on request.
 };
 
 // What one update gave a choice of a stream.

@@ -35,27 +35,32 @@ async function* events(response) {
   }
 }
 
-async function* choices(path, body, signal) {
-  const response = await call(path, { method: "POST", body: JSON.stringify({ ...body, stream: true }), signal });
-  for await (const event of events(response)) yield* event.choices;
+async function* pieces(path, body, signal, pieceOf) {
+  const streamed = { ...body, stream: true, stream_options: { include_usage: true, include_draft_usage: true } };
+  const response = await call(path, { method: "POST", body: JSON.stringify(streamed), signal });
+  for await (const { choices, usage } of events(response)) {
+    yield* choices.map(pieceOf);
+    if (usage) yield { drafted: usage.completion_tokens_details?.accepted_prediction_tokens ?? 0 };
+  }
 }
 
 export async function listModels() {
   return (await (await call("v1/models")).json()).data;
 }
 
-// Yields the pieces of a reply: { content, reasoning, tokens, ending }. A token is an entry of a chat's logprobs.
-export async function* answer(messages, parameters, signal) {
+// Yields the pieces of a reply: { content, reasoning, tokens, ending }, and last { drafted }.
+// A token is an entry of a chat's logprobs.
+export function answer(messages, parameters, signal) {
   const body = { ...parameters, messages, logprobs: true, top_logprobs: ALTERNATIVES };
-  for await (const { delta, logprobs, finish_reason } of choices("v1/chat/completions", body, signal)) {
-    yield { content: delta.content, reasoning: delta.reasoning, tokens: logprobs?.content ?? [], ending: finish_reason };
-  }
+  return pieces("v1/chat/completions", body, signal, ({ delta, logprobs, finish_reason }) => (
+    { content: delta.content, reasoning: delta.reasoning, tokens: logprobs?.content ?? [], ending: finish_reason }
+  ));
 }
 
 // Likewise, for the continuation of a text.
-export async function* complete(prompt, parameters, signal) {
+export function complete(prompt, parameters, signal) {
   const body = { ...parameters, prompt, logprobs: ALTERNATIVES };
-  for await (const { text, logprobs, finish_reason } of choices("v1/completions", body, signal)) {
+  return pieces("v1/completions", body, signal, ({ text, logprobs, finish_reason }) => {
     const tokens = (logprobs?.tokens ?? []).map((token, i) => ({
       token,
       logprob: logprobs.token_logprobs[i],
@@ -63,6 +68,6 @@ export async function* complete(prompt, parameters, signal) {
         .map(([token, logprob]) => ({ token, logprob }))
         .sort((a, b) => b.logprob - a.logprob),
     }));
-    yield { content: text, tokens, ending: finish_reason };
-  }
+    return { content: text, tokens, ending: finish_reason };
+  });
 }

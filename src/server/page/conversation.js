@@ -75,8 +75,13 @@ async function receive(turn, pieces, signal) {
   const view = views.get(turn);
   const redraw = paced(() => drawFollowing(view));
   const asked = performance.now();
-  for await (const { content, reasoning, tokens, ending } of pieces) {
+  for await (const { content, reasoning, tokens, ending, drafted } of pieces) {
     signal.throwIfAborted();
+    if (drafted !== undefined) {
+      turn.drafted = drafted;
+      redraw();
+      continue;
+    }
     const elapsed = Math.round(performance.now() - asked);
     if (turn.tokens === 0) turn.waitMs = elapsed;
     turn.writeMs = elapsed - turn.waitMs;

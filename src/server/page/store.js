@@ -2,7 +2,7 @@
 // Nothing is ever overwritten that this tab has not read, and nothing is dropped to make room.
 //
 // "tonic.chat.ID": { version, updated, settings: { NAME: text }, turns: [turn] }
-// turn:            { question, mode, model, reasoning, content, ending, tokens, waitMs, writeMs }
+// turn:            { question, mode, model, reasoning, content, ending, tokens, drafted, waitMs, writeMs }
 
 const PREFIX = "tonic.chat.";
 const VERSION = 1;

@@ -7,11 +7,12 @@ import { patch, tree } from "./tree.js";
 
 const ENDINGS = { length: "reached the length limit", stopped: "stopped" };
 
-function describe({ model, tokens, waitMs, writeMs, ending }) {
+function describe({ model, tokens, drafted, waitMs, writeMs, ending }) {
   return [
     model,
     `${tokens} ${tokens === 1 ? "token" : "tokens"}`,
     writeMs > 0 && `${((1000 * (tokens - 1)) / writeMs).toFixed(1)} tokens/s`,
+    drafted > 0 && `${Math.round((100 * drafted) / tokens)}% from drafts`,
     `first after ${waitMs} ms`,
     ENDINGS[ending],
   ].filter(Boolean).join(" · ");

@@ -65,6 +65,7 @@ void read_reply_options(Parameters& parameters, Completion& completion) {
   if (auto options = parameters.object("stream_options")) {
     completion.stream_usage = options->flag("include_usage");
     completion.running_usage = completion.stream_usage && options->flag("continuous_usage_stats");
+    completion.draft_usage = options->flag("include_draft_usage");
   }
   completion.prompt_alternatives = parameters.integer("prompt_logprobs", 0, kMaxAlternatives);
   if (completion.prompt_alternatives && completion.stream)

@@ -33,6 +33,7 @@ struct Completion {
   bool stream = false;
   bool stream_usage = false;
   bool running_usage = false;  // In every event.
+  bool draft_usage = false;
   bool logprobs = false;
   bool echo_logprobs = false;                  // The log-probabilities begin with the prompt's.
   std::optional<int32_t> prompt_alternatives;  // For prompt_logprobs, which is vLLM's way to ask for those.

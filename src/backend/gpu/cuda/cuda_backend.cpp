@@ -105,12 +105,21 @@ class CudaBackend final : public GpuBackend {
 
     // Where replies share a step with prompts, each kind has its kernel.
     if constexpr (std::is_same_v<TypedOp, Attention>) {
-      if (op.is_decoding()) return of_family(family->name, family->prepare_decoding(device_, op));
-      if (op.cache) steps.add(family->prepare_decoding(device_, op));
+      if (op.is_decoding() || verifies_few(op))
+        return of_family(family->name, family->prepare_decoding(device_, op));
+      Attention single_rows = op;
+      std::tie(single_rows.kind, single_rows.queries) = std::pair(StepKind::prefill, 1);
+      if (op.cache) steps.add(family->prepare_decoding(device_, single_rows));
       problem.skips_single_rows = static_cast<bool>(op.cache);
     }
     (problem.is_gradient() ? family->add_gradient : family->add_forward)(steps, device_, problem);
     return of_family(family->name, steps.kernel());
+  }
+
+  // The decoding kernels read the keys once for each query. That is quicker while SMs would otherwise be
+  // idle.
+  bool verifies_few(const Attention& op) const {
+    return op.kind == StepKind::verify && op.out.rows * op.heads.kv <= 2 * device_.multiprocessors;
   }
 
   Kernel choose(const DeltaNet& op) { return choose_delta_rule(op, op); }

@@ -194,9 +194,8 @@ Kernel bind_attention(const Device& device, const AttentionProblem& problem) {
 
 template <int kDim, class Cached>
 Kernel bind_paged_attention(const Device& device, const AttentionProblem& problem) {
-  const bool is_decoding = problem.page_table.rows >= problem.out.rows;
-  return is_decoding ? bind_attention<Bf16, kDim, 1, FromPages, Cached>(device, problem)
-                     : bind_attention<Bf16, kDim, 2, FromPages, Cached>(device, problem);
+  return problem.is_decoding ? bind_attention<Bf16, kDim, 1, FromPages, Cached>(device, problem)
+                             : bind_attention<Bf16, kDim, 2, FromPages, Cached>(device, problem);
 }
 
 }  // namespace

@@ -163,6 +163,7 @@ AttentionProblem problem_of(const Attention& op) {
           .log_sums = op.log_sums,
           .tiles = op.tiles,
           .tile_count = op.tile_count,
+          .is_decoding = op.is_decoding(),
           .heads = heads,
           .scale = op.scale,
           .window = op.window};

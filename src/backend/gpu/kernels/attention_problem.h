@@ -36,6 +36,7 @@ struct AttentionProblem {
   Tensor tiles;
   Tensor tile_count;
   int64_t sequences = 0;
+  bool is_decoding = false;
   bool skips_single_rows = false;  // With a cache those tiles are listed last, and may be another kernel's.
 
   Heads heads;

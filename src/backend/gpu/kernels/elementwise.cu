@@ -92,6 +92,15 @@ __global__ void splice(Matrix<T> a, Splice::Columns of_a, Matrix<T> b, Splice::C
   });
 }
 
+template <class T>
+__global__ void gather_columns(Matrix<T> x, const int32_t* columns, Matrix<T> out) {
+  begin_kernel();
+  at_my_run<1>(out.cols, [&](int row, int column) {
+    const int source = columns[column];
+    out[row][column] = source < 0 ? T(-INFINITY) : x[row][source];
+  });
+}
+
 template <class T, int N>
 __global__ void soft_cap(Matrix<T> x, Matrix<T> out, float cap) {
   begin_kernel();
@@ -211,6 +220,13 @@ Kernel prepare(const Device& device, const Splice& op) {
   }
   return for_packing(op.out.dtype, unit, [&]<class T, int N>(Packing<T, N>) {
     return bind_kernel("splice", device, splice<T, N>, grid_over<N>(op.out), op.a, op.of_a, op.b, op.of_b,
+                       op.out);
+  });
+}
+
+Kernel prepare(const Device& device, const GatherColumns& op) {
+  return for_packing(op.x.dtype, 1, [&]<class T, int N>(Packing<T, N>) {
+    return bind_kernel("gather_columns", device, gather_columns<T>, grid_over<1>(op.out), op.x, op.columns,
                        op.out);
   });
 }

@@ -14,6 +14,7 @@ Kernel prepare(const Device& device, const Add& op);
 Kernel prepare(const Device& device, const Clear& op);
 Kernel prepare(const Device& device, const Scale& op);
 Kernel prepare(const Device& device, const ScaleGrad& op);
+Kernel prepare(const Device& device, const GatherColumns& op);
 Kernel prepare(const Device& device, const Splice& op);
 Kernel prepare(const Device& device, const SoftCap& op);
 Kernel prepare(const Device& device, const SoftCapGrad& op);

@@ -88,7 +88,7 @@ struct Operands {
   Heads heads;
   float scale;
   int window;
-  bool beside_prompts;  // Then tiles of several rows are another kernel's.
+  StepKind kind;  // In prefill, tiles of several rows are another kernel's.
 
   explicit Operands(const Attention& op)
       : queries(op.qkv),
@@ -102,7 +102,7 @@ struct Operands {
         heads(op.heads),
         scale(op.scale),
         window(op.window > 0 ? op.window : INT32_MAX),
-        beside_prompts(!op.is_decoding()) {}
+        kind(op.kind) {}
 
   __device__ float sink(int head) const {
     return sinks == nullptr ? -INFINITY : static_cast<float>(sinks[head]);
@@ -132,20 +132,23 @@ struct Query {
   __device__ bool sees_page_from(int key) const { return key < end_key && key + kPageTokens > first_key; }
 };
 
-// The first statement of a kernel. The cache is read early only in a step of replies alone, and no such
-// kernel starts before the keys of earlier prompts are stored.
+// The first statement of a kernel. The cache is read early only in decoding, and no such kernel starts
+// before the keys of any other kind of step are stored.
 template <class T>
 __device__ __forceinline__ void admit_next_kernel(const Operands<T>& op) {
-  if (op.beside_prompts) wait_for_earlier_kernels();
+  if (op.kind != StepKind::decode) wait_for_earlier_kernels();
   gpu::admit_next_kernel();
 }
 
 // Along the grid's x axis lie the teams: one for each KV head and each kRows of its query heads.
+// Along y lie the tiles, and along z their rows.
 inline int64_t teams_of(const Attention& op) { return ceil_div(op.heads.group(), kRows) * op.heads.kv; }
 
 inline dim3 grid_of(const Attention& op, int blocks_in_team) {
   constexpr int64_t kTallestGrid = 65535;
-  return blocks(teams_of(op) * blocks_in_team, std::min(op.tiles.rows, kTallestGrid));
+  dim3 grid = blocks(teams_of(op) * blocks_in_team, std::min(op.tiles.rows, kTallestGrid));
+  grid.z = op.queries;
+  return grid;
 }
 
 // The tiles and the page table come from the host, so they can be read early.
@@ -157,8 +160,8 @@ __device__ __forceinline__ void for_my_queries(const Operands<T>& op, unsigned t
   const int head = kv_head * op.heads.group() + first_in_group + (Scores::row(0) < rows ? Scores::row(0) : 0);
   for (int index = blockIdx.y, count = *op.tile_count; index < count; index += gridDim.y) {
     const Tile tile = op.tiles[index];
-    if (tile.rows > 1 && op.beside_prompts) continue;
-    for (int place = 0; place < tile.rows; ++place) {
+    if (tile.rows > 1 && op.kind == StepKind::prefill) continue;
+    for (int place = blockIdx.z; place < tile.rows; place += gridDim.z) {
       const int end = tile.first_position + place + 1;
       visit(Query{.token = tile.first_row + place,
                   .kv_head = kv_head,
@@ -168,7 +171,7 @@ __device__ __forceinline__ void for_my_queries(const Operands<T>& op, unsigned t
                   .last_page = op.page_table[tile.first_page + (end - 1U) / kPageTokens],
                   .first_key = max(end - op.window, 0),
                   .end_key = end,
-                  .is_settled = !op.beside_prompts && tile.rows == 1});
+                  .is_settled = op.kind == StepKind::decode});
     }
   }
   wait_for_earlier_kernels();

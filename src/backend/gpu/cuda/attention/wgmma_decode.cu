@@ -11,7 +11,8 @@ Kernel prepare_wgmma_decoding(const Device& device, const Attention& op) {
   using namespace decoding;
   const int dim = for_padded_dim<64, 128, 256, 512>(op.heads, [](int padded) { return padded; });
   const int waves = std::max(dim / 128, 1);
-  const bool is_few = teams_of(op) * op.page_table.rows * cluster_for(dim) <= waves * device.multiprocessors;
+  const bool is_few =
+      teams_of(op) * op.page_table.rows * op.queries * cluster_for(dim) <= waves * device.multiprocessors;
   if (is_few && (op.window == 0 || op.window > 2 * keys_in_block(kMostWgmmaKeys, dim)))
     return prepare_split_attention(device, op);
 
