@@ -55,6 +55,10 @@ void print_profile(const ModelRunner& runner, int64_t context, bool json) {
   OpTable table;
   table.profile(runner.latest_program(), context);
   fmt::print(json ? stderr : stdout, "The last step, op by op:\n{}", table.timings());
+  if (runner.limits().drafts.by_model == 0) return;
+  OpTable drafter;
+  drafter.profile(runner.latest_drafter_program(), context);
+  fmt::print(json ? stderr : stdout, "The drafter's:\n{}", drafter.timings());
 }
 
 }  // namespace
@@ -111,10 +115,11 @@ struct FullSteps {
   double tokens = 0;
 };
 
-// Runs the requests until the first ends, and returns how long that took.
+// Runs the requests until the first ends, or is about to have fewer drafts, and returns how long that took.
 double time_replies(ModelRunner& runner, Scheduler scheduler, int64_t batch, int64_t drafts,
                     FullSteps& full) {
   constexpr int64_t kWarmUpSteps = 4;
+  constexpr int64_t kFullRounds = 24;
   struct Started {
     bool is_drafter;
     double context;  // Zero unless it is full.
@@ -136,7 +141,8 @@ double time_replies(ModelRunner& runner, Scheduler scheduler, int64_t batch, int
 
   double spent = 0;
   double in_round = 0;
-  for (int64_t full_steps = 0, running = batch; running == batch; started.pop()) {
+  for (int64_t full_steps = 0, running = batch; running == batch && (drafts == 0 || full_steps < kFullRounds);
+       started.pop()) {
     std::vector<Update> updates;
     in_round += seconds_for([&] {
       start_steps();

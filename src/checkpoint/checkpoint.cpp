@@ -88,6 +88,36 @@ std::optional<Checkpoint> Checkpoint::mtp_head() const {
                     std::move(files));
 }
 
+Checkpoint Checkpoint::without_tables() const {
+  ModelConfig config = config_;
+  config.spec.drafter->has_embedding = config.spec.drafter->has_head = false;
+  return {path_, std::move(config), files_};
+}
+
+TensorFiles Checkpoint::tables_for_drafter() const {
+  const ModelSpec& spec = config_.spec;
+  const RowReader read = rows();
+  TensorFiles files;
+  TensorFiles::Tensors tensors;
+  for (const auto& [role, name] :
+       {std::pair(Role::embedding, "embed_tokens.weight"), {Role::head, "lm_head.weight"}}) {
+    const int parameter = ParameterTable(spec).index_of(role);
+    const int64_t row_bytes = spec.hidden * size_of(DType::bf16);
+    std::string bytes(spec.vocabulary * row_bytes, '\0');
+    for_each_row_block(spec.vocabulary, spec.hidden, [&](int64_t first, int64_t count, float* values) {
+      read(parameter, first, count, values);
+      convert(values, DType::f32, &bytes[first * row_bytes], DType::bf16, count * spec.hidden);
+    });
+    tensors[name] = {.origin = name,
+                     .type = StoredType::bf16,
+                     .shape = {spec.vocabulary, spec.hidden},
+                     .bytes = files.hold(std::move(bytes)),
+                     .type_name = "BF16"};
+  }
+  files.replace_tensors(std::move(tensors));
+  return files;
+}
+
 void Checkpoint::find_parts() {
   for (const Parameter& parameter : ParameterTable(config_.spec)) parts_.push_back(base_parts(parameter));
   set_aside_other_tensors();

@@ -21,6 +21,12 @@ class Checkpoint {
   // The drafter among the tensors that it carries, if there is one.
   std::optional<Checkpoint> mtp_head() const;
 
+  // A drafter as it is trained, with its embedding and head carried.
+  Checkpoint without_tables() const;
+
+  // Copies of its own embedding and head in bf16, under a drafter's names.
+  TensorFiles tables_for_drafter() const;
+
   const Path& path() const { return path_; }
   const std::optional<GgufModel>& gguf() const { return gguf_; }
   int64_t file_bytes() const { return files_.file_bytes(); }

@@ -140,25 +140,30 @@ ModelConfig block_drafter_config(const ModelSpec& target, const BlockDrafterSize
   const int64_t taps = std::min(kTaps, layers);
   std::vector<int64_t> tapped;
   for (int64_t tap = 1; tap <= taps; ++tap) tapped.push_back(tap * layers / taps - 1);
-  const Json json = {
-      {"vocab_size", target.vocabulary},
-      {"hidden_size", target.hidden},
-      {"intermediate_size", feed_forward.router ? 3 * target.hidden : feed_forward.intermediate},
-      {"num_hidden_layers", size.layers},
-      {"num_attention_heads", attention.heads},
-      {"num_key_value_heads", attention.kv_heads},
-      {"head_dim", attention.head_dim},
-      {"max_position_embeddings", target.context},
-      {"rope_theta", 1e6},
-      {"block_size", size.block},
-      {"target_layer_ids", tapped},
-      {"mask_token_id", target.vocabulary - 1},
-      {"markov_rank", size.markov_rank}};
+  Json json = {{"vocab_size", target.vocabulary},
+               {"hidden_size", target.hidden},
+               {"intermediate_size", feed_forward.router ? 3 * target.hidden : feed_forward.intermediate},
+               {"num_hidden_layers", size.layers},
+               {"num_attention_heads", attention.heads},
+               {"num_key_value_heads", attention.kv_heads},
+               {"head_dim", attention.head_dim},
+               {"max_position_embeddings", target.context},
+               {"rope_theta", 1e6},
+               {"block_size", size.block},
+               {"target_layer_ids", tapped},
+               {"mask_token_id", target.vocabulary - 1},
+               {"markov_rank", size.markov_rank}};
+  if (size.window > 0) {
+    json["sliding_window"] = size.window;
+    json["layer_types"] = std::vector<std::string>(size.layers, "sliding_attention");
+  }
   ConfigReader fields(json, "the drafter");
   ModelConfig config = read_model_fields(dspark_family(), fields);
   config.spec.drafter->has_embedding = config.spec.drafter->has_head = true;
-  config.other_fields = std::make_shared<const Json>(Json{
-      {"num_target_layers", layers}, {"markov_head_type", "vanilla"}, {"enable_confidence_head", false}});
+  config.other_fields = std::make_shared<const Json>(Json{{"num_target_layers", layers},
+                                                          {"markov_head_type", "vanilla"},
+                                                          {"enable_confidence_head", false},
+                                                          {"use_sliding_window", size.window > 0}});
   return config;
 }
 

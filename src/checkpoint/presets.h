@@ -27,6 +27,7 @@ struct BlockDrafterSize {
   int64_t layers = 5;
   int64_t block = 7;
   int64_t markov_rank = 256;
+  int64_t window = 0;
 };
 
 // It has an embedding and a head, as the published ones do.

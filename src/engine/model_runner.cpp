@@ -139,15 +139,15 @@ void ModelRunner::shrink_steps(int64_t bytes) {
 }
 
 void ModelRunner::start(const Step& step) {
-  latest_ = shape_of(step);
-  latest_.adjusts = !step.adjustments.empty();
-  if (latest_.adjusts) upload_adjustments(step, latest_.outputs);
-  const Executable& program = program_for(latest_);
+  Shape& shape = (step.drafts > 0 ? latest_drafter_ : latest_) = shape_of(step);
+  shape.adjusts = !step.adjustments.empty();
+  if (shape.adjusts) upload_adjustments(step, shape.outputs);
+  const Executable& program = program_for(shape);
   if (step.drafts > 0) {
     exchange_.expect_drafts(std::ssize(step.pieces) * step.drafts);
     drafter_->send(step, drafter_->shape_of(step));
   } else {
-    exchange_.send(step, latest_.rows, latest_.outputs);
+    exchange_.send(step, shape.rows, shape.outputs);
   }
   program.run();
   exchange_.request_tokens();

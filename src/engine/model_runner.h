@@ -48,6 +48,7 @@ class ModelRunner final : public Runner {
 
   // The latest step's program. Running it again repeats that step, if the one before had as many outputs.
   const Executable& latest_program() const { return programs_.at(latest_).executable; }
+  const Executable& latest_drafter_program() const { return programs_.at(latest_drafter_).executable; }
 
  private:
   struct Shape {
@@ -109,6 +110,7 @@ class ModelRunner final : public Runner {
   DeviceMemory arena_;
   std::map<Shape, CachedProgram> programs_;
   Shape latest_{};
+  Shape latest_drafter_{};
   int64_t steps_ = 0;
 
   std::chrono::steady_clock::time_point finished_at_;

@@ -11,23 +11,6 @@
 namespace tonic {
 namespace {
 
-// Sorts row numbers by their keys, a digit at a time: a comparison sort would show in a GPU step's time.
-void sort_rows(std::span<const int32_t> keys, int32_t* result) {
-  constexpr int kDigitBits = 12;  // Two digits cover ModelSpec::kMaxExtent.
-  std::vector<int32_t> order(keys.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::vector<int32_t> sorted(order.size());
-  for (const int shift : {0, kDigitBits}) {
-    const auto digit = [&](int32_t row) { return (keys[row] >> shift) & ((1 << kDigitBits) - 1); };
-    std::vector<int32_t> next(1 << kDigitBits);
-    for (const int32_t row : order) ++next[digit(row)];
-    std::exclusive_scan(next.begin(), next.end(), next.begin(), 0);
-    for (const int32_t row : order) sorted[next[digit(row)]++] = row;
-    order.swap(sorted);
-  }
-  std::ranges::copy(order, result);
-}
-
 std::vector<Tile> tiles_of(std::span<const Piece> pieces, int64_t rows, int groups) {
   std::vector<Tile> tiles;
   const auto add_tiles = [&](int32_t first_row, int32_t length, int32_t first_position, int32_t first_page) {
@@ -87,6 +70,23 @@ std::vector<SequenceSpan> spans_of(std::span<const Piece> pieces, int64_t padded
 }
 
 }  // namespace
+
+// A digit at a time, since a comparison sort would show in a GPU step's time.
+std::vector<int32_t> rows_in_order_of(std::span<const int32_t> keys) {
+  constexpr int kDigitBits = 12;  // Two digits cover ModelSpec::kMaxExtent.
+  std::vector<int32_t> order(keys.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::vector<int32_t> sorted(order.size());
+  for (const int shift : {0, kDigitBits}) {
+    const auto digit = [&](int32_t row) { return (keys[row] >> shift) & ((1 << kDigitBits) - 1); };
+    std::vector<int32_t> next(1 << kDigitBits);
+    for (const int32_t row : order) ++next[digit(row)];
+    std::exclusive_scan(next.begin(), next.end(), next.begin(), 0);
+    for (const int32_t row : order) sorted[next[digit(row)]++] = row;
+    order.swap(sorted);
+  }
+  return order;
+}
 
 Batch::Batch(Pool& pool, int64_t max_rows, Extras extras)
     : max_rows_(max_rows), extras_(extras), words_(pool.add(DType::i32, layout(max_rows).end, 1)) {}
@@ -191,8 +191,8 @@ std::vector<Batch::Range> Batch::stage(std::span<const Piece> pieces, int64_t ro
     if (piece.awaited > 0) std::iota(sources_end - piece.awaited, sources_end, piece.chosen_in);
   }
   if (extras_.next_tokens) stage_next_tokens(pieces, rows, mirror, output_rows);
-  if (groups_ == 0) sort_rows(tokens, mirror + at.order);
-  if (extras_.position_order) sort_rows(positions, mirror + at.position_order);
+  if (groups_ == 0) std::ranges::copy(rows_in_order_of(tokens), mirror + at.order);
+  if (extras_.position_order) std::ranges::copy(rows_in_order_of(positions), mirror + at.position_order);
 
   const std::vector<Tile> tiles = tiles_of(pieces, rows, groups_);
   mirror[at.tile_count] = static_cast<int32_t>(tiles.size());

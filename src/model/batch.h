@@ -69,6 +69,9 @@ struct BatchInputs {
   int64_t rows() const { return tokens.rows; }
 };
 
+// Row numbers, sorted by their keys, as GatherGrad takes them.
+std::vector<int32_t> rows_in_order_of(std::span<const int32_t> keys);
+
 // The inputs of any step of up to `max_rows` tokens. They lie end to end, to go to the device in one copy.
 class Batch {
  public:

@@ -13,14 +13,20 @@ Tensor DrafterEmitter::joined(const Tensor& a, const Tensor& b) {
   return spliced(a, {.width = static_cast<int32_t>(a.cols)}, b, {.width = static_cast<int32_t>(b.cols)});
 }
 
-Tensor DrafterEmitter::features(std::span<const Tensor> states) {
-  if (std::holds_alternative<MtpDrafting>(drafter_.kind)) return states.front();
-  const auto normalised_if_asked = [&](const Tensor& x, int tap) {
-    return model_.values(Role::state_norm, tap) ? normalised(x, Role::state_norm, tap) : x;
-  };
+Tensor DrafterEmitter::normalised_if_asked(const Tensor& x, int tap) {
+  return model_.values(Role::state_norm, tap) ? normalised(x, Role::state_norm, tap) : x;
+}
+
+Tensor DrafterEmitter::joined_states(std::span<const Tensor> states) {
   Tensor all = normalised_if_asked(states.front(), 0);
   for (int tap = 1; tap < std::ssize(states); ++tap) all = joined(all, normalised_if_asked(states[tap], tap));
-  const Tensor projected = project(normalised_if_asked(all, kNoLayer), Role::feature_projection, kNoLayer);
+  return all;
+}
+
+Tensor DrafterEmitter::features(std::span<const Tensor> states) {
+  if (std::holds_alternative<MtpDrafting>(drafter_.kind)) return states.front();
+  const Tensor projected =
+      project(normalised_if_asked(joined_states(states), kNoLayer), Role::feature_projection, kNoLayer);
   return drafter_.block() != nullptr ? normalised(projected, Role::feature_norm, kNoLayer) : projected;
 }
 
@@ -50,6 +56,7 @@ DrafterEmitter::Result DrafterEmitter::layers(Start start, const Attender& atten
     residual = sum(residual, project(mixed, Role::attention_out, layer));
     const Tensor x = normalised(residual, Role::feed_forward_norm, layer);
     residual = sum(residual, FeedForwardEmitter(program_, model_).emit(layer, x, residual));
+    program_.end_segment();
   }
   return {residual, normalised(residual, Role::final_norm, kNoLayer)};
 }

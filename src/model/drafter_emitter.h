@@ -28,6 +28,7 @@ class DrafterEmitter : protected Emitter {
   DrafterEmitter(Program& program, const Model& drafter, const Model& target)
       : Emitter(program, drafter), target_(target) {}
 
+  Tensor joined_states(std::span<const Tensor> states);
   Tensor features(std::span<const Tensor> states);
   Tensor embedding(const BatchInputs& batch);
 
@@ -42,8 +43,11 @@ class DrafterEmitter : protected Emitter {
   Tensor markov_embedding(const Tensor& previous_tokens, const Tensor& order = {});
   Tensor with_markov_term(const Tensor& logits, const Tensor& embedded);
 
- private:
+ protected:
   Tensor joined(const Tensor& a, const Tensor& b);
+
+ private:
+  Tensor normalised_if_asked(const Tensor& x, int tap);
 
   const Model& target_;
   const DrafterSpec& drafter_ = *spec_.drafter;

@@ -20,7 +20,7 @@ void MixerEmitter::emit_for_cache(int layer, const Tensor& x) {
   if (!spec_.layers[layer].attends()) {
     emit(layer, x);
   } else if (!spec_.layers[layer].attention().kv_source) {
-    prepare_qkv(layer, project(x, Role::qkv, layer));
+    emit_qkv(layer, x);
   }
 }
 

@@ -20,6 +20,9 @@ class MixerEmitter : Emitter {
 
   Mixed emit(int layer, const Tensor& x);
 
+  // What attention would take.
+  Tensor emit_qkv(int layer, const Tensor& x) { return prepare_qkv(layer, project(x, Role::qkv, layer)); }
+
   // No more than it takes to extend the cache.
   void emit_for_cache(int layer, const Tensor& x);
 

@@ -27,17 +27,27 @@ void emit_divergence(Program& program, const CrossEntropy& loss, const TeacherHe
                           loss.targets, loss.gradient_scale, loss.logprobs, teacher.beta, loss.temperature});
 }
 
+Trunk emit_trunk(Program& program, const Model& model, const BatchInputs& batch, const LossHead& head) {
+  if (model.spec().drafter) return emit_blocks(program, model, *head.teacher.model, batch, head.blocks);
+  return {emit_decoder(program, model, batch, nullptr)};
+}
+
 // Emits the head and its loss a chunk at a time, calling after_chunk(first_row, x, logits) on each.
 template <class AfterChunk>
-void emit_loss(Program& program, const Model& model, const Tensor& hidden, const LossHead& head,
+void emit_loss(Program& program, const Model& model, const Trunk& trunk, const LossHead& head,
                const Tensor& gradient_scale, const AfterChunk& after_chunk) {
+  const Tensor& hidden = trunk.hidden;
+  const auto logits_of = [&](const Tensor& x) -> Logits {
+    if (!trunk.head) return emit_logits(program, model, x);
+    return {program.emit(Linear{x, trunk.head, program.temporary(x.dtype, x.rows, trunk.head.rows)}).out};
+  };
   const auto fitting =
       static_cast<uint64_t>(std::max<int64_t>(head.chunk_logits / model.spec().vocabulary, 1));
   const auto chunk_rows = static_cast<int64_t>(std::bit_floor(fitting));
   for (int64_t first = 0; first < hidden.rows; first += chunk_rows) {
     const int64_t rows = std::min(chunk_rows, hidden.rows - first);
     const Tensor x = hidden.slice(first, rows);
-    const auto [logits, cap_grad] = emit_logits(program, model, x);
+    const auto [logits, cap_grad] = logits_of(x);
     const CrossEntropy loss{
         .logits = logits,
         .targets = head.targets.slice(first, rows),
@@ -103,8 +113,8 @@ Program finished(const Model& model, Program program, const Fp8Training* fp8) {
 
 Program scoring_program(const Model& model, const BatchInputs& batch, const LossHead& head) {
   Program program;
-  const Tensor hidden = emit_decoder(program, model, batch, nullptr);
-  emit_loss(program, model, hidden, head, {}, [](int64_t, const Tensor&, const Tensor&) {});
+  emit_loss(program, model, emit_trunk(program, model, batch, head), head, {},
+            [](int64_t, const Tensor&, const Tensor&) {});
   return all_gather_weights(model, std::move(program));
 }
 
@@ -136,7 +146,8 @@ Program gradient_program(const Model& model, const BatchInputs& batch, const Los
                          const Tensor& scale, std::span<const Tensor> gradients, Recompute recompute,
                          const Fp8Training* fp8) {
   Program program;
-  const Tensor hidden = emit_decoder(program, model, batch, nullptr);
+  const Trunk trunk = emit_trunk(program, model, batch, head);
+  const Tensor& hidden = trunk.hidden;
 
   const Tensor d_hidden = program.temporary_like(hidden);
   Gradients known = {{hidden.storage.get(), d_hidden}};
@@ -153,16 +164,20 @@ Program gradient_program(const Model& model, const BatchInputs& batch, const Los
   }
 
   // The head is differentiated on the spot, while each chunk's logits exist.
-  const Tensor weight = widened(program, model.weight(Role::head).values, hidden.cols, hidden.dtype);
+  const Tensor weight =
+      trunk.head ? trunk.head : widened(program, model.weight(Role::head).values, hidden.cols, hidden.dtype);
+  const Tensor trained = trunk.head ? model.values(Role::markov_head) : weight;
+  const Tensor& its_inputs = trunk.head ? trunk.markov_embeddings : hidden;
   const DeviceInfo& device = model.backend().info();
   const auto differentiate_chunk = [&](int64_t first, const Tensor& x, const Tensor& d_logits) {
-    const auto d_weight = known.find(weight.storage.get());
-    if (d_weight != known.end()) program.emit(LinearWeightGrad{d_logits, x, d_weight->second});
+    const auto d_weight = known.find(trained.storage.get());
+    if (d_weight != known.end())
+      program.emit(LinearWeightGrad{d_logits, its_inputs.slice(first, x.rows), d_weight->second});
     program.emit(LinearInputGrad{.d_out = d_logits, .weight = weight, .d_x = d_hidden.slice(first, x.rows)});
   };
   with_wide_gradients(program, known,
-                      device.bf16_weight_gradients ? std::vector<Tensor>{} : std::vector{weight},
-                      [&] { emit_loss(program, model, hidden, head, scale, differentiate_chunk); });
+                      device.bf16_weight_gradients ? std::vector<Tensor>{} : std::vector{trained},
+                      [&] { emit_loss(program, model, trunk, head, scale, differentiate_chunk); });
 
   if (head.balances && balances_experts(model)) seed_balancing(program, model, head, scale, known);
   append_backward(program, std::move(known), recompute, device);

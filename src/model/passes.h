@@ -5,6 +5,7 @@
 #include <span>
 
 #include "model/batch.h"
+#include "model/drafter_training.h"
 #include "model/fp8_training.h"
 #include "model/model.h"
 #include "program/backward.h"
@@ -34,6 +35,7 @@ struct LossHead {
 
   float temperature = 1;  // Divides the logits.
   TeacherHead teacher;
+  BlockInputs blocks;    // For a drafter, whose teacher is its target. The head's rows are then the blocks'.
   bool balances = true;  // Wherever balances_experts().
 
   // Optional, like `logprobs`: the model's own, as the engine reports them, whatever the temperature and the

@@ -1,7 +1,7 @@
 #pragma once
 
-// The ops that only the kernel library (include/tonic) emits. They are wider forms of what a decoder needs,
-// and share its kernels. The conventions of ops/forward.h and ops/training.h hold.
+// The ops of the kernel library (include/tonic). They are wider forms of what a decoder needs, and share its
+// kernels. The conventions of ops/forward.h and ops/training.h hold.
 
 #include <array>
 #include <string_view>

@@ -32,8 +32,14 @@ class BackwardRules {
   }
 
   void operator()(const Gather& op) {
-    if (is_trained(op.table))
+    if (out_.is_temporary(op.table)) {
+      const Tensor sums = out_.temporary(wide_type(op.table.dtype), op.table.rows, op.table.cols);
+      out_.emit(Clear{sums});
+      out_.emit(GatherGrad{of(op.out), op.indices, op.order, sums, op.frozen_row});
+      contribute(op.table, out_.emit(Convert{sums, out_.temporary_like(op.table)}).out);
+    } else if (is_trained(op.table)) {
       out_.emit(GatherGrad{of(op.out), op.indices, op.order, of(op.table), op.frozen_row});
+    }
   }
 
   void operator()(const Add& op) {
@@ -122,6 +128,14 @@ class BackwardRules {
                                                        .window = op.window});
     if (is_trained(op.sinks)) out_.emit(SinkGrad{grad.d_out, op.out, op.log_sums, op.sinks, of(op.sinks)});
     contribute(op.qkv, grad.d_qkv);
+  }
+
+  void operator()(const Attend& op) {
+    const AttendGrad grad = out_.emit(AttendGrad{of(op.out), op, out_.temporary_like(op.q),
+                                                 out_.temporary_like(op.k), out_.temporary_like(op.v)});
+    contribute(op.q, grad.d_q);
+    contribute(op.k, grad.d_k);
+    contribute(op.v, grad.d_v);
   }
 
   void operator()(const DeltaNet& op) {

@@ -58,6 +58,30 @@ void add_teacher(const std::string& name, const std::string& dtype, TrainingJob&
                  static_cast<float>(job.settings.beta)};
 }
 
+// The model to fine-tune becomes the teacher, and a drafter with random weights takes its place. A Markov
+// head of the published rank would cost a small model's drafts more than the rest of the drafter.
+void replace_with_drafter(const ModelSource& source, const std::string& dtype, TrainingJob& job) {
+  constexpr int64_t kWindow = 256;
+  Settings& settings = job.settings;
+  require(settings.lora == 0, "--lora does not go with --objective draft, which leaves the model alone");
+  require(job.tokenizer.has_value(), "--objective draft needs a model with a tokenizer");
+  require(job.rewards.size() == 0 && settings.z_loss == 0 && settings.sample_prompt.empty(),
+          "--objective draft takes no reward, --z-loss or --sample-prompt");
+  const ModelConfig target = job.model;
+  const BlockDrafterSize usual;
+  if (settings.draft_layers == Settings::kAutomatic)
+    settings.draft_layers = std::clamp<int64_t>(std::ssize(target.spec.layers) / 6, 1, usual.layers);
+  const int64_t markov_rank = std::min(round_up(ceil_div(target.spec.hidden, 6), 32), usual.markov_rank);
+
+  job.model =
+      block_drafter_config(target.spec, {settings.draft_layers, settings.draft_tokens, markov_rank, kWindow});
+  job.model.spec.drafter->has_embedding = job.model.spec.drafter->has_head = false;
+  job.model.carried = job.base->tables_for_drafter();
+  job.model.eos_ids = target.eos_ids;
+  job.teacher = {target.spec, source.format(dtype == "f32" ? dtype : "auto").encodings, 0};
+  job.teacher_weights = std::exchange(job.base, nullptr);
+}
+
 // Checks what the objective needs beside its settings, and settles those that follow from others.
 void settle_objective(const TrainOptions& options, TrainingJob& job) {
   Settings& settings = job.settings;
@@ -75,6 +99,8 @@ void settle_objective(const TrainOptions& options, TrainingJob& job) {
   if (settings.epsilon_high == Settings::kAutomatic)
     settings.epsilon_high = settings.loss_type == "cispo" ? 5 : settings.epsilon;
   if (distills) add_teacher(options.teacher, options.device.dtype, job);
+  if (settings.objective == "draft")
+    replace_with_drafter(ModelSource::open(options.model), options.device.dtype, job);
 }
 
 // Only the leader reads data.
@@ -112,7 +138,7 @@ void assign_flags(const TrainOptions& options, Settings& settings) {
 }
 
 void settle_precision(const DeviceOptions& options, const DeviceInfo& device, TrainingJob& job) {
-  job.dtype = training_dtype(options.dtype, device, job.model.spec, job.base == nullptr);
+  job.dtype = training_dtype(options.dtype, device, job.model.spec, job.base_name.empty());
   job.frozen = frozen_encodings(job.model, options.dtype, job.settings.lora > 0);
 }
 

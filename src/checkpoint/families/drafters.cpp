@@ -28,15 +28,13 @@ std::vector<int> read_taps(ConfigReader& config, std::string_view key, int shift
 // The layers, from the top of the configuration or from within a wrapper. A block drafter's are Qwen3's.
 ModelSpec read_drafter_layers(ConfigReader& config, bool drafts_blocks) {
   const auto read = [&](ConfigReader& own) {
-    const bool is_qwen = drafts_blocks || own.text("model_type", "llama") == "qwen3";
+    const bool is_qwen = own.text("model_type", drafts_blocks ? "qwen3" : "llama") == "qwen3";
     if (!drafts_blocks) own.support_only("model_type", R"("llama", "qwen3")");
-    const bool has_usual_head = own.text("model_type", "qwen3") != "qwen3";
-    ModelSpec spec =
-        read_decoder(own, {.head_dim = has_usual_head ? std::nullopt : std::optional<int64_t>(128)});
+    ModelSpec spec = read_decoder(own, {.head_dim = is_qwen ? std::optional<int64_t>(128) : std::nullopt});
     read_attention_bias(own, spec);
     own.support_only("mlp_bias", "false");
     read_layer_types(own, spec, read_window(own, 0), [](int64_t) { return false; });
-    if (is_qwen) set_qk_norm(spec, QkNorm::per_head);
+    if (is_qwen || drafts_blocks) set_qk_norm(spec, QkNorm::per_head);
     return spec;
   };
   std::optional<ConfigReader> wrapped;
@@ -72,8 +70,8 @@ struct DrafterFamily : Family {
 
   // How much to draft follows from measured acceptance, so a confidence head has no use.
   bool carries(const std::string& name, const ModelSpec& /*spec*/) const override {
-    return name == "d2t" || name == "t2d" || name.starts_with("confidence_head.") ||
-           name.starts_with("verifier_");
+    return name == "embed_tokens.weight" || name == "d2t" || name == "t2d" ||
+           name.starts_with("confidence_head.") || name.starts_with("verifier_");
   }
 
   virtual std::string_view feature_norm() const { return "hidden_norm"; }

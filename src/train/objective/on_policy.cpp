@@ -43,6 +43,8 @@ class OnPolicy final : public Objective {
     latest_ = reply_to(asked, record.step, settings_.temperature);
     if (is_grpo()) {
       reinforce(replicas_, settings_, latest_.rollouts, latest_.rewards, earlier_updates, record);
+    } else if (is_draft()) {
+      teach_drafter(replicas_, settings_, latest_.rollouts, earlier_updates, record);
     } else {
       distill(replicas_, settings_, latest_.rollouts, earlier_updates, record);
     }
@@ -68,7 +70,9 @@ class OnPolicy final : public Objective {
     record.held_out_measures = measures_of(replies);
     if (!is_grpo()) {
       std::vector<Excerpt> excerpts;
-      std::ranges::transform(replies.rollouts, std::back_inserter(excerpts), &Rollout::excerpt);
+      const std::vector<Rollout> scored =
+          is_draft() ? cut_for_blocks(replies.rollouts, settings_.draft_tokens, 0) : replies.rollouts;
+      std::ranges::transform(scored, std::back_inserter(excerpts), &Rollout::excerpt);
       record.held_out_loss = replicas_.score(excerpts).loss();
       progress.note(fmt::format("step {}: held-out loss {:.3f}", record.step, *record.held_out_loss));
     }
@@ -86,6 +90,7 @@ class OnPolicy final : public Objective {
   };
 
   bool is_grpo() const { return settings_.objective == "grpo"; }
+  bool is_draft() const { return settings_.objective == "draft"; }
 
   // The draws follow from the seed, the step and the reply's place in it, so a resumed run repeats them.
   Replies reply_to(const std::vector<const Question*>& asked, int64_t step, double temperature) {

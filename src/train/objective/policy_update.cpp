@@ -181,4 +181,44 @@ void distill(DataParallel& replicas, const Settings& settings, std::span<const R
   record.measures["logprob_mismatch"] = logprob_mismatch(sampled, trained);
 }
 
+std::vector<Rollout> cut_for_blocks(std::span<const Rollout> rollouts, int64_t block, int64_t offset) {
+  std::vector<Rollout> cut(rollouts.begin(), rollouts.end());
+  for (Rollout& rollout : cut) {
+    const int64_t length = std::ssize(rollout.logprobs);
+    const std::span<int32_t> targets = std::span(rollout.targets).last(length);
+    const int64_t skipped = std::min(offset, length);
+    std::ranges::fill(targets.first(skipped), kNoTarget);
+    if (round_up(length - skipped, block) > rollout.excerpt().size())
+      std::ranges::fill(targets.last((length - skipped) % block), kNoTarget);
+  }
+  return cut;
+}
+
+// A draft counts only if those before it are accepted, so the later ones of a block weigh less.
+void teach_drafter(DataParallel& replicas, const Settings& settings, std::span<const Rollout> rollouts,
+                   int64_t earlier_updates, StepRecord& record) {
+  constexpr float kDecayLength = 4;
+  const int64_t block = settings.draft_tokens;
+  const int64_t iterations = settings.num_iterations;
+  for (int64_t iteration = 0; iteration < iterations; ++iteration) {
+    const int64_t update = earlier_updates * iterations + iteration;
+    const std::vector<Rollout> cut = cut_for_blocks(rollouts, block, update % block);
+    std::vector<Excerpt> excerpts;
+    PerTarget<float> weights;
+    float total = 0;
+    for (const Rollout& rollout : cut) {
+      std::vector<float>& own = weights.emplace_back(excerpts.emplace_back(rollout.excerpt()).trained());
+      for (int64_t at = 0; at < std::ssize(own); ++at)
+        total += own[at] = std::exp(-static_cast<float>(at % block) / kDecayLength);
+    }
+    for (std::vector<float>& own : weights) {
+      for (float& weight : own) weight /= total;
+    }
+    const Score score = total_score(replicas.accumulate(excerpts, weights));
+    if (iteration == 0 && score.targets > 0) record.loss = score.loss();
+    record.grad_norm +=
+        replicas.update(adam_controls(settings, record.step, update + 1)) / static_cast<double>(iterations);
+  }
+}
+
 }  // namespace tonic

@@ -24,4 +24,12 @@ void reinforce(DataParallel& replicas, const Settings& settings, std::span<const
 void distill(DataParallel& replicas, const Settings& settings, std::span<const Rollout> rollouts,
              int64_t earlier_updates, StepRecord& record);
 
+// Teaches a drafter its target's distributions along the target's replies. Each of the step's updates cuts
+// them into blocks at other places.
+void teach_drafter(DataParallel& replicas, const Settings& settings, std::span<const Rollout> rollouts,
+                   int64_t earlier_updates, StepRecord& record);
+
+// The replies, with no targets before the `offset`-th, and no more blocks than their tokens have room for.
+std::vector<Rollout> cut_for_blocks(std::span<const Rollout> rollouts, int64_t block, int64_t offset);
+
 }  // namespace tonic

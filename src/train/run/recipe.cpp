@@ -229,6 +229,13 @@ Recipe fine_tuning_recipe(const ModelConfig& model, bool with_lora, const std::s
     recipe.settings.weight_decay = 0;
     recipe.settings.beta = objective == "dpo" ? 0.1 : objective == "distill" ? 1 : 0;
   }
+  if (objective == "draft") {  // A drafter starts from scratch.
+    recipe.settings.optimizer = "muon";
+    recipe.settings.lr = 3e-3;
+    recipe.settings.num_iterations = 4;
+    recipe.settings.sample_tokens = 0;
+    recipe.settings.fewest_steps = 200;
+  }
   if (with_lora) {
     recipe.settings.lr *= 10;
     recipe.settings.weight_decay = 0;

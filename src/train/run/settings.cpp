@@ -28,9 +28,9 @@ constexpr int64_t kMaxBatch = 65536;
 constexpr int64_t kMaxSeed = std::numeric_limits<int64_t>::max();
 
 constexpr Setting kSettings[] = {
-    {"objective", defines_run, Choice{&Settings::objective, "sft|dpo|grpo|distill"},
-     "What to learn: each next token, or with --model preferences, rewards or a --teacher's distribution "
-     "[sft]"},
+    {"objective", defines_run, Choice{&Settings::objective, "sft|dpo|grpo|distill|draft"},
+     "What to learn: each next token, or with --model preferences, rewards, a --teacher's distribution "
+     "or a drafter for it [sft]"},
     {"steps", defines_run, Integer{&Settings::steps, 1, kMaxSteps},
      "Optimizer steps; a larger number extends a run [four passes over the data, within the preset's "
      "budget]"},
@@ -99,13 +99,13 @@ constexpr Setting kSettings[] = {
      "The student's own replies to prompts, or the data's text [auto: replies, if records have prompts]",
      "distill"},
     {"max_tokens", defines_run, Integer{&Settings::max_tokens, 1, ModelSpec::kMaxExtent},
-     "Tokens in a reply at most [512]", "grpo|distill"},
+     "Tokens in a reply at most [512]", "grpo|distill|draft"},
     {"temperature", defines_run, Real{&Settings::temperature, 0.01, 100},
-     "Divides the logits, in sampling and in the loss [1]", "grpo|distill"},
+     "Divides the logits, in sampling and in the loss [1]", "grpo|distill|draft"},
     {"top_p", defines_run, Real{&Settings::top_p, 0, 1},
-     "Sample from the likeliest tokens with this much probability [1]", "grpo|distill"},
+     "Sample from the likeliest tokens with this much probability [1]", "grpo|distill|draft"},
     {"top_k", defines_run, Integer{&Settings::top_k, 0, ModelSpec::kMaxExtent},
-     "Sample from this many tokens [0: all]", "grpo|distill"},
+     "Sample from this many tokens [0: all]", "grpo|distill|draft"},
     {"group_size", defines_run, Integer{&Settings::group_size, 2, kMaxBatch}, "Replies to each prompt [8]",
      "grpo"},
     {"reward_weights", defines_run, Choice{&Settings::reward_weights, ""},
@@ -122,11 +122,15 @@ constexpr Setting kSettings[] = {
     {"mask_truncated_completions", defines_run, Choice{&Settings::mask_truncated_completions, "false|true"},
      "Leave replies that reach --max-tokens out of the loss [false]", "grpo"},
     {"num_iterations", defines_run, Integer{&Settings::num_iterations, 1, 1024},
-     "Updates on each step's replies [1]", "grpo"},
+     "Updates on each step's replies [1, or 4 in draft]", "grpo|draft"},
     {"epsilon", defines_run, Real{&Settings::epsilon, 0, 1}, "How far below 1 a ratio is clipped [0.2]",
      "grpo"},
     {"epsilon_high", defines_run, Real{&Settings::epsilon_high, 0, 1e6},
      "How far above 1 a ratio is clipped [--epsilon], or in cispo the largest ratio [5]", "grpo"},
+    {"draft_layers", defines_run, Integer{&Settings::draft_layers, 1, ModelSpec::kMaxLayers},
+     "The drafter's layers [a sixth of the model's, from 1 to 5]", "draft"},
+    {"draft_tokens", defines_run, Integer{&Settings::draft_tokens, 1, kMostQueries - 1},
+     "Tokens that the drafter guesses at once [7]", "draft"},
 };
 
 bool is_listed(std::string_view text, std::string_view choices) {

@@ -65,6 +65,9 @@ struct Settings {
   double epsilon = 0.2;
   double epsilon_high = kAutomatic;
 
+  int64_t draft_layers = kAutomatic;
+  int64_t draft_tokens = 7;
+
   double epochs = 0;  // Unless zero, it sets `steps`.
   int64_t micro_batch = kAutomatic;
   std::string recompute = "auto";
@@ -86,7 +89,8 @@ struct Settings {
 
   int64_t step_tokens() const { return batch_size * seq_len; }
   bool samples_replies() const {
-    return objective == "grpo" || objective == "custom" || (objective == "distill" && distill_on != "data");
+    return objective == "grpo" || objective == "custom" || objective == "draft" ||
+           (objective == "distill" && distill_on != "data");
   }
 };
 

@@ -77,6 +77,7 @@ int64_t checkpoint_bytes(const TrainingJob& job, const Trainer& trainer) {
   int64_t bytes = kSmallFiles + optimizer.moment_bytes();
   for (const TrainedTensor& tensor : trainer.model().trained())
     bytes += kHeadersOfATensor + tensor.rows * tensor.cols * size_of(optimizer.dtype());
+  for (const auto& [_, tensor] : job.model.carried.tensors()) bytes += std::ssize(tensor.bytes);
   if (job.earlier_adapter) bytes += job.earlier_adapter->files().file_bytes();  // It may all be carried.
   if (job.tokenizer) {
     for (const auto& [name, contents] : job.tokenizer->files()) bytes += std::ssize(contents);
@@ -110,7 +111,8 @@ void load_training(const std::optional<Path>& checkpoint, const TrainingJob& job
   if (lora) {
     optimizer.load_weights(adapter_rows(Adapter(*checkpoint), job.model, *lora));
   } else {
-    const Checkpoint saved(*checkpoint);
+    const Checkpoint whole(*checkpoint);
+    const Checkpoint saved = whole.config().spec.drafter ? whole.without_tables() : whole;
     require(saved.config().spec == job.model.spec, "{} does not hold this run's model", checkpoint->string());
     optimizer.load_weights(saved.rows());
   }

@@ -131,6 +131,8 @@ class TrainingRun {
     const Model& model = replicas_.trainer().model();
     std::string text = fmt::format("{} with {} parameters, in {}", job_.model.family->name(),
                                    format_count(model.parameters().count()), job_.dtype_name());
+    if (job_.model.spec.drafter)
+      return fmt::format("a DSpark drafter of {}, for {}", text, as_utf8(job_.base_name));
     if (!job_.base_name.empty()) text += ", from " + as_utf8(job_.base_name);
     if (!method_.lora) return text;
     const LoraSpec& lora = *model.format().lora;

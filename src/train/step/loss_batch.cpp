@@ -14,8 +14,11 @@ LossBatch::LossBatch(Pool& pool, const Model& model, int64_t rows, const LossHea
   if (teacher == nullptr) return;
   teacher_batch_ = std::make_unique<LossBatch>(pool, *teacher, rows);
   head_.teacher.hidden = pool.add(teacher->format().activations, rows, teacher->spec().hidden);
-  teacher_pass_.emplace(backend_,
-                        hidden_state_program(*teacher, teacher_batch_->inputs(), head_.teacher.hidden));
+  const BatchInputs inputs = teacher_batch_->inputs();
+  if (model.spec().drafter) head_.blocks = blocks_.emplace(pool, model, rows).inputs();
+  teacher_pass_.emplace(
+      backend_, blocks_ ? target_states_program(model, *teacher, inputs, head_.blocks, head_.teacher.hidden)
+                        : hidden_state_program(*teacher, inputs, head_.teacher.hidden));
 }
 
 void LossBatch::upload(std::span<const Excerpt> excerpts) {
@@ -27,6 +30,7 @@ void LossBatch::upload(std::span<const Excerpt> excerpts) {
   }
   batch_.upload(backend_, pieces_, rows());
   targets_.resize(rows(), kNoTarget);
+  if (blocks_) blocks_->upload(pieces_, targets_);
   backend_.upload(head_.targets, targets_.data());
   if (!teacher_pass_) return;
   teacher_batch_->upload(excerpts);

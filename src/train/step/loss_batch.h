@@ -43,6 +43,7 @@ class LossBatch {
   Backend& backend_;
   Batch batch_;
   LossHead head_;
+  std::optional<BlockBatch> blocks_;
   std::unique_ptr<LossBatch> teacher_batch_;
   std::optional<Executable> teacher_pass_;
   std::vector<Piece> pieces_;

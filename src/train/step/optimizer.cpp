@@ -72,8 +72,8 @@ Optimizer::Optimizer(Pool& pool, Model& model, std::optional<float> muon_momentu
     whole_line += lines_of(tensor, tensor.rows);
 
     const Parameter& parameter = model.parameters()[tensor.parameter];
-    const bool by_muon =
-        muon_momentum && tensor.kind == TrainedTensor::whole && parameter.kind == ParameterKind::projection;
+    const bool by_muon = muon_momentum && tensor.kind == TrainedTensor::whole &&
+                         parameter.kind == ParameterKind::projection && parameter.role != Role::markov_head;
     if (share.rows == 0) {
       states_.push_back({by_muon});
       continue;

@@ -53,7 +53,8 @@ EngineOptions engine_for(const Model& model, const StepPlan& plan) {
   return {.max_sequences = sequences,
           .step_tokens = on_host ? 512 : 4096,
           .cache_tokens = std::clamp(tokens, length, sequences * length),
-          .gpu_memory_utilization = 1};  // The plan has a margin of its own.
+          .gpu_memory_utilization = 1,  // The plan has a margin of its own.
+          .drafts_on_host = true};
 }
 
 // An engine plans its own activations as it is built, so they are estimated here: a step's logits in f32, and
@@ -102,7 +103,7 @@ Trainer::Trainer(Backend& backend, const ModelSpec& spec, const Method& method, 
       weight_sharing_(backend, distributing_weights(model_, Program())),
       swap_(backend, method.keeps_reference ? swap_program() : Program()),
       scorer_(pool_, model_, scoring_rows(plan), loss_settings(method)) {
-  if (method.samples) engine_options_ = engine_for(model_, plan);
+  if (method.samples) engine_options_ = engine_for(sampled_model(), plan);
   if (method.ranks != nullptr && plan.zero < 2 && (plan.passes() > 1 || weighs_targets_))
     local_pass_.emplace(backend, gradient_pass_program(optimizer_.gradients()));
   for (const Executable* executable : executables())
@@ -119,7 +120,7 @@ std::vector<Executable*> Trainer::executables() {
 
 int64_t Trainer::bytes() const {
   return checked_sum({model_.bytes(), pool_.bytes(), arena_bytes_, teacher_ ? teacher_->bytes() : 0,
-                      engine_options_ ? engine_bytes(model_, *engine_options_) : 0});
+                      engine_options_ ? engine_bytes(sampled_model(), *engine_options_) : 0});
 }
 
 LossHead Trainer::loss_settings(const Method& method) const {
@@ -178,7 +179,7 @@ void Trainer::allocate() {
   if (local_pass_) local_pass_->capture();
   update_.capture();
   host_results_.resize(results_.rows);
-  if (engine_options_) engine_ = std::make_unique<ModelRunner>(model_, *engine_options_);
+  if (engine_options_) engine_ = std::make_unique<ModelRunner>(sampled_model(), *engine_options_);
 }
 
 void Trainer::stage(std::vector<Row> rows, int64_t targets) {

@@ -47,7 +47,8 @@ class Trainer {
   Scorer& scorer() { return scorer_; }
   Model* teacher() { return teacher_.get(); }  // Null if there is none.
 
-  // For a method that samples, once allocated. It runs on the weights that are being trained.
+  // For a method that samples, once allocated. It runs on the weights that are being trained, or on a
+  // drafter's target.
   Runner& engine() { return *engine_; }
 
   const Executable& gradient_pass() const { return gradient_pass_; }
@@ -91,6 +92,7 @@ class Trainer {
   void swap_reference();
 
  private:
+  const Model& sampled_model() const { return model_.spec().drafter ? *teacher_ : model_; }
   LossHead loss_settings(const Method& method) const;
   LossHead loss_head();
   Program swap_program();
