@@ -55,9 +55,10 @@ def generate(url: str, tokens: int, context: int) -> list[dict[str, Any]]:
     return choices
 
 
-def preemptions(url: str) -> int:
+def counters(url: str) -> dict[str, int]:
     with DIRECT.open(f"{url}/metrics") as reply:
-        return int(re.findall(r"^\S*preemptions\S* (\d+)", reply.read().decode(), re.MULTILINE)[0])
+        pattern = r"^\S*num_(preemptions|draft_tokens|accepted_tokens)\S* (\d+)"
+        return {name: int(count) for name, count in re.findall(pattern, reply.read().decode(), re.MULTILINE)}
 
 
 def score(model: str, flags: list[str], documents: list[list[int]]) -> list[list[float]]:
@@ -74,12 +75,21 @@ def main() -> None:
     parser.add_argument("model", help="a model, or a preset with --allow-preset")
     parser.add_argument("--tokens", type=int, default=100_000, help="to generate, at least")
     parser.add_argument("--context", type=int, default=8192)
+    parser.add_argument(
+        "--drafting", help="flags for the server, whose replies must equal those with --draft none"
+    )
     args, flags = parser.parse_known_args()
 
     sizes = ["--max-model-len", str(args.context), "--kv-cache-tokens", str(4 * args.context)]
-    with served(args.model, *sizes, "--disable-log-requests", *flags) as url:
-        choices = generate(url, args.tokens, args.context)
-        preempted = preemptions(url)
+
+    def replies_with(*drafting: str) -> tuple[list[dict[str, Any]], dict[str, int]]:
+        with served(args.model, *sizes, "--disable-log-requests", *drafting, *flags) as url:
+            return generate(url, args.tokens, args.context), counters(url)
+
+    choices, counts = replies_with(*(args.drafting or "").split())
+    if args.drafting:
+        plain, _ = replies_with("--draft", "none")
+        counts["changed_replies"] = sum(one != other for one, other in zip(choices, plain, strict=True))
 
     documents = [choice["prompt_token_ids"] + choice["token_ids"] for choice in choices]
     pairs = [
@@ -96,13 +106,13 @@ def main() -> None:
         "flags": flags,
         "requests": len(choices),
         "longest": max(map(len, documents)),
-        "preemptions": preempted,
+        **counts,
         "generated_tokens": len(pairs),
         "distinct_values": len(set(pairs)),
         "differing": differing,
     }
     print(json.dumps(result))
-    sys.exit(differing > 0)
+    sys.exit(differing + counts.get("changed_replies", 0) > 0)
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ struct ServeOptions : GeneratorOptions {
 };
 
 // Serves until SIGINT or SIGTERM.
-void run_serve(const ServeOptions& options);
+void run_serve(ServeOptions options);
 
 struct GenerateOptions : PromptOptions {
   std::string model;

@@ -130,8 +130,8 @@ void accept_vllm_flags(CLI::App& command) {
   constexpr const char* kGroup = "Accepted from vLLM's command lines, and never needed";
   const std::map<std::string, std::string> dtypes = {{"bfloat16", "bf16"}, {"float32", "f32"}};
   command.get_option("--dtype")->transform(CLI::Transformer(dtypes).description(""));
-  for (const char* flag :
-       {"--enable-auto-tool-choice", "--enable-chunked-prefill", "--enable-prompt-tokens-details"}) {
+  for (const char* flag : {"--enable-auto-tool-choice", "--enable-chunked-prefill", "--enable-lora",
+                           "--enable-prompt-tokens-details"}) {
     command.add_flag(flag)->group(kGroup);
   }
   command.add_option("--reasoning-parser")
@@ -167,6 +167,16 @@ void add_draft_flags(CLI::App& command, DraftOptions& draft, bool is_benchmark =
       ->check(CLI::IsMember(dtype_names()).description(""));
 }
 
+void add_adapter_flags(CLI::App& command, AdapterSetOptions& adapters) {
+  command
+      .add_option("--lora-modules", adapters.modules, "Adapters of MODEL to serve beside it, by these names")
+      ->type_name("NAME=PATH")
+      ->allow_extra_args(true);
+  add_text(command, "--lora-dir", adapters.folder, "FOLDER", "Let clients load the adapters in this folder");
+  add_number(command, "--max-loras", adapters.spare_slots, "How many of those at a time [8]", 1, 256);
+  add_number(command, "--max-lora-rank", adapters.most_rank, "Their highest rank [16]", 1, 1024);
+}
+
 void add_serve(CLI::App& app) {
   const auto [command, options] =
       add_command<ServeOptions>(app, "serve", "Serve a model over the OpenAI API", run_serve);
@@ -180,6 +190,7 @@ void add_serve(CLI::App& app) {
   add_context_flag(command, options.context);
   add_engine_flags(command, options.engine);
   add_draft_flags(command, options.draft);
+  add_adapter_flags(command, options.adapters);
   add_operation_flags(command, options);
   add_device_flags(command, options.device);
   add_tensor_parallel_flags(command, options.device);
@@ -265,6 +276,9 @@ void add_decode_bench(CLI::App& bench) {
       add_command<InferenceBenchOptions>(bench, "decode", "Time a decode step", run_decode_bench);
   add_bench_flags(command, options);
   add_number(command, "--context", options.length, "Tokens already in each sequence [512]");
+  add_number(command, "--adapters", options.adapters, "The sequences take turns among so many adapters [0]",
+             0, 256);
+  add_number(command, "--lora", options.lora_rank, "The rank of those [16]", 1, 1024);
   add_sampling_flags(command, options.sampling, "0");
   add_draft_flags(command, options.draft, /*is_benchmark=*/true);
   command.footer("Example:\n  tonic bench decode llama-8b --dtype fp8 --batch 64 --profile");

@@ -32,6 +32,29 @@ void describe_defaults(const Sampling& sampling) {
              sampling.repetition_penalty);
 }
 
+// An adapter may bring its own template, stop tokens and sampling defaults.
+std::shared_ptr<ServedModel> text_side(const std::string& name, const ModelSource& source,
+                                       const ServeOptions& options) {
+  const Tokenizer tokenizer = with_chat_template(
+      source.checkpoint() != nullptr ? source.tokenizer() : train_bpe({}, kMinTrainedVocab),
+      options.chat_template);
+  auto served = std::make_shared<ServedModel>(name, tokenizer, source.eos_ids(tokenizer), options.text);
+  served->default_sampling = source.sampling_defaults(options.generation_config);
+  return served;
+}
+
+// A client learns why an adapter is refused, but not where the server keeps its files.
+OpenedAdapter open_adapter(const Generator& generator, const ServeOptions& options, const std::string& name,
+                           const std::string& path) try {
+  const NamedAdapter adapter = generator.adapters().open_within_folder(name, path);
+  const AdapterBank& bank = *generator.adapter_bank();
+  const auto contents = std::make_shared<const AdapterBank::Contents>(adapter.contents_for(bank));
+  return {text_side(name, adapter.source, options),
+          [&bank, contents](int slot) { bank.upload(slot, *contents); }};
+} catch (const Error& error) {
+  fail("{}", generator.adapters().without_local_paths(error.what()));
+}
+
 void serve_as_rank(const ServeOptions& options, const Ranks& ranks) {
   check_exposure(options.api.access, options.host);
   const ModelSource source = leader_first(ranks, [&] {
@@ -39,13 +62,9 @@ void serve_as_rank(const ServeOptions& options, const Ranks& ranks) {
                                 : ModelSource::open(options.model);
   });
   if (!ranks.leads()) return Generator::run(source, options, ranks, {});
-  const Tokenizer tokenizer = with_chat_template(
-      source.checkpoint() != nullptr ? source.tokenizer() : train_bpe({}, kMinTrainedVocab),
-      options.chat_template);
-  ServedModel served(options.served_name.empty() ? source.name() : options.served_name, tokenizer,
-                     source.eos_ids(tokenizer), options.text);
-  served.default_sampling = source.sampling_defaults(options.generation_config);
-  describe_defaults(served.default_sampling);
+  const auto served =
+      text_side(options.served_name.empty() ? source.name() : options.served_name, source, options);
+  describe_defaults(served->default_sampling);
 
   // A port that is taken is reported before the weights are read. Early clients wait in the backlog.
   HttpLimits http = options.http;
@@ -61,17 +80,22 @@ void serve_as_rank(const ServeOptions& options, const Ranks& ranks) {
     describe_capacity(generator.model(), generator.runner().limits(), generator.cache_bytes());
     if (const std::string drafters = generator.drafter().describe(); !drafters.empty())
       fmt::print(stderr, "Drafting with {}\n", drafters);
-    Api api(server, generator.runner(), served, api_options);
+    for (const NamedAdapter& adapter : generator.adapters().listed())
+      api_options.adapters.push_back(text_side(adapter.name, adapter.source, options));
+    if (!options.adapters.folder.empty())
+      api_options.open_adapter = std::bind_front(open_adapter, std::cref(generator), std::cref(options));
+    Api api(server, generator.runner(), *served, std::move(api_options));
     std::signal(SIGPIPE, SIG_IGN);
     server.stop_on_signals();
-    fmt::print(stderr, "Serving {} at {}\n", served.name, server.url());
+    fmt::print(stderr, "Serving {} at {}\n", served->name, server.url());
     server.run(api);
   });
 }
 
 }  // namespace
 
-void run_serve(const ServeOptions& options) {
+void run_serve(ServeOptions options) {
+  options.draft.allows_preset = options.allow_preset;
   run_on_ranks(options.device, [&](const Ranks& ranks) {
     serve_as_rank(options, ranks);
     return 0;

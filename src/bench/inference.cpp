@@ -37,6 +37,7 @@ Scheduler with_random_prompts(const Limits& limits, const InferenceBenchOptions&
   for (int64_t id = 0; id < options.batch; ++id) {
     Request request{.max_tokens = max_tokens, .sampling = options.sampling.over({})};
     request.sampling.seed += id;
+    if (options.adapters > 0) request.adapter = static_cast<int32_t>(id % options.adapters + 1);
     for (int64_t i = 0; i < length; ++i) request.prompt.push_back(Random(id).below(i, limits.vocabulary));
     scheduler.add(id, std::move(request));
   }
@@ -108,6 +109,22 @@ namespace {
 
 constexpr int64_t kReplyTokens = 48;
 
+// They all have the same random values, which costs a step no less.
+std::unique_ptr<AdapterBank> random_adapters(const Model& model, const InferenceBenchOptions& options) {
+  if (options.adapters == 0) return nullptr;
+  const LoraSpec lora{.rank = options.lora_rank, .alpha = 1};
+  auto bank = std::make_unique<AdapterBank>(model, options.adapters, std::span(&lora, 1));
+  require_memory(model.backend(), bank->bytes(), fmt::format("room for {} adapters", options.adapters));
+  bank->allocate();
+  const std::vector<TrainedTensor> factors = trained_tensors(model.parameters(), lora);
+  const AdapterBank::Contents contents =
+      bank->contents_of(lora, [&](int index, int64_t, int64_t rows, float* values) {
+        for (int64_t i = 0; i < rows * factors[index].cols; ++i) values[i] = 0.02F * Random(index).bell(i);
+      });
+  for (int slot = 1; slot <= options.adapters; ++slot) bank->upload(slot, contents);
+  return bank;
+}
+
 // A full step has every sequence, with all of its drafts. Its time includes that of any drafter's step.
 struct FullSteps {
   std::vector<double> seconds;
@@ -173,6 +190,7 @@ void run_decode_bench(const InferenceBenchOptions& options) {
       std::max<int64_t>(std::min(options.length - kReplyTokens / 2, source.spec().context - room), 1);
   const int64_t context = std::min(prompt + room, source.spec().context);
   const LoadedModel loaded = load_model(source, options.device, context);
+  const std::unique_ptr<AdapterBank> adapters = random_adapters(*loaded.model, options);
   const std::unique_ptr<Model> drafter_model = drafter.load(loaded);
   require(!drafts_any || drafter_model,
           "lookup has nothing to find in random tokens: use --draft block or a model");
@@ -182,7 +200,7 @@ void run_decode_bench(const InferenceBenchOptions& options) {
                                                                        drafts_any ? kMostQueries : 0),
                       .cache_tokens = cache_tokens(options.batch, context),
                       .fixed_drafts = options.draft.tokens},
-                     drafter_model.get());
+                     drafter_model.get(), adapters.get());
   Limits limits = runner.limits();
   const int64_t drafts = limits.drafts.fixed =
       std::min(limits.drafts.fixed > 0 ? limits.drafts.fixed : kMostDrafts, limits.drafts.by_model);

@@ -17,6 +17,8 @@ struct InferenceBenchOptions {
   int64_t step_tokens = 0;  // For prefill, as in EngineOptions.
   SamplingOverrides sampling{.seed = 0};
   DraftOptions draft;
+  int adapters = 0;
+  int64_t lora_rank = 16;
   bool json = false;
   bool profile = false;
 };

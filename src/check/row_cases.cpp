@@ -22,6 +22,14 @@ void gather(Rig& rig, int64_t tokens, int64_t width) {
                       /*frozen_row=*/ids[0] % 8});
 }
 
+void gather_columns(Rig& rig, int64_t rows, int64_t width) {
+  std::vector<double> columns = rig.random_ids(2 * width + 1, 2 * width);
+  for (double& column : columns) column = std::max(column - static_cast<double>(width), -1.0);
+  const Tensor out = rig.poisoned(rig.dtype(), rows, std::ssize(columns));
+  rig.emit(GatherColumns{rig.activations(rows, width), rig.given(DType::i32, out.cols, columns),
+                         rig.expect_exactly("out", out)});
+}
+
 void add(Rig& rig, int64_t rows, int64_t width) {
   rig.emit(Add{rig.activations(rows, width), rig.activations(rows, width), rig.output("out", rows, width)});
   rig.emit(Clear{rig.output("cleared", rows, width)});
@@ -271,6 +279,7 @@ void add_row_cases(OpCases& cases) {
     cases.add("gather", shape, gather, rows, width);
     cases.add("add", shape, add, rows, width);
     cases.add("scale", shape, scale, rows, width);
+    cases.add("gather_columns", shape, gather_columns, rows, width);
     cases.add("splice", shape, splice, rows, width);
     cases.add("norm", shape, norm, rows, width);
     cases.add("residual_norm", shape, residual_norm, rows, width);

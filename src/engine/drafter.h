@@ -23,7 +23,7 @@ class Drafter {
           Limits& limits);
 
   const CacheLayout& layout() const { return layout_; }
-  Batch::Extras needs_of_target_batch() const { return {.next_tokens = static_cast<bool>(features_)}; }
+  bool reads_next_tokens() const { return static_cast<bool>(features_); }
 
   // Once the pool has been allocated.
   void upload_constants() const;

@@ -77,7 +77,12 @@ void EngineThread::keep_working(const std::stop_token& stop) {
 void EngineThread::work(const std::stop_token& stop) {
   Scheduler scheduler(runner_.limits());
   while (!stop.stop_requested()) {
-    for (Order& order : receive(stop, scheduler.idle())) {
+    // Tasks go first, so that none is lost with a scheduler that throws.
+    std::vector<Order> orders = receive(stop, scheduler.idle());
+    for (const Order& order : orders) {
+      if (order.kind == Order::call) order.task();
+    }
+    for (Order& order : orders) {
       if (order.kind == Order::add) {
         for (RequestId id = order.id; Request & request : order.requests)
           scheduler.add(id++, std::move(request), order.id);
@@ -85,7 +90,7 @@ void EngineThread::work(const std::stop_token& stop) {
         scheduler.cancel(order.id);
       } else if (order.kind == Order::cancel_group) {
         scheduler.cancel_group(order.id);
-      } else {
+      } else if (order.kind != Order::call) {
         scheduler.pause(order.id, order.kind == Order::pause);
       }
     }

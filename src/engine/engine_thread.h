@@ -33,6 +33,9 @@ class EngineThread {
   void cancel_group(GroupId group) { send({Order::cancel_group, group}); }
   void pause(GroupId group, bool paused) { send({paused ? Order::pause : Order::resume, group}); }
 
+  // Calls the task between two steps, and before it takes up any later order.
+  void call(std::function<void()> task) { send({.kind = Order::call, .task = std::move(task)}); }
+
   // The engine pauses while many are waiting to be taken.
   std::vector<Update> take_updates();
 
@@ -41,9 +44,10 @@ class EngineThread {
 
  private:
   struct Order {
-    enum Kind : uint8_t { add, cancel, cancel_group, pause, resume } kind;
+    enum Kind : uint8_t { add, cancel, cancel_group, pause, resume, call } kind;
     uint64_t id;
     std::vector<Request> requests;
+    std::function<void()> task;
   };
 
   void send(Order order);

@@ -99,15 +99,18 @@ int64_t longest_that_fits(const Limits& limits) {
 
 }  // namespace
 
-ModelRunner::ModelRunner(const Model& model, const EngineOptions& options, const Model* drafter)
+ModelRunner::ModelRunner(const Model& model, const EngineOptions& options, const Model* drafter,
+                         const AdapterBank* adapters)
     : model_(model),
+      adapters_(adapters),
       backend_(model.backend()),
       layout_(model, options.fp8_cache),
       limits_(step_limits(model, layout_, options)),
       pool_(backend_),
       drafter_(drafter != nullptr ? std::make_unique<Drafter>(*drafter, model, layout_, pool_, limits_)
                                   : nullptr),
-      exchange_(backend_, pool_, limits_, drafter_ ? drafter_->needs_of_target_batch() : Batch::Extras{}) {
+      exchange_(backend_, pool_, limits_, batch_extras()) {
+  limits_.adapters = batch_extras().adapters;
   arena_bytes_ = largest_arena();
   if (options.step_tokens == 0) shrink_steps(gpu_share(model, options));
   const int64_t working_bytes = pool_.bytes() + arena_bytes_;
@@ -119,6 +122,11 @@ ModelRunner::ModelRunner(const Model& model, const EngineOptions& options, const
   pool_.allocate();
   if (drafter_) drafter_->upload_constants();
   arena_ = backend_.allocate(arena_bytes_);
+}
+
+Batch::Extras ModelRunner::batch_extras() const {
+  return {.next_tokens = drafter_ && drafter_->reads_next_tokens(),
+          .adapters = adapters_ != nullptr ? adapters_->adapters() : 0};
 }
 
 ModelRunner::Caches ModelRunner::declare_caches(Pool& pool, int64_t pages, int64_t slots) const {
@@ -141,6 +149,7 @@ void ModelRunner::shrink_steps(int64_t bytes) {
 void ModelRunner::start(const Step& step) {
   Shape& shape = (step.drafts > 0 ? latest_drafter_ : latest_) = shape_of(step);
   shape.adjusts = !step.adjustments.empty();
+  shape.adapts = step.pieces.back().adapter > 0;
   if (shape.adjusts) upload_adjustments(step, shape.outputs);
   const Executable& program = program_for(shape);
   if (step.drafts > 0) {
@@ -183,7 +192,11 @@ ModelRunner::Shape ModelRunner::shape_of(const Step& step) const {
 }
 
 ModelRunner::Shape ModelRunner::drafter_shape(const Drafter::Shape& own) {
-  return {own.rows, own.sequences, own.sequences * own.drafts, StepKind::verify, 1, false, own.drafts};
+  return {.rows = own.rows,
+          .sequences = own.sequences,
+          .outputs = own.sequences * own.drafts,
+          .kind = StepKind::verify,
+          .drafts = own.drafts};
 }
 
 ModelRunner::Shape ModelRunner::prefill_shape(int64_t rows, int64_t sequences, int64_t outputs) const {
@@ -199,9 +212,12 @@ Executable ModelRunner::build(const Shape& shape, const Caches& caches) const {
     return {backend_, drafter_->program(own, *caches.drafter, exchange_.drafts(shape.outputs))};
   }
   const auto drafter = drafter_ ? std::optional(drafter_->state(*caches.drafter)) : std::nullopt;
-  const BatchInputs batch = exchange_.batch().inputs(shape.rows, shape.sequences, shape.kind, shape.queries);
-  return {backend_, serving_program(model_, batch, caches.own, exchange_.head(shape.outputs),
-                                    shape.adjusts ? &adjustments_ : nullptr, drafter ? &*drafter : nullptr)};
+  BatchInputs batch = exchange_.batch().inputs(shape.rows, shape.sequences, shape.kind, shape.queries);
+  if (!shape.adapts) batch.adapter_offsets = {};
+  Program program = serving_program(model_, batch, caches.own, exchange_.head(shape.outputs),
+                                    shape.adjusts ? &adjustments_ : nullptr, drafter ? &*drafter : nullptr);
+  if (shape.adapts) program = adapters_->adapting(std::move(program), batch.adapter_offsets);
+  return {backend_, program};
 }
 
 int64_t ModelRunner::largest_arena() const {
@@ -210,6 +226,7 @@ int64_t ModelRunner::largest_arena() const {
   const int64_t sequences = limits_.sequences;
   std::vector<Shape> shapes = {prefill_shape(limits_.step_tokens, sequences, limits_.step_outputs),
                                {sequences, sequences, sequences, StepKind::decode}};
+  for (Shape& shape : shapes) shape.adapts = adapters_ != nullptr;
   if (drafter_) shapes.push_back(drafter_shape(drafter_->largest_shape()));
   int64_t largest = 0;
   for (const Shape& shape : shapes) largest = std::max(largest, build(shape, caches).arena_bytes());

@@ -10,6 +10,7 @@
 #include "engine/drafter.h"
 #include "engine/runner.h"
 #include "engine/step_exchange.h"
+#include "model/adapter_bank.h"
 #include "model/serving.h"
 #include "program/executable.h"
 
@@ -37,7 +38,8 @@ struct EngineOptions {
 class ModelRunner final : public Runner {
  public:
   // The models are allocated, and outlive the runner. Throws if there is no room beside them for a KV cache.
-  ModelRunner(const Model& model, const EngineOptions& options, const Model* drafter = nullptr);
+  ModelRunner(const Model& model, const EngineOptions& options, const Model* drafter = nullptr,
+              const AdapterBank* adapters = nullptr);
 
   const Limits& limits() const override { return limits_; }
   void start(const Step& step) override;
@@ -58,6 +60,7 @@ class ModelRunner final : public Runner {
     StepKind kind = StepKind::prefill;
     int64_t queries = 1;
     bool adjusts = false;
+    bool adapts = false;
     int64_t drafts = 0;  // Unless zero, it is the drafter's.
 
     auto operator<=>(const Shape&) const = default;
@@ -79,6 +82,7 @@ class ModelRunner final : public Runner {
   int64_t slot_bytes() const {
     return layout_.slot_bytes() + (drafter_ ? drafter_->layout().slot_bytes() : 0);
   }
+  Batch::Extras batch_extras() const;
   Caches declare_caches(Pool& pool, int64_t pages, int64_t slots) const;
 
   Shape shape_of(const Step& step) const;
@@ -93,6 +97,7 @@ class ModelRunner final : public Runner {
   void upload_adjustments(const Step& step, int64_t outputs);
 
   const Model& model_;
+  const AdapterBank* adapters_;
   Backend& backend_;
   CacheLayout layout_;
   Limits limits_;

@@ -44,6 +44,8 @@ bool needs_logit_processor(const Request& request) {
 }
 
 void check(const Request& request, const Limits& limits) {
+  require(request.adapter >= 0 && request.adapter <= limits.adapters, "there is no adapter {}",
+          request.adapter);
   const int64_t length = std::ssize(request.prompt);
   require(length > 0, "the prompt is empty");
   require(length <= limits.context, "the prompt has {} tokens, but the maximum context length is {}", length,

@@ -56,7 +56,9 @@ struct Request {
   int64_t min_tokens = 0;  // Before a stop token.
   std::shared_ptr<const Grammar> grammar;
 
-  std::string cache_salt;  // Only requests with the same one share cached prefixes.
+  int32_t adapter = 0;  // Unless zero, a slot of the runner's AdapterBank.
+
+  std::string cache_salt;  // Only requests with the same one, and the same adapter, share cached prefixes.
 };
 
 // Log-probabilities are the model's own, before the temperature, biases, penalties and grammar.
@@ -109,6 +111,7 @@ struct Limits {
   int64_t state_slots = 0;  // With recurrent layers: one for each running sequence, and snapshots.
   bool caches_prefixes = true;
   bool overlaps_steps = false;  // The device runs a step while the host prepares the next.
+  int32_t adapters = 0;
   DraftLimits drafts;
 };
 

@@ -30,6 +30,9 @@ struct Step {
   // in output_rows is the output of the model's last step that gave its newest token.
   int32_t drafts = 0;
 
+  // As a Batch takes them. The outputs keep their order.
+  void sort_by_adapter();
+
   // Keeps the memory.
   void clear() {
     rows = drafts = 0;

@@ -180,6 +180,7 @@ void Scheduler::plan_model_step() {
     plan_pieces();
   }
   pages_.end_step();
+  step_.sort_by_adapter();
   if (!step_.adjustments.empty()) step_.adjustments.resize(step_.controls.size());
   if (step_.rows == std::ssize(step_.pieces)) step_.kind = StepKind::decode;
 }
@@ -233,7 +234,7 @@ bool Scheduler::admit(RequestGroup* group, Place place, int64_t promised_pages) 
   // The row that predicts the first token to report must be computed, whatever the cache holds.
   Sequence& first = group->waiting.front();
   const std::span<const int32_t> reusable = std::span(first.tokens).first(first.unreported - 1);
-  first.lease.salt = first.request.cache_salt;
+  first.lease.salt = fmt::format("{}:{}", first.request.adapter, first.request.cache_salt);
   if (pages_.must_wait(first.lease, reusable)) return false;
   const std::optional<int64_t> cached =
       pages_.start(first.lease, reusable, std::ssize(first.tokens), promised_pages + growing * groups);
@@ -302,7 +303,8 @@ bool Scheduler::plan_piece(Sequence& sequence) {
   Piece& piece = step_.pieces.emplace_back(Piece{.tokens = tokens_of_piece(sequence, end),
                                                  .first_position = static_cast<int32_t>(begin),
                                                  .pages = sequence.lease.pages,
-                                                 .states = pages_.advance_state(sequence.lease, begin, end)});
+                                                 .states = pages_.advance_state(sequence.lease, begin, end),
+                                                 .adapter = sequence.request.adapter});
   if (end < std::ssize(sequence.tokens)) piece.next_token = sequence.tokens[end];
   if (const Outputs& earlier = sequence.awaited[finished_steps_ % 2]; awaits_token)
     std::tie(piece.awaited, piece.chosen_in) = std::pair(1, earlier.first + earlier.count - 1);

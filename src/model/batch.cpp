@@ -51,6 +51,14 @@ int32_t write_block_tiles(std::span<const Tile> tiles, Tile* written) {
   return count;
 }
 
+// Padding goes with the last piece, so that it reads no other adapter.
+void write_adapter_offsets(std::span<const Piece> pieces, int64_t rows, std::span<int32_t> offsets) {
+  std::ranges::fill(offsets, 0);
+  for (const Piece& piece : pieces) offsets[piece.adapter + 1] += static_cast<int32_t>(piece.tokens.size());
+  std::partial_sum(offsets.begin(), offsets.end(), offsets.begin());
+  std::ranges::fill(offsets.subspan(pieces.back().adapter + 1), static_cast<int32_t>(rows));
+}
+
 // The longest come first, since each is one long chain of work. Without a cache, padding is short sequences.
 std::vector<SequenceSpan> spans_of(std::span<const Piece> pieces, int64_t padded_rows) {
   std::vector<SequenceSpan> spans;
@@ -94,8 +102,10 @@ Batch::Batch(Pool& pool, int64_t max_rows, Extras extras)
 Batch::Batch(Pool& pool, int64_t max_rows, int64_t max_sequences, int64_t context, const CacheGroups& groups,
              int64_t header, Extras extras)
     : max_rows_(max_rows),
-      extras_{
-          .spans = groups.has_states, .block_tiles = extras.block_tiles, .next_tokens = extras.next_tokens},
+      extras_{.spans = groups.has_states,
+              .block_tiles = extras.block_tiles,
+              .next_tokens = extras.next_tokens,
+              .adapters = extras.adapters},
       cache_groups_(groups),
       groups_(groups.count()),
       max_sequences_(max_sequences),
@@ -121,6 +131,7 @@ Batch::Layout Batch::layout(int64_t rows) const {
           .token_sources = take(header_ > 0 ? rows : 0),
           .next_tokens = take(extras_.next_tokens ? rows : 0),
           .next_sources = take(extras_.next_tokens ? rows : 0),
+          .adapter_offsets = take(extras_.adapters > 0 ? extras_.adapters + 2 : 0),
           .order = take(groups_ == 0 ? rows : 0),
           .position_order = take(extras_.position_order ? rows : 0),
           .slots = take(groups_ * rows),
@@ -156,6 +167,7 @@ BatchInputs Batch::inputs(int64_t rows, int64_t sequences, StepKind kind, int64_
         {column(at.slots + group * rows),
          words_.view(at.tables + group * max_sequences_ * max_pages_, sequences, max_pages_)});
   }
+  if (extras_.adapters > 0) inputs.adapter_offsets = words_.view(at.adapter_offsets, extras_.adapters + 2, 1);
   if (extras_.block_tiles) {
     inputs.block_tiles = words_.view(at.block_tiles, rows, kWordsIn<Tile>);
     inputs.block_tile_count = words_.view(at.block_tile_count, 1, 1);
@@ -190,6 +202,8 @@ std::vector<Batch::Range> Batch::stage(std::span<const Piece> pieces, int64_t ro
     int32_t* const sources_end = mirror + at.token_sources + row;
     if (piece.awaited > 0) std::iota(sources_end - piece.awaited, sources_end, piece.chosen_in);
   }
+  if (extras_.adapters > 0)
+    write_adapter_offsets(pieces, rows, {mirror + at.adapter_offsets, mirror + at.order});
   if (extras_.next_tokens) stage_next_tokens(pieces, rows, mirror, output_rows);
   if (groups_ == 0) std::ranges::copy(rows_in_order_of(tokens), mirror + at.order);
   if (extras_.position_order) std::ranges::copy(rows_in_order_of(positions), mirror + at.position_order);

@@ -26,12 +26,14 @@ struct Piece {
   int32_t first_position = 0;
   std::span<const int32_t> pages;
 
+  StateSlots states;
+
   // Its last `awaited` tokens are still being chosen, and will be in the batch's header from this word on.
   int32_t awaited = 0;
   int32_t chosen_in = 0;
 
-  StateSlots states;
   int32_t next_token = 0;  // After its last, if that is known. Some drafters read it.
+  int32_t adapter = 0;     // A slot of an AdapterBank. A batch's pieces are in the order of these.
 };
 
 // Where one group of layers stores a step's keys and values, and finds its sequences' pages.
@@ -66,6 +68,8 @@ struct BatchInputs {
   Tensor block_tile_count;
   Tensor next_sources;  // The word that has the token after each row's, once the step's outputs are chosen.
 
+  Tensor adapter_offsets;  // Optional: where the rows of each slot of an AdapterBank start.
+
   int64_t rows() const { return tokens.rows; }
 };
 
@@ -86,6 +90,7 @@ class Batch {
     bool spans;
     bool block_tiles;
     bool next_tokens;
+    int adapters;
 
     static Extras of(const ModelSpec& spec) { return {spec.learned_positions, spec.is_recurrent()}; }
   };
@@ -118,8 +123,8 @@ class Batch {
  private:
   // The word at which each input starts.
   struct Layout {
-    int64_t tile_count, tokens, positions, token_sources, next_tokens, next_sources, order, position_order,
-        slots, block_tile_count, block_tiles, tiles, tables, span_counts, chunks, spans, end;
+    int64_t tile_count, tokens, positions, token_sources, next_tokens, next_sources, adapter_offsets, order,
+        position_order, slots, block_tile_count, block_tiles, tiles, tables, span_counts, chunks, spans, end;
   };
 
   Layout layout(int64_t rows) const;

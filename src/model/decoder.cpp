@@ -41,7 +41,7 @@ class DecoderEmitter : Emitter {
     Tensor hidden = scaled(normalised(residual_, Role::final_norm, kNoLayer), spec_.logit_scale);
     tap(DrafterSpec::kFinalState, hidden);
     program_.end_segment();
-    return wanted_ != nullptr && taps_end() && wanted_->rows > 0 ? wanted_rows(hidden) : hidden;
+    return wanted_ != nullptr && needs_all_rows() && wanted_->rows > 0 ? wanted_rows(hidden) : hidden;
   }
 
   Tensor embedding() { return scaled(look_up_tokens(Role::embedding, spec_.hidden), spec_.embedding_scale); }
@@ -92,7 +92,9 @@ class DecoderEmitter : Emitter {
     }
   }
 
-  bool taps_end() const {
+  // Even after the last mixer: for a drafter, or because adapters go by the rows of the batch.
+  bool needs_all_rows() const {
+    if (batch_.adapter_offsets) return true;
     return taps_ != nullptr && std::ranges::any_of(taps_->layers, [&](int layer) {
              return layer == DrafterSpec::kFinalState || layer == std::ssize(spec_.layers);
            });
@@ -100,7 +102,7 @@ class DecoderEmitter : Emitter {
 
   // Rows meet only in mixers, so after the last layer's, those that nobody wants have done their part.
   bool drops_rows(int layer) const {
-    return wanted_ != nullptr && layer + 1 == std::ssize(spec_.layers) && !taps_end();
+    return wanted_ != nullptr && layer + 1 == std::ssize(spec_.layers) && !needs_all_rows();
   }
 
   Tensor wanted_rows(const Tensor& x) {
@@ -139,15 +141,6 @@ class DecoderEmitter : Emitter {
   Tensor layer_inputs_;  // [tokens, layers x layer_input_width], if the model has them.
 };
 
-// What an adapter adds to its projection of x.
-Tensor emit_lora(Program& program, const LoraWeights& lora, Tensor x) {
-  for (const Tensor& factor : {lora.a, lora.scale, lora.b}) {
-    x = program.emit(Linear{.x = x, .weight = factor, .out = program.temporary(x.dtype, x.rows, factor.rows)})
-            .out;
-  }
-  return x;
-}
-
 }  // namespace
 
 Tensor emit_decoder(Program& program, const Model& model, const BatchInputs& batch, const KvCache* cache,
@@ -170,6 +163,15 @@ Logits emit_logits(Program& program, const Model& model, const Tensor& hidden) {
   if (cap == kNoLimit) return {product};
   const SoftCap capped = program.emit(SoftCap{product, program.temporary_like(product), cap});
   return {capped.out, SoftCapGrad{capped.out, product, capped.out, cap}};
+}
+
+Tensor emit_lora(Program& program, const LoraWeights& lora, Tensor x, const Tensor& offsets) {
+  for (const Tensor& factor : {lora.a, lora.scale, lora.b}) {
+    Linear linear{.x = x, .weight = factor, .offsets = offsets};
+    linear.out = program.temporary(x.dtype, x.rows, factor.rows / linear.experts());
+    x = program.emit(linear).out;
+  }
+  return x;
 }
 
 Tensor emit_linear(Program& program, const Model& model, const Tensor& x, Role role, int layer,

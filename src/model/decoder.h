@@ -38,6 +38,9 @@ struct Logits {
 // The head, on some of the hidden states.
 Logits emit_logits(Program& program, const Model& model, const Tensor& hidden);
 
+// What an adapter adds to its projection of x. With offsets, the factors are stacks of several.
+Tensor emit_lora(Program& program, const LoraWeights& lora, Tensor x, const Tensor& offsets = {});
+
 // Emits a role's GEMM, bias and adapter, in the device's arithmetic for it. `offsets` is for experts.
 Tensor emit_linear(Program& program, const Model& model, const Tensor& x, Role role, int layer = kNoLayer,
                    const Tensor& offsets = {});

@@ -109,7 +109,9 @@ void emit_following(Program& program, const DrafterState& drafter, const Model& 
                     const BatchInputs& batch, const Taps& taps, const Tensor& output_rows) {
   const ModelSpec& spec = drafter.model.spec();
   if (!spec.drafter) {
-    emit_decoder_rows(program, drafter.model, batch, drafter.cache, output_rows.slice(0, 0));
+    BatchInputs plain = batch;
+    plain.adapter_offsets = {};
+    emit_decoder_rows(program, drafter.model, plain, drafter.cache, output_rows.slice(0, 0));
     return;
   }
   DrafterEmitter parts(program, drafter.model, target);

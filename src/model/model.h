@@ -107,6 +107,7 @@ class Model {
   const RowShare& share(int trained) const { return shares_[trained]; }
   Tensor owned_values(int trained) const;
 
+  const Cut& cut(int parameter) const { return cuts_[parameter]; }
   const PositionTables& position_tables(int layer) const { return position_tables_[layer]; }
 
   // The weights start as zeros.

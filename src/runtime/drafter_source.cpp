@@ -47,9 +47,10 @@ DrafterSource::DrafterSource(const ModelSource& target, DraftOptions options, co
     source_ = ModelSource::of_preset("a random DSpark drafter", block_drafter_config(target.spec(), {}));
     return;
   }
-  require(exists(Path(name)) || name.find('/') != std::string::npos,
+  require(options_.allows_preset || exists(Path(name)) || name.find('/') != std::string::npos,
           "--draft is auto, none, ngram or a model, but there is no model folder {}", name);
-  source_ = ModelSource::open_any(name);
+  source_ = options_.allows_preset && is_preset(name) ? ModelSource::open_or_preset(name, "")
+                                                      : ModelSource::open_any(name);
   require_suited(*source_, target);
 }
 

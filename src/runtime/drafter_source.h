@@ -16,7 +16,7 @@ struct DraftOptions {
   int64_t tokens = 0;            // As DraftLimits::fixed.
   std::string dtype;             // Empty means the model's --dtype.
 
-  // For benchmarks. "block" then means a DSpark drafter of the published size, with random weights.
+  // For benchmarks, with random weights. "block" is then a DSpark drafter of the published size.
   bool allows_preset = false;
 };
 

@@ -185,7 +185,11 @@ std::vector<std::string> quantizations(std::string_view format) {
 ExportResult export_model(const ExportOptions& options, const ExportProgress& progress) {
   require(!options.output_dir.empty(), "--output-dir is empty");
   const ChosenModel chosen = choose_checkpoint(options.checkpoint);
-  const ModelSource source = ModelSource::open(chosen.model);
+  const ModelSource source = ModelSource::open_any(chosen.model);
+  require(!source.spec().drafter ||
+              (options.quantize.empty() && options.format != "gguf" && options.scoring.data.sources.empty()),
+          "a drafter is exported as it is, with no --quantize, --format or --data: --draft-dtype quantizes "
+          "it as it loads");
   verify_weights(source.folder());
   const std::optional<Tokenizer> tokenizer = source.tokenizer_if_any();
   ModelConfig config = source.config();
@@ -215,7 +219,7 @@ ExportResult export_model(const ExportOptions& options, const ExportProgress& pr
     target.write(output.path(), rows, {});
   }
 
-  const ModelSource exported = ModelSource::open(output.path());
+  const ModelSource exported = ModelSource::open_any(output.path());
   try {
     if (text) {
       result.fidelity = summary.scores ? compare(exported, source, scoring)

@@ -16,17 +16,30 @@ Sampling SamplingOverrides::over(const Sampling& defaults) const {
           .repetition_penalty = repetition_penalty.value_or(defaults.repetition_penalty)};
 }
 
+namespace {
+
+EngineOptions shared_among(int sharers, EngineOptions engine) {
+  engine.sharers = sharers;
+  return engine;
+}
+
+}  // namespace
+
+Generator::Parts::Parts(const ModelSource& source, const GeneratorOptions& options, const Ranks& ranks)
+    : drafter(
+          leader_first(ranks, [&] { return DrafterSource(source, options.draft, options.device.dtype); })),
+      adapters(leader_first(ranks, [&] { return AdapterSet(source, options.adapters); })),
+      loaded(load_model(source, options.device, options.context, ranks)),
+      bank(adapters.load(loaded)),
+      drafter_model(drafter.load(loaded)),
+      runner(*loaded.model, shared_among(loaded.sharers, drafter.amend(options.engine)), drafter_model.get(),
+             bank.get()) {}
+
 void Generator::run(const ModelSource& source, const GeneratorOptions& options, const Ranks& ranks,
                     const std::function<void(Generator&)>& use) {
-  DrafterSource drafter =
-      leader_first(ranks, [&] { return DrafterSource(source, options.draft, options.device.dtype); });
-  const LoadedModel loaded = load_model(source, options.device, options.context, ranks);
-  const std::unique_ptr<Model> drafter_model = drafter.load(loaded);
-  EngineOptions engine = drafter.amend(options.engine);
-  engine.sharers = loaded.sharers;
-  ModelRunner own(*loaded.model, engine, drafter_model.get());
-  share_steps(ranks, own, [&](Runner& runner) {
-    Generator generator(*loaded.model, drafter, runner, own.cache_bytes());
+  Parts parts(source, options, ranks);
+  share_steps(ranks, parts.runner, [&](Runner& runner) {
+    Generator generator(parts, runner);
     use(generator);
   });
 }

@@ -8,6 +8,7 @@
 
 #include "engine/model_runner.h"
 #include "engine/scheduler.h"
+#include "runtime/adapter_set.h"
 #include "runtime/drafter_source.h"
 #include "server/reply/choice.h"
 
@@ -30,6 +31,7 @@ struct GeneratorOptions {
   int64_t context = 0;  // The longest prompt and reply together. Zero means the model's context.
   EngineOptions engine;
   DraftOptions draft;
+  AdapterSetOptions adapters;
 };
 
 // For one thread at a time. Its prefix cache lasts from one call to the next.
@@ -40,9 +42,11 @@ class Generator {
   static void run(const ModelSource& source, const GeneratorOptions& options, const Ranks& ranks,
                   const std::function<void(Generator&)>& use);
 
-  const Model& model() const { return model_; }
-  int64_t cache_bytes() const { return cache_bytes_; }
-  const DrafterSource& drafter() const { return drafter_; }
+  const Model& model() const { return *parts_.loaded.model; }
+  int64_t cache_bytes() const { return parts_.runner.cache_bytes(); }
+  const DrafterSource& drafter() const { return parts_.drafter; }
+  const AdapterSet& adapters() const { return parts_.adapters; }
+  const AdapterBank* adapter_bank() const { return parts_.bank.get(); }
 
   // For a caller that schedules requests itself, as the server does.
   Runner& runner() const { return runner_; }
@@ -56,15 +60,24 @@ class Generator {
                 const std::function<void(int64_t index, const Delta&)>& on_reply);
 
  private:
-  Generator(const Model& model, const DrafterSource& drafter, Runner& runner, int64_t cache_bytes)
-      : model_(model), drafter_(drafter), runner_(runner), cache_bytes_(cache_bytes) {}
+  // This rank's. Whatever can be refused is opened before any weights are read.
+  struct Parts {
+    DrafterSource drafter;
+    AdapterSet adapters;
+    LoadedModel loaded;
+    std::unique_ptr<AdapterBank> bank;
+    std::unique_ptr<Model> drafter_model;
+    ModelRunner runner;
+
+    Parts(const ModelSource& source, const GeneratorOptions& options, const Ranks& ranks);
+  };
+
+  Generator(const Parts& parts, Runner& runner) : parts_(parts), runner_(runner) {}
 
   Scheduler& scheduler() { return scheduler_ ? *scheduler_ : scheduler_.emplace(runner_.limits()); }
 
-  const Model& model_;
-  const DrafterSource& drafter_;
+  const Parts& parts_;
   Runner& runner_;
-  int64_t cache_bytes_;
   std::optional<Scheduler> scheduler_;
 };
 

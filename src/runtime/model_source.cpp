@@ -146,6 +146,18 @@ ModelSource ModelSource::of_preset(std::string name, ModelConfig config) {
   return source;
 }
 
+ModelSource ModelSource::with_adapter(const Path& folder) const {
+  require(checkpoint_ != nullptr && !checkpoint_->adapter(),
+          "{} is no base for adapters: serve the model that they adapt", name_);
+  require(Adapter::is_in(folder), "{} has no adapter_config.json", folder.string());
+  ModelSource source = *this;
+  source.checkpoint_ =
+      std::make_shared<const Checkpoint>(checkpoint_->path(), std::make_shared<const Adapter>(folder));
+  source.folder_ = folder;
+  source.config_ = source.checkpoint_->config();
+  return source;
+}
+
 std::optional<ModelSource> ModelSource::mtp_head() const {
   std::optional<Checkpoint> head = checkpoint_ != nullptr ? checkpoint_->mtp_head() : std::nullopt;
   if (!head) return std::nullopt;

@@ -39,6 +39,9 @@ class ModelSource {
   // With random weights.
   static ModelSource of_preset(std::string name, ModelConfig config);
 
+  // This model with an adapter, whichever base that names. Its weights must be those that it records, if any.
+  ModelSource with_adapter(const Path& folder) const;
+
   // The drafter within its checkpoint, if there is one.
   std::optional<ModelSource> mtp_head() const;
 

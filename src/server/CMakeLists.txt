@@ -1,8 +1,8 @@
 find_package(Boost 1.81 REQUIRED CONFIG GLOBAL)
 
 tonic_layer(server
-  SOURCES api/access.cpp api/api.cpp api/api_client.cpp api/dispatcher.cpp api/job.cpp api/metrics.cpp api/page.cpp
-          api/routes.cpp
+  SOURCES api/access.cpp api/api.cpp api/api_client.cpp api/dispatcher.cpp api/job.cpp api/metrics.cpp
+          api/model_list.cpp api/page.cpp api/routes.cpp
           dialect/api_error.cpp dialect/block_writer.cpp dialect/completions_reply.cpp dialect/messages_reply.cpp
           dialect/messages_request.cpp dialect/response_store.cpp dialect/responses_reply.cpp
           dialect/responses_request.cpp dialect/scored_prompt.cpp dialect/tokenization.cpp dialect/transcript.cpp

@@ -5,19 +5,11 @@
 
 #include "backend/open.h"
 #include "core/random.h"
-#include "engine/generate.h"
-#include "engine/scheduler.h"
-#include "grammar/grammar.h"
+#include "engine/varied_requests.h"
 #include "support/expect_error.h"
 
 namespace tonic {
 namespace {
-
-ModelSpec small_spec() {
-  const LayerSpec layer{.mixer = AttentionSpec{.heads = 4, .kv_heads = 2, .head_dim = 8},
-                        .feed_forward = {.intermediate = 48}};
-  return {.vocabulary = 97, .hidden = 32, .context = 80, .layers = {layer, layer}};
-}
 
 class ModelRunnerTest : public ::testing::Test {
  protected:
@@ -29,50 +21,6 @@ class ModelRunnerTest : public ::testing::Test {
   std::unique_ptr<Backend> backend_ = open_backend("cpu");
   Model model_{*backend_, small_spec(), {}};
 };
-
-constexpr int32_t kEnd = 96;
-
-// Each token but the last is a character, from the space on.
-std::shared_ptr<const Grammar> grammar_of(std::string_view pattern) {
-  std::vector<std::string> tokens(kEnd + 1);
-  for (int32_t id = 0; id < kEnd; ++id) tokens[id] = static_cast<char>(' ' + id);
-  GrammarBuilder builder(std::make_shared<Vocabulary>(tokens));
-  const Rule reply = builder.regex(pattern);
-  return std::move(builder).build(reply);
-}
-
-Request varied_request(uint64_t seed) {
-  const Random random(seed);
-  Request request{.max_tokens = static_cast<int64_t>(5 + random.below(0, 30)),
-                  .sampling = {.seed = seed, .temperature = seed % 3 == 0 ? 0.0F : 1.0F},
-                  .score_prompt = seed % 2 == 0,
-                  .alternatives = static_cast<int32_t>(seed % 4)};
-  for (uint64_t i = 0; i <= random.below(1, 40); ++i) request.prompt.push_back(Random(seed / 6).below(i, 97));
-  if (seed % 4 == 1) request.sampling.top_p = 0.7F;
-  if (seed % 5 == 1) request.sampling.frequency_penalty = 1;
-  if (seed % 7 == 1) request.grammar = grammar_of("([a-f]+ )*");
-  return request;
-}
-
-std::vector<Token> run_alone(Runner& runner, const Request& request) {
-  std::vector<Token> tokens;
-  generate(runner, request, [&](const Update& update) {
-    tokens.insert(tokens.end(), update.tokens.begin(), update.tokens.end());
-    return true;
-  });
-  return tokens;
-}
-
-std::map<RequestId, std::vector<Token>> drain(Runner& runner, Scheduler& scheduler) {
-  std::map<RequestId, std::vector<Token>> replies;
-  while (!scheduler.idle()) {
-    while (scheduler.can_plan()) runner.start(scheduler.plan());
-    for (const Update& update : scheduler.advance(runner.finish())) {
-      std::ranges::copy(update.tokens, std::back_inserter(replies[update.request]));
-    }
-  }
-  return replies;
-}
 
 bool runs_adjust_logits(const ModelRunner& runner) {
   return std::ranges::any_of(runner.latest_program().steps(), [](const Executable::Step& step) {
@@ -123,74 +71,6 @@ TEST_F(ModelRunnerTest, TheGreedyTokenHeadsItsAlternatives) {
     ASSERT_EQ(token.alternatives.size(), 20);
     EXPECT_EQ(token.alternatives.front(), (Candidate{token.id, token.logprob}));
     EXPECT_TRUE(std::ranges::is_sorted(token.alternatives, std::greater(), &Candidate::logprob));
-  }
-}
-
-ModelSpec drafter_spec(const decltype(DrafterSpec::kind)& kind, std::vector<int> taps) {
-  ModelSpec spec = small_spec();
-  spec.drafter = {
-      .kind = kind, .taps = std::move(taps), .state_width = spec.hidden, .head_rows = spec.vocabulary};
-  if (spec.drafter->block() == nullptr) spec.layers.pop_back();
-  spec.layers.front().attention().sees_block = spec.drafter->block() != nullptr;
-  return spec;
-}
-
-ModelSpec hybrid_spec() {
-  ModelSpec spec = small_spec();
-  spec.layers.front().mixer = DeltaNetSpec{.key_heads = 2, .value_heads = 2, .key_dim = 16, .value_dim = 16};
-  return spec;
-}
-
-// A drafter with its target's own weights is always right, unless a request steers its tokens.
-TEST(Speculation, NoDrafterChangesABit) {
-  constexpr RequestId kRequests = 24;
-  const std::unique_ptr<Backend> backend = open_backend("cpu");
-  const auto random_model = [&](const ModelSpec& spec) {
-    auto model = std::make_unique<Model>(*backend, spec, ModelFormat{});
-    model->allocate();
-    model->randomize(1);
-    return model;
-  };
-  const auto replies = [](ModelRunner& runner, bool overlaps, EngineCounters& counters) {
-    Limits limits = runner.limits();
-    limits.overlaps_steps = overlaps;
-    Scheduler scheduler(limits);
-    for (RequestId id = 0; id < kRequests; ++id) {
-      Request request = varied_request(id);
-      request.stop_tokens = {3, kEnd};
-      request.min_tokens = id % 6 == 2 ? 4 : 0;
-      if (id % 8 == 3) request.grammar = grammar_of(R"(\{"name": "[a-c]+", "age": \d\})");
-      scheduler.add(id, request, id / 6);
-    }
-    auto all = drain(runner, scheduler);
-    counters = scheduler.counters();
-    return all;
-  };
-
-  for (const ModelSpec& spec : {small_spec(), hybrid_spec()}) {
-    const std::unique_ptr<Model> target = random_model(spec);
-    EngineCounters counters;
-    ModelRunner plain(*target, {});
-    const auto expected = replies(plain, false, counters);
-    for (const std::optional<ModelSpec>& own :
-         {std::optional<ModelSpec>(),
-          {small_spec()},
-          {hybrid_spec()},
-          {drafter_spec(BlockDrafting{.block = 5}, {1, 2})},
-          {drafter_spec(BlockDrafting{.block = 3, .anchor_drafts = true, .markov_rank = 8}, {0, 1})},
-          {drafter_spec(EagleDrafting{}, {0, 1, 1})},
-          {drafter_spec(MtpDrafting{}, {DrafterSpec::kFinalState})}}) {
-      const std::unique_ptr<Model> drafter = own ? random_model(*own) : nullptr;
-      for (const int64_t sequences : {1, 5}) {
-        ModelRunner runner(
-            *target,
-            {.max_sequences = sequences, .cache_tokens = 160, .drafts_on_host = true, .fixed_drafts = 6},
-            drafter.get());
-        EXPECT_EQ(replies(runner, sequences > 1, counters), expected);
-        EXPECT_GT(counters.accepted_tokens, own == spec ? counters.generated_tokens / 3 : 0);
-        EXPECT_GT(counters.drafted_tokens, counters.accepted_tokens);
-      }
-    }
   }
 }
 

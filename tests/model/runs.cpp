@@ -112,7 +112,6 @@ std::vector<double> serve(const Model& model, const Documents& documents, int lo
       pieces.push_back({std::span(documents[i]).subspan(done, count),
                         static_cast<int32_t>(done),
                         std::span(pages).subspan(i * pages_each, pages_each),
-                        -1,
                         {.read = static_cast<int32_t>(i), .write = static_cast<int32_t>(i)}});
       for (size_t next = done + 1; next <= done + count; ++next)
         controls.push_back({.forced_token = documents[i][next]});

@@ -46,10 +46,10 @@ class ScriptedRunner final : public Runner {
     }
   }
 
-  std::vector<Token> finish() override {
+  StepOutputs finish() override {
     std::vector<Token> tokens = std::move(unfinished_.front());
     unfinished_.pop();
-    return tokens;
+    return {tokens};
   }
 
  private:

@@ -117,7 +117,6 @@ std::vector<float> paged_logits(const Job& job, int64_t chunk) {
       pieces.push_back({job.excerpts[i].tokens.subspan(position, std::min(left, chunk)),
                         position,
                         pages[i],
-                        -1,
                         {.read = static_cast<int32_t>(i), .write = static_cast<int32_t>(i)}});
       first_targets.push_back(first + position);
     }

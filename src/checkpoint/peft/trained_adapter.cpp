@@ -174,6 +174,16 @@ void write_saved(TensorWriter& writer, const SavedTensor& saved, const TrainedTe
   write(0, place.rows, std::vector<float>(place.rows * tensor.cols).data());
 }
 
+LoraSpec pairs_of(const Adapter& adapter, const ModelConfig& config) {
+  const auto block_of = [&](const Parameter& /*parameter*/, const StoredPart& part) -> LoraBlock {
+    const std::optional<Adapter::Pair> pair = adapter.change_of(part).pair;
+    return pair ? LoraBlock{part.rows, pair->rank, pair->scale} : LoraBlock{part.rows};
+  };
+  return {.rank = adapter.options().rank(),
+          .alpha = adapter.options().alpha(),
+          .chosen = choose_blocks(config, block_of)};
+}
+
 }  // namespace
 
 LoraSpec new_lora(const ModelConfig& config, int64_t rank, double alpha, std::string_view targets) {
@@ -200,6 +210,24 @@ LoraSpec new_lora(const ModelConfig& config, int64_t rank, double alpha, std::st
   return lora;
 }
 
+LoraSpec plain_lora(const Checkpoint& model) {
+  const Adapter& adapter = *model.adapter();
+  const LoraSpec lora = pairs_of(adapter, model.config());
+  const ParameterTable table(model.config().spec);
+  std::set<std::string> in_pairs;
+  for (const TrainedTensor& tensor : trained_tensors(table, lora)) {
+    for (const SavedTensor& saved : saved_tensors(tensor, table[tensor.parameter], model.config(), lora))
+      in_pairs.insert(saved.entry.name);
+  }
+  for (const auto& [name, tensor] : adapter.files().tensors()) {
+    require(
+        in_pairs.contains(name),
+        "{} is no LoRA pair on a dense projection, so the adapter cannot share its base: serve it as MODEL",
+        tensor.origin);
+  }
+  return lora;
+}
+
 LoraSpec continued_lora(const Checkpoint& model) {
   const Adapter& adapter = *model.adapter();
   const AdapterOptions& options = adapter.options();
@@ -207,11 +235,7 @@ LoraSpec continued_lora(const Checkpoint& model) {
   require(!options.uses_dora(),
           "{} has use_dora, which Tonic runs but does not train: merge it first, with `tonic export`",
           adapter.folder().string());
-  const auto block_of = [&](const Parameter& /*parameter*/, const StoredPart& part) -> LoraBlock {
-    const std::optional<Adapter::Pair> pair = adapter.change_of(part).pair;
-    return pair ? LoraBlock{part.rows, pair->rank, pair->scale} : LoraBlock{part.rows};
-  };
-  LoraSpec lora{.rank = options.rank(), .alpha = options.alpha(), .chosen = choose_blocks(config, block_of)};
+  LoraSpec lora = pairs_of(adapter, config);
 
   const ParameterTable table(config.spec);
   for (int index = 0; index < table.size(); ++index) {

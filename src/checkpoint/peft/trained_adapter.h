@@ -20,6 +20,9 @@ LoraSpec new_lora(const ModelConfig& config, int64_t rank, double alpha, std::st
 // Whatever else it holds stays as it is.
 LoraSpec continued_lora(const Checkpoint& model);
 
+// The pairs of an adapter that has nothing else, and only on dense projections. Otherwise it throws.
+LoraSpec plain_lora(const Checkpoint& model);
+
 // Trains these tokens' rows too, in each table where peft can say so beside what the model's adapter holds.
 void add_token_rows(LoraSpec& lora, const Checkpoint& model, const std::vector<int32_t>& tokens);
 

@@ -12,6 +12,7 @@
 #include "server/dialect/responses.h"
 #include "server/dialect/tokenization.h"
 #include "server/http/log.h"
+#include "server/request/request_body.h"
 
 namespace tonic {
 namespace {
@@ -73,11 +74,13 @@ Api::Api(HttpServer& server, Runner& runner, const ServedModel& model, ApiOption
     : server_(server),
       limits_(runner.limits()),
       model_(model),
+      models_(model, limits_.adapters),
       options_(std::move(options)),
       started_(std::time(nullptr)),
       unread_(options_.max_unread_bytes),
-      dispatcher_(server, runner, model, options_.queue, metrics_),
+      dispatcher_(server, runner, options_.queue, metrics_),
       workers_(options_.max_unparsed_bytes) {
+  for (const auto& adapter : std::exchange(options_.adapters, {})) models_.add(adapter, [](int /*slot*/) {});
   const int64_t tenants = std::max<int64_t>(std::ssize(options_.access.api_keys), 1);
   for (int64_t index = 0; index < tenants; ++index)
     tenants_.emplace_back(index, options_.max_stored_bytes / tenants);
@@ -141,12 +144,13 @@ HttpResponse Api::look_up(const HttpRoute& route, const HttpRequest& request) {
     case Resource::response:
       return (request.method == "DELETE" ? delete_response : retrieve_response)(
           wildcard_of(route, request.path), tenant_of(request).responses);
-    case Resource::models:
-      return json_response(
-          {{"object", "list"}, {"data", Json::array({describe_model()})}, {"has_more", false}});
+    case Resource::models: {
+      Json list = Json::array();
+      for (const ModelList::Entry& model : models_.all()) list.push_back(describe_model(*model));
+      return json_response({{"object", "list"}, {"data", std::move(list)}, {"has_more", false}});
+    }
     case Resource::model:
-      check_model_name(wildcard_of(route, request.path), model_);
-      return json_response(describe_model());
+      return json_response(describe_model(*models_.find(wildcard_of(route, request.path))));
     case Resource::metrics:
       return metrics_response(metrics_, dispatcher_.counters(), model_.name);
     case Resource::page:
@@ -157,18 +161,20 @@ HttpResponse Api::look_up(const HttpRoute& route, const HttpRequest& request) {
 }
 
 // OpenAI's members, vLLM's and ours, and then Anthropic's, whose route is the same.
-Json Api::describe_model() const {
-  return {{"id", model_.name},
-          {"object", "model"},
-          {"created", started_},
-          {"owned_by", "tonic"},
-          {"max_model_len", limits_.context},
-          {"has_chat_template", model_.chat_template.has_value()},
-          {"type", "model"},
-          {"display_name", model_.name},
-          {"created_at", fmt::format("{:%FT%TZ}", fmt::gmtime(started_))},
-          {"lifecycle", "active"},
-          {"max_input_tokens", limits_.context}};
+Json Api::describe_model(const ServedModel& model) const {
+  Json described = {{"id", model.name},
+                    {"object", "model"},
+                    {"created", started_},
+                    {"owned_by", "tonic"},
+                    {"max_model_len", limits_.context},
+                    {"has_chat_template", model.chat_template.has_value()},
+                    {"type", "model"},
+                    {"display_name", model.name},
+                    {"created_at", fmt::format("{:%FT%TZ}", fmt::gmtime(started_))},
+                    {"lifecycle", "active"},
+                    {"max_input_tokens", limits_.context}};
+  if (model.adapter.slot > 0) described["parent"] = model_.name;
+  return described;
 }
 
 void Api::prepare(const HttpRoute& route, HttpRequest request, Recipient recipient) {
@@ -179,21 +185,61 @@ void Api::prepare(const HttpRoute& route, HttpRequest request, Recipient recipie
 
   const int64_t bytes = std::ssize(request.body);
   auto parse = [this, number, &route, &tenant = tenant_of(request), body = std::move(request.body)] {
-    server_.post([this, number, outcome = parse_request(route, body, model_, limits_, tenant)]() mutable {
-      answer(number, std::move(outcome));
+    ModelList::Entry model;
+    ParsedRequest outcome = read(route, body, tenant, model);
+    server_.post([this, number, outcome = std::move(outcome), model = std::move(model)]() mutable {
+      answer(number, std::move(outcome), std::move(model));
     });
   };
   if (!workers_.offer({bytes, unparsed.abandoned.get_token(), std::move(parse)}))
     answer(number, refusal(request, 503, "too much text is waiting to be tokenized"));
 }
 
-void Api::answer(uint64_t number, ParsedRequest outcome) {
+// On a worker. How a request is read depends on its model, so where there is a choice that is looked up
+// first.
+ParsedRequest Api::read(const HttpRoute& route, std::string_view body, Tenant& tenant,
+                        ModelList::Entry& model) try {
+  if (route.resource == Resource::load_adapter || route.resource == Resource::unload_adapter)
+    return change_adapters(route.resource, body);
+  std::optional<std::string> name;
+  if (models_.takes_adapters())
+    name = Parameters(RequestBody(body, /*may_list_tokens=*/true).json()).text("model");
+  model = models_.find(name);
+  return parse_request(route, body, *model, limits_, tenant);
+} catch (const std::exception&) {
+  return error_response(as_refusal(std::current_exception()), route.dialect());
+}
+
+HttpResponse Api::change_adapters(Resource resource, std::string_view body) {
+  constexpr size_t kLongestName = 256;
+  if (!options_.open_adapter) throw ApiError(403, "this server was started without --lora-dir");
+  const RequestBody object(body, /*may_list_tokens=*/false);
+  Parameters parameters(object.json());
+  const auto required = [&](const char* key) {
+    const std::string text = parameters.text(key).value_or("");
+    if (text.empty() || text.size() > kLongestName || text.find('\0') != std::string::npos)
+      parameters.refuse(key, fmt::format("must have 1 to {} bytes", kLongestName));
+    return text;
+  };
+  const std::string name = required("lora_name");
+  if (resource == Resource::unload_adapter) {
+    models_.remove(name);
+    return json_response({{"id", name}, {"object", "model"}, {"deleted", true}});
+  }
+  const OpenedAdapter opened = options_.open_adapter(name, required("lora_path"));
+  models_.add(opened.model,
+              [&](int slot) { dispatcher_.call_on_engine(std::bind_front(opened.upload, slot)); });
+  return json_response(describe_model(*opened.model));
+}
+
+void Api::answer(uint64_t number, ParsedRequest outcome, ModelList::Entry model) {
   const auto entry = unparsed_.extract(number);
   if (entry.empty()) return;
   const Recipient& recipient = entry.mapped().recipient;
   recipient.reply->on_abandoned(nullptr);
   try {
-    if (auto* spec = std::get_if<JobSpec>(&outcome)) return dispatcher_.start(std::move(*spec), recipient);
+    if (auto* spec = std::get_if<JobSpec>(&outcome))
+      return dispatcher_.start(std::move(*spec), std::move(model), recipient);
     send(std::move(std::get<HttpResponse>(outcome)), recipient.reply);
   } catch (const std::exception&) {
     recipient.reply->send(error_response(as_failure(std::current_exception()), recipient.dialect));

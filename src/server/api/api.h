@@ -6,6 +6,7 @@
 #include <variant>
 
 #include "server/api/dispatcher.h"
+#include "server/api/model_list.h"
 #include "server/api/routes.h"
 #include "server/dialect/response_store.h"
 #include "server/http/work_lanes.h"
@@ -24,6 +25,10 @@ struct ApiOptions {
 
   // Of the responses that the Responses API remembers. Each key has an equal share.
   int64_t max_stored_bytes = 256 << 20;
+
+  // Those that the runner has in its first slots. With an opener, clients may load and unload adapters.
+  std::vector<std::shared_ptr<ServedModel>> adapters;
+  AdapterOpener open_adapter;
 
   bool log_requests = false;
   bool log_activity = false;
@@ -68,16 +73,19 @@ class Api final : public HttpService {
 
   Tenant& tenant_of(const HttpRequest& request);
   HttpResponse look_up(const HttpRoute& route, const HttpRequest& request);
-  Json describe_model() const;
+  Json describe_model(const ServedModel& model) const;
 
   void prepare(const HttpRoute& route, HttpRequest request, Recipient recipient);
-  void answer(uint64_t number, ParsedRequest outcome);
+  ParsedRequest read(const HttpRoute& route, std::string_view body, Tenant& tenant, ModelList::Entry& model);
+  HttpResponse change_adapters(Resource resource, std::string_view body);
+  void answer(uint64_t number, ParsedRequest outcome, ModelList::Entry model = {});
   void send(HttpResponse response, const std::shared_ptr<Responder>& reply);
 
   HttpServer& server_;
   const Limits limits_;
   const ServedModel& model_;
-  const ApiOptions options_;
+  ModelList models_;
+  ApiOptions options_;
   const int64_t started_;
 
   std::deque<Tenant> tenants_;  // One for each key, or one in all.

@@ -20,11 +20,13 @@ struct QueueLimits {
 class Dispatcher {
  public:
   // All that it is given outlives it. If the engine fails, HttpServer::run() throws its error.
-  Dispatcher(HttpServer& server, Runner& runner, const ServedModel& model, const QueueLimits& limits,
-             Metrics& metrics);
+  Dispatcher(HttpServer& server, Runner& runner, const QueueLimits& limits, Metrics& metrics);
 
   // Throws an ApiError if there is no room for it.
-  void start(JobSpec&& spec, const Recipient& recipient);
+  void start(JobSpec&& spec, std::shared_ptr<const ServedModel> model, const Recipient& recipient);
+
+  // Any thread may call this one. See EngineThread::call().
+  void call_on_engine(std::function<void()> task) { engine_.call(std::move(task)); }
 
   EngineCounters counters() const { return engine_.counters(); }
 
@@ -44,7 +46,6 @@ class Dispatcher {
   void on_failure(std::exception_ptr failure);
 
   HttpServer& server_;
-  const ServedModel& model_;
   const QueueLimits limits_;
   Metrics& metrics_;
 

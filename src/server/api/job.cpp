@@ -18,8 +18,9 @@ int64_t Job::initial_bytes(const Completion& completion) {
   return bytes * (1 + completion.choices_per_prompt);
 }
 
-Job::Job(JobSpec spec, const ServedModel& model, Recipient recipient, Metrics& metrics)
-    : completion_(std::move(spec.completion)),
+Job::Job(JobSpec spec, std::shared_ptr<const ServedModel> model, Recipient recipient, Metrics& metrics)
+    : model_(std::move(model)),
+      completion_(std::move(spec.completion)),
       reply_(std::move(recipient.reply)),
       dialect_(recipient.dialect),
       metrics_(metrics),
@@ -27,14 +28,14 @@ Job::Job(JobSpec spec, const ServedModel& model, Recipient recipient, Metrics& m
       progress_(completion_.choices()),
       unfinished_(completion_.choices()),
       held_bytes_(initial_bytes(completion_)),
-      writer_(spec.make_writer({completion_, scored_prompts_, model, text_})) {
+      writer_(spec.make_writer({completion_, scored_prompts_, *model_, text_})) {
   for (const Prompt& prompt : completion_.prompts) {
     usage_.prompt_tokens += std::ssize(prompt.ids);
-    if (completion_.settings.score_prompt) scored_prompts_.emplace_back(prompt, model.tokenizer);
+    if (completion_.settings.score_prompt) scored_prompts_.emplace_back(prompt, model_->tokenizer);
   }
   choices_.reserve(completion_.choices());
   for (int64_t index = 0; index < completion_.choices(); ++index) {
-    choices_.emplace_back(completion_, index, model.tokenizer);
+    choices_.emplace_back(completion_, index, model_->tokenizer);
   }
   if (completion_.stream) {
     // Without the second header, nginx would hold the events back.

@@ -28,7 +28,7 @@ class Job {
   static int64_t initial_bytes(const Completion& completion);
 
   // Begins the reply, if it is streamed.
-  Job(JobSpec spec, const ServedModel& model, Recipient recipient, Metrics& metrics);
+  Job(JobSpec spec, std::shared_ptr<const ServedModel> model, Recipient recipient, Metrics& metrics);
   Job(const Job&) = delete;
 
   const Completion& completion() const { return completion_; }
@@ -67,6 +67,7 @@ class Job {
   void write_events(std::string& piece);
   void write_piece();
 
+  std::shared_ptr<const ServedModel> model_;
   Completion completion_;
   std::shared_ptr<Responder> reply_;
   Dialect dialect_;

@@ -20,6 +20,8 @@ constexpr HttpRoute kRoutes[] = {
     {Resource::detokenize, "POST", "/detokenize"},
     {Resource::models, "GET", "/v1/models"},
     {Resource::model, "GET", "/v1/models/*"},
+    {Resource::load_adapter, "POST", "/v1/load_lora_adapter"},
+    {Resource::unload_adapter, "POST", "/v1/unload_lora_adapter"},
     {Resource::health, "GET", "/health", Guard::none, true},
     {Resource::health, "GET", "/health/", Guard::none, true},
     {Resource::metrics, "GET", "/metrics", Guard::key, true},

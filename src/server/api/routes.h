@@ -18,6 +18,8 @@ enum class Resource : uint8_t {
   detokenize,
   models,
   model,
+  load_adapter,
+  unload_adapter,
   health,
   metrics,
   page,

@@ -40,6 +40,12 @@ class ServedModel {
   bool allow_special_tokens;
   Sampling default_sampling = kNeutralSampling;  // For what a request leaves out.
 
+  // Of an adapter. Another may have had its slot before, so cached prefixes go by the serial number.
+  struct {
+    int32_t slot = 0;
+    uint64_t serial = 0;
+  } adapter;
+
  private:
   mutable std::once_flag vocabulary_made_;
   mutable std::shared_ptr<const Vocabulary> vocabulary_;

@@ -85,7 +85,8 @@ Request read_settings(Parameters& parameters, const ServedModel& model, const Li
   settings.logit_bias = read_logit_bias(parameters, limits.vocabulary);
   settings.stop_tokens = read_stop_tokens(parameters, model, limits.vocabulary);
   settings.min_tokens = parameters.integer("min_tokens", 0, kMaxCount).value_or(0);
-  settings.cache_salt = read_cache_salt(parameters);
+  settings.adapter = model.adapter.slot;
+  settings.cache_salt = fmt::format("{}:{}", model.adapter.serial, read_cache_salt(parameters));
   return settings;
 }
 

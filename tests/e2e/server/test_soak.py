@@ -12,6 +12,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import pytest
+
 from harness import DEVICE
 from heavy_load import cap_memory, heavy_clients, heavy_load
 from serving import Server, raw_post, serving, wait_until
@@ -102,8 +104,8 @@ async def exchange(server: Server, request: bytes, patience: float | None = None
         writer.close()
 
 
-async def soak(server: Server, requests: list[bytes]) -> tuple[Counter[str], list[float]]:
-    alone = {request: substance(await exchange(server, request)) for request in requests}
+async def soak(server: Server, alone: dict[bytes, Any]) -> tuple[Counter[str], list[float]]:
+    requests = list(alone)
     outcomes: Counter[str] = Counter()
     end = time.monotonic() + SECONDS
 
@@ -135,11 +137,19 @@ async def soak(server: Server, requests: list[bytes]) -> tuple[Counter[str], lis
     return outcomes, sizes
 
 
-def test_soak(fp8_export: Path, passages: list[str]) -> None:
+@pytest.mark.parametrize("drafter", ["auto", "a model"])
+def test_soak(fp8_export: Path, bf16_export: Path, passages: list[str], drafter: str) -> None:
+    """Each reply is the one that it gets alone, without drafts."""
     rng = random.Random(0)
     requests = [make_request(rng, passages) for _ in range(max(40, SECONDS))]
-    with serving(fp8_export, "--kv-cache-tokens", CACHE_TOKENS, "--max-num-batched-tokens", 64) as server:
-        outcomes, sizes = asyncio.run(soak(server, requests))
+    flags = ["--kv-cache-tokens", CACHE_TOKENS, "--max-num-batched-tokens", 64]
+    with serving(fp8_export, *flags, "--draft", "none") as server:
+        alone = {request: substance(asyncio.run(exchange(server, request))) for request in requests}
+    if drafter != "auto":
+        flags += ["--draft", bf16_export, "--draft-tokens", 4]
+    with serving(fp8_export, *flags) as server:
+        outcomes, sizes = asyncio.run(soak(server, alone))
+        assert drafter == "auto" or server.metric("vllm:spec_decode_num_accepted_tokens_total") > 100
         wait_until(lambda: server.metric("tonic:kv_cache_used_pages") == 0)
         assert server.metric("vllm:num_requests_running") + server.metric("vllm:num_requests_waiting") == 0
         preemptions = server.metric("vllm:num_preemptions_total")

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from drafters import BlockDrafter
-from harness import metrics, refusal, tonic, write_jsonl
+from harness import export, metrics, refusal, tonic, write_jsonl
 from serving import serving
 
 BLOCK, REPLY = 4, 14
@@ -131,7 +131,11 @@ def test_a_trained_drafter_is_accepted_and_its_run_resumes(bf16_export, passages
     tonic(*train(bf16_export, data, tmp_path / "resumed", *flags, "--steps", 40))
     weights = [(tmp_path / run / "latest/model.safetensors").read_bytes() for run in ("whole", "resumed")]
     assert weights[0] == weights[1]
-    assert accepted_share(bf16_export, tmp_path / "whole", prompts[:20]) > max(2 * at_first, 0.4)
+    exported = export(tmp_path / "whole", tmp_path / "exported")
+    assert "--draft-dtype" in refusal(
+        "export", "--checkpoint", exported, "--output-dir", tmp_path / "x", "--quantize", "fp8"
+    )
+    assert accepted_share(bf16_export, exported, prompts[:20]) > max(2 * at_first, 0.4)
 
 
 def test_what_does_not_go_with_it_is_refused(target_named, tmp_path):

@@ -15,7 +15,7 @@ constexpr int64_t kStripWidth = tile_panels(kTileRows) * kPanelWidth;
 constexpr int64_t kChunkSteps = 256;
 constexpr int64_t kMaxBlockRows = 264;
 constexpr int64_t kMaxBlockCols = 512;
-constexpr int64_t kMaxStreamedRows = 2 * kTileRows;
+constexpr int64_t kMaxStreamedRows = 3 * kTileRows;
 constexpr int64_t kStreamedCols = kMaxTilePanels * kPanelWidth;
 
 // The packed scales of a right factor that has one for each `depth` of a column. Each group is summed apart,
