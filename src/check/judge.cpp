@@ -24,7 +24,7 @@ Fault fault_in_rows(const Rig::Result& actual, const Rig::Result& reference) {
     const auto got = std::span(actual.values).subspan(row * actual.cols, actual.cols);
     const auto wanted = std::span(reference.values).subspan(row * actual.cols, actual.cols);
     const double length = std::max(length_of(wanted), typical_length);
-    if (distance(got, wanted) <= actual.tolerance * length) continue;
+    if (std::ranges::equal(got, wanted) || distance(got, wanted) <= actual.tolerance * length) continue;
     return {fmt::format("'{}' from {} is off by {:.2g} in row {} of {}, where {:.2g} is allowed", actual.name,
                         actual.writer.name, distance(got, wanted) / length, row, rows, actual.tolerance),
             {actual.writer}};

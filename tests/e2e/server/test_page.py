@@ -124,6 +124,12 @@ def engine_taken(server: Server) -> Iterator[None]:
         yield
 
 
+def test_the_share_from_drafts_is_shown(browser: Browser, parrot: Path) -> None:
+    with serving(parrot, "--draft", parrot, "--draft-tokens", 3) as server, browser.profile() as tab:
+        ask(visit(tab, server.url), "Hi")
+        assert "75% from drafts" in tab.texts(".figures")[0]
+
+
 def test_a_conversation(tab: Tab) -> None:
     tab.fill("[name=system]", "Be brief")
     for _ in range(2):
