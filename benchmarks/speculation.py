@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Times replies through `tonic serve` with drafts and without, and fails unless they are equal in every bit.
 
-One client asks for each reply in turn. The rate counts from a reply's first token to its last. Prints one JSON
-object for each kind of task, greedy and sampled.
+One client asks for each reply in turn. The rate counts from a reply's first token to its last. Prints one
+JSON object for each kind of task, greedy and sampled.
 """
 
 import argparse
@@ -119,14 +119,16 @@ def main() -> None:
 
     flags += ["--disable-log-requests", "--max-num-seqs", "1"]
     all_equal = True
-    with served(args.model, "--draft", "none", *flags) as plain:
-        with served(args.model, "--draft", args.draft, *flags) as drafting:
-            for temperature in (0, args.temperature):
-                for task, bodies in tasks.items():
-                    settings = {"max_tokens": args.max_tokens, "temperature": temperature, "seed": 1}
-                    result = compare(plain, drafting, [body | settings for body in bodies])
-                    print(json.dumps({"task": task, "temperature": temperature, **result}), flush=True)
-                    all_equal &= result["equal"]
+    with (
+        served(args.model, "--draft", "none", *flags) as plain,
+        served(args.model, "--draft", args.draft, *flags) as drafting,
+    ):
+        for temperature in (0, args.temperature):
+            for task, bodies in tasks.items():
+                settings = {"max_tokens": args.max_tokens, "temperature": temperature, "seed": 1}
+                result = compare(plain, drafting, [body | settings for body in bodies])
+                print(json.dumps({"task": task, "temperature": temperature, **result}), flush=True)
+                all_equal &= result["equal"]
     sys.exit(not all_equal)
 
 

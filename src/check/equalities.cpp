@@ -62,7 +62,7 @@ class CachedSequence {
     op.page_table = batch.pages.front().table;
     op.kind = batch.kind;
     op.queries = batch.queries;
-    const std::string name = fmt::format("a step of {} sequences", pieces.size());
+    const std::string name = fmt::format("a step of {} tokens in {} sequences", batch.rows(), pieces.size());
     rig_.emit(
         Gather{.table = op_.out, .indices = rows, .out = rig_.output(name, batch.rows(), queries_.cols)});
     op.out = rig_.output(name, batch.rows(), queries_.cols);

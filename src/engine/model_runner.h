@@ -7,10 +7,10 @@
 #include <optional>
 #include <vector>
 
-#include "engine/drafter.h"
+#include "engine/drafts/drafter.h"
 #include "engine/runner.h"
 #include "engine/step_exchange.h"
-#include "model/adapter_bank.h"
+#include "model/adapter/bank.h"
 #include "model/serving.h"
 #include "program/executable.h"
 

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/drafts.h"
+#include "engine/drafts/drafts.h"
 #include "model/cache_groups.h"
 
 namespace tonic {

@@ -3,8 +3,8 @@
 #include <vector>
 
 #include "engine/counters.h"
+#include "engine/drafts/proposer.h"
 #include "engine/fair_queue.h"
-#include "engine/proposer.h"
 #include "engine/runner.h"
 
 namespace tonic {
@@ -29,8 +29,8 @@ namespace tonic {
 // for the host. A token that is still being chosen is then fed back on the device. If it turns out to end its
 // reply, a row has been computed in vain.
 //
-// While all the running sequences are replying, it may speculate (see drafts.h). A round then has three
-// parts:
+// While all the running sequences are replying, it may speculate (see drafts/drafts.h). A round then has
+// three parts:
 // - Propose. The Proposer chooses the drafts. Those of the runner's drafter take a step of their own.
 // - Verify. Each piece has its sequence's drafts after the newest token, and an output for every row.
 // - Commit. Outputs are taken for as long as they equal the drafts, and all else is rolled back. Only then

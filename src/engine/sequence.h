@@ -7,8 +7,8 @@
 #include <optional>
 #include <vector>
 
+#include "engine/drafts/lookup.h"
 #include "engine/logit_processor.h"
-#include "engine/lookup.h"
 #include "engine/page_pool.h"
 
 namespace tonic {

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "model/adapter/lora.h"
 #include "model/cut.h"
-#include "model/lora.h"
 #include "model/position_tables.h"
 #include "model/sharding.h"
 #include "ops/pool.h"
@@ -46,14 +46,14 @@ struct ModelFormat {
   std::string dtype_name() const;
 };
 
-// As model/lora.h lays it out. The scale is a diagonal matrix, so that a product applies it.
+// As model/adapter/lora.h lays it out. The scale is a diagonal matrix, so that a product applies it.
 struct LoraWeights {
   Tensor a;
   Tensor scale;
   Tensor b;
 };
 
-// As model/token_rows.h says.
+// As model/adapter/token_rows.h says.
 struct TokenRows {
   std::vector<int32_t> ids;
   Tensor values;    // A row for each of them.

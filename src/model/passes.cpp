@@ -4,8 +4,8 @@
 #include <bit>
 #include <map>
 
+#include "model/adapter/token_rows.h"
 #include "model/decoder.h"
-#include "model/token_rows.h"
 
 namespace tonic {
 namespace {

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "model/batch.h"
-#include "model/drafter_training.h"
+#include "model/drafter/training.h"
 #include "model/fp8_training.h"
 #include "model/model.h"
 #include "program/backward.h"

@@ -1,6 +1,6 @@
 #include "model/serving.h"
 
-#include "model/drafter_emitter.h"
+#include "model/drafter/emitter.h"
 #include "model/tensor_parallel.h"
 
 namespace tonic {

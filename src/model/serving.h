@@ -4,7 +4,7 @@
 // heads of passes.h, which is why the server's equal the trainer's.
 
 #include "model/batch.h"
-#include "model/drafting.h"
+#include "model/drafter/serving.h"
 #include "model/kv_cache.h"
 #include "model/model.h"
 #include "program/program.h"

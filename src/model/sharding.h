@@ -11,7 +11,7 @@
 #include <span>
 #include <vector>
 
-#include "model/lora.h"
+#include "model/adapter/lora.h"
 #include "ops/communicator.h"
 #include "program/program.h"
 

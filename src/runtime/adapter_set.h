@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "model/adapter_bank.h"
+#include "model/adapter/bank.h"
 #include "runtime/model_source.h"
 
 namespace tonic {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
-#include "model/lora.h"
+#include "model/adapter/lora.h"
 
 namespace tonic {
 

@@ -6,7 +6,7 @@
 #include "core/error.h"
 #include "core/host.h"
 #include "core/thread_pool.h"
-#include "model/token_rows.h"
+#include "model/adapter/token_rows.h"
 #include "program/overwriting.h"
 #include "train/step/exchanges.h"
 

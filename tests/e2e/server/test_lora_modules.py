@@ -96,7 +96,8 @@ def test_one_batch_gives_each_adapter_what_peft_does(base, adapted, monkeypatch,
 def test_a_runs_adapter_has_its_own_template_in_every_api(base, tmp_path):
     template = tmp_path / "own.jinja"
     template.write_text(
-        "{% for m in messages %}{{ m.role }} says {{ m.content }}<|end|>{% endfor %}{% if add_generation_prompt %}assistant says {% endif %}"
+        "{% for m in messages %}{{ m.role }} says {{ m.content }}<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}assistant says {% endif %}"
     )
     messages = [{"role": "user", "content": "Hi"}]
     data = write_jsonl(

@@ -65,7 +65,7 @@ class Drafter:
         return self.linear("fc", self.norm("input_norm", joined))
 
     def layer(self, index: int, residual: Any, inputs: Any, visible: Any) -> Any:
-        """`inputs` is what attention projects, at every position. The residual's rows are the last of them."""
+        """`inputs` is what attention projects, at every position. The residual has the last few."""
         prefix = f"layers.{index}."
         angles = torch.arange(len(inputs))[:, None] / self.theta ** (
             torch.arange(0, self.head_dim, 2) / self.head_dim

@@ -1,4 +1,4 @@
-#include "model/lora.h"
+#include "model/adapter/lora.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,4 +1,4 @@
-#include "model/token_rows.h"
+#include "model/adapter/token_rows.h"
 
 namespace tonic {
 namespace {

@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "engine/draft_estimates.h"
+#include "engine/drafts/estimates.h"
 #include "engine/sequence.h"
 
 namespace tonic {

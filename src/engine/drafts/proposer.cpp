@@ -1,4 +1,4 @@
-#include "engine/proposer.h"
+#include "engine/drafts/proposer.h"
 
 #include <algorithm>
 

@@ -1,10 +1,10 @@
-#include "model/drafter_training.h"
+#include "model/drafter/training.h"
 
 #include <cmath>
 #include <numeric>
 
 #include "core/error.h"
-#include "model/drafter_emitter.h"
+#include "model/drafter/emitter.h"
 #include "model/mixers.h"
 
 namespace tonic {

@@ -4,11 +4,11 @@
 #include <vector>
 
 #include "engine/runner.h"
-#include "model/drafting.h"
+#include "model/drafter/serving.h"
 
 namespace tonic {
 
-// A runner's drafter: its memory on the device, and the inputs of its steps. See model/drafting.h.
+// A runner's drafter: its memory on the device, and the inputs of its steps. See model/drafter/serving.h.
 class Drafter {
  public:
   // The sizes of one of its steps, with any padding. `rows` are those of the step's pieces.

@@ -1,6 +1,6 @@
-#include "model/drafting.h"
+#include "model/drafter/serving.h"
 
-#include "model/drafter_emitter.h"
+#include "model/drafter/emitter.h"
 #include "model/mixers.h"
 
 namespace tonic {

@@ -41,7 +41,8 @@ struct LoraSpec {
   // Without a choice, every segment of every dense projection has that rank and a scale of alpha / rank.
   std::optional<Blocks> chosen;
 
-  // What is trained directly: some tokens' rows of a table, as model/token_rows.h says, and whole parameters.
+  // What is trained directly: some tokens' rows of a table, as model/adapter/token_rows.h says, and whole
+  // parameters.
   std::map<std::string, std::vector<int32_t>> tokens;
   std::set<std::string> whole;
   double token_rate = 1;  // The learning rate of those rows, over that of the rest.

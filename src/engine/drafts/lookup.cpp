@@ -1,4 +1,4 @@
-#include "engine/lookup.h"
+#include "engine/drafts/lookup.h"
 
 #include <bit>
 #include <utility>

@@ -1,4 +1,4 @@
-#include "engine/draft_estimates.h"
+#include "engine/drafts/estimates.h"
 
 #include <algorithm>
 #include <cmath>

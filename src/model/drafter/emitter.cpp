@@ -1,4 +1,4 @@
-#include "model/drafter_emitter.h"
+#include "model/drafter/emitter.h"
 
 #include "model/feed_forward.h"
 

@@ -7,7 +7,7 @@
 #include <map>
 #include <optional>
 
-#include "engine/drafts.h"
+#include "engine/drafts/drafts.h"
 
 namespace tonic {
 
