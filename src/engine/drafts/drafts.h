@@ -33,10 +33,12 @@ struct DraftLimits {
   bool any() const { return on_host || by_model > 0; }
 };
 
-enum class DraftSource : uint8_t { lookup, grammar, model };
+// Lookup counts as two, since a reply that copies its prompt goes on doing so for longer than one that
+// repeats itself.
+enum class DraftSource : uint8_t { prompt, reply, grammar, model };
 
 struct Drafts {
-  DraftSource source = DraftSource::lookup;
+  DraftSource source = DraftSource::prompt;
   int count = 0;
   std::array<int32_t, kMostDrafts> tokens{};
 

@@ -16,7 +16,8 @@ int64_t size_class(int64_t count) { return round_up_to_bits(count, 2); }
 
 AcceptanceRates::AcceptanceRates() {
   for (int streak = 0; streak < kStreaks; ++streak) {
-    rates_[index_of(DraftSource::lookup, streak)].prior = 1 - 1.5 / std::max(streak, 2);
+    for (const DraftSource source : {DraftSource::prompt, DraftSource::reply})
+      rates_[index_of(source, streak)].prior = 1 - 1.5 / std::max(streak, 2);
     rates_[index_of(DraftSource::grammar, streak)].prior = 0.9;
     rates_[index_of(DraftSource::model, streak)].prior = 0.7;
   }

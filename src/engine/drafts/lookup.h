@@ -60,6 +60,7 @@ class Lookup {
 
   // Zero if it has no guess.
   int match_length() const { return match_.length; }
+  bool matches_prompt() const { return match_.end < index_->prompt_end(); }
 
   // Takes the reply's next token, and says whether it was the guess.
   bool append(int32_t token);

@@ -73,13 +73,17 @@ Proposer::Offers Proposer::offers_for(Sequence& sequence, std::span<Sequence> ru
 Drafts Proposer::look_up(Sequence& sequence, std::span<Sequence> running, int most) {
   if (!sequence.lookup) sequence.lookup.emplace(index_for(sequence, running));
   Lookup& lookup = *sequence.lookup;
+  const auto next_guess = [&] {
+    return Drafts{.source = lookup.matches_prompt() ? DraftSource::prompt : DraftSource::reply,
+                  .streak = lookup.match_length()};
+  };
   for (const int32_t token :
        std::span(sequence.tokens).subspan(sequence.prompt_length + lookup.reply_tokens())) {
-    const int streak = lookup.match_length();
+    const Drafts guess = next_guess();
     const bool was_right = lookup.append(token);
-    if (streak > 0) rates_.record(DraftSource::lookup, streak, was_right);
+    if (guess.streak > 0) rates_.record(guess.source, guess.streak, was_right);
   }
-  Drafts drafts{.streak = lookup.match_length()};
+  Drafts drafts = next_guess();
   drafts.count = lookup.guess(std::span(drafts.tokens).first(most));
   return drafts;
 }
@@ -141,7 +145,7 @@ double Proposer::tokens_a_second(const Round& round) const {
 }
 
 void Proposer::record_outcome(const Drafts& drafts, int accepted) {
-  if (drafts.source == DraftSource::lookup) return;
+  if (drafts.source == DraftSource::prompt || drafts.source == DraftSource::reply) return;
   for (int index = 0; index < std::min(drafts.count, accepted + 1); ++index)
     rates_.record(drafts.source, index, index < accepted);
 }
