@@ -41,6 +41,7 @@ void run_bench_rl(const BenchRlOptions& options) {
                   .dtype = training_dtype(options.device.dtype, backend->info(), source.spec(), false),
                   .frozen = frozen_encodings(source.config(), options.device.dtype, false),
                   .base = source.shared_checkpoint()};
+  job.sharing = sharing_for_replies(job.settings, static_cast<double>(options.seq));
   DataParallel replicas({*backend}, job);
   replicas.fit(options.batch, options.seq + options.max_tokens, 0);
   replicas.start({});

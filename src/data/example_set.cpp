@@ -124,6 +124,13 @@ std::vector<Item> ExampleSet<Item>::read(const Source& source, Encoder& encoder,
 }
 
 template <class Item>
+double ExampleSet<Item>::mean_of(const std::function<int64_t(const Item&)>& count) const {
+  double sum = 0;
+  for (const Item& item : trained_) sum += static_cast<double>(count(item));
+  return sum / static_cast<double>(trained_.size());
+}
+
+template <class Item>
 const Item& ExampleSet<Item>::next() {
   const auto [epoch, place] = std::div(dealt_++, std::ssize(trained_));
   if (order_.empty() || place == 0) order_ = permutation(std::ssize(trained_), Random(seed_).fork(epoch));

@@ -4,6 +4,7 @@
 // in two, and they are all in memory. Each epoch deals every one once, in an order that follows from the
 // seed.
 
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -29,6 +30,7 @@ class ExampleSet {
   const std::string& fingerprint() const { return fingerprint_; }
 
   int64_t longest() const { return longest_; }
+  double mean_of(const std::function<int64_t(const Item&)>& count) const;  // Over those that are trained.
   bool has_chats() const { return has_chats_; }
 
   const Item& next();

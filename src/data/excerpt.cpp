@@ -8,6 +8,11 @@ namespace tonic {
 
 int64_t Excerpt::trained() const { return size() - std::ranges::count(targets, kNoTarget); }
 
+std::span<const int32_t> Excerpt::prompt() const {
+  const auto is_trained = [](int32_t target) { return target != kNoTarget; };
+  return tokens.first(std::ranges::find_if(targets, is_trained) - targets.begin());
+}
+
 void Excerpt::cut(int64_t max_length, std::vector<Excerpt>& pieces) const {
   for (int64_t begin = 0; begin < size(); begin += max_length) {
     pieces.push_back(slice(begin, std::min(max_length, size() - begin)));

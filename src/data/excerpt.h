@@ -23,6 +23,9 @@ struct Excerpt {
   // The targets other than kNoTarget.
   int64_t trained() const;
 
+  // The tokens before the first that has a trained target.
+  std::span<const int32_t> prompt() const;
+
   // Appends it in order, as excerpts of at most `max_length` tokens.
   void cut(int64_t max_length, std::vector<Excerpt>& pieces) const;
 };

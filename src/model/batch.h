@@ -42,6 +42,12 @@ struct PageInputs {
   Tensor table;
 };
 
+// Takes rows from one layout to another, as Gather's fields of these names do.
+struct RowCopy {
+  Tensor indices;
+  Tensor copies;
+};
+
 // The decoder's inputs on the device: pieces laid end to end, then padding up to a fixed number of rows.
 struct BatchInputs {
   Tensor tokens;
@@ -69,6 +75,10 @@ struct BatchInputs {
   Tensor next_sources;  // The word that has the token after each row's, once the step's outputs are chosen.
 
   Tensor adapter_offsets;  // Optional: where the rows of each slot of an AdapterBank start.
+
+  // Optional, where sequences share rows. The tiles and spans are then of a layout in which each is whole.
+  RowCopy to_sequences;
+  RowCopy from_sequences;
 
   int64_t rows() const { return tokens.rows; }
 };

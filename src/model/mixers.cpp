@@ -24,6 +24,15 @@ void MixerEmitter::emit_for_cache(int layer, const Tensor& x) {
   }
 }
 
+Tensor MixerEmitter::copied(const Tensor& x, const RowCopy& rows) {
+  if (!rows.indices) return x;
+  const Gather gather{.table = x,
+                      .indices = rows.indices,
+                      .out = activations(rows.indices.rows, x.cols),
+                      .copies = rows.copies};
+  return program_.emit(gather).out;
+}
+
 PageInputs MixerEmitter::page_inputs(int layer) const {
   return cache_ != nullptr ? batch_.pages[cache_->group_of(layer)] : PageInputs{};
 }
@@ -67,30 +76,34 @@ MixerEmitter::Mixed MixerEmitter::mix(const AttentionSpec& spec, int layer, cons
   const Heads heads = heads_of(spec);
   const bool has_gradient = model_.format().trainable && cache_ == nullptr;
   const Tensor projected = project(x, Role::qkv, layer);
+  const Tensor qkv = copied(prepare_qkv(layer, projected), batch_.to_sequences);
   const int64_t window = cache_ != nullptr ? cache_->window_of(layer, spec.window) : spec.window;
   const Attention op =
-      program_.emit(Attention{.qkv = prepare_qkv(layer, projected),
+      program_.emit(Attention{.qkv = qkv,
                               .tiles = spec.sees_block ? batch_.block_tiles : batch_.tiles,
                               .tile_count = spec.sees_block ? batch_.block_tile_count : batch_.tile_count,
                               .cache = cache_ != nullptr ? cache_->pages(layer) : Tensor{},
                               .page_table = page_inputs(layer).table,
-                              .out = activations(x.rows, heads.q_width()),
-                              .log_sums = has_gradient ? wide(x.rows, heads.query) : Tensor{},
+                              .out = activations(qkv.rows, heads.q_width()),
+                              .log_sums = has_gradient ? wide(qkv.rows, heads.query) : Tensor{},
                               .heads = heads,
                               .scale = static_cast<float>(spec.scale.value_or(1 / std::sqrt(spec.head_dim))),
                               .window = static_cast<int32_t>(window),
                               .sinks = model_.values(Role::sinks, layer),
                               .kind = batch_.kind,
                               .queries = spec.sees_block ? 1 : batch_.queries});
-  return {spec.output_gate ? gated(op.out, spliced(projected, alternate_heads(heads, 1))) : op.out,
+  const Tensor mixed = copied(op.out, batch_.from_sequences);
+  return {spec.output_gate ? gated(mixed, spliced(projected, alternate_heads(heads, 1))) : mixed,
           Role::attention_out};
 }
 
 MixerEmitter::Mixed MixerEmitter::mix(const DeltaNetSpec& spec, int layer, const Tensor& x) {
   const DeltaHeads heads = heads_of(spec);
   const KvCache::State state = cache_ != nullptr ? cache_->state(layer) : KvCache::State{};
-  const DeltaNet op = program_.emit(DeltaNet{.projected = project(x, Role::delta_in, layer),
-                                             .gates = project(x, Role::delta_gates, layer),
+  const Tensor projected = copied(project(x, Role::delta_in, layer), batch_.to_sequences);
+  const Tensor gates = copied(project(x, Role::delta_gates, layer), batch_.to_sequences);
+  const DeltaNet op = program_.emit(DeltaNet{.projected = projected,
+                                             .gates = gates,
                                              .filter = model_.values(Role::delta_filter, layer),
                                              .log_rates = model_.values(Role::delta_log_rates, layer),
                                              .step_biases = model_.values(Role::delta_step_biases, layer),
@@ -100,11 +113,11 @@ MixerEmitter::Mixed MixerEmitter::mix(const DeltaNetSpec& spec, int layer, const
                                              .counts = batch_.span_counts,
                                              .states = state.states,
                                              .histories = state.histories,
-                                             .out = activations(x.rows, heads.value_width()),
+                                             .out = activations(projected.rows, heads.value_width()),
                                              .heads = heads,
                                              .max_strength = static_cast<float>(spec.max_strength),
                                              .eps = static_cast<float>(spec.norm_eps)});
-  return {op.out, Role::delta_out};
+  return {copied(op.out, batch_.from_sequences), Role::delta_out};
 }
 
 }  // namespace tonic

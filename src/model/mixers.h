@@ -30,6 +30,7 @@ class MixerEmitter : Emitter {
   Mixed mix(const AttentionSpec& spec, int layer, const Tensor& x);
   Mixed mix(const DeltaNetSpec& spec, int layer, const Tensor& x);
   Tensor prepare_qkv(int layer, const Tensor& projected);
+  Tensor copied(const Tensor& x, const RowCopy& rows);
   PageInputs page_inputs(int layer) const;
 
   const BatchInputs& batch_;

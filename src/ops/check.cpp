@@ -29,6 +29,7 @@ class ShapeChecker {
     encoded("table", op.table, op.out.dtype, is_whole ? op.out.rows : op.table.rows, op.out.cols,
             /*may_be_packed=*/true);
     if (!is_whole) column("indices", op.indices, DType::i32, op.out.rows);
+    if (op.copies) shape("copies", op.copies, DType::i32, op.table.rows, op.copies.cols);
   }
 
   void operator()(const GatherColumns& op) const {
@@ -215,12 +216,14 @@ class ShapeChecker {
 
   void operator()(const Dispatch& op) const {
     activations("x", op.x);
-    routes("out", op.out, op.places, op.x);
+    shape("places", op.places, DType::i32, op.x.rows, op.places.cols);
+    shape("out", op.out, op.x.dtype, op.places.count(), op.x.cols);
   }
 
   void operator()(const Combine& op) const {
     activations("out", op.out);
-    routes("routes", op.routes, op.places, op.out);
+    shape("places", op.places, DType::i32, op.out.rows, op.places.cols);
+    shape("routes", op.routes, op.out.dtype, op.weights ? op.places.count() : op.routes.rows, op.out.cols);
     if (op.weights) shape("weights", op.weights, wide_type(op.out.dtype), op.places.rows, op.places.cols);
   }
 
@@ -529,11 +532,6 @@ class ShapeChecker {
     if (!offsets) return 1;
     column("offsets", offsets, DType::i32, offsets.rows);
     return offsets.rows - 1;
-  }
-
-  void routes(Name name, const Tensor& tensor, const Tensor& places, const Tensor& tokens) const {
-    shape("places", places, DType::i32, tokens.rows, places.cols);
-    shape(name, tensor, tokens.dtype, places.count(), tokens.cols);
   }
 
   void state(Name name, const Tensor& tensor) const {

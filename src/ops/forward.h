@@ -26,7 +26,11 @@ struct Gather {
   Tensor out;
   int32_t frozen_row = -1;
 
-  auto operands() { return std::tie(table, table.scales, indices, order, out); }
+  // Optional, for a cheaper gradient than GatherGrad's: i32 [the table's rows, n], the rows of `out` that
+  // copy each, filled up with rows whose gradient is zero.
+  Tensor copies;
+
+  auto operands() { return std::tie(table, table.scales, indices, order, out, copies); }
 };
 
 // out[t, i] = x[t, columns[i]], or minus infinity where that is negative.

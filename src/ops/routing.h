@@ -51,7 +51,7 @@ struct Combine {
   static constexpr std::string_view kName = "combine";
   Tensor routes;
   Tensor places;
-  Tensor weights;  // Optional: without them this is Dispatch's gradient.
+  Tensor weights;  // Optional: without them this is the gradient of a Dispatch, or of a Gather with `copies`.
   Tensor out;
 
   auto operands() { return std::tie(routes, places, weights, out); }

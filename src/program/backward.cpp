@@ -32,7 +32,10 @@ class BackwardRules {
   }
 
   void operator()(const Gather& op) {
-    if (out_.is_temporary(op.table)) {
+    if (op.copies) {
+      const Combine sums{.routes = of(op.out), .places = op.copies, .out = out_.temporary_like(op.table)};
+      contribute(op.table, out_.emit(sums).out);
+    } else if (out_.is_temporary(op.table)) {
       const Tensor sums = out_.temporary(wide_type(op.table.dtype), op.table.rows, op.table.cols);
       out_.emit(Clear{sums});
       out_.emit(GatherGrad{of(op.out), op.indices, op.order, sums, op.frozen_row});
@@ -212,7 +215,8 @@ class BackwardRules {
 
   // An op's parameters, but for a weight whose gradient's product can add to bf16.
   std::vector<Tensor> needing_wide_gradients(const Op& op) const {
-    if (const auto* gather = std::get_if<Gather>(&op)) return {gather->table};
+    if (const auto* gather = std::get_if<Gather>(&op))
+      return {out_.is_temporary(gather->table) ? Tensor{} : Tensor(gather->table)};
     if (const auto* norm = std::get_if<Norm>(&op)) return {norm->gain, norm->bias};
     if (const auto* rotation = std::get_if<QkvPrepare>(&op)) return {rotation->q_gain, rotation->k_gain};
     if (const auto* attention = std::get_if<Attention>(&op)) return {attention->sinks};

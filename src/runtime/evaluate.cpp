@@ -105,7 +105,7 @@ Evaluation evaluate(const ModelSource& source, const EvalOptions& options, const
     if (!loaded) loaded = load_model(source, options.device, max_window);
     // A batch of a whole context may take far more memory than the documents need, so it grows with them.
     const int64_t rows = batch_rows(windows, loaded->backend->info());
-    if (!scoring || scoring->scorer.batch_rows() < rows) scoring.emplace(*loaded->model, rows);
+    if (!scoring || scoring->scorer.batch().rows() < rows) scoring.emplace(*loaded->model, rows);
     std::vector<float> logprobs;
     nats += scoring->scorer.score(windows, &logprobs).nats;
     if (!sink) return;

@@ -68,7 +68,8 @@ FrozenSession::FrozenSession(const ModelSource& source, const DeviceOptions& dev
 PerTarget<TargetScore> FrozenSession::score_targets(std::span<const Excerpt> excerpts) {
   PerTarget<TargetScore> scores;
   while (scores.size() < excerpts.size()) {
-    const std::span<const Excerpt> batch = first_batch(excerpts.subspan(scores.size()), seq_len());
+    const std::span<const Excerpt> batch =
+        scoring_.scorer.batch().first_batch(excerpts.subspan(scores.size()));
     append_by_excerpt(scoring_.scorer.score_targets(batch), batch, scores);
   }
   return scores;

@@ -9,6 +9,6 @@ tonic_layer(train
           run/chat_tokens.cpp run/checksums.cpp run/data_parallel.cpp run/definition.cpp run/folder.cpp run/job.cpp
           run/recipe.cpp run/samples.cpp run/schedule.cpp run/settings.cpp run/state.cpp run/training_run.cpp
           step/comparer.cpp step/exchanges.cpp step/fitting.cpp step/loss_batch.cpp step/method.cpp step/muon.cpp
-          step/optimizer.cpp step/rollout.cpp step/scorer.cpp step/trainer.cpp
+          step/optimizer.cpp step/rollout.cpp step/scorer.cpp step/shared_prompts.cpp step/trainer.cpp
   USES checkpoint data engine
   PRIVATE $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)

@@ -227,6 +227,10 @@ TEST(Speculation, LookupFindsThePromptTheReplyAndOtherChoices) {
   EXPECT_THAT(guess_after(first, {20, 21, 20, 21}), ElementsAre(20, 21, 20, 21, 20));
   Lookup second(index);
   EXPECT_THAT(guess_after(second, {7}), ElementsAre(1, 2, 3, 20, 21));
+
+  Lookup editing(std::make_shared<TextIndex>(std::vector{1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11}));
+  EXPECT_THAT(guess_after(editing, {1, 2, 3, 4, 5, 30, 31}), ElementsAre());
+  EXPECT_THAT(guess_after(editing, {8}), ElementsAre(9, 10, 11, 1, 2)) << "one token, just past an edit";
 }
 
 TEST(Scheduler, RecurrentStateResumesWhereRequestsBranch) {

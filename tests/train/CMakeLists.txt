@@ -1,4 +1,5 @@
-tonic_test(train SOURCES precision_test.cpp recipe_test.cpp report_test.cpp reward_test.cpp trainer_test.cpp
+tonic_test(train SOURCES precision_test.cpp recipe_test.cpp report_test.cpp reward_test.cpp shared_prompts_test.cpp
+                   trainer_test.cpp
            USES backend train)
 target_compile_definitions(train_test PRIVATE TONIC_CONFIGS="${PROJECT_SOURCE_DIR}/configs")
 

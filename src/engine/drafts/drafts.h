@@ -33,9 +33,9 @@ struct DraftLimits {
   bool any() const { return on_host || by_model > 0; }
 };
 
-// Lookup counts as two, since a reply that copies its prompt goes on doing so for longer than one that
-// repeats itself.
-enum class DraftSource : uint8_t { prompt, reply, grammar, model };
+// The first three are lookup's, which are right at different rates: a copy of the prompt, one that resumes
+// after an edit, and a reply that repeats itself.
+enum class DraftSource : uint8_t { prompt, resumed, reply, grammar, model };
 
 struct Drafts {
   DraftSource source = DraftSource::prompt;

@@ -18,6 +18,7 @@ AcceptanceRates::AcceptanceRates() {
   for (int streak = 0; streak < kStreaks; ++streak) {
     for (const DraftSource source : {DraftSource::prompt, DraftSource::reply})
       rates_[index_of(source, streak)].prior = 1 - 1.5 / std::max(streak, 2);
+    rates_[index_of(DraftSource::resumed, streak)].prior = 1 - 1.5 / (streak + 3);
     rates_[index_of(DraftSource::grammar, streak)].prior = 0.9;
     rates_[index_of(DraftSource::model, streak)].prior = 0.7;
   }

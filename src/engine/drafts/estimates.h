@@ -36,7 +36,7 @@ class AcceptanceRates {
 
   static size_t index_of(DraftSource source, int streak);
 
-  std::array<Rate, size_t{4} * kStreaks> rates_;
+  std::array<Rate, size_t{5} * kStreaks> rates_;
 };
 
 // The time of a step, by its number of sequences and its number of drafts. It keeps seconds for each unit of

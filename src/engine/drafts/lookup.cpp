@@ -6,6 +6,11 @@
 #include "core/random.h"
 
 namespace tonic {
+namespace {
+
+constexpr int kSureMatch = 5;
+
+}  // namespace
 
 TextIndex::TextIndex(std::span<const int32_t> prompt) : latest_(std::bit_ceil(prompt.size()), kNone) {
   for (const int32_t token : prompt) prompt_end_ = append(prompt_end_, token);
@@ -65,9 +70,30 @@ bool Lookup::append(int32_t token) {
     return was_guessed;
   }
   end_ = index_->append(end_, token);
-  const bool goes_on = was_guessed && index_->next(guessed) != TextIndex::kNone;
-  match_ = goes_on ? TextIndex::Match{guessed, match_.length + 1} : index_->find(end_);
+  if (was_guessed && index_->next(guessed) != TextIndex::kNone) {
+    match_ = {guessed, match_.length + 1};
+  } else {
+    search();
+  }
+  const int enough = source_ == DraftSource::resumed ? 2 : kSureMatch;
+  if (match_.length >= enough && match_.end < index_->prompt_end()) copied_ = match_.end;
   return was_guessed;
+}
+
+// After an edit, a reply most likely goes on a little past where it left the prompt. One token is enough to
+// tell where, while a search of the whole text needs several.
+void Lookup::search() {
+  constexpr int kLongestSkip = 6;
+  match_ = index_->find(end_);
+  source_ = match_.end < index_->prompt_end() ? DraftSource::prompt : DraftSource::reply;
+  if (match_.length >= kSureMatch || copied_ == TextIndex::kNone) return;
+  for (TextIndex::Node node = copied_ + 1; node < std::min(copied_ + 1 + kLongestSkip, index_->prompt_end());
+       ++node) {
+    if (index_->token(node) != index_->token(end_)) continue;
+    match_ = {node, 1};
+    source_ = DraftSource::resumed;
+    return;
+  }
 }
 
 // Text that repeats with a short period runs into the reply's own end, and starts over from there.

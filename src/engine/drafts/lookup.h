@@ -7,9 +7,12 @@
 #include <span>
 #include <vector>
 
+#include "engine/drafts/drafts.h"
+
 namespace tonic {
 
-// A prompt and its replies, as a tree of tokens. Hash chains link the nodes that end the same two tokens.
+// A prompt and its replies, as a tree of tokens. Hash chains link the nodes that end the same two tokens. The
+// prompt's nodes are its positions.
 class TextIndex {
  public:
   using Node = int32_t;
@@ -60,7 +63,7 @@ class Lookup {
 
   // Zero if it has no guess.
   int match_length() const { return match_.length; }
-  bool matches_prompt() const { return match_.end < index_->prompt_end(); }
+  DraftSource source() const { return source_; }
 
   // Takes the reply's next token, and says whether it was the guess.
   bool append(int32_t token);
@@ -69,9 +72,13 @@ class Lookup {
   int guess(std::span<int32_t> drafts) const;
 
  private:
+  void search();
+
   std::shared_ptr<TextIndex> index_;
   TextIndex::Node end_;
   TextIndex::Match match_;
+  DraftSource source_ = DraftSource::prompt;
+  TextIndex::Node copied_ = TextIndex::kNone;  // Where the reply last followed the prompt for a while.
   int64_t reply_tokens_ = 0;
 };
 

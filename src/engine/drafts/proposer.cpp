@@ -73,10 +73,7 @@ Proposer::Offers Proposer::offers_for(Sequence& sequence, std::span<Sequence> ru
 Drafts Proposer::look_up(Sequence& sequence, std::span<Sequence> running, int most) {
   if (!sequence.lookup) sequence.lookup.emplace(index_for(sequence, running));
   Lookup& lookup = *sequence.lookup;
-  const auto next_guess = [&] {
-    return Drafts{.source = lookup.matches_prompt() ? DraftSource::prompt : DraftSource::reply,
-                  .streak = lookup.match_length()};
-  };
+  const auto next_guess = [&] { return Drafts{.source = lookup.source(), .streak = lookup.match_length()}; };
   for (const int32_t token :
        std::span(sequence.tokens).subspan(sequence.prompt_length + lookup.reply_tokens())) {
     const Drafts guess = next_guess();
@@ -145,7 +142,7 @@ double Proposer::tokens_a_second(const Round& round) const {
 }
 
 void Proposer::record_outcome(const Drafts& drafts, int accepted) {
-  if (drafts.source == DraftSource::prompt || drafts.source == DraftSource::reply) return;
+  if (drafts.source < DraftSource::grammar) return;
   for (int index = 0; index < std::min(drafts.count, accepted + 1); ++index)
     rates_.record(drafts.source, index, index < accepted);
 }

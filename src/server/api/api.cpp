@@ -239,7 +239,7 @@ void Api::answer(uint64_t number, ParsedRequest outcome, ModelList::Entry model)
   recipient.reply->on_abandoned(nullptr);
   try {
     if (auto* spec = std::get_if<JobSpec>(&outcome))
-      return dispatcher_.start(std::move(*spec), std::move(model), recipient);
+      return dispatcher_.start(std::move(*spec), model, recipient);
     send(std::move(std::get<HttpResponse>(outcome)), recipient.reply);
   } catch (const std::exception&) {
     recipient.reply->send(error_response(as_failure(std::current_exception()), recipient.dialect));

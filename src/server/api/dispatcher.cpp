@@ -38,11 +38,11 @@ void Dispatcher::admit(const Completion& completion) {
     throw ApiError(503, "the schemas of the requests in the queue take up too much memory");
 }
 
-void Dispatcher::start(JobSpec&& spec, std::shared_ptr<const ServedModel> model, const Recipient& recipient) {
+void Dispatcher::start(JobSpec&& spec, const std::shared_ptr<const ServedModel>& model,
+                       const Recipient& recipient) {
   admit(spec.completion);
   const GroupId id = std::exchange(next_id_, next_id_ + spec.completion.choices());
-  const Job& added =
-      jobs_.try_emplace(id, std::move(spec), std::move(model), recipient, metrics_).first->second;
+  const Job& added = jobs_.try_emplace(id, std::move(spec), model, recipient, metrics_).first->second;
   choices_ += added.unfinished_choices();
   token_bytes_ += added.held_bytes();
   attend(id, [&](Job& job) {

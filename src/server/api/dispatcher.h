@@ -23,7 +23,7 @@ class Dispatcher {
   Dispatcher(HttpServer& server, Runner& runner, const QueueLimits& limits, Metrics& metrics);
 
   // Throws an ApiError if there is no room for it.
-  void start(JobSpec&& spec, std::shared_ptr<const ServedModel> model, const Recipient& recipient);
+  void start(JobSpec&& spec, const std::shared_ptr<const ServedModel>& model, const Recipient& recipient);
 
   // Any thread may call this one. See EngineThread::call().
   void call_on_engine(std::function<void()> task) { engine_.call(std::move(task)); }

@@ -17,6 +17,7 @@ std::vector<ModelList::Entry>::const_iterator ModelList::place_of(const std::str
   const auto place = std::ranges::find(entries_, name, &ServedModel::name);
   if (place != entries_.end()) return place;
   std::vector<std::string_view> names;
+  names.reserve(entries_.size());
   for (const Entry& entry : entries_) names.emplace_back(entry->name);
   throw ApiError(404,
                  fmt::format("there is no model '{}': this server has '{}'", name, fmt::join(names, "', '")),

@@ -30,6 +30,7 @@ class OnPolicy final : public Objective {
       settings_.seq_len = std::min(job.usual_context(), round_up(data_.longest_sequence, Tile::kRows));
     for (const auto questions : {questions_.trained(), questions_.held_out()})
       rewards_.require_answers(questions);
+    job.sharing = sharing_for_replies(settings_, questions_.mean_of(&Question::length));
   }
 
   void seek(const Json& position) override { questions_.seek(position); }

@@ -1,7 +1,7 @@
 #pragma once
 
-// Learning from the model's own replies. Both functions take the step that the record names, and fill in its
-// loss, its gradient norm and their measures.
+// Learning from the model's own replies. Each way of it takes the step that the record names, and fills in
+// its loss, its gradient norm and their measures.
 
 #include <span>
 #include <vector>
@@ -14,6 +14,9 @@ namespace tonic {
 // The mean, and the standard deviation over one fewer than their number. Equal values give exactly themselves
 // and zero.
 std::pair<double, double> mean_and_deviation(std::span<const double> values);
+
+// For prompts of that mean length.
+PromptSharing sharing_for_replies(const Settings& settings, double prompt_tokens);
 
 // GRPO. The replies come in groups of settings.group_size, and each is made likelier as far as its reward is
 // above its group's mean.

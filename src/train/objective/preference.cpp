@@ -36,6 +36,9 @@ class DirectPreference final : public Objective {
     data_.sequences_per_row = 2;
     data_.longest_sequence = pairs_.longest();
     for (const Preference& pair : pairs_.held_out()) add_sides(pair, held_out_);
+    const double prompt =
+        pairs_.mean_of([](const Preference& pair) { return std::ssize(pair.chosen.trained().prompt()); });
+    job.sharing = PromptSharing::of(2, prompt, pairs_.mean_of(&Preference::length) - prompt);
   }
 
   void seek(const Json& position) override { pairs_.seek(position); }

@@ -95,10 +95,11 @@ int64_t DataParallel::fitting_length(int64_t wanted, int64_t data_bytes) const {
 
 void DataParallel::fit(int64_t batch_size, int64_t seq_len, int64_t micro_batch_hint, int64_t data_bytes) {
   require_step_size(batch_size, seq_len);
-  broadcast(Command::fit, batch_size, seq_len, micro_batch_hint, job_.chat_tokens);
+  broadcast(Command::fit, batch_size, seq_len, micro_batch_hint, job_.sharing, job_.chat_tokens);
   const Method settled = job_.method();
   method_.lora = settled.lora;
   method_.frozen = settled.frozen;
+  method_.sharing = settled.sharing;
   trainer_ = fit_trainer(backend_, job_.model.spec, method_, own_share(batch_size, seq_len), micro_batch_hint,
                          data_bytes);
   const StepPlan agreed = leanest(ranks_.gather(trainer_->plan()));
@@ -164,13 +165,13 @@ std::vector<Value> DataParallel::concatenated(const std::vector<Value>& own) con
 // In each round, every rank takes the next batch, which may be empty. Without weights, the passes only score.
 PerTarget<TargetScore> DataParallel::run_passes(std::span<const Excerpt> excerpts,
                                                 const PerTarget<float>* weights) {
-  const int64_t rows = weights != nullptr ? trainer_->plan().pass_tokens() : trainer_->scorer().batch_rows();
+  const LossBatch& room = weights != nullptr ? trainer_->batch() : trainer_->scorer().batch();
   PerTarget<TargetScore> scores;
   for (size_t dealt = 0; dealt < excerpts.size();) {
     std::vector<std::vector<Row>> shards;
     std::vector<Parcel> shard_weights;
     for (int rank = 0; rank < size(); ++rank) {
-      const std::span<const Excerpt> batch = first_batch(excerpts.subspan(dealt), rows);
+      const std::span<const Excerpt> batch = room.first_batch(excerpts.subspan(dealt));
       shards.push_back({Row(batch.begin(), batch.end())});
       std::vector<float> joined;
       for (size_t index = dealt; weights != nullptr && index < dealt + batch.size(); ++index)
@@ -297,6 +298,7 @@ void DataParallel::follow() {
     switch (parcel.next<Command>()) {
       case Command::fit: {
         const auto [batch_size, seq_len, hint] = parcel.next<int64_t, int64_t, int64_t>();
+        job_.sharing = parcel.next<PromptSharing>();
         job_.chat_tokens = parcel.next<std::vector<int32_t>>();
         fit(batch_size, seq_len, hint);
         break;

@@ -31,7 +31,7 @@ class DataParallel {
   // This rank's, once there has been a fit(). Its plan has one rank's share of the batch.
   const Trainer& trainer() const { return *trainer_; }
 
-  // Plans steps that fit every rank, as fit_trainer() does for one, for the leader's chat tokens.
+  // Plans steps that fit every rank, as fit_trainer() does for one, for the leader's chat tokens and prompts.
   void fit(int64_t batch_size, int64_t seq_len, int64_t micro_batch_hint, int64_t data_bytes = 0);
 
   // As much of that length as the context and this rank's memory allow.

@@ -43,6 +43,7 @@ LoraSpec lora_going_on(const Checkpoint& model, const Settings& settings) {
 Method TrainingJob::method() const {
   Method method = method_for(dtype, settings);
   method.teacher = teacher;
+  method.sharing = sharing;
   if (settings.lora == 0) {
     require(settings.lora_alpha == Settings::kAutomatic, "--lora-alpha needs --lora");
     require(settings.lora_target_modules.empty(), "--lora-target-modules needs --lora");

@@ -37,6 +37,7 @@ struct TrainingJob {
 
   RewardSpecs rewards;
   DataSpec data;
+  PromptSharing sharing;  // The objective sets it, once it has read the data.
   Path folder;
 
   // From prepare_adapter(): what the checkpoints record of the base, the adapter that training goes on from

@@ -69,7 +69,7 @@ class TrainingRun {
     const int64_t row_tokens = std::min(settings_.seq_len, round_up(data().longest_sequence, Tile::kRows));
     const int64_t sequences = settings_.batch_size * data().sequences_per_row;
     if (sequences != first_size || row_tokens != first_length || !job_.chat_tokens.empty() ||
-        settings_.max_memory > 0)
+        job_.sharing.any() || settings_.max_memory > 0)
       fit(sequences, row_tokens, data().memory.stream_bytes);
     if (method_.lora) settings_.lora_alpha = method_.lora->alpha;
     definition.update(defining_settings(settings_));

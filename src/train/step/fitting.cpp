@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <fstream>
 
 #include <fmt/format.h>
@@ -16,9 +17,11 @@ namespace {
 constexpr int64_t kShortestSequence = 64;
 
 // Past this, a larger micro-batch costs memory and gains no speed. Sequences with weights are not packed into
-// full rows beforehand, so a step's last pass is partly padding, and smaller passes waste less.
-int64_t most_pass_tokens(const Backend& backend, const Method& method) {
-  return (backend.info().is_host ? 4096 : 131072) / (method.weighs_targets ? 8 : 1);
+// full rows beforehand, so a step's last pass is partly padding, and smaller passes waste less. But a prompt
+// is shared only within a pass.
+int64_t largest_useful_micro_batch(const Backend& backend, const Method& method, int64_t seq_len) {
+  const double rows = (backend.info().is_host ? 4096.0 : 131072.0) / (method.weighs_targets ? 8 : 1);
+  return round_up(ceil_div(std::llround(rows / (1 - method.sharing.repeats)), seq_len), method.sharing.group);
 }
 
 // The smallest micro-batch that takes no more passes than `limit` does.
@@ -72,7 +75,7 @@ class Fitter {
   std::unique_ptr<Trainer> best(const Method& method, const Settings& settings, int64_t hint = 0) const {
     const bool is_fixed = settings.micro_batch != Settings::kAutomatic;
     int64_t largest =
-        balanced(settings.batch_size, ceil_div(most_pass_tokens(backend_, method), settings.seq_len));
+        balanced(settings.batch_size, largest_useful_micro_batch(backend_, method, settings.seq_len));
     if (is_fixed || hint > 0) largest = std::min(is_fixed ? settings.micro_batch : hint, settings.batch_size);
 
     const int64_t cache_bytes = method.samples ? budget_ / 4 : 0;

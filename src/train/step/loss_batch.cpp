@@ -2,8 +2,10 @@
 
 namespace tonic {
 
-LossBatch::LossBatch(Pool& pool, const Model& model, int64_t rows, const LossHead& head)
+LossBatch::LossBatch(Pool& pool, const Model& model, int64_t rows, const LossHead& head,
+                     const PromptSharing& sharing)
     : backend_(model.backend()), batch_(pool, rows, Batch::Extras::of(model.spec())), head_(head) {
+  if (sharing.any()) shared_.emplace(pool, model, rows, sharing);
   head_.targets = pool.add(DType::i32, rows, 1);
   head_.logprobs = pool.add(DType::f32, rows, 1);
   // A CPU's products are at full speed on far fewer rows than a GPU's, so its logits need less memory.
@@ -21,12 +23,23 @@ LossBatch::LossBatch(Pool& pool, const Model& model, int64_t rows, const LossHea
                         : hidden_state_program(*teacher, inputs, head_.teacher.hidden));
 }
 
+BatchInputs LossBatch::inputs() const {
+  return shared_ ? shared_->completing(batch_.inputs(rows())) : batch_.inputs(rows());
+}
+
+std::span<const Excerpt> LossBatch::first_batch(std::span<const Excerpt> excerpts) const {
+  return shared_ ? shared_->first_batch(excerpts) : tonic::first_batch(excerpts, rows());
+}
+
 void LossBatch::upload(std::span<const Excerpt> excerpts) {
+  const std::vector<int64_t> borrowed =
+      shared_ ? shared_->upload(excerpts) : std::vector<int64_t>(excerpts.size());
   pieces_.clear();
   targets_.clear();
-  for (const Excerpt& excerpt : excerpts) {
-    pieces_.push_back({.tokens = excerpt.tokens});
-    targets_.insert(targets_.end(), excerpt.targets.begin(), excerpt.targets.end());
+  for (size_t index = 0; index < excerpts.size(); ++index) {
+    const Excerpt own = excerpts[index].slice(borrowed[index], excerpts[index].size() - borrowed[index]);
+    pieces_.push_back({.tokens = own.tokens, .first_position = static_cast<int32_t>(borrowed[index])});
+    targets_.insert(targets_.end(), own.targets.begin(), own.targets.end());
   }
   batch_.upload(backend_, pieces_, rows());
   targets_.resize(rows(), kNoTarget);

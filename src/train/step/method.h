@@ -5,6 +5,7 @@
 
 #include "model/model.h"
 #include "train/run/settings.h"
+#include "train/step/shared_prompts.h"
 
 namespace tonic {
 
@@ -29,6 +30,7 @@ struct Method {
   bool weighs_targets = false;   // Steps are made of Trainer::accumulate() and update().
   bool keeps_reference = false;  // A copy of the weights that training began with.
   bool samples = false;          // An engine stays on the device.
+  PromptSharing sharing;
 
   Communicator* ranks = nullptr;  // Of data parallelism.
   int sharers = 1;                // How many of them use this device's memory.
@@ -45,7 +47,7 @@ struct Method {
   }
 };
 
-// All but LoRA and the teacher, which depend on the models.
+// All but what depends on the models or the data: LoRA, the teacher and the sharing of prompts.
 Method method_for(DType dtype, const Settings& settings);
 
 // What a value of --dtype means in training. Only pretraining takes FP8 unasked. Beside frozen weights in

@@ -22,15 +22,16 @@ Score total_score(const PerTarget<TargetScore>& scores) {
   return total;
 }
 
-Scorer::Scorer(Pool& pool, const Model& model, int64_t rows, const LossHead& head)
+Scorer::Scorer(Pool& pool, const Model& model, int64_t rows, const LossHead& head,
+               const PromptSharing& sharing)
     : backend_(model.backend()),
-      batch_(pool, model, rows, head),
+      batch_(pool, model, rows, head, sharing),
       executable_(backend_, scoring_program(model, batch_.inputs(), batch_.head())) {}
 
 Score Scorer::score(std::span<const Excerpt> excerpts, std::vector<float>* logprobs) {
   Score total;
   while (!excerpts.empty()) {
-    const std::span<const Excerpt> batch = first_batch(excerpts, batch_rows());
+    const std::span<const Excerpt> batch = batch_.first_batch(excerpts);
     total += score_batch(batch, logprobs);
     excerpts = excerpts.subspan(batch.size());
   }

@@ -34,16 +34,17 @@ Score total_score(const PerTarget<TargetScore>& scores);
 class Scorer {
  public:
   // A batch has `rows` tokens.
-  Scorer(Pool& pool, const Model& model, int64_t rows, const LossHead& head = {});
+  Scorer(Pool& pool, const Model& model, int64_t rows, const LossHead& head = {},
+         const PromptSharing& sharing = {});
 
-  int64_t batch_rows() const { return batch_.rows(); }
+  const LossBatch& batch() const { return batch_; }
 
   // The caller gives them an arena.
   Executable& executable() { return executable_; }
   Executable* teacher_pass() { return batch_.teacher_pass(); }
 
   // Counts the targets that are trained, and appends a log-probability for each of all to `logprobs`, if
-  // given. No excerpt is longer than a batch.
+  // given. No excerpt is longer than a batch, and no prompts are shared.
   Score score(std::span<const Excerpt> excerpts, std::vector<float>* logprobs = nullptr);
 
   // One run of the program, even on no excerpts. They fit in a batch.

@@ -13,9 +13,14 @@
 namespace tonic {
 namespace {
 
+int64_t training_rows(const StepPlan& plan, const Method& method) {
+  return round_up(method.sharing.rows_for(plan.pass_tokens(), plan.seq_len),
+                  method.dtype == DType::fp8 ? kFp8Side : 1);
+}
+
 // Held-out batches are kept small, since the last of them is mostly padding.
-int64_t scoring_rows(const StepPlan& plan) {
-  return std::clamp<int64_t>(8192, plan.seq_len, plan.pass_tokens());
+int64_t scoring_rows(const StepPlan& plan, const Method& method) {
+  return method.sharing.rows_for(std::clamp<int64_t>(8192, plan.seq_len, plan.pass_tokens()), plan.seq_len);
 }
 
 // Samples may run on past the end of a short training sequence.
@@ -88,7 +93,7 @@ Trainer::Trainer(Backend& backend, const ModelSpec& spec, const Method& method, 
       pool_(backend),
       optimizer_(pool_, model_, method.muon_momentum, method.state),
       fp8_(method.dtype == DType::fp8 ? std::make_unique<Fp8Training>(pool_, model_) : nullptr),
-      batch_(pool_, model_, round_up(plan.pass_tokens(), fp8_ ? kFp8Side : 1), loss_settings(method)),
+      batch_(pool_, model_, training_rows(plan, method), loss_settings(method), method.sharing),
       head_(loss_head()),
       loss_scale_(pool_.add(DType::f32, weighs_targets_ ? batch_.rows() : 1, 1)),
       results_(pool_.add(DType::f32, batch_.rows() + 1, 1)),
@@ -102,7 +107,7 @@ Trainer::Trainer(Backend& backend, const ModelSpec& spec, const Method& method, 
               distributing_weights(model_, optimizer_.update_program(results_.slice(batch_.rows(), 1)))),
       weight_sharing_(backend, distributing_weights(model_, Program())),
       swap_(backend, method.keeps_reference ? swap_program() : Program()),
-      scorer_(pool_, model_, scoring_rows(plan), loss_settings(method)) {
+      scorer_(pool_, model_, scoring_rows(plan, method), loss_settings(method), method.sharing) {
   if (method.samples) engine_options_ = engine_for(sampled_model(), plan);
   if (method.ranks != nullptr && plan.zero < 2 && (plan.passes() > 1 || weighs_targets_))
     local_pass_.emplace(backend, gradient_pass_program(optimizer_.gradients()));

@@ -44,6 +44,7 @@ class Trainer {
   Model& model() { return model_; }
   Optimizer& optimizer() { return optimizer_; }
   const Optimizer& optimizer() const { return optimizer_; }
+  const LossBatch& batch() const { return batch_; }
   Scorer& scorer() { return scorer_; }
   Model* teacher() { return teacher_.get(); }  // Null if there is none.
 
@@ -78,8 +79,8 @@ class Trainer {
 
   // For a method that weighs its targets, a step is any number of accumulate() and then update().
   //
-  // This adds the gradient of the sum of -weight x score, with a weight for each trained target. The batch
-  // has at most pass_tokens() tokens. Several ranks each take as many passes, and say which is the step's
+  // This adds the gradient of the sum of -weight x score, with a weight for each trained target. The excerpts
+  // fit in batch(). Several ranks each take as many passes, and say which is the step's
   // last.
   std::vector<TargetScore> accumulate(std::span<const Excerpt> batch, std::span<const float> weights,
                                       bool is_last);

@@ -169,7 +169,8 @@ class EpilogueThread {
     // The epilogue warps have little time to spare, and constants halve their work.
     const auto [slope, limit, shift, cubic] = to_.glu;
     if (cubic != 0) return gate({.slope = slope, .cubic = cubic});
-    slope == 1 && limit == kNoLimit&& shift == 0 ? gate(GluShape{}) : gate({slope, limit, shift});
+    const bool is_plain = slope == 1 && limit == kNoLimit && shift == 0;
+    is_plain ? gate(GluShape{}) : gate({slope, limit, shift});
   }
 
  private:
