@@ -4,6 +4,8 @@
 #include <span>
 #include <unordered_map>
 
+#include "chat/flagged_text.h"
+#include "chat/jinja/printing.h"
 #include "core/interruption.h"
 #include "core/random.h"
 
@@ -11,6 +13,11 @@ namespace tonic {
 namespace {
 
 std::string& content_of(Json& message) { return message["content"].get_ref<std::string&>(); }
+
+// Models write JSON with Python's spacing. A call that comes back so spelled still matches the prefix cache.
+std::string as_models_write(const Json& arguments) {
+  return jinja::to_utf8(jinja::to_json(to_value(arguments, 0), {}));
+}
 
 std::string tools_as_text(const Json& tools, const CallFormat& format) {
   std::string text = "You can call these functions:\n";
@@ -23,7 +30,8 @@ std::string tools_as_text(const Json& tools, const CallFormat& format) {
 
 // Between two calls, the format's `next` takes the place of its `last` and its `first`.
 void append_call(std::string& calls, const CallFormat& format, const Json& function) {
-  const std::string call = format.spell(function["name"].get<std::string>(), function["arguments"].dump());
+  const std::string call =
+      format.spell(function["name"].get<std::string>(), as_models_write(function["arguments"]));
   if (calls.empty() || format.next.empty()) {
     calls += call;
   } else {
@@ -141,7 +149,7 @@ class Fitter {
         append_call(spelled, traits_.markup.calls, call["function"]);
       } else {
         if (!arguments.is_object() && !traits_.takes.cut_arguments) arguments = Json::object();
-        if (traits_.wants_arguments_as_text && !arguments.is_string()) arguments = arguments.dump();
+        if (traits_.wants_arguments_as_text && !arguments.is_string()) arguments = as_models_write(arguments);
       }
       if (!traits_.takes.any_call_id) shorten_id(call["id"]);
     }

@@ -79,8 +79,8 @@ TEST_P(SharedPrompt, KeepsEachScoresBitsAndTheGradients) {
     std::vector<Excerpt> excerpts;
     std::ranges::transform(rollouts, std::back_inserter(excerpts), &Rollout::excerpt);
     const Outcome apart = train(excerpts, {}, Recompute::none);
-    const Outcome shared =
-        train(excerpts, {.group = 3, .repeats = 0.5}, seed == 1 ? Recompute::none : Recompute::full);
+    const Outcome shared = train(excerpts, {.group = 3, .repeats = 0.2, .most_repeats = 0.5},
+                                 seed == 1 ? Recompute::none : Recompute::full);
     EXPECT_LT(shared.passes, apart.passes);
     EXPECT_EQ(shared.scores, apart.scores);
     for (int i = 0; i < parameters.size(); ++i) {

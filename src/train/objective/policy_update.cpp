@@ -140,10 +140,9 @@ std::pair<double, double> mean_and_deviation(std::span<const double> values) {
   return {mean, std::sqrt(squares / static_cast<double>(values.size() - 1))};
 }
 
-// Replies are taken to use half of their room.
 PromptSharing sharing_for_replies(const Settings& settings, double prompt_tokens) {
   if (settings.objective != "grpo") return {};
-  return PromptSharing::of(settings.group_size, prompt_tokens, static_cast<double>(settings.max_tokens) / 2);
+  return PromptSharing::of(settings.group_size, prompt_tokens, static_cast<double>(settings.max_tokens));
 }
 
 void reinforce(DataParallel& replicas, const Settings& settings, std::span<const Rollout> rollouts,

@@ -36,7 +36,7 @@ RowCopy row_copy(Pool& pool, int64_t from_rows, int64_t to_rows, int64_t most_co
 }
 
 int64_t sequence_rows_for(int64_t own_rows, const PromptSharing& sharing) {
-  return round_up(std::llround(static_cast<double>(own_rows) / (1 - sharing.repeats)), Tile::kRows);
+  return round_up(std::llround(static_cast<double>(own_rows) / (1 - sharing.most_repeats)), Tile::kRows);
 }
 
 // A RowCopy on the host. Until a row is named it is tied to the other layout's last row.
@@ -67,10 +67,13 @@ class StagedCopy {
 
 PromptSharing PromptSharing::of(int64_t group, double prompt_tokens, double reply_tokens) {
   constexpr int64_t kLargestGroup = 8;  // Each row's gradient is a sum of this many, whether shared or not.
-  constexpr double kLeastRepeats = 0.2;
+  constexpr double kLeastRepeats = 0.15;
   group = std::min(group, kLargestGroup);
-  const double repeats = (1 - 1.0 / group) * prompt_tokens / (prompt_tokens + reply_tokens);
-  return repeats >= kLeastRepeats ? PromptSharing{group, repeats} : PromptSharing{};
+  const auto repeats = [&](double reply) {
+    return (1 - 1.0 / group) * prompt_tokens / (prompt_tokens + reply);
+  };
+  if (repeats(reply_tokens) < kLeastRepeats) return {};
+  return {group, repeats(reply_tokens), repeats(reply_tokens / 2)};
 }
 
 int64_t PromptSharing::rows_for(int64_t tokens, int64_t seq_len) const {

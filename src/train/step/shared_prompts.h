@@ -22,10 +22,14 @@ namespace tonic {
 
 // What to expect of a run's batches. The programs are sized by it, and any batch is still computed rightly.
 struct PromptSharing {
-  int64_t group = 1;   // The most sequences that share one copy of a prompt.
-  double repeats = 0;  // The share of all their tokens that would be further copies.
+  int64_t group = 1;  // The most sequences that share one copy of a prompt.
 
-  // For groups whose prompts and replies have these mean lengths. The mixers' copies are not free, so short
+  // The share of all their tokens that would be further copies. The first sizes the own rows. The second is
+  // for shorter replies, of which a batch takes more, and sizes the mixers' layout.
+  double repeats = 0;
+  double most_repeats = 0;
+
+  // For groups whose prompts and replies have these lengths. The mixers' copies are not free, so short
   // prompts are not shared.
   static PromptSharing of(int64_t group, double prompt_tokens, double reply_tokens);
 

@@ -123,6 +123,13 @@ struct AttentionTask {
 
   void run() const {
     const int64_t dim = op.heads.dim;
+    const Range keys = sight.keys_of(tokens);
+    if constexpr (kIsPaged) {
+      // While a block is mixed the next one's keys are fetched, but nothing comes before the first.
+      const Range first = keys.within(keys.block_at(keys.aligned(kBlock).begin));
+      for (int64_t key = first.begin; streams() && key < first.end; key += kPageTokens)
+        prefetch(source.page_with(key).keys.data, kPageTokens * dim);
+    }
     for (int64_t token = 0; token < tokens.size(); ++token) {
       const View<T> row{op.q[sequence.query_row + tokens.begin + token] + first_head * dim, dim};
       stage(row, heads, dim, queries.from(token * heads, 0));
@@ -130,7 +137,6 @@ struct AttentionTask {
     const int count = tokens.size() * heads;
     for (int query = 0; query < count; ++query) start(query);
 
-    const Range keys = sight.keys_of(tokens);
     for (int64_t first = keys.aligned(kBlock).begin; first < keys.end; first += kBlock) {
       const Range block = keys.block_at(first);
       const BlockMask mask(op.key_mask, sequence, block);
