@@ -216,6 +216,25 @@ def test_the_converters_spare_tensors_are_passed_over(
     assert "blk.4.attn_k.weight has no place" in refusal("inspect", stray)
 
 
+def test_the_converters_joined_projections_are_read(bf16_export: Path, tmp_path: Path) -> None:
+    model = saved_model("qwen3_5_text", tmp_path / "model", bf16_export)
+    joins = {
+        "0.attn_qkv_gate": ["0.attn_qkv", "0.attn_gate"],
+        "0.ssm_beta_alpha": ["0.ssm_beta", "0.ssm_alpha"],
+        "1.attn_qkv": ["1.attn_q", "1.attn_k", "1.attn_v"],
+    }
+    file = export_gguf(tmp_path / "model", tmp_path / "gguf")
+    oracle.assert_same_model(llama_cpp.with_joined(file, tmp_path / "joined.gguf", joins), model)
+
+
+def test_the_converters_list_of_rotating_layers_is_read(bf16_export: Path, tmp_path: Path) -> None:
+    saved_model("smollm3", tmp_path / "model", bf16_export)
+    file = export_gguf(tmp_path / "model", tmp_path / "gguf")
+    keys = {"attention.rope_pattern": [True, False, True, True]}
+    model = oracle.load(tmp_path / "model", no_rope_layers=[1, 0, 1, 1])
+    oracle.assert_same_model(llama_cpp.with_more(file, tmp_path / "listed.gguf", keys, []), model)
+
+
 def test_a_multimodal_model_exports_its_text_model(tmp_path: Path) -> None:
     text = oracle.random_model("qwen3_5_text", **SHAPE | QWEN_HYBRID).config.to_dict()
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 256}

@@ -60,7 +60,7 @@ def sentence_piece(passages: list[str], special: list[str], *first_steps: Any) -
 
 
 def gemma(passages: list[str]) -> Tokenizer:
-    tokenizer = sentence_piece(passages, ["<unk>", "<bos>", "<end_of_turn>", "<turn|>"])
+    tokenizer = sentence_piece(passages, ["<unk>", "<bos>", "<end_of_turn>", "<turn|>", "<|tool_call>"])
     tokenizer.add_tokens([AddedToken(run, normalized=False) for run in ("\n", "\n\n", SPACE * 2)])
     return tokenizer
 
@@ -113,3 +113,18 @@ def test_an_export_gives_the_same_ids(
     settings = json.loads((export(file, tmp_path / "back") / "generation_config.json").read_text())
     ids = settings["eos_token_id"]
     assert tokenizer.token_to_id(ending) in (ids if isinstance(ids, list) else [ids])
+
+
+def test_gemma4s_markup_is_printed_by_llama_cpp_but_stays_special(
+    passages: list[str], tmp_path: Path
+) -> None:
+    tokenizer = gemma(passages[:100])
+    oracle.random_model("gemma4_text", vocab_size=640, **GEMMA4).save_pretrained(tmp_path / "model")
+    tokenizer.save(str(tmp_path / "model/tokenizer.json"))
+    (tmp_path / "model/tokenizer_config.json").write_text(json.dumps({"bos_token": "<bos>"}))
+    (file,) = export(tmp_path / "model", tmp_path / "gguf", "--format", "gguf").glob("*.gguf")
+    kinds = gguf.GGUFReader(file).fields["tokenizer.ggml.token_type"].contents()
+    assert kinds[tokenizer.token_to_id("<|tool_call>")] == gguf.TokenType.USER_DEFINED
+
+    added = json.loads((export(file, tmp_path / "back") / "tokenizer.json").read_text())["added_tokens"]
+    assert [token["special"] for token in added if token["content"] == "<|tool_call>"] == [True]

@@ -40,7 +40,7 @@ class GgufArchitecture {
   std::vector<StoredPart> parts(const Family& family, const Parameter& parameter,
                                 const ModelSpec& spec) const;
 
-  // Experts may have their gates in a tensor of their own or not. For a file, its `stored` tensors decide.
+  // A fused projection's parts may have a tensor each, or share one. For a file, its `stored` tensors decide.
   std::vector<GgufTensor> tensors(const ModelConfig& config, const TensorFiles::Tensors& stored = {}) const;
 
   // Whether a tensor that holds no parameter may be in a file all the same.

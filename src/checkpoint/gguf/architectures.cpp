@@ -80,6 +80,15 @@ void read_gpt_oss(KeyReading& file) {
   read_sliding_layers(file);
 }
 
+// llama.cpp does not read this key, and leaves every fourth layer still. An export therefore does without it.
+void read_smollm3(KeyReading& file) {
+  constexpr const char* kRotatingKey = "attention.rope_pattern";
+  if (!file.keys.has(kRotatingKey)) return;
+  file.keys.keep(kRotatingKey);
+  for (const Json& rotates : file.keys.notes()[kRotatingKey])
+    file.fields["no_rope_layers"].push_back(rotates == true ? 1 : 0);
+}
+
 void read_granite(KeyReading& file) {
   file.keys.support_only("rope.scaling.finetuned", "true");  // Here false means that nothing rotates.
   file.keys.number("attention.scale");                       // Without it, llama.cpp and the family differ.
@@ -181,7 +190,10 @@ void read_gemma4(KeyReading& file) {
   const Json& types = fields["layer_types"];
   const auto first_full =
       std::distance(types.begin(), std::find(types.begin(), types.end(), "full_attention"));
-  fields["attention_k_eq_v"] = !file.tensors.contains(fmt::format("blk.{}.attn_v.weight", first_full));
+  const auto has = [&](const char* module) {
+    return file.tensors.contains(fmt::format("blk.{}.{}.weight", first_full, module));
+  };
+  fields["attention_k_eq_v"] = !has("attn_v") && !has("attn_qkv");
 
   fields["num_experts"] = file.keys.integer("expert_count", 0);
   fields["enable_moe_block"] = fields["num_experts"] != 0;
@@ -276,7 +288,7 @@ const std::vector<GgufArchitecture::Traits>& known_architectures() {
        .read = read_mistral3,
        .write = write_mistral3,
        .rotates_neighbours = true},
-      {.name = "smollm3", .families = {"smollm3"}, .rotates_neighbours = true},
+      {.name = "smollm3", .families = {"smollm3"}, .read = read_smollm3, .rotates_neighbours = true},
       {.name = "granite",
        .families = {"granite"},
        .key_fields = {{"attention.scale", "attention_multiplier"},

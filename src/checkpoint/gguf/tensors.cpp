@@ -58,6 +58,12 @@ constexpr RoleModule kUsualModules[] = {{Role::embedding, "token_embd"},
                                         {Role::layer_input_post_norm, "post_norm"},
                                         {Role::result_scale, "layer_output_scale.weight"}};
 
+// A file may have all of a role's parts in one tensor instead.
+constexpr RoleModule kJoinedModules[] = {{Role::qkv, "attn_qkv"},
+                                         {Role::delta_in, "attn_qkv_gate"},
+                                         {Role::delta_gates, "ssm_beta_alpha"},
+                                         {Role::gate_up, "ffn_gate_up"}};
+
 std::string tensor_name(const Parameter& parameter, std::string_view module) {
   const bool is_whole =
       parameter.kind == ParameterKind::coefficients || module.find('.') != std::string_view::npos;
@@ -166,9 +172,12 @@ std::vector<GgufTensor> GgufArchitecture::tensors(const ModelConfig& config,
     const Parameter& parameter = table[index];
     const std::vector<StoredPart> all = parts(*config.family, parameter, config.spec);
     std::vector<std::string> names = tensor_names(*traits_, parameter);
-    if (parameter.role == Role::gate_up && parameter.routed) {
-      const std::string joined = tensor_name(parameter, "ffn_gate_up");
-      if (stored.empty() ? traits_->joins_experts : stored.contains(joined)) names = {joined};
+    for (const auto& [role, module] : kJoinedModules) {
+      // Where a key head's parts lie together, a joined tensor would have another order.
+      if (role != parameter.role || (all.size() > names.size() && !parameter.routed)) continue;
+      const std::string joined = tensor_name(parameter, module);
+      if (stored.empty() ? parameter.routed && traits_->joins_experts : stored.contains(joined))
+        names = {joined};
     }
     for (size_t turn = 0; turn < std::min(names.size(), all.size()); ++turn) {
       if (turn == 0 || names[turn] != names[turn - 1]) tensors.push_back({names[turn], index});

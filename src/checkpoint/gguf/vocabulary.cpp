@@ -66,6 +66,14 @@ bool is_phi3_name(const std::string& name) {
   return boost::icontains(name, "phi-3") || boost::icontains(name, "phi3");
 }
 
+// These are special in Gemma 4's own tokenizer. A file lists them as plain, so that llama.cpp prints them.
+bool is_gemma4_markup(std::string_view token) {
+  constexpr std::string_view kMarkup[] = {"<|channel>",   "<channel|>",       "<|tool_call>",
+                                          "<tool_call|>", "<|tool_response>", "<tool_response|>",
+                                          "<|\"|>"};
+  return std::ranges::count(kMarkup, token) > 0;
+}
+
 // The keys under "tokenizer.ggml.".
 class Vocabulary {
  public:
@@ -100,7 +108,7 @@ class Vocabulary {
            {"lstrip", false},
            {"rstrip", is_phi3 && std::ranges::count(kPhi3PlainTokens, text(id)) == 0},
            {"normalized", false},
-           {"special", kinds_[id] != TokenKind::user_defined}});
+           {"special", kinds_[id] != TokenKind::user_defined || is_gemma4_markup(text(id))}});
     }
     root["model"]["vocab"] = std::move(vocabulary);
     root["post_processor"] = framing(/*adds_bos=*/kind != "gpt2" || usually_adds_bos_);
@@ -242,7 +250,9 @@ Json token_keys(const Json& root, const Tokenizer& tokenizer, int64_t count, boo
   std::vector<std::string> tokens(count);
   std::vector<TokenKind> kinds(count, TokenKind::unused);
   const auto put = [&](const std::string& token, int64_t id, TokenKind kind) {
-    if (id < count) tokens[id] = token, kinds[id] = kind;
+    if (id >= count) return;
+    tokens[id] = token;
+    kinds[id] = is_gemma4_markup(token) ? TokenKind::user_defined : kind;
   };
   for (const auto& [token, id] : root["model"]["vocab"].items())
     put(token, id,

@@ -260,7 +260,7 @@ def test_a_template_that_only_describes_granites_calls(tmp_path: Path) -> None:
         "{% for message in messages %}{{ message.role }}: {{ message.content }}<|over|>{% endfor %}"
     )
     calls = [("book", {"nights": 3}), ("ping", {})]
-    listed = '[{"name": "book", "arguments": {"nights":3}}, {"name": "ping", "arguments": {}}]'
+    listed = '[{"name": "book", "arguments": {"nights": 3}}, {"name": "ping", "arguments": {}}]'
     with serving(make_parrot(tmp_path / "model", template, ["<|tool_call|>", listed, "<|over|>"])) as server:
         model = Model("granite", server, calls)
         (message,) = model.ask(temperature=0)

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from harness import ROOT, skip_unless_ci
 
 PROGRAMS = Path(os.environ.get("LLAMA_CPP_BIN", ROOT / ".cache/llama.cpp/bin"))
 CONTEXT = 128
+
+Tensors = dict[str, tuple[Any, gguf.GGMLQuantizationType]]
 
 
 def run(program: str, *args: object) -> str:
@@ -32,8 +35,8 @@ def tokenize(model: Path, text: str) -> list[int]:
     )
 
 
-def with_more(source: Path, target: Path, keys: dict[str, int], tensors: list[str]) -> Path:
-    """A copy with these keys of its architecture's, and with a small tensor under each name."""
+def rewritten(source: Path, target: Path, keys: dict[str, Any], change: Callable[[Tensors], None]) -> Path:
+    """A copy with these keys of its architecture's, after a change to its tensors."""
     reader = gguf.GGUFReader(source)
     architecture = reader.fields["general.architecture"].contents()
     writer = gguf.GGUFWriter(target, architecture)
@@ -41,16 +44,33 @@ def with_more(source: Path, target: Path, keys: dict[str, int], tensors: list[st
         if name.startswith(f"{architecture}.") and name.removeprefix(f"{architecture}.") not in keys:
             writer.add_key_value(name, field.contents(), *field.types)
     for key, value in keys.items():
-        writer.add_uint32(f"{architecture}.{key}", value)
-    for tensor in reader.tensors:
-        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
-    for name in tensors:
-        writer.add_tensor(name, np.ones((2, 32), np.float32))
+        (writer.add_array if isinstance(value, list) else writer.add_uint32)(f"{architecture}.{key}", value)
+    tensors = {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
+    change(tensors)
+    for name, (data, kind) in tensors.items():
+        writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
     return target
+
+
+def with_more(source: Path, target: Path, keys: dict[str, Any], names: list[str]) -> Path:
+    """A copy with these keys, and with a small tensor under each name."""
+    small = np.ones((2, 32), np.float32), gguf.GGMLQuantizationType.F32
+    return rewritten(source, target, keys, lambda tensors: tensors.update(dict.fromkeys(names, small)))
+
+
+def with_joined(source: Path, target: Path, joins: dict[str, list[str]]) -> Path:
+    """A copy in which each of these weights has the rows of those that it lists."""
+
+    def join(tensors: Tensors) -> None:
+        for name, parts in joins.items():
+            rows, kinds = zip(*(tensors.pop(f"blk.{part}.weight") for part in parts), strict=True)
+            tensors[f"blk.{name}.weight"] = np.concatenate(rows), kinds[0]
+
+    return rewritten(source, target, {}, join)
 
 
 def quantize(source: Path, target: Path, kind: str) -> Path:
