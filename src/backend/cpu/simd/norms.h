@@ -47,6 +47,9 @@ class RowNorm {
       return with_gain(term, i, count);
     });
     for_each_vector(width_, [&](int64_t i, int64_t count) {
+      // This pass works from the cache, so memory is free to bring the next row.
+      prefetch(x_ + width_ + i, kLanes);
+      prefetch(d_out + width_ + i, kLanes);
       const Floats gradient =
           (d_standardised(i, count) - along_ones - standardised(i, count) * along_x) * factor_;
       store(d_x + i, addend != nullptr ? gradient + load(addend + i, count) : gradient, count);
