@@ -48,7 +48,7 @@ ModelSpec hybrid_spec() {
 
 // A drafter with its target's own weights is always right, unless a request steers its tokens.
 TEST_P(Engine, NoDrafterChangesABit) {
-  const RequestId requests = is_emulated() ? 4 : 24;
+  const RequestId requests = is_emulated() ? 8 : 24;
   const auto replies = [&](ModelRunner& runner, bool overlaps, EngineCounters& counters) {
     Limits limits = runner.limits();
     limits.overlaps_steps = overlaps;

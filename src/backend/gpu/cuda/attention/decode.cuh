@@ -158,7 +158,7 @@ __device__ __forceinline__ void for_my_queries(const Operands<T>& op, unsigned t
   const int first_in_group = team / op.heads.kv * kRows;
   const int rows = min(op.heads.group() - first_in_group, kRows);
   const int head = kv_head * op.heads.group() + first_in_group + (Scores::row(0) < rows ? Scores::row(0) : 0);
-  for (int index = blockIdx.y, count = *op.tile_count; index < count; index += gridDim.y) {
+  for (int index = blockIdx.y; index < *op.tile_count; index += gridDim.y) {
     const Tile tile = op.tiles[index];
     if (tile.rows > 1 && op.kind == StepKind::prefill) continue;
     for (int place = blockIdx.z; place < tile.rows; place += gridDim.z) {
