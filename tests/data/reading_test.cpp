@@ -176,7 +176,7 @@ TEST_F(Reading, ToolCallsAreTrainedOrRefusedButNeverDropped) {
       "calls.jsonl",
       R"({"tools": "[{\"name\": \"add\"}]", "messages": [{"role": "user", "content": "Q"}, {"role": "assistant",)"
       R"( "content": null, "tool_calls": [{"function": {"name": "add", "arguments": "{\"a\":1}"}}]}]})");
-  const auto plain_call = ElementsAre(R"({"name": "add", "parameters": {"a":1}}$)");
+  const auto plain_call = ElementsAre(R"({"name": "add", "parameters": {"a": 1}}$)");
   EXPECT_THAT(read(path), plain_call) << "as the server has it";
   EXPECT_THAT(summaries[0], ::testing::HasSubstr(R"(from "messages", "tools")"));
   use_template("{{ tools }}{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}");

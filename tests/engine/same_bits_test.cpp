@@ -48,7 +48,7 @@ ModelSpec hybrid_spec() {
 
 // A drafter with its target's own weights is always right, unless a request steers its tokens.
 TEST_P(Engine, NoDrafterChangesABit) {
-  const RequestId requests = is_emulated() ? 8 : 24;
+  const RequestId requests = is_emulated() ? 5 : 24;
   const auto replies = [&](ModelRunner& runner, bool overlaps, EngineCounters& counters) {
     Limits limits = runner.limits();
     limits.overlaps_steps = overlaps;
@@ -57,6 +57,7 @@ TEST_P(Engine, NoDrafterChangesABit) {
       Request request = varied_request(id);
       request.stop_tokens = {3, kEnd};
       request.min_tokens = id % 6 == 2 ? 4 : 0;
+      if (id % 8 == 4) request.grammar = grammar_of("[ab]{30}");  // Lookup finds much here, and often errs.
       if (id % 8 == 3) request.grammar = grammar_of(R"(\{"name": "[a-c]+", "age": \d\})");
       scheduler.add(id, request, id / 6);
     }
@@ -120,7 +121,7 @@ TEST_P(Engine, EachAdapterOfABatchHasTheTrainersBits) {
 
     // Neighbours have the same prompt, so a prefix cache that ignored adapters would show.
     std::vector<Request> requests;
-    for (size_t index = 0; index < (is_emulated() ? 4 : 20); ++index) {
+    for (size_t index = 0; index < (is_emulated() ? 5 : 20); ++index) {
       Request& request = requests.emplace_back(varied_request(index / 4 * 6));
       request.score_prompt = false;
       request.adapter = slots[index % 4];
