@@ -188,7 +188,7 @@ void Api::prepare(const HttpRoute& route, HttpRequest request, Recipient recipie
     ModelList::Entry model;
     ParsedRequest outcome = read(route, body, tenant, model);
     server_.post([this, number, outcome = std::move(outcome), model = std::move(model)]() mutable {
-      answer(number, std::move(outcome), std::move(model));
+      answer(number, std::move(outcome), model);
     });
   };
   if (!workers_.offer({bytes, unparsed.abandoned.get_token(), std::move(parse)}))
@@ -232,7 +232,7 @@ HttpResponse Api::change_adapters(Resource resource, std::string_view body) {
   return json_response(describe_model(*opened.model));
 }
 
-void Api::answer(uint64_t number, ParsedRequest outcome, ModelList::Entry model) {
+void Api::answer(uint64_t number, ParsedRequest outcome, const ModelList::Entry& model) {
   const auto entry = unparsed_.extract(number);
   if (entry.empty()) return;
   const Recipient& recipient = entry.mapped().recipient;

@@ -78,7 +78,7 @@ class Api final : public HttpService {
   void prepare(const HttpRoute& route, HttpRequest request, Recipient recipient);
   ParsedRequest read(const HttpRoute& route, std::string_view body, Tenant& tenant, ModelList::Entry& model);
   HttpResponse change_adapters(Resource resource, std::string_view body);
-  void answer(uint64_t number, ParsedRequest outcome, ModelList::Entry model = {});
+  void answer(uint64_t number, ParsedRequest outcome, const ModelList::Entry& model = {});
   void send(HttpResponse response, const std::shared_ptr<Responder>& reply);
 
   HttpServer& server_;
