@@ -7,6 +7,7 @@ import asyncio
 import json
 import os
 import random
+import re
 import time
 from collections import Counter
 from pathlib import Path
@@ -21,6 +22,7 @@ from serving import Server, raw_post, serving, wait_until
 SECONDS = 600 if os.environ.get("TONIC_FULL") else 3
 CLIENTS = 256
 CACHE_TOKENS = 256
+WARM_UP_REPLIES = 2500  # The engine keeps a program for each shape of step, up to a limit.
 MALFORMED = [
     b"nonsense\r\n\r\n",
     b"POST /v1/completions HTTP/1.0\r\nContent-Length: 99999999999\r\n\r\n",
@@ -104,14 +106,19 @@ async def exchange(server: Server, request: bytes, patience: float | None = None
         writer.close()
 
 
+async def delete_stored(server: Server, response: bytes) -> None:
+    """Otherwise the store would pass for a leak until it was full."""
+    request = b"DELETE /v1/responses/%s HTTP/1.0\r\n\r\n" % re.search(rb"resp_\w+", response)[0]
+    assert (await exchange(server, request)).startswith(b"HTTP/1.1 200")
+
+
 async def soak(server: Server, alone: dict[bytes, Any]) -> tuple[Counter[str], list[float]]:
     requests = list(alone)
     outcomes: Counter[str] = Counter()
-    end = time.monotonic() + SECONDS
 
     async def be_a_client(rng: random.Random) -> None:
         typical_wait = 0.5  # So that clients leave from the queue, from a running reply, and as it ends.
-        while time.monotonic() < end:
+        while not watcher.done():
             request, luck, start = rng.choice(requests), rng.random(), time.monotonic()
             if luck < 0.1:
                 assert (await exchange(server, rng.choice(MALFORMED))).startswith(b"HTTP/1.1 4")
@@ -122,18 +129,23 @@ async def soak(server: Server, alone: dict[bytes, Any]) -> tuple[Counter[str], l
                 assert substance(response) == alone[request]
                 typical_wait = time.monotonic() - start
                 outcomes["finished"] += 1
+                if b'"store": true' in request:
+                    await delete_stored(server, response)
             else:
                 assert luck < 0.35, "a request has hung"
                 outcomes["dropped"] += 1
 
     async def watch_memory() -> list[float]:
+        while outcomes["finished"] < WARM_UP_REPLIES:
+            await asyncio.sleep(0.1)
         sizes = []
         for _ in range(10):
             await asyncio.sleep(SECONDS / 10)
             sizes.append(server.memory_mib())
         return sizes
 
-    sizes, *_ = await asyncio.gather(watch_memory(), *(be_a_client(random.Random(i)) for i in range(CLIENTS)))
+    watcher = asyncio.create_task(watch_memory())
+    sizes, *_ = await asyncio.gather(watcher, *(be_a_client(random.Random(i)) for i in range(CLIENTS)))
     return outcomes, sizes
 
 
