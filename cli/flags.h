@@ -42,8 +42,9 @@ inline void add_choice(CLI::App& command, const char* flag, std::string& value,
       ->capture_default_str();
 }
 
-// --device, --dtype and --threads.
 std::vector<std::string> dtype_names();
+
+// --device, --dtype and --threads.
 void add_device_flags(CLI::App& command, DeviceOptions& flags);
 
 // The flag that counts the ranks, and --collectives.
